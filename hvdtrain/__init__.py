@@ -1,0 +1,7 @@
+"""ResNet-50 and MNIST with Horovod: the training job that finishes. These names are the whole Python API."""
+
+from hvdtrain.api import Result, train
+from hvdtrain.config import Config, load_config
+from hvdtrain.errors import UserError
+
+__all__ = ["Config", "Result", "UserError", "load_config", "train"]

@@ -1,0 +1,38 @@
+"""Training from Python. torch is imported only when training starts."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hvdtrain.cluster.stopping import StopSignals
+from hvdtrain.config import Config
+from hvdtrain.errors import UserError
+
+
+@dataclass(frozen=True)
+class Result:
+    status: str  # finished, or stopped with a checkpoint to resume from
+    run_dir: Path
+    val_top1: float | None
+    summary: dict[str, Any]
+
+
+def train(config: Config, *, model: Any = None, train_data: Any = None, val_data: Any = None) -> Result:
+    """Trains or resumes. Under a launcher every rank calls it, and gets the same result.
+
+    `model` is a torch module, which is copied, or a function of `num_classes`. The data sets have a length,
+    and give (image, label) by number. Bad input and failed training raise UserError.
+    """
+    from hvdtrain.training.job import start_job
+
+    if config.dry_run or (train_data is None and val_data is not None):
+        raise UserError("dry_run is for the command line." if config.dry_run else "val_data needs train_data.")
+    signals = StopSignals()
+    try:
+        with start_job(config, signals) as job:
+            from hvdtrain.training import run
+
+            summary = run.train(job, config, "run", run.Supplied(model, train_data, val_data))
+    finally:
+        signals.restore()
+    return Result(summary["status"], Path(summary["run_dir"]), summary["val_top1"], summary)

@@ -1,0 +1,47 @@
+"""The command line. It imports only the command that was asked for, so that --help is instant."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+
+from hvdtrain.cluster.launcher import Launch, detect
+from hvdtrain.cluster.stopping import StopSignals, fail_unconnected, leave
+from hvdtrain.errors import EXIT_BAD_INPUT, UserError, did_you_mean
+
+COMMANDS = {
+    "train": "train a recipe, or resume its run",
+    "launch": "start a job under srun or mpirun, with the right flags",
+    "status": "say whether a run is alive, how far it is, and why it last stopped",
+    "doctor": "check whether a job will run here, and how fast",
+    "evaluate": "score a model on a validation split",
+    "predict": "classify images",
+    "pack": "write a data set as WebDataset shards",
+    "init": "write the Slurm scripts and the configs into a folder",
+    "install-horovod": "build Horovod for the installed torch",
+}
+USAGE = "usage: hvdtrain COMMAND [--help] ...\n\n" + "\n".join(f"  {name:17}{text}" for name, text in COMMANDS.items())
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    signals = StopSignals()  # first of all: a stop signal during the imports would kill the job
+    command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if command.startswith(("--local_rank=", "--local-rank=")) and rest:  # torch.distributed.launch puts it first
+        command, *rest = rest
+    if command in ("-h", "--help", "help"):
+        print(USAGE)
+        return
+    try:
+        if command not in COMMANDS:
+            raise UserError(f"There is no command {command}.{did_you_mean(command, COMMANDS)}\n{USAGE}")
+        if command not in ("train", "launch"):  # nothing to save, so Ctrl-C just ends them
+            signals.restore()
+        module = importlib.import_module(f"hvdtrain.commands.{command.replace('-', '_')}")
+        sys.exit(module.main(rest, signals))
+    except UserError as error:
+        launch = Launch()
+        with suppress(UserError):
+            launch = detect()
+        fail_unconnected(launch, signals, str(error), EXIT_BAD_INPUT)
+    except KeyboardInterrupt:
+        leave(130)

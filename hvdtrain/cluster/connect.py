@@ -1,0 +1,112 @@
+"""From a launched process to a connected world: environment, Horovod, and the check that all ranks came."""
+
+import ctypes
+import importlib.util
+import os
+import sys
+from contextlib import nullcontext, redirect_stdout, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hvdtrain.cluster import network
+from hvdtrain.cluster.launcher import Launch
+from hvdtrain.cluster.node import read_node
+from hvdtrain.cluster.pulse import Pulse
+from hvdtrain.cluster.rendezvous import gloo_rendezvous
+from hvdtrain.cluster.resources import raise_soft_limits
+from hvdtrain.cluster.site import read_site
+from hvdtrain.config import Config
+from hvdtrain.errors import UserError
+from hvdtrain.files import read_json
+
+if TYPE_CHECKING:
+    from hvdtrain.cluster.world import World
+
+INSTALL = "Run: hvdtrain install-horovod"
+FUSION_BYTES = 2**26
+
+
+def has_verbs() -> bool:
+    try:
+        ctypes.CDLL("libibverbs.so.1")
+    except OSError:
+        return False
+    return True
+
+
+def prepare_environment(config: Config, launch: Launch) -> network.Choice:
+    """Sets what MPI, NCCL, Horovod and torch read when they start, wherever nobody else has."""
+    raise_soft_limits()
+    node = read_node()
+    choice = network.choose(node, read_site(), config.interface, launch.on_one_node, bool(node.ports) and has_verbs())
+    os.environ.update(choice.variables)
+    defaults = {
+        "HOROVOD_FUSION_THRESHOLD": FUSION_BYTES,
+        # The watchdog knows more than these timers, so it must be the first to run out.
+        "HOROVOD_STALL_CHECK_DISABLE": 1,
+        "HOROVOD_GLOO_TIMEOUT_SECONDS": int(max(config.stall_timeout, config.start_timeout)) + 60,
+        # A failed peer makes every rank log an error; the one that matters is reported by the watchdog.
+        "HOROVOD_LOG_LEVEL": "fatal",
+        "THP_MEM_ALLOC_ENABLE": 1,  # huge pages for large CPU tensors
+    }
+    if config.profile:
+        defaults["HOROVOD_TIMELINE"] = "DYNAMIC"
+    if config.deterministic:
+        os.environ["HOROVOD_FUSION_THRESHOLD"] = "0"  # which tensors fuse depends on timing, and reorders the sums
+        defaults |= {"CUBLAS_WORKSPACE_CONFIG": ":4096:8", "NCCL_ALGO": "Ring", "NCCL_PROTO": "Simple"}
+    for name, value in defaults.items():
+        os.environ.setdefault(name, str(value))
+    return choice
+
+
+def fusion_bytes() -> int:
+    return int(os.environ.get("HOROVOD_FUSION_THRESHOLD", FUSION_BYTES))
+
+
+def import_horovod() -> Any:
+    import torch
+
+    spec = importlib.util.find_spec("horovod")
+    if spec is None or spec.origin is None:
+        raise UserError(f"Several ranks need Horovod, which {sys.executable} does not have. {INSTALL}")
+    built_for = read_json(Path(spec.origin).with_name("metadata.json")).get("pytorch")
+    if built_for != torch.__version__:
+        raise UserError(f"Horovod was built for torch {built_for}, and this is torch {torch.__version__}. {INSTALL}")
+    try:
+        with redirect_stdout(None):  # it prints advice for its own installer
+            import horovod.torch as hvd
+        hvd.init  # noqa: B018 (absent when the compiled part is)
+    except Exception as error:
+        raise UserError(
+            f"Horovod does not load: {error}. Load the MPI module that it was built with, or: {INSTALL}"
+        ) from None
+    return hvd
+
+
+def connect(launch: Launch, choice: network.Choice, pulse: Pulse, shared_folder: Path) -> "World":
+    """After this, the process must not fork."""
+    from hvdtrain.cluster.world import World
+
+    if launch.size == 1:
+        return World(pulse)
+    hvd = import_horovod()
+    assert choice.interface.address is not None
+    rendezvous = gloo_rendezvous(launch, str(choice.interface.address.ip), shared_folder)
+    pulse.beat()
+    with (
+        pulse.doing("connecting"),
+        rendezvous if launch.needs_rendezvous and not hvd.is_initialized() else nullcontext(),
+    ):
+        with pulse.collective():
+            hvd.init()
+        if hvd.size() != launch.size:
+            raise UserError(
+                f"{launch.name} started {launch.size} ranks, but MPI joined {hvd.size()}, so each would train alone. "
+                "Use the mpirun of the Open MPI that Horovod was built with, or `srun --mpi=none`, which needs no MPI."
+            )
+        world = World(pulse, hvd)
+        world.barrier("connected")
+    if world.is_root:
+        with suppress(OSError):
+            shared_folder.rmdir()
+    return world

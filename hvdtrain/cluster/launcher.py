@@ -1,0 +1,102 @@
+"""Who started this process, read from its environment before any rank has connected."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from hvdtrain.errors import UserError
+
+
+@dataclass(frozen=True)
+class Launch:
+    name: str = "python"
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    on_one_node: bool = True
+    uses_mpi: bool = False
+    ends_job_on_failure: bool = True
+    token: str = ""  # the same on every rank of this launch, and different on the next where possible
+    hosts: tuple[str, ...] = ()  # each rank's, where the launcher tells
+
+    @property
+    def needs_rendezvous(self) -> bool:
+        return self.size > 1 and not self.uses_mpi and self.name != "horovodrun --gloo"
+
+
+def detect(env: Mapping[str, str] = os.environ) -> Launch:
+    """Launchers nest (torchrun under srun, mpirun in an allocation), so the innermost is looked for first."""
+
+    def number(name: str, default: int | None = None) -> int:
+        value = env.get(name, str(default))
+        if not value.strip().isdigit():
+            raise UserError(f"The launcher must set {name} to a whole number; it is {env.get(name, 'not set')}.")
+        return int(value)
+
+    def launch(name: str, variables: str, token: str, mpi: bool = False, ends_job: bool = True) -> Launch:
+        """`variables` names those of the rank, the size, the local rank and the local size."""
+        rank, size, local_rank, local_size = variables.split()
+        if number(rank, 0 if mpi else None) >= number(size):
+            raise UserError(f"{rank} is {env.get(rank)}, but ranks count from 0 and {size} is {env[size]}.")
+        one_node = number(size) in (1, number(local_size, 0))
+        token = re.sub(r"[^\w.]+", "-", " ".join(env.get(part, "") for part in token.split()))
+        return Launch(name, number(rank, 0), number(size), number(local_rank, 0), one_node, mpi, ends_job, token)
+
+    plain = "RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE"
+    if "TORCHELASTIC_RUN_ID" in env:
+        return launch("torchrun", plain, "MASTER_ADDR MASTER_PORT TORCHELASTIC_RESTART_COUNT")
+    if "HOROVOD_GLOO_RENDEZVOUS_ADDR" in env:
+        variables = "HOROVOD_RANK HOROVOD_SIZE HOROVOD_LOCAL_RANK HOROVOD_LOCAL_SIZE"
+        return launch("horovodrun --gloo", variables, "HOROVOD_GLOO_RENDEZVOUS_PORT")
+    if "OMPI_COMM_WORLD_SIZE" in env:
+        variables = " ".join(f"OMPI_COMM_WORLD_{part}" for part in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))
+        return launch("mpirun", variables, "PMIX_NAMESPACE", mpi=True)
+    in_step = number("SLURM_STEP_NUM_TASKS", 1) > 1
+    if "WORLD_SIZE" in env and ("RANK" in env or not in_step):
+        return launch("env://", plain, "MASTER_ADDR MASTER_PORT", ends_job=False)
+    if in_step:
+        pmix = "PMIX_RANK" in env
+        return Launch(
+            name="srun --mpi=pmix" if pmix else "srun",
+            rank=number("SLURM_PROCID"),
+            size=number("SLURM_STEP_NUM_TASKS"),
+            local_rank=number("SLURM_LOCALID", 0),
+            on_one_node=number("SLURM_STEP_NUM_NODES", 0) == 1,
+            uses_mpi=pmix,
+            ends_job_on_failure=env.get("SLURM_KILL_BAD_EXIT") == "1",
+            token=f"{slurm_owner(env)}.{number('SLURM_STEP_ID', 0)}",
+            hosts=_hosts_of_step(env),
+        )
+    if "PMI_SIZE" in env:
+        return launch("mpiexec", "PMI_RANK PMI_SIZE MPI_LOCALRANKID MPI_LOCALNRANKS", "PMI_KVSNAME", mpi=True)
+    return Launch()
+
+
+def slurm_owner(env: Mapping[str, str] = os.environ) -> str:
+    """job.requeue.retry: a later start of the same Slurm job proves that the earlier one has ended."""
+    job = env.get("SLURM_JOB_ID")
+    return f"{job}.{env.get('SLURM_RESTART_COUNT', 0)}.{env.get('HVDTRAIN_RETRY', 0)}" if job else ""
+
+
+def expand_hosts(compressed: str) -> list[str]:
+    """Slurm's node[01-03,7],gpu1 as a list."""
+    hosts = []
+    for entry in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", compressed):
+        if not (match := re.fullmatch(r"([^\[]*)\[([\d,-]+)\](.*)", entry)):
+            hosts.append(entry)
+            continue
+        for span in match[2].split(","):
+            first, _, last = span.partition("-")
+            for index in range(int(first), int(last or first) + 1):
+                hosts += expand_hosts(f"{match[1]}{index:0{len(first)}d}{match[3]}")
+    return hosts
+
+
+def _hosts_of_step(env: Mapping[str, str]) -> tuple[str, ...]:
+    if not env.get("SLURM_DISTRIBUTION", "block").startswith("block"):
+        return ()
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", env.get("SLURM_STEP_TASKS_PER_NODE", ""))
+    counts = [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))]
+    nodes = expand_hosts(env.get("SLURM_STEP_NODELIST", ""))
+    return tuple(node for node, count in zip(nodes, counts, strict=False) for _ in range(count))

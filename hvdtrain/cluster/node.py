@@ -1,0 +1,107 @@
+"""This node's network as Linux describes it. Reads files and runs no program."""
+
+import re
+import socket
+from dataclasses import dataclass
+from ipaddress import IPv4Interface
+from pathlib import Path
+
+import psutil
+
+ARPHRD_INFINIBAND, ARPHRD_LOOPBACK = "32", "772"
+# These have the same address on every node, or lead only to the node's own guests or service processor.
+LOCAL_ONLY = re.compile(r"docker|br-|virbr|veth|cni|podman|lx[cd]br|flannel|cali|kube|vmnet|vboxnet|idrac|usb|enp.*u\d")
+
+
+@dataclass(frozen=True)
+class Interface:
+    name: str
+    address: IPv4Interface | None
+    up: bool
+    infiniband: bool
+    loopback: bool
+    megabits: int
+    default_route: bool
+
+    @property
+    def usable(self) -> bool:
+        return self.up and self.address is not None
+
+    @property
+    def reaches_other_nodes(self) -> bool:
+        if not self.address or not self.up or self.loopback or self.address.ip.is_link_local:
+            return False
+        return self.default_route or not LOCAL_ONLY.match(self.name)
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.address.ip if self.address else 'no address'}{'' if self.up else ', down'})"
+
+
+@dataclass(frozen=True)
+class Port:
+    device: str
+    number: int
+    active: bool
+    link_layer: str
+    gigabits: float
+    interfaces: tuple[str, ...]  # those of the same adapter
+
+    def __str__(self) -> str:
+        return f"{self.device}:{self.number}"
+
+
+@dataclass(frozen=True)
+class Node:
+    interfaces: tuple[Interface, ...]
+    ports: tuple[Port, ...]
+
+
+def read_node(root: Path = Path("/"), addresses: dict[str, IPv4Interface] | None = None) -> Node:
+    addresses = _addresses() if addresses is None else addresses
+    routes = [line.split() for line in _read(root / "proc/net/route").splitlines()]
+    default_routes = {route[0] for route in routes if route[1] == "00000000"}
+    interfaces = []
+    for name in sorted({path.name for path in root.glob("sys/class/net/*/")} | set(addresses)):
+        folder = root / "sys/class/net" / name
+        kind, speed = _read(folder / "type"), _read(folder / "speed")
+        interfaces.append(
+            Interface(
+                name=name,
+                address=addresses.get(name),
+                up=_read(folder / "operstate") in ("up", "unknown", ""),
+                infiniband=kind == ARPHRD_INFINIBAND,
+                loopback=kind == ARPHRD_LOOPBACK or name == "lo",
+                megabits=int(speed) if speed.isdigit() else 0,
+                default_route=name in default_routes,
+            )
+        )
+    ports = []
+    for folder in sorted(root.glob("sys/class/infiniband/*/ports/*")):
+        device, rate = folder.parent.parent, re.match(r"[\d.]+", _read(folder / "rate"))
+        ports.append(
+            Port(
+                device=device.name,
+                number=int(folder.name),
+                active=_read(folder / "state").endswith(": ACTIVE"),
+                link_layer=_read(folder / "link_layer"),
+                gigabits=float(rate[0]) if rate else 0,
+                interfaces=tuple(sorted(path.name for path in device.glob("device/net/*"))),
+            )
+        )
+    return Node(tuple(interfaces), tuple(ports))
+
+
+def _addresses() -> dict[str, IPv4Interface]:
+    return {
+        name: IPv4Interface(f"{address.address}/{address.netmask or 32}")
+        for name, addresses in psutil.net_if_addrs().items()
+        for address in reversed(addresses)
+        if address.family == socket.AF_INET and ":" not in name
+    }
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:  # sysfs refuses to give the speed of a link that is down
+        return ""

@@ -1,0 +1,164 @@
+"""Horovod's Gloo rendezvous, for launchers that bring neither MPI nor a rendezvous of their own."""
+
+import http.client
+import json
+import os
+import socket
+import socketserver
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from datetime import timedelta
+from http.server import BaseHTTPRequestHandler
+from pathlib import Path
+
+from hvdtrain.cluster.launcher import Launch
+from hvdtrain.errors import UserError
+from hvdtrain.files import read_json, write_json
+
+MAX_VALUE_BYTES = 2**22
+POLL_SECONDS = 0.1
+
+
+class _Store(socketserver.ThreadingTCPServer):
+    """The key-value store that Gloo expects. Horovod's own listens on every interface."""
+
+    allow_reuse_address = daemon_threads = True
+    request_queue_size = 1024
+
+    def __init__(self, address: tuple[str, int], size: int) -> None:
+        super().__init__(address, _Handler)
+        self.values: dict[str, bytes] = {}
+        self.hosts: list[str | None] = [None] * size
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: _Store
+    timeout = 30
+
+    def do_GET(self) -> None:
+        if self.path == "/hosts" and all(self.server.hosts):
+            self._reply(json.dumps(self.server.hosts).encode())
+        else:
+            self._reply(self.server.values.get(self.path))
+
+    def do_PUT(self) -> None:
+        value = self.rfile.read(min(abs(int(self.headers.get("Content-Length", 0))), MAX_VALUE_BYTES))
+        if self.path.startswith("/hosts/"):
+            self.server.hosts[int(self.path.removeprefix("/hosts/"))] = value.decode()
+        self.server.values[self.path] = value
+        self._reply(b"")
+
+    def do_DELETE(self) -> None:
+        self._reply(b"")
+
+    def _reply(self, value: bytes | None) -> None:
+        self.send_response(404 if value is None else 200)
+        self.send_header("Content-Length", str(len(value or b"")))
+        self.end_headers()
+        self.wfile.write(value or b"")
+
+    def log_message(self, *_: object) -> None:  # type: ignore[override]
+        pass
+
+
+@contextmanager
+def gloo_rendezvous(launch: Launch, own_address: str, shared_folder: Path) -> Iterator[None]:
+    """Sets the variables that hvd.init() reads. Rank 0 listens until the block ends; the watchdog ends any wait."""
+    with ExitStack() as cleanup:
+        address, port = _master() if launch.name == "env://" else (own_address, 0)
+        if launch.rank == 0:
+            # Debian resolves a host's own name to loopback, which the other nodes cannot reach.
+            if address == "127.0.1.1" and not launch.on_one_node:
+                address = own_address
+            try:
+                store = cleanup.enter_context(_Store((address, port), launch.size))
+            except OSError as error:
+                raise UserError(
+                    f"Rank 0 cannot listen on {address}:{port}: {error.strerror}. "
+                    "MASTER_ADDR must be an address of rank 0's node, and MASTER_PORT a free port."
+                ) from None
+            threading.Thread(target=store.serve_forever, args=(POLL_SECONDS,), daemon=True).start()
+            cleanup.callback(store.shutdown)
+            port = store.server_address[1]
+        if launch.name == "torchrun":
+            address, port = _through_torchrun(launch, address, port, cleanup)
+        elif launch.name != "env://":
+            address, port = _through_file(launch, address, port, shared_folder / "rendezvous.json", cleanup)
+        host = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+        _ask(address, port, "PUT", f"/hosts/{launch.rank}", host.encode())
+        hosts = json.loads(_ask(address, port, "GET", "/hosts"))
+        variables = {"GLOO_RENDEZVOUS_ADDR": address, "GLOO_RENDEZVOUS_PORT": port, **placement(hosts, launch.rank)}
+        variables |= {"CONTROLLER": "gloo", "CPU_OPERATIONS": "gloo"}
+        os.environ.update({f"HOROVOD_{name}": str(value) for name, value in variables.items()})
+        yield
+
+
+def placement(hosts: list[str], rank: int) -> dict[str, object]:
+    """Horovod's cross communicator joins the ranks that have the same local rank."""
+    local_rank = hosts[:rank].count(hosts[rank])
+    across = [host for host in dict.fromkeys(hosts) if hosts.count(host) > local_rank]
+    return {
+        "HOSTNAME": hosts[rank],
+        "RANK": rank,
+        "SIZE": len(hosts),
+        "LOCAL_RANK": local_rank,
+        "LOCAL_SIZE": hosts.count(hosts[rank]),
+        "CROSS_RANK": across.index(hosts[rank]),
+        "CROSS_SIZE": len(across),
+    }
+
+
+def _master() -> tuple[str, int]:
+    try:
+        return socket.gethostbyname(os.environ["MASTER_ADDR"]), int(os.environ["MASTER_PORT"])
+    except (KeyError, ValueError, OSError) as error:
+        raise UserError(
+            f"With RANK and WORLD_SIZE, set MASTER_ADDR to rank 0's node and MASTER_PORT to a free port ({error})."
+        ) from None
+
+
+def _through_torchrun(launch: Launch, address: str, port: int, cleanup: ExitStack) -> tuple[str, int]:
+    from torch.distributed import TCPStore
+
+    # Some of torchrun's back ends leave it to rank 0 to open the store.
+    serves = launch.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    store = TCPStore(*_master(), is_master=serves, timeout=timedelta(days=1), wait_for_workers=False)
+    cleanup.callback(lambda: store)  # keeps it open while the others read
+    key = f"hvdtrain/{launch.token}"
+    if launch.rank == 0:
+        store.set(key, json.dumps([address, port]))
+    address, port = json.loads(store.get(key))
+    return address, port
+
+
+def _through_file(launch: Launch, address: str, port: int, path: Path, cleanup: ExitStack) -> tuple[str, int]:
+    if launch.rank == 0:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_json(path, {"address": address, "port": port})
+        except OSError as error:
+            raise UserError(
+                f"Cannot write {path}: {error.strerror}. Choose a --run-dir that every node shares."
+            ) from None
+        cleanup.callback(path.unlink, missing_ok=True)
+    while not (found := read_json(path)):
+        time.sleep(POLL_SECONDS)
+        for folder in (path.parent.parent, path.parent):
+            with suppress(OSError):
+                os.listdir(folder)  # makes NFS forget that the file was absent
+    return found["address"], found["port"]
+
+
+def _ask(address: str, port: int, method: str, path: str, body: bytes | None = None) -> bytes:
+    while True:
+        connection = http.client.HTTPConnection(address, port, timeout=10)
+        try:
+            with suppress(OSError, http.client.HTTPException):
+                connection.request(method, path, body)
+                if (response := connection.getresponse()).status == 200:
+                    return response.read()
+        finally:
+            connection.close()
+        time.sleep(POLL_SECONDS)

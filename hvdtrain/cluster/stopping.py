@@ -1,0 +1,92 @@
+"""Requests to stop, and the way out of the process."""
+
+import os
+import shutil
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from types import FrameType
+from typing import NoReturn
+
+from hvdtrain.cluster.launcher import Launch
+from hvdtrain.files import write_text
+
+STOP_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM, signal.SIGINT)
+SECONDS_FOR_RANK_0_TO_SPEAK = 5
+
+
+class StopSignals:
+    """The handlers only take note; the ranks act on it together, at the end of a step."""
+
+    def __init__(self) -> None:
+        self.received = 0
+        self.started = time.time()
+        self._previous = {}
+        for number in STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ():
+            self._previous[number] = signal.signal(number, self._note)
+            signal.siginterrupt(number, False)  # MPI and Gloo do not all expect EINTR
+
+    def _note(self, number: int, _: FrameType | None) -> None:
+        self.received = number
+
+    def restore(self) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+
+
+@contextmanager
+def stop_signals_blocked() -> Iterator[None]:
+    """A process started in here never gets them. Unlike ignoring them, this loses none that comes meanwhile."""
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
+
+
+def job_dir() -> Path | None:
+    """Where the batch script and the ranks leave word for each other; see slurm/job.sh."""
+    return Path(folder) if (folder := os.environ.get("HVDTRAIN_JOB_DIR")) else None
+
+
+def tell_batch_script(name: str, text: object) -> None:
+    """srun's own exit code is the highest of any task, so one killed rank would hide the true one."""
+    if folder := job_dir():
+        with suppress(OSError):
+            write_text(folder / name, f"{text}\n", durable=False)
+
+
+def say_error(message: str) -> None:
+    with suppress(OSError):
+        sys.stdout.flush()
+        print(f"hvdtrain: error: {message}", file=sys.stderr, flush=True)
+
+
+def fail_unconnected(launch: Launch, signals: StopSignals, message: str, code: int) -> NoReturn:
+    """Says it once although the ranks cannot confer: if rank 0 met it too, the launcher ends the rest unheard."""
+    if launch.rank > 0 and (launch.ends_job_on_failure or launch.local_rank == 0):
+        deadline = time.monotonic() + SECONDS_FOR_RANK_0_TO_SPEAK
+        while time.monotonic() < deadline and signals.received != signal.SIGTERM:
+            time.sleep(0.05)
+        if signals.received != signal.SIGTERM:
+            say_error(f"rank {launch.rank} on {os.uname().nodename}: {message}")
+    elif launch.rank == 0:
+        say_error(message)
+    tell_batch_script("exit-code", code)
+    leave(code)
+
+
+def leave(code: int) -> NoReturn:
+    """Leaves hard: Horovod's exit handler would wait for ranks that may never come."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
+    if "multiprocessing.forkserver" in sys.modules:
+        from multiprocessing.util import get_temp_dir
+
+        shutil.rmtree(get_temp_dir(), ignore_errors=True)
+    os._exit(code)

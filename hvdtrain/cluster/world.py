@@ -1,0 +1,117 @@
+"""The collectives. Every rank must make the same calls, with the same names; one process needs no Horovod."""
+
+import pickle
+import socket
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from hvdtrain.cluster.pulse import Pulse
+from hvdtrain.errors import JobError, UserError
+
+T = TypeVar("T")
+MESSAGE_BYTES = 2**26
+POLL_SECONDS = 2e-4
+
+
+class World:
+    def __init__(self, pulse: Pulse, hvd: Any = None) -> None:
+        self.pulse, self.hvd = pulse, hvd
+        self.rank: int = hvd.rank() if hvd else 0
+        self.size: int = hvd.size() if hvd else 1
+        self.is_root = self.rank == 0
+
+    def sum(self, tensor: torch.Tensor, name: str) -> torch.Tensor:
+        return self._call("allreduce", tensor, name, op=self.hvd and self.hvd.Sum)
+
+    def largest(self, seconds: float, name: str) -> tuple[float, int]:
+        """The longest of the ranks' times, and whose it is, in one number however many ranks there are."""
+        packed = torch.tensor([round(seconds * 1e6) * self.size + self.rank])
+        microseconds, rank = divmod(int(self._call("allreduce", packed, name, op=self.hvd and self.hvd.Max)), self.size)
+        return microseconds / 1e6, rank
+
+    def barrier(self, name: str) -> None:
+        self.sum(torch.zeros(1, dtype=torch.int32), name)
+
+    def gather(self, value: T, name: str) -> list[T]:
+        """Every rank's small value, on every rank."""
+        raw = _as_tensor(pickle.dumps(value))
+        sizes = self._call("allgather", torch.tensor([len(raw)]), f"{name}.sizes").tolist()
+        return [pickle.loads(part.numpy().data) for part in self._call("allgather", raw, name).split(sizes)]
+
+    def broadcast(self, value: T, name: str) -> T:
+        """Rank 0's value. Tensors in it must be on the CPU."""
+        if not self.hvd:
+            return value
+        raw = _as_tensor(pickle.dumps(value if self.is_root else None))
+        size = int(self._call("broadcast", torch.tensor([len(raw)]), f"{name}.size", root_rank=0))
+        raw = raw if self.is_root else torch.empty(size, dtype=torch.uint8)
+        for part in raw.split(MESSAGE_BYTES):
+            self._wait(self.hvd.broadcast_async_(part, root_rank=0, name=name))
+        return value if self.is_root else pickle.loads(raw.numpy().data)
+
+    @torch.no_grad()
+    def broadcast_tensors(self, tensors: Iterable[torch.Tensor], name: str) -> None:
+        """Overwrites them with rank 0's. They travel as bytes, since Horovod refuses some types and layouts."""
+        if not self.hvd:
+            return
+        tensors = list(tensors)
+        copies = [tensor.to("cpu", copy=True, memory_format=torch.contiguous_format) for tensor in tensors]
+        raws = [each.view(-1).view(torch.uint8) for each in copies]
+        handles = [self.hvd.broadcast_async_(raw, root_rank=0, name=f"{name}.{i}") for i, raw in enumerate(raws)]
+        for tensor, handle in zip(tensors, handles, strict=True):
+            tensor.copy_(self._wait(handle).view(tensor.dtype).view(tensor.shape))
+
+    def exchange(self, tensor: torch.Tensor, receivers: Sequence[int], name: str) -> list[torch.Tensor]:
+        """Sends a flat tensor to `receivers` only. Returns what was sent here, in the order of the senders."""
+        if not self.hvd:
+            return [tensor] * len(receivers)
+        splits = torch.zeros(self.size, dtype=torch.int32)
+        splits[list(receivers)] = len(tensor)
+        outgoing = tensor if len(receivers) == 1 else tensor.repeat(len(receivers))
+        received, sizes = self._wait(self.hvd.alltoall_async(outgoing, splits=splits, name=name))
+        return [part for part in received.split(sizes.tolist()) if len(part)]
+
+    def on_root(self, work: Callable[[], T], name: str) -> T:
+        """Rank 0 does the work; every rank gets its result, or raises its error."""
+        outcome: tuple[Any, Any] = _attempt(work) if self.is_root else (None, None)
+        result, error = self.broadcast(outcome, name)
+        if error:
+            raise JobError(*error)
+        return result
+
+    def on_each(self, work: Callable[[], T], name: str) -> T:
+        """Each rank does the work, which holds no collective, and keeps its own result; all raise the first error."""
+        result, error = _attempt(work)
+        failed = int(self.sum(torch.tensor([int(error is not None)]), f"{name}.failed"))
+        if failed:
+            reports = self.gather((error, socket.gethostname()), name)
+            rank, ((message, code), host) = next((rank, report) for rank, report in enumerate(reports) if report[0])
+            raise JobError(message if failed == self.size else f"rank {rank} on {host}: {message}", code)
+        return result
+
+    def _call(self, operation: str, tensor: torch.Tensor, name: str, **options: Any) -> torch.Tensor:
+        if not self.hvd:
+            self.pulse.beat()
+            return tensor
+        return self._wait(getattr(self.hvd, f"{operation}_async")(tensor, name=name, **options))
+
+    def _wait(self, handle: int) -> Any:
+        # Horovod's own wait spins a core and keeps signal handlers from running.
+        with self.pulse.collective():
+            while not self.hvd.poll(handle):
+                time.sleep(POLL_SECONDS)
+            return self.hvd.synchronize(handle)
+
+
+def _as_tensor(raw: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(raw), dtype=torch.uint8)
+
+
+def _attempt(work: Callable[[], Any]) -> tuple[Any, Any]:
+    try:
+        return work(), None
+    except UserError as error:
+        return None, (str(error), error.exit_code)

@@ -1,0 +1,1 @@
+"""One module for each command. Each has main(arguments, signals), which returns the exit code."""

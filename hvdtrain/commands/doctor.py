@@ -1,0 +1,47 @@
+"""Checks whether a job will run, and how fast. Run it alone, or on every rank of an allocation."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from hvdtrain.cluster.launcher import detect
+from hvdtrain.cluster.stopping import StopSignals
+from hvdtrain.commands.arguments import Parser
+from hvdtrain.config.flags import read_flags
+from hvdtrain.config.loading import combine, read_file
+from hvdtrain.errors import EXIT_BAD_INPUT, JobError, UserError
+
+
+def main(arguments: Sequence[str], signals: StopSignals) -> int:
+    parser = Parser("doctor", __doc__, "Give it the job's own flags too, such as --config, --data-dir and --run-dir.")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("--check-data", action="store_true", help="decode every image, and list the unreadable")
+    options, flags = parser.parse_known_args(arguments)
+    file, overrides = read_flags(flags)
+    config = combine(read_file(file) if file else {}, {"start_timeout": 45} | overrides)
+    from hvdtrain.training.job import exit_job, start_job
+
+    try:
+        with start_job(config, signals, with_workers=False, quiet=options.json) as job:
+            from hvdtrain.training.diagnosis import diagnose
+
+            findings, measured = diagnose(job, config, options.check_data)
+            healthy = all(finding.level != "error" for finding in findings)
+            if job.world.is_root and options.json:
+                ranks = [asdict(member) for member in job.layout.members]
+                _print_json(healthy, [asdict(finding) for finding in findings], ranks=ranks, **measured)
+            elif job.world.is_root:
+                print(job.layout.table(), "", *(f"{each.level:9}{each.topic:12}{each}" for each in findings), sep="\n")
+                print("\nA job should run here." if healthy else "\nMend the errors above before you start a job.")
+    except UserError as error:
+        if options.json and detect().rank == 0:
+            _print_json(False, [{"level": "error", "topic": "start-up", "message": str(error), "hosts": []}])
+        if not isinstance(error, JobError):
+            raise
+        exit_job(error.exit_code)
+    exit_job(0 if healthy else EXIT_BAD_INPUT)
+
+
+def _print_json(healthy: bool, findings: list[dict[str, Any]], **more: Any) -> None:
+    print(json.dumps({"ok": healthy, "findings": findings, **more}, indent=2), flush=True)

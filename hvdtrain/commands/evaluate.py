@@ -1,0 +1,87 @@
+"""Scores a model on a validation split, on any number of ranks."""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from hvdtrain.cluster.stopping import StopSignals
+from hvdtrain.commands.arguments import Parser, path
+from hvdtrain.config import Config
+from hvdtrain.config.flags import read_flags
+from hvdtrain.config.loading import combine, read_file
+from hvdtrain.errors import JobError, UserError
+from hvdtrain.files import write_json
+
+SHOWN_CLASSES = 20
+# A run's own values for these suited the machine that trained it.
+OF_THE_MACHINE = ("device", "memory_limit", "threads", "interface", "require_infiniband", "stage_dir", "batch_size")
+
+
+def main(arguments: Sequence[str], signals: StopSignals) -> int:
+    epilog = "MODEL is a run folder, a file or a name, as for --pretrained. Flags of `hvdtrain train` also apply."
+    parser = Parser("evaluate MODEL", __doc__, epilog)
+    parser.add_argument("--json", action="store_true", help="print JSON, with every class")
+    parser.add_argument("--output", type=path, help="write that JSON to a file")
+    options, flags = parser.parse_known_args(arguments)
+    name = flags.pop(0) if flags and not flags[0].startswith("-") else None
+    config, name, overridden = settings_for(name, flags)
+    from hvdtrain.training.job import exit_job, start_job
+
+    try:
+        with start_job(config, signals, quiet=options.json) as job:
+            from hvdtrain.training.evaluation import evaluate
+
+            report = evaluate(job, config, name, overridden)
+            job.world.on_root(lambda: _show(report, options.json, options.output), "shown")
+    except JobError as error:
+        exit_job(error.exit_code)
+    exit_job(0)
+
+
+def settings_for(name: str | None, flags: Sequence[str]) -> tuple[Config, str, set[str]]:
+    file, overrides = read_flags(flags)
+    name = name or overrides.pop("pretrained", None) or overrides.pop("run_dir", None)
+    if not name:
+        raise UserError(
+            "Name the model first: a run folder, a file of weights, or a name such as timm/resnet50.a1_in1k."
+        )
+    place = Path(os.path.expanduser(name)).absolute()
+    homes = [place] if place.is_dir() else place.parents[:2] if place.is_file() else []
+    own = next((home / "config.yaml" for home in homes if (home / "checkpoints").is_dir()), None)
+    written = read_file(file) if file else read_file(own) if own and own.exists() else {}
+    if not file:
+        written = {key: value for key, value in written.items() if key not in OF_THE_MACHINE}
+    return combine(written, overrides), str(name), set(overrides)
+
+
+def _show(report: dict[str, Any], as_json: bool, output: Path | None) -> None:
+    print(json.dumps(report, indent=2) if as_json else _describe(report), flush=True)
+    try:
+        if output:
+            write_json(output, report)
+    except OSError as error:
+        raise UserError(f"Cannot write {output}: {error.strerror}. Choose another --output.") from None
+
+
+def _describe(report: dict[str, Any]) -> str:
+    classes = report["per_class"]
+    lines = [
+        f"{report['model']} on {report['val_samples']:,} images of {report['dataset']}:",
+        f"top-1 {report['val_top1']:.2f}%  top-5 {report['val_top5']:.2f}%  loss {report['val_loss']:.4f}",
+        "",
+    ]
+    if len(classes) > SHOWN_CLASSES:
+        lines.append(f"The {SHOWN_CLASSES} worst of {len(classes)} classes; --json gives all:")
+        classes = sorted(classes, key=lambda each: each["top1"])[:SHOWN_CLASSES]
+    lines += [
+        "  top-1  images  class",
+        *(f"{each['top1']:6.1f}%{each['samples']:8}  {each['class']}" for each in classes),
+    ]
+    if report["most_confused"]:
+        lines += ["", "Most confused:"]
+        lines += [
+            f"{each['count']:7}  {each['class']} taken for {each['predicted']}" for each in report["most_confused"]
+        ]
+    return "\n".join(lines)

@@ -1,0 +1,22 @@
+"""Builds Horovod for the installed torch, with MPI, Gloo and, where there is a CUDA toolkit, NCCL."""
+
+import argparse
+from collections.abc import Sequence
+
+from hvdtrain.cluster.stopping import StopSignals
+from hvdtrain.commands.arguments import Parser, path
+
+
+def main(arguments: Sequence[str], signals: StopSignals) -> int:
+    parser = Parser("install-horovod", __doc__)
+    parser.add_argument("--source", type=path, help="horovod-0.28.1.tar.gz, for a machine that reaches no index")
+    parser.add_argument("--nccl", action=argparse.BooleanOptionalAction, help="insist on NCCL, or do without it")
+    parser.add_argument("--rebuild", action="store_true", help="compile even if a wheel is cached")
+    options = parser.parse(arguments)
+    from hvdtrain.data.mnist import install_sample
+    from hvdtrain.install.build import install_horovod
+
+    if not options.source:
+        install_sample()
+    install_horovod(options.source, options.nccl, options.rebuild)
+    return 0

@@ -1,0 +1,148 @@
+"""Starts training, or another command, under srun or mpirun. A stop signal to it makes the ranks save and stop."""
+
+import argparse
+import ctypes
+import os
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from hvdtrain.cluster import network
+from hvdtrain.cluster.node import read_node
+from hvdtrain.cluster.site import read_site
+from hvdtrain.cluster.stopping import StopSignals, job_dir, say_error, tell_batch_script
+from hvdtrain.commands.arguments import Parser, positive
+from hvdtrain.commands.status import post_mortem
+from hvdtrain.config import Config, load_config
+from hvdtrain.config.flags import config_from_flags
+from hvdtrain.errors import EXIT_FAILED, UserError
+from hvdtrain.files import read_json
+from hvdtrain.runs.folder import RunFolder
+
+PR_SET_PDEATHSIG = 1
+# mpirun passes its own OMPI_ and PRTE_ variables to other hosts, but no others.
+FORWARDED = re.compile(r"(NCCL|UCX|HOROVOD|HVDTRAIN|HF|FI|TORCH|PYTORCH|XDG|OMP)_\w+|(LD_LIBRARY_|PYTHON)?PATH")
+
+
+def main(arguments: Sequence[str], signals: StopSignals) -> int:
+    parser = Parser("launch", __doc__, "Other arguments go to `hvdtrain train`; or begin them with doctor or evaluate.")
+    parser.add_argument("--launcher", choices=["srun", "mpirun"], help="default: srun, wherever Slurm is installed")
+    parser.add_argument("-n", "-np", "--ranks", type=positive, help="default: the allocation's tasks, or one a slot")
+    parser.add_argument("-H", "--hosts", help="for mpirun: node1:8,node2:8, or a hostfile")
+    parser.add_argument("--mpi", help="for srun: pmix or none (default: pmix, where Slurm has it)")
+    parser.add_argument("--dry-run", action="store_true", help="print the command, and start nothing")
+    options, rest = parser.parse_known_args(arguments)
+    rest = [word for word in rest if word != "--"]
+    command, *flags = rest if rest[:1] in (["train"], ["doctor"], ["evaluate"]) else ["train", *rest]
+    config = config_from_flags(flags)[0] if command == "train" else _interface_only(flags)
+    name = options.launcher or ("srun" if shutil.which("srun") and not options.hosts else "mpirun")
+    if not shutil.which(name) and not options.dry_run:
+        raise UserError(f"{name} is not on PATH. Load its module, or choose the other with --launcher.")
+    with ExitStack() as cleanup:
+        if command == "train" and not options.dry_run and not job_dir():
+            os.environ["HVDTRAIN_JOB_DIR"] = cleanup.enter_context(_temporary_job_dir(config))
+        launcher = _srun(options) if name == "srun" else _mpirun(options, config)
+        line = [*launcher, sys.executable, "-m", "hvdtrain", command, *flags]
+        print(shlex.join(line), flush=True)
+        return 0 if options.dry_run else _supervise(line, signals, can_save=command == "train")
+
+
+def _interface_only(flags: list[str]) -> Config:
+    named = [flags[at + 1] for at, word in enumerate(flags[:-1]) if word == "--interface"]
+    named += [word.partition("=")[2] for word in flags if word.startswith("--interface=")]
+    return load_config(**({"interface": named[-1]} if named else {}))
+
+
+def _temporary_job_dir(config: Config) -> tempfile.TemporaryDirectory[str]:
+    folder = config.run_dir or Path("runs").absolute()  # one that every node sees
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        return tempfile.TemporaryDirectory(prefix=".job-", dir=folder, ignore_cleanup_errors=True)
+    except OSError as error:
+        raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another --run-dir.") from None
+
+
+def _srun(options: argparse.Namespace) -> list[str]:
+    if options.hosts:
+        raise UserError("Slurm chooses the hosts for srun. Leave out --hosts, or add --launcher mpirun.")
+    mpi = options.mpi or ("pmix" if "pmix" in _output("srun", "--mpi=list") else "none")
+    os.environ["SLURM_KILL_BAD_EXIT"] = "1"  # tells the ranks what the flag below tells srun
+    line = ["srun", f"--mpi={mpi}", "--kill-on-bad-exit=1", "--export=ALL"]
+    line += [f"--ntasks={options.ranks}"] if options.ranks else []
+    # Slurm 22.05 and 23.02 do not pass this on from sbatch, and leave each rank one core.
+    line += [f"--cpus-per-task={cpus}"] if (cpus := os.environ.get("SLURM_CPUS_PER_TASK")) else []
+    return line + (["--gpu-bind=none"] if os.environ.get("SLURM_GPUS_PER_TASK") else [])
+
+
+def _mpirun(options: argparse.Namespace, config: Config) -> list[str]:
+    line = ["mpirun", "--bind-to", "none", *(["--allow-run-as-root"] if os.geteuid() == 0 else [])]
+    ranks = options.ranks or os.environ.get("SLURM_NTASKS")
+    line += ["-np", str(ranks)] if ranks else []
+    several_nodes = options.hosts or os.environ.get("SLURM_JOB_NUM_NODES", "1") != "1"
+    if options.hosts:
+        line += ["--hostfile" if os.path.isfile(options.hosts) else "-H", options.hosts]
+    elif "SLURM_JOB_ID" not in os.environ:
+        if not ranks:
+            raise UserError("Say how many ranks to start: -np N, or --hosts node1:8,node2:8.")
+        line += ["-H", f"localhost:{ranks}"]
+    site = read_site()
+    choice = network.choose(read_node(), site, config.interface, not several_nodes, has_verbs=True)
+    version = re.search(r"(\d+)\.\d+", _output("mpirun", "--version"))
+    line += network.launcher_options(choice, site, int(version[1]) if version else 4)
+    # Each rank would set these too; here they are in view. Interface names are left to each node.
+    for name, value in choice.variables.items():
+        line += ["--mca", name.removeprefix("OMPI_MCA_"), value] if name in network.MPI_DEFAULTS else []
+    return line + [word for name in sorted(os.environ) if FORWARDED.fullmatch(name) for word in ("-x", name)]
+
+
+def _output(*command: str) -> str:
+    try:
+        return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True).stdout
+    except OSError:
+        return ""
+
+
+def _supervise(line: list[str], signals: StopSignals, can_save: bool) -> int:
+    """Both launchers answer SIGINT and SIGTERM by killing the ranks, so they are kept from hearing the terminal's."""
+    launcher = subprocess.Popen(
+        line,
+        stdin=subprocess.DEVNULL,
+        start_new_session=True,
+        preexec_fn=lambda: ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGTERM),
+    )
+    while launcher.poll() is None:
+        if signals.received:
+            signals.received = 0
+            if can_save:
+                print("Asked the ranks to save and stop. Ctrl-\\ ends them at once.", flush=True)
+                tell_batch_script("stop-signal", "")
+            else:
+                launcher.terminate()
+        time.sleep(0.1)
+    return _outcome(launcher.returncode) if can_save else abs(launcher.returncode)
+
+
+def _outcome(launcher_code: int) -> int:
+    """The ranks' own exit code. If none lived to report, this does it for them."""
+    folder = job_dir()
+    assert folder is not None
+    told = {path.name: path.read_text().strip() for path in folder.iterdir() if path.name in ("exit-code", "run-dir")}
+    code = int(told.get("exit-code", launcher_code and EXIT_FAILED))
+    if code == EXIT_FAILED and "run-dir" in told:
+        attempt = RunFolder(Path(told["run-dir"])).latest_attempt()
+        if "exit-code" not in told and not attempt.summary():
+            failure = post_mortem(attempt)
+            error = {"message": failure.message, "rank": failure.rank, "host": failure.host}
+            outcome = {"status": "failed", "stop_reason": failure.reason, "message": failure.message, "error": error}
+            with suppress(OSError):
+                attempt.write_summary(read_json(attempt.run.summary) | outcome)
+            say_error(failure.message)
+    return code

@@ -1,0 +1,81 @@
+"""Says whether a run is alive, how far it is, and why it last stopped. It only reads."""
+
+import json
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from hvdtrain.cluster import blame
+from hvdtrain.cluster.stopping import StopSignals
+from hvdtrain.commands.arguments import Parser, path
+from hvdtrain.errors import UserError, missing_path
+from hvdtrain.files import read_json
+from hvdtrain.runs.console import format_duration
+from hvdtrain.runs.folder import Attempt, RunFolder
+from hvdtrain.runs.lease import EXPIRY_SECONDS, has_ended, read_lease
+
+
+def main(arguments: Sequence[str], signals: StopSignals) -> int:
+    parser = Parser("status", __doc__)
+    parser.add_argument("run", type=path, help="the run folder")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    options = parser.parse(arguments)
+    if not options.run.is_dir():
+        raise missing_path("The run folder", options.run)
+    status = inspect(RunFolder(options.run))
+    print(json.dumps(status, indent=2) if options.json else describe(status))
+    return 0
+
+
+def inspect(run: RunFolder) -> dict[str, Any]:
+    attempt, summary = run.latest_attempt(), read_json(run.summary)
+    if not attempt.number and not summary:
+        raise UserError(f"{run.path} holds no run. Name the folder that has config.yaml and checkpoints/ in it.")
+    lease = read_lease(attempt)
+    age = time.time() - lease.get("renewed", time.time())
+    alive = not has_ended(attempt) and age < EXPIRY_SECONDS
+    last_stop = summary.get("message")
+    state = "running" if alive else summary.get("status", "failed")
+    if not alive and attempt.number and not lease.get("ended") and not attempt.summary():
+        state, last_stop = "dead", post_mortem(attempt).message
+    saved = sorted(run.checkpoints.glob("step-*.pt"))
+    progress = lease if state in ("running", "dead") else summary
+    return {
+        "status": state,
+        "step": progress.get("step", summary.get("step")),
+        "last_step": progress.get("last_step", summary.get("last_step")),
+        "seconds_left": lease.get("seconds_left") if alive else None,
+        "host": lease.get("host"),
+        "slurm_job": lease.get("slurm", "").partition(".")[0] or None,
+        "seconds_since_sign_of_life": round(age),
+        "checkpoint": saved[-1].name if saved else None,
+        "val_top1": progress.get("val_top1", summary.get("val_top1")),
+        "stop_reason": "killed" if state == "dead" else summary.get("stop_reason"),
+        "last_stop": last_stop,
+    }
+
+
+def post_mortem(attempt: Attempt) -> blame.Failure:
+    """For a job that ended before any rank could report."""
+    hosts = read_json(attempt.folder / "ranks.json").get("hosts", [])
+    message = "The job was killed before it could report: by its launcher, Slurm, the kernel, or a node going down."
+    return blame.crashed(attempt.folder, hosts) or blame.Failure(message, "killed")
+
+
+def describe(status: dict[str, Any]) -> str:
+    lines = {"status": status["status"]}
+    if status["status"] == "running":
+        job = f", Slurm job {status['slurm_job']}" if status["slurm_job"] else ""
+        lines["status"] = f"running (alive {status['seconds_since_sign_of_life']} s ago on {status['host']}{job})"
+    if status["step"] is not None and status["last_step"]:
+        lines["progress"] = (
+            f"step {status['step']} of {status['last_step']} ({status['step'] / status['last_step']:.0%})"
+        )
+    if status["seconds_left"] is not None:
+        lines["time left"] = format_duration(status["seconds_left"])
+    if status["val_top1"] is not None:
+        lines["top-1"] = f"{status['val_top1']:.2f}%"
+    lines["checkpoint"] = status["checkpoint"] or "none yet"
+    if status["last_stop"]:
+        lines["last stop"] = f"{status['stop_reason']}: {status['last_stop']}"
+    return "\n".join(f"{name:12}{text}" for name, text in lines.items())

@@ -1,0 +1,69 @@
+"""Trains a recipe under any launcher, or resumes its run."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from hvdtrain.cluster.launcher import detect
+from hvdtrain.cluster.stopping import StopSignals, tell_batch_script
+from hvdtrain.config import Config
+from hvdtrain.config.flags import config_from_flags, settings_help
+from hvdtrain.errors import EXIT_FINISHED, EXIT_STOPPED, JobError
+
+USAGE = "usage: hvdtrain train --config FILE [--setting VALUE ...]"
+EXITS = "exit codes: 0 finished, 2 bad input or set-up, 75 stopped with a checkpoint, 1 anything else"
+
+
+def main(arguments: Sequence[str], signals: StopSignals) -> int:
+    if {"-h", "--help"} & set(arguments):
+        if detect().rank == 0:
+            print(f"{USAGE}\n\n{__doc__}\n\n{settings_help()}\n\n{EXITS}")
+        return EXIT_FINISHED
+    config, name = config_from_flags(arguments)
+    if config.dry_run:
+        signals.restore()
+        if detect().rank == 0:
+            print(plan(config, detect().size))
+        return EXIT_FINISHED
+    from hvdtrain.training.job import exit_job, start_job
+
+    try:
+        with start_job(config, signals) as job:
+            from hvdtrain.training import run
+
+            summary = run.train(job, config, name, run.Supplied())
+            code = EXIT_STOPPED if summary["status"] == "stopped" else EXIT_FINISHED
+            if job.world.is_root:
+                tell_batch_script("exit-code", code)
+    except JobError as error:
+        code = error.exit_code
+    exit_job(code)
+
+
+def plan(config: Config, ranks: int) -> str:
+    """Reads the data's index if the data is named, and otherwise plans for the full-sized data set."""
+    import yaml
+
+    from hvdtrain.models.building import factory
+    from hvdtrain.training import datasets
+    from hvdtrain.training.schedule import Schedule
+
+    if config.model:
+        factory(config.model, 1, 1)
+    if (config.data_dir or config.train_dir) and not config.synthetic:
+        datasets.check_paths(config)
+        dataset = datasets.split(datasets.find_index(config, print, lambda _: None), config)
+        samples, data = len(dataset.train_rows), f"{dataset.name}, {len(dataset.classes)} classes"
+    else:
+        samples = datasets.SYNTHETIC[config.dataset][0]
+        samples -= int(config.val_holdout if config.val_holdout >= 1 else config.val_holdout * samples)
+        data = f"none named, so planning for {'MNIST' if config.dataset == 'mnist' else 'ImageNet'}"
+    schedule = Schedule(config, samples)
+    epochs = [0, config.warmup_epochs, *config.lr_milestones, *config.resize_epochs, config.epochs / 2]
+    steps = sorted({round(epoch * schedule.steps_per_epoch) for epoch in epochs} | {schedule.total_steps - 1})
+    rows = [
+        f"{step:9,}{step / schedule.steps_per_epoch:9.2f}{schedule.lr(step):12.4g}{schedule.image_size(step):7}"
+        for step in steps
+    ]
+    settings = yaml.safe_dump(replace(config, dry_run=False).as_dict(), sort_keys=False, default_flow_style=None)
+    heading = f"Data: {data}; {samples:,} images to train on. Ranks: {ranks}."
+    return "\n".join([settings, heading, *schedule.describe(ranks), "", "     step    epoch        rate  image", *rows])

@@ -1,0 +1,82 @@
+"""The settings as command-line flags, and their help."""
+
+import re
+import textwrap
+from collections.abc import Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from hvdtrain.config import foreign
+from hvdtrain.config.loading import combine, find, flag, parse, read_file, shipped_configs
+from hvdtrain.config.schema import SETTINGS, Config
+from hvdtrain.config.values import BOOLEANS, Bytes, alternatives, choices
+from hvdtrain.errors import UserError
+
+PLACEHOLDERS = {int: "N", float: "X", str: "TEXT", Path: "PATH", Bytes: "SIZE", tuple[float, ...]: "X,Y"}
+
+
+def config_from_flags(arguments: Sequence[str]) -> tuple[Config, str]:
+    """The config, and a name for its run."""
+    file, overrides = read_flags(arguments)
+    if file is None and not {"model", "pretrained"} & set(overrides):
+        names = ", ".join(path.name for path in shipped_configs())
+        raise UserError(f"Choose a recipe with --config: a YAML file, or one of {names}.")
+    return combine(read_file(file) if file else {}, overrides), file.stem if file else "run"
+
+
+def read_flags(arguments: Sequence[str]) -> tuple[Path | None, dict[str, Any]]:
+    """The file that --config names, and the settings that the other flags give."""
+    overrides: dict[str, Any] = {}
+    file, words = None, list(arguments)
+    while words:
+        word = words.pop(0)
+        # A pasted command may have lost its two hyphens to a dash.
+        spelt, has_value, value = re.sub("^[\u2013\u2014]", "--", word).partition("=")
+        if not spelt.startswith("--"):
+            hint = f"--config {word}" if word.endswith((".yaml", ".yml")) else "--name value, with quotes around spaces"
+            raise UserError(f"Unexpected argument {word!r}. Write {hint}.")
+        name = spelt[2:].replace("-", "_")
+        if name in foreign.SWITCHES:
+            overrides.update([foreign.SWITCHES[name]])
+            continue
+        if name not in SETTINGS and _is_switch(name.removeprefix("no_")) and not has_value:
+            overrides[name.removeprefix("no_")] = False
+            continue
+        if not has_value:
+            if _is_switch(name):
+                value = words.pop(0) if words and words[0].lower() in BOOLEANS else "true"
+            elif words and not words[0].startswith("--"):
+                value = words.pop(0)
+        if not value and name in (*SETTINGS, *foreign.RENAMED, "config"):
+            raise UserError(f"{spelt} needs a value. If a shell variable was to give it, that variable is empty.")
+        if name == "config":
+            file = find(value)
+        elif name != "local_rank":  # torch.distributed.launch adds it, and sets LOCAL_RANK too
+            overrides.update([parse(spelt, value, spelt)])
+    return file, overrides
+
+
+def _is_switch(name: str) -> bool:
+    return name in SETTINGS and SETTINGS[name].type is bool
+
+
+def settings_help() -> str:
+    shipped = ", ".join(path.name for path in shipped_configs())
+    lines = [_help_line("--config FILE", f"a YAML file of the settings below, or one of: {shipped}. Flags win.")]
+    for group, settings in groupby(SETTINGS.values(), lambda setting: setting.metadata["group"]):
+        lines.append(f"\n{group}:")
+        for setting in settings:
+            words = [PLACEHOLDERS[kind] for kind in alternatives(setting.type) if kind in PLACEHOLDERS]
+            usage = f"{flag(setting.name)} {'|'.join(words + choices(setting.type))}"
+            if setting.type is bool:
+                usage = f"--[no-]{flag(setting.name)[2:]}"
+            default = "" if setting.default in (None, ()) else f" [{str(setting.default).lower()}]"
+            lines.append(_help_line(usage, setting.metadata["help"] + default))
+    return "\n".join(lines)
+
+
+def _help_line(usage: str, text: str) -> str:
+    indent = " " * 32
+    body = textwrap.fill(text, 110, initial_indent=indent, subsequent_indent=indent)
+    return f"  {usage}\n{body}" if len(usage) > 29 else f"  {usage:30}{body.lstrip()}"

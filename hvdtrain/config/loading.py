@@ -1,0 +1,127 @@
+"""Builds a Config from a YAML file and the values that override it."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from hvdtrain.config import foreign
+from hvdtrain.config.schema import SETTINGS, Config, checked
+from hvdtrain.config.values import BOOLEANS
+from hvdtrain.errors import UserError, did_you_mean, missing_path
+from hvdtrain.files import read_text, shipped_dir
+
+MAX_CONFIG_BYTES = 256 * 1024
+FROM_ENVIRONMENT = ("offline", "interface", "mnist_mirror")
+# What word processors and web pages put in place of plain characters.
+PLAIN = str.maketrans({"\t": "  ", "\xa0": " ", "\u200b": "", "\u2212": "-"})
+
+
+def load_config(file: str | os.PathLike[str] | None = None, /, **overrides: Any) -> Config:
+    """`file` is a path or a shipped config's name. Overrides beat the environment, which beats the file."""
+    written = read_file(find(file)) if file is not None else {}
+    return combine(written, dict(parse(name, value, name) for name, value in overrides.items()))
+
+
+def combine(written: Mapping[str, Any], overrides: Mapping[str, Any]) -> Config:
+    base: dict[str, Any] = {name: setting.default for name, setting in SETTINGS.items()} | dict(written)
+    values: dict[str, Any] = base | _from_environment()
+    if "global_batch_size" in written:
+        values["reference_batch_size"] = base["reference_batch_size"] or base["global_batch_size"]
+    for name, setting in SETTINGS.items():
+        leader = setting.metadata["follows"]
+        if leader in overrides and base[name]:
+            values[name] = scaled(base[name], overrides[leader] / base[leader])
+    # A flag that says where the data is replaces the file's whole answer.
+    if {"data_dir", "train_dir"} & set(overrides):
+        values |= dict.fromkeys(["data_dir", "train_dir", "val_dir", "val_labels"])
+    if overrides.get("val_dir"):
+        values["val_holdout"] = 0
+    return Config(**(values | dict(overrides)))
+
+
+def scaled(value: Any, factor: float) -> Any:
+    if isinstance(value, tuple):
+        return tuple(item * factor for item in value)
+    return max(1, round(value * factor)) if isinstance(value, int) else value * factor
+
+
+def parse(key: str, typed: Any, spelt: str) -> tuple[str, Any]:
+    """A setting's name and value from what was typed. `spelt` is how an error refers to it."""
+    name = key.strip().lstrip("-").lower().replace("-", "_").replace(" ", "_")
+    name = foreign.RENAMED.get(name, name)
+    foreign.refuse_if_replaced(name, typed, f"{spelt} {typed}" if name == "sync" else spelt)
+    if name not in SETTINGS:
+        if key.startswith("-"):
+            known = ["--config", *(flag(name) for name in SETTINGS)]
+            known += [flag(f"no_{name}") for name, setting in SETTINGS.items() if setting.type is bool]
+        else:
+            known = list(SETTINGS)
+        hint = " Did you mean lr?" if name == "learning_rate" else did_you_mean(key, known)
+        raise UserError(f"{spelt} is not a setting.{hint or ' `hvdtrain train --help` lists them.'}")
+    try:
+        return name, checked(SETTINGS[name], typed)
+    except ValueError as error:
+        raise UserError(f"{spelt} {error}") from None
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def shipped_configs() -> list[Path]:
+    return sorted(shipped_dir("configs").glob("*.yaml"))
+
+
+def find(file: str | os.PathLike[str]) -> Path:
+    path = Path(os.path.expanduser(file))
+    if (path / "config.yaml").is_file():
+        return path / "config.yaml"
+    if path.exists() and not path.is_dir():
+        return path
+    if path.parent not in (Path(), Path("configs")):
+        raise missing_path("--config", path)
+    shipped = {config.name: config for config in shipped_configs()}
+    name = path.name.removesuffix(".yaml").removesuffix(".yml") + ".yaml"
+    if name not in shipped:
+        hint = did_you_mean(name, [*shipped, *(nearby.name for nearby in path.parent.glob("*.y*ml"))])
+        raise UserError(f"There is no config {path}.{hint} Shipped configs: {', '.join(shipped)}.")
+    return shipped[name]
+
+
+def read_file(path: Path) -> dict[str, Any]:
+    """Scalars stay text until their setting converts them, so YAML's guesses (1e-4 as a string) play no part."""
+    try:
+        document = yaml.compose(read_text(path, MAX_CONFIG_BYTES).translate(PLAIN), yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        mark = getattr(error, "context_mark", None) or getattr(error, "problem_mark", None)
+        where = f"{path}, line {mark.line + 1}" if mark else path
+        problem = getattr(error, "problem", "not YAML")
+        raise UserError(f"{where}: {problem}. Write one unindented `key: value` a line.") from None
+    if not isinstance(document, yaml.MappingNode):
+        raise UserError(f"{path} holds no settings. Write one `key: value` a line, with a space after the colon.")
+    values: dict[str, Any] = {}
+    for key, node in document.value:
+        where = f"{path}, line {key.start_mark.line + 1}"
+        items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+        if not all(isinstance(item, yaml.ScalarNode) for item in [key, *items]):
+            raise UserError(f"{where}: settings are not nested. Write one unindented `key: value` a line.")
+        typed = [item.value for item in items] if isinstance(node, yaml.SequenceNode) else _unquoted(node.value)
+        name, value = parse(key.value, typed, f"{where}: {key.value}")
+        if values.setdefault(name, value) != value:
+            raise UserError(f"{where}: {name} is set twice, to different values. Remove one.")
+    return values
+
+
+def _unquoted(text: str) -> str:
+    return text[1:-1] if text[:1] + text[-1:] in ("\u201c\u201d", "\u2018\u2019") else text
+
+
+def _from_environment() -> dict[str, Any]:
+    variables = {name: f"HVDTRAIN_{name.upper()}" for name in FROM_ENVIRONMENT}
+    typed = {name: os.environ[variable] for name, variable in variables.items() if os.environ.get(variable)}
+    if BOOLEANS.get(typed.get("offline", "").lower()) is False:
+        del typed["offline"]  # the variable can only add the restriction
+    return dict(parse(name, value, variables[name]) for name, value in typed.items())

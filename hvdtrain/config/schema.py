@@ -1,0 +1,188 @@
+"""The settings. Each is a YAML key and a flag; `--help` is made from this file."""
+
+from dataclasses import Field, dataclass, field, fields
+from pathlib import Path
+from typing import Any, Literal
+
+from hvdtrain.config.values import Bytes, convert
+from hvdtrain.errors import UserError
+
+Auto = Literal["auto"]
+Numbers = tuple[float, ...]
+
+
+def _group(name: str, recipe: bool) -> Any:
+    """Makes the settings of one group. A run cannot be resumed with another value for a `recipe` setting.
+
+    `within` is an inclusive range. A setting that `follows` another is scaled when a flag overrides that one.
+    """
+
+    def setting(default: Any, help: str, within: tuple[float, float | None] | None = None, follows: str = "") -> Any:
+        metadata = {"group": name, "recipe": recipe, "help": help, "within": within, "follows": follows}
+        return field(default=default, metadata=metadata)
+
+    return setting
+
+
+data = _group("data", recipe=False)
+network = _group("model", recipe=True)
+images = _group("images", recipe=True)
+recipe = _group("recipe", recipe=True)
+machine = _group("hardware", recipe=False)
+run = _group("run", recipe=False)
+
+POSITIVE, COUNT, SHARE = (1, None), (0, None), (0, 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    data_dir: Path | None = data(None, "a data set's root, in any supported layout")
+    train_dir: Path | None = data(None, "the training split: a folder, a tar or a CSV")
+    val_dir: Path | None = data(None, "the validation split")
+    val_labels: Path | None = data(None, "labels for a flat validation split, where they are not found beside it")
+    val_holdout: float = data(0, "validate on this share or count of the training split (0: 10%, if needed)", COUNT)
+    dataset: Literal["images", "mnist"] = data("images", "mnist: find or download it when no folder is named")
+    mnist_mirror: str | None = data(None, "download MNIST from this URL (or set HVDTRAIN_MNIST_MIRROR)")
+    offline: bool = data(False, "open no connection for data or weights (or set HVDTRAIN_OFFLINE=1)")
+    max_skipped_share: float = data(0.02, "stop when more of the images than this are unreadable", SHARE)
+    stage_dir: Path | None = data(None, "copy the data here first, once a node")
+    synthetic: bool = data(False, "train on random pixels, without a data set")
+
+    model: str | None = network(None, "mnist_cnn, mlp, a torchvision classifier or package.module:factory")
+    pretrained: str | None = network(None, "start from a hub name, a torchvision weights name, a file or a run")
+    freeze_backbone: bool = network(False, "train the head alone")
+    dropout: float | None = network(None, "dropout rate (default: the model's own)", SHARE)
+    init: Literal["default", "he_fan_in"] = network("default", "how convolutions are initialised")
+    head_std: float | None = network(None, "draw the head's weights from a normal with this deviation", COUNT)
+    zero_gamma: bool = network(False, "start each residual block's last BatchNorm at zero")
+
+    image_size: int = images(224, "side of a training image, in pixels", (1, 4096))
+    val_image_size: int | None = images(None, "side of the validation crop", (1, 4096), "image_size")
+    val_resize: int | None = images(None, "shorter side before that crop", (1, 8192), "image_size")
+    start_image_size: int | None = images(None, "progressive resizing starts at this side", (1, 4096), "image_size")
+    resize_epochs: Numbers = images((), "the two epochs between which the side grows", COUNT, "epochs")
+    mean: Numbers | None = images(None, "channel means (default: the pretrained model's, or ImageNet's)")
+    std: Numbers | None = images(None, "channel deviations", (1e-6, None))
+    random_crop: bool = images(True, "train on crops of random area and aspect")
+    crop_min_area: float = images(0.08, "the smallest share of the image in such a crop", (0.001, 1))
+    flip: bool = images(True, "mirror half of the training images")
+    trivial_augment: bool = images(False, "TrivialAugmentWide")
+    random_erasing: float = images(0, "chance of erasing a rectangle", SHARE)
+    repeats: int = images(1, "repeated augmentation: copies of an image in a step", POSITIVE)
+    mixup: float = images(0, "mixup's alpha", COUNT)
+    cutmix: float = images(0, "CutMix's alpha", COUNT)
+
+    epochs: int = recipe(90, "passes over the data; warm-up and milestones scale with this flag", POSITIVE)
+    schedule_epochs: int | None = recipe(None, "epochs past these keep the final rate", POSITIVE)
+    global_batch_size: int = recipe(256, "samples in one step, over all ranks", POSITIVE)
+    max_batch_size: int | None = recipe(None, "the largest pass that batch_size auto may choose", POSITIVE)
+    lr: float = recipe(0.1, "learning rate at reference_batch_size", COUNT)
+    reference_batch_size: int | None = recipe(None, "default: the file's global_batch_size", POSITIVE)
+    scale_lr: bool = recipe(True, "scale the rate linearly with the global batch")
+    schedule: Literal["cosine", "step", "linear", "quadratic", "constant"] = recipe("cosine", "the rate's decay")
+    warmup_epochs: float = recipe(0, "epochs of linear warm-up", COUNT, "epochs")
+    warmup_from: float | Literal["reference"] = recipe(0, "a share of the peak, or the unscaled lr", SHARE)
+    lr_milestones: Numbers = recipe((), "epochs at which the step schedule divides by 10", COUNT, "epochs")
+    final_lr: float = recipe(0, "where cosine, linear and quadratic end", COUNT)
+    lr_by_epoch: bool = recipe(False, "change the rate once an epoch, not every step")
+    optimizer: Literal["sgd", "adam", "adamw", "lars"] = recipe("sgd", "the optimizer")
+    momentum: float = recipe(0.9, "momentum, or Adam's first beta", (0, 0.99999))
+    nesterov: bool = recipe(False, "Nesterov momentum, for sgd")
+    weight_decay: float = recipe(0, "weight decay", COUNT)
+    no_decay_on: Literal["nothing", "norm", "norm_and_bias"] = recipe("norm", "what weight decay spares")
+    label_smoothing: float = recipe(0, "label smoothing", SHARE)
+    clip_grad_norm: float | None = recipe(None, "clip the whole gradient to this norm", (1e-12, None))
+    ema_decay: float | None = recipe(None, "validate and publish a moving average, as torchvision does", SHARE)
+    ema_steps: int = recipe(32, "steps between updates of that average", POSITIVE)
+    seed: int = recipe(0, "seeds weights, order, augmentation and dropout", (0, 2**32 - 1))
+    precision: Auto | Literal["fp32", "fp16", "bf16"] = recipe("auto", "auto: bf16 or fp16 on a GPU, else fp32")
+    sync: Literal["allreduce", "gossip"] = recipe("allreduce", "how ranks combine their work")
+    gossip_period: int = recipe(2, "steps between gossip exchanges", POSITIVE)
+    fp16_allreduce: bool = recipe(False, "send gradients as fp16")
+
+    device: Auto | Literal["cpu", "cuda"] = machine("auto", "auto: a GPU where there is one")
+    batch_size: int | Auto = machine("auto", "the most that a rank puts through the model in one pass", POSITIVE)
+    val_batch_size: int | None = machine(None, "the same for validation (default: batch_size)", POSITIVE)
+    memory_limit: Bytes | None = machine(None, "the budget of one rank, such as 2GiB", POSITIVE)
+    num_workers: int | Auto = machine("auto", "loader processes of a rank; 0 decodes on threads", (0, 256))
+    pin_memory: bool = machine(True, "page-lock batches; has effect only with CUDA")
+    threads: int | Auto = machine("auto", "compute threads of a rank", (1, 1024))
+    channels_last: bool = machine(True, "keep images and convolutions in NHWC")
+    compile: bool = machine(False, "use torch.compile, which starts compilers after MPI has started")
+    deterministic: bool = machine(False, "repeat bit for bit on any number of ranks, and on GPUs; slower")
+    interface: str | None = machine(None, "network interface or subnet for all traffic (or set HVDTRAIN_INTERFACE)")
+    require_infiniband: bool = machine(False, "refuse to start if NCCL would use TCP between nodes")
+
+    run_dir: Path | None = run(None, "where the run lives; it resumes from there (default: new, under runs/)")
+    max_steps: int | None = run(None, "validate, save and exit after this step", COUNT)
+    time_limit_minutes: float | None = run(None, "save and exit 75 after this long", COUNT)
+    checkpoint_minutes: float = run(5, "save this often; 0 turns the timer off", COUNT)
+    checkpoint_steps: int | None = run(None, "also save every so many steps", COUNT)
+    keep_checkpoints: int = run(3, "keep this many of the latest, besides the best", (2, None))
+    log_steps: int | None = run(None, "log every so many steps (default: every 30 s)", POSITIVE)
+    progress: Auto | Literal["bar", "lines"] = run("auto", "auto: a bar on a terminal, lines in a file")
+    stall_timeout: float = run(600, "end the job after this many seconds without progress", (1, None))
+    start_timeout: float = run(120, "end the job if its ranks have not connected after this many seconds", (1, None))
+    profile: bool = run(False, "write a torch trace and Horovod's timeline for a few steps")
+    dry_run: bool = run(False, "print the resolved plan, and do not train")
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            try:
+                object.__setattr__(self, setting.name, checked(setting, getattr(self, setting.name)))
+            except ValueError as error:
+                raise UserError(f"{setting.name} {error}") from None
+        for broken, message in self._conflicts():
+            if broken:
+                raise UserError(message)
+
+    def _conflicts(self) -> list[tuple[object, str]]:
+        means, deviations = len(self.mean or ()), len(self.std or ())
+        return [
+            (
+                self.warmup_epochs > self.epochs,
+                f"warmup_epochs ({self.warmup_epochs:g}) is more than epochs ({self.epochs}). Shorten the warm-up.",
+            ),
+            (self.schedule == "step" and not self.lr_milestones, "schedule: step needs lr_milestones, such as 30,60."),
+            (
+                self.start_image_size and (len(self.resize_epochs) != 2 or self.start_image_size > self.image_size),
+                "start_image_size must be at most image_size, and needs two resize_epochs, such as 11,13.",
+            ),
+            (means != deviations or means not in (0, 1, 3), "mean and std need one value each, or three each."),
+            (self.val_side[1] < self.val_side[0], "val_resize must be at least the size of the validation crop."),
+            (self.data_dir and self.train_dir, "Give either --data-dir or --train-dir, not both."),
+            (self.val_dir and self.val_holdout, "Give either --val-dir or --val-holdout, not both."),
+            (self.freeze_backbone and not self.pretrained, "freeze_backbone needs --pretrained weights to freeze."),
+            (
+                self.sync == "gossip" and self.fp16_allreduce,
+                "--fp16-allreduce shrinks gradients, and gossip sends none. Choose one of the two.",
+            ),
+        ]
+
+    @property
+    def val_side(self) -> tuple[int, int]:
+        """The validation crop, and the shorter side that it is cut from."""
+        crop = self.val_image_size or self.image_size
+        return crop, self.val_resize or (round(crop * 256 / 224) if self.random_crop else crop)
+
+    def as_dict(self) -> dict[str, Any]:
+        """Plain types only, as YAML and checkpoints hold them."""
+        plain = {name: getattr(self, name) for name in SETTINGS}
+        return {
+            name: str(value) if isinstance(value, Path) else list(value) if isinstance(value, tuple) else value
+            for name, value in plain.items()
+        }
+
+
+SETTINGS: dict[str, Field[Any]] = {setting.name: setting for setting in fields(Config)}
+
+
+def checked(setting: Field[Any], typed: Any) -> Any:
+    value = convert(typed, setting.type)
+    if within := setting.metadata["within"]:
+        low, high = within
+        for number in value if isinstance(value, tuple) else [value]:
+            if isinstance(number, int | float) and (number < low or (high is not None and number > high)):
+                bounds = f"at least {low}" if high is None else f"between {low} and {high}"
+                raise ValueError(f"must be {bounds}, not {typed}.")
+    return value

@@ -1,0 +1,83 @@
+"""Turns what a user typed into the type that a setting declares."""
+
+import math
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, Literal, NewType, Union, get_args, get_origin
+
+from hvdtrain.errors import did_you_mean
+
+Bytes = NewType("Bytes", int)
+
+BOOLEANS = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
+NOTHING = {"", "~", "null", "none"}
+NAMES = {
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    str: "text",
+    Path: "a path",
+    Bytes: "a size with a unit, such as 2GiB",
+}
+
+
+def alternatives(kind: Any) -> tuple[Any, ...]:
+    return get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
+
+
+def choices(kind: Any) -> list[str]:
+    return [word for option in alternatives(kind) if get_origin(option) is Literal for word in get_args(option)]
+
+
+def convert(value: Any, kind: Any) -> Any:
+    """Raises ValueError with a message that follows the setting's name."""
+    if NoneType in alternatives(kind) and str(value).strip().lower() in NOTHING:
+        return None
+    for option in alternatives(kind):
+        with suppress(ValueError, KeyError, OverflowError):
+            return _convert_one(value, option)
+    wanted = [NAMES[option] for option in alternatives(kind) if option in NAMES] + choices(kind)
+    hint = did_you_mean(str(value), choices(kind))
+    if re.fullmatch(r"\d+,\d+", str(value)):
+        hint = " Write decimals with a point, and thousands without a separator."
+    raise ValueError(f"must be {' or '.join(wanted) or 'a list of numbers'}, not {value!r}.{hint}")
+
+
+def _convert_one(value: Any, kind: Any) -> Any:
+    if get_origin(kind) is tuple:
+        items = value if isinstance(value, list | tuple) else re.findall(r"[^\s,\[\]()]+", str(value))
+        return tuple(_convert_one(item, float) for item in items)
+    if value is None or isinstance(value, list | tuple | dict) or not (text := str(value).strip()):
+        raise ValueError
+    if get_origin(kind) is Literal:
+        return {word: word for word in get_args(kind)}[text.lower()]
+    if kind is bool:
+        return BOOLEANS[text.lower()]
+    if kind in (int, float):
+        number = float(text)
+        if not math.isfinite(number) or (kind is int and not number.is_integer()):
+            raise ValueError
+        return kind(number)
+    if kind is Bytes:
+        return _bytes(text)
+    if kind is Path:
+        return Path(os.path.expandvars(os.path.expanduser(text))).absolute()
+    if kind is str:
+        return text
+    raise ValueError
+
+
+def _bytes(text: str) -> int:
+    """2GiB and Slurm's 2G are binary; 2GB is decimal. A small bare number is surely missing its unit."""
+    if text.isdigit() and int(text) >= 2**20:
+        return int(text)
+    if not (match := re.fullmatch(r"([\d.]+) *([kmgt])(ib?|b|)", text.lower())):
+        raise ValueError
+    return int(float(match[1]) * (1000 if match[3] == "b" else 1024) ** ("kmgt".index(match[2]) + 1))
+
+
+def format_bytes(count: float) -> str:
+    return f"{count / 2**30:.1f} GiB" if abs(count) >= 2**30 else f"{count / 2**20:.0f} MiB"

@@ -1,0 +1,111 @@
+"""From a file's bytes to the picture that a viewer shows, whatever the file is called."""
+
+import io
+import os
+import warnings
+from contextlib import suppress
+
+import numpy as np
+import simplejpeg
+from PIL import Image, ImageOps
+
+MAX_IMAGE_BYTES = 2**27
+MAX_PIXELS = 120_000_000
+FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")  # some of the others run a program
+ORIENTATION = 0x0112
+
+warnings.filterwarnings("ignore", module=r"PIL\.")  # damaged EXIF, and sizes that MAX_PIXELS rules on
+
+
+class UnreadableImage(Exception):
+    """This image is bad. A failing file system is another matter, and stays an OSError."""
+
+
+def read_bytes(path: str) -> bytes:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            if os.fstat(file.fileno()).st_size > MAX_IMAGE_BYTES:
+                raise UnreadableImage(f"over the limit of {MAX_IMAGE_BYTES:,} bytes")
+            return file.readall()
+    except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
+        raise UnreadableImage(error.strerror) from None
+
+
+class Picture:
+    """Knows its size before it is decoded, so that a JPEG can be decoded no larger than its crop needs."""
+
+    def __init__(self, content: bytes | np.ndarray) -> None:
+        self._jpeg, self._pixels = b"", None
+        if isinstance(content, np.ndarray):
+            self._pixels = content
+        elif size := _plain_jpeg_size(content):
+            self._jpeg, (self.height, self.width) = content, size
+        else:
+            self._pixels = _decode_anything(content)
+        if self._pixels is not None:
+            self.height, self.width = self._pixels.shape[:2]
+
+    def exact(self) -> np.ndarray:
+        """Height x width x channels, as uint8."""
+        return self._decode() if self._pixels is None else self._pixels
+
+    def quick(self, may_shrink_by: float) -> tuple[np.ndarray, int]:
+        """The pixels for training, and the whole factor by which the decoder has already shrunk them."""
+        if self._pixels is not None:
+            return self._pixels, 1
+        factor = next(factor for factor in (8, 4, 2, 1) if factor <= max(1, may_shrink_by))
+        height, width = -(-self.height // factor), -(-self.width // factor)
+        pixels = self._decode(fastdct=True, fastupsample=True, min_height=height, min_width=width)
+        return (pixels, factor) if pixels.shape[:2] == (height, width) else (self.exact(), 1)
+
+    def _decode(self, **options: int) -> np.ndarray:
+        try:
+            return simplejpeg.decode_jpeg(self._jpeg, **options)
+        except ValueError:  # Pillow forgives harmless oddities, and says what is wrong with the rest
+            return _decode_anything(self._jpeg)
+
+
+def _plain_jpeg_size(content: bytes) -> tuple[int, int] | None:
+    """The size of an upright JPEG in ordinary colours."""
+    with suppress(ValueError, KeyError, OSError, SyntaxError, Image.DecompressionBombError):
+        height, width, colours, _ = simplejpeg.decode_jpeg_header(content)
+        if colours in ("YCbCr", "Gray") and height * width <= MAX_PIXELS:
+            turned = content.find(b"Exif\0\0", 0, 2**18) >= 0 and _open(content).getexif().get(ORIENTATION, 1) != 1
+            return None if turned else (height, width)
+    return None
+
+
+def _open(content: bytes) -> Image.Image:
+    return Image.open(
+        io.BytesIO(content), formats=FORMATS[:2] if content[:2] in (b"\xff\xd8", b"\x89P") else _formats()
+    )
+
+
+def _formats() -> list[str]:
+    Image.init()
+    return [name for name in FORMATS if name in Image.OPEN]
+
+
+def _decode_anything(content: bytes) -> np.ndarray:
+    try:
+        image = _open(content)
+        if image.width * image.height > MAX_PIXELS:
+            raise ValueError(f"{image.width} x {image.height} is over the limit of {MAX_PIXELS:,} pixels")
+        image.load()
+        with suppress(ValueError, TypeError, SyntaxError, OSError):  # a viewer shows it despite a broken EXIF block
+            image = ImageOps.exif_transpose(image)
+        return to_rgb(image)
+    except Image.UnidentifiedImageError:
+        raise UnreadableImage("not an image" if content else "an empty file") from None
+    except MemoryError:
+        raise
+    except Exception as error:  # Pillow's decoders raise many kinds
+        raise UnreadableImage(str(error)) from None
+
+
+def to_rgb(image: Image.Image) -> np.ndarray:
+    if image.mode.startswith("I"):  # 16 bits, which convert() would clip instead of scaling
+        image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return np.array(image.convert("RGB"))

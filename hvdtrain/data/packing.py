@@ -1,0 +1,111 @@
+"""Writes a data set as WebDataset shards with an index. A shard is whole or absent, so packing resumes."""
+
+import io
+import os
+import tarfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import simplejpeg
+from PIL import Image
+
+from hvdtrain.data.archives import PACK_FORMAT, PACK_MANIFEST, shard_index_path
+from hvdtrain.data.augment import resize
+from hvdtrain.data.decoding import Picture, UnreadableImage
+from hvdtrain.data.index import Index
+from hvdtrain.data.reader import Skipped
+from hvdtrain.errors import UserError
+from hvdtrain.files import PARTIAL_SUFFIX, atomic_write, read_json, write_json
+
+
+def pack(
+    index: Index,
+    target: Path,
+    shorter_side: int | None,
+    quality: int,
+    shard_images: int,
+    threads: int,
+    on_progress: Callable[[int], object],
+) -> list[Skipped]:
+    """Returns the unreadable images, which are left out."""
+    shards = dict(_shards(index, shard_images))
+    settings = {"source": index.facts["fingerprint"], "shorter_side": shorter_side, "quality": quality}
+    manifest = {"format_version": PACK_FORMAT, **settings, "classes": index.classes, "shards": list(shards)}
+    earlier = read_json(target / PACK_MANIFEST)
+    occupied = target.exists() and any(not name.endswith(PARTIAL_SUFFIX) for name in os.listdir(target))
+    if occupied and {key: earlier.get(key) for key in manifest} != manifest:
+        raise UserError(f"{target} holds other files, or a pack of other data or settings. Choose an empty folder.")
+    target.mkdir(parents=True, exist_ok=True)
+    write_json(target / PACK_MANIFEST, manifest | {"complete": False})
+    (target / "index").mkdir(exist_ok=True)
+    for leftover in target.rglob(f".*{PARTIAL_SUFFIX}"):
+        leftover.unlink()
+
+    def encode(row: int) -> tuple[str, bytes] | Skipped:
+        try:
+            return _encode(index.load(row)[0], shorter_side, quality)
+        except UnreadableImage as error:
+            return Skipped(row, index.name(row), str(error))
+
+    skipped = []
+    pool = ThreadPoolExecutor(threads)
+    try:
+        for name, rows in shards.items():
+            shard = target / name
+            listed = read_json(shard_index_path(shard))
+            if shard.exists() and listed.get("bytes") == shard.stat().st_size:
+                on_progress(len(rows))
+            else:
+                listed = _write_shard(shard, index, rows, pool.map(encode, rows), on_progress)
+            skipped += [Skipped(*image) for image in listed["skipped"]]
+    finally:
+        pool.shutdown(cancel_futures=True)
+    write_json(target / PACK_MANIFEST, manifest | {"complete": True})
+    return skipped
+
+
+def _shards(index: Index, shard_images: int) -> Iterator[tuple[str, list[int]]]:
+    """Training shards are shuffled, for readers that stream them. Keys are row numbers, which keep our order."""
+    shuffled = np.random.RandomState(0).permutation(len(index.train_rows)).tolist()
+    for split, rows in (("train", shuffled), ("val", list(index.val_rows))):
+        for number, first in enumerate(range(0, len(rows), shard_images)):
+            yield f"{split}-{number:06d}.tar", rows[first : first + shard_images]
+
+
+def _write_shard(
+    shard: Path,
+    index: Index,
+    rows: list[int],
+    images: Iterator[tuple[str, bytes] | Skipped],
+    on_progress: Callable[[int], object],
+) -> dict[str, list[tuple[str | int, ...]]]:
+    listed: dict[str, list[tuple[str | int, ...]]] = {"samples": [], "skipped": []}
+    with atomic_write(shard) as file, tarfile.open(fileobj=file, mode="w", format=tarfile.USTAR_FORMAT) as tar:
+        for row, image in zip(rows, images, strict=True):
+            on_progress(1)
+            if isinstance(image, Skipped):
+                listed["skipped"].append(image)
+                continue
+            (suffix, content), label = image, int(index.labels[row])
+            listed["samples"].append((f"{row:010d}.{suffix}", label, tar.offset + tarfile.BLOCKSIZE, len(content)))
+            for name, data in ((f"{row:010d}.{suffix}", content), (f"{row:010d}.cls", str(label).encode())):
+                member = tarfile.TarInfo(name)
+                member.size = len(data)
+                tar.addfile(member, io.BytesIO(data))
+    write_json(shard_index_path(shard), {"bytes": shard.stat().st_size, **listed})
+    return listed
+
+
+def _encode(content: bytes | np.ndarray, shorter_side: int | None, quality: int) -> tuple[str, bytes]:
+    picture = Picture(content)
+    pixels, shorter = picture.exact(), min(picture.height, picture.width)
+    if shorter_side and shorter > shorter_side:
+        pixels = resize(pixels, *(round(length * shorter_side / shorter) for length in pixels.shape[:2]))
+        return "jpg", simplejpeg.encode_jpeg(np.ascontiguousarray(pixels), quality, colorsubsampling="420")
+    if isinstance(content, bytes) and content.startswith(b"\xff\xd8"):
+        return "jpg", content
+    lossless = io.BytesIO()
+    Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(lossless, "PNG")
+    return "png", lossless.getvalue()

@@ -1,0 +1,73 @@
+"""Which samples each rank takes at each step: a pure function of the seed and the step."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+Rows = range | np.ndarray
+
+
+@dataclass(frozen=True)
+class Slice:
+    """Rows of a source to make into images. Training has an epoch, and the first row's position in its order."""
+
+    rows: np.ndarray
+    side: int
+    epoch: int | None = None
+    position: int = 0
+
+
+class StepPlan:
+    def __init__(self, rows: Rows, global_batch_size: int, seed: int, repeats: int = 1) -> None:
+        self.rows, self.global_batch_size, self.seed, self.repeats = rows, global_batch_size, seed, repeats
+        self.steps_per_epoch = len(rows) // global_batch_size
+        self._epoch, self._order = -1, np.empty(0, np.int32)
+        # Copies of an image lie far apart in a step, so that they go to different ranks and are not mixed together.
+        self._spread = np.argsort(np.arange(global_batch_size) % repeats, kind="stable")
+
+    def slice(self, step: int, rank: int, size: int, side: int) -> Slice:
+        epoch, within = divmod(step, self.steps_per_epoch)
+        if epoch != self._epoch:
+            self._epoch, self._order = epoch, np.arange(len(self.rows), dtype=np.int32)
+            # RandomState's stream is frozen, so a run resumes in the same order under any later NumPy.
+            np.random.RandomState([self.seed, epoch]).shuffle(self._order)
+        first, own = within * self.global_batch_size, share(self.global_batch_size, rank, size)
+        chosen = self._order[(first + self._spread[own]) // self.repeats]
+        return Slice(take(self.rows, chosen), side, epoch, first + own.start)
+
+
+def validation_slices(rows: Rows, per_rank: int, rank: int, size: int, side: int) -> Iterator[Slice]:
+    """Every row once, in the same number of rounds on every rank. A slice may be empty."""
+    for first in range(0, len(rows), per_rank * size):
+        round_ = np.arange(first, min(first + per_rank * size, len(rows)))
+        yield Slice(take(rows, round_[share(len(round_), rank, size)]), side)
+
+
+def share(count: int, rank: int, size: int) -> slice:
+    return slice(count * rank // size, count * (rank + 1) // size)
+
+
+def even_passes(count: int, batch_size: int, floor: int = 1) -> list[slice]:
+    """33 samples at 32 a pass are 16 + 17. A pass goes over `batch_size` rather than under `floor`."""
+    passes = max(1, min(-(-count // batch_size), count // floor))
+    return [slice(*ends) for ends in pairwise(count * number // passes for number in range(passes + 1))]
+
+
+def take(rows: Rows, places: np.ndarray) -> np.ndarray:
+    return places + rows.start if isinstance(rows, range) else rows[places]
+
+
+def hold_out(labels: np.ndarray, amount: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """Training and validation rows. `amount` is a share or a count; every class keeps an image to train on."""
+    shuffled = np.random.RandomState([seed, 0, 1]).permutation(len(labels)).astype(np.int32)
+    by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
+    counts = np.bincount(labels)
+    sizes, place = np.repeat(counts, counts), np.arange(len(labels)) - np.repeat(np.cumsum(counts) - counts, counts)
+    # Taking rows by how far through their class they are takes the same share of every class.
+    depth = np.where(place < sizes - 1, (place + 0.5) / sizes, np.inf)
+    count = int(amount) if amount >= 1 else max(1, round(amount * len(labels)))
+    count = min(count, int(np.isfinite(depth).sum()))
+    order = by_class[np.lexsort((shuffled, depth))]
+    return np.sort(order[count:]), np.sort(order[:count])

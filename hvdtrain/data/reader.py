@@ -1,0 +1,76 @@
+"""Makes the images of a slice. It runs on a loader thread or in a worker process, and gives the same in both."""
+
+from dataclasses import dataclass
+from random import Random
+from typing import NamedTuple
+
+import numpy as np
+
+from hvdtrain.data.augment import Augmentation, below
+from hvdtrain.data.decoding import Picture, UnreadableImage
+from hvdtrain.data.plan import Rows, Slice
+from hvdtrain.data.sources import Source
+from hvdtrain.errors import UserError
+
+LEFT_OUT = -1
+REPLACEMENT_ATTEMPTS = 50
+CHUNK_IMAGES = 16
+
+
+class Skipped(NamedTuple):
+    row: int
+    name: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Reader:
+    source: Source
+    train_rows: Rows
+    seed: int
+    training: Augmentation
+    validation: Augmentation
+
+    def layout(self, side: int) -> tuple[tuple[int, ...], str]:
+        """The shape and the type of one image."""
+        ready = getattr(self.source, "ready_shape", None)
+        return (ready, "float32") if ready else ((side, side, self.source.channels), "uint8")
+
+    def chunk_size(self, job: Slice) -> int:
+        return max(1, len(job.rows)) if self._is_plain_copy(job) else CHUNK_IMAGES
+
+    def read(self, job: Slice, out: np.ndarray) -> tuple[list[int], list[Skipped]]:
+        if self._is_plain_copy(job):
+            out[...] = self.source.pixels[job.rows]  # type: ignore[attr-defined]
+            return self.source.labels[job.rows].tolist(), []  # type: ignore[attr-defined]
+        skipped: list[Skipped] = []
+        return [self._one(job, place, out[place], skipped) for place in range(len(job.rows))], skipped
+
+    def _one(self, job: Slice, place: int, out: np.ndarray, skipped: list[Skipped]) -> int:
+        row, random = int(job.rows[place]), Random(f"{self.seed} {job.epoch} {job.position + place}")
+        for _ in range(REPLACEMENT_ATTEMPTS):
+            try:
+                content, label = self.source.load(row)
+                if out.dtype == np.uint8:
+                    self._augmentation(job).apply(Picture(content), job.side, random, out)
+                else:
+                    out[...] = content
+                return label
+            except UnreadableImage as error:
+                skipped.append(Skipped(row, self.source.name(row), str(error)))
+            if job.epoch is None:
+                out[...] = 0
+                return LEFT_OUT
+            row = int(self.train_rows[below(len(self.train_rows), random)])
+        raise UserError(
+            f"{REPLACEMENT_ATTEMPTS} images in a row were unreadable, the last {skipped[-1].name} "
+            f"({skipped[-1].reason}). Check that the data is mounted here, and run: hvdtrain doctor --check-data"
+        )
+
+    def _augmentation(self, job: Slice) -> Augmentation:
+        return self.validation if job.epoch is None else self.training
+
+    def _is_plain_copy(self, job: Slice) -> bool:
+        pixels, augmentation = getattr(self.source, "pixels", None), self._augmentation(job)
+        unchanged = not augmentation.is_random and augmentation.resize_ratio == 1
+        return unchanged and pixels is not None and pixels.shape[1:3] == (job.side, job.side)

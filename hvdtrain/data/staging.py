@@ -1,0 +1,60 @@
+"""Copies a data set to a node's own disk. An interrupted copy goes on where it stopped."""
+
+import fcntl
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from hvdtrain.data.index import Index
+from hvdtrain.data.scanning import LOOSE_FILE
+from hvdtrain.errors import UserError
+
+COPIERS = 8
+BLOCK_BYTES = 2**24
+
+
+def staged_folder(index: Index, stage_dir: Path) -> Path:
+    """Named after the index, which changes whenever the data does."""
+    return stage_dir / f"hvdtrain-{index.path.stem}"
+
+
+def stage(index: Index, stage_dir: Path, on_progress: Callable[[], None]) -> None:
+    folder = staged_folder(index, stage_dir)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with (folder / "lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # another job on this node may be making the same copy
+            if not (folder / "complete").exists():
+                _copy_all(index, folder, on_progress)
+                (folder / "complete").touch()
+    except OSError as error:
+        raise UserError(
+            f"Cannot stage the data in {stage_dir}: {error}. Make room, or leave out --stage-dir."
+        ) from None
+
+
+def _copy_all(index: Index, folder: Path, on_progress: Callable[[], None]) -> None:
+    def copy_share(copier: int) -> None:
+        for number in archives[copier::COPIERS]:
+            _copy(index.facts["containers"][number], folder / str(number), on_progress)
+        for row in loose_rows[copier::COPIERS]:
+            entry = index.entry(row)
+            target = folder / str(index.arrays["containers"][row]) / entry.name
+            target.parent.mkdir(exist_ok=True)
+            # The loader names and counts an image that is missing, as it would without staging.
+            if os.access(source := os.path.join(entry.container, entry.name), os.R_OK):
+                _copy(source, target, on_progress)
+
+    loose = index.arrays["offsets"] == LOOSE_FILE
+    loose_rows, archives = loose.nonzero()[0], sorted(set(index.arrays["containers"][~loose].tolist()))
+    with ThreadPoolExecutor(COPIERS) as pool:
+        list(pool.map(copy_share, range(COPIERS)))
+
+
+def _copy(source: str, target: Path, on_progress: Callable[[], None]) -> None:
+    with open(source, "rb") as reading, target.open("ab") as writing:
+        reading.seek(writing.tell())
+        while block := reading.read(BLOCK_BYTES):
+            writing.write(block)
+            on_progress()

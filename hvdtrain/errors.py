@@ -1,0 +1,49 @@
+"""The errors that are shown without a traceback, and the exit codes."""
+
+import difflib
+from collections.abc import Iterable
+from pathlib import Path
+
+EXIT_FINISHED = 0
+EXIT_FAILED = 1
+EXIT_BAD_INPUT = 2
+EXIT_STOPPED = 75
+
+
+class UserError(Exception):
+    """Bad input or set-up. The message names the cause and the fix, and is shown without a traceback."""
+
+    exit_code = EXIT_BAD_INPUT
+
+
+class JobError(UserError):
+    """An error that every rank raises at the same point, so that they can end together."""
+
+    def __init__(self, message: str, exit_code: int = EXIT_BAD_INPUT, reason: str = "bad_input") -> None:
+        super().__init__(message)
+        self.exit_code, self.reason = exit_code, reason
+
+
+def did_you_mean(typed: str, known: Iterable[str]) -> str:
+    """A sentence, with its leading space, that offers the nearest known word; or nothing."""
+    by_lower = {word.lower(): word for word in known}
+    nearest = difflib.get_close_matches(typed.lower(), by_lower, n=1)
+    return f" Did you mean {by_lower[nearest[0]]}?" if nearest else ""
+
+
+def missing_path(what: str, path: Path) -> UserError:
+    """Says that `path` is not there, and suggests a neighbour of its first missing part."""
+    missing = path.absolute()
+    try:
+        while not missing.parent.exists():
+            missing = missing.parent
+        names = [entry.name for entry in missing.parent.iterdir()]
+    except OSError as error:
+        return UserError(f"{what} {path} cannot be reached: {error.strerror}.")
+    if missing.name in names:
+        return UserError(f"{what} {path} cannot be used: {missing} is a broken link, or the wrong kind of file.")
+    nearest = difflib.get_close_matches(missing.name, names, n=1)
+    if not nearest:
+        return UserError(f"{what} {path} does not exist. Check the path, and that every node mounts it.")
+    suggestion = missing.parent / nearest[0] / path.absolute().relative_to(missing)
+    return UserError(f"{what} {path} does not exist. Did you mean {suggestion}?")

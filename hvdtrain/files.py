@@ -1,0 +1,93 @@
+"""Where hvdtrain keeps files, how it writes one so that no reader sees half of it, and how it reads text."""
+
+import codecs
+import json
+import os
+import secrets
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from hvdtrain.errors import UserError
+
+PARTIAL_SUFFIX = ".partial"
+
+
+def cache_dir() -> Path:
+    """The user's cache; or a private temporary folder where that is read-only, as in many containers."""
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "hvdtrain")
+    folder = Path(os.path.expanduser(os.environ.get("HVDTRAIN_CACHE") or usual))
+    if not str(folder).startswith("~"):
+        with suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            return folder.absolute()
+    fallback = Path(tempfile.gettempdir(), f"hvdtrain-{os.getuid()}")
+    fallback.mkdir(mode=0o700, exist_ok=True)
+    if fallback.lstat().st_uid != os.getuid():
+        raise UserError(f"Neither {folder} nor {fallback} is yours to write. Set HVDTRAIN_CACHE to a folder that is.")
+    return fallback
+
+
+def shipped_dir(name: str) -> Path:
+    """A folder that lies inside the package in a wheel, and beside it in a checkout."""
+    package = Path(__file__).resolve().parent
+    return package / name if (package / name).is_dir() else package.parent / name
+
+
+@contextmanager
+def atomic_write(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
+    """Writes under a hidden name, and gives the file its real one only once it is whole."""
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
+    try:
+        with partial.open("w+b") as file:
+            yield file
+            file.flush()
+            if durable:
+                os.fsync(file.fileno())
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str, durable: bool = True) -> None:
+    with atomic_write(path, durable) as file:
+        file.write(text.encode(errors="backslashreplace"))
+
+
+def write_json(path: Path, content: dict[str, Any], durable: bool = True) -> None:
+    write_text(path, json.dumps(content, indent=2) + "\n", durable)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Empty where the file is absent or unfinished."""
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return content if isinstance(content, dict) else {}
+
+
+def read_text(path: Path, max_bytes: int) -> str:
+    """Text as editors and spreadsheets save it: UTF-8, UTF-16 or Windows-1252, with any line ending."""
+    try:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            # A pipe has no size until it is read.
+            raw = b"" if size > max_bytes else file.read(size or max_bytes + 1)
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    if max(size, len(raw)) > max_bytes:
+        raise UserError(f"{path} is over the limit of {max_bytes // 1024:,} KiB. Check that it is the right file.")
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        text = raw.decode("utf-16", errors="replace")
+    elif b"\0" in raw[:2]:
+        text = raw.decode("utf-16-be" if raw[0] == 0 else "utf-16-le", errors="replace")
+    else:
+        try:
+            text = raw.decode()
+        except UnicodeDecodeError:
+            text = raw.decode("cp1252", errors="replace")
+    return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")

@@ -1,0 +1,127 @@
+"""`hvdtrain install-horovod`: build or reuse a wheel, install it, and prove that it works."""
+
+import importlib.metadata
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+from hvdtrain.errors import UserError
+from hvdtrain.files import atomic_write, cache_dir
+from hvdtrain.install import source, toolchain
+
+BYTES_PER_COMPILER = 2 * 2**30
+PROOF_TIMEOUT_SECONDS = 300
+PROOF = """
+import torch, horovod.torch as hvd
+hvd.init()
+total = hvd.allreduce(torch.tensor([hvd.rank() + 1.0]), op=hvd.Sum, name="proof").item()
+assert (hvd.size(), total) == (2, 3.0), (hvd.size(), total)
+assert hvd.mpi_built() and hvd.gloo_built() and bool(hvd.nccl_built()) == {nccl}
+"""
+
+
+def install_horovod(archive: Path | None, nccl: bool | None, rebuild: bool) -> None:
+    tools = toolchain.inspect(nccl)
+    key = tools.key(recipe=repr((source.SHA256, source.PATCHES, source.CPU_PATCHES)))
+    print(f"Horovod {source.VERSION} for {tools.describe()}", flush=True)
+    folder = cache_dir() / "horovod" / key
+    if not rebuild and _installed_version() == f"{source.VERSION}+{key}":
+        print("This build is already installed.", flush=True)
+    else:
+        wheel = None if rebuild else next(folder.glob("horovod-*.whl"), None)
+        wheel = wheel or _build(source.obtain(archive), tools, key, folder)
+        print(f"Installing {wheel}", flush=True)
+        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-index", "--no-deps", "--force-reinstall"]
+        if subprocess.run([*pip, str(wheel)]).returncode:
+            raise UserError("pip could not install the wheel. Use a virtual environment that you can write to.")
+    _prove(with_nccl=tools.cuda is not None)
+
+
+def _installed_version() -> str | None:
+    try:
+        return importlib.metadata.version("horovod")
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _build(archive: Path, tools: toolchain.Toolchain, key: str, folder: Path) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    log_path = folder / "build.log"
+    print(f"Compiling, which takes a few minutes. The log is {log_path}", flush=True)
+    with tempfile.TemporaryDirectory(prefix="horovod-build-") as name, log_path.open("w") as log:
+        scratch = Path(name)
+        tree = source.unpack(archive, scratch, with_cuda=tools.cuda is not None)
+        options = ["--verbose", "--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"]
+        pip = subprocess.Popen(
+            [sys.executable, "-m", "pip", "wheel", *options, "--wheel-dir", name, str(tree)],
+            env=_build_environment(tools, key, scratch),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+        )
+        assert pip.stdout is not None
+        started, shown, errors = time.monotonic(), 0, []
+        for line in pip.stdout:
+            log.write(line)
+            if re.search(r"error:|CMake Error", line):
+                errors.append(line.strip()[:300])
+            if (percent := re.search(r"\[ *(\d+)%\]", line)) and int(percent[1]) >= shown + 5:
+                shown = int(percent[1])
+                print(f"  {shown:3d}%  {time.monotonic() - started:4.0f} s", flush=True)
+        if pip.wait():
+            raise UserError("\n".join(["Horovod did not compile:", *errors[:3], f"The whole log is {log_path}"]))
+        built = next(scratch.glob("horovod-*.whl"))
+        with atomic_write(folder / built.name) as file, built.open("rb") as wheel:
+            shutil.copyfileobj(wheel, file)
+    return folder / built.name
+
+
+def _build_environment(tools: toolchain.Toolchain, key: str, scratch: Path) -> dict[str, str]:
+    # Build switches left in the shell from an earlier attempt would change the wheel but not its key.
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("HOROVOD_")}
+    environment |= {f"HOROVOD_WITH_{part}": "1" for part in ("PYTORCH", "MPI", "GLOO")}
+    environment |= {f"HOROVOD_WITHOUT_{part}": "1" for part in ("TENSORFLOW", "MXNET", "NVTX")}
+    environment["HOROVOD_LOCAL_VERSION"] = key
+    jobs = min(len(os.sched_getaffinity(0)), psutil.virtual_memory().available // BYTES_PER_COMPILER, 16)
+    environment["MAKEFLAGS"] = f"-j{max(1, jobs)}"
+    if cuda := tools.cuda:
+        links = scratch / "nccl"  # pip's NCCL has no libnccl.so, the name that the linker asks for
+        links.mkdir()
+        (links / "libnccl.so").symlink_to(cuda.nccl_library)
+        environment |= {
+            "PATH": f"{cuda.home / 'bin'}{os.pathsep}{environment['PATH']}",
+            "CUDA_HOME": str(cuda.home),
+            "HOROVOD_CUDA_HOME": str(cuda.home),
+            "HOROVOD_GPU_OPERATIONS": "NCCL",
+            "HOROVOD_NCCL_INCLUDE": str(cuda.nccl_include),
+            "HOROVOD_NCCL_LIB": str(links),
+            "HOROVOD_NCCL_LINK": "SHARED",
+            "HOROVOD_BUILD_CUDA_CC_LIST": cuda.capabilities,
+        }
+    return environment
+
+
+def _prove(with_nccl: bool) -> None:
+    # Inside an allocation, Slurm's variables would make mpirun place the two ranks by the job's layout.
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("SLURM_")}
+    options = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--mca", "pml", "ob1"]
+    options += ["--mca", "btl", "self,tcp", "--mca", "btl_tcp_if_include", "lo"]
+    command = ["mpirun", *options, "-np", "2", sys.executable, "-c", PROOF.format(nccl=with_nccl)]
+    try:
+        result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=PROOF_TIMEOUT_SECONDS)
+    except subprocess.TimeoutExpired:
+        raise UserError("Horovod is installed, but a two-rank allreduce hung. Try `mpirun -np 2 hostname`.") from None
+    if result.returncode:
+        raise UserError(
+            f"Horovod is installed, but a two-rank allreduce failed:\n{result.stderr.strip()[-2000:]}\n"
+            "Check that mpirun and mpicxx belong to one Open MPI, then run: hvdtrain install-horovod --rebuild"
+        )
+    print("Two ranks added 1 + 2 by allreduce and got 3. Horovod is ready.")

@@ -1,0 +1,146 @@
+"""What Horovod will be built against: this Python, its torch, the MPI on PATH and a CUDA toolkit."""
+
+import hashlib
+import importlib.util
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sysconfig
+from dataclasses import dataclass
+from pathlib import Path
+
+from hvdtrain.errors import UserError
+
+SUPPORTED_TORCH = ((2, 9), (2, 14))
+DEBIAN_PACKAGES = {"c++": "g++", "make": "make", "cmake": "cmake", "mpicxx": "libopenmpi-dev", "mpirun": "openmpi-bin"}
+
+
+@dataclass(frozen=True)
+class Cuda:
+    home: Path
+    version: str
+    capabilities: str
+    nccl_include: Path
+    nccl_library: Path
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    torch: str
+    mpi: str
+    mpi_home: Path
+    compiler: str
+    cuda: Cuda | None
+    why_no_cuda: str
+
+    def key(self, recipe: str) -> str:
+        """Changes whenever a wheel built earlier might not load."""
+        cuda = self.cuda and (self.cuda.version, self.cuda.capabilities, self.cuda.nccl_library.name)
+        system = (sysconfig.get_config_var("SOABI"), platform.libc_ver())
+        parts = (recipe, system, self.torch, self.mpi, str(self.mpi_home), self.compiler, cuda)
+        return "h" + hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
+
+    def describe(self) -> str:
+        gpu = f"NCCL with CUDA {self.cuda.version}" if self.cuda else f"no NCCL ({self.why_no_cuda})"
+        return f"torch {self.torch}, Python {platform.python_version()}, {self.mpi}, Gloo, {gpu}"
+
+
+def inspect(nccl: bool | None) -> Toolchain:
+    """`nccl` demands or declines a CUDA build; None makes one wherever it can."""
+    import torch
+
+    release = tuple(int(part) for part in re.findall(r"\d+", torch.__version__)[:2])
+    if not SUPPORTED_TORCH[0] <= release <= SUPPORTED_TORCH[1]:
+        raise UserError(f"torch {torch.__version__} is not supported. Run: pip install 'torch>=2.9,<2.15' torchvision")
+    _require_tools()
+    cuda = "--no-nccl" if nccl is False else _find_cuda(torch.version.cuda)
+    if nccl and isinstance(cuda, str):
+        raise UserError(f"Cannot build with NCCL: {cuda}.")
+    return Toolchain(
+        torch=str(torch.__version__),
+        mpi=_output("mpirun", "--version").splitlines()[0].removeprefix("mpirun ").replace("(", "").replace(")", ""),
+        mpi_home=Path(shutil.which("mpicxx") or "").resolve().parent,
+        compiler=_output(_compiler(), "--version").splitlines()[0],
+        cuda=cuda if isinstance(cuda, Cuda) else None,
+        why_no_cuda=cuda if isinstance(cuda, str) else "",
+    )
+
+
+def _compiler() -> str:
+    return os.environ.get("CXX") or "c++"
+
+
+def _output(*command: str | Path) -> str:
+    result = subprocess.run(command, capture_output=True, text=True)
+    if result.returncode:
+        raise UserError(f"`{' '.join(map(str, command))}` failed, so mend that tool first:\n{result.stderr.strip()}")
+    return result.stdout
+
+
+def _require_tools() -> None:
+    missing = {
+        tool: package
+        for tool, package in DEBIAN_PACKAGES.items()
+        if not shutil.which(_compiler() if tool == "c++" else tool)
+    }
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        missing["Python.h"] = "python3-dev"
+    if missing:
+        raise UserError(
+            f"Building Horovod needs {', '.join(missing)}. On Debian or Ubuntu: sudo apt-get install "
+            f"{' '.join(missing.values())}. On a cluster: module load gcc cmake openmpi (see `module avail`)."
+        )
+
+
+def _toolkit_homes() -> list[Path]:
+    named = os.environ.get("HOROVOD_CUDA_HOME") or os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    homes = [Path(named)] if named else []
+    if nvcc := shutil.which("nvcc"):
+        # nvcc may be a wrapper script, which misleads CMake; the real one tells where it lives.
+        plan = subprocess.run([nvcc, "--dryrun", "-E", "-x", "cu", os.devnull], capture_output=True, text=True)
+        here = re.search(r"_HERE_=(.+)", plan.stderr)
+        homes.append(Path(here[1]).resolve().parent if here else Path(nvcc).resolve().parent.parent)
+    homes += sorted(Path("/usr/local").glob("cuda*"), reverse=True)
+    return [home for home in homes if (home / "bin/nvcc").exists()]
+
+
+def _find_cuda(torch_cuda: str | None) -> Cuda | str:
+    """The toolkit that fits torch, or the reason why there is none."""
+    if torch_cuda is None:
+        return "this torch is a CPU build"
+    major = torch_cuda.split(".")[0]
+    versions = {}
+    for home in _toolkit_homes():
+        if release := re.search(r"release (\d+\.\d+)", _output(home / "bin/nvcc", "--version")):
+            versions[home] = release[1]
+    fitting = [home for home, version in versions.items() if version.split(".")[0] == major]
+    if not fitting:
+        found = f"found only CUDA {', '.join(sorted(set(versions.values())))}" if versions else "found no CUDA toolkit"
+        return f"{found}, and torch needs {major}.x; for GPUs, `module load cuda/{torch_cuda}` or set CUDA_HOME"
+    nccl = _find_nccl(fitting[0])
+    if nccl is None:
+        return f"found no NCCL; for GPUs, pip install nvidia-nccl-cu{major} or set HOROVOD_NCCL_HOME"
+    return Cuda(fitting[0], versions[fitting[0]], _capabilities(fitting[0]), *nccl)
+
+
+def _find_nccl(toolkit: Path) -> tuple[Path, Path] | None:
+    """Prefers the NCCL that torch loads, since a process can hold only one."""
+    nvidia = importlib.util.find_spec("nvidia")
+    homes = [Path(folder, "nccl") for folder in (nvidia and nvidia.submodule_search_locations) or []]
+    if named := os.environ.get("HOROVOD_NCCL_HOME"):
+        homes.insert(0, Path(named))
+    for home in [*homes, toolkit, Path("/usr")]:
+        libraries = [*home.glob("lib*/libnccl.so.2"), *home.glob("lib/*/libnccl.so.2")]
+        if libraries and (home / "include/nccl.h").exists():
+            return home / "include", libraries[0]
+    return None
+
+
+def _capabilities(toolkit: Path) -> str:
+    """Every GPU generation that the toolkit knows from Volta on: a login node cannot see the compute nodes' GPUs."""
+    if chosen := os.environ.get("HOROVOD_BUILD_CUDA_CC_LIST"):
+        return chosen
+    known = {int(number) for number in re.findall(r"sm_(\d+)", _output(toolkit / "bin/nvcc", "--list-gpu-code"))}
+    return ",".join(str(number) for number in sorted(known) if number >= 70 and (number % 10 == 0 or number == 75))

@@ -1,0 +1,154 @@
+"""Builds the model that a config names, with a head that fits the data."""
+
+import copy
+import importlib
+import os
+import sys
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import nn
+
+from hvdtrain.config import Config
+from hvdtrain.config.foreign import REPLACED
+from hvdtrain.errors import UserError, did_you_mean
+from hvdtrain.models.card import Card
+from hvdtrain.models.small import SMALL_MODELS
+
+OwnModel = nn.Module | Callable[..., nn.Module]
+OWN_MODEL = "custom"
+BatchNorm = nn.modules.batchnorm._BatchNorm
+
+
+def is_torchvision(name: str) -> bool:
+    return name not in (*SMALL_MODELS, OWN_MODEL) and ":" not in name
+
+
+def factory(name: str, channels: int, side: int) -> Callable[..., nn.Module]:
+    """Something to call with `num_classes`."""
+    if name in SMALL_MODELS:
+        return partial(SMALL_MODELS[name], channels=channels, side=side)
+    if name == OWN_MODEL:
+        raise UserError("These weights belong to a model given in Python. Name it with --model package.module:factory.")
+    if ":" in name:
+        return _import_factory(name)
+    import torchvision  # takes seconds, so only the models that need it pay
+
+    known = torchvision.models.list_models(torchvision.models)
+    if name not in known:
+        raise UserError(
+            f"There is no model {name}.{did_you_mean(name, [*known, *SMALL_MODELS])} Choose mnist_cnn, mlp, "
+            "a torchvision classifier, or your own as package.module:factory."
+        )
+    options: dict[str, object] = {"image_size": side} if name.startswith("vit_") else {}
+    if name in ("googlenet", "inception_v3"):
+        options = {"aux_logits": False, "init_weights": True}
+    return partial(torchvision.models.get_model, name, **options)
+
+
+def build(card: Card, config: Config, own: OwnModel | None = None) -> nn.Module:
+    """On the CPU, with initial weights that depend on the seed alone."""
+    torch.default_generator.manual_seed(config.seed)
+    if isinstance(own, nn.Module):
+        model = copy.deepcopy(own).cpu()
+    else:
+        model = (own or factory(card.model, card.channels, card.image_size))(num_classes=len(card.classes))
+    if not isinstance(model, nn.Module):
+        raise UserError(f"The factory {card.model} returned {type(model).__name__}. It must return a torch.nn.Module.")
+    if any(
+        isinstance(module, nn.SyncBatchNorm) or type(module).__name__ == "SyncBatchNorm" for module in model.modules()
+    ):
+        raise UserError(REPLACED["sync_bn"])
+    _check_fit(model, card)
+    _initialise(model, config)
+    if config.dropout is not None:
+        _set_dropout(model, config.dropout)
+    if config.freeze_backbone:
+        model.requires_grad_(False)
+        model.get_submodule(head_name(model)).requires_grad_(True)
+    return model
+
+
+def place(model: nn.Module, device: torch.device, channels_last: bool) -> nn.Module:
+    model.to(device)
+    for parameter in model.parameters():
+        if parameter.dim() == 4:
+            layout = torch.channels_last if channels_last else torch.contiguous_format
+            parameter.data = parameter.data.to(memory_format=layout)
+    return model
+
+
+def head_name(model: nn.Module) -> str:
+    layers = [name for name, module in model.named_modules() if isinstance(module, nn.Linear | nn.Conv2d)]
+    if not layers:
+        raise UserError("The model has no Linear or Conv2d layer to serve as its head.")
+    return layers[-1]
+
+
+def set_training(model: nn.Module, frozen_backbone: bool) -> None:
+    model.train()
+    for module in model.modules() if frozen_backbone else ():
+        if isinstance(module, BatchNorm):
+            module.eval()
+
+
+def smallest_pass(model: nn.Module) -> int:
+    """BatchNorm cannot learn from one sample."""
+    return 2 if any(isinstance(module, BatchNorm) and module.training for module in model.modules()) else 1
+
+
+def _import_factory(name: str) -> Callable[..., nn.Module]:
+    module_name, _, attribute = name.partition(":")
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        module = importlib.import_module(module_name)
+    except (ImportError, ValueError, TypeError) as error:
+        raise UserError(f"--model {name}: {error}. Run from the folder that holds it, or set PYTHONPATH.") from None
+    if not callable(found := getattr(module, attribute, None)):
+        raise UserError(
+            f"--model {name}: {module_name} has no function {attribute}.{did_you_mean(attribute, dir(module))}"
+        )
+    return found
+
+
+@torch.no_grad()
+def _check_fit(model: nn.Module, card: Card) -> None:
+    """One image shows a wrong size before any time is spent, and gives lazy layers their shapes."""
+    for side in {card.image_size, card.crop} if card.image_size else ():
+        shape = (1, card.channels, side, side)
+        try:
+            output = model.eval()(torch.zeros(shape))
+        except (RuntimeError, AssertionError, ValueError) as error:
+            if "allocate memory" in str(error):
+                raise
+            raise UserError(f"{card.model} cannot take images of shape {shape}: {error} Check --image-size.") from None
+        if not isinstance(output, torch.Tensor) or output.dim() != 2 or output.shape[1] < len(card.classes):
+            got = tuple(output.shape) if isinstance(output, torch.Tensor) else type(output).__name__
+            raise UserError(f"{card.model} must return one score for each of {len(card.classes)} classes, not {got}.")
+
+
+def _initialise(model: nn.Module, config: Config) -> None:
+    for module in model.modules():
+        if config.init == "he_fan_in" and isinstance(module, nn.Conv2d):
+            nn.init.kaiming_normal_(module.weight, mode="fan_in", nonlinearity="relu")
+        if config.zero_gamma and type(module).__name__ in ("Bottleneck", "BasicBlock"):
+            nn.init.zeros_([child for child in module.children() if isinstance(child, BatchNorm)][-1].weight)
+    if config.head_std is not None:
+        nn.init.normal_(model.get_parameter(f"{head_name(model)}.weight"), std=config.head_std)
+
+
+def _set_dropout(model: nn.Module, rate: float) -> None:
+    """The highest rate in the model becomes `rate`, and the others keep their proportion to it."""
+    layers = [module for module in model.modules() if isinstance(module, nn.modules.dropout._DropoutNd)]
+    highest = max((layer.p for layer in layers), default=0)
+    for layer in layers:
+        layer.p = rate * layer.p / highest if highest else rate
+    if rate == 0:
+        for module in model.modules():
+            if type(module).__name__ == "StochasticDepth":
+                module.p = 0  # type: ignore[assignment]
+    elif not layers:  # a hook and not a layer, so that the weights keep torchvision's names
+        head = model.get_submodule(head_name(model))
+        head.register_forward_pre_hook(lambda module, inputs: nn.functional.dropout(inputs[0], rate, module.training))

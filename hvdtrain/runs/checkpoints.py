@@ -1,0 +1,90 @@
+"""Checkpoint files: ordinary torch archives whose zip comment holds a checksum of every byte before it."""
+
+import os
+import re
+import struct
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+
+from hvdtrain.errors import UserError
+from hvdtrain.files import PARTIAL_SUFFIX, atomic_write
+from hvdtrain.runs.folder import RunFolder
+
+FORMAT_VERSION = 1
+TRAILER_BYTES = 2 + len(b"crc32:00000000")
+SET_ASIDE = ".damaged"
+
+
+def path_for(run: RunFolder, step: int) -> Path:
+    return run.checkpoints / f"step-{step:09d}.pt"
+
+
+def oldest_first(run: RunFolder) -> list[Path]:
+    return sorted(path for path in run.checkpoints.glob("step-*.pt") if re.fullmatch(r"step-\d{9}", path.stem))
+
+
+def write(path: Path, content: dict[str, Any], before_commit: Callable[[], None] = lambda: None) -> None:
+    with atomic_write(path) as file:
+        try:
+            torch.save({"format_version": FORMAT_VERSION, **content}, file)
+        except RuntimeError as error:  # torch hides a failed write behind its failure to close the archive
+            raise error.__context__ or error from None
+        # An archive ends with the length of its comment. torch checks none of its own checksums when it loads.
+        length = file.tell() - 2
+        file.write(_trailer(file, length))
+        before_commit()
+
+
+def is_intact(path: Path) -> bool:
+    with path.open("rb") as file:
+        length = os.fstat(file.fileno()).st_size - TRAILER_BYTES
+        return length > 0 and _trailer(file, length) == file.read()
+
+
+def load_latest(run: RunFolder, tell: Callable[[str], None]) -> dict[str, Any] | None:
+    """None only for a run that has never saved."""
+    found = oldest_first(run)
+    try:
+        good = next((path for path in reversed(found) if is_intact(path)), None)
+    except OSError as error:
+        raise UserError(f"Cannot read {error.filename}: {error.strerror}. Mend that, and run again.") from None
+    if good is None:
+        if found or run.weights.exists() or any(run.checkpoints.glob(f"*{SET_ASIDE}")):
+            what = f"{', '.join(path.name for path in found)}: damaged" if found else "there are none"
+            raise UserError(
+                f"{run.path} holds a run, but no good checkpoint ({what}). Restore one from a backup; or start "
+                f"afresh in another --run-dir{f', with --pretrained {run.path}' if run.weights.exists() else ''}."
+            )
+        return None
+    for damaged in found[found.index(good) + 1 :]:
+        damaged.replace(f"{damaged}{SET_ASIDE}")
+        tell(f"WARNING: {damaged} is damaged. Set it aside as {damaged.name}{SET_ASIDE}, and went back to {good.name}.")
+    content: dict[str, Any] = torch.load(good, map_location="cpu", weights_only=True)
+    if content["format_version"] > FORMAT_VERSION:
+        raise UserError(f"{good} has format {content['format_version']}, from a newer hvdtrain. Upgrade to resume it.")
+    return content
+
+
+def prune(run: RunFolder, keep: int, best_step: int | None) -> None:
+    for path in oldest_first(run)[:-keep]:
+        if best_step is None or path != path_for(run, best_step):
+            path.unlink(missing_ok=True)
+
+
+def remove_unfinished(run: RunFolder) -> None:
+    for folder in (run.path, run.checkpoints):
+        for path in folder.glob(f".*{PARTIAL_SUFFIX}"):
+            path.unlink(missing_ok=True)
+
+
+def _trailer(file: IO[bytes], length: int) -> bytes:
+    """Reads the first `length` bytes, and leaves the file there."""
+    file.seek(0)
+    checksum = 0
+    for start in range(0, length, 2**22):
+        checksum = zlib.crc32(file.read(min(2**22, length - start)), checksum)
+    return struct.pack("<H", TRAILER_BYTES - 2) + b"crc32:%08x" % checksum

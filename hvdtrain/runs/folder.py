@@ -1,0 +1,90 @@
+"""The run folder: where each file lies, and the two that describe the run."""
+
+import hashlib
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from hvdtrain.config import Config
+from hvdtrain.config.schema import SETTINGS
+from hvdtrain.files import read_json, write_json, write_text
+
+SUMMARY_KEYS = (
+    "status stop_reason message dataset step world_size batch_size global_batch_size train_samples val_samples "
+    "val_top1 val_top5 val_loss images_per_second skipped_images"
+)
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / "config.yaml"
+        self.summary = path / "summary.json"
+        self.metrics = path / "metrics.jsonl"
+        self.weights = path / "model.safetensors"
+        self.stop_file = path / "STOP"
+        self.checkpoints = path / "checkpoints"
+        self.tensorboard = path / "tensorboard"
+        self.logs = path / "logs"
+
+    def attempt(self, number: int) -> "Attempt":
+        return Attempt(self, number)
+
+    def latest_attempt(self) -> "Attempt":
+        """Number 0 where the run has never started."""
+        numbers = [path.name.removeprefix("attempt-") for path in self.logs.glob("attempt-*")]
+        return self.attempt(max((int(number) for number in numbers if number.isdecimal()), default=0))
+
+    def write_config(self, config: Config) -> None:
+        heading = "# Every setting of this run. Pass it to --config to run it again.\n"
+        if self.config.exists() and not self.config.read_bytes().startswith(heading.encode()):
+            self.config.replace(self.path / "config.yaml.orig")  # the user's own
+        settings = {name: value for name, value in config.as_dict().items() if name != "run_dir"}
+        write_text(self.config, heading + yaml.safe_dump(settings, sort_keys=False, default_flow_style=None))
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One start of the run. The latest owns the run folder."""
+
+    run: RunFolder
+    number: int
+
+    @property
+    def folder(self) -> Path:
+        return self.run.logs / f"attempt-{self.number:04d}"
+
+    def owns_run(self) -> bool:
+        return not self.run.attempt(self.number + 1).folder.exists()
+
+    def write_summary(self, facts: dict[str, Any]) -> dict[str, Any]:
+        summary = dict.fromkeys(SUMMARY_KEYS.split()) | facts | {"attempt": self.number, "run_dir": str(self.run.path)}
+        if self.owns_run():
+            write_json(self.run.summary, summary)
+        return summary
+
+    def summary(self) -> dict[str, Any]:
+        """Empty unless this attempt wrote it."""
+        summary = read_json(self.run.summary)
+        return summary if summary.get("attempt") == self.number else {}
+
+
+def default_run_dir(config: Config, name: str) -> Path:
+    """Under Slurm, the same for every requeue of one command; elsewhere, new each time."""
+    if job := os.environ.get("SLURM_JOB_ID"):
+        identity = {key: value for key, value in config.as_dict().items() if SETTINGS[key].metadata["group"] != "run"}
+        return Path("runs", f"{name}-job{job}-{hashlib.sha256(repr(identity).encode()).hexdigest()[:6]}").absolute()
+    stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
+    Path("runs").mkdir(exist_ok=True)
+    for copy in range(1, 10_000):
+        folder = Path("runs", stem if copy == 1 else f"{stem}-{copy}").absolute()
+        try:
+            folder.mkdir()
+        except FileExistsError:
+            continue
+        break
+    return folder

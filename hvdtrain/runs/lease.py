@@ -1,0 +1,112 @@
+"""The run's lock. On NFS and Lustre flock may not reach other nodes, so it is a lease that rank 0 renews."""
+
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from hvdtrain.cluster.launcher import slurm_owner
+from hvdtrain.cluster.watchdog import FAILURE_FILE
+from hvdtrain.errors import UserError
+from hvdtrain.files import read_json, write_json
+from hvdtrain.runs.folder import Attempt, RunFolder
+
+RENEW_SECONDS = 3
+EXPIRY_SECONDS = 60
+
+
+def read_lease(attempt: Attempt) -> dict[str, Any]:
+    return read_json(attempt.folder / "lease.json")
+
+
+def has_ended(attempt: Attempt) -> bool:
+    """Known to have ended, without waiting for its lease to run out."""
+    if attempt.number == 0 or (attempt.folder / FAILURE_FILE).exists():
+        return True
+    lease = read_lease(attempt)
+    if lease.get("ended") or time.time() - lease.get("renewed", attempt.folder.stat().st_mtime) > 2 * EXPIRY_SECONDS:
+        return True
+    theirs, ours = lease.get("slurm", ""), slurm_owner()
+    if theirs and theirs != ours and theirs.partition(".")[0] == ours.partition(".")[0]:
+        return True
+    return lease.get("machine") == _machine() and _started_at(lease["pid"]) != lease["started"]
+
+
+class Lease:
+    """Making the next attempt's folder takes the run: of two jobs that try at once, mkdir lets one succeed."""
+
+    def __init__(self, run: RunFolder, tell: Callable[[str], None]) -> None:
+        self.progress: dict[str, Any] = {}
+        self.on_lost: Callable[[], object] = lambda: None
+        self._released, self._writing = threading.Event(), threading.Lock()
+        self._owner = {"host": socket.gethostname(), "pid": os.getpid(), "slurm": slurm_owner()}
+        self._owner |= {"machine": _machine(), "started": _started_at(os.getpid())}
+        try:
+            for folder in (run.logs, run.checkpoints, run.tensorboard):
+                folder.mkdir(parents=True, exist_ok=True)
+            for folder in (run.path, run.checkpoints, run.tensorboard):
+                write_json(folder / ".writable", {}, durable=False)
+                (folder / ".writable").unlink(missing_ok=True)
+            self.attempt = self._take(run, tell)
+            self._renew()
+        except OSError as error:
+            raise UserError(
+                f"Cannot write to the run folder {run.path}: {error.strerror}. Choose another --run-dir."
+            ) from None
+        threading.Thread(target=self._keep, name="lease", daemon=True).start()
+
+    def release(self) -> None:
+        self._released.set()
+        with suppress(OSError):
+            self._renew()
+
+    def _take(self, run: RunFolder, tell: Callable[[str], None]) -> Attempt:
+        while True:
+            previous, began = run.latest_attempt(), time.monotonic()
+            first_seen, told = read_lease(previous), False
+            # Watching for a renewal needs no two clocks to agree.
+            while not has_ended(previous) and time.monotonic() - began < EXPIRY_SECONDS:
+                if (lease := read_lease(previous)) and lease != first_seen and not lease["ended"]:
+                    job = f", Slurm job {lease['slurm'].partition('.')[0]}" if lease["slurm"] else ""
+                    raise UserError(
+                        f"{run.path} is in use by a live job (pid {lease['pid']} on {lease['host']}{job}). "
+                        f"Choose another --run-dir, or stop that job: touch {run.stop_file}"
+                    )
+                if not told and time.monotonic() - began > 2 * RENEW_SECONDS:
+                    told = True
+                    tell(f"The last job in {run.path} has gone quiet. Waiting up to {EXPIRY_SECONDS} s to be sure.")
+                time.sleep(0.25)
+            attempt = run.attempt(previous.number + 1)
+            with suppress(FileExistsError):
+                attempt.folder.mkdir()
+                return attempt
+
+    def _keep(self) -> None:
+        while not self._released.wait(RENEW_SECONDS):
+            if not self.attempt.owns_run():
+                self.on_lost()
+            with suppress(OSError):  # a full disk is reported by the next checkpoint
+                self._renew()
+
+    def _renew(self) -> None:
+        with self._writing:
+            lease = self._owner | self.progress | {"renewed": time.time(), "ended": self._released.is_set()}
+            write_json(self.attempt.folder / "lease.json", lease, durable=False)
+
+
+def _machine() -> str:
+    """A pid means something only on the same host, and in the same container."""
+    return f"{socket.gethostname()} {os.readlink('/proc/self/ns/pid')}"
+
+
+def _started_at(pid: int) -> str | None:
+    """In clock ticks since boot, which tells a process from a later one with its pid."""
+    try:
+        with open(f"/proc/{pid}/stat") as file:
+            state, *rest = file.read().rpartition(")")[2].split()
+    except OSError:
+        return None
+    return None if state in "ZX" else rest[18]

@@ -1,0 +1,75 @@
+"""metrics.jsonl and TensorBoard, kept so that a resumed run reads as one."""
+
+import io
+import json
+import math
+import socket
+import time
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary, SummaryMetadata
+from tensorboard.compat.proto.tensor_pb2 import TensorProto
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from hvdtrain.runs.folder import Attempt
+
+GRID_COLUMNS = 8
+
+
+class Metrics:
+    """Writes straight through, with no thread: what was logged is on disk when the job is killed."""
+
+    def __init__(self, attempt: Attempt, step: int, kept_bytes: int) -> None:
+        """Forgets what an earlier attempt logged after the checkpoint that this one starts from."""
+        self._lines = attempt.run.metrics.open("ab", buffering=0)
+        if self._lines.tell() > kept_bytes:
+            self._lines.truncate(kept_bytes)
+            self._lines.seek(kept_bytes)
+        name = f"events.out.tfevents.{int(time.time())}.{attempt.number:04d}.{socket.gethostname()}"
+        self._events = RecordWriter((attempt.run.tensorboard / name).open("wb", buffering=0))
+        self._event(0, file_version="brain.Event:2")
+        self._event(step + 1 if step else 0, session_log=SessionLog(status=SessionLog.START))
+
+    @property
+    def bytes_written(self) -> int:
+        return self._lines.tell()
+
+    def log(self, step: int, values: dict[str, float]) -> None:
+        line = {"step": step} | {name: value if math.isfinite(value) else None for name, value in values.items()}
+        self._lines.write(json.dumps(line).encode() + b"\n")
+        self._summary(step, *(Summary.Value(tag=_tag(name), simple_value=value) for name, value in values.items()))
+
+    def text(self, step: int, tag: str, text: str) -> None:
+        as_code = "".join(f"    {line}\n" for line in text.splitlines())  # so that none of it is read as Markdown
+        metadata = SummaryMetadata(plugin_data=SummaryMetadata.PluginData(plugin_name="text"))
+        tensor = TensorProto(dtype="DT_STRING", string_val=[as_code.encode()])
+        self._summary(step, Summary.Value(tag=tag, metadata=metadata, tensor=tensor))
+
+    def image_grid(self, step: int, tag: str, images: np.ndarray) -> None:
+        columns = min(GRID_COLUMNS, len(images))
+        grid = np.vstack(
+            [np.hstack(list(images[at : at + columns])) for at in range(0, len(images) - columns + 1, columns)]
+        )
+        encoded = io.BytesIO()
+        Image.fromarray(grid[..., 0] if grid.shape[2] == 1 else grid).save(encoded, "PNG", compress_level=1)
+        image = Summary.Image(height=grid.shape[0], width=grid.shape[1], encoded_image_string=encoded.getvalue())
+        self._summary(step, Summary.Value(tag=tag, image=image))
+
+    def close(self) -> None:
+        self._lines.close()
+        self._events.close()
+
+    def _summary(self, step: int, *values: Any) -> None:
+        self._event(step, summary=Summary(value=values))
+
+    def _event(self, step: int, **content: Any) -> None:
+        self._events.write(Event(wall_time=time.time(), step=step, **content).SerializeToString())
+
+
+def _tag(name: str) -> str:
+    """TensorBoard groups its charts by what comes before the slash."""
+    group, _, rest = name.partition("_")
+    return f"{group}/{rest}" if group in ("train", "val", "share") else f"run/{name}"

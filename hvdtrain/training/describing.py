@@ -1,0 +1,26 @@
+"""Settles what the model is and how its input is prepared, from the config, the data and any pretrained weights."""
+
+from hvdtrain.config import Config
+from hvdtrain.data.sources import Dataset
+from hvdtrain.models.building import OWN_MODEL, is_torchvision
+from hvdtrain.models.card import Card
+from hvdtrain.models.pretrained import Pretrained
+
+DEFAULT_MODEL = "resnet50"
+IMAGENET = ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+GREY = ([0.449], [0.226])
+
+
+def make_card(config: Config, dataset: Dataset, pretrained: Pretrained | None, own_model: bool) -> Card:
+    model = OWN_MODEL if own_model else config.model or (pretrained and pretrained.model) or DEFAULT_MODEL
+    channels = 3 if is_torchvision(model) else dataset.source.channels
+    mean, std = IMAGENET if channels == 3 else GREY
+    if config.mean and config.std:
+        mean, std = list(config.mean), list(config.std)
+    elif pretrained and pretrained.mean and pretrained.std:
+        mean, std = list(pretrained.mean), list(pretrained.std)
+    if pretrained and pretrained.card:
+        channels = pretrained.card.channels
+    crop, resize = config.val_side
+    side = 0 if getattr(dataset.source, "ready_shape", None) else config.image_size  # ready tensors have their own
+    return Card(model, dataset.classes, max(channels, len(mean)), side, resize, crop, mean, std, dataset.fingerprint)

@@ -1,0 +1,84 @@
+"""What differs between a GPU and a CPU: precision, copying ahead, and the shapes of running out of memory."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from hvdtrain.config import Config
+from hvdtrain.data.loader import Batch
+
+OUT_OF_MEMORY = (
+    "out of memory",
+    "can't allocate memory",
+    "cannot allocate memory",
+    "std::bad_alloc",
+    "_status_alloc_failed",
+    "allocation_failed",
+    # Convolutions swallow the real error when their workspace does not fit.
+    "unable to find an engine",
+    "unable to find a valid cudnn algorithm",
+    "could not create a primitive",
+    "could not execute a primitive",
+)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(words in str(error).lower() for words in OUT_OF_MEMORY)
+
+
+def resolve_precision(wanted: str, device: torch.device) -> str:
+    if wanted != "auto":
+        return wanted
+    if device.type != "cuda":
+        return "fp32"
+    return "bf16" if torch.cuda.get_device_capability(device) >= (8, 0) else "fp16"
+
+
+def autocast(precision: str, device: torch.device) -> AbstractContextManager[Any]:
+    dtype = torch.float16 if precision == "fp16" else torch.bfloat16
+    return torch.autocast(device.type, dtype, enabled=precision != "fp32")
+
+
+def configure(config: Config, device: torch.device) -> None:
+    if config.deterministic:
+        torch.use_deterministic_algorithms(True, warn_only=True)
+    if device.type == "cuda":
+        torch.backends.cudnn.benchmark = not config.deterministic
+        if config.memory_limit:  # the allocator's share: the CUDA context and NCCL lie outside it
+            total = torch.cuda.mem_get_info(device)[1]
+            torch.cuda.set_per_process_memory_fraction(min(1.0, config.memory_limit / total), device)
+
+
+def in_layout(images: torch.Tensor, channels_last: bool) -> torch.Tensor:
+    return images.contiguous(memory_format=torch.channels_last if channels_last else torch.contiguous_format)
+
+
+def copied_ahead(batches: Iterator[Batch], device: torch.device) -> Iterator[Batch]:
+    """On a GPU, copies each batch on a side stream while the one before it is in use."""
+    if device.type != "cuda":
+        yield from batches
+        return
+    side = torch.cuda.Stream(device)
+    copies = (_begin_copy(batch, device, side) for batch in batches)
+    current = next(copies, None)
+    while current:
+        (batch, copied), current = current, next(copies, None)
+        main = torch.cuda.current_stream(device)
+        main.wait_event(copied)
+        for tensor in (batch.images, batch.labels):
+            if tensor.is_cuda:
+                tensor.record_stream(main)  # or the side stream could reuse its memory while the step still reads it
+        yield batch
+
+
+def _begin_copy(batch: Batch, device: torch.device, side: torch.cuda.Stream) -> tuple[Batch, torch.cuda.Event]:
+    with torch.cuda.stream(side):
+        try:
+            images, labels = (tensor.to(device, non_blocking=True) for tensor in (batch.images, batch.labels))
+        except torch.OutOfMemoryError:  # each pass then copies its own part, where running out can be survived
+            images, labels = batch.images, batch.labels
+    return Batch(images, labels, batch.skipped), side.record_event()

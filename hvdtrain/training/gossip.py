@@ -1,0 +1,83 @@
+"""Push-pull parameter averaging: ranks step on their own, and now and then average with a few others."""
+
+import copy
+import io
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from hvdtrain.cluster.world import World
+from hvdtrain.config import Config
+from hvdtrain.training.sync import Alone
+
+MAX_RANKS_IN_CHECKPOINT = 16
+
+
+def peers(seed: int, step: int, rank: int, size: int) -> list[int]:
+    """The rank that this one picked, and all that picked it. Every rank works out every pick."""
+    picks = (np.arange(size) + np.random.RandomState([seed, step, 2]).randint(1, size, size)) % size
+    return sorted({int(picks[rank]), *np.flatnonzero(picks == rank).tolist()})
+
+
+class Gossip(Alone):
+    def __init__(self, world: World, model: nn.Module, config: Config, wire: torch.device) -> None:
+        super().__init__(world, model)
+        self._seed, self._period, self._wire = config.seed, config.gossip_period, wire
+
+    def loss_divisor(self, own_samples: int, global_samples: int) -> int:
+        return own_samples
+
+    @torch.no_grad()
+    def after_update(self, step: int) -> None:
+        if (step + 1) % self._period == 0:
+            own = self._flatten(_trained(self.model))
+            with self.world.pulse.doing("waiting"):
+                received = self.world.exchange(own, peers(self._seed, step, self.world.rank, self.world.size), "gossip")
+            for other in received:
+                own += other
+            _unflatten(own.div_(len(received) + 1), _trained(self.model))
+
+    @torch.no_grad()
+    def agreed(self, model: nn.Module) -> nn.Module:
+        average = copy.deepcopy(model)
+        # Frozen parameters are the same everywhere, and averaging could only round them.
+        moving = [
+            own for own, live in zip(average.parameters(), self.model.parameters(), strict=True) if live.requires_grad
+        ]
+        _unflatten(self._average(moving), moving)
+        return super().agreed(average)
+
+    @torch.no_grad()
+    def agreement(self) -> dict[str, Any]:
+        average = self._average(_trained(self.model))
+        distance = (self._flatten(_trained(self.model)) - average).norm() / average.norm()
+        return {"gossip_distance": float(self.world.sum(distance.cpu().view(1), "distance")) / self.world.size}
+
+    def states_of_ranks(self, own: dict[str, Any]) -> list[dict[str, Any]]:
+        if self.world.size > MAX_RANKS_IN_CHECKPOINT:
+            return []
+        packed = io.BytesIO()
+        torch.save(own, packed)
+        raw, states = torch.frombuffer(packed.getbuffer(), dtype=torch.uint8), []
+        for rank in range(self.world.size):  # one at a time: MPI counts a message's bytes in 31 bits
+            for part in self.world.exchange(raw, [0] if rank == self.world.rank else [], "states"):
+                states.append(torch.load(io.BytesIO(part.numpy().data), map_location="cpu", weights_only=True))
+        return states
+
+    def _average(self, parameters: Iterable[torch.Tensor]) -> torch.Tensor:
+        return self.world.sum(self._flatten(parameters), "average") / self.world.size
+
+    def _flatten(self, parameters: Iterable[torch.Tensor]) -> torch.Tensor:
+        return torch.cat([parameter.reshape(-1) for parameter in parameters]).to(self._wire)
+
+
+def _trained(model: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+
+def _unflatten(flat: torch.Tensor, parameters: list[nn.Parameter]) -> None:
+    for parameter, values in zip(parameters, flat.split([each.numel() for each in parameters]), strict=True):
+        parameter.copy_(values.view(parameter.shape))

@@ -1,0 +1,184 @@
+"""One step: passes, one meeting of the ranks, and an update that happens on all of them or on none."""
+
+import math
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.functional import cross_entropy
+
+from hvdtrain.data.loader import Batch
+from hvdtrain.data.plan import even_passes
+from hvdtrain.models.building import set_training, smallest_pass
+from hvdtrain.models.card import Card
+from hvdtrain.training.devices import autocast, in_layout, is_out_of_memory, resolve_precision
+from hvdtrain.training.mixing import Mix, draw_mix, partners_of
+from hvdtrain.training.optimizers import MovingAverage, load_optimizer, make_optimizer
+from hvdtrain.training.schedule import Schedule
+from hvdtrain.training.sync import Alone
+from hvdtrain.training.votes import Votes
+
+NON_FINITE_STEPS = 10
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The sums are this rank's. A step that `votes.out_of_memory` changed nothing, and is to be repeated."""
+
+    votes: Votes
+    loss_sum: float = 0
+    correct: float = 0
+    samples: int = 0
+    ran_out_here: bool = False
+
+
+class Learner:
+    def __init__(self, model: nn.Module, card: Card, schedule: Schedule, sync: Alone) -> None:
+        self.model, self.card, self.schedule, self.sync = model, card, schedule, sync
+        self.config, self.device = schedule.config, next(model.parameters()).device
+        self.precision = resolve_precision(self.config.precision, self.device)
+        self.optimizer = make_optimizer(model, self.config)
+        # fp16 on the wire loses small gradients and overflows just as fp16 arithmetic does.
+        self.scaler = torch.amp.GradScaler(
+            self.device.type, enabled=self.precision == "fp16" or self.config.fp16_allreduce
+        )
+        self.scaler.scale(torch.zeros((), device=self.device))  # on every rank, even one whose first pass fails
+        self.average = MovingAverage(model, schedule) if self.config.ema_decay is not None else None
+        self.resume_training()
+        self.floor = smallest_pass(model)
+        self.non_finite_steps = 0
+        self._forward: Callable[[torch.Tensor], torch.Tensor] = torch.compile(model) if self.config.compile else model
+        self._statistics = Statistics(model)
+
+    def resume_training(self) -> None:
+        set_training(self.model, self.config.freeze_backbone)
+
+    def step(self, batch: Batch, step: int, batch_size: int, ballot: Callable[[], Votes] = Votes) -> Outcome:
+        pulse = self.sync.world.pulse
+        self._statistics.remember()
+        with pulse.doing("computing"):
+            sums = self._try_passes(batch, step, batch_size)
+        own = ballot()
+        own.out_of_memory, own.diverged = int(sums is None), int(self.non_finite_steps >= NON_FINITE_STEPS)
+        with pulse.doing("waiting"):
+            votes = self.sync.finish(own)
+        if sums is None or votes.out_of_memory:
+            self._statistics.restore()
+            self.model.zero_grad()
+            return Outcome(votes, ran_out_here=sums is None)
+        with pulse.doing("computing"):
+            loss_sum, correct = sums.tolist()  # the device has just finished, so this does not wait
+            self.non_finite_steps = 0 if math.isfinite(loss_sum) else self.non_finite_steps + 1
+            if self.non_finite_steps:
+                self._statistics.restore()
+            self._update(step)
+        return Outcome(votes, loss_sum, correct, len(batch.labels))
+
+    def _try_passes(self, batch: Batch, step: int, batch_size: int) -> torch.Tensor | None:
+        """Returns outside the `except` block, whose traceback holds on to the activations."""
+        try:
+            return self._passes(batch, step, batch_size)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+        return None
+
+    def _passes(self, batch: Batch, step: int, batch_size: int) -> torch.Tensor:
+        passes = even_passes(len(batch.labels), batch_size, self.floor)
+        self.sync.begin(len(passes))
+        seed = [self.config.seed, step, self.sync.world.rank]
+        _seed_generators(seed, self.device)
+        mix = draw_mix(self.config.mixup, self.config.cutmix, batch.images.shape[1], batch.images.shape[2], seed)
+        divisor = self.sync.loss_divisor(len(batch.labels), self.schedule.global_batch_size)
+        sums = torch.zeros(2, device=self.device)
+        for part in passes:
+            loss_sum, correct = self._loss(batch, part, mix)
+            self.scaler.scale(loss_sum / divisor).backward()
+            sums += torch.stack([loss_sum.detach(), correct])
+        return sums
+
+    def _loss(self, batch: Batch, part: slice, mix: Mix | None) -> tuple[torch.Tensor, torch.Tensor]:
+        images = self.card.normalise(batch.images[part].to(self.device))
+        targets = [(1.0, batch.labels[part].to(self.device))]
+        if mix:
+            images = mix.blend(images, self.card.normalise(partners_of(batch.images, part).to(self.device)))
+            partners = partners_of(batch.labels, part).to(self.device)
+            targets = [(mix.own_share, targets[0][1]), (1 - mix.own_share, partners)]
+        with autocast(self.precision, self.device):
+            scores = self._forward(in_layout(images, self.config.channels_last)).float()
+        smoothing = self.config.label_smoothing
+        losses = [
+            share * cross_entropy(scores, labels, reduction="sum", label_smoothing=smoothing)
+            for share, labels in targets
+        ]
+        correct = (scores.argmax(1) == max(targets, key=lambda target: target[0])[1]).sum()
+        return sum(losses[1:], losses[0]), correct.float()
+
+    def _update(self, step: int) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = self.schedule.lr(step)
+        self.scaler.unscale_(self.optimizer)
+        if self.config.clip_grad_norm:
+            nn.utils.clip_grad_norm_(self.model.parameters(), self.config.clip_grad_norm)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.model.zero_grad()
+        self.sync.after_update(step)
+        if self.average:
+            self.average.update(step)
+
+    def published(self) -> nn.Module:
+        """The model that is validated and exported. Every rank must call it."""
+        return self.sync.agreed(self.average.model if self.average else self.model)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "model": dict(self.model.state_dict()),
+            "ema": dict(self.average.model.state_dict()) if self.average else None,
+            "optimizer": self.optimizer.state_dict(),
+            "scaler": self.scaler.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.model.load_state_dict(state["model"])
+        load_optimizer(self.optimizer, state["optimizer"])
+        if self.average:
+            self.average.model.load_state_dict(state["ema"])
+        if state["scaler"]:
+            self.scaler.load_state_dict(state["scaler"])
+
+
+class Statistics:
+    """BatchNorm's running statistics as they were before the step, in case it is dropped."""
+
+    def __init__(self, model: nn.Module) -> None:
+        # Holding the modules and not their buffers, since a module may replace one.
+        self._owners = [(module, name) for module in model.modules() for name, _ in module.named_buffers(recurse=False)]
+        self._copies = [getattr(module, name).clone() for module, name in self._owners]
+
+    def remember(self) -> None:
+        _copy_all(self._copies, [getattr(module, name) for module, name in self._owners])
+
+    def restore(self) -> None:
+        _copy_all([getattr(module, name) for module, name in self._owners], self._copies)
+
+
+@torch.no_grad()
+def _copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    for dtype in {tensor.dtype for tensor in targets}:  # one kernel for each type
+        into, out_of = ([tensor for tensor in side if tensor.dtype == dtype] for side in (targets, sources))
+        torch._foreach_copy_(into, out_of)
+
+
+def _seed_generators(parts: list[int], device: torch.device) -> None:
+    """Dropout, and whatever else a model draws, then depends on the seed, the step and the rank alone."""
+    seed = int(np.random.SeedSequence(parts).generate_state(1)[0])
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed)

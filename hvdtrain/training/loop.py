@@ -1,0 +1,129 @@
+"""The loop. Whatever decides its course is a vote or the step number, so every rank takes the same path."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from hvdtrain.data.loader import Batch
+from hvdtrain.training import votes
+from hvdtrain.training.job import Job
+from hvdtrain.training.learner import Learner, Outcome
+from hvdtrain.training.passes import OutOfMemory, note_out_of_memory, smaller
+from hvdtrain.training.reporting import Reporter
+from hvdtrain.training.saving import Saver, diverged
+from hvdtrain.training.schedule import Schedule
+from hvdtrain.training.skipping import SkippedImages
+from hvdtrain.training.state import RunState
+from hvdtrain.training.validation import Interrupted, Validator
+from hvdtrain.training.votes import Ballot, Votes
+
+
+@dataclass
+class Loop:
+    job: Job
+    schedule: Schedule
+    state: RunState
+    learner: Learner
+    validator: Validator
+    saver: Saver
+    reporter: Reporter
+    skipped: SkippedImages
+    ballot: Ballot
+
+    def run(self, batches: Iterator[Batch]) -> str | None:
+        """Returns why it stopped early, if it did. Either way the run has been saved."""
+        state, config = self.state, self.schedule.config
+        stop_reason = votes.count(self.job.world, self.ballot.cast(), name="first.votes")[0].stop_reason
+        try:
+            while not stop_reason:
+                if self._validation_due():
+                    self._validate()
+                    if state.step < self.schedule.last_step:
+                        self._save()
+                if state.step >= self.schedule.last_step:
+                    break
+                decided = self._step(batches)
+                if decided.log or _every(config.log_steps, state.step):
+                    self._log()
+                stop_reason = decided.stop_reason
+                if (decided.save or _every(config.checkpoint_steps, state.step)) and not stop_reason:
+                    self._save_unless_in_doubt()
+        except Interrupted as interruption:
+            stop_reason = str(interruption)
+        except OutOfMemory:
+            state.hardware = ""  # the next start chooses its pass size anew
+            self._save_and_wait()
+            raise
+        self._save_and_wait()
+        return stop_reason
+
+    def _step(self, batches: Iterator[Batch]) -> Votes:
+        with self.job.pulse.doing("loading data"):
+            batch = next(batches)
+        self.skipped.note(batch.skipped)
+        while (outcome := self._try_step(batch)).votes.out_of_memory:
+            self._shrink(here=outcome.ran_out_here)
+        if outcome.votes.diverged:
+            raise diverged(self.state.step)
+        if outcome.votes.skipped_images:
+            self.skipped.share()
+        self.state.step = self.job.pulse.step = self.state.step + 1
+        self.reporter.after_step(batch, outcome)
+        self.saver.raise_if_failed()
+        return outcome.votes
+
+    def _try_step(self, batch: Batch) -> Outcome:
+        def ballot() -> Votes:
+            own = self.ballot.cast()
+            own.skipped_images = len(self.skipped.unshared)
+            return own
+
+        return self.learner.step(batch, self.state.step, self.state.batch_size, ballot)
+
+    def _shrink(self, here: bool) -> None:
+        state, slice_size = self.state, -(-self.schedule.global_batch_size // self.job.world.size)
+        size = smaller(state.batch_size, slice_size, self.learner.floor)
+        state.batch_size, state.roomy = note_out_of_memory(self.job, here, f"in step {state.step + 1}", size), False
+
+    def _validation_due(self) -> bool:
+        step = self.state.step
+        at_end = step >= self.schedule.last_step or (step > 0 and step % self.schedule.steps_per_epoch == 0)
+        return at_end and self.state.validated_step != step
+
+    def _validate(self) -> None:
+        state = self.state
+        self._log()
+        self.saver.check_health(state.step)
+        state.validation, _ = self.validator.run(self.learner.published(), self.ballot.cast)
+        self.learner.resume_training()
+        state.validated_step = state.step
+        if state.best_top1 is None or state.validation["val_top1"] > state.best_top1:
+            state.best_step, state.best_top1 = state.step, state.validation["val_top1"]
+        distance = {name: value for name, value in self.saver.agreement.items() if name != "checksum"}
+        self.reporter.log_epoch(state.validation | distance)
+
+    def _log(self) -> None:
+        self.reporter.log_training()
+        self.ballot.last_log = time.monotonic()
+
+    def _save_unless_in_doubt(self) -> None:
+        """Not while a loss is non-finite; and not just before validation, which saves."""
+        in_doubt = self.job.world.sum(torch.tensor([self.learner.non_finite_steps]), "in-doubt")
+        if not in_doubt and not self._validation_due():
+            self._save()
+
+    def _save(self) -> None:
+        self.reporter.note_position()
+        self.saver.save(self.state)
+        self.ballot.last_save = time.monotonic()
+
+    def _save_and_wait(self) -> None:
+        self._log()
+        self._save()
+        self.job.world.on_root(self.saver.wait, "saved")
+
+
+def _every(period: int | None, step: int) -> bool:
+    return bool(period and step % period == 0)

@@ -1,0 +1,102 @@
+"""How many samples go through the model at once: chosen at the start, and halved when memory runs out."""
+
+import gc
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+from hvdtrain.cluster import resources
+from hvdtrain.config import Config
+from hvdtrain.data.loader import Loader
+from hvdtrain.data.plan import even_passes
+from hvdtrain.errors import EXIT_FAILED, JobError
+from hvdtrain.models.card import Card
+from hvdtrain.training.job import Job
+from hvdtrain.training.probe import CpuMemory, Fit, GpuMemory, probe
+from hvdtrain.training.schedule import Schedule
+from hvdtrain.training.state import RunState
+
+
+class OutOfMemory(JobError):
+    """The run is still sound, and can be saved."""
+
+
+def fit_to_hardware(
+    job: Job, state: RunState, make_model: Callable[[], nn.Module], card: Card, schedule: Schedule, loader: Loader
+) -> None:
+    """Sets the thread count and the pass size. On the hardware that a run left, it keeps those that it had."""
+    config, world = schedule.config, job.world
+    # Threads split sums, so ranks with different counts could round differently and drift apart.
+    cores, capacity = map(min, zip(*world.gather((job.layout.cores, _capacity(job)), "hardware"), strict=True))
+    on_gpu = job.layout.device.type == "cuda"
+    settings = (config.batch_size, config.memory_limit, config.threads)
+    hardware = repr((world.size, job.layout.device.type, round(capacity / 2**28), *settings))
+    if hardware == state.hardware:
+        torch.set_num_threads(state.threads)
+        job.console.say(f"Batch size {state.batch_size} a pass, as before.")
+    else:
+        state.threads = (1 if on_gpu else cores) if config.threads == "auto" else config.threads
+        torch.set_num_threads(state.threads)
+        with job.pulse.doing("probing memory"):
+            fit = _choose(job, make_model, card, schedule, loader)
+        state.hardware, state.batch_size, state.roomy = hardware, fit.batch_size, fit.roomy
+        job.console.say(f"Batch size {fit.batch_size} a pass: {fit.why}.")
+    resources.keep_freed_memory(state.roomy)
+
+
+def smaller(batch_size: int, slice_size: int, floor: int) -> int | None:
+    """Half of the pass that has just failed, or None if passes can get no smaller."""
+    failed, halved = _longest(slice_size, batch_size, floor), max(floor, _longest(slice_size, batch_size, floor) // 2)
+    return halved if _longest(slice_size, halved, floor) < failed else None
+
+
+def note_out_of_memory(job: Job, here: bool, where: str, next_size: int | None) -> int:
+    """Every rank calls it, and gets the size to go on with."""
+    rank = job.world.gather(here, "out-of-memory").index(True)
+    what = f"Rank {rank} on {job.layout.members[rank].host} ran out of memory {where}"
+    torch.cuda.empty_cache()
+    resources.keep_freed_memory(False)
+    if next_size is None:
+        fix = "Free some, or run fewer ranks on a node, and run the same command again"
+        raise OutOfMemory(f"{what}, even with the smallest pass. {fix}.", EXIT_FAILED, "out_of_memory")
+    job.console.say(f"{what}. All ranks repeat that work with batch size {next_size}.")
+    return next_size
+
+
+def _longest(slice_size: int, batch_size: int, floor: int) -> int:
+    return max(part.stop - part.start for part in even_passes(slice_size, batch_size, floor))
+
+
+def _choose(job: Job, make_model: Callable[[], nn.Module], card: Card, schedule: Schedule, loader: Loader) -> Fit:
+    config, world = schedule.config, job.world
+    wanted, why = _wanted(config, -(-schedule.global_batch_size // world.size))
+    if config.batch_size != "auto" and not config.memory_limit:
+        return Fit(wanted, why, roomy=True)
+    on_gpu = job.layout.device.type == "cuda"
+    world.barrier("loaded")  # so that no rank counts as free what another has yet to load
+    memory = (
+        GpuMemory(config.memory_limit, job.layout) if on_gpu else CpuMemory(config.memory_limit, job.layout, loader)
+    )
+    world.barrier("measured")
+    arguments = (make_model, card, schedule, loader, memory, wanted, world.size, job.pulse.beat_for_all)
+    fits = world.gather(world.on_each(lambda: probe(*arguments), "probe"), "fits")
+    gc.collect()  # the throwaway model
+    torch.cuda.empty_cache()
+    least = min(fits, key=lambda fit: fit.batch_size)
+    why = why if least.batch_size == wanted else f"the most that fits rank {fits.index(least)}, with headroom"
+    return Fit(least.batch_size, f"{why}; it {least.why}", on_gpu or all(fit.roomy for fit in fits))
+
+
+def _wanted(config: Config, slice_size: int) -> tuple[int, str]:
+    limit, why = (
+        (config.max_batch_size, "the recipe's cap") if config.batch_size == "auto" else (config.batch_size, "as asked")
+    )
+    return (limit, why) if limit and limit <= slice_size else (slice_size, "a rank's whole slice")
+
+
+def _capacity(job: Job) -> int:
+    if job.layout.device.type == "cuda":
+        return torch.cuda.mem_get_info(job.layout.device)[1] // job.layout.ranks_on_my_gpu
+    ranks = len(job.layout.neighbours)
+    return min(size for _, size, _ in resources.node_memory(ranks)) // ranks

@@ -1,0 +1,178 @@
+"""Finds the largest pass that fits, by running whole steps on a throwaway model."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import psutil
+import torch
+from torch import nn
+
+from hvdtrain.cluster import resources
+from hvdtrain.cluster.connect import fusion_bytes
+from hvdtrain.cluster.layout import Layout
+from hvdtrain.cluster.pulse import Pulse
+from hvdtrain.cluster.world import World
+from hvdtrain.config.values import format_bytes
+from hvdtrain.data.loader import Batch, Loader, batches_ahead
+from hvdtrain.errors import UserError
+from hvdtrain.models.card import Card
+from hvdtrain.training.learner import Learner
+from hvdtrain.training.schedule import Schedule
+from hvdtrain.training.sync import Alone
+
+HEADROOM = 0.1
+CPU_SECONDS = 2
+WORKER_BYTES = 2**26
+UNSEEN_BYTES = 2**25  # logs, buffers of MPI, and the allocator's own waste
+
+
+@dataclass(frozen=True)
+class Fit:
+    batch_size: int
+    why: str
+    roomy: bool  # so much to spare that freed memory can be kept
+
+
+class CpuMemory:
+    """Resident memory. The kernel kills without warning, so a trial stops itself before it gets to the limit."""
+
+    def __init__(self, limit: int | None, layout: Layout, loader: Loader) -> None:
+        ranks, self.used = len(layout.neighbours), resources.process_memory("VmRSS")
+        limits = resources.node_memory(ranks)
+        rooms = [
+            (unused // ranks, name if ranks == 1 else f"{name}, shared by {ranks} ranks") for name, _, unused in limits
+        ]
+        if limit:
+            rooms.append((limit - self.used - _workers_memory(), "--memory-limit"))
+        if (room := resources.rlimit_room()) is not None:
+            rooms.append((room, "ulimit"))
+        self.room, self.source = min(rooms)
+        self.room -= loader.processes * WORKER_BYTES
+        self._peak = self.used
+        resources.keep_freed_memory(False)
+
+    def measure(self, work: Callable[[], object]) -> int:
+        def watch(tensor: torch.Tensor) -> torch.Tensor:
+            self._peak = max(self._peak, psutil.Process().memory_info().rss)
+            if self._peak - self.used > self.room * (1 - HEADROOM):
+                raise MemoryError
+            return tensor.detach()
+
+        high_water = resources.process_memory("VmHWM")
+        with torch.autograd.graph.saved_tensors_hooks(watch, lambda tensor: tensor):
+            work()
+        # The kernel's mark also sees backward, but tells only of a new record.
+        record = resources.process_memory("VmHWM")
+        self._peak = max(self._peak, record if record > high_water else 0, resources.process_memory("VmRSS"))
+        return self._peak - self.used
+
+
+class GpuMemory:
+    def __init__(self, limit: int | None, layout: Layout) -> None:
+        self._device, self.used = layout.device, torch.cuda.memory_reserved(layout.device)
+        rooms = [(torch.cuda.mem_get_info(layout.device)[0] // layout.ranks_on_my_gpu, "the GPU's free memory")]
+        self.room, self.source = min(rooms + ([(limit - self.used, "--memory-limit")] if limit else []))
+        self.room -= 2**29 if layout.wire.type == "cuda" else 0  # NCCL's buffers, which come at its first use
+
+    def measure(self, work: Callable[[], object]) -> int:
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(self._device)
+        # cuDNN's search for the fastest plan takes all the workspace there is, which says nothing of the need.
+        with torch.backends.cudnn.flags(enabled=True, benchmark=False):
+            work()
+        return torch.cuda.max_memory_reserved(self._device) - self.used
+
+
+def probe(
+    make_model: Callable[[], nn.Module],
+    card: Card,
+    schedule: Schedule,
+    loader: Loader,
+    memory: CpuMemory | GpuMemory,
+    wanted: int,
+    ranks: int,
+    on_progress: Callable[[], None],
+) -> Fit:
+    """`wanted` is the largest pass that would be of use. The ranks probe alone, and then take the smallest answer."""
+    config, model = replace(schedule.config, compile=False), make_model()
+    shape, dtype = loader.reader.layout(config.image_size)  # the largest size of a progressive recipe
+    weight_bytes = sum(tensor.nbytes for tensor in model.state_dict().values())
+    slice_bytes = -(-schedule.global_batch_size // ranks) * torch.empty(shape, dtype=getattr(torch, dtype)).nbytes
+    copies = 1 + (2 if config.optimizer.startswith("adam") else 1) + (config.ema_decay is not None)
+    reserve = _reserve(weight_bytes, copies, slice_bytes, ranks, config.sync == "gossip", isinstance(memory, GpuMemory))
+    budget = memory.room - reserve
+    if (copies + 1) * weight_bytes > budget:
+        raise _too_small(memory, (copies + 1) * weight_bytes + reserve, "its weights, their state and a checkpoint")
+    learner = Learner(model, card, Schedule(config, schedule.train_samples), Alone(World(Pulse()), model))
+
+    def trial(size: int) -> float:
+        """The peak of a step in passes of `size`, with the gradients of an earlier pass still held."""
+        on_progress()
+        batch = Batch(torch.zeros((size, *shape), dtype=getattr(torch, dtype)), torch.zeros(size, dtype=torch.int64))
+        for parameter in model.parameters():
+            parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
+        outcomes = []
+        peak = memory.measure(lambda: outcomes.append(learner.step(batch, 0, size)))
+        return float("inf") if outcomes[0].votes.out_of_memory else peak
+
+    size, need = search(trial, learner.floor, wanted, budget, verify=isinstance(memory, GpuMemory))
+    if not size:
+        raise _too_small(memory, need + reserve, f"a pass of {learner.floor}")
+    total = (
+        f"{format_bytes(memory.used + need + reserve)} of {format_bytes(memory.used + memory.room)} ({memory.source})"
+    )
+    return Fit(size, f"needs about {total}", roomy=2 * (need + reserve) < memory.room)
+
+
+def search(trial: Callable[[int], float], floor: int, wanted: int, budget: float, verify: bool) -> tuple[int, float]:
+    """The size, or 0, and its peak. Doubles while that should fit, then follows the line through the last two."""
+    began, size = time.monotonic(), floor
+    trial(size)  # the first step also makes the optimizer's state, and loads kernels
+    peak, per_sample = trial(size), 0.0
+    if peak > budget:
+        return 0, peak
+    usable = budget - HEADROOM * (budget - peak)
+    while size < wanted:
+        larger = min(2 * size, wanted)
+        slow = not verify and size >= 4 * floor and per_sample and time.monotonic() - began > CPU_SECONDS
+        if slow or peak + (larger - size) * per_sample > usable:
+            break
+        if (larger_peak := trial(larger)) > budget:
+            wanted = larger - 1 if per_sample else size
+            break
+        size, peak, per_sample = larger, larger_peak, max(0.0, larger_peak - peak) / (larger - size)
+    best = min(wanted, size + max(0, int((usable - peak) / per_sample))) if per_sample else size
+    while verify and best > size and trial(best) > usable:
+        best = max(size, best * 7 // 8)
+    return best, peak + (best - size) * per_sample
+
+
+def _reserve(weight_bytes: int, copies: int, slice_bytes: int, ranks: int, gossips: bool, on_gpu: bool) -> int:
+    """What the real run holds beyond a lone step."""
+    exchange = (
+        0
+        if ranks == 1
+        else 6 * weight_bytes
+        if gossips
+        else fusion_bytes()
+        if on_gpu
+        else 2 * min(fusion_bytes(), weight_bytes)
+    )
+    if on_gpu:
+        return exchange + 3 * slice_bytes
+    # A checkpoint's snapshot and its exported weights; training's and validation's batches.
+    snapshot = (copies * (1 + gossips * min(ranks, 16)) + 1) * weight_bytes
+    return exchange + snapshot + (batches_ahead(slice_bytes) + 2) * slice_bytes + UNSEEN_BYTES
+
+
+def _workers_memory() -> int:
+    return sum(child.memory_full_info().pss for child in psutil.Process().children(recursive=True))
+
+
+def _too_small(memory: CpuMemory | GpuMemory, need: float, what: str) -> UserError:
+    amount = "more" if need == float("inf") else f"at least {format_bytes(memory.used + need)}"
+    return UserError(
+        f"A rank has {format_bytes(max(0, memory.used + memory.room))} ({memory.source}), but the model needs {amount} "
+        f"for {what}. Allow more memory, run fewer ranks on a node, or choose a smaller model or --image-size."
+    )

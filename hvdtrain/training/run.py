@@ -1,0 +1,228 @@
+"""Puts a run together, in the order that lets a mistake cost least, and says how it ended."""
+
+import shlex
+from collections.abc import Generator
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from hvdtrain.cluster import checks
+from hvdtrain.cluster.stopping import tell_batch_script
+from hvdtrain.config import Config
+from hvdtrain.data.loader import Batch, Loader
+from hvdtrain.data.plan import StepPlan
+from hvdtrain.data.sources import Dataset
+from hvdtrain.errors import JobError
+from hvdtrain.files import read_json
+from hvdtrain.models import building, pretrained
+from hvdtrain.models.card import Card
+from hvdtrain.runs import checkpoints
+from hvdtrain.runs.metrics import Metrics
+from hvdtrain.training import datasets, devices
+from hvdtrain.training.describing import make_card
+from hvdtrain.training.gossip import Gossip
+from hvdtrain.training.job import Job
+from hvdtrain.training.learner import Learner
+from hvdtrain.training.loop import Loop
+from hvdtrain.training.passes import fit_to_hardware
+from hvdtrain.training.profiling import profiled
+from hvdtrain.training.record import Record
+from hvdtrain.training.reporting import Reporter
+from hvdtrain.training.saving import Saver
+from hvdtrain.training.schedule import Schedule
+from hvdtrain.training.skipping import SkippedImages
+from hvdtrain.training.state import RunState, check_same_data, continued_config, dataset_facts
+from hvdtrain.training.sync import Allreduce, Alone
+from hvdtrain.training.validation import Validator
+from hvdtrain.training.votes import Ballot
+
+SMALL_BATCH_NORM_PASS = 16
+STOPPED_BY = {"stop_file": "the stop file", "time_limit": "the time limit", "signal": "a signal"}
+
+
+@dataclass(frozen=True)
+class Supplied:
+    """What a caller of the Python API brings in place of settings."""
+
+    model: building.OwnModel | None = None
+    train_data: Any = None
+    val_data: Any = None
+
+
+def train(job: Job, config: Config, name: str, supplied: Supplied) -> dict[str, Any]:
+    """Returns the summary, on every rank."""
+    world, say = job.world, job.console.say
+    check_cluster(job, config)
+    world.on_root(lambda: _check_names(config, supplied), "names")
+    record = Record(job, config, name)
+    with job.pulse.doing("loading the checkpoint"):
+        checkpoint = world.on_root(lambda: checkpoints.load_latest(record.run, say), "checkpoint")
+    if checkpoint:
+        config = continued_config(config, checkpoint, record.run.path)
+    dataset = datasets.open_dataset(job, config, supplied.train_data, supplied.val_data)
+    schedule = Schedule(config, len(dataset.train_rows))
+    record.facts |= dataset_facts(dataset) | {
+        "global_batch_size": schedule.global_batch_size,
+        "last_step": schedule.last_step,
+    }
+    state = RunState(**checkpoint["state"]) if checkpoint else RunState()
+    if checkpoint:
+        check_same_data(dataset, checkpoint, record.run.path)
+        if summary := world.on_root(lambda: _summary_if_finished(record, schedule, state), "finished"):
+            more = "Raise or drop --max-steps" if state.step < schedule.total_steps else "Choose a new --run-dir"
+            say(f"This run is already finished, at step {state.step}. {more} to train more.")
+            return summary
+    say(job.layout.table())
+    held_out = "" if isinstance(dataset.val_rows, range) else ", held out"
+    counts = f"{len(dataset.train_rows):,} images to train on, {len(dataset.val_rows):,} to validate on{held_out}"
+    say(f"Data: {dataset.name}, {len(dataset.classes)} classes; {counts}.")
+    say("\n".join(schedule.describe(world.size)))
+
+    with job.pulse.doing("building the model"):
+        learner, loader = _make_learner(job, schedule, dataset, state, checkpoint, supplied.model)
+    del checkpoint
+    say(f"Resuming {record.run.path} from step {state.step}." if state.step else f"The run is in {record.run.path}")
+    record.state, first_step = state, state.step
+    job.pulse.step = state.step
+    loop = _make_loop(job, record, learner, loader, dataset, state)
+    with job.pulse.doing("training"), closing(_batches(job, record, schedule, dataset, loader, state.step)) as batches:
+        stop_reason = loop.run(batches)
+    job.console.close_bar()
+    return world.on_root(lambda: _conclude(job, record, loop, stop_reason, state.step > first_step), "summary")
+
+
+def check_cluster(job: Job, config: Config) -> None:
+    own = list(checks.problems(config, job.launch, job.layout, job.network))
+    for finding in checks.merge(job.world, job.layout, own, "checks"):
+        if finding.level == "error":
+            raise JobError(str(finding))
+        job.console.say(f"WARNING: {finding}")
+
+
+def _check_names(config: Config, supplied: Supplied) -> None:
+    if supplied.train_data is None:
+        datasets.check_paths(config)
+    if config.model and supplied.model is None:
+        building.factory(config.model, 1, 1)
+
+
+def _summary_if_finished(record: Record, schedule: Schedule, state: RunState) -> dict[str, Any] | None:
+    summary = read_json(record.run.summary)
+    finished = summary.get("status") == "finished" and summary["step"] == state.step >= schedule.last_step
+    return summary if finished and record.run.weights.exists() else None
+
+
+def _make_learner(
+    job: Job, schedule: Schedule, dataset: Dataset, state: RunState, checkpoint: dict[str, Any] | None, own: Any
+) -> tuple[Learner, Loader]:
+    config, world, start = schedule.config, job.world, None
+    if (name := config.pretrained) and not checkpoint:
+        start = world.on_root(lambda: pretrained.fetch(name, config.model, config.offline), "pretrained")
+    card = Card(**checkpoint["card"]) if checkpoint else make_card(config, dataset, start, own is not None)
+
+    def make_model() -> nn.Module:
+        return building.place(building.build(card, config, own), job.layout.device, config.channels_last)
+
+    loader = datasets.make_loader(job, config, dataset, card)
+    devices.configure(config, job.layout.device)
+    fit_to_hardware(job, state, make_model, card, schedule, loader)
+    model = world.on_each(make_model, "model")
+    if start:
+        head = (
+            "its head too"
+            if world.on_each(lambda: pretrained.load_into(model, start, card), "weights")
+            else "a new head"
+        )
+        job.console.say(f"Starting from {start.origin}, with {head}.")
+    if not checkpoint:
+        world.broadcast_tensors([*model.parameters(), *model.buffers()], "initial")
+    combine = Gossip if config.sync == "gossip" else Allreduce
+    sync = combine(world, model, config, job.layout.wire) if world.size > 1 else Alone(world, model)
+    learner = Learner(model, card, schedule, sync)
+    _check_slices(job, learner, state)
+    if checkpoint:
+        exact = len(checkpoint["ranks"]) == world.size
+        learner.load_state_dict(checkpoint["ranks"][world.rank] if exact else checkpoint)
+        if config.sync == "gossip" and not exact and max(checkpoint["world_size"], world.size) > 1:
+            job.console.say(f"Every rank resumes from the average of the {checkpoint['world_size']} ranks that saved.")
+    size = sum(parameter.numel() for parameter in model.parameters())
+    job.console.say(
+        f"Model: {card.model}, {size:,} parameters, {learner.precision}; loader processes a rank: {loader.processes}."
+    )
+    return learner, loader
+
+
+def _check_slices(job: Job, learner: Learner, state: RunState) -> None:
+    batch, ranks = learner.schedule.global_batch_size, job.world.size
+    if batch < ranks * learner.floor:
+        raise JobError(
+            f"A global batch of {batch} is too small for {ranks} ranks, which need at least {learner.floor} each. "
+            "Raise --global-batch-size, or start fewer ranks."
+        )
+    if state.batch_size < learner.floor:
+        raise JobError("BatchNorm cannot train on one sample at a time. Use --batch-size 2 or more.")
+    if learner.floor > 1 and state.batch_size < SMALL_BATCH_NORM_PASS:
+        job.console.say(
+            f"WARNING: BatchNorm sees only {state.batch_size} samples at a time; under 16, accuracy suffers."
+        )
+
+
+def _make_loop(job: Job, record: Record, learner: Learner, loader: Loader, dataset: Dataset, state: RunState) -> Loop:
+    config, metrics = learner.config, None
+    if job.world.is_root:
+        record.run.write_config(config)
+        metrics = Metrics(record.attempt, state.step, state.metrics_bytes)
+        job.cleanup.callback(metrics.close)
+        metrics.text(state.step, "config", record.run.config.read_text())
+    samples = len(dataset.train_rows) + len(dataset.val_rows)
+    skipped = SkippedImages(job, state.skipped_rows, samples, config.max_skipped_share)
+    val_batch_size = config.val_batch_size or state.batch_size
+    return Loop(
+        job=job,
+        schedule=learner.schedule,
+        state=state,
+        learner=learner,
+        validator=Validator(job, config, learner.card, loader, dataset.val_rows, skipped, val_batch_size),
+        saver=Saver(job, record.attempt, learner, dataset_facts(dataset)),
+        reporter=Reporter(job, learner.schedule, state, metrics, record.progress),
+        skipped=skipped,
+        ballot=Ballot(job, config, record.run.stop_file),
+    )
+
+
+def _batches(
+    job: Job, record: Record, schedule: Schedule, dataset: Dataset, loader: Loader, first: int
+) -> Generator[Batch, None, None]:
+    config, steps = schedule.config, range(first, schedule.last_step)
+    plan = StepPlan(dataset.train_rows, schedule.global_batch_size, config.seed, config.repeats)
+    slices = (plan.slice(step, job.world.rank, job.world.size, schedule.image_size(step)) for step in steps)
+    batches = devices.copied_ahead(loader.batches(slices), job.layout.device)
+    yield from profiled(batches, job, record.run.path / "profile", len(steps)) if config.profile else batches
+
+
+def _conclude(job: Job, record: Record, loop: Loop, stop_reason: str | None, advanced: bool) -> dict[str, Any]:
+    state, run, agreement = loop.state, record.run, loop.saver.agreement
+    if stop_reason:
+        remove = f"Remove {run.stop_file}, and run" if stop_reason == "stop_file" else "Run"
+        message = f"Stopped by {STOPPED_BY[stop_reason]} and saved at step {state.step}. "
+        message += f"{remove} the same command with --run-dir {shlex.quote(str(run.path))} to go on."
+        if stop_reason == "time_limit" and advanced:
+            tell_batch_script("requeue", state.step)
+    else:
+        message = (
+            f"Finished at step {state.step}: top-1 {state.validation['val_top1']:.2f}% on {record.facts['dataset']}."
+        )
+    reason = stop_reason or ("max_steps" if state.step < loop.schedule.total_steps else "completed")
+    summary = record.summarise("stopped" if stop_reason else "finished", reason, message, **agreement)
+    job.console.say(message)
+    if "checksum" in agreement:
+        who = f"All {job.world.size} ranks hold the same weights" if job.world.size > 1 else "Weights"
+        job.console.say(f"{who}: checksum {agreement['checksum']}.")
+    else:
+        job.console.say(
+            f"The ranks' weights lie {agreement['gossip_distance']:.3%} from their average, which was saved."
+        )
+    job.console.say(f"Model: {run.weights}\nPlots: tensorboard --logdir {shlex.quote(str(run.tensorboard))}")
+    return summary

@@ -1,0 +1,86 @@
+"""What a run remembers besides its weights, and the rules for going on from it."""
+
+import math
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from hvdtrain.config import Config
+from hvdtrain.config.schema import SETTINGS
+from hvdtrain.data.sources import Dataset
+from hvdtrain.errors import JobError
+from hvdtrain.training.schedule import Schedule
+
+
+@dataclass
+class RunState:
+    """The same on every rank, but for `metrics_bytes`. Checkpoints store it: a new field needs a default."""
+
+    step: int = 0
+    validated_step: int | None = None
+    validation: dict[str, float] = field(default_factory=dict)
+    best_step: int | None = None
+    best_top1: float | None = None
+    skipped_rows: list[int] = field(default_factory=list)
+    metrics_bytes: int = 0
+    images_per_second: float | None = None
+    hardware: str = ""
+    batch_size: int = 0
+    threads: int = 1
+    roomy: bool = False
+
+
+def dataset_facts(dataset: Dataset) -> dict[str, Any]:
+    return {
+        "dataset": dataset.name,
+        "train_samples": len(dataset.train_rows),
+        "val_samples": len(dataset.val_rows),
+        "fingerprint": dataset.fingerprint,
+    }
+
+
+def continued_config(config: Config, checkpoint: dict[str, Any], run_dir: Path) -> Config:
+    """Today's hardware and run settings, with the run's own recipe and schedule."""
+    then = Config(**checkpoint["config"])
+    scheduled = then.schedule_epochs or then.epochs
+    recipe = [name for name, setting in SETTINGS.items() if setting.metadata["recipe"]] + ["val_holdout"]
+    ratios = (config.epochs / scheduled, config.epochs / then.epochs)
+    changes = [
+        f"{name} was {getattr(then, name)}, and is now {getattr(config, name)}"
+        for name in recipe
+        if not _unchanged(name, getattr(then, name), getattr(config, name), scheduled, ratios)
+    ]
+    afresh = f"To start from its weights instead, use a new --run-dir and --pretrained {run_dir}"
+    if changes:
+        raise JobError(f"{run_dir} holds a run with another recipe: {'; '.join(changes)}. Put that back. {afresh}")
+    kept: dict[str, Any] = {name: getattr(then, name) for name in recipe if name != "epochs"}
+    if config.epochs > scheduled:
+        kept["schedule_epochs"] = scheduled
+    config = replace(config, **kept)
+    schedule = Schedule(config, checkpoint["data"]["train_samples"])
+    if config.epochs > then.epochs and schedule.lr(schedule.scheduled_steps) == 0:
+        raise JobError(
+            f"The rate of {run_dir} ends at zero after {scheduled} epochs, so more would learn nothing. {afresh}"
+        )
+    return config
+
+
+def check_same_data(dataset: Dataset, checkpoint: dict[str, Any], run_dir: Path) -> None:
+    then, now = checkpoint["data"], dataset_facts(dataset)
+    differences = [f"{name} was {then[name]}, and is now {now[name]}" for name in now if then[name] != now[name]]
+    if any(then[name] != now[name] for name in now if name != "dataset"):
+        raise JobError(
+            f"{run_dir} holds a run on another data set: {'; '.join(differences)}. Name the same images; "
+            f"or use a new --run-dir, and --pretrained {run_dir} to start from its weights."
+        )
+
+
+def _unchanged(name: str, then: Any, now: Any, scheduled_epochs: int, ratios: tuple[float, float]) -> bool:
+    if name == "epochs":
+        return bool(now >= then)
+    if name == "schedule_epochs":
+        return now in (None, scheduled_epochs)
+    if then != now and SETTINGS[name].metadata["follows"] == "epochs":  # a new --epochs has scaled it
+        old, new = (value if isinstance(value, tuple) else (value,) for value in (then, now))
+        return len(old) == len(new) and any(all(map(math.isclose, (x * ratio for x in old), new)) for ratio in ratios)
+    return bool(then == now)

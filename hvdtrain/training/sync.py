@@ -1,0 +1,87 @@
+"""The seam where a step combines the ranks' work. `Alone` is the contract, and what one process does."""
+
+import hashlib
+from typing import Any
+
+import torch
+from torch import nn
+
+from hvdtrain.cluster.gradients import WireFormat, distributed_optimizer
+from hvdtrain.cluster.world import World
+from hvdtrain.config import Config
+from hvdtrain.errors import EXIT_FAILED, JobError
+from hvdtrain.training import votes
+from hvdtrain.training.votes import Votes
+
+
+class Alone:
+    def __init__(self, world: World, model: nn.Module) -> None:
+        self.world, self.model = world, model
+
+    def loss_divisor(self, own_samples: int, global_samples: int) -> int:
+        return global_samples
+
+    def begin(self, passes: int) -> None:
+        """Before the first backward pass of a step."""
+
+    def finish(self, own: Votes) -> Votes:
+        """After the last, even if it failed. The gradients are then ready for the optimizer."""
+        return votes.count(self.world, own)[0]
+
+    def after_update(self, step: int) -> None:
+        """After the optimizer has stepped."""
+
+    def agreed(self, model: nn.Module) -> nn.Module:
+        """The model to validate and save, the same on every rank. Rank 0's BatchNorm statistics are the run's."""
+        self.world.broadcast_tensors(model.buffers(), "buffers")
+        return model
+
+    def agreement(self) -> dict[str, Any]:
+        """Evidence of how well the ranks' weights agree."""
+        checksums = self.world.gather(checksum(self.model), "checksums")
+        if len(set(checksums)) > 1:
+            usual = max(checksums, key=checksums.count)
+            odd = [str(rank) for rank, each in enumerate(checksums) if each != usual]
+            raise JobError(
+                f"The ranks' weights have drifted apart: rank {', '.join(odd[:8])} differs from rank "
+                f"{checksums.index(usual)}. Nothing was saved, so the same command resumes from the last good "
+                "checkpoint. Suspect faulty hardware, unlike nodes, or a model that changes its own weights.",
+                EXIT_FAILED,
+                "drift",
+            )
+        return {"checksum": checksums[0]}
+
+    def states_of_ranks(self, own: dict[str, Any]) -> list[dict[str, Any]]:
+        """On rank 0, every rank's state, where a checkpoint needs them because they differ."""
+        return []
+
+
+class Allreduce(Alone):
+    """Gradients are summed by Horovod's DistributedOptimizer while backward runs."""
+
+    def __init__(self, world: World, model: nn.Module, config: Config, wire: torch.device) -> None:
+        super().__init__(world, model)
+        self._trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self._horovod = distributed_optimizer(
+            world, model, WireFormat(config.channels_last, config.fp16_allreduce, wire)
+        )
+
+    def begin(self, passes: int) -> None:
+        self._horovod.set_backward_passes_per_step(passes)
+
+    def finish(self, own: Votes) -> Votes:
+        total, users = votes.count(self.world, own, [parameter.grad is not None for parameter in self._trained])
+        with self.world.pulse.collective():
+            self._horovod.synchronize()
+        # Horovod gave these a zero gradient, with which momentum and weight decay would move them.
+        for parameter, used in zip(self._trained, users, strict=True):
+            if not used:
+                parameter.grad = None
+        return total
+
+
+@torch.no_grad()
+def checksum(model: nn.Module) -> str:
+    """Of the parameters' bits, summed where they lie, so that it is quick and the same in either memory layout."""
+    sums = [parameter.float().view(torch.int32).sum(dtype=torch.int64) for parameter in model.parameters()]
+    return hashlib.sha256(torch.stack(sums).cpu().numpy().tobytes()).hexdigest()[:16]

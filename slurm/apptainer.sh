@@ -1,0 +1,25 @@
+#!/bin/bash
+# IMAGE=hvdtrain.sif APPTAINER_BIND=/data sbatch slurm/apptainer.sh --data-dir /data/imagenet [more flags]
+#SBATCH --job-name=resnet50
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=4
+#SBATCH --gpus-per-node=4
+#SBATCH --cpus-per-task=8
+#SBATCH --time=4:00:00
+#SBATCH --signal=B:USR1@120
+#SBATCH --requeue
+#SBATCH --open-mode=append
+
+# Each rank chooses these for its own node. Uncomment one to overrule it; `hvdtrain doctor` checks it.
+# export NCCL_SOCKET_IFNAME==ib0 NCCL_IB_HCA==mlx5_0:1,mlx5_1:1 NCCL_DEBUG=INFO
+# export OMPI_MCA_pml=ob1 OMPI_MCA_btl=^openib OMPI_MCA_btl_tcp_if_include=ib0
+
+# Slurm runs a spooled copy of this file, so ask it where the original lies.
+script=$(scontrol show job "${SLURM_JOB_ID:?submit this script with sbatch}" | sed -n 's/^ *Command=//p' | head -n 1)
+here=$(dirname "${script%%.sh *}")
+[[ -f $here/job.sh ]] || here=$SLURM_SUBMIT_DIR/slurm
+# shellcheck source=slurm/job.sh
+source "$here/job.sh" || exit 2
+# With --mpi=none the ranks meet over Gloo, so the image's MPI need not match the cluster's. NCCL is the same either way.
+run_job srun --mpi="${SLURM_MPI_TYPE:-none}" --cpus-per-task="$SLURM_CPUS_PER_TASK" \
+    apptainer exec --nv --bind "$PWD" "${IMAGE:-$project/hvdtrain.sif}" hvdtrain train --config resnet50.yaml "$@"

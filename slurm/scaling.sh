@@ -1,0 +1,33 @@
+#!/bin/bash
+# sbatch --nodes=8 slurm/scaling.sh [flags of train.py]
+# Trains on synthetic data on 1, 2, 4... of the job's nodes, with the same work for each rank, and prints a table.
+#SBATCH --job-name=scaling
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=4
+#SBATCH --gpus-per-node=4
+#SBATCH --cpus-per-task=8
+#SBATCH --time=0:30:00
+
+# Slurm runs a spooled copy of this file, so ask it where the original lies.
+script=$(scontrol show job "${SLURM_JOB_ID:?submit this script with sbatch}" | sed -n 's/^ *Command=//p' | head -n 1)
+here=$(dirname "${script%%.sh *}")
+[[ -f $here/job.sh ]] || here=$SLURM_SUBMIT_DIR/slurm
+# shellcheck source=slurm/job.sh
+source "$here/job.sh" || exit 2
+
+per_rank=${BATCH_PER_RANK:-256}
+steps=${STEPS:-60}
+rates=''
+for ((nodes = 1; ; nodes = nodes * 2 < SLURM_JOB_NUM_NODES ? nodes * 2 : SLURM_JOB_NUM_NODES)); do
+    ranks=$((nodes * SLURM_NTASKS_PER_NODE))
+    run=runs/scaling-$SLURM_JOB_ID/nodes-$nodes
+    # Only the second half counts: the first includes cuDNN's search for its fastest plans.
+    (SLURM_NNODES=$nodes SLURM_JOB_NUM_NODES=$nodes hvdtrain launch --ranks "$ranks" --run-dir "$run" \
+        --config "$project/configs/resnet50.yaml" --synthetic --global-batch-size $((ranks * per_rank)) \
+        --max-steps "$steps" --log-steps $(((steps + 1) / 2)) "$@") || exit
+    rates+="$nodes $ranks $(sed -n 's/.*"images_per_second": \([0-9.]*\).*/\1/p' "$run/metrics.jsonl" | tail -n 1)"$'\n'
+    ((nodes < SLURM_JOB_NUM_NODES)) || break
+done
+printf %s "$rates" | awk '
+    NR == 1 { one = $3; print "nodes  ranks   images/s  efficiency" }
+    { printf "%5d %6d %10.1f %10.0f%%\n", $1, $2, $3, 100 * $3 / (one * $1) }' | tee "runs/scaling-$SLURM_JOB_ID/table.txt"
