@@ -104,7 +104,7 @@ class Config:
     batch_size: int | Auto = machine("auto", "the most that a rank puts through the model in one pass", POSITIVE)
     val_batch_size: int | None = machine(None, "the same for validation (default: batch_size)", POSITIVE)
     memory_limit: Bytes | None = machine(None, "the budget of one rank, such as 2GiB", POSITIVE)
-    num_workers: int | Auto = machine("auto", "loader processes of a rank; 0 decodes on threads", (0, 256))
+    num_workers: int | Auto = machine("auto", "loader processes; 0, as auto on a CPU, decodes on threads", (0, 256))
     pin_memory: bool = machine(True, "page-lock batches; has effect only with CUDA")
     threads: int | Auto = machine("auto", "compute threads of a rank", (1, 1024))
     channels_last: bool = machine(True, "keep images and convolutions in NHWC")

@@ -65,7 +65,8 @@ def packed_classes(scanner: Scanner, folder: Path) -> list[str]:
 
 
 def _scan(scanner: Scanner, file: _Guarded, container: str, start: int, end: int, label: str) -> list[Entry]:
-    entries, labels, inner_tars, places = [], {}, [], {}
+    entries, labels, inner_tars = [], {}, []
+    places: dict[str, tuple[int, int]] = {}
     for member in _members(scanner, file, start, end):
         name = posixpath.normpath(member.name)
         # Tar stores a second name of one file as a link to the first.

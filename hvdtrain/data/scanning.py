@@ -8,8 +8,21 @@ from typing import NamedTuple
 
 from hvdtrain.errors import UserError
 
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif")
-IMAGE_SUFFIXES += (".ppm", ".pgm")
+IMAGE_SUFFIXES = (
+    ".jpg",
+    ".jpeg",
+    ".jpe",
+    ".jfif",
+    ".png",
+    ".bmp",
+    ".gif",
+    ".tif",
+    ".tiff",
+    ".webp",
+    ".avif",
+    ".ppm",
+    ".pgm",
+)
 LEFTOVER = re.compile(
     r"[.#].*|~\$.*|.*~|__MACOSX|__pycache__|@eaDir|lost\+found|"
     r"\$RECYCLE\.BIN|System Volume Information|PaxHeaders?(\..*)?"
@@ -57,7 +70,8 @@ class Scanner:
     def listing(self, folder: Path) -> tuple[list[Path], list[str]]:
         """A folder's subfolders and file names, sorted, without what editors and archivers leave behind."""
         self.remember(folder)
-        folders, files = [], []
+        folders: list[str] = []
+        files: list[str] = []
         try:
             with os.scandir(folder) as found:
                 for entry in found:

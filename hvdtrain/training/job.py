@@ -27,6 +27,7 @@ if TYPE_CHECKING:  # torch is imported only once the forkserver is importing its
     from hvdtrain.cluster.world import World
 
 SHUTDOWN_SECONDS = 10
+GPU_DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg")  # asking torch would mean waiting for its import
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ def start_job(config: Config, signals: StopSignals, with_workers: bool = True, q
     """A JobError comes out on every rank, already reported. Any other error on one of many ranks ends the process."""
     launch, pulse = detect(), Pulse()
     network = prepare_environment(config, launch)
-    has_forkserver = with_workers and config.num_workers != 0 and start_forkserver(stop_signals_blocked, _mpi_started())
+    has_forkserver = with_workers and _wants_workers(config) and start_forkserver(stop_signals_blocked, _mpi_started())
     meeting_place = (config.run_dir or Path("runs").absolute()) / f".start-{launch.token or os.getpid()}"
     with ExitStack() as cleanup:
         watchdog = Watchdog(launch, pulse, signals, meeting_place, min(config.start_timeout, config.stall_timeout))
@@ -84,6 +85,13 @@ def start_job(config: Config, signals: StopSignals, with_workers: bool = True, q
             watchdog.report(failure)
             raise JobError(failure.message, failure.exit_code) from error
         _end_together(world, watchdog)
+
+
+def _wants_workers(config: Config) -> bool:
+    """Decoding threads would slow the launching of GPU kernels. On a CPU they cost nothing, and save a process."""
+    if config.num_workers != "auto":
+        return config.num_workers > 0
+    return config.device != "cpu" and any(map(os.path.exists, GPU_DRIVER_FILES))
 
 
 def _end_together(world: "World", watchdog: Watchdog) -> None:

@@ -41,7 +41,7 @@ class Loop:
                 if self._validation_due():
                     self._validate()
                     if state.step < self.schedule.last_step:
-                        self._save()
+                        self._save_unless_in_doubt()
                 if state.step >= self.schedule.last_step:
                     break
                 decided = self._step(batches)
@@ -110,9 +110,11 @@ class Loop:
 
     def _save_unless_in_doubt(self) -> None:
         """Not while a loss is non-finite; and not just before validation, which saves."""
-        in_doubt = self.job.world.sum(torch.tensor([self.learner.non_finite_steps]), "in-doubt")
-        if not in_doubt and not self._validation_due():
+        if not self._ranks_non_finite_for(1) and not self._validation_due():
             self._save()
+
+    def _ranks_non_finite_for(self, steps: int) -> int:
+        return int(self.job.world.sum(torch.tensor([int(self.learner.non_finite_steps >= steps)]), "in-doubt"))
 
     def _save(self) -> None:
         self.reporter.note_position()
@@ -120,6 +122,8 @@ class Loop:
         self.ballot.last_save = time.monotonic()
 
     def _save_and_wait(self) -> None:
+        if self._ranks_non_finite_for(2):  # once is an overflow, which fp16 survives
+            raise diverged(self.state.step)
         self._log()
         self._save()
         self.job.world.on_root(self.saver.wait, "saved")

@@ -23,6 +23,7 @@ from hvdtrain.training.sync import Alone
 
 HEADROOM = 0.1
 CPU_SECONDS = 2
+GOSSIP_COPIES = 8  # its own, and one sent to and one received from each of a few peers
 WORKER_BYTES = 2**26
 UNSEEN_BYTES = 2**25  # logs, buffers of MPI, and the allocator's own waste
 
@@ -31,31 +32,32 @@ UNSEEN_BYTES = 2**25  # logs, buffers of MPI, and the allocator's own waste
 class Fit:
     batch_size: int
     why: str
-    roomy: bool  # so much to spare that freed memory can be kept
+    roomy: bool  # enough to spare for keeping freed memory, and for saving from a snapshot
 
 
 class CpuMemory:
     """Resident memory. The kernel kills without warning, so a trial stops itself before it gets to the limit."""
 
     def __init__(self, limit: int | None, layout: Layout, loader: Loader) -> None:
-        ranks, self.used = len(layout.neighbours), resources.process_memory("VmRSS")
+        ranks, self._start = len(layout.neighbours), resources.process_memory("VmRSS")
+        self.used = self._start + _workers_memory()
         limits = resources.node_memory(ranks)
         rooms = [
             (unused // ranks, name if ranks == 1 else f"{name}, shared by {ranks} ranks") for name, _, unused in limits
         ]
         if limit:
-            rooms.append((limit - self.used - _workers_memory(), "--memory-limit"))
+            rooms.append((limit - self.used, "--memory-limit"))
         if (room := resources.rlimit_room()) is not None:
             rooms.append((room, "ulimit"))
         self.room, self.source = min(rooms)
         self.room -= loader.processes * WORKER_BYTES
-        self._peak = self.used
+        self._peak = self._start
         resources.keep_freed_memory(False)
 
     def measure(self, work: Callable[[], object]) -> int:
         def watch(tensor: torch.Tensor) -> torch.Tensor:
             self._peak = max(self._peak, psutil.Process().memory_info().rss)
-            if self._peak - self.used > self.room * (1 - HEADROOM):
+            if self._peak - self._start > self.room * (1 - HEADROOM):
                 raise MemoryError
             return tensor.detach()
 
@@ -65,7 +67,7 @@ class CpuMemory:
         # The kernel's mark also sees backward, but tells only of a new record.
         record = resources.process_memory("VmHWM")
         self._peak = max(self._peak, record if record > high_water else 0, resources.process_memory("VmRSS"))
-        return self._peak - self.used
+        return self._peak - self._start
 
 
 class GpuMemory:
@@ -100,10 +102,11 @@ def probe(
     weight_bytes = sum(tensor.nbytes for tensor in model.state_dict().values())
     slice_bytes = -(-schedule.global_batch_size // ranks) * torch.empty(shape, dtype=getattr(torch, dtype)).nbytes
     copies = 1 + (2 if config.optimizer.startswith("adam") else 1) + (config.ema_decay is not None)
-    reserve = _reserve(weight_bytes, copies, slice_bytes, ranks, config.sync == "gossip", isinstance(memory, GpuMemory))
-    budget = memory.room - reserve
-    if (copies + 1) * weight_bytes > budget:
-        raise _too_small(memory, (copies + 1) * weight_bytes + reserve, "its weights, their state and a checkpoint")
+    on_gpu = isinstance(memory, GpuMemory)
+    reserve = _reserve(weight_bytes, slice_bytes, ranks, config.sync == "gossip", on_gpu)
+    budget, saving = memory.room - reserve, (copies + (1 if on_gpu else 3)) * weight_bytes
+    if saving > budget:
+        raise _too_small(memory, saving + reserve, "its weights and their state")
     learner = Learner(model, card, Schedule(config, schedule.train_samples), Alone(World(Pulse()), model))
 
     def trial(size: int) -> float:
@@ -116,26 +119,27 @@ def probe(
         peak = memory.measure(lambda: outcomes.append(learner.step(batch, 0, size)))
         return float("inf") if outcomes[0].votes.out_of_memory else peak
 
-    size, need = search(trial, learner.floor, wanted, budget, verify=isinstance(memory, GpuMemory))
+    if config.optimizer.startswith("adam"):
+        trial(learner.floor)  # Adam makes its state in its first step
+    size, need = search(trial, learner.floor, wanted, budget, verify=on_gpu)
     if not size:
         raise _too_small(memory, need + reserve, f"a pass of {learner.floor}")
     total = (
         f"{format_bytes(memory.used + need + reserve)} of {format_bytes(memory.used + memory.room)} ({memory.source})"
     )
-    return Fit(size, f"needs about {total}", roomy=2 * (need + reserve) < memory.room)
+    return Fit(size, f"needs about {total}", roomy=2 * (need + reserve) + saving < memory.room)
 
 
 def search(trial: Callable[[int], float], floor: int, wanted: int, budget: float, verify: bool) -> tuple[int, float]:
     """The size, or 0, and its peak. Doubles while that should fit, then follows the line through the last two."""
     began, size = time.monotonic(), floor
-    trial(size)  # the first step also makes the optimizer's state, and loads kernels
     peak, per_sample = trial(size), 0.0
     if peak > budget:
         return 0, peak
     usable = budget - HEADROOM * (budget - peak)
     while size < wanted:
         larger = min(2 * size, wanted)
-        slow = not verify and size >= 4 * floor and per_sample and time.monotonic() - began > CPU_SECONDS
+        slow = not verify and per_sample and time.monotonic() - began > CPU_SECONDS
         if slow or peak + (larger - size) * per_sample > usable:
             break
         if (larger_peak := trial(larger)) > budget:
@@ -148,22 +152,11 @@ def search(trial: Callable[[int], float], floor: int, wanted: int, budget: float
     return best, peak + (best - size) * per_sample
 
 
-def _reserve(weight_bytes: int, copies: int, slice_bytes: int, ranks: int, gossips: bool, on_gpu: bool) -> int:
-    """What the real run holds beyond a lone step."""
-    exchange = (
-        0
-        if ranks == 1
-        else 6 * weight_bytes
-        if gossips
-        else fusion_bytes()
-        if on_gpu
-        else 2 * min(fusion_bytes(), weight_bytes)
-    )
-    if on_gpu:
-        return exchange + 3 * slice_bytes
-    # A checkpoint's snapshot and its exported weights; training's and validation's batches.
-    snapshot = (copies * (1 + gossips * min(ranks, 16)) + 1) * weight_bytes
-    return exchange + snapshot + (batches_ahead(slice_bytes) + 2) * slice_bytes + UNSEEN_BYTES
+def _reserve(weight_bytes: int, slice_bytes: int, ranks: int, gossips: bool, on_gpu: bool) -> int:
+    """What the real run holds beyond a lone step: the buffers of the exchange, and the batches made ahead."""
+    fusion = fusion_bytes() if on_gpu else min(fusion_bytes(), weight_bytes)  # a CPU touches only what it uses
+    exchange = 0 if ranks == 1 else GOSSIP_COPIES * weight_bytes if gossips else fusion
+    return exchange + (3 * slice_bytes if on_gpu else (batches_ahead(slice_bytes) + 2) * slice_bytes + UNSEEN_BYTES)
 
 
 def _workers_memory() -> int:

@@ -95,7 +95,8 @@ def train(job: Job, config: Config, name: str, supplied: Supplied) -> dict[str, 
 
 def check_cluster(job: Job, config: Config) -> None:
     own = list(checks.problems(config, job.launch, job.layout, job.network))
-    for finding in checks.merge(job.world, job.layout, own, "checks"):
+    findings = checks.merge(job.world, job.layout, own, "checks")
+    for finding in sorted(findings, key=lambda finding: finding.level == "error"):
         if finding.level == "error":
             raise JobError(str(finding))
         job.console.say(f"WARNING: {finding}")

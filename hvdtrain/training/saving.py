@@ -1,7 +1,7 @@
 """Saves a run: all ranks check its health, and rank 0 writes a snapshot in the background."""
 
 import copy
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import asdict
 from typing import Any
 
@@ -51,15 +51,14 @@ class Saver:
             content |= {"config": learner.config.as_dict(), "card": asdict(learner.card)}
             self.wait()  # so that there is only ever one snapshot
             try:
-                snapshot = _snapshot(content)
+                snapshot = _snapshot(content) if state.roomy or learner.device.type == "cuda" else None
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
                 snapshot = None
-            if snapshot is None:
-                self._write(content)
-            else:
-                self._pending = self._writer.submit(self._write, snapshot)
+            self._pending = self._writer.submit(self._write, snapshot or content)
+            if snapshot is None:  # no room for a copy, so training waits
+                wait([self._pending])
 
     def raise_if_failed(self) -> None:
         if self._pending and self._pending.done():

@@ -1,0 +1,24 @@
+BIN := .venv/bin
+
+.PHONY: setup lint test test-slow chaos image-test
+
+setup:
+	./run setup
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/shellcheck --external-sources run .ci/run benchmarks/*.sh docker/*.sh slurm/*.sh
+
+test:
+	./run test
+
+test-slow:
+	./run test -m slow --deselect tests/test_chaos.py
+
+chaos:
+	./run test -m slow -s tests/test_chaos.py
+
+image-test:
+	docker/test-image.sh

@@ -1,0 +1,75 @@
+"""What the benchmarks share: running a job, taking turns, and the table."""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+PROJECT = Path(__file__).resolve().parent.parent
+TRAIN = [sys.executable, PROJECT / "train.py"]
+CORES = len(os.sched_getaffinity(0))
+
+
+@dataclass(frozen=True)
+class Finished:
+    output: str
+    seconds: float
+    peak_mib: float  # of the largest process
+
+
+def mpirun(ranks: int) -> list[object]:
+    return ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-np", ranks]
+
+
+def execute(command: Sequence[object], **variables: str) -> Finished:
+    loopback = {"OMPI_MCA_btl_tcp_if_include": "lo", "GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
+    environment = os.environ | {"HVDTRAIN_OFFLINE": "1", "MASTER_PORT": "29517"} | loopback | variables
+    environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{environment['PATH']}"
+    with tempfile.TemporaryFile("w+") as log:
+        began = time.perf_counter()
+        process = subprocess.Popen(list(map(str, command)), env=environment, stdout=log, stderr=subprocess.STDOUT)
+        _, status, usage = os.wait4(process.pid, 0)
+        process.returncode, seconds = os.waitstatus_to_exitcode(status), time.perf_counter() - began
+        log.seek(0)
+        output = log.read()
+    if process.returncode:
+        sys.exit(f"{' '.join(map(str, command))} failed:\n{output}")
+    return Finished(output, seconds, usage.ru_maxrss / 1024)
+
+
+def in_turn(contestants: Mapping[str, Callable[[], Sequence[float]]], rounds: int) -> dict[str, list[Sequence[float]]]:
+    """Each round runs all of them, so that a machine that slows down slows them alike."""
+    results: dict[str, list[Sequence[float]]] = {name: [] for name in contestants}
+    for number in range(rounds):
+        for name, measure in contestants.items():
+            results[name].append(measure())
+            print(
+                f"round {number + 1}: {name}: {', '.join(f'{value:.4g}' for value in results[name][-1])}",
+                file=sys.stderr,
+            )
+    return results
+
+
+def print_table(results: Mapping[str, list[Sequence[float]]], headings: Sequence[str], ratio: str) -> None:
+    """`ratio` is "first / this" or "this / first", of the first column's medians."""
+    print(f"| | {' | '.join(headings)} | {ratio} |\n{'|---' * (len(headings) + 2)}|")
+    first = statistics.median(row[0] for row in next(iter(results.values())))
+    for name, rows in results.items():
+        columns = list(zip(*rows, strict=True))
+        cells = [f"{statistics.median(each):.4g} ({min(each):.4g} to {max(each):.4g})" for each in columns]
+        this = statistics.median(columns[0])
+        print(f"| {name} | {' | '.join(cells)} | {first / this if ratio.startswith('first') else this / first:.2f} |")
+
+
+def linked_copies(source: Path, target: Path, copies: int) -> Path:
+    """Class folders in which each image stands `copies` times, so that an epoch is long enough to time."""
+    for image in source.absolute().glob("*/*"):
+        (target / image.parent.name).mkdir(parents=True, exist_ok=True)
+        for copy in range(copies):
+            (target / image.parent.name / f"{copy}-{image.name}").symlink_to(image)
+    return target

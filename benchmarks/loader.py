@@ -1,0 +1,128 @@
+"""JPEGs to 224 px training batches, beside torchvision. python -m benchmarks.loader CLASS_FOLDERS"""
+
+import argparse
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import nullcontext
+from functools import partial
+from itertools import count, islice
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from benchmarks.harness import CORES, in_turn, linked_copies, print_table
+from benchmarks.peer import image_folder
+from hvdtrain.cluster.resources import keep_freed_memory
+from hvdtrain.data.augment import Augmentation
+from hvdtrain.data.index import Index, open_or_build
+from hvdtrain.data.layouts import Request
+from hvdtrain.data.loader import Loader
+from hvdtrain.data.packing import pack
+from hvdtrain.data.plan import StepPlan
+from hvdtrain.data.reader import Reader
+from hvdtrain.data.workers import start_forkserver
+
+BATCH, SIDE, WARMUP, TIMED = 64, 224, 6, 40
+LAUNCHES = 2000
+
+
+def our_batches(index: Index, processes: int, threads: int) -> Iterator[Any]:
+    reader = Reader(index, index.train_rows, 0, Augmentation(1, random_crop=True, flip=True), Augmentation(1))
+    loader, plan = Loader(reader, processes, threads), StepPlan(index.train_rows, BATCH, seed=0)
+    try:
+        yield from loader.batches(plan.slice(step, 0, 1, SIDE) for step in count())
+    finally:
+        loader.close()
+
+
+def torchvision_batches(folder: Path) -> Iterator[Any]:
+    data = image_folder(str(folder), SIDE)
+    yield from torch.utils.data.DataLoader(
+        data, BATCH, shuffle=True, num_workers=CORES, multiprocessing_context="forkserver"
+    )
+
+
+def rate(make: Any) -> tuple[float]:
+    batches = make()
+    for _ in islice(batches, WARMUP):
+        pass
+    began = time.perf_counter()
+    for _ in islice(batches, TIMED):
+        pass
+    seconds = time.perf_counter() - began
+    batches.close()
+    return (TIMED * BATCH / seconds,)
+
+
+def stand_in_step(make: Any) -> tuple[float]:
+    """Milliseconds for many short calls that each release the GIL, as kernel launches do, while a loader runs."""
+    tensor, times = torch.zeros(16), []
+    batches = make()
+    for _ in islice(batches, WARMUP + TIMED):
+        began = time.perf_counter()
+        for _ in range(LAUNCHES):
+            tensor.add_(1)
+        times.append(time.perf_counter() - began)
+    batches.close()
+    return (1e3 * sum(times[WARMUP:]) / TIMED,)
+
+
+def growth(make: Any) -> str:
+    batches, marks = make(), []
+    for _ in range(2):
+        for _ in islice(batches, 3 * TIMED):
+            pass
+        family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+        marks.append(
+            f"{sum(each.memory_info().rss for each in family) / 2**20:.0f} MiB and {sum(each.num_fds() for each in family)} open files"
+        )
+    batches.close()
+    return f"After {3 * TIMED * BATCH:,} images: {marks[0]}. After twice as many: {marks[1]}."
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    keep_freed_memory(True)  # as in training
+    with tempfile.TemporaryDirectory() as name:
+        os.environ["HVDTRAIN_CACHE"] = f"{name}/cache"
+        start_forkserver(nullcontext, too_late=False)
+        copies = -(-(WARMUP + TIMED + 8) * BATCH // len(list(options.data.glob("*/*"))))
+        folder = linked_copies(options.data, Path(name, "images"), copies)
+        originals = open_or_build(Request(folder))
+        pack(open_or_build(Request(options.data.absolute())), Path(name, "packed"), 256, 90, 2000, CORES, int)
+        packed = open_or_build(Request(Path(name, "packed")))
+        makers = {"torchvision": partial(torchvision_batches, folder)}
+        for label, index in (("original JPEGs", originals), ("packed at 256 px", packed)):
+            makers[f"{label}, processes"] = partial(our_batches, index, CORES, 0)
+            makers[f"{label}, threads"] = partial(our_batches, index, 0, CORES)
+        print(f"{CORES} cores, {options.rounds} rounds: median (range)\n")
+        print_table(
+            in_turn({label: partial(rate, make) for label, make in makers.items()}, options.rounds),
+            ["images/s"],
+            "this / first",
+        )
+        spare = max(1, CORES - 1)
+        feeders = {
+            "no loader": lambda: (None for _ in count()),
+            "processes": partial(our_batches, originals, spare, 0),
+            "threads": partial(our_batches, originals, 0, spare),
+        }
+        print(f"\nA stand-in step of {LAUNCHES} calls, fed by:\n")
+        print_table(
+            in_turn({label: partial(stand_in_step, make) for label, make in feeders.items()}, options.rounds),
+            ["ms"],
+            "this / first",
+        )
+        print("\n" + growth(makers["original JPEGs, processes"]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,83 @@
+"""What the safeguards add to a ResNet-50 step, and whether memory stays flat. python -m benchmarks.overhead
+
+A difference of 2% between whole runs is lost in noise, so this times the safeguards themselves inside a real run.
+"""
+
+import json
+import os
+import sys
+import tempfile
+import threading
+import time
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from benchmarks.harness import execute, mpirun
+
+STEPS, SAVE_STEPS, DEFAULT_SAVE_SECONDS = 30, 10, 300
+
+
+def observe(run_dir: str) -> None:
+    import hvdtrain
+    from hvdtrain.training import learner, loop, reporting, saving, votes
+
+    spent: defaultdict[str, list[float]] = defaultdict(list)
+
+    def timed(owner: Any, name: str, label: str, clock: Any = time.perf_counter) -> None:
+        work = getattr(owner, name)
+
+        def wrapper(*arguments: Any, **options: Any) -> Any:
+            began = clock()
+            result = work(*arguments, **options)
+            spent[label].append(clock() - began)
+            return result
+
+        setattr(owner, name, wrapper)
+
+    def step_and_watch(self: Any, batches: Any, step: Any = loop.Loop._step) -> Any:
+        ours = [each.ident or 0 for each in threading.enumerate() if each.name in ("watchdog", "lease")]
+        spent["threads"].append(sum(time.clock_gettime(time.pthread_getcpuclockid(ident)) for ident in ours))
+        return step(self, batches)
+
+    loop.Loop._step = step_and_watch  # type: ignore[method-assign]
+    timed(loop.Loop, "_step", "step")
+    # Processor time, since the rest of these calls is waiting for the other rank, which the gradients need anyway.
+    for owner, name in ((votes, "count"), (votes.Ballot, "cast"), (learner.Statistics, "remember")):
+        timed(owner, name, "control word", time.thread_time)
+    for name in ("after_step", "log_training"):
+        timed(reporting.Reporter, name, "logging", time.thread_time)
+    timed(saving.Saver, "save", "snapshot")
+    timed(saving.Saver, "_write", "writing", time.thread_time)
+    sizes = {"image_size": 128, "batch_size": 8, "global_batch_size": 16, "max_steps": STEPS, "log_steps": 1}
+    hvdtrain.train(
+        hvdtrain.load_config("resnet50.yaml", synthetic=True, run_dir=run_dir, checkpoint_steps=SAVE_STEPS, **sizes)
+    )
+    if os.environ["OMPI_COMM_WORLD_RANK"] == "0":
+        total, save = sum(spent["step"]), (sum(spent["snapshot"]) + sum(spent["writing"])) / len(spent["writing"])
+        shares = {name: sum(spent[name]) / total for name in ("control word", "logging")}
+        shares["watchdog and lease"] = (spent["threads"][-1] - spent["threads"][0]) / total
+        shares[f"a checkpoint of {save:.2f} s every {DEFAULT_SAVE_SECONDS} s"] = save / DEFAULT_SAVE_SECONDS
+        for name, share in (shares | {"together": sum(shares.values())}).items():
+            print(f"> {name}: {share:.2%} of a step of {total / STEPS:.2f} s")
+
+
+def main() -> None:
+    if len(sys.argv) > 1:
+        return observe(sys.argv[1])
+    with tempfile.TemporaryDirectory() as run:
+        output = execute(
+            [*mpirun(2), sys.executable, "-m", "benchmarks.overhead", run], THP_MEM_ALLOC_ENABLE="1"
+        ).output
+        lines = map(json.loads, Path(run, "metrics.jsonl").read_text().splitlines())
+        memory = [
+            f"{line['memory_mib']:.0f}"
+            for line in lines
+            if "lr" in line and line["step"] % SAVE_STEPS == SAVE_STEPS - 1
+        ]
+    print(*(line[2:] for line in output.splitlines() if line.startswith("> ")), sep="\n")
+    print(f"MiB of rank 0 before each checkpoint: {', '.join(memory)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,100 @@
+"""What a user would run instead of hvdtrain. Start it with mpirun; rank 0 prints one line of JSON.
+
+horovod and ddp are written as their tutorials teach. tuned-ddp adds channels_last, a fused optimizer, bucket views
+and lasting workers. limit is tuned too, but computes on a ready tensor and does not communicate.
+"""
+
+import argparse
+import itertools
+import json
+import os
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torchvision
+from torchvision import transforms
+
+
+def image_folder(folder: str, side: int) -> Any:
+    crop = [transforms.RandomResizedCrop(side), transforms.RandomHorizontalFlip(), transforms.ToTensor()]
+    normalise = transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+    return torchvision.datasets.ImageFolder(folder, transforms.Compose([*crop, normalise]))
+
+
+def batches(options: argparse.Namespace, rank: int, size: int, device: torch.device) -> Iterator[Any]:
+    if options.kind == "limit":
+        images = torch.randn(options.batch, 3, options.side, options.side, device=device)
+        yield from itertools.repeat(
+            (
+                images.contiguous(memory_format=torch.channels_last),
+                torch.zeros(options.batch, dtype=torch.int64, device=device),
+            )
+        )
+    data = image_folder(options.data, options.side)
+    sampler: Any = torch.utils.data.DistributedSampler(data, size, rank)
+    on_gpu = device.type == "cuda"
+    yield from itertools.chain.from_iterable(
+        itertools.repeat(
+            torch.utils.data.DataLoader(
+                data,
+                options.batch,
+                sampler=sampler,
+                drop_last=True,
+                num_workers=max(1, options.cores - 1) if on_gpu else 1,
+                pin_memory=on_gpu,
+                persistent_workers=options.kind == "tuned-ddp",
+            )
+        )
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kind", choices=["horovod", "ddp", "tuned-ddp", "limit"])
+    parser.add_argument("data")
+    for name in ("side", "batch", "classes", "warmup", "steps", "cores"):
+        parser.add_argument(f"--{name}", type=int, required=True)
+    options = parser.parse_args()
+    rank, size = int(os.environ["OMPI_COMM_WORLD_RANK"]), int(os.environ["OMPI_COMM_WORLD_SIZE"])
+    device = torch.device("cuda", rank) if torch.cuda.is_available() else torch.device("cpu")
+    on_gpu, tuned = device.type == "cuda", options.kind in ("tuned-ddp", "limit")
+    if on_gpu:
+        torch.cuda.set_device(device)
+        torch.backends.cudnn.benchmark = True
+    torch.set_num_threads(options.cores)
+    layout = torch.channels_last if tuned else torch.contiguous_format
+    model = torchvision.models.resnet50(num_classes=options.classes).to(device, memory_format=layout)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.875, weight_decay=3e-5, fused=tuned or None)
+    if options.kind == "horovod":
+        import horovod.torch as hvd
+
+        hvd.init()
+        optimizer = hvd.DistributedOptimizer(optimizer, named_parameters=model.named_parameters())
+        hvd.broadcast_parameters(model.state_dict(), root_rank=0)
+    elif options.kind != "limit":
+        torch.distributed.init_process_group("nccl" if on_gpu else "gloo", rank=rank, world_size=size)
+        model = torch.nn.parallel.DistributedDataParallel(
+            model, gradient_as_bucket_view=tuned, broadcast_buffers=not tuned
+        )
+    marks = []
+    for step, (images, labels) in enumerate(batches(options, rank, size, device), 1):
+        optimizer.zero_grad()
+        with torch.autocast(device.type, torch.bfloat16, enabled=on_gpu):
+            scores = model(images.to(device, non_blocking=tuned, memory_format=layout))
+            loss = torch.nn.functional.cross_entropy(scores, labels.to(device, non_blocking=tuned), label_smoothing=0.1)
+        loss.backward()
+        optimizer.step()
+        if step in (options.warmup, options.warmup + options.steps):
+            if on_gpu:
+                torch.cuda.synchronize()
+            marks.append(time.perf_counter())
+            if len(marks) == 2:
+                break
+    if rank == 0:
+        print(json.dumps({"images_per_second": options.steps * options.batch * size / (marks[1] - marks[0])}))
+
+
+if __name__ == "__main__":
+    main()

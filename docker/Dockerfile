@@ -1,0 +1,42 @@
+# docker build -f docker/Dockerfile -t hvdtrain .
+# docker build -f docker/Dockerfile -t hvdtrain:cpu --build-arg VARIANT=cpu .
+ARG VARIANT=cuda
+ARG CUDA_BUILD_BASE=nvidia/cuda:13.0.1-devel-ubuntu24.04
+ARG CUDA_BASE=nvidia/cuda:13.0.1-base-ubuntu24.04
+ARG CPU_BASE=debian:12.11-slim
+
+# The base's release fixes Open MPI, PMIx and rdma-core. torch's version fixes NCCL, which Horovod shares with it.
+FROM ${CUDA_BUILD_BASE} AS cuda-tools
+ENV NCCL_OPTION=--nccl
+FROM ${CPU_BASE} AS cpu-tools
+ENV NCCL_OPTION=--no-nccl
+FROM ${CUDA_BASE} AS cuda-runtime
+FROM ${CPU_BASE} AS cpu-runtime
+
+FROM ${VARIANT}-tools AS build
+ARG TORCH="torch==2.14.1 torchvision==0.29.1"
+COPY pyproject.toml README.md /src/
+COPY configs /src/configs
+COPY slurm /src/slurm
+COPY hvdtrain /src/hvdtrain
+RUN apt-get update \
+    && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
+        ca-certificates cmake g++ libopenmpi-dev make openmpi-bin python3-dev python3-venv \
+    && python3 -m venv /opt/hvdtrain \
+    && /opt/hvdtrain/bin/pip install --no-cache-dir ${TORCH} /src \
+    && /opt/hvdtrain/bin/hvdtrain install-horovod ${NCCL_OPTION}
+
+FROM ${VARIANT}-runtime
+RUN apt-get update \
+    && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
+        ca-certificates ibverbs-providers libibverbs1 librdmacm1 openmpi-bin python3 \
+    && rm -rf /var/lib/apt/lists/*
+# Nothing is written below /: the cache falls back to /tmp, and torch needs a name for a uid that has none.
+ENV PATH=/opt/hvdtrain/bin:$PATH \
+    PYTHONNOUSERSITE=1 \
+    USER=hvdtrain \
+    NVIDIA_VISIBLE_DEVICES=all \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility
+WORKDIR /work
+CMD ["hvdtrain", "--help"]
+COPY --from=build /opt/hvdtrain /opt/hvdtrain

@@ -1,0 +1,65 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+from tests.support import jobs, samples
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def isolated(request, tmp_path, tmp_path_factory, monkeypatch):
+    """Each test has its own folder and environment, reaches no network, and leaves no process."""
+    before = dict(os.environ)
+    for name in before:
+        if name.startswith(("SLURM_", "OMPI_", "NCCL_", "HOROVOD_", "HVDTRAIN_", "PMIX_")):
+            del os.environ[name]
+    os.environ.update(
+        HVDTRAIN_OFFLINE="1",
+        HVDTRAIN_CACHE=str(tmp_path_factory.mktemp("cache")),
+        PYTHONPATH=str(jobs.PROJECT),
+        PATH=f"{Path(jobs.PYTHON).parent}{os.pathsep}{os.environ['PATH']}",
+        OMPI_ALLOW_RUN_AS_ROOT="1",
+        OMPI_ALLOW_RUN_AS_ROOT_CONFIRM="1",
+    )
+    if not request.node.get_closest_marker("gpu"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    monkeypatch.chdir(tmp_path)
+    yield
+    jobs.end_all()
+    os.environ.clear()
+    os.environ.update(before)
+
+
+@pytest.fixture(scope="session")
+def digits(tmp_path_factory):
+    """IDX files: 640 images to train on and 101 to validate on, of 10 classes that are easy to learn."""
+    return samples.write_idx(tmp_path_factory.mktemp("digits"))
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """JPEG class folders: train/ with 3 x 16 and val/ with 3 x 5."""
+    return samples.write_folders(tmp_path_factory.mktemp("photos"))
+
+
+@pytest.fixture
+def mnist_flags(digits):
+    """Ten steps an epoch."""
+    return ["--config", "mnist.yaml", "--data-dir", digits, "--global-batch-size", 64, "--run-dir", "run"]
+
+
+@pytest.fixture
+def photo_flags(photos):
+    """Four steps an epoch, of a convolutional model with BatchNorm and dropout."""
+    model = ["--model", "tests.support.models:convolutional", "--image-size", 32, "--global-batch-size", 12]
+    return ["--config", "resnet50.yaml", "--data-dir", photos, *model, "--epochs", 5, "--run-dir", "run"]

@@ -1,0 +1,75 @@
+"""Test hosts: network namespaces that reach each other and nothing else."""
+
+import os
+import shutil
+import subprocess
+import uuid
+from contextlib import contextmanager
+from pathlib import Path
+
+
+def can_make_hosts():
+    return os.geteuid() == 0 and shutil.which("ip") and subprocess.run(["unshare", "-n", "true"]).returncode == 0
+
+
+def ip(*words):
+    subprocess.run(["ip", *words], check=True)
+
+
+class Hosts:
+    """host1, host2... Each calls its link to the others by another name, and has a docker0 with the same address."""
+
+    def __init__(self, prefix, count):
+        self.prefix, self.names = prefix, [f"host{number}" for number in range(1, count + 1)]
+
+    def on(self, name):
+        """The start of a command that runs there."""
+        enter = 'hostname "$0" && exec "$@"'
+        return ["ip", "netns", "exec", self.prefix + name, "unshare", "--uts", "sh", "-c", enter, name]
+
+    def address(self, name):
+        return f"10.77.0.{name.removeprefix('host')}"
+
+    def link(self, name):
+        return f"eth{name.removeprefix('host')}"
+
+    def bytes_sent(self):
+        files = [f"/sys/class/net/{self.link(name)}/statistics/tx_bytes" for name in self.names]
+        return sum(
+            int(subprocess.check_output([*self.on(n), "cat", f])) for n, f in zip(self.names, files, strict=True)
+        )
+
+    def launch(self, python):
+        """`hvdtrain launch` with one rank on each host, and a stand-in for ssh that enters a namespace."""
+        agent = Path("enter-host").absolute()
+        agent.write_text(
+            "#!/bin/sh\nhost=host${1##*.}; shift\n"
+            f'exec ip netns exec {self.prefix}$host unshare --uts sh -c "hostname $host; $*"\n'
+        )
+        agent.chmod(0o755)
+        variables = [f"OMPI_MCA_plm_rsh_agent={agent}", f"PRTE_MCA_plm_ssh_agent={agent}"]
+        hosts = ",".join(f"{self.address(name)}:1" for name in self.names)
+        return [*self.on("host1"), "env", *variables, python, "-m", "hvdtrain", "launch", "--hosts", hosts]
+
+
+@contextmanager
+def make_hosts(count):
+    hosts = Hosts(f"hvd-{uuid.uuid4().hex[:6]}-", count)
+    switch = hosts.prefix + "switch"
+    try:
+        ip("netns", "add", switch)
+        ip("-n", switch, "link", "add", "bridge0", "up", "type", "bridge")
+        for name in hosts.names:
+            space, link = hosts.prefix + name, hosts.link(name)
+            ip("netns", "add", space)
+            ip("-n", space, "link", "add", "docker0", "type", "veth", "peer", "veth0")
+            ip("-n", space, "link", "add", link, "type", "veth", "peer", name, "netns", switch)
+            ip("-n", switch, "link", "set", name, "master", "bridge0", "up")
+            ip("-n", space, "address", "add", "172.17.0.1/16", "dev", "docker0")
+            ip("-n", space, "address", "add", f"{hosts.address(name)}/24", "dev", link)
+            for device in ("lo", "docker0", "veth0", link):
+                ip("-n", space, "link", "set", device, "up")
+        yield hosts
+    finally:
+        for name in ("switch", *hosts.names):
+            subprocess.run(["ip", "netns", "delete", hosts.prefix + name])

@@ -1,0 +1,145 @@
+"""Models for `--model`. A fault is put into a run the way that a user's own model could cause it."""
+
+import ctypes
+import os
+import resource
+import signal
+import time
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from hvdtrain.cluster.launcher import detect
+from hvdtrain.cluster.resources import process_memory
+
+OUT_OF_MEMORY_SHAPES = [
+    torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB"),
+    RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+    RuntimeError("cuDNN error: CUDNN_STATUS_ALLOC_FAILED"),
+    RuntimeError("FIND was unable to find an engine to execute this computation"),
+    RuntimeError("CUDA error: out of memory"),
+    MemoryError(),
+]
+
+
+class Faulty(nn.Sequential):
+    """FAULT="kind rank when" strikes that rank in its when-th training pass, or in validation."""
+
+    passes = 0
+
+    def forward(self, images):
+        kind, rank, when = os.environ.get("FAULT", "none -1 0").split()
+        self.passes += self.training
+        validating = not self.training and self.passes > 0
+        if detect().rank == int(rank):
+            if when == ("validation" if validating else str(self.passes)):
+                Path("struck").write_text(str(time.time()))
+                self.strike(kind)
+            if kind == "slow" and self.training:
+                time.sleep(0.1)
+            if kind == "nan" and self.passes >= int(when):
+                return super().forward(images) * float("nan")
+        time.sleep(float(os.environ.get("PASS_SECONDS", 0)))
+        return super().forward(images)
+
+    def strike(self, kind):
+        if kind == "raise":
+            raise ValueError("the model is unwell")
+        if kind == "segfault":
+            ctypes.string_at(0)
+        if kind == "stuck":
+            os.read(os.pipe()[0], 1)
+        if kind == "drift":
+            self[0].weight.data.add_(1e-3)
+        if kind.startswith("SIG"):
+            for _ in range(2):
+                os.killpg(0, signal.Signals[kind]) if kind == "SIGUSR1" else os.kill(os.getpid(), signal.Signals[kind])
+
+
+def convolutional(num_classes):
+    return Faulty(
+        nn.Conv2d(3, 8, 3),
+        nn.BatchNorm2d(8),
+        nn.ReLU(),
+        nn.Conv2d(8, 8, 3),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+        nn.Dropout(0.1),
+        nn.Linear(8, num_classes),
+    )
+
+
+class Hungry(nn.Module):
+    """Needs 24 MiB a sample in one place, between two convolutions, and there sets a real RLIMIT_DATA if told."""
+
+    SAMPLE_BYTES = 24 * 2**20
+
+    def __init__(self, num_classes, where="", rank=-1, fits=0, after=0):
+        super().__init__()
+        self.first, self.second, self.head = nn.Conv2d(1, 4, 3), nn.Conv2d(4, 4, 3), nn.Linear(4 * 24 * 24, num_classes)
+        self.where, self.rank, self.fits, self.after, self.passes = where, rank, fits, after, 0
+
+    def forward(self, images):
+        self.passes += self.training
+        hidden = self.first(images).relu()
+        if self.training and self.where == "backward":
+            hidden.register_hook(lambda gradient: self.allocate(len(gradient)))
+        elif self.where == ("forward" if self.training else "validation"):
+            self.allocate(len(images))
+        return self.head(self.second(hidden).flatten(1))
+
+    def allocate(self, samples):
+        if detect().rank != self.rank or self.passes <= self.after:
+            return
+        usual = resource.getrlimit(resource.RLIMIT_DATA)
+        room = int((self.fits + 0.5) * self.SAMPLE_BYTES)
+        ctypes.CDLL(None).malloc_trim(0)
+        resource.setrlimit(resource.RLIMIT_DATA, (process_memory("VmData") + room, usual[1]))
+        try:
+            torch.empty(max(samples, 4) * self.SAMPLE_BYTES, dtype=torch.uint8)
+        finally:
+            resource.setrlimit(resource.RLIMIT_DATA, usual)
+
+
+def wide(num_classes):
+    """Keeps about 10 MiB of activations for each digit, and computes little."""
+    layers = [nn.Conv2d(1, 512, 1), *(nn.Softsign() for _ in range(2)), nn.AdaptiveAvgPool2d(1), nn.Flatten()]
+    return nn.Sequential(*layers, nn.Linear(512, num_classes))
+
+
+class Branching(nn.Module):
+    """Bright images take one branch and dark ones the other; a third is used only at first, and a fourth never."""
+
+    def __init__(self, num_classes):
+        super().__init__()
+        self.branches = nn.ModuleList(nn.Conv2d(2, 3, 3) for _ in range(4))
+        self.head = nn.Linear(3 * 26 * 26, num_classes)
+
+    def forward(self, images):
+        rows = []
+        for image in images.repeat(1, 2, 1, 1).split(1):
+            branch = 2 if image[0, 0, 4:6, 4:24].mean() > 1.5 else int(image[0, 0, 0, 0] > 0.2)
+            rows.append(self.branches[branch](image))
+        return self.head(torch.cat(rows).flatten(1))
+
+
+class Spiking(nn.Linear):
+    """In its third pass, rank 1's gradient is finite in fp32 but too large for fp16."""
+
+    passes = 0
+
+    def __init__(self, num_classes):
+        super().__init__(784, num_classes)
+
+    def forward(self, images):
+        self.passes += self.training
+        scores = super().forward(images.flatten(1) / 10)
+        if self.training and self.passes == 3 and detect().rank == 1:
+            scores.register_hook(lambda gradient: gradient * 1e6)
+        return scores
+
+
+def tiny(num_classes):
+    """The model of the version-1 fixture: it must stay as it is."""
+    return nn.Sequential(nn.Conv2d(1, 2, 7, stride=7), nn.BatchNorm2d(2), nn.Flatten(), nn.Linear(32, num_classes))

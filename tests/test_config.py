@@ -1,0 +1,131 @@
+"""Settings as people type them."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from hvdtrain import Config, UserError, load_config
+from hvdtrain.config.flags import config_from_flags, settings_help
+from hvdtrain.config.loading import shipped_configs
+from hvdtrain.config.schema import SETTINGS
+from hvdtrain.runs.folder import RunFolder
+
+CLEAN = "lr: 0.0001\nbatch_size: 32\nflip: false\nlr_milestones: [1, 2]\nmodel: mlp\n"
+
+
+def flags(line):
+    return config_from_flags(line.split())[0]
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        CLEAN.replace("0.0001", "1e-4").encode(),
+        CLEAN.replace("batch_size", "batch-size").replace("false", "No").encode(),
+        CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+        CLEAN.replace("\n", "  # note\r").encode(),
+        CLEAN.encode("utf-16"),
+        f"# caf\xe9\n{CLEAN}".encode("cp1252"),
+        CLEAN.replace(": ", ":\t").encode(),
+        CLEAN.replace(": ", ":\xa0").replace("mlp", "\u201cmlp\u201d").encode(),
+        ("---\n" + CLEAN.replace("32", "'032'").replace(" [1, 2]", "\n  - 1\n  - 2") + "max_steps:\n").encode(),
+    ],
+)
+def test_yaml_as_people_type_it(typed):
+    Path("typed.yaml").write_bytes(typed)
+    assert load_config("typed.yaml") == Config(lr=1e-4, batch_size=32, flip=False, lr_milestones=(1, 2), model="mlp")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("epochs: 1\nbatchsize: 3", "line 2: batchsize is not a setting. Did you mean batch_size?"),
+        ("precision: fp61", "Did you mean fp16?"),
+        ("lr: 0,1", "decimals with a point"),
+        ("lr: nan", "must be a number"),
+        ("epochs: 2.5", "must be a whole number"),
+        ("epochs: 0", "must be at least 1"),
+        ("memory_limit: 2", "a size with a unit"),
+        ("lr: 1\nlr: 2", "set twice"),
+        ("optimizer:\n  lr: 1", "not nested"),
+        ("lr:0.1", "a space after the colon"),
+        ("lr: [1\nseed: 2", "line 1"),
+        ("lr: " + "[" * 5000, "not YAML"),
+        ("#" * 300_000, "over the limit of 256 KiB"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_mistake_in_a_file_is_named(text, message):
+    Path("bad.yaml").write_text(text)
+    with pytest.raises(UserError, match=re.escape(message)):
+        load_config("bad.yaml")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--epoch 3", "Did you mean --epochs?"),
+        ("--no-pin-memroy", "Did you mean --no-pin-memory?"),
+        ("--batch-size atuo", "Did you mean auto?"),
+        ("--data-dir=", "needs a value"),
+        ("--config mnsit.yaml", "Did you mean mnist.yaml?"),
+        ("resnet50.yaml", "Write --config resnet50.yaml"),
+        ("--base-lr 0.0125", "--lr 0.0125 --reference-batch-size"),
+        ("--batches-per-allreduce 4", "--global-batch-size G, where G = 4 x"),
+        ("--log-dir logs", "--run-dir logs"),
+        ("--checkpoint-format x", "--run-dir"),
+        ("--gradient-predivide-factor 2", "Leave it out"),
+        *((f"--{name} 2", "horovodrun -np") for name in ("num-proc", "hosts", "communication")),
+        ("--use-adasum", "could not be dropped"),
+        ("--sync adasum", "resnet50-lars.yaml"),
+        ("--sync-bn", "hang the others"),
+        ("--elastic", "any number of ranks"),
+    ],
+)
+def test_a_mistake_in_a_flag_is_named(line, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        flags(f"--config mnist.yaml {line}")
+
+
+def test_flags_win_in_any_spelling():
+    config = flags("--lr=1e-2 --config mnist --batch_size 8 --no-pin-memory --offline --flip true --local_rank=1")
+    assert (config.lr, config.batch_size, config.pin_memory, config.flip, config.model) == (
+        0.01,
+        8,
+        False,
+        True,
+        "mnist_cnn",
+    )
+    assert [flags(f"--model mlp --memory-limit {size}").memory_limit for size in ("2GiB", "2G", "2GB")] == [
+        2**31,
+        2**31,
+        2e9,
+    ]
+
+
+def test_the_renames_of_horovod_s_examples_work():
+    config = flags(
+        "--config resnet50.yaml --wd 5e-5 --warmup-epochs 2 --epochs 10 --test-batch-size 7 --no-cuda "
+        "--log-interval 3 --use-mixed-precision --fp16-allreduce --momentum 0.5"
+    )
+    assert (config.weight_decay, config.warmup_epochs, config.val_batch_size) == (5e-5, 2, 7)
+    assert (config.device, config.log_steps, config.precision) == ("cpu", 3, "fp16")
+
+
+def test_the_schedule_follows_epochs_and_the_crop_follows_the_image_size():
+    goyal = load_config("resnet50-goyal.yaml", epochs=9)
+    assert (goyal.warmup_epochs, goyal.lr_milestones) == (0.5, (3, 6, 8))
+    assert load_config("resnet50-v2.yaml", image_size=88).val_side == (112, 116)
+
+
+@pytest.mark.parametrize("path", shipped_configs(), ids=lambda path: path.name)
+def test_the_resolved_config_of_a_run_loads_as_the_same(path):
+    config = load_config(path, epochs=7, data_dir="my data", memory_limit="1GiB")
+    RunFolder(Path()).write_config(config)
+    assert load_config("config.yaml") == config
+    assert f"--config {path.name}" in path.read_text().splitlines()[0]
+
+
+def test_help_lists_every_setting():
+    assert all(name.replace("_", "-") in settings_help() for name in SETTINGS)

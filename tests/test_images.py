@@ -1,0 +1,142 @@
+"""Decoding gives what a viewer shows, and augmentation agrees with torchvision."""
+
+import struct
+import zlib
+from random import Random
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from scipy.stats import ks_2samp
+from torchvision import transforms
+from torchvision.transforms import autoaugment
+
+from hvdtrain.data import augment
+from hvdtrain.data.decoding import MAX_IMAGE_BYTES, Picture, UnreadableImage, read_bytes
+from tests.support.samples import encoded, photo
+
+IMAGE = photo(0, seed=1, size=(120, 90))
+GREY = IMAGE.convert("L")
+UNDO_ORIENTATION = {2: 0, 3: 3, 4: 1, 5: 5, 6: 2, 7: 6, 8: 4}  # the Image.Transpose that a camera applied
+
+
+def turned(orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    return encoded(IMAGE.transpose(UNDO_ORIENTATION[orientation]), quality=98, exif=exif)
+
+
+def half_transparent():
+    image = IMAGE.convert("RGBA")
+    image.putalpha(128)
+    return encoded(image, "PNG")
+
+
+def distance(pixels, expected):
+    return np.abs(pixels.astype(float) - np.asarray(expected, float)).mean()
+
+
+VARIANTS = {
+    "cmyk": (encoded(IMAGE.convert("CMYK"), quality=98), IMAGE),
+    "grey": (encoded(GREY, quality=98), GREY.convert("RGB")),
+    "progressive": (encoded(IMAGE, quality=98, progressive=True), IMAGE),
+    "png": (encoded(IMAGE, "PNG"), IMAGE),
+    "webp": (encoded(IMAGE, "WEBP", lossless=True), IMAGE),
+    "16-bit": (encoded(Image.fromarray(np.asarray(GREY).astype(np.uint16) * 257), "PNG"), GREY.convert("RGB")),
+    "palette": (encoded(IMAGE.quantize(), "PNG"), IMAGE.quantize().convert("RGB")),
+    "alpha": (half_transparent(), np.asarray(IMAGE) / 2 + 127),
+    "bad exif": (encoded(IMAGE, quality=98, exif=b"Exif\0\0II*\0\xff\xff\xff\x7fjunk"), IMAGE),
+    "trailing bytes": (encoded(IMAGE, quality=98) + b"junk", IMAGE),
+    **{f"orientation {number}": (turned(number), IMAGE) for number in UNDO_ORIENTATION},
+}
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_the_picture_that_a_viewer_shows(name):
+    content, expected = VARIANTS[name]
+    picture = Picture(content)
+    assert (picture.height, picture.width) == (90, 120)
+    assert distance(picture.exact(), expected) < 2 and distance(picture.quick(1)[0], expected) < 3
+
+
+def bomb():
+    png = bytearray(encoded(IMAGE, "PNG"))
+    png[16:24] = struct.pack(">2I", 12000, 12000)
+    png[29:33] = struct.pack(">I", zlib.crc32(png[12:29]))
+    return bytes(png)
+
+
+@pytest.mark.parametrize(
+    ("content", "reason"),
+    [(b"", "empty"), (b"<html>", "not an image"), (encoded(IMAGE)[:1200], "truncated"), (bomb(), "over the limit")],
+    ids=["empty", "html", "cut", "huge"],
+)
+def test_an_unreadable_image_says_why(content, reason):
+    for decode in (Picture.exact, lambda picture: picture.quick(2)):
+        with pytest.raises(UnreadableImage, match=reason):
+            decode(Picture(content))
+
+
+def test_a_huge_file_is_refused_unread():
+    with open("huge.jpg", "wb") as file:
+        file.truncate(MAX_IMAGE_BYTES + 1)
+    with pytest.raises(UnreadableImage, match="over the limit"):
+        read_bytes("huge.jpg")
+
+
+@pytest.mark.parametrize("size", [(500, 375), (333, 500), (64, 91), (257, 256), (1200, 300)])
+def test_validation_crops_match_torchvision_s(size):
+    pixels = np.random.RandomState(0).randint(0, 256, (*size[::-1], 3), np.uint8)
+    expected = transforms.CenterCrop(224)(transforms.Resize(256)(Image.fromarray(pixels)))
+    assert np.abs(augment.central_crop(pixels, 224, 256).astype(int) - np.asarray(expected)).max() <= 2
+
+
+def assert_same_distribution(ours, theirs):
+    torch.manual_seed(0)
+    random = Random(0)
+    first, second = np.array([ours(random) for _ in range(3000)]), np.array([theirs() for _ in range(3000)])
+    assert all(ks_2samp(first[:, n], second[:, n], method="asymp").pvalue > 1e-3 for n in range(first.shape[1]))
+
+
+@pytest.mark.parametrize("shape", [(375, 500), (40, 900)])
+def test_training_crops_are_distributed_as_torchvision_s(shape):
+    image = torch.empty(3, *shape)
+    assert_same_distribution(
+        lambda random: augment.crop_box(*shape, 0.08, random),
+        lambda: transforms.RandomResizedCrop.get_params(image, [0.08, 1], [3 / 4, 4 / 3]),
+    )
+
+
+def test_erased_boxes_are_distributed_as_torchvision_s():
+    image = torch.empty(3, 176, 176)
+    assert_same_distribution(
+        lambda random: augment.erase_box(176, random),
+        lambda: transforms.RandomErasing.get_params(image, (0.02, 0.33), (0.3, 3.3), [0])[:4],
+    )
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_training_crop_is_the_antialiased_crop_of_its_box(seed):
+    stripes = np.asarray(photo(0, seed, (900, 700))) // 2 + np.tile(np.uint8([[0], [100]]), (450, 1))
+    content, out, random = encoded(Image.fromarray(stripes), quality=98), np.empty((64, 64, 3), np.uint8), Random(seed)
+    augment.Augmentation(1, random_crop=True, flip=True).apply(Picture(content), 64, Random(seed), out)
+    flipped = random.random() < 0.5
+    expected = transforms.functional.resized_crop(
+        Image.fromarray(stripes), *augment.crop_box(700, 900, 0.08, random), [64, 64]
+    )
+    assert distance(out[:, ::-1] if flipped else out, expected) < 2
+
+
+def test_trivial_augment_draws_and_applies_torchvision_s_operations():
+    space, random, drawn = transforms.TrivialAugmentWide()._augmentation_space(31), Random(0), set()
+    for _ in range(400):
+        name, magnitude = augment.draw_operation(random)
+        levels, signed = space[name]
+        nearest = levels.flatten()[(levels.flatten() - abs(magnitude)).abs().argmin()].item()
+        assert abs(nearest - abs(magnitude)) <= (0.5 if name == "Posterize" else 1e-4) and (signed or magnitude >= 0)
+        theirs = nearest if name == "Posterize" else magnitude
+        expected = autoaugment._apply_op(IMAGE, name, theirs, transforms.InterpolationMode.BILINEAR, None)
+        assert np.array_equal(augment.apply_operation(np.asarray(IMAGE), name, magnitude), expected)
+        drawn.add(name)
+    assert drawn == set(space)

@@ -1,0 +1,122 @@
+"""One engine under any launcher; and once MPI has started, no rank forks."""
+
+import re
+import shutil
+import socket
+from pathlib import Path
+
+import psutil
+import pytest
+
+from hvdtrain import UserError
+from hvdtrain.cluster.launcher import detect, expand_hosts
+from hvdtrain.cluster.rendezvous import placement
+from tests.support.jobs import HVDTRAIN, PROJECT, PYTHON, TRAIN, Job, gloo, mpirun, run, summary, until
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def spawns_after_connecting(trace):
+    """Horovod's first thread marks the start of MPI or Gloo, and is started just after its library is opened."""
+    lines = trace.read_text().splitlines()
+    rank = lines[0].split()[0]
+    connected = next(number for number, line in enumerate(lines) if "mpi_lib_v2" in line)
+    threads, before, after = {rank}, [], []
+    for number, line in enumerate(lines):
+        caller, call = line.split(maxsplit=1)
+        if caller in threads and re.match(r"(clone3?|v?fork)\(", call):
+            if "CLONE_THREAD" not in call:
+                (after if number > connected else before).append(line)
+            elif made := re.search(r"= (\d+)$", call):
+                threads.add(made[1])
+    return before, after
+
+
+@pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
+@pytest.mark.parametrize("launcher", [mpirun, gloo])
+def test_no_rank_forks_or_spawns_after_mpi_starts(launcher, photo_flags):
+    strace = 'exec strace -f --seccomp-bpf -z -qq -e signal=none -e trace=execve,clone,clone3,fork,vfork,openat -o trace.$$ "$@"'
+    Path("traced.sh").write_text(strace)
+    flags = [*photo_flags, "--model", "resnet18", "--num-workers", 2, "--epochs", 2, "--trivial-augment"]
+    run(*launcher(2), "sh", "traced.sh", *TRAIN, *flags)
+    traces = list(Path().glob("trace.*"))
+    assert len(traces) == 2
+    for trace in traces:
+        before, after = spawns_after_connecting(trace)
+        assert len(before) >= 2  # the forkserver and its tracker: this test does see a spawn
+        assert after == []
+
+
+def test_torchrun(mnist_flags):
+    torchrun = [PYTHON, "-m", "torch.distributed.launch", "--nproc-per-node=2", f"--master-port={free_port()}"]
+    assert "Gloo" in run(*torchrun, "--master-addr=127.0.0.1", PROJECT / "train.py", *mnist_flags).output
+    assert summary()["world_size"] == 2
+
+
+def test_bare_variables_and_a_rendezvous_that_listens_only_where_and_while_it_must(photo_flags):
+    port = free_port()
+
+    def start(rank):
+        variables = {
+            "RANK": rank,
+            "WORLD_SIZE": 2,
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": port,
+            "PASS_SECONDS": 0.1,
+        }
+        return Job(*TRAIN, *photo_flags, "--log-steps", 1, "--local_rank", rank, env=variables)
+
+    def listening():
+        return [each.laddr for each in psutil.Process(first.process.pid).net_connections() if each.status == "LISTEN"]
+
+    first = start(0)
+    assert until(listening) == [("127.0.0.1", port)]
+    second = start(1)
+    first.wait_for("step 1/")
+    assert all(address.ip == "127.0.0.1" and address.port != port for address in listening())
+    first.wait()
+    second.wait()
+    assert summary()["world_size"] == 2
+
+
+@pytest.mark.parametrize("variable", ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE"])
+def test_a_world_smaller_than_the_launcher_s_is_an_error(variable, mnist_flags):
+    job = run(*TRAIN, *mnist_flags, env={variable: 2}, code=2)
+    assert "started 2 ranks, but MPI joined 1" in job.errors[0] and not Path("run").exists()
+
+
+def test_the_innermost_launcher_wins():
+    step = {"SLURM_JOB_ID": "5", "SLURM_STEP_NUM_TASKS": "3", "SLURM_PROCID": "2", "SLURM_STEP_NUM_NODES": "2"}
+    step |= {"SLURM_STEP_NODELIST": "gpu[09-10]", "SLURM_STEP_TASKS_PER_NODE": "2,1"}
+    assert (detect(step).name, detect(step).hosts) == ("srun", ("gpu09", "gpu09", "gpu10"))
+    assert detect(step | {"PMIX_RANK": "2"}).uses_mpi
+    assert detect(step | {"OMPI_COMM_WORLD_SIZE": "8", "OMPI_COMM_WORLD_RANK": "7"}).rank == 7
+    assert detect(step | {"TORCHELASTIC_RUN_ID": "x", "RANK": "5", "WORLD_SIZE": "6"}).size == 6
+    assert detect({"SLURM_JOB_ID": "5", "SLURM_NTASKS": "4"}).size == 1
+    with pytest.raises(UserError, match="RANK"):
+        detect({"WORLD_SIZE": "2"})
+
+
+def test_slurm_s_host_lists():
+    assert expand_hosts("a[1-2,07],b,r[1-2]n[3-4]") == ["a1", "a2", "a07", "b", "r1n3", "r1n4", "r2n3", "r2n4"]
+
+
+def test_placement_on_uneven_hosts():
+    places = [list(placement(["a", "b", "b"], rank).values())[3:] for rank in range(3)]
+    assert places == [[0, 1, 0, 2], [0, 2, 1, 2], [1, 2, 0, 1]]
+
+
+def test_launch_prints_its_command():
+    flags = ["--dry-run", "--config", "mnist.yaml", "--data-dir", "my data; $HOME"]
+    srun = run(
+        *HVDTRAIN, "launch", "--launcher", "srun", "--mpi", "none", *flags, env={"SLURM_CPUS_PER_TASK": 6}
+    ).output
+    assert srun.startswith("srun --mpi=none --kill-on-bad-exit=1") and "--cpus-per-task=6" in srun
+    assert srun.endswith("-m hvdtrain train --config mnist.yaml --data-dir 'my data; $HOME'\n")
+    line = run(
+        *HVDTRAIN, "launch", "--hosts", "a:2,b:2", "--interface", "lo", *flags, env={"NCCL_DEBUG": "INFO"}
+    ).output
+    assert all(part in line for part in ("--bind-to none", "-H a:2,b:2", "_if_include lo", "-x NCCL_DEBUG"))

@@ -1,0 +1,104 @@
+"""The shipped scripts, through sbatch, on a real Slurm."""
+
+import re
+import shutil
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.support.jobs import HVDTRAIN, PROJECT, PYTHON, assert_same, mpirun, run, saved_steps, summary, weights
+from tests.support.slurm import can_start_slurm, start_slurm
+
+TWO_RANKS = ["--ntasks-per-node=1"]
+MNIST, RESNET = PROJECT / "slurm/mnist.sh", PROJECT / "slurm/resnet50.sh"
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    if not can_start_slurm():
+        pytest.skip("needs root, iproute2, slurm-wlm and munge")
+    with start_slurm() as started:
+        yield started
+
+
+@pytest.fixture
+def slurm(cluster, monkeypatch):
+    monkeypatch.setenv("HVDTRAIN_PYTHON", PYTHON)
+    yield cluster
+    cluster("scancel", "--user=root")
+
+
+def test_the_mnist_script_as_shipped_with_spaces_in_its_paths(slurm, digits):
+    run(*HVDTRAIN, "init", "my project")
+    shutil.copytree(digits, "my digits")
+    job = slurm.submit("my project/slurm/mnist.sh", "--data-dir", "my digits", HVDTRAIN_PYTHON="")
+    assert "srun --mpi=pmix" in slurm.finish(job)
+    (folder,) = Path("runs").iterdir()
+    assert folder.name.startswith(f"mnist-job{job}") and summary(folder)["world_size"] == 4
+
+
+@pytest.mark.parametrize(("flags", "backend"), [(["--launcher", "mpirun"], "MPI"), (["--mpi", "none"], "Gloo")])
+def test_the_resnet_script_by_mpirun_and_by_srun_without_pmix(flags, backend, slurm, photo_flags):
+    assert backend in slurm.finish(slurm.submit(*TWO_RANKS, RESNET, *flags, *photo_flags))
+    assert (summary()["status"], summary()["world_size"]) == ("finished", 2)
+
+
+def test_bad_input_is_a_failed_job_and_is_not_tried_again(slurm):
+    job = slurm.submit(*TWO_RANKS, MNIST, "--data-dir", "absent")
+    assert slurm.finish(job, "FAILED").count("does not exist") == 1
+    assert slurm.facts(job)["ExitCode"] == "2:0"
+
+
+def test_a_crash_is_tried_again_a_bounded_number_of_times(slurm, photo_flags):
+    flags = [*photo_flags, "--batch-size", 6, "--checkpoint-steps", 2]
+    output = slurm.finish(
+        slurm.submit(*TWO_RANKS, RESNET, *flags, FAULT="segfault 1 4", HVDTRAIN_MAX_RETRIES=1), "FAILED"
+    )
+    assert output.count("crashed: Segmentation fault") == 2 and "from step 2" in output
+    assert summary()["error"]["rank"] == 1
+
+
+def test_the_time_limit_requeues_until_the_run_is_done(slurm, photo_flags):
+    flags = [*photo_flags, "--batch-size", 6, "--log-steps", 1, "--threads", 1]
+    job = slurm.submit(*TWO_RANKS, RESNET, *flags, PASS_SECONDS=0.15)
+    slurm.wait_for(job, "step 2/")
+    slurm("scancel", "--batch", "--signal=USR1", job)  # what --signal=B:USR1@120 sends
+    output = slurm.finish(job)
+    assert slurm.facts(job)["Restarts"] == "1" and "Stopped by the time limit" in output and "Resuming" in output
+    run(*mpirun(2), *HVDTRAIN, "train", *flags, "--run-dir", "whole")
+    assert_same(weights(), weights("whole"))
+
+
+def test_a_job_that_runs_out_of_time_without_advancing_is_not_requeued(slurm, mnist_flags):
+    job = slurm.submit(*TWO_RANKS, MNIST, *mnist_flags, SLURM_JOB_END_TIME=int(time.time()))
+    slurm.finish(job, "FAILED")
+    assert (slurm.facts(job)["Restarts"], summary()["stop_reason"], saved_steps()) == ("0", "time_limit", [0])
+
+
+@pytest.mark.slow
+def test_a_run_crosses_a_real_time_limit(slurm, photo_flags):
+    job = slurm.submit(*TWO_RANKS, "--time=1", MNIST, *photo_flags, "--batch-size", 6, PASS_SECONDS=2)
+    slurm.finish(job)
+    assert int(slurm.facts(job)["Restarts"]) >= 1 and summary()["step"] == 20
+
+
+@pytest.mark.parametrize("how", ["scancel", "stop file"])
+def test_a_user_s_stop_saves_and_stays_stopped(how, slurm, photo_flags):
+    job = slurm.submit(*TWO_RANKS, RESNET, *photo_flags, "--epochs", 1000, "--log-steps", 1, PASS_SECONDS=0.1)
+    slurm.wait_for(job, "step 2/")
+    slurm("scancel", job) if how == "scancel" else Path("run/STOP").touch()
+    slurm.finish(job, "CANCELLED" if how == "scancel" else "FAILED")
+    assert (slurm.facts(job)["Restarts"], summary()["status"], summary()["attempt"]) == ("0", "stopped", 1)
+
+
+def test_the_scaling_table(slurm):
+    flags = ["--model", "mnist_cnn", "--image-size", 28]
+    output = slurm.finish(slurm.submit(*TWO_RANKS, PROJECT / "slurm/scaling.sh", *flags, STEPS=4, BATCH_PER_RANK=8))
+    assert re.search(r"efficiency\n +1 +1 +[\d.]+ +100%\n +2 +2 +[\d.]+ +\d+%", output)
+
+
+def test_the_mpirun_template_needs_no_slurm(photo_flags, monkeypatch):
+    monkeypatch.setenv("HVDTRAIN_PYTHON", PYTHON)
+    run(PROJECT / "slurm/mpirun.sh", "-np", 2, *photo_flags)
+    assert summary()["world_size"] == 2
