@@ -33,9 +33,7 @@ def main() -> None:
         began, before = time.perf_counter(), psutil.Process().memory_info().rss
         listed = torchvision.datasets.ImageFolder(root)
         grown = (psutil.Process().memory_info().rss - before) / 1e6
-        print(
-            f"ImageFolder, at every start of every rank: {time.perf_counter() - began:.2f} s, {grown:.0f} MB for {len(listed):,}"
-        )
+        print(f"ImageFolder of {len(listed):,}, on every rank: {time.perf_counter() - began:.2f} s, {grown:.0f} MB")
 
 
 if __name__ == "__main__":

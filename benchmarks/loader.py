@@ -77,9 +77,8 @@ def growth(make: Any) -> str:
         for _ in islice(batches, 3 * TIMED):
             pass
         family = [psutil.Process(), *psutil.Process().children(recursive=True)]
-        marks.append(
-            f"{sum(each.memory_info().rss for each in family) / 2**20:.0f} MiB and {sum(each.num_fds() for each in family)} open files"
-        )
+        memory, files = sum(each.memory_info().rss for each in family), sum(each.num_fds() for each in family)
+        marks.append(f"{memory / 2**20:.0f} MiB and {files} open files")
     batches.close()
     return f"After {3 * TIMED * BATCH:,} images: {marks[0]}. After twice as many: {marks[1]}."
 

@@ -44,6 +44,7 @@ def batches(options: argparse.Namespace, rank: int, size: int, device: torch.dev
                 drop_last=True,
                 num_workers=max(1, options.cores - 1) if on_gpu else 1,
                 pin_memory=on_gpu,
+                prefetch_factor=1 if on_gpu else 2,  # so that the warm-up uses up what was made ahead
                 persistent_workers=options.kind == "tuned-ddp",
             )
         )

@@ -56,7 +56,7 @@ def main() -> None:
     on_gpu = torch.cuda.is_available()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    defaults = {"ranks": 1, "side": 224, "batch": 256, "warmup": 10, "steps": 40, "rounds": 2}
+    defaults = {"ranks": 1, "side": 224, "batch": 256, "warmup": 30, "steps": 90, "rounds": 2}
     for name, default in (
         defaults if on_gpu else {"ranks": 2, "side": 128, "batch": 8, "warmup": 2, "steps": 10, "rounds": 3}
     ).items():
@@ -78,9 +78,7 @@ def main() -> None:
         contestants |= {name: partial(peer, options, scratch, *PEERS[name]) for name in options.peers}
         results = in_turn(contestants, options.rounds)
     hardware = torch.cuda.get_device_name() if on_gpu else f"{CORES} CPU cores"
-    print(
-        f"{hardware}, {options.ranks} ranks of {options.batch} x {options.side} px, {options.rounds} rounds: median (range)\n"
-    )
+    print(f"{hardware}, {options.ranks} ranks of {options.batch} x {options.side} px: median (range)\n")
     print_table(results, ["images/s", "peak MiB of a rank"], "first / this")
 
 

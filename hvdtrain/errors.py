@@ -13,7 +13,7 @@ EXIT_STOPPED = 75
 class UserError(Exception):
     """Bad input or set-up. The message names the cause and the fix, and is shown without a traceback."""
 
-    exit_code = EXIT_BAD_INPUT
+    exit_code, reason = EXIT_BAD_INPUT, "bad_input"
 
 
 class JobError(UserError):

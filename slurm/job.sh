@@ -2,6 +2,9 @@
 # What the templates share. They source this file, and then call run_job with the command that starts the ranks.
 
 project=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+# One task of an array shares its plain id with the whole array.
+this_job=${SLURM_ARRAY_TASK_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
+this_job=${this_job:-${SLURM_JOB_ID:-}}
 
 # The Python that has hvdtrain: HVDTRAIN_PYTHON, the project's .venv, the one that ran `hvdtrain init`, or PATH's.
 hvdtrain() {
@@ -18,13 +21,13 @@ run_job() {
     export HVDTRAIN_JOB_DIR=${HVDTRAIN_JOB_DIR:-$PWD/runs/.job-${SLURM_JOB_ID:-$HOSTNAME-$$}}
     export HVDTRAIN_RETRY=0 SLURM_KILL_BAD_EXIT=1
     mkdir -p "$HVDTRAIN_JOB_DIR" || return 2
-    rm -f "$HVDTRAIN_JOB_DIR"/stop-*
+    rm -f "$HVDTRAIN_JOB_DIR"/{advanced,stop-*}
     trap 'touch "$HVDTRAIN_JOB_DIR/stop-time_limit"' USR1
     trap 'cancelled=yes; touch "$HVDTRAIN_JOB_DIR/stop-signal"' TERM INT USR2
     export_end_time
 
     while true; do
-        rm -f "$HVDTRAIN_JOB_DIR"/{exit-code,requeue,run-dir}
+        rm -f "$HVDTRAIN_JOB_DIR"/{exit-code,out-of-time,run-dir,host-*}
         "$@" &
         child=$!
         # A trapped signal ends `wait` early, and the job goes on.
@@ -40,12 +43,12 @@ run_job() {
     done
 
     local requeue=''
-    [[ $code == 75 && -e $HVDTRAIN_JOB_DIR/requeue && -z $cancelled && -n ${SLURM_JOB_ID:-} ]] && requeue=yes
-    rm -f "$HVDTRAIN_JOB_DIR"/{exit-code,requeue,run-dir,stop-*}
+    [[ -e $HVDTRAIN_JOB_DIR/out-of-time && -e $HVDTRAIN_JOB_DIR/advanced && -z $cancelled ]] && requeue=$this_job
+    rm -f "$HVDTRAIN_JOB_DIR"/{exit-code,out-of-time,advanced,run-dir,host-*,stop-*}
     rmdir "$HVDTRAIN_JOB_DIR" 2>/dev/null
     if [[ -n $requeue ]]; then
-        echo "hvdtrain: out of time; requeueing job $SLURM_JOB_ID."
-        scontrol requeue "$SLURM_JOB_ID" || echo "hvdtrain: Slurm refused. Submit it again with the same --run-dir."
+        echo "hvdtrain: out of time; requeueing job $requeue."
+        scontrol requeue "$requeue" || echo "hvdtrain: Slurm refused. Submit it again with the same --run-dir."
     fi
     return "$code"
 }
@@ -53,6 +56,6 @@ run_job() {
 # Slurm sets this itself from 23.02 on.
 export_end_time() {
     [[ -n ${SLURM_JOB_ID:-} && -z ${SLURM_JOB_END_TIME:-} ]] || return 0
-    SLURM_JOB_END_TIME=$(SLURM_TIME_FORMAT=%s squeue --noheader --jobs="$SLURM_JOB_ID" --format=%e | head -n 1)
+    SLURM_JOB_END_TIME=$(SLURM_TIME_FORMAT=%s squeue --noheader --jobs="$this_job" --format=%e | head -n 1)
     export SLURM_JOB_END_TIME
 }

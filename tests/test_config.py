@@ -32,7 +32,8 @@ def flags(line):
         ("---\n" + CLEAN.replace("32", "'032'").replace(" [1, 2]", "\n  - 1\n  - 2") + "max_steps:\n").encode(),
     ],
 )
-def test_yaml_as_people_type_it(typed):
+def test_yaml_as_people_type_it(typed, monkeypatch):
+    monkeypatch.delenv("HVDTRAIN_OFFLINE")
     Path("typed.yaml").write_bytes(typed)
     assert load_config("typed.yaml") == Config(lr=1e-4, batch_size=32, flip=False, lr_milestones=(1, 2), model="mlp")
 

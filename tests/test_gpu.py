@@ -11,7 +11,7 @@ from hvdtrain.data.loader import Batch
 from hvdtrain.models.small import MnistCnn
 from hvdtrain.training.devices import copied_ahead
 from tests.support import models, reference
-from tests.support.jobs import TRAIN, assert_same, run, summary, train_many, weights
+from tests.support.jobs import PYTHON, TRAIN, assert_same, mpirun, run, summary, train_many, weights
 
 
 @pytest.mark.parametrize(
@@ -88,5 +88,27 @@ def test_the_probe_keeps_to_a_limit_and_a_pass_that_is_too_large_shrinks():
     flags = ["--config", "resnet50.yaml", "--synthetic", "--global-batch-size", 256, "--max-steps", 3]
     job = run(*TRAIN, *flags, "--memory-limit", "3GiB", "--run-dir", "run")
     assert 16 < summary()["batch_size"] < 128 and "ran out" not in job.output
-    huge = ["--global-batch-size", 4096, "--batch-size", 4096, "--precision", "fp32", "--max-steps", 1]
+    huge = ["--global-batch-size", 2048, "--batch-size", 2048, "--precision", "fp32", "--max-steps", 1]
     assert "ran out of memory" in run(*TRAIN, *flags, *huge).output
+
+
+NCCL_ALONE = """
+import torch, horovod.torch as hvd
+from hvdtrain.cluster.gradients import WireFormat
+from hvdtrain.cluster.pulse import Pulse
+from hvdtrain.cluster.world import World
+
+hvd.init()
+assert hvd.nccl_built()
+world, wire = World(Pulse(), hvd), WireFormat(True, True, torch.device("cuda", 0))
+gradient = torch.randn(8, 4, 3, 3, device="cuda").half().float().contiguous(memory_format=torch.channels_last)
+sent, original = wire.compress(gradient)
+back = wire.decompress(world.sum(sent, "gradient"), original)
+assert torch.equal(back, gradient) and back.stride() == gradient.stride()
+assert torch.equal(world.exchange(sent.view(-1), [0], "exchange")[0], sent.view(-1))
+"""
+
+
+@pytest.mark.gpu
+def test_nccl_itself_even_with_one_gpu():
+    run(*mpirun(1), PYTHON, "-c", NCCL_ALONE)

@@ -78,7 +78,7 @@ def test_a_crash_on_the_other_host_is_named(hosts, photo_flags):
 
 def test_the_doctor_measures_the_hosts(hosts, photos):
     output = run(*hosts.launch(PYTHON), "doctor", "--json", "--data-dir", photos).output
-    report = json.loads(output[output.index("{") :])
+    report = json.loads(output[output.index("{\n") :])
     messages = " ".join(finding["message"] for finding in report["findings"])
     assert report["ok"] and report["allreduce"]["gigabytes_per_second"] > 0 and report["allreduce"]["backend"] == "MPI"
     assert {(pair["from"], pair["to"]) for pair in report["pairs"]} == {("host1", "host2"), ("host2", "host1")}

@@ -14,7 +14,10 @@ from tests.support.jobs import PROJECT, PYTHON, mpirun, run, summary
 
 
 def test_the_wheel_runs_outside_the_checkout(digits):
-    shutil.copytree(PROJECT, "source", ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info"))
+    for folder in ("hvdtrain", "configs", "slurm"):
+        shutil.copytree(PROJECT / folder, f"source/{folder}")
+    for file in ("pyproject.toml", "README.md"):
+        shutil.copy(PROJECT / file, "source")
     run(
         PYTHON,
         "-m",

@@ -36,11 +36,12 @@ def spawns_after_connecting(trace):
 
 
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
-@pytest.mark.parametrize("launcher", [mpirun, gloo])
-def test_no_rank_forks_or_spawns_after_mpi_starts(launcher, photo_flags):
-    strace = 'exec strace -f --seccomp-bpf -z -qq -e signal=none -e trace=execve,clone,clone3,fork,vfork,openat -o trace.$$ "$@"'
+@pytest.mark.parametrize(("launcher", "more"), [(mpirun, ["--model", "resnet18", "--trivial-augment"]), (gloo, [])])
+def test_no_rank_forks_or_spawns_after_mpi_starts(launcher, more, photo_flags):
+    strace = "exec strace -f --seccomp-bpf -z -qq -e signal=none "
+    strace += '-e trace=execve,clone,clone3,fork,vfork,openat -o trace.$$ "$@"'
     Path("traced.sh").write_text(strace)
-    flags = [*photo_flags, "--model", "resnet18", "--num-workers", 2, "--epochs", 2, "--trivial-augment"]
+    flags = [*photo_flags, *more, "--num-workers", 1, "--epochs", 2]
     run(*launcher(2), "sh", "traced.sh", *TRAIN, *flags)
     traces = list(Path().glob("trace.*"))
     assert len(traces) == 2

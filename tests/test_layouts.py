@@ -79,10 +79,14 @@ LAYOUTS = {
     "with leftovers": CLEAN_TRAIN | folders(VAL, "Validation/") | {f"train/{name}": b"junk" for name in JUNK},
     "unzipped a level down": folders(TRAIN, "set/train/") | folders(VAL, "set/test/"),
     "flat val and a list": CLEAN_TRAIN | flat(VAL, "val/") | {"val_labels.txt": "\r\n".join(c for c, _, _ in VAL)},
-    "flat val and Caffe's list": CLEAN_TRAIN | flat(VAL, "val/images/") | {"val.txt": "".join(f"{n} {CLASSES.index(c)}\n" for c, n, _ in VAL)},
+    "flat val and Caffe's list": CLEAN_TRAIN
+    | flat(VAL, "val/images/")
+    | {"val.txt": "".join(f"{n} {CLASSES.index(c)}\n" for c, n, _ in VAL)},
     "flat val and the devkit": CLEAN_TRAIN | flat(VAL, "val/") | devkit(),
-    "Kaggle": folders(TRAIN, "ILSVRC/Data/CLS-LOC/train/") | flat(VAL, "ILSVRC/Data/CLS-LOC/val/")
-    | flat(VAL, "ILSVRC/Data/CLS-LOC/test/") | {"LOC_val_solution.csv": KAGGLE, "LOC_train_solution.csv": "ImageId,PredictionString\n"},
+    "Kaggle": folders(TRAIN, "ILSVRC/Data/CLS-LOC/train/")
+    | flat(VAL, "ILSVRC/Data/CLS-LOC/val/")
+    | flat(VAL, "ILSVRC/Data/CLS-LOC/test/")
+    | {"LOC_val_solution.csv": KAGGLE, "LOC_train_solution.csv": "ImageId,PredictionString\n"},
     "official tars": {
         "ILSVRC2012_img_train.tar": tar_bytes(class_tars()),
         "ILSVRC2012_img_train_t3.tar": b"not this one",
@@ -90,18 +94,32 @@ LAYOUTS = {
         "ILSVRC2012_devkit_t12.tar.gz": tar_bytes(devkit(), "w:gz"),
     },
     "half unpacked": {f"train/{name}": tar for name, tar in class_tars().items()} | folders(VAL, "val/"),
-    "one tar of folders": {"all.tar": tar_bytes(folders(TRAIN, "./x/train/") | folders(VAL, "./x/val/") | {f"x/train/{n}": b"" for n in JUNK})},
-    "WebDataset": {"in-train-0000.tar": shard(TRAIN[5:]), "in-train-0001.tar": shard(TRAIN[:5]), "in-validation-00.tar": shard(VAL)},
+    "one tar of folders": {
+        "all.tar": tar_bytes(
+            folders(TRAIN, "./x/train/") | folders(VAL, "./x/val/") | {f"x/train/{n}": b"" for n in JUNK}
+        )
+    },
+    "WebDataset": {
+        "in-train-0000.tar": shard(TRAIN[5:]),
+        "in-train_shard_1.tar": shard(TRAIN[:5]),
+        "in-validation-00.tar": shard(VAL),
+    },
     "two tables": FLAT | {"train.csv": table(TRAIN, "images/"), "val.csv": "file,class\n" + table(VAL, "")},
-    "Excel's table": FLAT | {
+    "Excel's table": FLAT
+    | {
         "labels.csv": (
             "sep=;\r\nMy images;;\r\n;;\r\nSplit;Label;File name\r\n"
             + table(TRAIN, "images\\", 'Train; {label} ;"{path}"\r\n')
-            + table(VAL, "images\\", "valid;{label};{path}\r\n") + ";;\r\n"
+            + table(VAL, "images\\", "valid;{label};{path}\r\n")
+            + ";;\r\n"
         ).encode("utf-8-sig")
     },
-    "Unicode text": FLAT | {f"{name}.tsv": table(split, "./images/", "{label}\t{path}\n").encode("utf-16") for name, split in (("train", TRAIN), ("val", VAL))},
-}  # fmt: skip
+    "Unicode text": FLAT
+    | {
+        f"{name}.tsv": table(split, "./images/", "{label}\t{path}\n").encode("utf-16")
+        for name, split in (("train", TRAIN), ("val", VAL))
+    },
+}
 
 
 def index_of(files, folder="data", **request):
@@ -126,7 +144,7 @@ def test_a_class_missing_from_validation_shifts_no_label():
 
 
 def test_a_class_named_train_is_a_class():
-    assert index_of({f"{name}/a.jpg": b"" for name in ("train", "tank", "test")}).classes == ["tank", "test", "train"]
+    assert index_of({f"{name}/a.jpg": b"" for name in ("train", "tank", "bus")}).classes == ["bus", "tank", "train"]
 
 
 @pytest.mark.parametrize(
@@ -139,6 +157,13 @@ def test_a_class_named_train_is_a_class():
         (CLEAN_TRAIN | flat(VAL, "val/") | {"val.txt": "n01\nn02\n"}, "2 labels for 6 images"),
         (CLEAN_TRAIN | flat(VAL, "val/") | {"val.txt": "1\n2\n3\n" * 2}, "unclear"),
         (flat(TRAIN, ""), "has no class"),
+        (folders(TRAIN, "train_blurred/") | folders(VAL, "val_blurred/"), "look like splits"),
+        (flat(TRAIN, "train/") | flat(VAL, "test/"), "look like splits"),
+        ({"a_train_x.tar": shard(TRAIN), "a_val_x.tar": shard(VAL)}, "read as one split"),
+        (
+            CLEAN_TRAIN | flat(VAL, "val/") | {"val.csv": table(VAL, "a/") + table(VAL, "b/").replace(",n01", ",n02")},
+            "second label",
+        ),
         ({"notes.md": b""}, "no images"),
         ({"images.zip": b""}, "Unpack it"),
         (FLAT | {"all.csv": table(TRAIN, "images/") + "images/gone.jpg,n01\n"}, "line 13: there is no image"),

@@ -123,7 +123,8 @@ def test_the_moving_average_is_that_of_torchvision_s_reference():
 
 
 @pytest.mark.parametrize(
-    ("alphas", "theirs"), [((0.2, 0), v2.MixUp(alpha=0.2, num_classes=2)), ((0, 1), v2.CutMix(alpha=1, num_classes=2))]
+    ("alphas", "theirs"),
+    [((0.2, 0), v2.MixUp(alpha=0.2, num_classes=2)), ((0, 1), v2.CutMix(alpha=1.0, num_classes=2))],
 )
 def test_mixing_is_distributed_as_torchvision_s(alphas, theirs):
     torch.manual_seed(0)

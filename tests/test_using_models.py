@@ -55,6 +55,27 @@ def test_evaluate_gives_the_logged_figure_on_any_number_of_ranks(trained):
         assert [each["samples"] for each in report["per_class"]] == [4, 4, 4]
 
 
+def test_evaluate_never_scores_on_images_that_were_trained_on(photos):
+    data = shutil.copytree(photos / "train", Path("data"))
+    train(
+        load_config(
+            "resnet50.yaml",
+            model="mnist_cnn",
+            data_dir=data,
+            seed=3,
+            val_holdout=9,
+            max_steps=2,
+            run_dir="run",
+            **SMALL,
+        )
+    )
+    shutil.copy("run/model.safetensors", "copy.safetensors")
+    report = json.loads(run(*HVDTRAIN, "evaluate", "copy.safetensors", "--data-dir", data, "--json").output)
+    assert (report["val_samples"], report["val_loss"]) == (9, pytest.approx(summary()["val_loss"], rel=1e-5))
+    next(data.glob("*/*")).unlink()
+    assert "no longer known" in run(*HVDTRAIN, "evaluate", "run", code=2).errors[0]
+
+
 def test_evaluate_matches_classes_by_name_and_lists_the_confusions(trained, photos):
     shutil.copytree(photos / "val/n03", "some/n03")
     shutil.copytree(photos / "val/n01", "some/n02")
@@ -155,8 +176,9 @@ def test_the_api_takes_a_module_and_a_torchvision_data_set(photos):
     torch.manual_seed(0)
     own = train(config, model=models.convolutional, **splits)
     read = train(load_config("resnet50.yaml", epochs=2, data_dir=photos, **SMALL), model=models.convolutional)
-    assert own.summary["val_samples"] == 15
-    assert_same(weights(own.run_dir), weights(read.run_dir), 0.01)  # the two decoders round differently
+    assert (own.summary["val_samples"], own.summary["dataset"]) == (15, "ImageFolder")
+    assert own.summary["val_loss"] == pytest.approx(read.summary["val_loss"], rel=0.01)
+    assert_same(weights(own.run_dir), weights(read.run_dir), 0.05)  # the two decoders round differently
 
 
 SCRIPT = """

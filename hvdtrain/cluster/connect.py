@@ -54,9 +54,24 @@ def prepare_environment(config: Config, launch: Launch) -> network.Choice:
     if config.deterministic:
         os.environ["HOROVOD_FUSION_THRESHOLD"] = "0"  # which tensors fuse depends on timing, and reorders the sums
         defaults |= {"CUBLAS_WORKSPACE_CONFIG": ":4096:8", "NCCL_ALGO": "Ring", "NCCL_PROTO": "Simple"}
+    if launch.uses_mpi:
+        defaults |= _shared_memory_of_slurm_node()
     for name, value in defaults.items():
         os.environ.setdefault(name, str(value))
     return choice
+
+
+def _shared_memory_of_slurm_node() -> dict[str, str]:
+    """Open MPI names its segments after the host, so two Slurm nodes on one host would overwrite each other's."""
+    node = os.environ.get("SLURMD_NODENAME", "")
+    if node.partition(".")[0] in ("", os.uname().nodename.partition(".")[0]):
+        return {}
+    folder = Path("/dev/shm", f"hvdtrain-{os.getuid()}-{node}")
+    try:
+        folder.mkdir(mode=0o700, exist_ok=True)
+    except OSError:
+        return {}
+    return {f"OMPI_MCA_btl_{name}_backing_directory": str(folder) for name in ("vader", "sm")}
 
 
 def fusion_bytes() -> int:

@@ -89,6 +89,7 @@ def gloo_rendezvous(launch: Launch, own_address: str, shared_folder: Path) -> It
         host = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
         _ask(address, port, "PUT", f"/hosts/{launch.rank}", host.encode())
         hosts = json.loads(_ask(address, port, "GET", "/hosts"))
+        _reach_next_rank(launch, own_address, (address, port), cleanup)
         variables = {"GLOO_RENDEZVOUS_ADDR": address, "GLOO_RENDEZVOUS_PORT": port, **placement(hosts, launch.rank)}
         variables |= {"CONTROLLER": "gloo", "CPU_OPERATIONS": "gloo"}
         os.environ.update({f"HOROVOD_{name}": str(value) for name, value in variables.items()})
@@ -108,6 +109,17 @@ def placement(hosts: list[str], rank: int) -> dict[str, object]:
         "CROSS_RANK": across.index(hosts[rank]),
         "CROSS_SIZE": len(across),
     }
+
+
+def _reach_next_rank(launch: Launch, own_address: str, store: tuple[str, int], cleanup: ExitStack) -> None:
+    """Gloo aborts the process if a peer refuses it. Failing here instead leaves the watchdog to say why."""
+    listener = cleanup.enter_context(socket.create_server((own_address, 0)))
+    _ask(*store, "PUT", f"/listening/{launch.rank}", json.dumps(listener.getsockname()).encode())
+    peer = tuple(json.loads(_ask(*store, "GET", f"/listening/{(launch.rank + 1) % launch.size}")))
+    while True:
+        with suppress(OSError), socket.create_connection(peer, timeout=5):
+            return
+        time.sleep(POLL_SECONDS)
 
 
 def _master() -> tuple[str, int]:

@@ -98,7 +98,7 @@ class Watchdog:
     def describe(self, error: BaseException) -> Failure:
         rank, host = self.launch.rank, socket.gethostname()
         if isinstance(error, UserError):
-            return Failure(f"rank {rank} on {host}: {error}", "bad_input", rank, host, exit_code=error.exit_code)
+            return Failure(f"rank {rank} on {host}: {error}", error.reason, rank, host, exit_code=error.exit_code)
         where = f"rank {rank} on {host} failed in {self.pulse.phase} at step {self.pulse.step}"
         details = "".join(traceback.format_exception(error))
         return Failure(f"{where}: {type(error).__name__}: {error}", "error", rank, host, details)

@@ -88,8 +88,8 @@ class World:
         failed = int(self.sum(torch.tensor([int(error is not None)]), f"{name}.failed"))
         if failed:
             reports = self.gather((error, socket.gethostname()), name)
-            rank, ((message, code), host) = next((rank, report) for rank, report in enumerate(reports) if report[0])
-            raise JobError(message if failed == self.size else f"rank {rank} on {host}: {message}", code)
+            rank, ((message, *kind), host) = next((rank, report) for rank, report in enumerate(reports) if report[0])
+            raise JobError(message if failed == self.size else f"rank {rank} on {host}: {message}", *kind)
         return result
 
     def _call(self, operation: str, tensor: torch.Tensor, name: str, **options: Any) -> torch.Tensor:
@@ -114,4 +114,4 @@ def _attempt(work: Callable[[], Any]) -> tuple[Any, Any]:
     try:
         return work(), None
     except UserError as error:
-        return None, (str(error), error.exit_code)
+        return None, (str(error), error.exit_code, error.reason)

@@ -11,9 +11,11 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 from hvdtrain.cluster import network
 from hvdtrain.cluster.node import read_node
@@ -47,12 +49,19 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     if not shutil.which(name) and not options.dry_run:
         raise UserError(f"{name} is not on PATH. Load its module, or choose the other with --launcher.")
     with ExitStack() as cleanup:
-        if command == "train" and not options.dry_run and not job_dir():
+        if not options.dry_run and not job_dir():
             os.environ["HVDTRAIN_JOB_DIR"] = cleanup.enter_context(_temporary_job_dir(config))
-        launcher = _srun(options) if name == "srun" else _mpirun(options, config)
+        launcher, tried = (_srun(options), "srun") if name == "srun" else _mpirun(options, config)
         line = [*launcher, sys.executable, "-m", "hvdtrain", command, *flags]
-        print(shlex.join(line), flush=True)
-        return 0 if options.dry_run else _supervise(line, signals, can_save=command == "train")
+        print(shlex.join(line), file=sys.stdout if options.dry_run else sys.stderr, flush=True)
+        if options.dry_run or not (folder := job_dir()):
+            return 0
+        # srun may be waiting in the queue, but mpirun is late only if its daemons cannot connect.
+        late = time.monotonic() + config.start_timeout if name == "mpirun" else float("inf")
+        no_rank_came = cache(lambda: not _told(folder, "host-*"))
+        on_signal = _ask_to_stop if command == "train" else subprocess.Popen.terminate
+        code = _run(line, signals, on_signal, lambda: time.monotonic() > late and no_rank_came())
+        return _outcome(code, _told(folder), tried)
 
 
 def _interface_only(flags: list[str]) -> Config:
@@ -82,7 +91,8 @@ def _srun(options: argparse.Namespace) -> list[str]:
     return line + (["--gpu-bind=none"] if os.environ.get("SLURM_GPUS_PER_TASK") else [])
 
 
-def _mpirun(options: argparse.Namespace, config: Config) -> list[str]:
+def _mpirun(options: argparse.Namespace, config: Config) -> tuple[list[str], str]:
+    """The command, and how to describe it should it fail to connect."""
     line = ["mpirun", "--bind-to", "none", *(["--allow-run-as-root"] if os.geteuid() == 0 else [])]
     ranks = options.ranks or os.environ.get("SLURM_NTASKS")
     line += ["-np", str(ranks)] if ranks else []
@@ -100,7 +110,9 @@ def _mpirun(options: argparse.Namespace, config: Config) -> list[str]:
     # Each rank would set these too; here they are in view. Interface names are left to each node.
     for name, value in choice.variables.items():
         line += ["--mca", name.removeprefix("OMPI_MCA_"), value] if name in network.MPI_DEFAULTS else []
-    return line + [word for name in sorted(os.environ) if FORWARDED.fullmatch(name) for word in ("-x", name)]
+    line += [word for name in sorted(os.environ) if FORWARDED.fullmatch(name) for word in ("-x", name)]
+    hosts = options.hosts or os.environ.get("SLURM_JOB_NODELIST", "this host")
+    return line, f"mpirun from {os.uname().nodename} by {choice.interface} to {hosts}"
 
 
 def _output(*command: str) -> str:
@@ -110,7 +122,9 @@ def _output(*command: str) -> str:
         return ""
 
 
-def _supervise(line: list[str], signals: StopSignals, can_save: bool) -> int:
+def _run(
+    line: list[str], signals: StopSignals, on_signal: Callable[[Any], object], gives_up: Callable[[], bool]
+) -> int:
     """Both launchers answer SIGINT and SIGTERM by killing the ranks, so they are kept from hearing the terminal's."""
     launcher = subprocess.Popen(
         line,
@@ -118,31 +132,45 @@ def _supervise(line: list[str], signals: StopSignals, can_save: bool) -> int:
         start_new_session=True,
         preexec_fn=lambda: ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGTERM),
     )
-    while launcher.poll() is None:
+    while launcher.poll() is None and not gives_up():
         if signals.received:
             signals.received = 0
-            if can_save:
-                print("Asked the ranks to save and stop. Ctrl-\\ ends them at once.", flush=True)
-                tell_batch_script("stop-signal", "")
-            else:
-                launcher.terminate()
+            on_signal(launcher)
         time.sleep(0.1)
-    return _outcome(launcher.returncode) if can_save else abs(launcher.returncode)
+    launcher.terminate()
+    with suppress(subprocess.TimeoutExpired):
+        launcher.wait(10)
+    launcher.kill()
+    return abs(launcher.wait())
 
 
-def _outcome(launcher_code: int) -> int:
+def _ask_to_stop(_: object) -> None:
+    print("Asked the ranks to save and stop. Ctrl-\\ ends them at once.", flush=True)
+    tell_batch_script("stop-signal", "")
+
+
+def _told(folder: Path, pattern: str = "*") -> dict[str, str]:
+    return {path.name: path.read_text().strip() for path in folder.glob(pattern) if not path.name.startswith(".")}
+
+
+def _outcome(launcher_code: int, told: dict[str, str], tried_by_launcher: str) -> int:
     """The ranks' own exit code. If none lived to report, this does it for them."""
-    folder = job_dir()
-    assert folder is not None
-    told = {path.name: path.read_text().strip() for path in folder.iterdir() if path.name in ("exit-code", "run-dir")}
-    code = int(told.get("exit-code", launcher_code and EXIT_FAILED))
-    if code == EXIT_FAILED and "run-dir" in told:
-        attempt = RunFolder(Path(told["run-dir"])).latest_attempt()
-        if "exit-code" not in told and not attempt.summary():
-            failure = post_mortem(attempt)
-            error = {"message": failure.message, "rank": failure.rank, "host": failure.host}
-            outcome = {"status": "failed", "stop_reason": failure.reason, "message": failure.message, "error": error}
-            with suppress(OSError):
-                attempt.write_summary(read_json(attempt.run.summary) | outcome)
-            say_error(failure.message)
-    return code
+    if "exit-code" in told or launcher_code == 0:
+        return int(told.get("exit-code", 0))
+    if "run-dir" not in told:
+        hosts = [
+            f"{name.removeprefix('host-')} by {text}" for name, text in sorted(told.items()) if name.startswith("host-")
+        ]
+        what = "The ranks ended before they had connected" if hosts else "No rank started"
+        advice = "Read the launcher's words above. If nodes cannot reach each other, choose another --interface."
+        say_error(f"{what}. Tried: {', '.join(hosts[:8]) or tried_by_launcher}. {advice}")
+        return EXIT_FAILED
+    attempt = RunFolder(Path(told["run-dir"])).latest_attempt()
+    failure = post_mortem(attempt)
+    error = {"message": failure.message, "rank": failure.rank, "host": failure.host}
+    outcome = {"status": "failed", "stop_reason": failure.reason, "message": failure.message, "error": error}
+    if not attempt.summary():
+        with suppress(OSError):
+            attempt.write_summary(read_json(attempt.run.summary) | outcome)
+        say_error(failure.message)
+    return EXIT_FAILED

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from hvdtrain.cluster.launcher import detect
-from hvdtrain.cluster.stopping import StopSignals, tell_batch_script
+from hvdtrain.cluster.stopping import StopSignals
 from hvdtrain.config import Config
 from hvdtrain.config.flags import config_from_flags, settings_help
 from hvdtrain.errors import EXIT_FINISHED, EXIT_STOPPED, JobError
@@ -32,8 +32,6 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
 
             summary = run.train(job, config, name, run.Supplied())
             code = EXIT_STOPPED if summary["status"] == "stopped" else EXIT_FINISHED
-            if job.world.is_root:
-                tell_batch_script("exit-code", code)
     except JobError as error:
         code = error.exit_code
     exit_job(code)

@@ -38,7 +38,7 @@ def combine(written: Mapping[str, Any], overrides: Mapping[str, Any]) -> Config:
     if {"data_dir", "train_dir"} & set(overrides):
         values |= dict.fromkeys(["data_dir", "train_dir", "val_dir", "val_labels"])
     if overrides.get("val_dir"):
-        values["val_holdout"] = 0
+        values |= {"val_holdout": 0, "val_labels": None}
     return Config(**(values | dict(overrides)))
 
 

@@ -45,13 +45,14 @@ def attach(scanner: Scanner, entries: list[Entry], source: Path, classes: list[s
     else:
         lines = [line.strip() for line in read_text(source, tables.MAX_TABLE_BYTES).split("\n") if line.strip()]
         stems = {_stem(entry.name) for entry in entries}
-        if any(
-            _stem(word) in stems
-            for line in lines[:20]
-            for word in re.split(r'[\s,;"]+', line)[:3]
-            if len(line) > len(word)
-        ):
-            by_stem = {_stem(row.path): row.label for row in tables.read(source)}
+        words = (word for line in lines[:20] for word in re.split(r'[\s,;"]+', line) if word != line)
+        if any(is_image(word) or _stem(word) in stems for word in words):
+            by_stem: dict[str, str] = {}
+            for row in tables.read(source):
+                if not row.split.startswith("train") and by_stem.setdefault(_stem(row.path), row.label) != row.label:
+                    raise UserError(
+                        f"{source}, line {row.line}: a second label for {_stem(row.path)}. List only validation."
+                    )
             if missing := [entry.name for entry in entries if _stem(entry.name) not in by_stem]:
                 raise UserError(f"{source} has no label for {len(missing)} images, such as {missing[0]}. Add them.")
             labels = [by_stem[_stem(entry.name)] for entry in entries]

@@ -3,6 +3,7 @@
 import os
 import re
 import unicodedata
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,7 +13,10 @@ from hvdtrain.errors import UserError, did_you_mean
 
 SPLIT_WORDS = {"train": "train|training", "val": "val|valid|validation", "test": "test|testing"}
 SPLIT_NAMES = {
-    split: re.compile(rf"(?!.*bbox)(.*[-_.])?({words})([-_.]?\d+(-of-\d+)?|[-_ ]?(set|images|data))?", re.IGNORECASE)
+    split: re.compile(
+        rf"(?!.*bbox)(.*[-_.])?({words})(([-_.]?(shard|part))?[-_.]?\d+(-of-\d+)?|[-_ ]?(set|images|data))?",
+        re.IGNORECASE,
+    )
     for split, words in SPLIT_WORDS.items()
 }
 KAGGLE_TREE = ("ILSVRC", "Data", "CLS-LOC")
@@ -47,6 +51,11 @@ def read(scanner: Scanner, request: Request) -> tuple[list[str], dict[str, list[
         raise UserError(
             f"{places['train'][0]} has only the class {classes[0]}. Name the folder that holds all classes."
         )
+    if mixed := _both_splits(classes):
+        raise UserError(
+            f"The classes of {places['train'][0]} would be {mixed}, which look like splits. Name their parent with "
+            "--data-dir, or each with --train-dir and --val-dir, or name a CSV of paths and labels."
+        )
     if "val" in places:
         splits["val"] = _validation(scanner, places["val"], request, classes or list(request.classes))
     elif "test" in places:
@@ -70,6 +79,20 @@ def sort_classes(names: set[str]) -> list[str]:
     """By name, as torchvision does; but numbers by value, so that a numbered label keeps its number."""
     numbered = all(name.isdecimal() for name in names)
     return sorted(names, key=lambda name: (int(name) if numbered else 0, name))
+
+
+def _both_splits(names: Iterable[str]) -> str:
+    """Two names that differ only in that one says train and the other val or test, unless most names do neither."""
+    word = re.compile(rf"(?<![a-z])({'|'.join(SPLIT_WORDS.values())})(?![a-z])", re.IGNORECASE)
+    names = list(names)
+    marked = {name: _split_of(found[0]) for name in names if (found := word.search(name))}
+    train = {word.sub("", name): name for name, split in marked.items() if split == "train"}
+    twins = [
+        (train[rest], name)
+        for name, split in marked.items()
+        if split != "train" and (rest := word.sub("", name)) in train
+    ]
+    return " and ".join(twins[0]) if twins and 2 * len(marked) >= len(names) else ""
 
 
 def _find_splits(scanner: Scanner, root: Path) -> dict[str, list[Path]]:
@@ -172,13 +195,16 @@ def _read_tars(scanner: Scanner, paths: list[Path], split: str) -> dict[str, lis
     classes = archives.packed_classes(scanner, paths[0].parent)
     if classes and len({path.name.partition("-")[0] for path in paths}) > 1:  # a packed folder named as one split
         paths = [path for path in paths if path.name.startswith(split)]
+    if mixed := _both_splits(path.name for path in paths):
+        raise UserError(f"{mixed} would be read as one split. Put each split's shards in a folder: train/ and val/.")
     entries = [entry for path in paths for entry in archives.read(scanner, path, classes)]
     if any(entry.label for entry in entries):
         return {split: entries}
     folders = {name: name.split("/") for name in {entry.name.rpartition("/")[0] for entry in entries}}
     if len(folders) > 1:  # tarred class folders, perhaps below train/ and val/
         shared = len(os.path.commonprefix(list(folders.values())))  # noqa: RUF071 (of lists of parts)
-        two_splits = all(len(parts) > shared + 1 and _split_of(parts[shared]) for parts in folders.values())
+        below = [parts[shared:] for parts in folders.values()]
+        two_splits = all(parts and _split_of(parts[0]) for parts in below) and any(len(parts) > 1 for parts in below)
         splits: dict[str, list[Entry]] = {}
         for entry in entries:
             parts = [*entry.name.split("/")[shared:-1], ""]

@@ -2,9 +2,11 @@
 
 import fcntl
 import os
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import IO
 
 from hvdtrain.data.index import Index
 from hvdtrain.data.scanning import LOOSE_FILE
@@ -24,7 +26,9 @@ def stage(index: Index, stage_dir: Path, on_progress: Callable[[], None]) -> Non
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with (folder / "lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)  # another job on this node may be making the same copy
+            while not _try_lock(lock):  # another job on this node is making the same copy
+                on_progress()
+                time.sleep(0.5)
             if not (folder / "complete").exists():
                 _copy_all(index, folder, on_progress)
                 (folder / "complete").touch()
@@ -32,6 +36,14 @@ def stage(index: Index, stage_dir: Path, on_progress: Callable[[], None]) -> Non
         raise UserError(
             f"Cannot stage the data in {stage_dir}: {error}. Make room, or leave out --stage-dir."
         ) from None
+
+
+def _try_lock(lock: IO[str]) -> bool:
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 def _copy_all(index: Index, folder: Path, on_progress: Callable[[], None]) -> None:

@@ -25,6 +25,12 @@ PATCHES = [
     ("CMakeLists.txt", "-pthread -fPIC -Wall", "-pthread -fPIC -w -include cstdint -include stdexcept"),
     # Debug information only slows the build.
     ("CMakeLists.txt", '"-O2" "-O3" CMAKE_CXX_FLAGS', '"-O2 -g" "-O3" CMAKE_CXX_FLAGS'),
+    # Gloo's data would go to whatever the host's name resolves to, and not by HOROVOD_GLOO_IFACE.
+    (
+        "horovod/common/gloo/gloo_context.cc",
+        "  }\n\n  attr device_attr;\n  device_attr.iface = gloo_iface_;",
+        "  }\n\n  attr device_attr;\n  device_attr.iface = global_context.gloo_iface_;",
+    ),
     # CMake 4 refuses projects that claim to work with CMake 2.
     ("third_party/gloo/CMakeLists.txt", "VERSION 2.8.12", "VERSION 3.5"),
 ]

@@ -26,6 +26,8 @@ class Card:
     mean: list[float]  # and normalise values between 0 and 1
     std: list[float]
     trained_on: str = ""  # the data set's fingerprint
+    val_holdout: float = 0  # with the seed, these say which of its images the weights have not seen
+    seed: int = 0
 
     def normalise(self, images: torch.Tensor) -> torch.Tensor:
         """Samples x height x width x channels, as the loader makes them, to the model's input."""
@@ -33,7 +35,9 @@ class Card:
         if images.dtype != torch.uint8:
             return images
         if images.shape[1] > self.channels:
-            images = sum(images[:, [channel]] * weight for channel, weight in enumerate((0.299, 0.587, 0.114)))  # type: ignore[assignment]
+            images = sum(
+                images[:, channel : channel + 1] * weight for channel, weight in enumerate((0.299, 0.587, 0.114))
+            )  # type: ignore[assignment]
         mean, std = _constants(tuple(self.mean), tuple(self.std), images.device)
         return images.expand(-1, self.channels, -1, -1).to(torch.float32, copy=True).sub_(mean).div_(std)
 

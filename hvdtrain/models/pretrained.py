@@ -135,7 +135,7 @@ def _from_torchvision(name: str, model: str | None, offline: bool) -> Pretrained
 
 
 def _from_hub(name: str, offline: bool) -> Pretrained:
-    import huggingface_hub
+    import huggingface_hub.utils
 
     huggingface_hub.utils.disable_progress_bars()
     try:

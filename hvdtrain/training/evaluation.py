@@ -23,6 +23,7 @@ from hvdtrain.training.votes import Votes
 
 BATCH_SIZE = 32
 CONFUSED_PAIRS = 10
+DATA = {"data_dir", "train_dir", "val_dir"}
 PREPROCESSING = {"image_size", "val_image_size", "val_resize"}
 
 
@@ -62,7 +63,7 @@ def evaluate(job: Job, config: Config, name: str, overridden: set[str]) -> dict[
     torch.set_num_threads(job.layout.cores if config.threads == "auto" else config.threads)
     devices.configure(config, job.layout.device)
     model = world.on_each(lambda: load_model(source, card, job.layout.device, config.channels_last), "model")
-    dataset = _dataset(job, config, card)
+    dataset = _dataset(job, config, card, overridden)
     skipped_rows: list[int] = []
     skipped = SkippedImages(job, skipped_rows, len(dataset.val_rows), config.max_skipped_share)
     batch_size = config.val_batch_size or (BATCH_SIZE if config.batch_size == "auto" else config.batch_size)
@@ -74,12 +75,15 @@ def evaluate(job: Job, config: Config, name: str, overridden: set[str]) -> dict[
     return facts | _by_class(pairs, card.classes)
 
 
-def _dataset(job: Job, config: Config, card: Card) -> Dataset:
+def _dataset(job: Job, config: Config, card: Card, overridden: set[str]) -> Dataset:
     if config.synthetic:
         return datasets.synthetic(config)
     index: Index = datasets.open_index(job, config, tuple(card.classes))
     if index.facts["fingerprint"] == card.trained_on:  # the run's own data: hold out what it held out
-        return datasets.split(index, config)
+        holdout = config.val_holdout if {"val_holdout", "val_dir"} & overridden else card.val_holdout
+        return datasets.split(index, replace(config, val_holdout=holdout, seed=card.seed))
+    if card.trained_on and not DATA & overridden and (card.val_holdout or not index.val_rows):
+        raise JobError("The run's data has changed, so which images it held out is no longer known. Name --val-dir.")
     return Dataset(index.facts["name"], "", index.classes, index, range(0), index.val_rows or index.train_rows)
 
 

@@ -14,7 +14,7 @@ from hvdtrain.cluster.connect import connect, prepare_environment
 from hvdtrain.cluster.launcher import Launch, detect
 from hvdtrain.cluster.network import Choice
 from hvdtrain.cluster.pulse import Pulse
-from hvdtrain.cluster.stopping import StopSignals, leave, stop_signals_blocked
+from hvdtrain.cluster.stopping import StopSignals, leave, stop_signals_blocked, tell_batch_script
 from hvdtrain.cluster.terminal import terminal_width
 from hvdtrain.cluster.watchdog import Watchdog
 from hvdtrain.config import Config
@@ -50,6 +50,8 @@ def start_job(config: Config, signals: StopSignals, with_workers: bool = True, q
     launch, pulse = detect(), Pulse()
     network = prepare_environment(config, launch)
     has_forkserver = with_workers and _wants_workers(config) and start_forkserver(stop_signals_blocked, _mpi_started())
+    if launch.local_rank == 0:
+        tell_batch_script(f"host-{os.uname().nodename}", network.interface)
     meeting_place = (config.run_dir or Path("runs").absolute()) / f".start-{launch.token or os.getpid()}"
     with ExitStack() as cleanup:
         watchdog = Watchdog(launch, pulse, signals, meeting_place, min(config.start_timeout, config.stall_timeout))
@@ -105,6 +107,8 @@ def _end_together(world: "World", watchdog: Watchdog) -> None:
 
 def exit_job(code: int) -> NoReturn:
     """For the command line, after the job has ended on all ranks."""
+    if detect().rank == 0:
+        tell_batch_script("exit-code", code)
     if _mpi_started():
         threading.Timer(SHUTDOWN_SECONDS, leave, [code]).start()
         sys.modules["horovod.torch"].shutdown()

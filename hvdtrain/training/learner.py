@@ -62,6 +62,8 @@ class Learner:
         self._statistics.remember()
         with pulse.doing("computing"):
             sums = self._try_passes(batch, step, batch_size)
+            # The step's one wait for this rank's device. The gradients are already on their way, on another stream.
+            loss_sum, correct = (0, 0) if sums is None else sums.tolist()
         own = ballot()
         own.out_of_memory, own.diverged = int(sums is None), int(self.non_finite_steps >= NON_FINITE_STEPS)
         with pulse.doing("waiting"):
@@ -71,7 +73,6 @@ class Learner:
             self.model.zero_grad()
             return Outcome(votes, ran_out_here=sums is None)
         with pulse.doing("computing"):
-            loss_sum, correct = sums.tolist()  # the device has just finished, so this does not wait
             self.non_finite_steps = 0 if math.isfinite(loss_sum) else self.non_finite_steps + 1
             if self.non_finite_steps:
                 self._statistics.restore()

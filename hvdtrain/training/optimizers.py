@@ -66,7 +66,7 @@ class Lars(torch.optim.Optimizer):
             if not weights:
                 continue
             gradients, decay = [weight.grad for weight in weights], group["weight_decay"]
-            rates = torch.full((len(weights),), group["lr"], device=weights[0].device)
+            rates = torch.full((len(weights),), float(group["lr"]), device=weights[0].device)
             if not group.get("spared"):
                 size, pull = (torch.stack(torch._foreach_norm(tensors)) for tensors in (weights, gradients))
                 rates *= torch.where((size > 0) & (pull > 0), TRUST_COEFFICIENT * size / (pull + decay * size), 1)

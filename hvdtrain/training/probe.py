@@ -81,7 +81,8 @@ class GpuMemory:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(self._device)
         # cuDNN's search for the fastest plan takes all the workspace there is, which says nothing of the need.
-        with torch.backends.cudnn.flags(enabled=True, benchmark=False):
+        # `deterministic` keeps the untuned plans out of training's part of torch's plan cache.
+        with torch.backends.cudnn.flags(enabled=True, benchmark=False, deterministic=True):
             work()
         return torch.cuda.max_memory_reserved(self._device) - self.used
 

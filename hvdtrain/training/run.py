@@ -14,7 +14,7 @@ from hvdtrain.config import Config
 from hvdtrain.data.loader import Batch, Loader
 from hvdtrain.data.plan import StepPlan
 from hvdtrain.data.sources import Dataset
-from hvdtrain.errors import JobError
+from hvdtrain.errors import EXIT_FINISHED, EXIT_STOPPED, JobError
 from hvdtrain.files import read_json
 from hvdtrain.models import building, pretrained
 from hvdtrain.models.card import Card
@@ -84,13 +84,13 @@ def train(job: Job, config: Config, name: str, supplied: Supplied) -> dict[str, 
         learner, loader = _make_learner(job, schedule, dataset, state, checkpoint, supplied.model)
     del checkpoint
     say(f"Resuming {record.run.path} from step {state.step}." if state.step else f"The run is in {record.run.path}")
-    record.state, first_step = state, state.step
+    record.state = state
     job.pulse.step = state.step
     loop = _make_loop(job, record, learner, loader, dataset, state)
     with job.pulse.doing("training"), closing(_batches(job, record, schedule, dataset, loader, state.step)) as batches:
         stop_reason = loop.run(batches)
     job.console.close_bar()
-    return world.on_root(lambda: _conclude(job, record, loop, stop_reason, state.step > first_step), "summary")
+    return world.on_root(lambda: _conclude(job, record, loop, stop_reason), "summary")
 
 
 def check_cluster(job: Job, config: Config) -> None:
@@ -203,20 +203,21 @@ def _batches(
     yield from profiled(batches, job, record.run.path / "profile", len(steps)) if config.profile else batches
 
 
-def _conclude(job: Job, record: Record, loop: Loop, stop_reason: str | None, advanced: bool) -> dict[str, Any]:
+def _conclude(job: Job, record: Record, loop: Loop, stop_reason: str | None) -> dict[str, Any]:
     state, run, agreement = loop.state, record.run, loop.saver.agreement
     if stop_reason:
         remove = f"Remove {run.stop_file}, and run" if stop_reason == "stop_file" else "Run"
         message = f"Stopped by {STOPPED_BY[stop_reason]} and saved at step {state.step}. "
         message += f"{remove} the same command with --run-dir {shlex.quote(str(run.path))} to go on."
-        if stop_reason == "time_limit" and advanced:
-            tell_batch_script("requeue", state.step)
+        if stop_reason == "time_limit":
+            tell_batch_script("out-of-time", state.step)
     else:
         message = (
             f"Finished at step {state.step}: top-1 {state.validation['val_top1']:.2f}% on {record.facts['dataset']}."
         )
     reason = stop_reason or ("max_steps" if state.step < loop.schedule.total_steps else "completed")
     summary = record.summarise("stopped" if stop_reason else "finished", reason, message, **agreement)
+    tell_batch_script("exit-code", EXIT_STOPPED if stop_reason else EXIT_FINISHED)  # before any rank can leave
     job.console.say(message)
     if "checksum" in agreement:
         who = f"All {job.world.size} ranks hold the same weights" if job.world.size > 1 else "Weights"

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from hvdtrain.cluster.stopping import tell_batch_script
 from hvdtrain.errors import EXIT_FAILED, JobError, UserError
 from hvdtrain.models.card import write_weights
 from hvdtrain.runs import checkpoints
@@ -18,7 +19,7 @@ from hvdtrain.training.state import RunState
 
 
 class SaveFailed(UserError):
-    exit_code = EXIT_FAILED
+    exit_code, reason = EXIT_FAILED, "save_failed"
 
 
 class Saver:
@@ -26,6 +27,7 @@ class Saver:
         self._job, self._attempt, self._learner, self._data_facts = job, attempt, learner, data_facts
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._writer.submit(int).result()  # start its thread now, while there is surely memory for a stack
+        self._first_step = job.pulse.step
         self._pending: Future[None] | None = None
         self.agreement: dict[str, Any] = {}
 
@@ -74,6 +76,8 @@ class Saver:
         run, step = self._attempt.run, content["step"]
         try:
             checkpoints.write(checkpoints.path_for(run, step), content, self._check_ownership)
+            if step > self._first_step:
+                tell_batch_script("advanced", step)
             weights = content.pop("ema") or content["model"]
             best_step = content["state"]["best_step"]
             content.clear()  # the export takes a copy of the weights, in the room that the optimizer's state leaves

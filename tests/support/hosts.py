@@ -7,6 +7,8 @@ import uuid
 from contextlib import contextmanager
 from pathlib import Path
 
+from tests.support.jobs import until
+
 
 def can_make_hosts():
     return os.geteuid() == 0 and shutil.which("ip") and subprocess.run(["unshare", "-n", "true"]).returncode == 0
@@ -69,6 +71,9 @@ def make_hosts(count):
             ip("-n", space, "address", "add", f"{hosts.address(name)}/24", "dev", link)
             for device in ("lo", "docker0", "veth0", link):
                 ip("-n", space, "link", "set", device, "up")
+        for name in hosts.names:  # the kernel takes up to a second to report a link as up
+            state = [*hosts.on(name), "cat", f"/sys/class/net/{hosts.link(name)}/operstate"]
+            until(lambda state=state: subprocess.check_output(state) == b"up\n")
         yield hosts
     finally:
         for name in ("switch", *hosts.names):

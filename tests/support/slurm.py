@@ -49,7 +49,7 @@ def can_start_slurm():
 
 class Slurm:
     def __init__(self, home):
-        self.prefix = ["ip", "netns", "exec", home.name, "env", f"SLURM_CONF={home}/slurm.conf"]
+        self.prefix = ["nsenter", f"--net=/run/netns/{home.name}", "env", f"SLURM_CONF={home}/slurm.conf"]
 
     def __call__(self, *command, **variables):
         line = [*self.prefix, *(f"{name}={value}" for name, value in variables.items()), *map(str, command)]
@@ -86,6 +86,7 @@ def start_slurm():
         (home / name).mkdir()
     for gpu in range(4):
         os.mknod(home / f"gpu{gpu}", stat.S_IFCHR | 0o666, os.makedev(1, 3))
+    (home / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # unused, but version 2 would want systemd
     (home / "gres.conf").write_text(f"Name=gpu File={home}/gpu[0-3]\n")
     (home / "slurm.conf").write_text(CONFIG.format(home=home, host=socket.gethostname().split(".")[0]))
     (home / "munge.key").write_bytes(os.urandom(128))
