@@ -23,7 +23,9 @@ if TYPE_CHECKING:
     from hvdtrain.cluster.world import World
 
 INSTALL = "Run: hvdtrain install-horovod"
-FUSION_BYTES = 2**26
+GPU_DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg")
+# On a CPU, fusing large tensors only adds two copies of them.
+FUSION_BYTES = {"gpu": 2**26, "cpu": 2**22}
 
 
 def has_verbs() -> bool:
@@ -34,6 +36,11 @@ def has_verbs() -> bool:
     return True
 
 
+def expects_gpu(config: Config) -> bool:
+    """For what must be settled before torch is imported."""
+    return config.device != "cpu" and any(map(os.path.exists, GPU_DRIVER_FILES))
+
+
 def prepare_environment(config: Config, launch: Launch) -> network.Choice:
     """Sets what MPI, NCCL, Horovod and torch read when they start, wherever nobody else has."""
     raise_soft_limits()
@@ -41,7 +48,7 @@ def prepare_environment(config: Config, launch: Launch) -> network.Choice:
     choice = network.choose(node, read_site(), config.interface, launch.on_one_node, bool(node.ports) and has_verbs())
     os.environ.update(choice.variables)
     defaults = {
-        "HOROVOD_FUSION_THRESHOLD": FUSION_BYTES,
+        "HOROVOD_FUSION_THRESHOLD": FUSION_BYTES["gpu" if expects_gpu(config) else "cpu"],
         # The watchdog knows more than these timers, so it must be the first to run out.
         "HOROVOD_STALL_CHECK_DISABLE": 1,
         "HOROVOD_GLOO_TIMEOUT_SECONDS": int(max(config.stall_timeout, config.start_timeout)) + 60,
@@ -75,7 +82,7 @@ def _shared_memory_of_slurm_node() -> dict[str, str]:
 
 
 def fusion_bytes() -> int:
-    return int(os.environ.get("HOROVOD_FUSION_THRESHOLD", FUSION_BYTES))
+    return int(os.environ["HOROVOD_FUSION_THRESHOLD"])
 
 
 def import_horovod() -> Any:

@@ -55,7 +55,7 @@ class Picture:
             return self._pixels, 1
         factor = next(factor for factor in (8, 4, 2, 1) if factor <= max(1, may_shrink_by))
         height, width = -(-self.height // factor), -(-self.width // factor)
-        pixels = self._decode(fastdct=True, fastupsample=True, min_height=height, min_width=width)
+        pixels = self._decode(fastupsample=True, min_height=height, min_width=width)
         return (pixels, factor) if pixels.shape[:2] == (height, width) else (self.exact(), 1)
 
     def _decode(self, **options: int) -> np.ndarray:

@@ -31,6 +31,8 @@ PATCHES = [
         "  }\n\n  attr device_attr;\n  device_attr.iface = gloo_iface_;",
         "  }\n\n  attr device_attr;\n  device_attr.iface = global_context.gloo_iface_;",
     ),
+    # Nodes and containers that have only the driver lack the unversioned name.
+    ("horovod/torch/cuda_util.cc", 'dlopen("libcuda.so"', 'dlopen("libcuda.so.1"'),
     # CMake 4 refuses projects that claim to work with CMake 2.
     ("third_party/gloo/CMakeLists.txt", "VERSION 2.8.12", "VERSION 3.5"),
 ]

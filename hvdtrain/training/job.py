@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from hvdtrain.cluster.blame import Failure
-from hvdtrain.cluster.connect import connect, prepare_environment
+from hvdtrain.cluster.connect import connect, expects_gpu, prepare_environment
 from hvdtrain.cluster.launcher import Launch, detect
 from hvdtrain.cluster.network import Choice
 from hvdtrain.cluster.pulse import Pulse
@@ -27,7 +27,6 @@ if TYPE_CHECKING:  # torch is imported only once the forkserver is importing its
     from hvdtrain.cluster.world import World
 
 SHUTDOWN_SECONDS = 10
-GPU_DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg")  # asking torch would mean waiting for its import
 
 
 @dataclass(frozen=True)
@@ -93,7 +92,7 @@ def _wants_workers(config: Config) -> bool:
     """Decoding threads would slow the launching of GPU kernels. On a CPU they cost nothing, and save a process."""
     if config.num_workers != "auto":
         return config.num_workers > 0
-    return config.device != "cpu" and any(map(os.path.exists, GPU_DRIVER_FILES))
+    return expects_gpu(config)
 
 
 def _end_together(world: "World", watchdog: Watchdog) -> None:

@@ -155,7 +155,7 @@ def search(trial: Callable[[int], float], floor: int, wanted: int, budget: float
 
 def _reserve(weight_bytes: int, slice_bytes: int, ranks: int, gossips: bool, on_gpu: bool) -> int:
     """What the real run holds beyond a lone step: the buffers of the exchange, and the batches made ahead."""
-    fusion = fusion_bytes() if on_gpu else min(fusion_bytes(), weight_bytes)  # a CPU touches only what it uses
+    fusion = fusion_bytes() if on_gpu else max(fusion_bytes(), weight_bytes // 4)  # MPI has buffers too
     exchange = 0 if ranks == 1 else GOSSIP_COPIES * weight_bytes if gossips else fusion
     return exchange + (3 * slice_bytes if on_gpu else (batches_ahead(slice_bytes) + 2) * slice_bytes + UNSEEN_BYTES)
 
