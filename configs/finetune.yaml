@@ -9,7 +9,7 @@ crop_min_area: 0.5
 epochs: 10
 global_batch_size: 32
 optimizer: adamw
-lr: 5e-4
+lr: 2e-3
 scale_lr: false
 weight_decay: 0.01
 no_decay_on: norm_and_bias

@@ -1,6 +1,8 @@
 """The command line. It imports only the command that was asked for, so that --help is instant."""
 
 import importlib
+import io
+import signal
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -25,6 +27,8 @@ USAGE = "usage: hvdtrain COMMAND [--help] ...\n\n" + "\n".join(f"  {name:17}{tex
 
 def main(arguments: Sequence[str] | None = None) -> None:
     signals = StopSignals()  # first of all: a stop signal during the imports would kill the job
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a file's name need not fit the locale
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if command.startswith(("--local_rank=", "--local-rank=")) and rest:  # torch.distributed.launch puts it first
         command, *rest = rest
@@ -44,4 +48,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
             launch = detect()
         fail_unconnected(launch, signals, str(error), EXIT_BAD_INPUT)
     except KeyboardInterrupt:
-        leave(130)
+        leave(128 + signal.SIGINT)
+    except BrokenPipeError:  # piped into head
+        leave(128 + signal.SIGPIPE)

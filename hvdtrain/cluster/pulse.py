@@ -45,7 +45,6 @@ class Pulse:
 
     @contextmanager
     def collective(self) -> Iterator[None]:
-        """All ranks leave a collective together, so their stall clocks run out together too."""
         self.in_collective = True
         yield
         self.in_collective = False

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -57,7 +58,8 @@ def settings_for(name: str | None, flags: Sequence[str]) -> tuple[Config, str, s
 
 
 def _show(report: dict[str, Any], as_json: bool, output: Path | None) -> None:
-    print(json.dumps(report, indent=2) if as_json else _describe(report), flush=True)
+    with suppress(BrokenPipeError):  # piped into head
+        print(json.dumps(report, indent=2) if as_json else _describe(report), flush=True)
     try:
         if output:
             write_json(output, report)

@@ -71,7 +71,7 @@ def _cells(path: Path) -> list[tuple[int, list[str]]]:
         return [(line, [cell.strip('"') for cell in cells]) for line, cells in pairs if cells]
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=separator != "\t")
     try:
-        stripped = ((reader.line_num, [cell.strip(" \t\xa0\u200b") for cell in cells]) for cells in reader)
+        stripped = ((reader.line_num, [cell.strip(" \t\0\xa0\u200b") for cell in cells]) for cells in reader)
         return [(line, cells) for line, cells in stripped if any(cells)]
     except csv.Error as error:
         raise UserError(f"{path}, line {reader.line_num}: {error}. Look for a quote that is never closed.") from None

@@ -27,6 +27,7 @@ if TYPE_CHECKING:  # torch is imported only once the forkserver is importing its
     from hvdtrain.cluster.world import World
 
 SHUTDOWN_SECONDS = 10
+IMPORT_SECONDS = 8  # until training starts, a short --stall-timeout must not take a slow import for a stall
 
 
 @dataclass(frozen=True)
@@ -52,8 +53,9 @@ def start_job(config: Config, signals: StopSignals, with_workers: bool = True, q
     if launch.local_rank == 0:
         tell_batch_script(f"host-{os.uname().nodename}", network.interface)
     meeting_place = (config.run_dir or Path("runs").absolute()) / f".start-{launch.token or os.getpid()}"
+    patience = config.stall_timeout + IMPORT_SECONDS
     with ExitStack() as cleanup:
-        watchdog = Watchdog(launch, pulse, signals, meeting_place, min(config.start_timeout, config.stall_timeout))
+        watchdog = Watchdog(launch, pulse, signals, meeting_place, min(config.start_timeout, patience))
         watchdog.interface = str(network.interface)
         cleanup.callback(watchdog.close)
         try:
@@ -70,7 +72,7 @@ def start_job(config: Config, signals: StopSignals, with_workers: bool = True, q
             from hvdtrain.cluster.layout import survey
 
             layout = survey(world, config.device, network)
-            watchdog.watch_ranks(layout, config.stall_timeout)
+            watchdog.watch_ranks(layout, patience)
             yield Job(launch, network, world, layout, pulse, watchdog, signals, console, cleanup, has_forkserver)
         except JobError as error:
             console.close_bar()

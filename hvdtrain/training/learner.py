@@ -100,6 +100,7 @@ class Learner:
             loss_sum, correct = self._loss(batch, part, mix)
             self.scaler.scale(loss_sum / divisor).backward()
             sums += torch.stack([loss_sum.detach(), correct])
+            self.sync.world.pulse.beat()
         return sums
 
     def _loss(self, batch: Batch, part: slice, mix: Mix | None) -> tuple[torch.Tensor, torch.Tensor]:

@@ -6,8 +6,6 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
-
 from hvdtrain.cluster import checks
 from hvdtrain.cluster.stopping import tell_batch_script
 from hvdtrain.config import Config
@@ -16,29 +14,24 @@ from hvdtrain.data.plan import StepPlan
 from hvdtrain.data.sources import Dataset
 from hvdtrain.errors import EXIT_FINISHED, EXIT_STOPPED, JobError
 from hvdtrain.files import read_json
-from hvdtrain.models import building, pretrained
-from hvdtrain.models.card import Card
+from hvdtrain.models import building
 from hvdtrain.runs import checkpoints
 from hvdtrain.runs.metrics import Metrics
 from hvdtrain.training import datasets, devices
-from hvdtrain.training.describing import make_card
-from hvdtrain.training.gossip import Gossip
 from hvdtrain.training.job import Job
 from hvdtrain.training.learner import Learner
 from hvdtrain.training.loop import Loop
-from hvdtrain.training.passes import fit_to_hardware
 from hvdtrain.training.profiling import profiled
 from hvdtrain.training.record import Record
 from hvdtrain.training.reporting import Reporter
 from hvdtrain.training.saving import Saver
 from hvdtrain.training.schedule import Schedule
 from hvdtrain.training.skipping import SkippedImages
+from hvdtrain.training.starting import make_learner
 from hvdtrain.training.state import RunState, check_same_data, continued_config, dataset_facts
-from hvdtrain.training.sync import Allreduce, Alone
 from hvdtrain.training.validation import Validator
 from hvdtrain.training.votes import Ballot
 
-SMALL_BATCH_NORM_PASS = 16
 STOPPED_BY = {"stop_file": "the stop file", "time_limit": "the time limit", "signal": "a signal"}
 
 
@@ -55,7 +48,10 @@ def train(job: Job, config: Config, name: str, supplied: Supplied) -> dict[str, 
     """Returns the summary, on every rank."""
     world, say = job.world, job.console.say
     check_cluster(job, config)
-    world.on_root(lambda: _check_names(config, supplied), "names")
+    if supplied.train_data is None:
+        world.on_root(lambda: datasets.check_paths(config), "paths")
+    if (model := config.model) and supplied.model is None:
+        world.on_each(lambda: building.factory(model, 1, 1), "model.name")
     record = Record(job, config, name)
     with job.pulse.doing("loading the checkpoint"):
         checkpoint = world.on_root(lambda: checkpoints.load_latest(record.run, say), "checkpoint")
@@ -81,11 +77,12 @@ def train(job: Job, config: Config, name: str, supplied: Supplied) -> dict[str, 
     say("\n".join(schedule.describe(world.size)))
 
     with job.pulse.doing("building the model"):
-        learner, loader = _make_learner(job, schedule, dataset, state, checkpoint, supplied.model)
+        learner, loader = make_learner(job, schedule, dataset, state, checkpoint, supplied.model)
     del checkpoint
     say(f"Resuming {record.run.path} from step {state.step}." if state.step else f"The run is in {record.run.path}")
     record.state = state
-    job.pulse.step = state.step
+    job.pulse.step, job.watchdog.timeout = state.step, config.stall_timeout
+    job.pulse.beat()
     loop = _make_loop(job, record, learner, loader, dataset, state)
     with job.pulse.doing("training"), closing(_batches(job, record, schedule, dataset, loader, state.step)) as batches:
         stop_reason = loop.run(batches)
@@ -102,72 +99,10 @@ def check_cluster(job: Job, config: Config) -> None:
         job.console.say(f"WARNING: {finding}")
 
 
-def _check_names(config: Config, supplied: Supplied) -> None:
-    if supplied.train_data is None:
-        datasets.check_paths(config)
-    if config.model and supplied.model is None:
-        building.factory(config.model, 1, 1)
-
-
 def _summary_if_finished(record: Record, schedule: Schedule, state: RunState) -> dict[str, Any] | None:
     summary = read_json(record.run.summary)
     finished = summary.get("status") == "finished" and summary["step"] == state.step >= schedule.last_step
     return summary if finished and record.run.weights.exists() else None
-
-
-def _make_learner(
-    job: Job, schedule: Schedule, dataset: Dataset, state: RunState, checkpoint: dict[str, Any] | None, own: Any
-) -> tuple[Learner, Loader]:
-    config, world, start = schedule.config, job.world, None
-    if (name := config.pretrained) and not checkpoint:
-        start = world.on_root(lambda: pretrained.fetch(name, config.model, config.offline), "pretrained")
-    card = Card(**checkpoint["card"]) if checkpoint else make_card(config, dataset, start, own is not None)
-
-    def make_model() -> nn.Module:
-        return building.place(building.build(card, config, own), job.layout.device, config.channels_last)
-
-    loader = datasets.make_loader(job, config, dataset, card)
-    devices.configure(config, job.layout.device)
-    fit_to_hardware(job, state, make_model, card, schedule, loader)
-    model = world.on_each(make_model, "model")
-    if start:
-        head = (
-            "its head too"
-            if world.on_each(lambda: pretrained.load_into(model, start, card), "weights")
-            else "a new head"
-        )
-        job.console.say(f"Starting from {start.origin}, with {head}.")
-    if not checkpoint:
-        world.broadcast_tensors([*model.parameters(), *model.buffers()], "initial")
-    combine = Gossip if config.sync == "gossip" else Allreduce
-    sync = combine(world, model, config, job.layout.wire) if world.size > 1 else Alone(world, model)
-    learner = Learner(model, card, schedule, sync)
-    _check_slices(job, learner, state)
-    if checkpoint:
-        exact = len(checkpoint["ranks"]) == world.size
-        learner.load_state_dict(checkpoint["ranks"][world.rank] if exact else checkpoint)
-        if config.sync == "gossip" and not exact and max(checkpoint["world_size"], world.size) > 1:
-            job.console.say(f"Every rank resumes from the average of the {checkpoint['world_size']} ranks that saved.")
-    size = sum(parameter.numel() for parameter in model.parameters())
-    job.console.say(
-        f"Model: {card.model}, {size:,} parameters, {learner.precision}; loader processes a rank: {loader.processes}."
-    )
-    return learner, loader
-
-
-def _check_slices(job: Job, learner: Learner, state: RunState) -> None:
-    batch, ranks = learner.schedule.global_batch_size, job.world.size
-    if batch < ranks * learner.floor:
-        raise JobError(
-            f"A global batch of {batch} is too small for {ranks} ranks, which need at least {learner.floor} each. "
-            "Raise --global-batch-size, or start fewer ranks."
-        )
-    if state.batch_size < learner.floor:
-        raise JobError("BatchNorm cannot train on one sample at a time. Use --batch-size 2 or more.")
-    if learner.floor > 1 and state.batch_size < SMALL_BATCH_NORM_PASS:
-        job.console.say(
-            f"WARNING: BatchNorm sees only {state.batch_size} samples at a time; under 16, accuracy suffers."
-        )
 
 
 def _make_loop(job: Job, record: Record, learner: Learner, loader: Loader, dataset: Dataset, state: RunState) -> Loop:

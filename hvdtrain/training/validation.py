@@ -87,6 +87,7 @@ class Validator:
     @torch.no_grad()
     def _score(self, model: nn.Module, batch: Batch, part: slice) -> torch.Tensor:
         """For each sample: its label, the prediction, the loss, and whether the label is in the top five."""
+        self.job.pulse.beat()
         device = self.job.layout.device
         images, labels = self.card.normalise(batch.images[part].to(device)), batch.labels[part].to(device)
         if self.label_map is not None:
