@@ -21,7 +21,7 @@ class Console:
         self._bar: tqdm[Any] | None = None
         self._log: Path | None = None
         self._unlogged: list[str] = []
-        self._last_busy = time.monotonic()
+        self._last_busy: float | None = None
 
     def log_to(self, path: Path) -> None:
         self._log = path
@@ -48,6 +48,7 @@ class Console:
 
     def busy(self, text: str) -> None:
         """A sign of life from a long phase, however often it is called."""
+        self._last_busy = self._last_busy or time.monotonic()
         if time.monotonic() - self._last_busy > 5:
             self._last_busy = time.monotonic()
             self.say(text)
