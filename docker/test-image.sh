@@ -1,13 +1,14 @@
 #!/usr/bin/env bash
 # Builds the CPU image without a Docker engine or a registry, and trains in it under buildah and Apptainer.
 # Needs root, buildah, debootstrap and apptainer. Further arguments go to `buildah build`.
+# Without overlayfs, set STORAGE_DRIVER=vfs, which copies every layer in full.
 set -euo pipefail
 project=$(cd "$(dirname "$0")/.." && pwd)
 scratch=$(mktemp -d)
-trap 'rm -rf "$scratch"' EXIT
 chmod 755 "$scratch"
 export BUILDAH_ISOLATION=chroot
-buildah() { command buildah --root "$scratch/storage" --storage-driver "${STORAGE_DRIVER:-vfs}" "$@"; }
+buildah() { command buildah --root "$scratch/storage" --storage-driver "${STORAGE_DRIVER:-overlay}" "$@"; }
+trap 'buildah rm --all >/dev/null; rm -rf "$scratch"' EXIT
 
 debootstrap --variant=minbase --include=ca-certificates bookworm "$scratch/base" >"$scratch/debootstrap.log"
 # Behind a proxy, pip must trust what this machine trusts.

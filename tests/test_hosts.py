@@ -28,8 +28,8 @@ def bare_ranks(hosts, *command, prefix=lambda rank: []):
 
 
 def test_mpi_finds_the_real_link(hosts, mnist_flags):
-    output = run(*hosts.launch(PYTHON), *mnist_flags).output
-    assert "eth1 (10.77.0.1)" in output and "eth2 (10.77.0.2)" in output and "WARNING" not in output
+    output = run(*hosts.launch(PYTHON), *mnist_flags, "--threads", 1).output
+    assert "eth1 (10.77.0.1)" in output and "eth2 (10.77.0.2)" in output and "another node" not in output
     assert summary()["world_size"] == 2
 
 

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import psutil
@@ -161,7 +162,11 @@ def _reserve(weight_bytes: int, slice_bytes: int, ranks: int, gossips: bool, on_
 
 
 def _workers_memory() -> int:
-    return sum(child.memory_full_info().pss for child in psutil.Process().children(recursive=True))
+    total = 0
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):  # one may be ending
+            total += child.memory_full_info().pss
+    return total
 
 
 def _too_small(memory: CpuMemory | GpuMemory, need: float, what: str) -> UserError:
