@@ -61,7 +61,18 @@ def is_intact_if_there(path):
 
 @pytest.mark.slow
 def test_fifty_faults_change_nothing(photo_flags):
-    flags = [*photo_flags, "--config", "resnet50-v2.yaml", "--ema-steps", 2, "--epochs", 150, "--batch-size", 4]
+    flags = [
+        *photo_flags,
+        "--config",
+        "resnet50-v2.yaml",
+        "--no-trivial-augment",
+        "--ema-steps",
+        2,
+        "--epochs",
+        150,
+        "--batch-size",
+        4,
+    ]
     command = [*mpirun(2), *TRAIN, *flags, "--checkpoint-steps", 3, "--log-steps", 1, "--stall-timeout", 3]
     random, struck = Random(0), Counter()
     kinds = [stop_signal, kill_a_rank, freeze_a_rank, kill_during_a_save, kill_everything, damage_the_newest_checkpoint]

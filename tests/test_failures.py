@@ -46,7 +46,7 @@ def test_a_worker_that_is_stuck_in_a_read(photo_flags, photos):
     victim = next(shutil.copytree(photos, Path("data")).glob("train/*/*"))
     victim.unlink()
     os.mkfifo(victim)
-    job = run(*TRAIN, *photo_flags, "--data-dir", "data", "--num-workers", 1, "--stall-timeout", 8, code=1)
+    job = run(*TRAIN, *photo_flags, "--data-dir", "data", "--num-workers", 1, "--stall-timeout", 2, code=1)
     assert_one_cause(job, "stuck in loading data")
 
 

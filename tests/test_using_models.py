@@ -26,23 +26,10 @@ def trained(photos, tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HVDTRAIN_CACHE", str(folder))
-        command = ["--config", "resnet50.yaml", "--model", "resnet18", "--image-size", 32, "--global-batch-size", 12]
         patch.chdir(folder)
-        run(
-            *HVDTRAIN,
-            "train",
-            *command,
-            "--epochs",
-            4,
-            "--data-dir",
-            photos / "train",
-            "--val-holdout",
-            12,
-            "--run-dir",
-            "run",
-            "--device",
-            "cpu",
-        )
+        flags = "--config resnet50.yaml --model resnet18 --zero-gamma --image-size 32 --global-batch-size 12 "
+        flags += "--epochs 10 --val-holdout 12 --run-dir run --device cpu"
+        run(*HVDTRAIN, "train", *flags.split(), "--data-dir", photos / "train")
     return folder / "run"
 
 

@@ -67,7 +67,12 @@ def keep_freed_memory(keep: bool) -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_THRESHOLD, 2**25 if keep else 2**17)
         libc.mallopt(M_TRIM_THRESHOLD, 2**30 if keep else 2**17)
-        libc.malloc_trim(0)
+    return_freed_memory()
+
+
+def return_freed_memory() -> None:
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _slurm_megabytes() -> int:

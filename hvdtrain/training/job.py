@@ -27,7 +27,7 @@ if TYPE_CHECKING:  # torch is imported only once the forkserver is importing its
     from hvdtrain.cluster.world import World
 
 SHUTDOWN_SECONDS = 10
-IMPORT_SECONDS = 8  # until training starts, a short --stall-timeout must not take a slow import for a stall
+IMPORT_SECONDS = 8  # until the first step ends, a short --stall-timeout must not take a slow import for a stall
 
 
 @dataclass(frozen=True)

@@ -70,6 +70,7 @@ class Loop:
         if outcome.votes.skipped_images:
             self.skipped.share()
         self.state.step = self.job.pulse.step = self.state.step + 1
+        self.job.watchdog.timeout = self.schedule.config.stall_timeout  # start-up had a little longer
         self.reporter.after_step(batch, outcome)
         self.saver.raise_if_failed()
         return outcome.votes

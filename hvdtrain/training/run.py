@@ -81,8 +81,7 @@ def train(job: Job, config: Config, name: str, supplied: Supplied) -> dict[str, 
     del checkpoint
     say(f"Resuming {record.run.path} from step {state.step}." if state.step else f"The run is in {record.run.path}")
     record.state = state
-    job.pulse.step, job.watchdog.timeout = state.step, config.stall_timeout
-    job.pulse.beat()
+    job.pulse.step = state.step
     loop = _make_loop(job, record, learner, loader, dataset, state)
     with job.pulse.doing("training"), closing(_batches(job, record, schedule, dataset, loader, state.step)) as batches:
         stop_reason = loop.run(batches)

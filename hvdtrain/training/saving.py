@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from hvdtrain.cluster.resources import return_freed_memory
 from hvdtrain.cluster.stopping import tell_batch_script
 from hvdtrain.errors import EXIT_FAILED, JobError, UserError
 from hvdtrain.models.card import write_weights
@@ -82,6 +83,8 @@ class Saver:
             best_step = content["state"]["best_step"]
             content.clear()  # the export takes a copy of the weights, in the room that the optimizer's state leaves
             write_weights(run.weights, weights, self._learner.card, step)
+            del weights
+            return_freed_memory()  # or the holes that snapshots leave would add up
             checkpoints.prune(run, self._learner.config.keep_checkpoints, best_step)
         except OSError as error:
             raise SaveFailed(
