@@ -84,7 +84,7 @@ class Loop:
         return self.learner.step(batch, self.state.step, self.state.batch_size, ballot)
 
     def _shrink(self, here: bool) -> None:
-        state, slice_size = self.state, -(-self.schedule.global_batch_size // self.job.world.size)
+        state, slice_size = self.state, self.schedule.largest_slice(self.job.world.size)
         size = smaller(state.batch_size, slice_size, self.learner.floor)
         state.batch_size, state.roomy = note_out_of_memory(self.job, here, f"in step {state.step + 1}", size), False
 

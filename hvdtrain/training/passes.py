@@ -70,7 +70,7 @@ def _longest(slice_size: int, batch_size: int, floor: int) -> int:
 
 def _choose(job: Job, make_model: Callable[[], nn.Module], card: Card, schedule: Schedule, loader: Loader) -> Fit:
     config, world = schedule.config, job.world
-    wanted, why = _wanted(config, -(-schedule.global_batch_size // world.size))
+    wanted, why = _wanted(config, schedule.largest_slice(world.size))
     if config.batch_size != "auto" and not config.memory_limit:
         return Fit(wanted, why, roomy=True)
     on_gpu = job.layout.device.type == "cuda"

@@ -102,7 +102,7 @@ def probe(
     config, model = replace(schedule.config, compile=False), make_model()
     shape, dtype = loader.reader.layout(config.image_size)  # the largest size of a progressive recipe
     weight_bytes = sum(tensor.nbytes for tensor in model.state_dict().values())
-    slice_bytes = -(-schedule.global_batch_size // ranks) * torch.empty(shape, dtype=getattr(torch, dtype)).nbytes
+    slice_bytes = schedule.largest_slice(ranks) * torch.empty(shape, dtype=getattr(torch, dtype)).nbytes
     copies = 1 + (2 if config.optimizer.startswith("adam") else 1) + (config.ema_decay is not None)
     on_gpu = isinstance(memory, GpuMemory)
     reserve = _reserve(weight_bytes, slice_bytes, ranks, config.sync == "gossip", on_gpu)

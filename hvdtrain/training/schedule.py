@@ -42,6 +42,9 @@ class Schedule:
         reference = self.config.reference_batch_size or self.config.global_batch_size
         return self.config.lr * (self.global_batch_size / reference if self.config.scale_lr else 1)
 
+    def largest_slice(self, ranks: int) -> int:
+        return -(-self.global_batch_size // ranks)
+
     def lr(self, step: int) -> float:
         """The rate of the update that follows `step` finished ones."""
         if step >= self.scheduled_steps:
@@ -85,7 +88,7 @@ class Schedule:
         scaling = f" ({config.lr:g} scaled to this batch)" if self.peak_lr != config.lr else ""
         return [
             *lines,
-            f"Global batch {self.global_batch_size}, at most {-(-self.global_batch_size // ranks)} a rank; "
+            f"Global batch {self.global_batch_size}, at most {self.largest_slice(ranks)} a rank; "
             f"{config.epochs} epochs of {self.steps_per_epoch:,} steps.",
             f"Learning rate {self.peak_lr:.4g}{scaling} with {config.optimizer}: "
             f"{self.warmup_steps:,} steps of warm-up, then {config.schedule}.",

@@ -38,12 +38,8 @@ def make_learner(
     fit_to_hardware(job, state, make_model, card, schedule, loader)
     model = world.on_each(make_model, "model")
     if start:
-        head = (
-            "its head too"
-            if world.on_each(lambda: pretrained.load_into(model, start, card), "weights")
-            else "a new head"
-        )
-        job.console.say(f"Starting from {start.origin}, with {head}.")
+        kept_head = world.on_each(lambda: pretrained.load_into(model, start, card), "weights")
+        job.console.say(f"Starting from {start.origin}, with {'its head too' if kept_head else 'a new head'}.")
     if not checkpoint:
         world.broadcast_tensors([*model.parameters(), *model.buffers()], "initial")
     combine = Gossip if config.sync == "gossip" else Allreduce
