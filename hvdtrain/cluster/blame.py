@@ -20,6 +20,10 @@ class Failure:
     details: str = ""  # a traceback or a stack, shown before the message
     exit_code: int = EXIT_FAILED
 
+    def summary_fields(self) -> dict[str, Any]:
+        error = {"message": self.message, "rank": self.rank, "host": self.host}
+        return {"status": "failed", "stop_reason": self.reason, "message": self.message, "error": error}
+
 
 def crash_file(folder: Path, rank: int) -> Path:
     return folder / f"rank-{rank}.crash"

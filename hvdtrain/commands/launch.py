@@ -167,10 +167,8 @@ def _outcome(launcher_code: int, told: dict[str, str], tried_by_launcher: str) -
         return EXIT_FAILED
     attempt = RunFolder(Path(told["run-dir"])).latest_attempt()
     failure = post_mortem(attempt)
-    error = {"message": failure.message, "rank": failure.rank, "host": failure.host}
-    outcome = {"status": "failed", "stop_reason": failure.reason, "message": failure.message, "error": error}
     if not attempt.summary():
         with suppress(OSError):
-            attempt.write_summary(read_json(attempt.run.summary) | outcome)
+            attempt.write_summary(read_json(attempt.run.summary) | failure.summary_fields())
         say_error(failure.message)
     return EXIT_FAILED

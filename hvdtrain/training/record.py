@@ -67,7 +67,6 @@ class Record:
         self._job.console.close_bar()
         # A command that was refused has not touched the run, so the run's own summary stands.
         if self.state or failure.reason != "bad_input" or not self.run.summary.exists():
-            error = {"message": failure.message, "rank": failure.rank, "host": failure.host}
-            self.summarise("failed", failure.reason, failure.message, error=error)
+            self.summarise(**failure.summary_fields())
         with (self.run.logs / "train.log").open("a", errors="backslashreplace") as log:
             log.write(f"{failure.details}\nerror: {failure.message}\n".lstrip())
