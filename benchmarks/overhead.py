@@ -1,16 +1,14 @@
-"""What the safeguards add to a ResNet-50 step, and whether memory stays flat. python -m benchmarks.overhead
+"""What the safeguards add to a ResNet-50 step. python -m benchmarks.overhead
 
 A difference of 2% between whole runs is lost in noise, so this times the safeguards themselves inside a real run.
 """
 
-import json
 import os
 import sys
 import tempfile
 import threading
 import time
 from collections import defaultdict
-from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import execute, mpirun
@@ -69,14 +67,7 @@ def main() -> None:
         output = execute(
             [*mpirun(2), sys.executable, "-m", "benchmarks.overhead", run], THP_MEM_ALLOC_ENABLE="1"
         ).output
-        lines = map(json.loads, Path(run, "metrics.jsonl").read_text().splitlines())
-        memory = [
-            f"{line['memory_mib']:.0f}"
-            for line in lines
-            if "lr" in line and line["step"] % SAVE_STEPS == SAVE_STEPS - 1
-        ]
     print(*(line[2:] for line in output.splitlines() if line.startswith("> ")), sep="\n")
-    print(f"MiB of rank 0 before each checkpoint: {', '.join(memory)}")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """What a user would run instead of hvdtrain. Start it with mpirun; rank 0 prints one line of JSON.
 
 horovod and ddp are written as their tutorials teach. tuned-ddp adds channels_last, a fused optimizer, bucket views
-and lasting workers. limit is tuned too, but computes on a ready tensor and does not communicate.
+and copies that do not block. limit is tuned too, but computes on a ready tensor and does not communicate.
 """
 
 import argparse
@@ -26,28 +26,19 @@ def image_folder(folder: str, side: int) -> Any:
 def batches(options: argparse.Namespace, rank: int, size: int, device: torch.device) -> Iterator[Any]:
     if options.kind == "limit":
         images = torch.randn(options.batch, 3, options.side, options.side, device=device)
-        yield from itertools.repeat(
-            (
-                images.contiguous(memory_format=torch.channels_last),
-                torch.zeros(options.batch, dtype=torch.int64, device=device),
-            )
-        )
+        labels = torch.randint(options.classes, [options.batch], device=device)
+        yield from itertools.repeat((images.contiguous(memory_format=torch.channels_last), labels))
     data = image_folder(options.data, options.side)
     sampler: Any = torch.utils.data.DistributedSampler(data, size, rank)
     on_gpu = device.type == "cuda"
-    yield from itertools.chain.from_iterable(
-        itertools.repeat(
-            torch.utils.data.DataLoader(
-                data,
-                options.batch,
-                sampler=sampler,
-                drop_last=True,
-                num_workers=max(1, options.cores - 1) if on_gpu else 1,
-                pin_memory=on_gpu,
-                prefetch_factor=1 if on_gpu else 2,  # so that the warm-up uses up what was made ahead
-                persistent_workers=options.kind == "tuned-ddp",
-            )
-        )
+    yield from torch.utils.data.DataLoader(
+        data,
+        options.batch,
+        sampler=sampler,
+        drop_last=True,
+        num_workers=max(1, options.cores - 1) if on_gpu else 1,
+        pin_memory=on_gpu,
+        prefetch_factor=1 if on_gpu else 2,  # so that the warm-up uses up what was made ahead
     )
 
 
@@ -57,6 +48,8 @@ def main() -> None:
     parser.add_argument("data")
     for name in ("side", "batch", "classes", "warmup", "steps", "cores"):
         parser.add_argument(f"--{name}", type=int, required=True)
+    parser.add_argument("--precision", choices=["fp32", "bf16"], required=True)
+    parser.add_argument("--compile", action="store_true")
     options = parser.parse_args()
     rank, size = int(os.environ["OMPI_COMM_WORLD_RANK"]), int(os.environ["OMPI_COMM_WORLD_SIZE"])
     device = torch.device("cuda", rank) if torch.cuda.is_available() else torch.device("cpu")
@@ -79,10 +72,12 @@ def main() -> None:
         model = torch.nn.parallel.DistributedDataParallel(
             model, gradient_as_bucket_view=tuned, broadcast_buffers=not tuned
         )
+    if tuned and options.compile:
+        model = torch.compile(model)
     marks = []
     for step, (images, labels) in enumerate(batches(options, rank, size, device), 1):
         optimizer.zero_grad()
-        with torch.autocast(device.type, torch.bfloat16, enabled=on_gpu):
+        with torch.autocast(device.type, torch.bfloat16, enabled=options.precision == "bf16"):
             scores = model(images.to(device, non_blocking=tuned, memory_format=layout))
             loss = torch.nn.functional.cross_entropy(scores, labels.to(device, non_blocking=tuned), label_smoothing=0.1)
         loss.backward()

@@ -1,0 +1,60 @@
+"""Whether memory stays flat over many epochs, each with a validation and a checkpoint.
+
+python -m benchmarks.memory CLASS_FOLDERS
+"""
+
+import argparse
+import json
+import statistics
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch
+
+from benchmarks.harness import TRAIN, execute, linked_copies, mpirun
+
+ON_CPU = {"ranks": 2, "side": 64, "batch": 8, "epochs": 50, "copies": 1}
+ON_GPU = {"ranks": 1, "side": 224, "batch": 256, "epochs": 30, "copies": 32}
+PARTS = 5
+
+
+def job_mib() -> float:
+    """Of the ranks and their workers together, with shared pages counted once."""
+    total = 0
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            total += process.memory_full_info().pss
+    return total / 2**20
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    for name, default in (ON_GPU if torch.cuda.is_available() else ON_CPU).items():
+        parser.add_argument(f"--{name}", type=int, default=default, help="[%(default)s]")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(1) as pool:
+        train, run = linked_copies(options.data, Path(scratch, "train"), options.copies), Path(scratch, "run")
+        flags = ["--train-dir", train, "--val-dir", options.data, "--run-dir", run, "--epochs", options.epochs]
+        flags += ["--image-size", options.side, "--global-batch-size", options.batch * options.ranks]
+        job = pool.submit(execute, [*mpirun(options.ranks), *TRAIN, "--config", "resnet50.yaml", *flags])
+        whole_job = []
+        while not job.done():
+            if (run / "model.safetensors").exists() and not (run / "summary.json").exists():
+                whole_job.append(job_mib())
+            time.sleep(1)
+        seconds = job.result().seconds
+        lines = [line for line in map(json.loads, (run / "metrics.jsonl").read_text().splitlines()) if "lr" in line]
+    own = "rank 0's GPU" if torch.cuda.is_available() else "rank 0"
+    print(f"{options.epochs} epochs, {lines[-1]['step']} steps, {seconds:.0f} s. Median MiB in each of {PARTS} parts:")
+    for name, samples in (("all processes", whole_job), (own, [line["memory_mib"] for line in lines])):
+        print(f"{name}: {', '.join(f'{statistics.median(part):,.0f}' for part in np.array_split(samples, PARTS))}")
+
+
+if __name__ == "__main__":
+    main()
