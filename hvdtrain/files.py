@@ -70,6 +70,14 @@ def read_json(path: Path) -> dict[str, Any]:
     return content if isinstance(content, dict) else {}
 
 
+def read_kernel_file(path: Path) -> str:
+    """A file of /proc or /sys. Empty where it is absent, or refuses, as the speed of a link that is down does."""
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
+
+
 def read_text(path: Path, max_bytes: int) -> str:
     """Text as editors and spreadsheets save it: UTF-8, UTF-16 or Windows-1252, with any line ending."""
     try:

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import psutil
 
+from hvdtrain.files import read_kernel_file
+
 ARPHRD_INFINIBAND, ARPHRD_LOOPBACK = "32", "772"
 # These have the same address on every node, or lead only to the node's own guests or service processor.
 LOCAL_ONLY = re.compile(r"docker|br-|virbr|veth|cni|podman|lx[cd]br|flannel|cali|kube|vmnet|vboxnet|idrac|usb|enp.*u\d")
@@ -58,17 +60,17 @@ class Node:
 
 def read_node(root: Path = Path("/"), addresses: dict[str, IPv4Interface] | None = None) -> Node:
     addresses = _addresses() if addresses is None else addresses
-    routes = [line.split() for line in _read(root / "proc/net/route").splitlines()]
+    routes = [line.split() for line in read_kernel_file(root / "proc/net/route").splitlines()]
     default_routes = {route[0] for route in routes if route[1] == "00000000"}
     interfaces = []
     for name in sorted({path.name for path in root.glob("sys/class/net/*/")} | set(addresses)):
         folder = root / "sys/class/net" / name
-        kind, speed = _read(folder / "type"), _read(folder / "speed")
+        kind, speed = read_kernel_file(folder / "type"), read_kernel_file(folder / "speed")
         interfaces.append(
             Interface(
                 name=name,
                 address=addresses.get(name),
-                up=_read(folder / "operstate") in ("up", "unknown", ""),
+                up=read_kernel_file(folder / "operstate") in ("up", "unknown", ""),
                 infiniband=kind == ARPHRD_INFINIBAND,
                 loopback=kind == ARPHRD_LOOPBACK or name == "lo",
                 megabits=int(speed) if speed.isdigit() else 0,
@@ -77,13 +79,13 @@ def read_node(root: Path = Path("/"), addresses: dict[str, IPv4Interface] | None
         )
     ports = []
     for folder in sorted(root.glob("sys/class/infiniband/*/ports/*")):
-        device, rate = folder.parent.parent, re.match(r"[\d.]+", _read(folder / "rate"))
+        device, rate = folder.parent.parent, re.match(r"[\d.]+", read_kernel_file(folder / "rate"))
         ports.append(
             Port(
                 device=device.name,
                 number=int(folder.name),
-                active=_read(folder / "state").endswith(": ACTIVE"),
-                link_layer=_read(folder / "link_layer"),
+                active=read_kernel_file(folder / "state").endswith(": ACTIVE"),
+                link_layer=read_kernel_file(folder / "link_layer"),
                 gigabits=float(rate[0]) if rate else 0,
                 interfaces=tuple(sorted(path.name for path in device.glob("device/net/*"))),
             )
@@ -98,10 +100,3 @@ def _addresses() -> dict[str, IPv4Interface]:
         for address in reversed(addresses)
         if address.family == socket.AF_INET and ":" not in name
     }
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:  # sysfs refuses to give the speed of a link that is down
-        return ""

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import psutil
 
+from hvdtrain.files import read_kernel_file
+
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
@@ -17,8 +19,8 @@ def cpu_quota(root: Path = Path("/")) -> float:
     """Cores' worth of time that the cgroup allows, as `docker --cpus` sets it."""
     quotas = [float("inf")]
     for folder in _cgroups("cpu", root):
-        words = _read(folder / "cpu.max").split()
-        words = words or [_read(folder / f"cpu.cfs_{part}_us").strip() for part in ("quota", "period")]
+        words = read_kernel_file(folder / "cpu.max").split()
+        words = words or [read_kernel_file(folder / f"cpu.cfs_{part}_us") for part in ("quota", "period")]
         if words[0].isdigit():
             quotas.append(int(words[0]) / int(words[1]))
     return min(quotas)
@@ -30,16 +32,15 @@ def node_memory(ranks: int, root: Path = Path("/")) -> list[tuple[str, int, int]
     limits = [("free memory", system.total, system.available)]
     for folder in _cgroups("memory", root):
         for limit, usage in (("max", "current"), ("high", "current"), ("limit_in_bytes", "usage_in_bytes")):
-            size = _read(folder / f"memory.{limit}").strip()
+            size = read_kernel_file(folder / f"memory.{limit}")
             if size.isdigit() and int(size) < system.total:
-                stat = dict(line.split() for line in _read(folder / "memory.stat").splitlines())
+                stat = dict(line.split() for line in read_kernel_file(folder / "memory.stat").splitlines())
                 cache = int(stat.get("total_inactive_file", stat.get("inactive_file", 0)))
                 cache += int(stat.get("total_active_file", stat.get("active_file", 0)))
                 # Libraries are file pages too, but a process cannot run without them.
                 cache = max(0, cache - process_memory("RssFile"))
-                limits.append(
-                    ("the cgroup", int(size), int(size) - int(_read(folder / f"memory.{usage}") or 0) + cache)
-                )
+                used = int(read_kernel_file(folder / f"memory.{usage}") or 0) - cache
+                limits.append(("the cgroup", int(size), int(size) - used))
     if megabytes := _slurm_megabytes():
         limits.append(("Slurm's allocation", megabytes * 2**20, megabytes * 2**20 - ranks * process_memory("VmRSS")))
     return limits
@@ -57,7 +58,7 @@ def rlimit_room() -> int | None:
 
 def process_memory(field: str) -> int:
     """A line of /proc/self/status, such as VmRSS or VmHWM, in bytes."""
-    match = re.search(rf"{field}:\s*(\d+)", _read(Path("/proc/self/status")))
+    match = re.search(rf"{field}:\s*(\d+)", read_kernel_file(Path("/proc/self/status")))
     return int(match[1]) * 1024 if match else 0
 
 
@@ -84,18 +85,11 @@ def _slurm_megabytes() -> int:
 
 def _cgroups(controller: str, root: Path) -> Iterator[Path]:
     """This process's cgroup and its ancestors, in either version; a limit may be on any of them."""
-    for line in _read(root / "proc/self/cgroup").splitlines():
+    for line in read_kernel_file(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             own = Path(path.lstrip("/"))
             yield from (root / "sys/fs/cgroup" / controllers / folder for folder in (own, *own.parents))
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text()
-    except OSError:
-        return ""
 
 
 def raise_soft_limits() -> None:

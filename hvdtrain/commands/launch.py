@@ -2,6 +2,7 @@
 
 import argparse
 import ctypes
+import math
 import os
 import re
 import shlex
@@ -11,11 +12,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from functools import cache
 from pathlib import Path
-from typing import Any
 
 from hvdtrain.cluster import network
 from hvdtrain.cluster.node import read_node
@@ -57,10 +56,8 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
         if options.dry_run or not (folder := job_dir()):
             return 0
         # srun may be waiting in the queue, but mpirun is late only if its daemons cannot connect.
-        late = time.monotonic() + config.start_timeout if name == "mpirun" else float("inf")
-        no_rank_came = cache(lambda: not _told(folder, "host-*"))
-        on_signal = _ask_to_stop if command == "train" else subprocess.Popen.terminate
-        code = _run(line, signals, on_signal, lambda: time.monotonic() > late and no_rank_came())
+        patience = config.start_timeout if name == "mpirun" else math.inf
+        code = _supervise(line, folder, signals, patience, can_save=command == "train")
         return _outcome(code, _told(folder), tried)
 
 
@@ -122,31 +119,33 @@ def _output(*command: str) -> str:
         return ""
 
 
-def _run(
-    line: list[str], signals: StopSignals, on_signal: Callable[[Any], object], gives_up: Callable[[], bool]
-) -> int:
-    """Both launchers answer SIGINT and SIGTERM by killing the ranks, so they are kept from hearing the terminal's."""
+def _supervise(line: list[str], folder: Path, signals: StopSignals, patience: float, can_save: bool) -> int:
+    """Runs the launcher to its end, or for `patience` seconds if no rank has started by then."""
+    # Both launchers answer SIGINT and SIGTERM by killing the ranks, so they are kept from hearing the terminal's.
     launcher = subprocess.Popen(
         line,
         stdin=subprocess.DEVNULL,
         start_new_session=True,
         preexec_fn=lambda: ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGTERM),
     )
-    while launcher.poll() is None and not gives_up():
+    deadline = time.monotonic() + patience
+    while launcher.poll() is None:
+        if time.monotonic() > deadline:
+            if not _told(folder, "host-*"):
+                break
+            deadline = math.inf
         if signals.received:
+            if not can_save:
+                break
             signals.received = 0
-            on_signal(launcher)
+            print("Asked the ranks to save and stop. Ctrl-\\ ends them at once.", flush=True)
+            tell_batch_script("stop-signal", "")
         time.sleep(0.1)
     launcher.terminate()
     with suppress(subprocess.TimeoutExpired):
         launcher.wait(10)
     launcher.kill()
     return abs(launcher.wait())
-
-
-def _ask_to_stop(_: object) -> None:
-    print("Asked the ranks to save and stop. Ctrl-\\ ends them at once.", flush=True)
-    tell_batch_script("stop-signal", "")
 
 
 def _told(folder: Path, pattern: str = "*") -> dict[str, str]:
