@@ -11,7 +11,13 @@ from hvdtrain.data.loader import Batch
 from hvdtrain.models.small import MnistCnn
 from hvdtrain.training.devices import copied_ahead
 from tests.support import models, reference
-from tests.support.jobs import PYTHON, TRAIN, assert_same, mpirun, run, summary, train_many, weights
+from tests.support.jobs import TRAIN, WITH_OWN_GPU, assert_same, mpirun, run, summary, train_many, weights
+
+NO_TF32 = {"NVIDIA_TF32_OVERRIDE": 0}  # so that fp32 can be held to the CPU's result
+
+
+def cnn():
+    return MnistCnn(10, 1, 28)
 
 
 @pytest.mark.parametrize(
@@ -41,7 +47,7 @@ def test_every_precision_agrees_with_a_plain_loop(ranks, digits):
     base = reference.SETTINGS | {"data_dir": digits, "device": "cuda", "clip_grad_norm": 0.1, "batch_size": 7}
     train_many(ranks, [base | {"precision": each, "run_dir": each} for each in ("fp32", "fp16", "bf16")])
     for precision in ("fp32", "fp16", "bf16"):
-        assert_same(weights(precision), reference.train(lambda: MnistCnn(10, 1, 28), clip=0.1), 2e-3)
+        assert_same(weights(precision), reference.train(cnn, clip=0.1), 2e-3)
 
 
 @pytest.mark.gpu
@@ -92,23 +98,32 @@ def test_the_probe_keeps_to_a_limit_and_a_pass_that_is_too_large_shrinks():
     assert "ran out of memory" in run(*TRAIN, *flags, *huge).output
 
 
-NCCL_ALONE = """
-import torch, horovod.torch as hvd
-from hvdtrain.cluster.gradients import WireFormat
-from hvdtrain.cluster.pulse import Pulse
-from hvdtrain.cluster.world import World
-
-hvd.init()
-assert hvd.nccl_built()
-world, wire = World(Pulse(), hvd), WireFormat(True, True, torch.device("cuda", 0))
-gradient = torch.randn(8, 4, 3, 3, device="cuda").half().float().contiguous(memory_format=torch.channels_last)
-sent, original = wire.compress(gradient)
-back = wire.decompress(world.sum(sent, "gradient"), original)
-assert torch.equal(back, gradient) and back.stride() == gradient.stride()
-assert torch.equal(world.exchange(sent.view(-1), [0], "exchange")[0], sent.view(-1))
-"""
+@pytest.mark.gpu
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_nccl_between_ranks_gives_the_weights_of_a_plain_loop(ranks, digits):
+    base = reference.SETTINGS | {"data_dir": digits, "precision": "fp32", "batch_size": 7}
+    hungry = {"own_model": ("Hungry", {"where": "backward", "rank": 1, "fits": 12, "after": 3}), "lr": 0.005}
+    gossip = base | {"sync": "gossip", "max_steps": 9}
+    runs = {
+        "plain": base,
+        "half-wire": base | {"fp16_allreduce": True, "clip_grad_norm": 0.1},
+        "branching": base | {"own_model": ("Branching", {}), "global_batch_size": 6, "batch_size": 1},
+        "hungry": base | hungry | {"batch_size": 25},
+        "gossip": gossip,
+        "gossip-on-cpu": gossip | {"device": "cpu"},
+    }
+    job = train_many(ranks, [each | {"run_dir": name} for name, each in runs.items()], python=WITH_OWN_GPU, env=NO_TF32)
+    assert job.output.count(" NCCL\n") == ranks * (len(runs) - 1) and job.output.count("ran out of memory") == 1
+    assert_same(weights("plain"), reference.train(cnn), 1e-4)
+    assert_same(weights("half-wire"), reference.train(cnn, clip=0.1), 1e-4)
+    assert_same(weights("branching"), reference.train(lambda: models.Branching(10), size=6), 1e-4)
+    assert_same(weights("hungry"), reference.train(lambda: models.Hungry(10), lr_factor=0.1), 1e-4)
+    assert_same(weights("gossip"), weights("gossip-on-cpu"), 1e-4)
 
 
 @pytest.mark.gpu
-def test_nccl_itself_even_with_one_gpu():
-    run(*mpirun(1), PYTHON, "-c", NCCL_ALONE)
+@pytest.mark.parametrize(("fault", "named"), [("raise", "the model is unwell"), ("stuck", "stuck in computing")])
+def test_a_rank_that_fails_under_nccl_ends_the_job_and_is_named(fault, named, photo_flags):
+    flags = [*photo_flags, "--batch-size", 6, "--stall-timeout", 15]
+    job = run(*mpirun(2), *WITH_OWN_GPU, TRAIN[1], *flags, env={"FAULT": f"{fault} 1 3"}, code=1)
+    assert len(job.errors) == 1 and "rank 1 on" in job.errors[0] and named in job.errors[0]

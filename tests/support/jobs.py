@@ -17,6 +17,7 @@ PROJECT = Path(__file__).resolve().parents[2]
 PYTHON = sys.executable
 TRAIN = [PYTHON, PROJECT / "train.py"]
 HVDTRAIN = [PYTHON, "-m", "hvdtrain"]
+WITH_OWN_GPU = [PYTHON, "-m", "tests.support.own_gpu"]
 
 _started = []
 
@@ -105,10 +106,10 @@ def until(condition, seconds=60):
     return result
 
 
-def train_many(ranks, runs, script="train_many.py", **options):
+def train_many(ranks, runs, python=(PYTHON,), **options):
     """Several trainings in one launch, through the Python API: starting the ranks is most of a small run's time."""
     launcher = mpirun(ranks) if ranks > 1 else []
-    return run(*launcher, PYTHON, PROJECT / "tests/support" / script, json.dumps(runs, default=str), **options)
+    return run(*launcher, *python, PROJECT / "tests/support/train_many.py", json.dumps(runs, default=str), **options)
 
 
 def summary(run_dir="run"):

@@ -71,7 +71,7 @@ def convolutional(num_classes):
 
 
 class Hungry(nn.Module):
-    """Needs 24 MiB a sample in one place, between two convolutions, and there sets a real RLIMIT_DATA if told."""
+    """Needs 24 MiB a sample in one place, between two convolutions, and there meets a real limit if told."""
 
     SAMPLE_BYTES = 24 * 2**20
 
@@ -91,6 +91,9 @@ class Hungry(nn.Module):
 
     def allocate(self, samples):
         if detect().rank != self.rank or self.passes <= self.after:
+            return
+        if self.head.weight.is_cuda:
+            torch.empty(2**40 * (samples > self.fits), dtype=torch.uint8, device="cuda")
             return
         usual = resource.getrlimit(resource.RLIMIT_DATA)
         room = int((self.fits + 0.5) * self.SAMPLE_BYTES)
