@@ -56,14 +56,17 @@ def in_turn(contestants: Mapping[str, Callable[[], Sequence[float]]], rounds: in
 
 
 def print_table(results: Mapping[str, list[Sequence[float]]], headings: Sequence[str], ratio: str) -> None:
-    """`ratio` is "first / this" or "this / first", of the first column's medians."""
+    """`ratio` is "first / this" or "this / first", of the first column. Taken within each round, it cancels drift."""
     print(f"| | {' | '.join(headings)} | {ratio} |\n{'|---' * (len(headings) + 2)}|")
-    first = statistics.median(row[0] for row in next(iter(results.values())))
+    firsts, power = next(iter(results.values())), 1 if ratio.startswith("first") else -1
     for name, rows in results.items():
-        columns = list(zip(*rows, strict=True))
-        cells = [f"{statistics.median(each):.4g} ({min(each):.4g} to {max(each):.4g})" for each in columns]
-        this = statistics.median(columns[0])
-        print(f"| {name} | {' | '.join(cells)} | {first / this if ratio.startswith('first') else this / first:.2f} |")
+        ratios = [(first[0] / row[0]) ** power for first, row in zip(firsts, rows, strict=True)]
+        cells = [_spread(column, ".4g") for column in zip(*rows, strict=True)]
+        print(f"| {name} | {' | '.join(cells)} | {_spread(ratios, '.2f')} |")
+
+
+def _spread(values: Sequence[float], form: str) -> str:
+    return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
 
 
 def linked_copies(source: Path, target: Path, copies: int) -> Path:

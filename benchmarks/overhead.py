@@ -1,6 +1,6 @@
-"""What the safeguards add to a ResNet-50 step. python -m benchmarks.overhead
+"""Where a rank's core goes in a ResNet-50 step, and what the safeguards add. python -m benchmarks.overhead
 
-A difference of 2% between whole runs is lost in noise, so this times the safeguards themselves inside a real run.
+A difference of 2% between whole runs is lost in noise, so this times the parts themselves inside a real run.
 """
 
 import os
@@ -11,9 +11,18 @@ import time
 from collections import defaultdict
 from typing import Any
 
+import psutil
+
 from benchmarks.harness import execute, mpirun
 
 STEPS, SAVE_STEPS, DEFAULT_SAVE_SECONDS = 30, 10, 300
+RANKS = 2
+
+
+def horovod_seconds() -> float:
+    """Processor time of the threads that Python did not start. With one core a rank, torch starts none."""
+    known = {each.native_id for each in threading.enumerate()}
+    return sum(each.user_time + each.system_time for each in psutil.Process().threads() if each.id not in known)
 
 
 def observe(run_dir: str) -> None:
@@ -40,6 +49,9 @@ def observe(run_dir: str) -> None:
 
     loop.Loop._step = step_and_watch  # type: ignore[method-assign]
     timed(loop.Loop, "_step", "step")
+    timed(loop.Loop, "_step", "Horovod's thread", horovod_seconds)
+    timed(learner.Learner, "_passes", "forward and backward", time.thread_time)
+    timed(learner.Learner, "_update", "the update", time.thread_time)
     # Processor time, since the rest of these calls is waiting for the other rank, which the gradients need anyway.
     for owner, name in ((votes, "count"), (votes.Ballot, "cast"), (learner.Statistics, "remember")):
         timed(owner, name, "control word", time.thread_time)
@@ -47,17 +59,21 @@ def observe(run_dir: str) -> None:
         timed(reporting.Reporter, name, "logging", time.thread_time)
     timed(saving.Saver, "save", "snapshot")
     timed(saving.Saver, "_write", "writing", time.thread_time)
-    sizes = {"image_size": 128, "batch_size": 8, "global_batch_size": 16, "max_steps": STEPS, "log_steps": 1}
-    hvdtrain.train(
-        hvdtrain.load_config("resnet50.yaml", synthetic=True, run_dir=run_dir, checkpoint_steps=SAVE_STEPS, **sizes)
-    )
+    sizes = {"image_size": 128, "batch_size": 8, "global_batch_size": 8 * RANKS, "threads": 1}
+    steps = {"max_steps": STEPS, "log_steps": 1, "checkpoint_steps": SAVE_STEPS}
+    hvdtrain.train(hvdtrain.load_config("resnet50.yaml", synthetic=True, run_dir=run_dir, **sizes, **steps))
     if os.environ["OMPI_COMM_WORLD_RANK"] == "0":
-        total, save = sum(spent["step"]), (sum(spent["snapshot"]) + sum(spent["writing"])) / len(spent["writing"])
-        shares = {name: sum(spent[name]) / total for name in ("control word", "logging")}
-        shares["watchdog and lease"] = (spent["threads"][-1] - spent["threads"][0]) / total
-        shares[f"a checkpoint of {save:.2f} s every {DEFAULT_SAVE_SECONDS} s"] = save / DEFAULT_SAVE_SECONDS
-        for name, share in (shares | {"together": sum(shares.values())}).items():
-            print(f"> {name}: {share:.2%} of a step of {total / STEPS:.2f} s")
+        report(spent)
+
+
+def report(spent: dict[str, list[float]]) -> None:
+    total, save = sum(spent["step"]), (sum(spent["snapshot"]) + sum(spent["writing"])) / len(spent["writing"])
+    work = {name: sum(spent[name]) / total for name in ("forward and backward", "the update", "Horovod's thread")}
+    safeguards = {name: sum(spent[name]) / total for name in ("control word", "logging")}
+    safeguards["watchdog and lease"] = (spent["threads"][-1] - spent["threads"][0]) / total
+    safeguards[f"a checkpoint of {save:.2f} s every {DEFAULT_SAVE_SECONDS} s"] = save / DEFAULT_SAVE_SECONDS
+    for name, share in (work | safeguards | {"the safeguards together": sum(safeguards.values())}).items():
+        print(f"> {name}: {share:.2%} of a step of {total / STEPS:.2f} s")
 
 
 def main() -> None:
@@ -65,7 +81,7 @@ def main() -> None:
         return observe(sys.argv[1])
     with tempfile.TemporaryDirectory() as run:
         output = execute(
-            [*mpirun(2), sys.executable, "-m", "benchmarks.overhead", run], THP_MEM_ALLOC_ENABLE="1"
+            [*mpirun(RANKS), sys.executable, "-m", "benchmarks.overhead", run], THP_MEM_ALLOC_ENABLE="1"
         ).output
     print(*(line[2:] for line in output.splitlines() if line.startswith("> ")), sep="\n")
 
