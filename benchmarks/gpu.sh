@@ -8,9 +8,14 @@ archive=$(realpath "${2:?name the source archive of Horovod}")
 cd "$(dirname "$0")/.."
 export HVDTRAIN_OFFLINE=1
 
-# Only this GPU's generation, which shortens the build.
-HOROVOD_BUILD_CUDA_CC_LIST=$(python -c 'import torch; print("%d%d" % torch.cuda.get_device_capability())') \
-    python -m hvdtrain install-horovod --nccl --source "$archive"
+# Without a GPU the tests would skip, and so seem to pass.
+generation=$(python -c '
+import sys, torch
+if not torch.cuda.is_available():
+    sys.exit("torch sees no GPU. Check nvidia-smi, and ask Slurm for --gpus-per-node.")
+print("%d%d" % torch.cuda.get_device_capability())')
+# Building for this generation alone is quicker.
+HOROVOD_BUILD_CUDA_CC_LIST=$generation python -m hvdtrain install-horovod --nccl --source "$archive"
 code=0
 python -m pytest -q -m gpu || code=$?
 python -m benchmarks.resnet "$data" --peers "plain Horovod" "tuned DDP" limit
