@@ -8,16 +8,12 @@ import torch
 from hvdtrain import UserError, load_config, train
 from hvdtrain.cluster.layout import Member, describe_backend, pick_device
 from hvdtrain.data.loader import Batch
-from hvdtrain.models.small import MnistCnn
 from hvdtrain.training.devices import copied_ahead
 from tests.support import models, reference
 from tests.support.jobs import TRAIN, WITH_OWN_GPU, assert_same, mpirun, run, summary, train_many, weights
+from tests.support.reference import cnn
 
 NO_TF32 = {"NVIDIA_TF32_OVERRIDE": 0}  # so that fp32 can be held to the CPU's result
-
-
-def cnn():
-    return MnistCnn(10, 1, 28)
 
 
 @pytest.mark.parametrize(

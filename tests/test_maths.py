@@ -4,16 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from hvdtrain.models.small import MnistCnn
 from hvdtrain.training.gossip import peers
 from tests.support import models, reference
 from tests.support.jobs import assert_same, metrics, summary, train_many, weights
-from tests.support.reference import SETTINGS
+from tests.support.reference import SETTINGS, cnn
 from tests.support.samples import digit_arrays
-
-
-def cnn():
-    return MnistCnn(10, 1, 28)
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])
@@ -36,7 +31,7 @@ def test_any_layout_gives_the_weights_of_a_plain_loop(ranks, digits):
     plain = reference.train(cnn)
     assert max((plain[name] - value).abs().max() for name, value in reference.seeded(cnn).state_dict().items()) > 0.01
     for name in ("workers", "whole", "nchw"):
-        assert_same(weights(name), plain, 1e-4)
+        assert_same(weights(name), plain, 1e-5)
         assert summary(name)["world_size"] == ranks
     for name in ("clipped", "half-wire"):
         assert_same(weights(name), reference.train(cnn, clip=0.1), 1e-4)
@@ -93,8 +88,8 @@ def test_gossip_matches_one_process_that_plays_every_rank(ranks, digits):
 
     saved = torch.load("run/checkpoints/step-000000009.pt")
     for state, model in zip(saved["ranks"], copies, strict=True):
-        assert_same(state["model"], model.state_dict(), 1e-4)
-    assert_same(weights(), mean(copies), 1e-4)
+        assert_same(state["model"], model.state_dict(), 1e-5)
+    assert_same(weights(), mean(copies), 1e-5)
     assert metrics(having="gossip_distance")[-1]["gossip_distance"] > 0
     assert_same(weights("resumed"), weights())
     if ranks == 3:

@@ -75,10 +75,11 @@ def test_three_ranks_resume_bit_for_bit_when_deterministic(digits):
 
 
 def test_another_layout_goes_on_with_the_same_samples_and_rates(go, digits):
-    go(run_dir="whole", dropout=0)
-    train_many(2, [{"data_dir": digits, "global_batch_size": 64, "run_dir": "run", "dropout": 0, "max_steps": 7}])
-    go(dropout=0, batch_size=9, channels_last=False)
-    assert_same(weights(), weights("whole"), 1e-4)
+    model = "tests.support.models:smooth"
+    go(run_dir="whole", model=model)
+    train_many(2, [{"data_dir": digits, "global_batch_size": 64, "run_dir": "run", "model": model, "max_steps": 7}])
+    go(model=model, batch_size=9, channels_last=False)
+    assert_same(weights(), weights("whole"), 1e-5)
 
 
 def test_a_killed_job_resumes_from_its_checkpoint_and_its_logs_read_as_one(photo_flags):

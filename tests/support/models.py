@@ -70,6 +70,12 @@ def convolutional(num_classes):
     )
 
 
+def smooth(num_classes):
+    """For comparing runs. At a near-tie in ReLU or max pooling, rounding picks a side, and two right runs part."""
+    first, second = ([nn.Conv2d(*channels, 5), nn.AvgPool2d(2), nn.GELU()] for channels in ((1, 16), (16, 32)))
+    return nn.Sequential(*first, *second, nn.Flatten(), nn.Linear(512, 128), nn.GELU(), nn.Linear(128, num_classes))
+
+
 class Hungry(nn.Module):
     """Needs 24 MiB a sample in one place, between two convolutions, and there meets a real limit if told."""
 
@@ -82,7 +88,7 @@ class Hungry(nn.Module):
 
     def forward(self, images):
         self.passes += self.training
-        hidden = self.first(images).relu()
+        hidden = self.first(images).tanh()
         if self.training and self.where == "backward":
             hidden.register_hook(lambda gradient: self.allocate(len(gradient)))
         elif self.where == ("forward" if self.training else "validation"):

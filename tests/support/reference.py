@@ -6,10 +6,12 @@ import numpy as np
 import torch
 from torch.nn.functional import cross_entropy
 
+from tests.support import models
 from tests.support.samples import digit_arrays
 
 # What mnist.yaml is overridden with, wherever a run is compared with this file.
 SETTINGS = {
+    "model": "tests.support.models:smooth",
     "global_batch_size": 50,
     "lr": 0.05,
     "scale_lr": False,
@@ -18,9 +20,12 @@ SETTINGS = {
     "epochs": 2,
     "warmup_epochs": 0.25,
     "weight_decay": 0.01,
-    "dropout": 0,
     "max_steps": 20,
 }
+
+
+def cnn():
+    return models.smooth(10)
 
 
 def batches(steps, size=50):
@@ -42,7 +47,7 @@ def rate(step, size=50):
 
 def seeded(factory):
     torch.manual_seed(0)
-    return factory().eval()  # no dropout
+    return factory()
 
 
 def sgd(model):
