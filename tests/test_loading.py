@@ -99,6 +99,7 @@ def go(settings, **more):
 
 
 def test_unreadable_images_are_named_counted_and_replaced_alike_on_any_ranks(settings):
+    settings |= {"model": "tests.support.models:smooth_in_colour", "image_size": 28}
     broken = [*sorted(Path("data/train/n01").iterdir())[:2], next(Path("data/val/n02").iterdir())]
     for path in broken:
         path.write_bytes(path.read_bytes()[:700])

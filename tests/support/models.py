@@ -70,10 +70,14 @@ def convolutional(num_classes):
     )
 
 
-def smooth(num_classes):
+def smooth(num_classes, channels=1):
     """For comparing runs. At a near-tie in ReLU or max pooling, rounding picks a side, and two right runs part."""
-    first, second = ([nn.Conv2d(*channels, 5), nn.AvgPool2d(2), nn.GELU()] for channels in ((1, 16), (16, 32)))
+    first, second = ([nn.Conv2d(*widths, 5), nn.AvgPool2d(2), nn.GELU()] for widths in ((channels, 16), (16, 32)))
     return nn.Sequential(*first, *second, nn.Flatten(), nn.Linear(512, 128), nn.GELU(), nn.Linear(128, num_classes))
+
+
+def smooth_in_colour(num_classes):
+    return smooth(num_classes, channels=3)
 
 
 class Hungry(nn.Module):
