@@ -11,6 +11,7 @@ import pytest
 from hvdtrain import UserError
 from hvdtrain.cluster.launcher import detect, expand_hosts
 from hvdtrain.cluster.rendezvous import placement
+from tests.support.hosts import can_make_hosts, make_hosts
 from tests.support.jobs import HVDTRAIN, PROJECT, PYTHON, TRAIN, Job, gloo, mpirun, run, summary, until
 
 
@@ -108,6 +109,16 @@ def test_slurm_s_host_lists():
 def test_placement_on_uneven_hosts():
     places = [list(placement(["a", "b", "b"], rank).values())[3:] for rank in range(3)]
     assert places == [[0, 1, 0, 2], [0, 2, 1, 2], [1, 2, 0, 1]]
+
+
+@pytest.mark.skipif(not (can_make_hosts() and shutil.which("srun")), reason="needs root and Slurm's programs")
+@pytest.mark.skipif(Path("/etc/slurm/slurm.conf").exists(), reason="this machine belongs to a cluster")
+def test_launch_passes_over_a_slurm_that_belongs_to_no_cluster():
+    Path("slurm.conf").write_text("ClusterName=test\nSlurmctldHost=localhost\n")
+    with make_hosts(1) as hosts:  # without a config, srun asks DNS for one
+        launch = [*hosts.on("host1"), *HVDTRAIN, "launch", "-np", 2, "--dry-run", "--config", "mnist.yaml"]
+        assert run(*launch).output.startswith("mpirun ")
+        assert run(*launch, env={"SLURM_CONF": Path("slurm.conf").absolute()}).output.startswith("srun ")
 
 
 def test_launch_prints_its_command():

@@ -35,7 +35,7 @@ FORWARDED = re.compile(r"(NCCL|UCX|HOROVOD|HVDTRAIN|HF|FI|TORCH|PYTORCH|XDG|OMP)
 
 def main(arguments: Sequence[str], signals: StopSignals) -> int:
     parser = Parser("launch", __doc__, "Other arguments go to `hvdtrain train`; or begin them with doctor or evaluate.")
-    parser.add_argument("--launcher", choices=["srun", "mpirun"], help="default: srun, wherever Slurm is installed")
+    parser.add_argument("--launcher", choices=["srun", "mpirun"], help="default: srun, wherever Slurm is set up")
     parser.add_argument("-n", "-np", "--ranks", type=positive, help="default: the allocation's tasks, or one a slot")
     parser.add_argument("-H", "--hosts", help="for mpirun: node1:8,node2:8, or a hostfile")
     parser.add_argument("--mpi", help="for srun: pmix or none (default: pmix, where Slurm has it)")
@@ -44,7 +44,7 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     rest = [word for word in rest if word != "--"]
     command, *flags = rest if rest[:1] in (["train"], ["doctor"], ["evaluate"]) else ["train", *rest]
     config = config_from_flags(flags)[0] if command == "train" else _interface_only(flags)
-    name = options.launcher or ("srun" if shutil.which("srun") and not options.hosts else "mpirun")
+    name = options.launcher or ("srun" if not options.hosts and _has_slurm() else "mpirun")
     if not shutil.which(name) and not options.dry_run:
         raise UserError(f"{name} is not on PATH. Load its module, or choose the other with --launcher.")
     with ExitStack() as cleanup:
@@ -74,6 +74,11 @@ def _temporary_job_dir(config: Config) -> tempfile.TemporaryDirectory[str]:
         return tempfile.TemporaryDirectory(prefix=".job-", dir=folder, ignore_cleanup_errors=True)
     except OSError as error:
         raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another --run-dir.") from None
+
+
+def _has_slurm() -> bool:
+    """A workstation may have the programs and no cluster. A cluster that is only down must still count."""
+    return bool(shutil.which("srun")) and "configuration source" not in _output("srun", "--mpi=list")
 
 
 def _srun(options: argparse.Namespace) -> list[str]:
