@@ -4,32 +4,22 @@ python -m benchmarks.memory CLASS_FOLDERS
 """
 
 import argparse
-import json
 import statistics
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-import psutil
 import torch
 
 from benchmarks.harness import TRAIN, execute, linked_copies, mpirun
+from hvdtrain.cluster.resources import children_memory
+from tests.support.jobs import metrics
 
 ON_CPU = {"ranks": 2, "side": 64, "batch": 8, "epochs": 50, "copies": 1}
 ON_GPU = {"ranks": 1, "side": 224, "batch": 256, "epochs": 30, "copies": 32}
 PARTS = 5
-
-
-def job_mib() -> float:
-    """Of the ranks and their workers together, with shared pages counted once."""
-    total = 0
-    for process in psutil.Process().children(recursive=True):
-        with suppress(psutil.Error):
-            total += process.memory_full_info().pss
-    return total / 2**20
 
 
 def main() -> None:
@@ -46,10 +36,10 @@ def main() -> None:
         whole_job = []
         while not job.done():
             if (run / "model.safetensors").exists() and not (run / "summary.json").exists():
-                whole_job.append(job_mib())
+                whole_job.append(children_memory() / 2**20)
             time.sleep(1)
         seconds = job.result().seconds
-        lines = [line for line in map(json.loads, (run / "metrics.jsonl").read_text().splitlines()) if "lr" in line]
+        lines = metrics(run, having="lr")
     own = "rank 0's GPU" if torch.cuda.is_available() else "rank 0"
     print(f"{options.epochs} epochs, {lines[-1]['step']} steps, {seconds:.0f} s. Median MiB in each of {PARTS} parts:")
     for name, samples in (("all processes", whole_job), (own, [line["memory_mib"] for line in lines])):

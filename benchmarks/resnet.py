@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.harness import CORES, PROJECT, TRAIN, execute, in_turn, linked_copies, mpirun, print_table
+from tests.support.jobs import metrics
 
 PEERS = {
     "plain Horovod": ("horovod", {}),
@@ -39,7 +40,7 @@ def ours(options: argparse.Namespace, data: Path, extra_flags: list[str]) -> tup
     with tempfile.TemporaryDirectory() as run:
         flags = ["--config=resnet50.yaml", f"--run-dir={run}", *_flags(settings), *extra_flags]
         finished = execute([*mpirun(options.ranks), *TRAIN, *flags])
-        lines = [line for line in map(json.loads, Path(run, "metrics.jsonl").read_text().splitlines()) if "lr" in line]
+        lines = metrics(run, having="lr")
     seconds = sum((b["step"] - a["step"]) / b["images_per_second"] for a, b in pairwise(lines))
     return options.steps / seconds, finished.peak_mib
 

@@ -62,6 +62,15 @@ def process_memory(field: str) -> int:
     return int(match[1]) * 1024 if match else 0
 
 
+def children_memory() -> int:
+    """Bytes of every process below this one, with shared pages counted once."""
+    total = 0
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):  # one may be ending
+            total += child.memory_full_info().pss
+    return total
+
+
 def keep_freed_memory(keep: bool) -> None:
     """Keeping it saves the page faults of every pass; returning it makes the resident size exactly what is in use."""
     with suppress(AttributeError):  # only glibc has these

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import psutil
@@ -41,7 +40,7 @@ class CpuMemory:
 
     def __init__(self, limit: int | None, layout: Layout, loader: Loader) -> None:
         ranks, self._start = len(layout.neighbours), resources.process_memory("VmRSS")
-        self.used = self._start + _workers_memory()
+        self.used = self._start + resources.children_memory()
         limits = resources.node_memory(ranks)
         rooms = [
             (unused // ranks, name if ranks == 1 else f"{name}, shared by {ranks} ranks") for name, _, unused in limits
@@ -159,14 +158,6 @@ def _reserve(weight_bytes: int, slice_bytes: int, ranks: int, gossips: bool, on_
     fusion = fusion_bytes() if on_gpu else max(fusion_bytes(), weight_bytes // 4)  # MPI has buffers too
     exchange = 0 if ranks == 1 else GOSSIP_COPIES * weight_bytes if gossips else fusion
     return exchange + (3 * slice_bytes if on_gpu else (batches_ahead(slice_bytes) + 2) * slice_bytes + UNSEEN_BYTES)
-
-
-def _workers_memory() -> int:
-    total = 0
-    for child in psutil.Process().children(recursive=True):
-        with suppress(psutil.Error):  # one may be ending
-            total += child.memory_full_info().pss
-    return total
 
 
 def _too_small(memory: CpuMemory | GpuMemory, need: float, what: str) -> UserError:
