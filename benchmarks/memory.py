@@ -28,6 +28,8 @@ def main() -> None:
     for name, default in (ON_GPU if torch.cuda.is_available() else ON_CPU).items():
         parser.add_argument(f"--{name}", type=int, default=default, help="[%(default)s]")
     options = parser.parse_args()
+    if options.epochs < 2 * PARTS:
+        parser.error(f"--epochs must be at least {2 * PARTS}, so that each of the {PARTS} parts has samples")
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(1) as pool:
         train, run = linked_copies(options.data, Path(scratch, "train"), options.copies), Path(scratch, "run")
         flags = ["--train-dir", train, "--val-dir", options.data, "--run-dir", run, "--epochs", options.epochs]
