@@ -1,6 +1,8 @@
 """Decoding gives what a viewer shows, and augmentation agrees with torchvision."""
 
+import importlib.util
 import struct
+import sys
 import zlib
 from random import Random
 
@@ -12,8 +14,8 @@ from scipy.stats import ks_2samp
 from torchvision import transforms
 from torchvision.transforms import autoaugment
 
-from hvdtrain.data import augment
-from hvdtrain.data.decoding import MAX_IMAGE_BYTES, Picture, UnreadableImage, read_bytes
+from hvdtrain.data import augment, decoding
+from hvdtrain.data.decoding import MAX_IMAGE_BYTES, UnreadableImage, read_bytes
 from tests.support.samples import encoded, photo
 
 IMAGE = photo(0, seed=1, size=(120, 90))
@@ -52,10 +54,36 @@ VARIANTS = {
 }
 
 
+@pytest.fixture(params=["simplejpeg", "Pillow"])
+def decoder(request, monkeypatch):
+    """The module as it imports with simplejpeg, and where that cannot be imported."""
+    if request.param == "Pillow":
+        monkeypatch.setitem(sys.modules, "simplejpeg", None)
+    else:
+        pytest.importorskip("simplejpeg")
+    module = importlib.util.module_from_spec(decoding.__spec__)
+    decoding.__spec__.loader.exec_module(module)
+    assert request.param == module.JPEG_DECODER
+    return module
+
+
+@pytest.mark.parametrize("factor", [1, 2, 4, 8])
+def test_the_decoder_shrinks_a_jpeg_as_far_as_it_may(factor, decoder):
+    image = photo(0, seed=1, size=(403, 301))
+    pixels, shrunk = decoder.Picture(encoded(image, quality=98)).quick(1.9 * factor)
+    assert shrunk == factor and distance(pixels, image.reduce(factor)) < 3
+
+
+@pytest.mark.parametrize("image", [IMAGE, GREY], ids=["colour", "grey"])
+def test_an_encoded_jpeg_shows_its_pixels(image, decoder):
+    content = decoder.encode_jpeg(np.atleast_3d(image), 98)
+    assert content.startswith(b"\xff\xd8") and distance(decoder.Picture(content).exact(), image.convert("RGB")) < 2
+
+
 @pytest.mark.parametrize("name", VARIANTS)
-def test_the_picture_that_a_viewer_shows(name):
+def test_the_picture_that_a_viewer_shows(name, decoder):
     content, expected = VARIANTS[name]
-    picture = Picture(content)
+    picture = decoder.Picture(content)
     assert (picture.height, picture.width) == (90, 120)
     assert distance(picture.exact(), expected) < 2 and distance(picture.quick(1)[0], expected) < 3
 
@@ -72,10 +100,10 @@ def bomb():
     [(b"", "empty"), (b"<html>", "not an image"), (encoded(IMAGE)[:1200], "truncated"), (bomb(), "over the limit")],
     ids=["empty", "html", "cut", "huge"],
 )
-def test_an_unreadable_image_says_why(content, reason):
-    for decode in (Picture.exact, lambda picture: picture.quick(2)):
-        with pytest.raises(UnreadableImage, match=reason):
-            decode(Picture(content))
+def test_an_unreadable_image_says_why(content, reason, decoder):
+    for decode in (decoder.Picture.exact, lambda picture: picture.quick(2)):
+        with pytest.raises(decoder.UnreadableImage, match=reason):
+            decode(decoder.Picture(content))
 
 
 def test_a_huge_file_is_refused_unread():
@@ -117,10 +145,10 @@ def test_erased_boxes_are_distributed_as_torchvision_s():
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_a_training_crop_is_the_antialiased_crop_of_its_box(seed):
+def test_a_training_crop_is_the_antialiased_crop_of_its_box(seed, decoder):
     stripes = np.asarray(photo(0, seed, (900, 700))) // 2 + np.tile(np.uint8([[0], [100]]), (450, 1))
     content, out, random = encoded(Image.fromarray(stripes), quality=98), np.empty((64, 64, 3), np.uint8), Random(seed)
-    augment.Augmentation(1, random_crop=True, flip=True).apply(Picture(content), 64, Random(seed), out)
+    augment.Augmentation(1, random_crop=True, flip=True).apply(decoder.Picture(content), 64, Random(seed), out)
     flipped = random.random() < 0.5
     expected = transforms.functional.resized_crop(
         Image.fromarray(stripes), *augment.crop_box(700, 900, 0.08, random), [64, 64]

@@ -4,11 +4,17 @@ import io
 import os
 import warnings
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
-import simplejpeg
 from PIL import Image, ImageOps
 
+try:
+    import simplejpeg
+except ImportError:
+    simplejpeg = None
+
+JPEG_DECODER = "simplejpeg" if simplejpeg else "Pillow"
 MAX_IMAGE_BYTES = 2**27
 MAX_PIXELS = 120_000_000
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")  # some of the others run a program
@@ -55,24 +61,43 @@ class Picture:
             return self._pixels, 1
         factor = next(factor for factor in (8, 4, 2, 1) if factor <= max(1, may_shrink_by))
         height, width = -(-self.height // factor), -(-self.width // factor)
-        pixels = self._decode(fastupsample=True, min_height=height, min_width=width)
+        pixels = self._decode(factor, fastupsample=True, min_height=height, min_width=width)
         return (pixels, factor) if pixels.shape[:2] == (height, width) else (self.exact(), 1)
 
-    def _decode(self, **options: int) -> np.ndarray:
-        try:
-            return simplejpeg.decode_jpeg(self._jpeg, **options)
-        except ValueError:  # Pillow forgives harmless oddities, and says what is wrong with the rest
-            return _decode_anything(self._jpeg)
+    def _decode(self, factor: int = 1, **options: Any) -> np.ndarray:
+        if simplejpeg:
+            with suppress(ValueError):  # Pillow forgives harmless oddities, and says what is wrong with the rest
+                return simplejpeg.decode_jpeg(self._jpeg, **options)
+        return _decode_anything(self._jpeg, factor)
+
+
+def encode_jpeg(pixels: np.ndarray, quality: int) -> bytes:
+    if pixels.shape[2] == 1:
+        pixels = pixels.repeat(3, axis=2)
+    if simplejpeg:
+        return simplejpeg.encode_jpeg(np.ascontiguousarray(pixels), quality, colorsubsampling="420")
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, "JPEG", quality=quality, subsampling="4:2:0")
+    return file.getvalue()
 
 
 def _plain_jpeg_size(content: bytes) -> tuple[int, int] | None:
     """The size of an upright JPEG in ordinary colours."""
     with suppress(ValueError, KeyError, OSError, SyntaxError, Image.DecompressionBombError):
-        height, width, colours, _ = simplejpeg.decode_jpeg_header(content)
-        if colours in ("YCbCr", "Gray") and height * width <= MAX_PIXELS:
+        height, width, ordinary = _jpeg_header(content)
+        if ordinary and height * width <= MAX_PIXELS:
             turned = content.find(b"Exif\0\0", 0, 2**18) >= 0 and _open(content).getexif().get(ORIENTATION, 1) != 1
             return None if turned else (height, width)
     return None
+
+
+def _jpeg_header(content: bytes) -> tuple[int, int, bool]:
+    """Height, width, and whether its colours are ordinary."""
+    if simplejpeg:
+        height, width, colours, _ = simplejpeg.decode_jpeg_header(content)
+        return height, width, colours in ("YCbCr", "Gray")
+    image = Image.open(io.BytesIO(content), formats=["JPEG"])
+    return image.height, image.width, image.mode in ("RGB", "L")
 
 
 def _open(content: bytes) -> Image.Image:
@@ -86,14 +111,17 @@ def _formats() -> list[str]:
     return [name for name in FORMATS if name in Image.OPEN]
 
 
-def _decode_anything(content: bytes) -> np.ndarray:
+def _decode_anything(content: bytes, factor: int = 1) -> np.ndarray:
+    """A JPEG comes out smaller by `factor`."""
     try:
         image = _open(content)
         if image.width * image.height > MAX_PIXELS:
             raise ValueError(f"{image.width} x {image.height} is over the limit of {MAX_PIXELS:,} pixels")
+        if factor > 1:
+            image.draft(None, (max(1, image.width // factor), max(1, image.height // factor)))
         image.load()
         with suppress(ValueError, TypeError, SyntaxError, OSError):  # a viewer shows it despite a broken EXIF block
-            image = ImageOps.exif_transpose(image)
+            ImageOps.exif_transpose(image, in_place=True)
         return to_rgb(image)
     except Image.UnidentifiedImageError:
         raise UnreadableImage("not an image" if content else "an empty file") from None
@@ -108,4 +136,4 @@ def to_rgb(image: Image.Image) -> np.ndarray:
         image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return np.array(image.convert("RGB"))
+    return np.array(image if image.mode == "RGB" else image.convert("RGB"))

@@ -8,12 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-import simplejpeg
 from PIL import Image
 
 from hvdtrain.data.archives import PACK_FORMAT, PACK_MANIFEST, shard_index_path
 from hvdtrain.data.augment import resize
-from hvdtrain.data.decoding import Picture, UnreadableImage
+from hvdtrain.data.decoding import Picture, UnreadableImage, encode_jpeg
 from hvdtrain.data.index import Index
 from hvdtrain.data.reader import Skipped
 from hvdtrain.errors import UserError
@@ -103,7 +102,7 @@ def _encode(content: bytes | np.ndarray, shorter_side: int | None, quality: int)
     pixels, shorter = picture.exact(), min(picture.height, picture.width)
     if shorter_side and shorter > shorter_side:
         pixels = resize(pixels, *(round(length * shorter_side / shorter) for length in pixels.shape[:2]))
-        return "jpg", simplejpeg.encode_jpeg(np.ascontiguousarray(pixels), quality, colorsubsampling="420")
+        return "jpg", encode_jpeg(pixels, quality)
     if isinstance(content, bytes) and content.startswith(b"\xff\xd8"):
         return "jpg", content
     lossless = io.BytesIO()
