@@ -28,7 +28,7 @@ def test_nccl_is_used_only_where_it_can_be():
     def members(*gpus):
         return [Member(f"node{n // 2}", n, "", (0,), "cuda:0", gpu, "ib0", "InfiniBand") for n, gpu in enumerate(gpus)]
 
-    assert describe_backend(members("a", "b", "c"), "MPI", True) == "NCCL over InfiniBand"
+    assert describe_backend(members("a", "b", "c"), "MPI", True) == "NCCL"
     assert describe_backend(members("a", "a"), "MPI", True) == "MPI"
     assert describe_backend(members("a", "b"), "Gloo", False) == "Gloo"
     with pytest.raises(UserError, match="Rank 2 on node1 sees no GPU"):

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -72,7 +72,7 @@ def stalled(reports: Reports, hosts: Sequence[str], seconds: float) -> Failure:
 def lost(reports: Reports, hosts: Sequence[str], echo: str) -> Failure:
     silent = [rank for rank in range(len(hosts)) if rank not in reports]
     if not silent:
-        advice = "Run hvdtrain doctor, or again with HOROVOD_LOG_LEVEL=warning and NCCL_DEBUG=WARN."
+        advice = "Run hvdtrain doctor, or again with HOROVOD_LOG_LEVEL=warning."
         return Failure(f"Communication failed, although every rank is alive. {advice}", details=echo)
     rank = silent[0]
     message = f"rank {rank} on {hosts[rank]} is gone, and left no report: it was killed, or its node is down."
@@ -91,6 +91,25 @@ def unconnected(reports: Reports, hosts: Sequence[str], what: str) -> Failure:
     tried = ", ".join(list(dict.fromkeys(f"{each['host']} by {each['interface']}" for each in reports.values()))[:8])
     advice = "Pass --interface with a name or subnet by which all nodes reach each other, and check the firewall."
     return Failure(f"The ranks {what}. Tried: {tried}. {advice}", "start-up", details="\n".join(lines[:16]))
+
+
+def nccl_failed(rank: int, host: str, what: str, warnings: list[str]) -> Failure:
+    message = f"NCCL failed: {what.rstrip('.')}.{quote_nccl(rank, host, warnings)}"
+    advice = "Run hvdtrain doctor on these nodes; NCCL_DEBUG=INFO shows more."
+    return Failure(f"{message} {advice}", "error", rank, host, "\n".join(f"NCCL WARN {each}" for each in warnings))
+
+
+def with_nccl_warnings(failure: Failure, reports: Reports) -> Failure:
+    for rank, report in sorted(reports.items()):
+        if report["nccl"]:
+            return replace(failure, message=failure.message + quote_nccl(rank, report["host"], report["nccl"]))
+    return failure
+
+
+def quote_nccl(rank: int, host: str, warnings: list[str]) -> str:
+    """A sentence, with its leading space."""
+    quotes = ", ".join(f'"{each}"' for each in warnings[:3]) or "nothing more"
+    return f" On rank {rank} on {host}, NCCL said {quotes}."
 
 
 def _others(ranks: list[int]) -> str:

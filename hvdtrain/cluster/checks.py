@@ -3,15 +3,21 @@
 import os
 import resource
 import shutil
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
+import torch
+
+from hvdtrain.cluster import nccl_log
 from hvdtrain.cluster.launcher import Launch
 from hvdtrain.cluster.layout import Layout
+from hvdtrain.cluster.nccl_log import Transport
 from hvdtrain.cluster.network import Choice
 from hvdtrain.cluster.world import World
 from hvdtrain.config import Config
 from hvdtrain.config.values import format_bytes
+from hvdtrain.errors import JobError
 
 
 @dataclass(frozen=True)
@@ -36,14 +42,21 @@ def merge(world: World, layout: Layout, own: list[Finding], name: str) -> list[F
     return [replace(each, hosts=tuple(where)) if len(where) < everywhere else each for each, where in hosts.items()]
 
 
+def announce(findings: list[Finding], say: Callable[[str], None]) -> None:
+    """Every rank must bring the same findings, since an error ends the job."""
+    for finding in sorted(findings, key=lambda finding: finding.level == "error"):
+        if finding.level == "error":
+            raise JobError(str(finding))
+        say(f"WARNING: {finding}" if finding.level == "warning" else str(finding))
+
+
 def problems(config: Config, launch: Launch, layout: Layout, choice: Choice) -> Iterator[Finding]:
     on_gpu, several = layout.device.type == "cuda", len(layout.members) > 1
     for warning in choice.warnings if several else []:
         yield Finding("warning", "network", warning)
-    if choice.transport == "TCP" and (config.require_infiniband or (choice.why_tcp and layout.spans_nodes and on_gpu)):
-        why = choice.why_tcp or "this node has no InfiniBand or RoCE adapter. Ask for nodes that do"
-        level = "error" if config.require_infiniband else "warning"
-        yield Finding(level, "infiniband", f"NCCL would fall back to TCP between nodes: {why}.")
+    # Where NCCL runs, it is asked instead: see `fabric`.
+    if config.require_infiniband and choice.transport == "TCP" and not layout.uses_nccl:
+        yield Finding("error", "infiniband", f"NCCL would fall back to TCP between nodes: {_why_tcp(choice)}.")
     tasks = os.environ.get("SLURM_NTASKS", "1")
     if launch.name == "python" and tasks != "1":
         yield Finding(
@@ -65,6 +78,51 @@ def problems(config: Config, launch: Launch, layout: Layout, choice: Choice) -> 
         fix = "Pass --bind-to none to mpirun, or --cpus-per-task to srun"
         yield Finding("warning", "cores", f"A rank is bound to one core, which its loader must share. {fix}.")
     yield from limits(on_gpu and several, choice.transport != "TCP" and layout.spans_nodes, len(layout.members))
+
+
+def fabric(config: Config, world: World, layout: Layout, choice: Choice) -> list[Finding]:
+    """What NCCL really chose, the same on every rank. It connects at its first sum."""
+    if not layout.uses_nccl:
+        return []
+    log = nccl_log.of_this_process()
+    with world.pulse.collective():
+        world.sum(torch.ones(1, device=layout.wire), "fabric").item()
+    own = [Finding("warning", "nccl", f"NCCL said: {warning}") for warning in log.warnings()[:3]]
+    transports = world.gather(log.transport, "transports")
+    own += judge_transport(log.transport, choice, config.require_infiniband, any(each.adapters for each in transports))
+    paths = describe_paths(transports, [member.host for member in layout.members])
+    return ([Finding("ok", "nccl", paths)] if paths else []) + merge(world, layout, own, "fabric.findings")
+
+
+def judge_transport(transport: Transport, choice: Choice, required: bool, between_nodes: bool) -> Iterator[Finding]:
+    if required and not transport.network:
+        fix = "Unset NCCL_DEBUG=TRACE, or add INIT to NCCL_DEBUG_SUBSYS"
+        yield Finding("error", "infiniband", f"NCCL's log names no network, so TCP cannot be ruled out. {fix}.")
+    has_fabric = choice.transport != "TCP" or choice.why_tcp
+    if transport.fabric == "TCP" and (required or (between_nodes and has_fabric)):
+        message = f"NCCL fell back to TCP between nodes: {_why_tcp(choice)}."
+        yield Finding("error" if required else "warning", "infiniband", message)
+
+
+def describe_paths(transports: list[Transport], hosts: list[str]) -> str:
+    paths = []
+    if local := sorted({path for each in transports for path in each.local_paths}):
+        paths.append(f"by {' and '.join(local).replace('SHM', 'shared memory')} within a node")
+    if linked := [each for each in transports if each.adapters]:
+        adapters: defaultdict[str, set[int]] = defaultdict(set)
+        for host, transport in zip(hosts, transports, strict=True):
+            adapters[host] |= transport.adapters
+        fabrics = " and ".join(sorted({each.fabric for each in linked}))
+        direct = "with" if all(each.gpu_direct for each in linked) else "without"
+        fewest = min(map(len, adapters.values()))
+        paths.append(f"by {fabrics} between nodes (adapters a node: {fewest}, {direct} GPUDirect RDMA)")
+    return f"NCCL connected {', and '.join(paths)}." if paths else ""
+
+
+def _why_tcp(choice: Choice) -> str:
+    if choice.transport != "TCP":
+        return f"it could not use {choice.transport}. Run again with NCCL_DEBUG=INFO NCCL_DEBUG_SUBSYS=INIT,NET"
+    return choice.why_tcp or "this node has no InfiniBand or RoCE adapter. Ask for nodes that do"
 
 
 def limits(uses_nccl: bool, uses_rdma: bool, ranks: int) -> Iterator[Finding]:

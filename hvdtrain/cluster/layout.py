@@ -53,9 +53,13 @@ class Layout:
         return sum(member.gpu == self.me.gpu for member in self.members)
 
     @property
+    def uses_nccl(self) -> bool:
+        return self.backend == "NCCL"
+
+    @property
     def wire(self) -> torch.device:
         """Where a tensor must be for the ranks to exchange it."""
-        return self.device if self.backend.startswith("NCCL") else torch.device("cpu")
+        return self.device if self.uses_nccl else torch.device("cpu")
 
     @property
     def cores(self) -> int:
@@ -92,8 +96,7 @@ def describe_backend(members: list[Member], host_library: str, has_nccl: bool) -
         return "none"
     # NCCL refuses two ranks on one GPU, so then gradients go through host memory.
     if has_nccl and len(set(gpus)) == len(members):
-        several_nodes = len({member.host for member in members}) > 1
-        return f"NCCL over {members[0].transport}" if several_nodes else "NCCL"
+        return "NCCL"
     return host_library
 
 

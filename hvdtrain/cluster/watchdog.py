@@ -16,7 +16,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
-from hvdtrain.cluster import blame
+from hvdtrain.cluster import blame, nccl_log
 from hvdtrain.cluster.blame import Failure
 from hvdtrain.cluster.launcher import Launch
 from hvdtrain.cluster.pulse import Pulse
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 TICK_SECONDS = 0.2
 ROLL_CALL_SECONDS = 4
+LINK_SECONDS = 20  # NCCL has done its own retrying by the time that it warns
 FAILURE_FILE = "failure.json"
 
 
@@ -44,6 +45,7 @@ class Watchdog:
         self._neighbour: tuple[int, int] | None = None
         self._local_pids: dict[int, int] = {}
         self._folder_is_temporary = True
+        self._nccl, self._passed_on = nccl_log.of_this_process(), 0.0
         self._ended = threading.Event()
         self._failing = threading.RLock()
         if launch.rank == 0:
@@ -112,11 +114,17 @@ class Watchdog:
                 self.fail(self.describe(error))
             # "Horovod has been shut down" is the echo of a failure elsewhere.
             cause = self._neighbour_death(wait=0.2) or blame.crashed(self.folder, self._hosts)
-            self.fail(cause or blame.lost(self._roll_call(), self._hosts, str(error)))
+            if not cause and "nccl" in str(error).lower():
+                cause = blame.nccl_failed(self.launch.rank, socket.gethostname(), str(error), self._nccl_warnings())
+            if cause:
+                self.fail(cause)
+            reports = self._roll_call()
+            self.fail(blame.with_nccl_warnings(blame.lost(reports, self._hosts, str(error)), reports))
 
     def fail(self, failure: Failure) -> NoReturn:
         """The first rank to get here speaks for the job; the others leave in silence once it has."""
         with self._failing:
+            self._nccl.read()
             claim = self.folder / FAILURE_FILE
             try:
                 self.folder.mkdir(parents=True, exist_ok=True)
@@ -157,6 +165,24 @@ class Watchdog:
                     self.fail(crash)
             if self.pulse.stalled_for(self.timeout) and not self._ended.is_set():
                 self._on_stall()
+            self._listen_to_nccl()
+
+    def _listen_to_nccl(self) -> None:
+        """A warning and then no progress: a broken link ends the job, and any other warning is passed on."""
+        warnings = self._nccl_warnings()
+        if not warnings or not self.pulse.stalled_for(LINK_SECONDS) or self._ended.is_set():
+            return
+        rank, host = self.launch.rank, socket.gethostname()
+        if broken := list(filter(nccl_log.BROKEN_LINK.search, warnings)):
+            what = f"a link broke, and nothing has moved for {LINK_SECONDS} s"
+            self.fail(blame.crashed(self.folder, self._hosts) or blame.nccl_failed(rank, host, what, broken))
+        if self._passed_on < self.pulse.last_beat:
+            self._passed_on = time.monotonic()
+            print(f"WARNING: still waiting.{blame.quote_nccl(rank, host, warnings)}", file=sys.stderr, flush=True)
+
+    def _nccl_warnings(self) -> list[str]:
+        """Those that the job has not outlived. The host runs ahead of the GPU, so it may beat on for a moment."""
+        return self._nccl.warnings(since=self.pulse.last_beat - LINK_SECONDS / 2)
 
     def _on_stall(self) -> None:
         if not self.connected and self.pulse.phase != "connecting" and not self.pulse.stalled_for(5 * self.timeout):
@@ -165,7 +191,8 @@ class Watchdog:
             reports = self._roll_call()
             if not self.connected:
                 self.fail(blame.unconnected(reports, self._hosts, f"did not connect within {self.timeout:g} s"))
-            self.fail(blame.crashed(self.folder, self._hosts) or blame.stalled(reports, self._hosts, self.timeout))
+            stall = blame.with_nccl_warnings(blame.stalled(reports, self._hosts, self.timeout), reports)
+            self.fail(blame.crashed(self.folder, self._hosts) or stall)
 
     def _neighbour_death(self, wait: float) -> Failure | None:
         watched, poller = self._neighbour, select.poll()
@@ -187,6 +214,7 @@ class Watchdog:
             "step": self.pulse.step,
             "in_collective": self.pulse.in_collective,
             "stack": "".join(traceback.format_stack(frame, limit=12)),
+            "nccl": self._nccl_warnings(),
             "time": time.time(),
         }
         try:

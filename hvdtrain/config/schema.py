@@ -111,7 +111,7 @@ class Config:
     compile: bool = machine(False, "use torch.compile, which starts compilers after MPI has started")
     deterministic: bool = machine(False, "repeat bit for bit on any number of ranks, and on GPUs; slower")
     interface: str | None = machine(None, "network interface or subnet for all traffic (or set HVDTRAIN_INTERFACE)")
-    require_infiniband: bool = machine(False, "refuse to start if NCCL would use TCP between nodes")
+    require_infiniband: bool = machine(False, "refuse to start if NCCL uses TCP between nodes")
 
     run_dir: Path | None = run(None, "where the run lives; it resumes from there (default: new, under runs/)")
     max_steps: int | None = run(None, "validate, save and exit after this step", COUNT)

@@ -43,6 +43,7 @@ def diagnose(job: Job, config: Config, whole_data: bool) -> tuple[list[Finding],
         links.measure_allreduce(world, layout),
         links.measure_pairs(world, layout, communicator if usable else None),
     )
+    findings += checks.fabric(config, world, layout, job.network)
     measured = {"allreduce": allreduce | {"backend": layout.backend}, "pairs": pairs}
     return findings + list(_speed(layout.backend, allreduce, pairs)), measured
 

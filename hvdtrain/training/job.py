@@ -9,11 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
+from hvdtrain.cluster import nccl_log
 from hvdtrain.cluster.blame import Failure
 from hvdtrain.cluster.connect import connect, expects_gpu, prepare_environment
 from hvdtrain.cluster.launcher import Launch, detect
 from hvdtrain.cluster.network import Choice
 from hvdtrain.cluster.pulse import Pulse
+from hvdtrain.cluster.site import read_site
 from hvdtrain.cluster.stopping import StopSignals, leave, stop_signals_blocked, tell_batch_script
 from hvdtrain.cluster.terminal import terminal_width
 from hvdtrain.cluster.watchdog import Watchdog
@@ -55,6 +57,8 @@ def start_job(config: Config, signals: StopSignals, with_workers: bool = True, q
     meeting_place = (config.run_dir or Path("runs").absolute()) / f".start-{launch.token or os.getpid()}"
     patience = config.stall_timeout + IMPORT_SECONDS
     with ExitStack() as cleanup:
+        if launch.size > 1:
+            cleanup.enter_context(nccl_log.of_this_process().capturing(read_site().settings))
         watchdog = Watchdog(launch, pulse, signals, meeting_place, min(config.start_timeout, patience))
         watchdog.interface = str(network.interface)
         cleanup.callback(watchdog.close)

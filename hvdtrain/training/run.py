@@ -12,7 +12,7 @@ from hvdtrain.config import Config
 from hvdtrain.data.loader import Batch, Loader
 from hvdtrain.data.plan import StepPlan
 from hvdtrain.data.sources import Dataset
-from hvdtrain.errors import EXIT_FINISHED, EXIT_STOPPED, JobError
+from hvdtrain.errors import EXIT_FINISHED, EXIT_STOPPED
 from hvdtrain.files import read_json
 from hvdtrain.models import building
 from hvdtrain.runs import checkpoints
@@ -91,11 +91,7 @@ def train(job: Job, config: Config, name: str, supplied: Supplied) -> dict[str, 
 
 def check_cluster(job: Job, config: Config) -> None:
     own = list(checks.problems(config, job.launch, job.layout, job.network))
-    findings = checks.merge(job.world, job.layout, own, "checks")
-    for finding in sorted(findings, key=lambda finding: finding.level == "error"):
-        if finding.level == "error":
-            raise JobError(str(finding))
-        job.console.say(f"WARNING: {finding}")
+    checks.announce(checks.merge(job.world, job.layout, own, "checks"), job.console.say)
 
 
 def _summary_if_finished(record: Record, schedule: Schedule, state: RunState) -> dict[str, Any] | None:

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import nn
 
+from hvdtrain.cluster import checks
 from hvdtrain.data.loader import Loader
 from hvdtrain.data.sources import Dataset
 from hvdtrain.errors import JobError
@@ -44,6 +45,7 @@ def make_learner(
         world.broadcast_tensors([*model.parameters(), *model.buffers()], "initial")
     combine = Gossip if config.sync == "gossip" else Allreduce
     sync = combine(world, model, config, job.layout.wire) if world.size > 1 else Alone(world, model)
+    checks.announce(checks.fabric(config, world, job.layout, job.network), job.console.say)
     learner = Learner(model, card, schedule, sync)
     _check_slices(job, learner, state)
     if checkpoint:
