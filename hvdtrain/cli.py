@@ -13,7 +13,7 @@ from hvdtrain.errors import EXIT_BAD_INPUT, UserError, did_you_mean
 
 COMMANDS = {
     "train": "train a recipe, or resume its run",
-    "launch": "start a job under srun or mpirun, with the right flags",
+    "launch": "start a job on several ranks, with the right launcher and flags",
     "status": "say whether a run is alive, how far it is, and why it last stopped",
     "doctor": "check whether a job will run here, and how fast",
     "evaluate": "score a model on a validation split",

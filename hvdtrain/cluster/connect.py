@@ -13,7 +13,7 @@ from hvdtrain.cluster.launcher import Launch
 from hvdtrain.cluster.node import read_node
 from hvdtrain.cluster.pulse import Pulse
 from hvdtrain.cluster.rendezvous import gloo_rendezvous
-from hvdtrain.cluster.resources import raise_soft_limits
+from hvdtrain.cluster.resources import has_gpu_driver, raise_soft_limits
 from hvdtrain.cluster.site import read_site
 from hvdtrain.config import Config
 from hvdtrain.errors import UserError
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from hvdtrain.cluster.world import World
 
 INSTALL = "Run: hvdtrain install-horovod"
-GPU_DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg")
 # On a CPU, fusing large tensors only adds two copies of them.
 FUSION_BYTES = {"gpu": 2**26, "cpu": 2**22}
 
@@ -38,7 +37,7 @@ def has_verbs() -> bool:
 
 def expects_gpu(config: Config) -> bool:
     """For what must be settled before torch is imported."""
-    return config.device != "cpu" and any(map(os.path.exists, GPU_DRIVER_FILES))
+    return config.device != "cpu" and has_gpu_driver()
 
 
 def prepare_environment(config: Config, launch: Launch) -> network.Choice:
@@ -49,6 +48,7 @@ def prepare_environment(config: Config, launch: Launch) -> network.Choice:
     os.environ.update(choice.variables)
     defaults = {
         "HOROVOD_FUSION_THRESHOLD": FUSION_BYTES["gpu" if expects_gpu(config) else "cpu"],
+        "HOROVOD_IDLE_MS": 100,  # see install/patches.py
         # The watchdog knows more than these timers, so it must be the first to run out.
         "HOROVOD_STALL_CHECK_DISABLE": 1,
         "HOROVOD_GLOO_TIMEOUT_SECONDS": int(max(config.stall_timeout, config.start_timeout)) + 60,
@@ -117,7 +117,7 @@ def connect(launch: Launch, choice: network.Choice, pulse: Pulse, shared_folder:
     pulse.beat()
     with (
         pulse.doing("connecting"),
-        rendezvous if launch.needs_rendezvous and not hvd.is_initialized() else nullcontext(),
+        rendezvous if launch.needs_rendezvous(hvd.mpi_built()) and not hvd.is_initialized() else nullcontext(),
     ):
         with pulse.collective():
             hvd.init()

@@ -2,6 +2,7 @@
 
 import os
 import re
+import subprocess
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -15,14 +16,13 @@ class Launch:
     size: int = 1
     local_rank: int = 0
     on_one_node: bool = True
-    uses_mpi: bool = False
+    uses_mpi: bool = False  # if Horovod was built with it
     ends_job_on_failure: bool = True
     token: str = ""  # the same on every rank of this launch, and different on the next where possible
     hosts: tuple[str, ...] = ()  # each rank's, where the launcher tells
 
-    @property
-    def needs_rendezvous(self) -> bool:
-        return self.size > 1 and not self.uses_mpi and self.name != "horovodrun --gloo"
+    def needs_rendezvous(self, mpi_built: bool) -> bool:
+        return self.size > 1 and not (self.uses_mpi and mpi_built) and self.name != "horovodrun --gloo"
 
 
 def detect(env: Mapping[str, str] = os.environ) -> Launch:
@@ -46,6 +46,8 @@ def detect(env: Mapping[str, str] = os.environ) -> Launch:
     plain = "RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE"
     if "TORCHELASTIC_RUN_ID" in env:
         return launch("torchrun", plain, "MASTER_ADDR MASTER_PORT TORCHELASTIC_RESTART_COUNT")
+    if "HVDTRAIN_SPAWN" in env:
+        return launch("hvdtrain launch", plain, "HVDTRAIN_SPAWN")
     if "HOROVOD_GLOO_RENDEZVOUS_ADDR" in env:
         variables = "HOROVOD_RANK HOROVOD_SIZE HOROVOD_LOCAL_RANK HOROVOD_LOCAL_SIZE"
         return launch("horovodrun --gloo", variables, "HOROVOD_GLOO_RENDEZVOUS_PORT")
@@ -68,9 +70,19 @@ def detect(env: Mapping[str, str] = os.environ) -> Launch:
             token=f"{slurm_owner(env)}.{number('SLURM_STEP_ID', 0)}",
             hosts=_hosts_of_step(env),
         )
-    if "PMI_SIZE" in env:
-        return launch("mpiexec", "PMI_RANK PMI_SIZE MPI_LOCALRANKID MPI_LOCALNRANKS", "PMI_KVSNAME", mpi=True)
+    if "PMI_SIZE" in env:  # MPICH and Intel MPI, which Horovod is not built with
+        return launch("mpiexec", "PMI_RANK PMI_SIZE MPI_LOCALRANKID MPI_LOCALNRANKS", "PMI_KVSNAME")
     return Launch()
+
+
+def open_mpi_version() -> str:
+    """Empty unless the mpirun on PATH is Open MPI's."""
+    try:
+        words = subprocess.run(["mpirun", "--version"], capture_output=True, text=True).stdout
+    except OSError:
+        return ""
+    found = re.search(r"\((?:Open MPI|OpenRTE)\) (\S+)", words)
+    return found[1] if found else ""
 
 
 def slurm_owner(env: Mapping[str, str] = os.environ) -> str:

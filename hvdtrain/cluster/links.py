@@ -17,18 +17,24 @@ from hvdtrain.cluster.world import World
 LARGE_BYTES = 2**24
 PAIR_BYTES = 2**22
 MAX_ROUNDS = 32
+_WITHOUT_MPI = (
+    "MPI is not in use: the ranks meet by Gloo. NCCL is as fast either way, "
+    "but CPU ranks of one node sum by TCP, where MPI would use shared memory."
+)
 
 
 def mpi_communicator(world: World) -> tuple[Any, Finding]:
     """mpi4py's view of the job. Under Gloo it would start an MPI of its own, so it is left alone."""
     if not (world.hvd and world.hvd.mpi_enabled()):
-        return None, Finding("ok", "mpi", "MPI is not in use.")
+        return None, Finding("ok", "mpi", _WITHOUT_MPI if world.hvd else "MPI is not in use.")
     fix = "Run: pip install --force-reinstall --no-binary mpi4py mpi4py"
     try:
         import mpi4py
 
         mpi4py.rc.initialize = mpi4py.rc.finalize = False
         from mpi4py import MPI
+    except ModuleNotFoundError:
+        return None, Finding("ok", "mpi", "MPI is in use. To check it more closely, run: pip install mpi4py")
     except (ImportError, RuntimeError) as error:
         return None, Finding("warning", "mpi", f"mpi4py does not load: {error}. {fix}")
     loaded = sorted(set(re.findall(r"/\S*/libmpi(?:ch)?\.so\S*", Path("/proc/self/maps").read_text())))

@@ -13,6 +13,11 @@ import psutil
 from hvdtrain.files import read_kernel_file
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+GPU_DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg")
+
+
+def has_gpu_driver() -> bool:
+    return any(map(os.path.exists, GPU_DRIVER_FILES))
 
 
 def cpu_quota(root: Path = Path("/")) -> float:

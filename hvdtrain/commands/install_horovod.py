@@ -1,4 +1,4 @@
-"""Builds Horovod for the installed torch, with MPI, Gloo and, where there is a CUDA toolkit, NCCL."""
+"""Builds Horovod for the installed torch, with Gloo, and with Open MPI and NCCL where it finds them."""
 
 import argparse
 from collections.abc import Sequence
@@ -11,6 +11,7 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     parser = Parser("install-horovod", __doc__)
     parser.add_argument("--source", type=path, help="horovod-0.28.1.tar.gz, for a machine that reaches no index")
     parser.add_argument("--nccl", action=argparse.BooleanOptionalAction, help="insist on NCCL, or do without it")
+    parser.add_argument("--mpi", action=argparse.BooleanOptionalAction, help="insist on Open MPI, or do without it")
     parser.add_argument("--rebuild", action="store_true", help="compile even if a wheel is cached")
     options = parser.parse(arguments)
     from hvdtrain.data.mnist import install_sample
@@ -18,5 +19,5 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
 
     if not options.source:
         install_sample()
-    install_horovod(options.source, options.nccl, options.rebuild)
+    install_horovod(options.source, options.nccl, options.mpi, options.rebuild)
     return 0

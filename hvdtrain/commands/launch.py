@@ -1,7 +1,6 @@
-"""Starts training, or another command, under srun or mpirun. A stop signal to it makes the ranks save and stop."""
+"""Starts training, or another command, on several ranks. A stop signal to it makes the ranks save and stop."""
 
 import argparse
-import ctypes
 import math
 import os
 import re
@@ -16,7 +15,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from hvdtrain.cluster import network
+from hvdtrain.cluster import network, spawn
+from hvdtrain.cluster.launcher import open_mpi_version
 from hvdtrain.cluster.node import read_node
 from hvdtrain.cluster.site import read_site
 from hvdtrain.cluster.stopping import StopSignals, job_dir, say_error, tell_batch_script
@@ -25,38 +25,39 @@ from hvdtrain.commands.status import post_mortem
 from hvdtrain.config import Config, load_config
 from hvdtrain.config.flags import config_from_flags
 from hvdtrain.errors import EXIT_FAILED, UserError
-from hvdtrain.files import read_json
+from hvdtrain.files import read_json, read_text
 from hvdtrain.runs.folder import RunFolder
 
-PR_SET_PDEATHSIG = 1
+LAUNCHERS = ("srun", "mpirun", "local", "horovodrun")
+MAX_HOSTFILE_BYTES = 2**20
 # mpirun passes its own OMPI_ and PRTE_ variables to other hosts, but no others.
 FORWARDED = re.compile(r"(NCCL|UCX|HOROVOD|HVDTRAIN|HF|FI|TORCH|PYTORCH|XDG|OMP)_\w+|(LD_LIBRARY_|PYTHON)?PATH")
 
 
 def main(arguments: Sequence[str], signals: StopSignals) -> int:
     parser = Parser("launch", __doc__, "Other arguments go to `hvdtrain train`; or begin them with doctor or evaluate.")
-    parser.add_argument("--launcher", choices=["srun", "mpirun"], help="default: srun, wherever Slurm is set up")
+    parser.add_argument("--launcher", choices=LAUNCHERS, help="default: the first of these that fits this machine")
     parser.add_argument("-n", "-np", "--ranks", type=positive, help="default: the allocation's tasks, or one a slot")
-    parser.add_argument("-H", "--hosts", help="for mpirun: node1:8,node2:8, or a hostfile")
+    parser.add_argument("-H", "--hosts", help="without Slurm: node1:8,node2:8, or a hostfile")
     parser.add_argument("--mpi", help="for srun: pmix or none (default: pmix, where Slurm has it)")
     parser.add_argument("--dry-run", action="store_true", help="print the command, and start nothing")
     options, rest = parser.parse_known_args(arguments)
     rest = [word for word in rest if word != "--"]
     command, *flags = rest if rest[:1] in (["train"], ["doctor"], ["evaluate"]) else ["train", *rest]
     config = config_from_flags(flags)[0] if command == "train" else _interface_only(flags)
-    name = options.launcher or ("srun" if not options.hosts and _has_slurm() else "mpirun")
-    if not shutil.which(name) and not options.dry_run:
-        raise UserError(f"{name} is not on PATH. Load its module, or choose the other with --launcher.")
+    name = options.launcher or _default_launcher(options)
+    if name in ("srun", "mpirun") and not shutil.which(name) and not options.dry_run:
+        raise UserError(f"{name} is not on PATH. Load its module, or choose another --launcher.")
     with ExitStack() as cleanup:
         if not options.dry_run and not job_dir():
             os.environ["HVDTRAIN_JOB_DIR"] = cleanup.enter_context(_temporary_job_dir(config))
-        launcher, tried = (_srun(options), "srun") if name == "srun" else _mpirun(options, config)
+        launcher, tried = _command_of(name, options, config)
         line = [*launcher, sys.executable, "-m", "hvdtrain", command, *flags]
         print(shlex.join(line), file=sys.stdout if options.dry_run else sys.stderr, flush=True)
         if options.dry_run or not (folder := job_dir()):
             return 0
-        # srun may be waiting in the queue, but mpirun is late only if its daemons cannot connect.
-        patience = config.start_timeout if name == "mpirun" else math.inf
+        # srun may be waiting in the queue, but the others are late only if they cannot reach a host.
+        patience = math.inf if name == "srun" else config.start_timeout
         code = _supervise(line, folder, signals, patience, can_save=command == "train")
         return _outcome(code, _told(folder), tried)
 
@@ -74,6 +75,43 @@ def _temporary_job_dir(config: Config) -> tempfile.TemporaryDirectory[str]:
         return tempfile.TemporaryDirectory(prefix=".job-", dir=folder, ignore_cleanup_errors=True)
     except OSError as error:
         raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another --run-dir.") from None
+
+
+def _default_launcher(options: argparse.Namespace) -> str:
+    if not options.hosts and _has_slurm():
+        return "srun"
+    if open_mpi_version():
+        return "mpirun"
+    return "horovodrun" if options.hosts else "local"
+
+
+def _command_of(name: str, options: argparse.Namespace, config: Config) -> tuple[list[str], str]:
+    """A launcher's command, and how to describe it should it fail to connect."""
+    if name == "srun":
+        return _srun(options), "srun"
+    if name == "mpirun":
+        return _mpirun(options, config)
+    if name == "horovodrun":
+        return _horovodrun(options), f"horovodrun over ssh to {options.hosts or 'this host'}"
+    if options.hosts:
+        raise UserError("--launcher local starts ranks on this host alone. Leave out one of --launcher and --hosts.")
+    return spawn.command(_count_ranks(options)), "this host"
+
+
+def _count_ranks(options: argparse.Namespace) -> int:
+    hosts = options.hosts or ""
+    listing = read_text(Path(hosts), MAX_HOSTFILE_BYTES) if os.path.isfile(hosts) else hosts
+    slots = re.findall(r"(?::|slots=)(\d+)", re.sub(r"#.*", "", listing))
+    if not (ranks := options.ranks or sum(map(int, slots))):
+        raise UserError("Say how many ranks to start: -np N, or --hosts node1:8,node2:8.")
+    return ranks
+
+
+def _horovodrun(options: argparse.Namespace) -> list[str]:
+    line = [sys.executable, "-m", "horovod.runner.launch", "--gloo", "-np", str(_count_ranks(options))]
+    if options.hosts:
+        line += ["--hostfile" if os.path.isfile(options.hosts) else "-H", options.hosts]
+    return line
 
 
 def _has_slurm() -> bool:
@@ -94,7 +132,10 @@ def _srun(options: argparse.Namespace) -> list[str]:
 
 
 def _mpirun(options: argparse.Namespace, config: Config) -> tuple[list[str], str]:
-    """The command, and how to describe it should it fail to connect."""
+    if shutil.which("mpirun") and not open_mpi_version():
+        raise UserError(
+            "The mpirun on PATH is not Open MPI's. Leave out --launcher, or start the ranks with it yourself."
+        )
     line = ["mpirun", "--bind-to", "none", *(["--allow-run-as-root"] if os.geteuid() == 0 else [])]
     ranks = options.ranks or os.environ.get("SLURM_NTASKS")
     line += ["-np", str(ranks)] if ranks else []
@@ -102,13 +143,10 @@ def _mpirun(options: argparse.Namespace, config: Config) -> tuple[list[str], str
     if options.hosts:
         line += ["--hostfile" if os.path.isfile(options.hosts) else "-H", options.hosts]
     elif "SLURM_JOB_ID" not in os.environ:
-        if not ranks:
-            raise UserError("Say how many ranks to start: -np N, or --hosts node1:8,node2:8.")
-        line += ["-H", f"localhost:{ranks}"]
+        line += ["-H", f"localhost:{_count_ranks(options)}"]
     site = read_site()
     choice = network.choose(read_node(), site, config.interface, not several_nodes, has_verbs=True)
-    version = re.search(r"(\d+)\.\d+", _output("mpirun", "--version"))
-    line += network.launcher_options(choice, site, int(version[1]) if version else 4)
+    line += network.launcher_options(choice, site, int(open_mpi_version().partition(".")[0] or 4))
     # Each rank would set these too; here they are in view. Interface names are left to each node.
     for name, value in choice.variables.items():
         line += ["--mca", name.removeprefix("OMPI_MCA_"), value] if name in network.MPI_DEFAULTS else []
@@ -126,12 +164,12 @@ def _output(*command: str) -> str:
 
 def _supervise(line: list[str], folder: Path, signals: StopSignals, patience: float, can_save: bool) -> int:
     """Runs the launcher to its end, or for `patience` seconds if no rank has started by then."""
-    # Both launchers answer SIGINT and SIGTERM by killing the ranks, so they are kept from hearing the terminal's.
+    # srun and mpirun answer SIGINT and SIGTERM by killing the ranks, so they are kept from hearing the terminal's.
     launcher = subprocess.Popen(
         line,
         stdin=subprocess.DEVNULL,
         start_new_session=True,
-        preexec_fn=lambda: ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGTERM),
+        preexec_fn=lambda: spawn.end_with_parent(signal.SIGTERM),
     )
     deadline = time.monotonic() + patience
     while launcher.poll() is None:

@@ -12,24 +12,29 @@ from pathlib import Path
 
 import psutil
 
+from hvdtrain.cluster import spawn
 from hvdtrain.errors import UserError
 from hvdtrain.files import atomic_write, cache_dir
 from hvdtrain.install import source, toolchain
+from hvdtrain.install.patches import patches
 
 BYTES_PER_COMPILER = 2 * 2**30
 PROOF_TIMEOUT_SECONDS = 300
 PROOF = """
-import torch, horovod.torch as hvd
-hvd.init()
-total = hvd.allreduce(torch.tensor([hvd.rank() + 1.0]), op=hvd.Sum, name="proof").item()
-assert (hvd.size(), total) == (2, 3.0), (hvd.size(), total)
-assert hvd.mpi_built() and hvd.gloo_built() and bool(hvd.nccl_built()) == {nccl}
+import sys, pathlib, torch
+from hvdtrain.cluster import connect, launcher, pulse
+from hvdtrain.config import Config
+launch = launcher.detect()
+world = connect.connect(launch, connect.prepare_environment(Config(), launch), pulse.Pulse(), pathlib.Path(sys.argv[1]))
+total = world.sum(torch.tensor([world.rank + 1.0]), "proof").item()
+assert (world.size, total) == (2, 3.0), (world.size, total)
+assert (bool(world.hvd.mpi_enabled()), bool(world.hvd.nccl_built())) == ({mpi}, {nccl})
 """
 
 
-def install_horovod(archive: Path | None, nccl: bool | None, rebuild: bool) -> None:
-    tools = toolchain.inspect(nccl)
-    key = tools.key(recipe=repr((source.SHA256, source.PATCHES, source.CPU_PATCHES)))
+def install_horovod(archive: Path | None, nccl: bool | None, mpi: bool | None, rebuild: bool) -> None:
+    tools = toolchain.inspect(nccl, mpi)
+    key = tools.key(recipe=repr((source.SHA256, patches(with_cuda=tools.cuda is not None))))
     print(f"Horovod {source.VERSION} for {tools.describe()}", flush=True)
     folder = cache_dir() / "horovod" / key
     if not rebuild and _installed_version() == f"{source.VERSION}+{key}":
@@ -41,7 +46,9 @@ def install_horovod(archive: Path | None, nccl: bool | None, rebuild: bool) -> N
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-index", "--no-deps", "--force-reinstall"]
         if subprocess.run([*pip, str(wheel)]).returncode:
             raise UserError("pip could not install the wheel. Use a virtual environment that you can write to.")
-    _prove(with_nccl=tools.cuda is not None)
+    _prove(tools)
+    if note := tools.driver_note():
+        print(note)
 
 
 def _installed_version() -> str | None:
@@ -57,7 +64,7 @@ def _build(archive: Path, tools: toolchain.Toolchain, key: str, folder: Path) ->
     print(f"Compiling, which takes a few minutes. The log is {log_path}", flush=True)
     with tempfile.TemporaryDirectory(prefix="horovod-build-") as name, log_path.open("w") as log:
         scratch = Path(name)
-        tree = source.unpack(archive, scratch, with_cuda=tools.cuda is not None)
+        tree = source.unpack(archive, scratch, patches(with_cuda=tools.cuda is not None))
         options = ["--verbose", "--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"]
         pip = subprocess.Popen(
             [sys.executable, "-m", "pip", "wheel", *options, "--wheel-dir", name, str(tree)],
@@ -87,7 +94,8 @@ def _build(archive: Path, tools: toolchain.Toolchain, key: str, folder: Path) ->
 def _build_environment(tools: toolchain.Toolchain, key: str, scratch: Path) -> dict[str, str]:
     # Build switches left in the shell from an earlier attempt would change the wheel but not its key.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("HOROVOD_")}
-    environment |= {f"HOROVOD_WITH_{part}": "1" for part in ("PYTORCH", "MPI", "GLOO")}
+    environment |= {f"HOROVOD_WITH_{part}": "1" for part in ("PYTORCH", "GLOO")}
+    environment["HOROVOD_WITH_MPI" if tools.mpi else "HOROVOD_WITHOUT_MPI"] = "1"
     environment |= {f"HOROVOD_WITHOUT_{part}": "1" for part in ("TENSORFLOW", "MXNET", "NVTX")}
     environment["HOROVOD_LOCAL_VERSION"] = key
     jobs = min(len(os.sched_getaffinity(0)), psutil.virtual_memory().available // BYTES_PER_COMPILER, 16)
@@ -109,19 +117,19 @@ def _build_environment(tools: toolchain.Toolchain, key: str, scratch: Path) -> d
     return environment
 
 
-def _prove(with_nccl: bool) -> None:
+def _prove(tools: toolchain.Toolchain) -> None:
     # Inside an allocation, Slurm's variables would make mpirun place the two ranks by the job's layout.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("SLURM_")}
-    options = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--mca", "pml", "ob1"]
-    options += ["--mca", "btl", "self,tcp", "--mca", "btl_tcp_if_include", "lo"]
-    command = ["mpirun", *options, "-np", "2", sys.executable, "-c", PROOF.format(nccl=with_nccl)]
-    try:
-        result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=PROOF_TIMEOUT_SECONDS)
-    except subprocess.TimeoutExpired:
-        raise UserError("Horovod is installed, but a two-rank allreduce hung. Try `mpirun -np 2 hostname`.") from None
+    mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-np", "2"]
+    proof = PROOF.format(mpi=tools.mpi is not None, nccl=tools.cuda is not None)
+    advice = "Try `mpirun -np 2 hostname`, or add --no-mpi" if tools.mpi else "Check that loopback is up"
+    with tempfile.TemporaryDirectory() as scratch:
+        command = [*(mpirun if tools.mpi else spawn.command(2)), sys.executable, "-c", proof, f"{scratch}/meeting"]
+        try:
+            result = subprocess.run(command, env=environment, capture_output=True, timeout=PROOF_TIMEOUT_SECONDS)
+        except subprocess.TimeoutExpired:
+            raise UserError(f"Horovod is installed, but a two-rank allreduce hung. {advice}.") from None
     if result.returncode:
-        raise UserError(
-            f"Horovod is installed, but a two-rank allreduce failed:\n{result.stderr.strip()[-2000:]}\n"
-            "Check that mpirun and mpicxx belong to one Open MPI, then run: hvdtrain install-horovod --rebuild"
-        )
+        words = result.stderr.decode(errors="replace").strip()[-2000:]
+        raise UserError(f"Horovod is installed, but a two-rank allreduce failed:\n{words}\n{advice}.")
     print("Two ranks added 1 + 2 by allreduce and got 3. Horovod is ready.")

@@ -1,4 +1,4 @@
-"""What Horovod will be built against: this Python, its torch, the MPI on PATH and a CUDA toolkit."""
+"""What Horovod will be built against: this Python, its torch, and Open MPI and CUDA where they are found."""
 
 import hashlib
 import importlib.util
@@ -8,13 +8,18 @@ import re
 import shutil
 import subprocess
 import sysconfig
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from hvdtrain.cluster.launcher import open_mpi_version
+from hvdtrain.cluster.resources import has_gpu_driver
 from hvdtrain.errors import UserError
 
 SUPPORTED_TORCH = ((2, 9), (2, 14))
-DEBIAN_PACKAGES = {"c++": "g++", "make": "make", "cmake": "cmake", "mpicxx": "libopenmpi-dev", "mpirun": "openmpi-bin"}
+DEBIAN_PACKAGES = {"c++": "g++", "make": "make", "cmake": "cmake"}
+SINFO_SECONDS = 10
+OLDEST_DRIVERS = {"12": 525, "13": 580}  # by CUDA's major version
 
 
 @dataclass(frozen=True)
@@ -27,11 +32,17 @@ class Cuda:
 
 
 @dataclass(frozen=True)
+class OpenMpi:
+    home: Path
+    version: str
+
+
+@dataclass(frozen=True)
 class Toolchain:
     torch: str
-    mpi: str
-    mpi_home: Path
     compiler: str
+    mpi: OpenMpi | None
+    why_no_mpi: str
     cuda: Cuda | None
     why_no_cuda: str
 
@@ -39,33 +50,68 @@ class Toolchain:
         """Changes whenever a wheel built earlier might not load."""
         cuda = self.cuda and (self.cuda.version, self.cuda.capabilities, self.cuda.nccl_library.name)
         system = (sysconfig.get_config_var("SOABI"), platform.libc_ver())
-        parts = (recipe, system, self.torch, self.mpi, str(self.mpi_home), self.compiler, cuda)
+        parts = (recipe, system, self.torch, self.mpi, self.compiler, cuda)
         return "h" + hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
 
     def describe(self) -> str:
+        mpi = f"Open MPI {self.mpi.version}" if self.mpi else f"no MPI ({self.why_no_mpi})"
         gpu = f"NCCL with CUDA {self.cuda.version}" if self.cuda else f"no NCCL ({self.why_no_cuda})"
-        return f"torch {self.torch}, Python {platform.python_version()}, {self.mpi}, Gloo, {gpu}"
+        return f"torch {self.torch}, Python {platform.python_version()}, {mpi}, Gloo, {gpu}"
+
+    def driver_note(self) -> str:
+        """What a login node cannot check."""
+        driver = self.cuda and OLDEST_DRIVERS.get(self.cuda.version.partition(".")[0])
+        if not driver or has_gpu_driver():
+            return ""
+        return f"The GPU nodes need NVIDIA's driver {driver} or newer. Check one: srun --gpus 1 hvdtrain doctor"
 
 
-def inspect(nccl: bool | None) -> Toolchain:
-    """`nccl` demands or declines a CUDA build; None makes one wherever it can."""
+def inspect(nccl: bool | None, mpi: bool | None = None) -> Toolchain:
+    """`nccl` and `mpi` demand or decline that part; None takes it wherever it can be had."""
     import torch
 
     release = tuple(int(part) for part in re.findall(r"\d+", torch.__version__)[:2])
     if not SUPPORTED_TORCH[0] <= release <= SUPPORTED_TORCH[1]:
         raise UserError(f"torch {torch.__version__} is not supported. Run: pip install 'torch>=2.9,<2.15' torchvision")
     _require_tools()
+    open_mpi = "--no-mpi" if mpi is False else _find_open_mpi()
+    if mpi and isinstance(open_mpi, str):
+        raise UserError(f"Cannot build with MPI: {open_mpi}. Load Open MPI's module, or leave out --mpi.")
     cuda = "--no-nccl" if nccl is False else _find_cuda(torch.version.cuda)
     if nccl and isinstance(cuda, str):
         raise UserError(f"Cannot build with NCCL: {cuda}.")
+    if nccl is None and isinstance(cuda, str) and (gpus := _gpus_in_reach()):
+        raise UserError(f"{gpus}, but Horovod cannot be built for them: {cuda}. To train on CPUs alone, add --no-nccl.")
     return Toolchain(
         torch=str(torch.__version__),
-        mpi=_output("mpirun", "--version").splitlines()[0].removeprefix("mpirun ").replace("(", "").replace(")", ""),
-        mpi_home=Path(shutil.which("mpicxx") or "").resolve().parent,
         compiler=_output(_compiler(), "--version").splitlines()[0],
+        mpi=open_mpi if isinstance(open_mpi, OpenMpi) else None,
+        why_no_mpi=open_mpi if isinstance(open_mpi, str) else "",
         cuda=cuda if isinstance(cuda, Cuda) else None,
         why_no_cuda=cuda if isinstance(cuda, str) else "",
     )
+
+
+def _gpus_in_reach() -> str:
+    """A login node has no GPU of its own, but Slurm knows the cluster's."""
+    if has_gpu_driver():
+        return "This machine has GPUs"
+    with suppress(OSError, subprocess.TimeoutExpired):
+        offered = subprocess.run(["sinfo", "--noheader", "--format=%G"], capture_output=True, timeout=SINFO_SECONDS)
+        if b"gpu" in offered.stdout:
+            return "This cluster has GPUs"
+    return ""
+
+
+def _find_open_mpi() -> OpenMpi | str:
+    """Open MPI with its headers, or the reason why there is none. Beside any other MPI, the ranks meet by Gloo."""
+    if not (version := open_mpi_version()):
+        return "the mpirun on PATH is not Open MPI's" if shutil.which("mpirun") else "found no Open MPI"
+    if wrapper := shutil.which("mpicxx"):
+        folders = subprocess.run([wrapper, "--showme:incdirs"], capture_output=True, text=True).stdout.split()
+        if any(Path(folder, "mpi.h").exists() for folder in folders):
+            return OpenMpi(Path(wrapper).resolve().parent, version)
+    return "Open MPI's mpicxx or its headers are missing, which libopenmpi-dev brings"
 
 
 def _compiler() -> str:
@@ -90,7 +136,7 @@ def _require_tools() -> None:
     if missing:
         raise UserError(
             f"Building Horovod needs {', '.join(missing)}. On Debian or Ubuntu: sudo apt-get install "
-            f"{' '.join(missing.values())}. On a cluster: module load gcc cmake openmpi (see `module avail`)."
+            f"{' '.join(missing.values())}. On a cluster: module load gcc cmake (see `module avail`)."
         )
 
 

@@ -13,6 +13,9 @@ import psutil
 import safetensors.torch
 import torch
 
+from hvdtrain.cluster import spawn
+from hvdtrain.cluster.launcher import open_mpi_version
+
 PROJECT = Path(__file__).resolve().parents[2]
 PYTHON = sys.executable
 TRAIN = [PYTHON, PROJECT / "train.py"]
@@ -24,6 +27,11 @@ _started = []
 
 def mpirun(ranks):
     return ["mpirun", "--oversubscribe", "--bind-to", "none", "-np", ranks]
+
+
+def ranks(count):
+    """With MPI or without it."""
+    return mpirun(count) if open_mpi_version() else spawn.command(count)
 
 
 def gloo(ranks):
@@ -62,7 +70,7 @@ class Job:
 
     def rank(self, number):
         """The rank itself, and not its helpers, which share its environment."""
-        names = ("OMPI_COMM_WORLD_RANK", "HOROVOD_RANK")
+        names = ("OMPI_COMM_WORLD_RANK", "HOROVOD_RANK", "RANK")
         for process in self.processes():
             with suppress(psutil.Error):
                 if str(number) in map(process.environ().get, names) and process.cmdline()[1] != "-c":
@@ -106,9 +114,9 @@ def until(condition, seconds=60):
     return result
 
 
-def train_many(ranks, runs, python=(PYTHON,), **options):
+def train_many(count, runs, python=(PYTHON,), **options):
     """Several trainings in one launch, through the Python API: starting the ranks is most of a small run's time."""
-    launcher = mpirun(ranks) if ranks > 1 else []
+    launcher = ranks(count) if count > 1 else []
     return run(*launcher, *python, PROJECT / "tests/support/train_many.py", json.dumps(runs, default=str), **options)
 
 

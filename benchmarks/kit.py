@@ -1,0 +1,99 @@
+"""Makes the offline kit: what a GPU host without a network needs for benchmarks/gpu.sh. ./run kit FILE IMAGES"""
+
+import argparse
+import platform
+import subprocess
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+from benchmarks.harness import PROJECT
+from hvdtrain.errors import UserError
+from hvdtrain.files import atomic_write
+from hvdtrain.install import source
+
+MAX_BYTES = 25 * 2**20
+PROJECT_PARTS = (
+    "README.md",
+    "pyproject.toml",
+    "train.py",
+    "benchmarks",
+    "configs",
+    "docs",
+    "hvdtrain",
+    "slurm",
+    "tests",
+)
+# All that the GPU tests and benchmarks import, beyond torch, torchvision and what those two bring.
+WHEELS = (
+    "cffi cloudpickle execnet hypothesis iniconfig packaging pluggy protobuf psutil pycparser pygments pytest "
+    "pytest-xdist pyyaml safetensors simplejpeg sortedcontainers tensorboard timm tqdm wheel"
+)
+HEADER_BYTES = 1024  # for each image, and to spare
+
+
+def download_wheels(folder: Path, python: str, machine: str) -> list[Path]:
+    platforms = [f"--platform={tag}_{machine}" for tag in ("manylinux_2_28", "manylinux_2_17", "manylinux2014")]
+    options = ["--quiet", "--no-deps", "--only-binary=:all:", f"--python-version={python}", f"--dest={folder}"]
+    pip = subprocess.run([sys.executable, "-m", "pip", "download", *options, *platforms, *WHEELS.split()])
+    if pip.returncode:
+        raise UserError(f"pip could not fetch the wheels for Python {python} on {machine}; its reason is above.")
+    return sorted(folder.glob("*.whl"))
+
+
+def choose_images(images: list[Path], room: int) -> list[Path]:
+    """As many as fit, evenly spread by size, so that decoding them costs what decoding them all would."""
+    sizes = {image: image.stat().st_size + HEADER_BYTES for image in images}
+    by_size = sorted(images, key=sizes.__getitem__)
+    for count in range(min(len(images), room // HEADER_BYTES), 0, -1):
+        chosen = [by_size[(2 * place + 1) * len(images) // (2 * count)] for place in range(count)]
+        if sum(sizes[image] for image in chosen) <= room:
+            return chosen
+    raise UserError(f"None of the images fits into a kit of {MAX_BYTES // 2**20} MiB. Name smaller ones.")
+
+
+def write_kit(target: Path, members: dict[str, Path]) -> None:
+    def anonymous(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
+        return None if "__pycache__" in member.name else member.replace(uid=0, gid=0, uname="", gname="", deep=False)
+
+    with (
+        atomic_write(target) as file,
+        tarfile.open(fileobj=file, mode="w:gz", compresslevel=1, dereference=True) as tar,
+    ):
+        for name, path in members.items():
+            tar.add(path, f"hvdtrain-kit/{name}", filter=anonymous)
+
+
+def make_kit(target: Path, image_folders: Path, python: str, machine: str) -> int:
+    """Returns how many images it holds."""
+    images = [path for path in image_folders.glob("*/*") if path.suffix.lower() in (".jpg", ".jpeg")]
+    if not images:
+        raise UserError(f"{image_folders} holds no class folders of JPEGs, such as ImageNet's train/.")
+    with tempfile.TemporaryDirectory() as scratch:
+        members = {part: PROJECT / part for part in PROJECT_PARTS}
+        members[f"kit/{source.ARCHIVE}"] = source.obtain(None)
+        members |= {f"kit/wheels/{wheel.name}": wheel for wheel in download_wheels(Path(scratch), python, machine)}
+        write_kit(without_images := Path(scratch, "kit"), members)
+        chosen = choose_images(sorted(images)[:: 1 + len(images) // 2000], MAX_BYTES - without_images.stat().st_size)
+        write_kit(target, members | {f"kit/images/{image.parent.name}/{image.name}": image for image in chosen})
+    return len(chosen)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="./run kit", description=__doc__)
+    parser.add_argument("file", type=Path, help="such as kit.tar.gz")
+    parser.add_argument("images", type=Path, help="class folders of JPEGs, of which it takes as many as fit")
+    parser.add_argument("--python", default="3.12", help="the GPU host's [%(default)s]")
+    parser.add_argument("--machine", default=platform.machine(), help="the GPU host's [%(default)s]")
+    options = parser.parse_args()
+    try:
+        count = make_kit(options.file, options.images, options.python, options.machine)
+    except (UserError, OSError) as error:
+        parser.error(str(error))
+    print(f"{options.file}: {options.file.stat().st_size / 2**20:.1f} MiB, with {count} images.")
+    print("On the GPU host, unpack it and run: hvdtrain-kit/benchmarks/gpu.sh")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,49 @@
+"""A launcher for one host that has no other: python -m hvdtrain.cluster.spawn RANKS COMMAND..."""
+
+import ctypes
+import os
+import secrets
+import signal
+import subprocess
+import sys
+import time
+
+PR_SET_PDEATHSIG = 1
+GRACE_SECONDS = 5  # for the other ranks to say why one of them left
+
+
+def command(ranks: int | str) -> list[str]:
+    return [sys.executable, "-m", "hvdtrain.cluster.spawn", str(ranks)]
+
+
+def end_with_parent(number: signal.Signals) -> None:
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, number)
+
+
+def spawn(size: int, line: list[str]) -> int:
+    """Passes stop signals on, and ends every rank once one has failed. Returns that one's exit code."""
+    ranks: list[subprocess.Popen[bytes]] = []
+
+    def relay(number: int, _: object) -> None:
+        for rank in ranks:
+            rank.send_signal(number)
+
+    for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, relay)
+    shared = {"HVDTRAIN_SPAWN": secrets.token_hex(4), "WORLD_SIZE": str(size), "LOCAL_WORLD_SIZE": str(size)}
+    for rank in map(str, range(size)):
+        environment = os.environ | shared | {"RANK": rank, "LOCAL_RANK": rank}
+        ranks.append(subprocess.Popen(line, env=environment, preexec_fn=lambda: end_with_parent(signal.SIGKILL)))
+    while None in (codes := [rank.poll() for rank in ranks]) and not any(codes):
+        time.sleep(0.05)
+    deadline = time.monotonic() + GRACE_SECONDS
+    while None in [rank.poll() for rank in ranks] and time.monotonic() < deadline:
+        time.sleep(0.05)
+    for survivor in ranks:
+        survivor.kill()
+    code = next(filter(None, codes), 0)
+    return code if code >= 0 else 128 - code
+
+
+if __name__ == "__main__":
+    sys.exit(spawn(int(sys.argv[1]), sys.argv[2:]))
