@@ -23,8 +23,6 @@ if TYPE_CHECKING:
     from hvdtrain.cluster.world import World
 
 INSTALL = "Run: hvdtrain install-horovod"
-# On a CPU, fusing large tensors only adds two copies of them.
-FUSION_BYTES = {"gpu": 2**26, "cpu": 2**22}
 
 
 def has_verbs() -> bool:
@@ -47,8 +45,8 @@ def prepare_environment(config: Config, launch: Launch) -> network.Choice:
     choice = network.choose(node, read_site(), config.interface, launch.on_one_node, bool(node.ports) and has_verbs())
     os.environ.update(choice.variables)
     defaults = {
-        "HOROVOD_FUSION_THRESHOLD": FUSION_BYTES["gpu" if expects_gpu(config) else "cpu"],
-        "HOROVOD_IDLE_MS": 100,  # see install/patches.py
+        "HOROVOD_FUSION_THRESHOLD": 0,  # the buckets are fused already, and in a fixed order
+        "HOROVOD_IDLE_MS": 100,  # its thread sleeps until it has work; see install/patches.py
         # The watchdog knows more than these timers, so it must be the first to run out.
         "HOROVOD_STALL_CHECK_DISABLE": 1,
         "HOROVOD_GLOO_TIMEOUT_SECONDS": int(max(config.stall_timeout, config.start_timeout)) + 60,
@@ -79,10 +77,6 @@ def _shared_memory_of_slurm_node() -> dict[str, str]:
     except OSError:
         return {}
     return {f"OMPI_MCA_btl_{name}_backing_directory": str(folder) for name in ("vader", "sm")}
-
-
-def fusion_bytes() -> int:
-    return int(os.environ["HOROVOD_FUSION_THRESHOLD"])
 
 
 def import_horovod() -> Any:

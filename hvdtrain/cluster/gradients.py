@@ -1,41 +1,172 @@
-"""Horovod's DistributedOptimizer, given gradients in a form that it accepts."""
+"""Sums gradients with Horovod's DistributedOptimizer, in a few flat buckets that leave while backward runs."""
 
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from itertools import accumulate, groupby
 
 import torch
+from torch import nn
 
 from hvdtrain.cluster.world import World
 from hvdtrain.eager import eager
+from hvdtrain.errors import EXIT_FAILED, JobError
+
+BUCKET_BYTES = 25 * 2**20
+FIRST_LAYERS_BYTES = 2**21  # backward reaches them last, so nothing is left to overlap with their sum
+ALIGNMENT = 32  # elements; fused optimizers are slower on tensors that start just anywhere
+LARGEST_COUNT_IN_FP16 = 2048
+
+
+class Bucket:
+    """The gradients of neighbouring parameters in one flat tensor, each laid out as its parameter is."""
+
+    def __init__(self, parameters: list[nn.Parameter]) -> None:
+        self.parameters = parameters
+        *starts, length = accumulate((-(-each.numel() // ALIGNMENT) * ALIGNMENT for each in parameters), initial=0)
+        self.flat = parameters[0].new_zeros(length)
+        self.views = [
+            self.flat.as_strided(each.shape, torch.empty_like(each, device="meta").stride(), start)
+            for each, start in zip(parameters, starts, strict=True)
+        ]
+        # To Horovod, the bucket is one parameter.
+        self.stand_in = self.flat.detach().requires_grad_()
+        self.stand_in.grad = self.flat
+        self.reset()
+
+    def reset(self) -> None:
+        self.used, self.sent = [False] * len(self.parameters), False
+
+    def missing(self) -> nn.Parameter | None:
+        """A parameter that this pass's backward has yet to reach."""
+        return next((each for each in self.parameters if each.grad is None and each.requires_grad), None)
+
+    @torch.no_grad()
+    def collect(self) -> None:
+        """Moves in the gradients that backward has left on the parameters."""
+        arrived = {place: each.grad for place, each in enumerate(self.parameters) if each.grad is not None}
+        is_empty = not any(self.used)
+        if arrived and self.sent:
+            raise RuntimeError("A gradient came twice in one backward. If you checkpoint, pass use_reentrant=False.")
+        if is_empty and not self.sent and len(arrived) < len(self.parameters):
+            self.flat.zero_()
+        if arrived:
+            move = torch._foreach_copy_ if is_empty else torch._foreach_add_
+            move([self.views[place] for place in arrived], list(arrived.values()))
+        for place in arrived:
+            self.parameters[place].grad, self.used[place] = None, True
 
 
 class WireFormat:
-    """A Horovod compressor: makes a gradient contiguous, and optionally fp16 or host memory, and undoes that."""
+    """A Horovod compressor: sends a bucket as it is, as fp16, or from host memory."""
 
-    def __init__(self, channels_last: bool, half: bool, device: torch.device) -> None:
-        self.channels_last, self.half, self.device = channels_last, half, device
+    def __init__(self, half: bool, device: torch.device) -> None:
+        self.half, self.device = half, device
 
-    def compress(self, gradient: torch.Tensor) -> tuple[torch.Tensor, tuple[torch.dtype, torch.device]]:
-        # Every 4-D gradient, whatever its strides: Horovod fills a missing one with zeros in the other layout,
-        # and all ranks must send their elements in the same order.
-        wire = gradient.permute(0, 2, 3, 1) if self.channels_last and gradient.dim() == 4 else gradient
-        dtype = torch.float16 if self.half else gradient.dtype
-        return wire.contiguous().to(self.device, dtype), (gradient.dtype, gradient.device)
+    def compress(self, flat: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return flat.to(self.device, torch.float16 if self.half else flat.dtype), flat
 
-    def decompress(self, wire: torch.Tensor, original: tuple[torch.dtype, torch.device]) -> torch.Tensor:
-        gradient = wire.to(original[1], original[0])
-        return gradient.permute(0, 3, 1, 2) if self.channels_last and gradient.dim() == 4 else gradient
+    def decompress(self, summed: torch.Tensor, flat: torch.Tensor) -> torch.Tensor:
+        return flat if summed is flat else flat.copy_(summed)
 
 
-def distributed_optimizer(world: World, model: torch.nn.Module, wire: WireFormat) -> Any:
-    """Sums gradients over the ranks while backward runs.
+class GradientSum:
+    """In a step: `begin_pass` before each backward, then `send_rest` and `receive`, even after a pass has failed."""
 
-    It wraps a stand-in and is never stepped: wrapping rebuilds an optimizer without its state or its defaults,
-    which would cost the fused kernels their way of skipping an overflow without waiting for the device.
-    """
-    trained = [(name, parameter) for name, parameter in model.named_parameters() if parameter.requires_grad]
-    # Start NCCL and allocate the fusion buffer now: out of memory on Horovod's own thread cannot be survived.
-    with world.pulse.collective():
-        ones = [torch.ones(1, device=wire.device) for _ in range(2)]
-        world.hvd.grouped_allreduce(ones, name="warm-up", op=world.hvd.Sum)
-    stand_in = eager(torch.optim.SGD)([parameter for _, parameter in trained])
-    return world.hvd.DistributedOptimizer(stand_in, named_parameters=trained, compression=wire, op=world.hvd.Sum)
+    def __init__(self, world: World, model: nn.Module, wire: WireFormat) -> None:
+        self._world, self._is_last_pass = world, False
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self._buckets = [Bucket(parameters) for parameters in divide(trained)]
+        named = [(f"bucket.{number}", bucket.stand_in) for number, bucket in enumerate(self._buckets)]
+        # It is never stepped: wrapping rebuilds an optimizer without its state or its defaults, which would cost
+        # the fused kernels their way of skipping an overflow without waiting for the device.
+        unused = eager(torch.optim.SGD)([stand_in for _, stand_in in named])
+        self._horovod = world.hvd.DistributedOptimizer(unused, named, compression=wire, op=world.hvd.Sum)
+        self._senders = {bucket: self._horovod._make_hook(bucket.stand_in) for bucket in self._buckets}
+        self._watched: set[nn.Parameter] = set()
+        for bucket in self._buckets:
+            self._watch(bucket.parameters[0], bucket)
+        self._warm_up()
+
+    def begin_pass(self, is_last: bool) -> None:
+        self._is_last_pass = is_last
+        for bucket in self._buckets:
+            if any(parameter.grad is not None for parameter in bucket.parameters):
+                bucket.collect()
+
+    def send_rest(self) -> list[bool]:
+        """Returns whether this rank has a gradient for each parameter."""
+        for bucket in reversed(self._buckets):
+            bucket.collect()
+            if not bucket.sent:
+                self._send(bucket)
+        return [used for bucket in self._buckets for used in bucket.used]
+
+    def receive(self, used_anywhere: Iterable[int]) -> None:
+        """A parameter that no rank used gets no gradient: momentum and weight decay would move it by a zero one."""
+        flags = iter(used_anywhere)
+        for bucket in self._buckets:
+            for parameter, view in zip(bucket.parameters, bucket.views, strict=True):
+                parameter.grad = view if next(flags) else None
+        self._wait()
+
+    def _watch(self, parameter: nn.Parameter, bucket: Bucket) -> None:
+        if parameter not in self._watched:
+            self._watched.add(parameter)
+            parameter.register_post_accumulate_grad_hook(self._hook_of(bucket))
+
+    def _hook_of(self, bucket: Bucket) -> Callable[[torch.Tensor], None]:
+        """A hook on every parameter would cost milliseconds, so a bucket watches only those that have come last."""
+
+        def on_gradient(_: torch.Tensor) -> None:
+            if (missing := bucket.missing()) is not None:
+                return self._watch(missing, bucket)
+            bucket.collect()
+            if self._is_last_pass:
+                self._send(bucket)
+
+        return on_gradient
+
+    def _send(self, bucket: Bucket) -> None:
+        self._senders[bucket]()
+        bucket.sent = True
+
+    def _wait(self) -> None:
+        for handle, _ in self._horovod._handles.values():
+            self._world.wait_until_done(handle)
+        self._horovod.synchronize()
+        for bucket in self._buckets:
+            bucket.reset()
+
+    def _warm_up(self) -> None:
+        """NCCL connects each algorithm, and takes its memory, at its first use; and nothing else checks its sums."""
+        for bucket in self._buckets:
+            bucket.flat.fill_(self._world.rank < LARGEST_COUNT_IN_FP16)
+            self._send(bucket)
+        self._wait()
+        self._world.on_each(self._check_warm_up, "warm-up")
+
+    def _check_warm_up(self) -> None:
+        expected = min(self._world.size, LARGEST_COUNT_IN_FP16)
+        for bucket in self._buckets:
+            lowest, highest = (float(extreme) for extreme in bucket.flat.aminmax())
+            if not lowest == highest == expected:
+                raise JobError(
+                    f"Summing gradients is broken: a 1 from each of {expected} ranks gave {lowest:g} to {highest:g}. "
+                    "Run `hvdtrain install-horovod --rebuild`; if that does not help, suspect a GPU or the network.",
+                    EXIT_FAILED,
+                    "error",
+                )
+            bucket.flat.zero_()
+
+
+def divide(parameters: list[nn.Parameter]) -> Iterator[list[nn.Parameter]]:
+    """Into the parameters of each bucket, which are of one type."""
+    room = FIRST_LAYERS_BYTES
+    for _, alike in groupby(sorted(parameters, key=lambda each: str(each.dtype)), lambda each: each.dtype):
+        bucket: list[nn.Parameter] = []
+        for parameter in alike:
+            if bucket and parameter.nbytes > room:
+                yield bucket
+                bucket, room = [], BUCKET_BYTES
+            bucket.append(parameter)
+            room -= parameter.nbytes
+        yield bucket

@@ -3,7 +3,9 @@
 import pickle
 import socket
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -92,6 +94,21 @@ class World:
             raise JobError(message if failed == self.size else f"rank {rank} on {host}: {message}", *kind)
         return result
 
+    @contextmanager
+    def timeline(self, path: Path) -> Iterator[None]:
+        """Records Horovod's work, if HOROVOD_TIMELINE was DYNAMIC when it started."""
+        with ExitStack() as recording:
+            if self.hvd:
+                self.hvd.start_timeline(str(path))
+                recording.callback(self.hvd.stop_timeline)
+            yield
+
+    def wait_until_done(self, handle: int) -> None:
+        """Horovod's own wait spins a core and keeps signal handlers from running."""
+        with self.pulse.collective():
+            while not self.hvd.poll(handle):
+                time.sleep(POLL_SECONDS)
+
     def _call(self, operation: str, tensor: torch.Tensor, name: str, **options: Any) -> torch.Tensor:
         if not self.hvd:
             self.pulse.beat()
@@ -99,10 +116,8 @@ class World:
         return self._wait(getattr(self.hvd, f"{operation}_async")(tensor, name=name, **options))
 
     def _wait(self, handle: int) -> Any:
-        # Horovod's own wait spins a core and keeps signal handlers from running.
+        self.wait_until_done(handle)
         with self.pulse.collective():
-            while not self.hvd.poll(handle):
-                time.sleep(POLL_SECONDS)
             return self.hvd.synchronize(handle)
 
 

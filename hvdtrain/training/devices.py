@@ -1,14 +1,16 @@
 """What differs between a GPU and a CPU: precision, copying ahead, and the shapes of running out of memory."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from hvdtrain.config import Config
 from hvdtrain.data.loader import Batch
+from hvdtrain.errors import UserError
 
+T = TypeVar("T")
 OUT_OF_MEMORY = (
     "out of memory",
     "can't allocate memory",
@@ -16,7 +18,9 @@ OUT_OF_MEMORY = (
     "std::bad_alloc",
     "_status_alloc_failed",
     "allocation_failed",
-    # Convolutions swallow the real error when their workspace does not fit.
+)
+# Convolutions swallow the real error when their workspace does not fit, and say this for other causes too.
+NO_ENGINE = (
     "unable to find an engine",
     "unable to find a valid cudnn algorithm",
     "could not create a primitive",
@@ -24,10 +28,50 @@ OUT_OF_MEMORY = (
 )
 
 
+class Marker:
+    """A point in the work that has been queued on a device. A CPU has no queue, and is there at once."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._event = torch.cuda.Event() if device.type == "cuda" else None
+        if self._event:
+            self._event.record()
+
+    def is_reached(self) -> bool:
+        return not self._event or self._event.query()
+
+    def wait(self) -> None:
+        if self._event:
+            self._event.synchronize()
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         return True
-    return isinstance(error, RuntimeError) and any(words in str(error).lower() for words in OUT_OF_MEMORY)
+    words = str(error).lower()
+    return isinstance(error, RuntimeError) and any(sign in words for sign in (*OUT_OF_MEMORY, *NO_ENGINE))
+
+
+def surviving_out_of_memory(work: Callable[[], T]) -> tuple[T | None, str]:
+    """The result, or None and the error's first sentence. The error itself would hold on to the activations."""
+    try:
+        return work(), ""
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        return None, str(error).partition("\n")[0].partition(". ")[0].rstrip(".") or type(error).__name__
+
+
+def check_convolutions(precision: str, device: torch.device) -> None:
+    """One too small to run out of memory, so that a broken cuDNN is not taken for a lack of it later."""
+    weight = torch.ones(8, 8, 3, 3, device=device, requires_grad=True)
+    try:
+        with autocast(precision, device):
+            torch.nn.functional.conv2d(torch.ones(1, 8, 8, 8, device=device), weight).sum().backward()
+    except RuntimeError as error:
+        raise UserError(
+            f"Even a tiny convolution fails on {device}: {error}\nUnless the GPU is full, the usual cause is a site's "
+            "cuDNN that hides torch's own. Unload that module, or take its folder out of LD_LIBRARY_PATH."
+        ) from None
 
 
 def resolve_precision(wanted: str, device: torch.device) -> str:
@@ -48,6 +92,7 @@ def configure(config: Config, device: torch.device) -> None:
         torch.use_deterministic_algorithms(True, warn_only=True)
     if device.type == "cuda":
         torch.backends.cudnn.benchmark = not config.deterministic
+        check_convolutions(resolve_precision(config.precision, device), device)
         if config.memory_limit:  # the allocator's share: the CUDA context and NCCL lie outside it
             total = torch.cuda.mem_get_info(device)[1]
             torch.cuda.set_per_process_memory_fraction(min(1.0, config.memory_limit / total), device)

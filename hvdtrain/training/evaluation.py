@@ -61,7 +61,7 @@ def evaluate(job: Job, config: Config, name: str, overridden: set[str]) -> dict[
     source = world.on_root(lambda: pretrained.fetch(name, config.model, config.offline), "weights")
     card = world.on_each(lambda: card_for(source, config, overridden), "card")
     torch.set_num_threads(job.layout.cores if config.threads == "auto" else config.threads)
-    devices.configure(config, job.layout.device)
+    world.on_each(lambda: devices.configure(config, job.layout.device), "device.ready")
     model = world.on_each(lambda: load_model(source, card, job.layout.device, config.channels_last), "model")
     dataset = _dataset(job, config, card, overridden)
     skipped_rows: list[int] = []

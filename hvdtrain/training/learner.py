@@ -1,6 +1,5 @@
 """One step: passes, one meeting of the ranks, and an update that happens on all of them or on none."""
 
-import math
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,11 +14,14 @@ from hvdtrain.data.loader import Batch
 from hvdtrain.data.plan import even_passes
 from hvdtrain.models.building import set_training, smallest_pass
 from hvdtrain.models.card import Card
-from hvdtrain.training.devices import autocast, in_layout, is_out_of_memory, resolve_precision
+from hvdtrain.training.compiling import compiled
+from hvdtrain.training.devices import autocast, in_layout, resolve_precision, surviving_out_of_memory
 from hvdtrain.training.mixing import Mix, draw_mix, partners_of
 from hvdtrain.training.optimizers import MovingAverage, load_optimizer, make_optimizer
 from hvdtrain.training.schedule import Schedule
+from hvdtrain.training.statistics import Statistics
 from hvdtrain.training.sync import Alone
+from hvdtrain.training.tally import Tally
 from hvdtrain.training.votes import Votes
 
 NON_FINITE_STEPS = 10
@@ -27,13 +29,10 @@ NON_FINITE_STEPS = 10
 
 @dataclass(frozen=True)
 class Outcome:
-    """The sums are this rank's. A step that `votes.out_of_memory` changed nothing, and is to be repeated."""
+    """A step that `votes.out_of_memory` changed nothing, and is to be repeated."""
 
     votes: Votes
-    loss_sum: float = 0
-    correct: float = 0
-    samples: int = 0
-    ran_out_here: bool = False
+    ran_out_here: str = ""  # the error's own words
 
 
 class Learner:
@@ -50,53 +49,46 @@ class Learner:
         self.average = MovingAverage(model, schedule) if self.config.ema_decay is not None else None
         self.resume_training()
         self.floor = smallest_pass(model)
-        self.non_finite_steps = 0
-        self._forward: Callable[[torch.Tensor], torch.Tensor] = torch.compile(model) if self.config.compile else model
+        self.tally = Tally(self.device)
+        self._forward = compiled(model, by_block=sync.overlaps_backward) if self.config.compile else model
+        self._parameters = list(model.parameters())  # walking the modules would cost half a millisecond a step
         self._statistics = Statistics(model)
 
     def resume_training(self) -> None:
         set_training(self.model, self.config.freeze_backbone)
 
     def step(self, batch: Batch, step: int, batch_size: int, ballot: Callable[[], Votes] = Votes) -> Outcome:
+        """Queues the step's work on the device, and returns without waiting for it."""
         pulse = self.sync.world.pulse
-        self._statistics.remember()
         with pulse.doing("computing"):
-            sums = self._try_passes(batch, step, batch_size)
-            # The step's one wait for this rank's device. The gradients are already on their way, on another stream.
-            loss_sum, correct = (0, 0) if sums is None else sums.tolist()
+            self._statistics.remember()
+            sums, ran_out = surviving_out_of_memory(lambda: self._passes(batch, step, batch_size))
+            self.tally.settle()  # the step's one wait, for the step before it
         own = ballot()
-        own.out_of_memory, own.diverged = int(sums is None), int(self.non_finite_steps >= NON_FINITE_STEPS)
+        own.out_of_memory = int(sums is None)
+        own.diverged = int(self.tally.non_finite_steps >= NON_FINITE_STEPS)
         with pulse.doing("waiting"):
             votes = self.sync.finish(own)
         if sums is None or votes.out_of_memory:
             self._statistics.restore()
-            self.model.zero_grad()
-            return Outcome(votes, ran_out_here=sums is None)
+            self._drop_gradients()
+            return Outcome(votes, ran_out)
         with pulse.doing("computing"):
-            self.non_finite_steps = 0 if math.isfinite(loss_sum) else self.non_finite_steps + 1
-            if self.non_finite_steps:
-                self._statistics.restore()
+            if self.scaler.is_enabled():  # the weights survive an overflow, so the statistics must too
+                self._statistics.restore_unless(sums[0].isfinite())
             self._update(step)
-        return Outcome(votes, loss_sum, correct, len(batch.labels))
-
-    def _try_passes(self, batch: Batch, step: int, batch_size: int) -> torch.Tensor | None:
-        """Returns outside the `except` block, whose traceback holds on to the activations."""
-        try:
-            return self._passes(batch, step, batch_size)
-        except Exception as error:
-            if not is_out_of_memory(error):
-                raise
-        return None
+            self.tally.add(sums, len(batch.labels))
+        return Outcome(votes)
 
     def _passes(self, batch: Batch, step: int, batch_size: int) -> torch.Tensor:
         passes = even_passes(len(batch.labels), batch_size, self.floor)
-        self.sync.begin(len(passes))
         seed = [self.config.seed, step, self.sync.world.rank]
         _seed_generators(seed, self.device)
         mix = draw_mix(self.config.mixup, self.config.cutmix, batch.images.shape[1], batch.images.shape[2], seed)
         divisor = self.sync.loss_divisor(len(batch.labels), self.schedule.global_batch_size)
         sums = torch.zeros(2, device=self.device)
         for part in passes:
+            self.sync.begin_pass(is_last=part is passes[-1])
             loss_sum, correct = self._loss(batch, part, mix)
             self.scaler.scale(loss_sum / divisor).backward()
             sums += torch.stack([loss_sum.detach(), correct])
@@ -125,13 +117,17 @@ class Learner:
             group["lr"] = self.schedule.lr(step)
         self.scaler.unscale_(self.optimizer)
         if self.config.clip_grad_norm:
-            nn.utils.clip_grad_norm_(self.model.parameters(), self.config.clip_grad_norm)
+            nn.utils.clip_grad_norm_(self._parameters, self.config.clip_grad_norm)
         self.scaler.step(self.optimizer)
         self.scaler.update()
-        self.model.zero_grad()
+        self._drop_gradients()
         self.sync.after_update(step)
         if self.average:
             self.average.update(step)
+
+    def _drop_gradients(self) -> None:
+        for parameter in self._parameters:
+            parameter.grad = None
 
     def published(self) -> nn.Module:
         """The model that is validated and exported. Every rank must call it."""
@@ -152,28 +148,6 @@ class Learner:
             self.average.model.load_state_dict(state["ema"])
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
-
-
-class Statistics:
-    """BatchNorm's running statistics as they were before the step, in case it is dropped."""
-
-    def __init__(self, model: nn.Module) -> None:
-        # Holding the modules and not their buffers, since a module may replace one.
-        self._owners = [(module, name) for module in model.modules() for name, _ in module.named_buffers(recurse=False)]
-        self._copies = [getattr(module, name).clone() for module, name in self._owners]
-
-    def remember(self) -> None:
-        _copy_all(self._copies, [getattr(module, name) for module, name in self._owners])
-
-    def restore(self) -> None:
-        _copy_all([getattr(module, name) for module, name in self._owners], self._copies)
-
-
-@torch.no_grad()
-def _copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    for dtype in {tensor.dtype for tensor in targets}:  # one kernel for each type
-        into, out_of = ([tensor for tensor in side if tensor.dtype == dtype] for side in (targets, sources))
-        torch._foreach_copy_(into, out_of)
 
 
 def _seed_generators(parts: list[int], device: torch.device) -> None:

@@ -64,14 +64,14 @@ class Loop:
             batch = next(batches)
         self.skipped.note(batch.skipped)
         while (outcome := self._try_step(batch)).votes.out_of_memory:
-            self._shrink(here=outcome.ran_out_here)
+            self._shrink(outcome.ran_out_here)
         if outcome.votes.diverged:
             raise diverged(self.state.step)
         if outcome.votes.skipped_images:
             self.skipped.share()
         self.state.step = self.job.pulse.step = self.state.step + 1
         self.job.watchdog.timeout = self.schedule.config.stall_timeout  # start-up had a little longer
-        self.reporter.after_step(batch, outcome)
+        self.reporter.after_step(batch)
         self.saver.raise_if_failed()
         return outcome.votes
 
@@ -83,10 +83,13 @@ class Loop:
 
         return self.learner.step(batch, self.state.step, self.state.batch_size, ballot)
 
-    def _shrink(self, here: bool) -> None:
+    def _shrink(self, words_here: str) -> None:
         state, slice_size = self.state, self.schedule.largest_slice(self.job.world.size)
         size = smaller(state.batch_size, slice_size, self.learner.floor)
-        state.batch_size, state.roomy = note_out_of_memory(self.job, here, f"in step {state.step + 1}", size), False
+        state.batch_size, state.roomy = (
+            note_out_of_memory(self.job, words_here, f"in step {state.step + 1}", size),
+            False,
+        )
 
     def _validation_due(self) -> bool:
         step = self.state.step
@@ -115,7 +118,10 @@ class Loop:
             self._save()
 
     def _ranks_non_finite_for(self, steps: int) -> int:
-        return int(self.job.world.sum(torch.tensor([int(self.learner.non_finite_steps >= steps)]), "in-doubt"))
+        with self.job.pulse.doing("computing"):
+            self.learner.tally.settle()
+        in_doubt = self.learner.tally.non_finite_steps >= steps
+        return int(self.job.world.sum(torch.tensor([int(in_doubt)]), "in-doubt"))
 
     def _save(self) -> None:
         self.reporter.note_position()

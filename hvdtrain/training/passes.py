@@ -51,10 +51,10 @@ def smaller(batch_size: int, slice_size: int, floor: int) -> int | None:
     return halved if _longest(slice_size, halved, floor) < failed else None
 
 
-def note_out_of_memory(job: Job, here: bool, where: str, next_size: int | None) -> int:
+def note_out_of_memory(job: Job, words_here: str, where: str, next_size: int | None) -> int:
     """Every rank calls it, and gets the size to go on with."""
-    rank = job.world.gather(here, "out-of-memory").index(True)
-    what = f"Rank {rank} on {job.layout.members[rank].host} ran out of memory {where}"
+    rank, words = next(each for each in enumerate(job.world.gather(words_here, "out-of-memory")) if each[1])
+    what = f"Rank {rank} on {job.layout.members[rank].host} ran out of memory {where} ({words})"
     torch.cuda.empty_cache()
     resources.keep_freed_memory(False)
     if next_size is None:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from hvdtrain.cluster import resources
-from hvdtrain.cluster.connect import fusion_bytes
+from hvdtrain.cluster.gradients import BUCKET_BYTES
 from hvdtrain.cluster.layout import Layout
 from hvdtrain.cluster.pulse import Pulse
 from hvdtrain.cluster.world import World
@@ -17,7 +17,7 @@ from hvdtrain.config.values import format_bytes
 from hvdtrain.data.loader import Batch, Loader, batches_ahead
 from hvdtrain.errors import UserError
 from hvdtrain.models.card import Card
-from hvdtrain.training.learner import Learner
+from hvdtrain.training.learner import Learner, Outcome
 from hvdtrain.training.schedule import Schedule
 from hvdtrain.training.sync import Alone
 
@@ -110,21 +110,23 @@ def probe(
         raise _too_small(memory, saving + reserve, "its weights and their state")
     learner = Learner(model, card, Schedule(config, schedule.train_samples), Alone(World(Pulse()), model))
 
+    outcomes: list[Outcome] = []
+
     def trial(size: int) -> float:
         """The peak of a step in passes of `size`, with the gradients of an earlier pass still held."""
         on_progress()
         batch = Batch(torch.zeros((size, *shape), dtype=getattr(torch, dtype)), torch.zeros(size, dtype=torch.int64))
         for parameter in model.parameters():
             parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
-        outcomes = []
         peak = memory.measure(lambda: outcomes.append(learner.step(batch, 0, size)))
-        return float("inf") if outcomes[0].votes.out_of_memory else peak
+        return float("inf") if outcomes[-1].ran_out_here else peak
 
     if config.optimizer.startswith("adam"):
         trial(learner.floor)  # Adam makes its state in its first step
     size, need = search(trial, learner.floor, wanted, budget, verify=on_gpu)
     if not size:
-        raise _too_small(memory, need + reserve, f"a pass of {learner.floor}")
+        words = f" ({outcomes[-1].ran_out_here})" if outcomes[-1].ran_out_here else ""
+        raise _too_small(memory, need + reserve, f"a pass of {learner.floor}{words}")
     total = (
         f"{format_bytes(memory.used + need + reserve)} of {format_bytes(memory.used + memory.room)} ({memory.source})"
     )
@@ -155,8 +157,8 @@ def search(trial: Callable[[int], float], floor: int, wanted: int, budget: float
 
 def _reserve(weight_bytes: int, slice_bytes: int, ranks: int, gossips: bool, on_gpu: bool) -> int:
     """What the real run holds beyond a lone step: the buffers of the exchange, and the batches made ahead."""
-    fusion = fusion_bytes() if on_gpu else max(fusion_bytes(), weight_bytes // 4)  # MPI has buffers too
-    exchange = 0 if ranks == 1 else GOSSIP_COPIES * weight_bytes if gossips else fusion
+    in_flight = 2 * min(weight_bytes, BUCKET_BYTES)  # gradients on their way into a bucket, and its copy on the wire
+    exchange = 0 if ranks == 1 else GOSSIP_COPIES * weight_bytes if gossips else in_flight
     return exchange + (3 * slice_bytes if on_gpu else (batches_ahead(slice_bytes) + 2) * slice_bytes + UNSEEN_BYTES)
 
 

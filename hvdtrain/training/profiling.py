@@ -1,7 +1,8 @@
-"""--profile: a torch trace and Horovod's timeline of a few steps, after the first have warmed up."""
+"""--profile: a torch trace of a few steps, and then Horovod's timeline of a few more, since it slows the host."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -14,24 +15,26 @@ WARMUP_STEPS, PROFILED_STEPS = 3, 5
 
 def profiled(batches: Iterator[Batch], job: Job, folder: Path, steps: int) -> Iterator[Batch]:
     """Passes the batches on, and records from one being taken until a later one is."""
-    first = min(WARMUP_STEPS, max(0, steps - PROFILED_STEPS))
-    with ExitStack() as recording:
-        for number, batch in enumerate(batches):
-            if number == first:
-                _start(job, folder, recording)
-            elif number == first + PROFILED_STEPS:
-                recording.close()
-            yield batch
-
-
-def _start(job: Job, folder: Path, recording: ExitStack) -> None:
     world = job.world
-    if world.is_root:
-        folder.mkdir(exist_ok=True)
-        profiler = torch.profiler.profile()
-        recording.callback(job.console.say, f"The profile is in {folder}; open its files at ui.perfetto.dev.")
-        recording.callback(profiler.export_chrome_trace, str(folder / "torch-trace.json"))
-        recording.enter_context(profiler)
-    if world.hvd:
-        world.hvd.start_timeline(str(folder / "horovod-timeline.json"))
-        recording.callback(world.hvd.stop_timeline)
+    with ExitStack() as profiling:
+        if world.is_root:
+            folder.mkdir(exist_ok=True)
+            profiling.callback(job.console.say, f"The profile is in {folder}; open its files at ui.perfetto.dev.")
+        timed_steps = min(PROFILED_STEPS, steps // 2) if world.size > 1 else 0
+        traced_steps = min(PROFILED_STEPS, steps - timed_steps)
+        yield from islice(batches, min(WARMUP_STEPS, steps - timed_steps - traced_steps))
+        with _torch_trace(folder / "torch-trace.json") if world.is_root else ExitStack():
+            yield from islice(batches, traced_steps)
+        with world.timeline(folder / "horovod-timeline.json"):
+            yield from islice(batches, timed_steps)
+    yield from batches
+
+
+@contextmanager
+def _torch_trace(path: Path) -> Iterator[None]:
+    profiler = torch.profiler.profile()
+    try:
+        with profiler:
+            yield
+    finally:
+        profiler.export_chrome_trace(str(path))

@@ -11,8 +11,7 @@ from hvdtrain.data.loader import Batch
 from hvdtrain.runs.console import format_duration
 from hvdtrain.runs.metrics import Metrics
 from hvdtrain.training.job import Job
-from hvdtrain.training.learner import Outcome
-from hvdtrain.training.schedule import Schedule
+from hvdtrain.training.learner import Learner
 from hvdtrain.training.state import RunState
 
 PHASES = {"data": "loading data", "compute": "computing", "ranks": "waiting", "saving": "saving"}
@@ -28,37 +27,38 @@ GRID_IMAGES = 16
 
 class Reporter:
     def __init__(
-        self, job: Job, schedule: Schedule, state: RunState, metrics: Metrics | None, progress: dict[str, Any]
+        self, job: Job, learner: Learner, state: RunState, metrics: Metrics | None, progress: dict[str, Any]
     ) -> None:
-        self._job, self._schedule, self._state, self._metrics, self._progress = job, schedule, state, metrics, progress
+        self._job, self._state, self._metrics, self._progress = job, state, metrics, progress
+        self._schedule, self._tally = learner.schedule, learner.tally
         self._first_step, self._began = state.step, time.monotonic()
-        self._window = [0.0, 0.0, 0.0]  # loss, correct and samples since the last line
         self._marks = {mark: Counter(job.pulse.seconds) for mark in ("start", "line", "epoch", "slow")}
         self._named_slow: dict[int, float] = {}
+        self._note = ""  # beside the bar
 
-    def after_step(self, batch: Batch, outcome: Outcome) -> None:
-        state, schedule = self._state, self._schedule
-        self._window = [
-            sum(pair) for pair in zip(self._window, (outcome.loss_sum, outcome.correct, outcome.samples), strict=True)
-        ]
+    def after_step(self, batch: Batch) -> None:
+        state, schedule, sums = self._state, self._schedule, self._tally.sums
         if not self._metrics:
             return
         done = state.step - self._first_step
         if done == 1 and batch.images.dtype == torch.uint8:
             self._metrics.image_grid(state.step, "samples", batch.images[:GRID_IMAGES].cpu().numpy())
-        state.images_per_second = done * schedule.global_batch_size / self._training_seconds("start")
         seconds_left = (time.monotonic() - self._began) / done * (schedule.last_step - state.step)
         self._progress.update(step=state.step, last_step=schedule.last_step, seconds_left=round(seconds_left))
-        note = f"loss {self._window[0] / self._window[2]:.3f}, {state.images_per_second:,.0f} images/s"
-        self._job.console.advance(state.step, schedule.last_step, f"epoch {self._epoch()}", note)
+        if sums.samples:
+            self._note = f"loss {sums.loss / sums.samples:.3f}, {self._rate_since_start():,.0f} images/s"
+        self._job.console.advance(state.step, schedule.last_step, f"epoch {self._epoch()}", self._note)
 
     def log_training(self) -> None:
         job, step = self._job, self._state.step
-        if not self._window[2]:
+        with job.pulse.doing("computing"):  # a rate is true only once the device has caught up
+            sums = self._tally.take()
+        if not sums.samples:
             return
+        self._state.images_per_second = self._rate_since_start()
         busy = self._busy_seconds("slow")
         loss, correct, samples, all_busy = job.world.sum(
-            torch.tensor([*self._window, busy], dtype=torch.float64), "line"
+            torch.tensor([sums.loss, sums.correct, sums.samples, busy], dtype=torch.float64), "line"
         ).tolist()
         on_gpu = job.layout.device.type == "cuda"
         values = {
@@ -69,7 +69,7 @@ class Reporter:
             "images_per_second": samples / self._training_seconds("line"),
             "memory_mib": (torch.cuda.memory_reserved() if on_gpu else process_memory("VmRSS")) / 2**20,
         }
-        self._window, self._marks["line"] = [0.0, 0.0, 0.0], Counter(job.pulse.seconds)
+        self._marks["line"] = Counter(job.pulse.seconds)
         if self._metrics:
             self._metrics.log(step, values)
             job.console.say(
@@ -124,6 +124,10 @@ class Reporter:
             job.console.say(
                 f"WARNING: {self._rank(rank)} is slow: {longest:.1f} s for work that took the others {usual:.1f} s."
             )
+
+    def _rate_since_start(self) -> float:
+        images = (self._state.step - self._first_step) * self._schedule.global_batch_size
+        return images / self._training_seconds("start")
 
     def _since(self, mark: str) -> Counter[str]:
         return Counter(self._job.pulse.seconds) - self._marks[mark]

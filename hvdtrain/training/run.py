@@ -117,7 +117,7 @@ def _make_loop(job: Job, record: Record, learner: Learner, loader: Loader, datas
         learner=learner,
         validator=Validator(job, config, learner.card, loader, dataset.val_rows, skipped, val_batch_size),
         saver=Saver(job, record.attempt, learner, dataset_facts(dataset)),
-        reporter=Reporter(job, learner.schedule, state, metrics, record.progress),
+        reporter=Reporter(job, learner, state, metrics, record.progress),
         skipped=skipped,
         ballot=Ballot(job, config, record.run.stop_file),
     )

@@ -35,7 +35,7 @@ def make_learner(
         return building.place(building.build(card, config, own), job.layout.device, config.channels_last)
 
     loader = datasets.make_loader(job, config, dataset, card)
-    devices.configure(config, job.layout.device)
+    world.on_each(lambda: devices.configure(config, job.layout.device), "device.ready")
     fit_to_hardware(job, state, make_model, card, schedule, loader)
     model = world.on_each(make_model, "model")
     if start:

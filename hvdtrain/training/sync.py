@@ -1,28 +1,32 @@
 """The seam where a step combines the ranks' work. `Alone` is the contract, and what one process does."""
 
 import hashlib
+import time
 from typing import Any
 
 import torch
 from torch import nn
 
-from hvdtrain.cluster.gradients import WireFormat, distributed_optimizer
-from hvdtrain.cluster.world import World
+from hvdtrain.cluster.gradients import GradientSum, WireFormat
+from hvdtrain.cluster.world import POLL_SECONDS, World
 from hvdtrain.config import Config
 from hvdtrain.errors import EXIT_FAILED, JobError
 from hvdtrain.training import votes
+from hvdtrain.training.devices import Marker
 from hvdtrain.training.votes import Votes
 
 
 class Alone:
+    overlaps_backward = False
+
     def __init__(self, world: World, model: nn.Module) -> None:
         self.world, self.model = world, model
 
     def loss_divisor(self, own_samples: int, global_samples: int) -> int:
         return global_samples
 
-    def begin(self, passes: int) -> None:
-        """Before the first backward pass of a step."""
+    def begin_pass(self, is_last: bool) -> None:
+        """Before each pass of a step."""
 
     def finish(self, own: Votes) -> Votes:
         """After the last, even if it failed. The gradients are then ready for the optimizer."""
@@ -59,24 +63,25 @@ class Alone:
 class Allreduce(Alone):
     """Gradients are summed by Horovod's DistributedOptimizer while backward runs."""
 
+    overlaps_backward = True
+
     def __init__(self, world: World, model: nn.Module, config: Config, wire: torch.device) -> None:
         super().__init__(world, model)
-        self._trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self._horovod = distributed_optimizer(
-            world, model, WireFormat(config.channels_last, config.fp16_allreduce, wire)
-        )
+        self._device = next(model.parameters()).device
+        self._gradients = GradientSum(world, model, WireFormat(config.fp16_allreduce, wire))
 
-    def begin(self, passes: int) -> None:
-        self._horovod.set_backward_passes_per_step(passes)
+    def begin_pass(self, is_last: bool) -> None:
+        self._gradients.begin_pass(is_last)
 
     def finish(self, own: Votes) -> Votes:
-        total, users = votes.count(self.world, own, [parameter.grad is not None for parameter in self._trained])
-        with self.world.pulse.collective():
-            self._horovod.synchronize()
-        # Horovod gave these a zero gradient, with which momentum and weight decay would move them.
-        for parameter, used in zip(self._trained, users, strict=True):
-            if not used:
-                parameter.grad = None
+        used_here = self._gradients.send_rest()
+        backward = Marker(self._device)
+        total, used_anywhere = votes.count(self.world, own, used_here)
+        # The sums cannot come sooner than this. Counting it as work tells a slow or stuck GPU from a slow network.
+        with self.world.pulse.doing("computing"):
+            while not backward.is_reached():
+                time.sleep(POLL_SECONDS)
+        self._gradients.receive(used_anywhere)
         return total
 
 

@@ -15,7 +15,7 @@ from hvdtrain.data.reader import LEFT_OUT
 from hvdtrain.errors import JobError
 from hvdtrain.models.card import Card
 from hvdtrain.training import votes
-from hvdtrain.training.devices import autocast, copied_ahead, in_layout, is_out_of_memory, resolve_precision
+from hvdtrain.training.devices import autocast, copied_ahead, in_layout, resolve_precision, surviving_out_of_memory
 from hvdtrain.training.job import Job
 from hvdtrain.training.passes import note_out_of_memory, smaller
 from hvdtrain.training.skipping import SkippedImages
@@ -60,7 +60,8 @@ class Validator:
         """The ranks meet after each round, as after a step, so that they can stop or shrink together."""
         self.skipped.note(batch.skipped)
         while True:
-            results, own = self._try_passes(model, batch), ballot()
+            results, ran_out = surviving_out_of_memory(lambda: self._passes(model, batch))
+            own = ballot()
             own.out_of_memory, own.skipped_images = int(results is None), len(self.skipped.unshared)
             total, _ = votes.count(self.job.world, own, name="validation.votes")
             if total.skipped_images:
@@ -70,19 +71,14 @@ class Validator:
             if results is not None and not total.out_of_memory:
                 return results
             size = smaller(self.batch_size, self.batch_size, floor=1)
-            self.batch_size = note_out_of_memory(self.job, results is None, "in validation", size)
+            self.batch_size = note_out_of_memory(self.job, ran_out, "in validation", size)
 
-    def _try_passes(self, model: nn.Module, batch: Batch) -> torch.Tensor | None:
-        try:
-            parts = even_passes(len(batch.labels), self.batch_size) if len(batch.labels) else []
-            results = (
-                torch.cat([self._score(model, batch, part) for part in parts]).cpu() if parts else torch.empty(0, 4)
-            )
-            return results[results[:, 0] != LEFT_OUT].double()
-        except Exception as error:
-            if not is_out_of_memory(error):
-                raise
-        return None
+    def _passes(self, model: nn.Module, batch: Batch) -> torch.Tensor:
+        if not len(batch.labels):
+            return torch.empty(0, 4, dtype=torch.float64)
+        parts = even_passes(len(batch.labels), self.batch_size)
+        results = torch.cat([self._score(model, batch, part) for part in parts]).cpu()
+        return results[results[:, 0] != LEFT_OUT].double()
 
     @torch.no_grad()
     def _score(self, model: nn.Module, batch: Batch, part: slice) -> torch.Tensor:
