@@ -46,7 +46,7 @@ run_step() {
 small=()
 if [[ ${1:-} == --no-gpu ]]; then
     shift
-    generation=90 small=(--side 32 --passes 4 --precisions bf16 --seconds 1 --rounds 1)
+    generation=90 small=(--side 32 --passes 4 --precisions bf16 --steps 2 --rounds 1)
 fi
 (($#)) || set -- build test speed compiled loading
 for step; do

@@ -10,6 +10,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
+from hvdtrain.cluster import spawn
+from hvdtrain.cluster.launcher import open_mpi_version
+
 PROJECT = Path(__file__).resolve().parent.parent
 TRAIN = [sys.executable, PROJECT / "train.py"]
 CORES = len(os.sched_getaffinity(0))
@@ -22,13 +27,20 @@ class Finished:
     peak_mib: float  # of the largest process
 
 
-def mpirun(ranks: int) -> list[object]:
-    return ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-np", ranks]
+def launcher(ranks: int) -> list[str]:
+    mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-np", str(ranks)]
+    return mpirun if open_mpi_version() else spawn.command(ranks)
+
+
+def describe_machine() -> str:
+    gpu = f"{torch.cuda.get_device_name()} and " if torch.cuda.is_available() else ""
+    return f"{gpu}{CORES} CPU cores, torch {torch.__version__}"
 
 
 def execute(command: Sequence[object], **variables: str) -> Finished:
     loopback = {"OMPI_MCA_btl_tcp_if_include": "lo", "GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
     environment = os.environ | {"HVDTRAIN_OFFLINE": "1", "MASTER_PORT": "29517"} | loopback | variables
+    environment["PYTHONPATH"] = str(PROJECT)
     environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{environment['PATH']}"
     with tempfile.TemporaryFile("w+") as log:
         began = time.perf_counter()

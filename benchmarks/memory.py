@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.harness import TRAIN, execute, linked_copies, mpirun
+from benchmarks.harness import TRAIN, execute, launcher, linked_copies
 from hvdtrain.cluster.resources import children_memory
 from tests.support.jobs import metrics
 
@@ -34,7 +34,7 @@ def main() -> None:
         train, run = linked_copies(options.data, Path(scratch, "train"), options.copies), Path(scratch, "run")
         flags = ["--train-dir", train, "--val-dir", options.data, "--run-dir", run, "--epochs", options.epochs]
         flags += ["--image-size", options.side, "--global-batch-size", options.batch * options.ranks]
-        job = pool.submit(execute, [*mpirun(options.ranks), *TRAIN, "--config", "resnet50.yaml", *flags])
+        job = pool.submit(execute, [*launcher(options.ranks), *TRAIN, "--config", "resnet50.yaml", *flags])
         whole_job = []
         while not job.done():
             if (run / "model.safetensors").exists() and not (run / "summary.json").exists():

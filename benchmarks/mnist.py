@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.harness import TRAIN, execute, in_turn, mpirun, print_table
+from benchmarks.harness import TRAIN, execute, in_turn, launcher, print_table
 
 HOROVODRUN = ["horovodrun", "-np", 4, sys.executable]
 BARE_START = "import time, torch, horovod.torch as hvd; hvd.init(); print('started', time.time())"
@@ -38,13 +38,13 @@ def first_step(data: Path, ranks: int) -> tuple[float]:
     with tempfile.TemporaryDirectory() as run:
         flags = ["--data-dir", data, "--run-dir", run, "--batch-size", 64, "--max-steps", 1]
         began = time.time()
-        execute([*mpirun(ranks), *TRAIN, "--config", "mnist.yaml", *flags])
+        execute([*launcher(ranks), *TRAIN, "--config", "mnist.yaml", *flags])
         return (EventAccumulator(f"{run}/tensorboard").Reload().Scalars("train/loss")[0].wall_time - began,)
 
 
 def bare_start(ranks: int) -> tuple[float]:
     began = time.time()
-    output = execute([*mpirun(ranks), sys.executable, "-c", BARE_START]).output
+    output = execute([*launcher(ranks), sys.executable, "-c", BARE_START]).output
     return (max(map(float, re.findall(r"started (\d+\.\d{3})", output))) - began,)
 
 

@@ -3,7 +3,6 @@
 A difference of 2% between whole runs is lost in noise, so this times the parts themselves inside a real run.
 """
 
-import os
 import sys
 import tempfile
 import threading
@@ -13,7 +12,8 @@ from typing import Any
 
 import psutil
 
-from benchmarks.harness import execute, mpirun
+from benchmarks.harness import execute, launcher
+from hvdtrain.cluster.launcher import detect
 
 STEPS, SAVE_STEPS, DEFAULT_SAVE_SECONDS = 30, 10, 300
 RANKS = 2
@@ -27,7 +27,7 @@ def horovod_seconds() -> float:
 
 def observe(run_dir: str) -> None:
     import hvdtrain
-    from hvdtrain.training import learner, loop, reporting, saving, votes
+    from hvdtrain.training import learner, loop, reporting, saving, statistics, votes
 
     spent: defaultdict[str, list[float]] = defaultdict(list)
 
@@ -53,7 +53,7 @@ def observe(run_dir: str) -> None:
     timed(learner.Learner, "_passes", "forward and backward", time.thread_time)
     timed(learner.Learner, "_update", "the update", time.thread_time)
     # Processor time, since the rest of these calls is waiting for the other rank, which the gradients need anyway.
-    for owner, name in ((votes, "count"), (votes.Ballot, "cast"), (learner.Statistics, "remember")):
+    for owner, name in ((votes, "count"), (votes.Ballot, "cast"), (statistics.Statistics, "remember")):
         timed(owner, name, "control word", time.thread_time)
     for name in ("after_step", "log_training"):
         timed(reporting.Reporter, name, "logging", time.thread_time)
@@ -62,7 +62,7 @@ def observe(run_dir: str) -> None:
     sizes = {"image_size": 128, "batch_size": 8, "global_batch_size": 8 * RANKS, "threads": 1}
     steps = {"max_steps": STEPS, "log_steps": 1, "checkpoint_steps": SAVE_STEPS}
     hvdtrain.train(hvdtrain.load_config("resnet50.yaml", synthetic=True, run_dir=run_dir, **sizes, **steps))
-    if os.environ["OMPI_COMM_WORLD_RANK"] == "0":
+    if detect().rank == 0:
         report(spent)
 
 
@@ -81,7 +81,7 @@ def main() -> None:
         return observe(sys.argv[1])
     with tempfile.TemporaryDirectory() as run:
         output = execute(
-            [*mpirun(RANKS), sys.executable, "-m", "benchmarks.overhead", run], THP_MEM_ALLOC_ENABLE="1"
+            [*launcher(RANKS), sys.executable, "-m", "benchmarks.overhead", run], THP_MEM_ALLOC_ENABLE="1"
         ).output
     print(*(line[2:] for line in output.splitlines() if line.startswith("> ")), sep="\n")
 

@@ -1,4 +1,4 @@
-"""What a user would run instead of hvdtrain. Start it with mpirun; rank 0 prints one line of JSON.
+"""What a user would run instead of hvdtrain. Rank 0 prints one line of JSON.
 
 horovod and ddp are written as their tutorials teach. tuned-ddp adds channels_last, a fused optimizer, bucket views
 and copies that do not block. limit is tuned too, but computes on a ready tensor and does not communicate.
@@ -15,6 +15,21 @@ from typing import Any
 import torch
 import torchvision
 from torchvision import transforms
+from torchvision.models.resnet import Bottleneck, ResNet
+
+TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def thin(num_classes: int) -> torch.nn.Module:
+    """ResNet-50's 161 tensors, at a thirty-second of its width."""
+
+    class Narrowed(ResNet):
+        def _make_layer(self, block: Any, planes: int, *arguments: Any, **options: Any) -> Any:
+            return super()._make_layer(block, planes // 32, *arguments, **options)
+
+    model = Narrowed(Bottleneck, [3, 4, 6, 3], num_classes=1)
+    model.fc = torch.nn.Linear(model.inplanes, num_classes)
+    return model
 
 
 def image_folder(folder: str, side: int) -> Any:
@@ -24,7 +39,7 @@ def image_folder(folder: str, side: int) -> Any:
 
 
 def batches(options: argparse.Namespace, rank: int, size: int, device: torch.device) -> Iterator[Any]:
-    if options.kind == "limit":
+    if options.kind == "limit" or not options.data:
         images = torch.randn(options.batch, 3, options.side, options.side, device=device)
         labels = torch.randint(options.classes, [options.batch], device=device)
         yield from itertools.repeat((images.contiguous(memory_format=torch.channels_last), labels))
@@ -45,13 +60,15 @@ def batches(options: argparse.Namespace, rank: int, size: int, device: torch.dev
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kind", choices=["horovod", "ddp", "tuned-ddp", "limit"])
-    parser.add_argument("data")
+    parser.add_argument("--data", help="class folders; without them, ready tensors")
+    parser.add_argument("--model", required=True)
     for name in ("side", "batch", "classes", "warmup", "steps", "cores"):
         parser.add_argument(f"--{name}", type=int, required=True)
-    parser.add_argument("--precision", choices=["fp32", "bf16"], required=True)
+    parser.add_argument("--precision", choices=TYPES, required=True)
     parser.add_argument("--compile", action="store_true")
     options = parser.parse_args()
-    rank, size = int(os.environ["OMPI_COMM_WORLD_RANK"]), int(os.environ["OMPI_COMM_WORLD_SIZE"])
+    rank = int(os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ["RANK"])
+    size = int(os.environ.get("OMPI_COMM_WORLD_SIZE") or os.environ["WORLD_SIZE"])
     device = torch.device("cuda", rank) if torch.cuda.is_available() else torch.device("cpu")
     on_gpu, tuned = device.type == "cuda", options.kind in ("tuned-ddp", "limit")
     if on_gpu:
@@ -59,12 +76,14 @@ def main() -> None:
         torch.backends.cudnn.benchmark = True
     torch.set_num_threads(options.cores)
     layout = torch.channels_last if tuned else torch.contiguous_format
-    model = torchvision.models.resnet50(num_classes=options.classes).to(device, memory_format=layout)
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.875, weight_decay=3e-5, fused=tuned or None)
+    factory = torchvision.models.resnet50 if options.model == "resnet50" else thin
+    model = factory(num_classes=options.classes).to(device, memory_format=layout)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-9, momentum=0.875, weight_decay=3e-5, fused=tuned or None)
     if options.kind == "horovod":
         import horovod.torch as hvd
 
         hvd.init()
+        assert hvd.size() == size, "this peer needs Open MPI"
         optimizer = hvd.DistributedOptimizer(optimizer, named_parameters=model.named_parameters())
         hvd.broadcast_parameters(model.state_dict(), root_rank=0)
     elif options.kind != "limit":
@@ -73,15 +92,17 @@ def main() -> None:
             model, gradient_as_bucket_view=tuned, broadcast_buffers=not tuned
         )
     if tuned and options.compile:
-        model = torch.compile(model)
+        model = torch.compile(model, dynamic=False)
+    scaler = torch.amp.GradScaler(device.type, enabled=options.precision == "fp16")
     marks = []
     for step, (images, labels) in enumerate(batches(options, rank, size, device), 1):
         optimizer.zero_grad()
-        with torch.autocast(device.type, torch.bfloat16, enabled=options.precision == "bf16"):
+        with torch.autocast(device.type, TYPES[options.precision], enabled=options.precision != "fp32"):
             scores = model(images.to(device, non_blocking=tuned, memory_format=layout))
             loss = torch.nn.functional.cross_entropy(scores, labels.to(device, non_blocking=tuned), label_smoothing=0.1)
-        loss.backward()
-        optimizer.step()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
         if step in (options.warmup, options.warmup + options.steps):
             if on_gpu:
                 torch.cuda.synchronize()

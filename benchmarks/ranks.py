@@ -8,7 +8,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import execute, mpirun
+from benchmarks.harness import execute, launcher
 
 STEPS = 6
 
@@ -49,7 +49,7 @@ def main() -> None:
         return observe(data, sys.argv[2])
     for ranks in (2, 16):
         with tempfile.TemporaryDirectory() as folder:
-            command = [*mpirun(ranks), sys.executable, "-m", "benchmarks.ranks", data, f"{folder}/run"]
+            command = [*launcher(ranks), sys.executable, "-m", "benchmarks.ranks", data, f"{folder}/run"]
             output = execute(command, HVDTRAIN_CACHE=f"{folder}/cache").output
         print(f"{ranks} ranks, as rank 1 saw it:", output.partition("observed")[2].splitlines()[0])
 

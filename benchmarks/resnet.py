@@ -5,13 +5,24 @@ import json
 import re
 import sys
 import tempfile
+from dataclasses import dataclass, fields
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
 import torch
 
-from benchmarks.harness import CORES, PROJECT, TRAIN, execute, in_turn, linked_copies, mpirun, print_table
+from benchmarks.harness import (
+    CORES,
+    PROJECT,
+    TRAIN,
+    describe_machine,
+    execute,
+    in_turn,
+    launcher,
+    linked_copies,
+    print_table,
+)
 from tests.support.jobs import metrics
 
 PEERS = {
@@ -23,46 +34,68 @@ PEERS = {
 }
 ON_CPU = {"ranks": 2, "side": 128, "batch": 8, "warmup": 2, "steps": 10, "rounds": 5, "precision": "fp32"}
 ON_GPU = {"ranks": 1, "side": 224, "batch": 256, "warmup": 20, "steps": 80, "rounds": 3, "precision": "bf16"}
+PRECISIONS = ("fp32", "bf16", "fp16")
 
 
-def ours(options: argparse.Namespace, data: Path, extra_flags: list[str]) -> tuple[float, float]:
-    settings = {
-        "train-dir": data / "train",
-        "val-dir": data / "val",
-        "image-size": options.side,
-        "batch-size": options.batch,
-        "global-batch-size": options.batch * options.ranks,
-        "precision": options.precision,
-        "compile": options.compile,
-        "max-steps": options.warmup + options.steps,
-        "log-steps": options.warmup,
+@dataclass(frozen=True)
+class Work:
+    ranks: int
+    side: int
+    batch: int
+    warmup: int
+    steps: int
+    precision: str
+    compile: bool = False
+    model: str = "resnet50"
+
+    def __str__(self) -> str:
+        return f"{self.ranks} x {self.batch} images at {self.side} px in {self.precision}{', compiled' * self.compile}"
+
+
+def ours(work: Work, data: Path | None, extra_flags: list[str]) -> tuple[float, float]:
+    """Images a second, and the peak memory. Without `data`, the images cost nothing to load."""
+    settings: dict[str, object] = (
+        {"train-dir": data / "train", "val-dir": data / "val"} if data else {"synthetic": True}
+    )
+    settings |= {
+        "model": work.model,
+        "image-size": work.side,
+        "batch-size": work.batch,
+        "global-batch-size": work.batch * work.ranks,
+        "precision": work.precision,
+        "compile": work.compile,
+        "max-steps": work.warmup + work.steps,
+        "log-steps": work.warmup,
     }
     with tempfile.TemporaryDirectory() as run:
         flags = ["--config=resnet50.yaml", f"--run-dir={run}", *_flags(settings), *extra_flags]
-        finished = execute([*mpirun(options.ranks), *TRAIN, *flags])
+        finished = execute([*launcher(work.ranks), *TRAIN, *flags])
         lines = metrics(run, having="lr")
     seconds = sum((b["step"] - a["step"]) / b["images_per_second"] for a, b in pairwise(lines))
-    return options.steps / seconds, finished.peak_mib
+    return work.steps / seconds, finished.peak_mib
 
 
-def peer(options: argparse.Namespace, data: Path, kind: str, variables: dict[str, str]) -> tuple[float, float]:
-    settings = {name: getattr(options, name) for name in ("side", "batch", "warmup", "steps", "precision")}
-    settings |= {"classes": len(list((data / "train").iterdir())), "cores": max(1, CORES // options.ranks)}
-    script = [sys.executable, PROJECT / "benchmarks/peer.py", kind, data / "train", *["--compile"] * options.compile]
-    finished = execute([*mpirun(options.ranks), *script, *_flags(settings)], **variables)
+def peer(work: Work, data: Path | None, kind: str, variables: dict[str, str]) -> tuple[float, float]:
+    settings = {name: getattr(work, name) for name in ("side", "batch", "warmup", "steps", "precision", "model")}
+    settings |= (
+        {"data": data / "train", "classes": len(list((data / "train").iterdir()))} if data else {"classes": 1000}
+    )
+    settings["cores"] = max(1, CORES // work.ranks)
+    script = [sys.executable, PROJECT / "benchmarks/peer.py", kind, *["--compile"] * work.compile]
+    finished = execute([*launcher(work.ranks), *script, *_flags(settings)], **variables)
     return json.loads(re.findall(r"\{.*\}", finished.output)[-1])["images_per_second"], finished.peak_mib
 
 
-def example(options: argparse.Namespace, data: Path) -> tuple[float, float]:
+def example(work: Work, data: Path, script: Path) -> tuple[float, float]:
     """Horovod's script runs unchanged for an epoch, and its progress bar is the clock."""
     with tempfile.TemporaryDirectory() as run:
-        settings = {"train-dir": data / "train", "val-dir": data / "val", "batch-size": options.batch, "epochs": 1}
+        settings = {"train-dir": data / "train", "val-dir": data / "val", "batch-size": work.batch, "epochs": 1}
         settings |= {"log-dir": run, "checkpoint-format": f"{run}/{{epoch}}.pt"}
         bar = {"TQDM_BAR_FORMAT": "{desc} {n} at {elapsed_s:.4f};", "TQDM_MININTERVAL": "0", "TQDM_MINITERS": "1"}
-        finished = execute([*mpirun(options.ranks), sys.executable, options.example, *_flags(settings)], **bar)
+        finished = execute([*launcher(work.ranks), sys.executable, script, *_flags(settings)], **bar)
     marks = dict(reversed(re.findall(r"Train Epoch +#1 (\d+) at ([\d.]+);", finished.output)))
-    seconds = float(marks[str(options.warmup + options.steps)]) - float(marks[str(options.warmup)])
-    return options.steps * options.batch * options.ranks / seconds, finished.peak_mib
+    seconds = float(marks[str(work.warmup + work.steps)]) - float(marks[str(work.warmup)])
+    return work.steps * work.batch * work.ranks / seconds, finished.peak_mib
 
 
 def _flags(settings: dict[str, object]) -> list[str]:
@@ -79,8 +112,8 @@ def _read_options() -> argparse.Namespace:
     parser.add_argument("--example", type=Path, help="pytorch_imagenet_resnet50.py of Horovod's repository")
     parser.add_argument("--also", action="append", default=[], metavar="FLAGS", help="hvdtrain with these flags too")
     options = parser.parse_args()
-    if options.precision not in ("fp32", "bf16"):
-        parser.error("--precision is fp32 or bf16")
+    if options.precision not in PRECISIONS:
+        parser.error(f"--precision is one of {', '.join(PRECISIONS)}")
     if options.example and (options.side, options.precision) != (224, "fp32"):
         parser.error("Horovod's example has one size and one precision. Add: --side 224 --precision fp32")
     if not any(options.data.glob("*/*")):
@@ -88,28 +121,27 @@ def _read_options() -> argparse.Namespace:
     return options
 
 
-def _link_data(options: argparse.Namespace, data: Path) -> None:
+def link_data(work: Work, source: Path, data: Path) -> None:
     """An epoch that outlasts the timed steps, and one image to validate on."""
-    images = list(options.data.absolute().glob("*/*"))
-    needed = (options.warmup + options.steps + 1) * options.batch * options.ranks
-    linked_copies(options.data, data / "train", -(-needed // len(images)))
+    images = list(source.absolute().glob("*/*"))
+    needed = (work.warmup + work.steps + 1) * work.batch * work.ranks
+    linked_copies(source, data / "train", -(-needed // len(images)))
     (data / "val" / images[0].parent.name).mkdir(parents=True)
     (data / "val" / images[0].parent.name / images[0].name).symlink_to(images[0])
 
 
 def main() -> None:
     options = _read_options()
+    work = Work(**{field.name: getattr(options, field.name) for field in fields(Work) if field.name in options})
     with tempfile.TemporaryDirectory() as name:
-        _link_data(options, data := Path(name))
+        link_data(work, options.data, data := Path(name))
         contestants = {
-            f"hvdtrain {flags}".strip(): partial(ours, options, data, flags.split()) for flags in ["", *options.also]
+            f"hvdtrain {flags}".strip(): partial(ours, work, data, flags.split()) for flags in ["", *options.also]
         }
-        contestants |= {name: partial(peer, options, data, *PEERS[name]) for name in options.peers}
-        contestants |= {"Horovod's example": partial(example, options, data)} if options.example else {}
+        contestants |= {name: partial(peer, work, data, *PEERS[name]) for name in options.peers}
+        contestants |= {"Horovod's example": partial(example, work, data, options.example)} if options.example else {}
         results = in_turn(contestants, options.rounds)
-    gpu = f"{torch.cuda.get_device_name()} and " if torch.cuda.is_available() else ""
-    work = f"{options.ranks} x {options.batch} images at {options.side} px in {options.precision}"
-    print(f"{gpu}{CORES} CPU cores, torch {torch.__version__}; {work}: median (range)\n")
+    print(f"{describe_machine()}; {work}: median (range)\n")
     print_table(results, ["images/s", "peak MiB of a rank"], "first / this")
 
 
