@@ -76,7 +76,7 @@ def main() -> None:
         torch.backends.cudnn.benchmark = True
     torch.set_num_threads(options.cores)
     layout = torch.channels_last if tuned else torch.contiguous_format
-    factory = torchvision.models.resnet50 if options.model == "resnet50" else thin
+    factory: Any = torchvision.models.resnet50 if options.model == "resnet50" else thin
     model = factory(num_classes=options.classes).to(device, memory_format=layout)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-9, momentum=0.875, weight_decay=3e-5, fused=tuned or None)
     if options.kind == "horovod":

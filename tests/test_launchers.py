@@ -9,8 +9,10 @@ import psutil
 import pytest
 
 from hvdtrain import UserError
+from hvdtrain.cluster import spawn
 from hvdtrain.cluster.launcher import detect, expand_hosts
 from hvdtrain.cluster.rendezvous import placement
+from tests.support import samples
 from tests.support.hosts import can_make_hosts, make_hosts
 from tests.support.jobs import HVDTRAIN, PROJECT, PYTHON, TRAIN, Job, gloo, mpirun, run, summary, until
 
@@ -84,9 +86,35 @@ def test_bare_variables_and_a_rendezvous_that_listens_only_where_and_while_it_mu
     assert summary()["world_size"] == 2
 
 
-@pytest.mark.parametrize("variable", ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE"])
-def test_a_world_smaller_than_the_launcher_s_is_an_error(variable, mnist_flags):
-    job = run(*TRAIN, *mnist_flags, env={variable: 2}, code=2)
+def test_a_host_with_no_launcher_at_all(photo_flags):
+    bare = {"PATH": samples.path_with("sh")}
+    job = run(*HVDTRAIN, "launch", "-np", 2, *photo_flags, "--max-steps", 2, env=bare)
+    assert job.output.count(" Gloo\n") == 2 and summary()["world_size"] == 2
+    job = run(*HVDTRAIN, "launch", "-np", 2, *photo_flags, env=bare | {"FAULT": "SIGKILL 1 8"}, code=1)
+    assert len(job.errors) == 1 and "rank 1 on" in job.errors[0] and "was killed" in job.errors[0]
+
+
+def test_our_launcher_ends_the_other_ranks_and_returns_the_first_failure():
+    script = 'test "$RANK/$WORLD_SIZE" = 1/3 && exit 7; exec sleep 600'
+    run(*spawn.command(3), "sh", "-c", script, code=7)
+
+
+def test_another_mpi_s_ranks_meet_by_gloo(mnist_flags):
+    hydra = {"PMI_SIZE": 2, "MPI_LOCALNRANKS": 2, "PMI_KVSNAME": "kvs_1"}
+    ranks = [Job(*TRAIN, *mnist_flags, "--max-steps", 1, env=hydra | {"PMI_RANK": rank}) for rank in range(2)]
+    assert [" Gloo\n" in rank.wait().output for rank in ranks] == [True, False] and summary()["world_size"] == 2
+
+
+def test_a_horovod_without_mpi_meets_by_gloo_under_mpi_s_launchers():
+    for variables in (
+        {"OMPI_COMM_WORLD_SIZE": "2"},
+        {"SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "0", "PMIX_RANK": "0"},
+    ):
+        assert [detect(variables).needs_rendezvous(mpi_built) for mpi_built in (True, False)] == [False, True]
+
+
+def test_a_world_smaller_than_the_launcher_s_is_an_error(mnist_flags):
+    job = run(*TRAIN, *mnist_flags, env={"OMPI_COMM_WORLD_SIZE": 2}, code=2)
     assert "started 2 ranks, but MPI joined 1" in job.errors[0] and not Path("run").exists()
 
 
@@ -132,3 +160,5 @@ def test_launch_prints_its_command():
         *HVDTRAIN, "launch", "--hosts", "a:2,b:2", "--interface", "lo", *flags, env={"NCCL_DEBUG": "INFO"}
     ).output
     assert all(part in line for part in ("--bind-to none", "-H a:2,b:2", "_if_include lo", "-x NCCL_DEBUG"))
+    other_mpi = {"PATH": samples.path_with(mpirun="HYDRA build details:")}
+    assert "--gloo -np 4 -H a:2,b:2" in run(*HVDTRAIN, "launch", "--hosts", "a:2,b:2", *flags, env=other_mpi).output

@@ -17,7 +17,7 @@ from hvdtrain.cluster.connect import has_verbs, import_horovod
 from hvdtrain.cluster.node import read_node
 from hvdtrain.cluster.site import read_site
 from hvdtrain.config import Config
-from hvdtrain.data.decoding import Picture, UnreadableImage
+from hvdtrain.data.decoding import JPEG_DECODER, Picture, UnreadableImage
 from hvdtrain.data.index import Index
 from hvdtrain.errors import JobError, UserError
 from hvdtrain.training import datasets
@@ -51,6 +51,10 @@ def diagnose(job: Job, config: Config, whole_data: bool) -> tuple[list[Finding],
 def _software() -> Iterator[Finding]:
     versions = f"Python {platform.python_version()}, torch {torch.__version__}"
     yield Finding("ok", "versions", f"{versions}, torchvision {importlib.metadata.version('torchvision')}.")
+    if JPEG_DECODER == "Pillow":
+        yield Finding("warning", "jpeg", "Pillow decodes JPEGs, which takes more cores. Run: pip install simplejpeg")
+    else:
+        yield Finding("ok", "jpeg", f"{JPEG_DECODER} decodes JPEGs.")
     try:
         hvd = import_horovod()
     except UserError as error:

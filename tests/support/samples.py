@@ -2,8 +2,11 @@
 
 import gzip
 import io
+import shlex
+import shutil
 import struct
 import tarfile
+from pathlib import Path
 
 import numpy as np
 from PIL import Image
@@ -75,3 +78,15 @@ def tar_bytes(files, mode="w", **options):
             member.size = len(content)
             tar.addfile(member, io.BytesIO(content))
     return buffer.getvalue()
+
+
+def path_with(*real, **printing):
+    """A PATH that has only these programs: real ones, and stand-ins that print a text."""
+    folder = Path("only-these").absolute()
+    folder.mkdir()
+    for name in real:
+        (folder / name).symlink_to(shutil.which(name))
+    for name, text in printing.items():
+        (folder / name).write_text(f"#!/bin/sh\necho {shlex.quote(text)}\n")
+        (folder / name).chmod(0o755)
+    return str(folder)
