@@ -46,6 +46,7 @@ def first_node(node):
 
 def backward_order(prepare, passes):
     """When buckets left, and when backward reached the model's first block."""
+    torch.compiler.reset()
     model, events = Blocks(), []
     summing, forward = gradients.GradientSum(world, model, WIRE), prepare(model)
     send = summing._send
