@@ -20,7 +20,7 @@ build() {
         rm -rf kit/env
         # A venv cannot inherit from another, so the host's packages come in by a path file.
         local inherited own
-        inherited=$("$host_python" -c 'import sys; print(*filter(None, sys.path), sep="\n")')
+        inherited=$("$host_python" -c 'import sys; [print(f"import site; site.addsitedir({p!r})") for p in sys.path if p]')
         "$host_python" -m venv --without-pip kit/env
         hash -r
         own=$(python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')

@@ -78,7 +78,7 @@ def _build(archive: Path, tools: toolchain.Toolchain, key: str, folder: Path) ->
         started, shown, errors = time.monotonic(), 0, []
         for line in pip.stdout:
             log.write(line)
-            if re.search(r"error:|CMake Error", line):
+            if re.search(r": (fatal )?error:|CMake Error", line):
                 errors.append(line.strip()[:300])
             if (percent := re.search(r"\[ *(\d+)%\]", line)) and int(percent[1]) >= shown + 5:
                 shown = int(percent[1])

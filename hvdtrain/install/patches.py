@@ -11,6 +11,12 @@ TO_COMPILE: list[Patch] = [
     ("CMakeLists.txt", "-pthread -fPIC -Wall", "-pthread -fPIC -w -include cstdint -include stdexcept"),
     # Debug information only slows the build.
     ("CMakeLists.txt", '"-O2" "-O3" CMAKE_CXX_FLAGS', '"-O2 -g" "-O3" CMAKE_CXX_FLAGS'),
+    # Python 3.12 has no distutils.
+    (
+        "horovod/torch/CMakeLists.txt",
+        "from distutils.sysconfig import get_python_inc; print(get_python_inc())",
+        "import sysconfig; print(sysconfig.get_path('include'))",
+    ),
     # CMake 4 refuses projects that claim to work with CMake 2.
     ("third_party/gloo/CMakeLists.txt", "VERSION 2.8.12", "VERSION 3.5"),
 ]
