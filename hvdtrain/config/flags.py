@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from hvdtrain.config import foreign
-from hvdtrain.config.loading import combine, find, flag, parse, read_file, shipped_configs
+from hvdtrain.config.loading import find, flag, load, parse, shipped_configs
 from hvdtrain.config.schema import SETTINGS, Config
 from hvdtrain.config.values import BOOLEANS, Bytes, alternatives, choices
 from hvdtrain.errors import UserError
@@ -22,7 +22,7 @@ def config_from_flags(arguments: Sequence[str]) -> tuple[Config, str]:
     if file is None and not {"model", "pretrained"} & set(overrides):
         names = ", ".join(path.name for path in shipped_configs())
         raise UserError(f"Choose a recipe with --config: a YAML file, or one of {names}.")
-    return combine(read_file(file) if file else {}, overrides), file.stem if file else "run"
+    return load(file, overrides), file.stem if file else "run"
 
 
 def read_flags(arguments: Sequence[str]) -> tuple[Path | None, dict[str, Any]]:

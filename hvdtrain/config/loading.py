@@ -8,25 +8,47 @@ from typing import Any
 import yaml
 
 from hvdtrain.config import foreign
-from hvdtrain.config.schema import SETTINGS, Config, checked
+from hvdtrain.config.schema import DEFAULTS, SETTINGS, Config, Origin, checked
 from hvdtrain.config.values import BOOLEANS
 from hvdtrain.errors import UserError, did_you_mean, missing_path
 from hvdtrain.files import read_text, shipped_dir
 
 MAX_CONFIG_BYTES = 256 * 1024
 FROM_ENVIRONMENT = ("offline", "interface", "mnist_mirror")
+# By name, since any other file that lies in configs/ is the user's own.
+SHIPPED_RECIPES = (
+    "finetune",
+    "mnist",
+    "mnist-gossip",
+    "resnet50",
+    "resnet50-fast",
+    "resnet50-goyal",
+    "resnet50-lars",
+    "resnet50-v2",
+)
 # What word processors and web pages put in place of plain characters.
 PLAIN = str.maketrans({"\t": "  ", "\xa0": " ", "\u200b": "", "\u2212": "-"})
 
 
 def load_config(file: str | os.PathLike[str] | None = None, /, **overrides: Any) -> Config:
     """`file` is a path or a shipped config's name. Overrides beat the environment, which beats the file."""
-    written = read_file(find(file)) if file is not None else {}
-    return combine(written, dict(parse(name, value, name) for name, value in overrides.items()))
+    path = None if file is None else find(file)
+    return load(path, dict(parse(name, value, name) for name, value in overrides.items()))
 
 
-def combine(written: Mapping[str, Any], overrides: Mapping[str, Any]) -> Config:
-    base: dict[str, Any] = {name: setting.default for name, setting in SETTINGS.items()} | dict(written)
+def load(file: Path | None, overrides: Mapping[str, Any]) -> Config:
+    if file is None:
+        return combine({}, overrides)
+    is_shipped = file.stem in SHIPPED_RECIPES and file.resolve() in map(Path.resolve, shipped_configs())
+    return combine(read_file(file), overrides, file.stem if is_shipped else "")
+
+
+def combine(written: Mapping[str, Any], overrides: Mapping[str, Any], recipe: str = "") -> Config:
+    return Config(**resolve(DEFAULTS, written, overrides), loaded_from=Origin(written, overrides, recipe))
+
+
+def resolve(defaults: Mapping[str, Any], written: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    base = {**defaults, **written}
     values: dict[str, Any] = base | _from_environment()
     if "global_batch_size" in written:
         values["reference_batch_size"] = base["reference_batch_size"] or base["global_batch_size"]
@@ -39,7 +61,7 @@ def combine(written: Mapping[str, Any], overrides: Mapping[str, Any]) -> Config:
         values |= dict.fromkeys(["data_dir", "train_dir", "val_dir", "val_labels"])
     if overrides.get("val_dir"):
         values |= {"val_holdout": 0, "val_labels": None}
-    return Config(**(values | dict(overrides)))
+    return values | dict(overrides)
 
 
 def scaled(value: Any, factor: float) -> Any:

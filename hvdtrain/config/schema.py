@@ -1,6 +1,7 @@
 """The settings. Each is a YAML key and a flag; `--help` is made from this file."""
 
-from dataclasses import Field, dataclass, field, fields
+from collections.abc import Mapping
+from dataclasses import MISSING, Field, InitVar, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,16 +10,19 @@ from hvdtrain.errors import UserError
 
 Auto = Literal["auto"]
 Numbers = tuple[float, ...]
+Range = tuple[float, float | None]
 
 
 def _group(name: str, recipe: bool) -> Any:
     """Makes the settings of one group. A run cannot be resumed with another value for a `recipe` setting.
 
     `within` is an inclusive range. A setting that `follows` another is scaled when a flag overrides that one.
+    Runs that are older than a setting go on with its `before`, or else with its default.
     """
 
-    def setting(default: Any, help: str, within: tuple[float, float | None] | None = None, follows: str = "") -> Any:
+    def setting(default: Any, help: str, within: Range | None = None, follows: str = "", before: Any = MISSING) -> Any:
         metadata = {"group": name, "recipe": recipe, "help": help, "within": within, "follows": follows}
+        metadata["before"] = default if before is MISSING else before
         return field(default=default, metadata=metadata)
 
     return setting
@@ -32,6 +36,15 @@ machine = _group("hardware", recipe=False)
 run = _group("run", recipe=False)
 
 POSITIVE, COUNT, SHARE = (1, None), (0, None), (0, 1)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a Config was loaded from, which tells the user's choices from the release's."""
+
+    written: Mapping[str, Any] = field(default_factory=dict)
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+    recipe: str = ""  # the name of the file, if it is a shipped one
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,7 +139,10 @@ class Config:
     profile: bool = run(False, "write a torch trace and Horovod's timeline for a few steps")
     dry_run: bool = run(False, "print the resolved plan, and do not train")
 
-    def __post_init__(self) -> None:
+    loaded_from: InitVar[Origin] = Origin()  # not a setting, yet dataclasses.replace hands it on
+
+    def __post_init__(self, loaded_from: Origin) -> None:
+        object.__setattr__(self, "loaded_from", loaded_from)
         for setting in fields(self):
             try:
                 object.__setattr__(self, setting.name, checked(setting, getattr(self, setting.name)))
@@ -160,6 +176,10 @@ class Config:
         ]
 
     @property
+    def origin(self) -> Origin:
+        return vars(self)["loaded_from"]
+
+    @property
     def val_side(self) -> tuple[int, int]:
         """The validation crop, and the shorter side that it is cut from."""
         crop = self.val_image_size or self.image_size
@@ -175,6 +195,8 @@ class Config:
 
 
 SETTINGS: dict[str, Field[Any]] = {setting.name: setting for setting in fields(Config)}
+DEFAULTS: dict[str, Any] = {name: setting.default for name, setting in SETTINGS.items()}
+RECIPE = [name for name, setting in SETTINGS.items() if setting.metadata["recipe"]] + ["val_holdout"]
 
 
 def checked(setting: Field[Any], typed: Any) -> Any:

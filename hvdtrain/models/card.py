@@ -17,6 +17,8 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Card:
+    """Files store it: a new field needs a default that is true of the files written without it."""
+
     model: str
     classes: list[str]
     channels: int
@@ -42,6 +44,9 @@ class Card:
         return images.expand(-1, self.channels, -1, -1).to(torch.float32, copy=True).sub_(mean).div_(std)
 
 
+PLAIN_TEXT = {field.name for field in fields(Card) if field.type is str}  # the other fields are stored as JSON
+
+
 @cache
 def _constants(mean: tuple[float, ...], std: tuple[float, ...], device: torch.device) -> torch.Tensor:
     """Cached, since copying a new tensor to a GPU waits for it."""
@@ -49,7 +54,7 @@ def _constants(mean: tuple[float, ...], std: tuple[float, ...], device: torch.de
 
 
 def write_weights(path: Path, weights: dict[str, torch.Tensor], card: Card, step: int) -> None:
-    metadata = {name: value if isinstance(value, str) else json.dumps(value) for name, value in asdict(card).items()}
+    metadata = {name: value if name in PLAIN_TEXT else json.dumps(value) for name, value in asdict(card).items()}
     metadata |= {"format": "pt", "format_version": str(FORMAT_VERSION), "step": str(step)}
     tensors = {name: tensor.contiguous() for name, tensor in weights.items() if isinstance(tensor, torch.Tensor)}
     with atomic_write(path) as file:
@@ -61,4 +66,5 @@ def read_card(metadata: dict[str, Any], path: Path) -> Card | None:
         return None
     if int(metadata["format_version"]) > FORMAT_VERSION:
         raise UserError(f"{path} was written by a newer hvdtrain. Upgrade to use it.")
-    return Card(**{f.name: metadata[f.name] if f.type is str else json.loads(metadata[f.name]) for f in fields(Card)})
+    stored = {field.name: metadata[field.name] for field in fields(Card) if field.name in metadata}
+    return Card(**{name: text if name in PLAIN_TEXT else json.loads(text) for name, text in stored.items()})

@@ -1,16 +1,13 @@
-"""The run folder: where each file lies, and the two that describe the run."""
+"""The run folder: where each file lies, and those that describe the run."""
 
-import hashlib
-import os
-import time
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from hvdtrain.config import Config
-from hvdtrain.config.schema import SETTINGS
+from hvdtrain.config.presets import Presets
 from hvdtrain.files import read_json, write_json, write_text
 
 SUMMARY_KEYS = (
@@ -23,6 +20,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.config = path / "config.yaml"
+        self.presets = path / "presets.json"
         self.summary = path / "summary.json"
         self.metrics = path / "metrics.jsonl"
         self.weights = path / "model.safetensors"
@@ -38,6 +36,9 @@ class RunFolder:
         """Number 0 where the run has never started."""
         numbers = [path.name.removeprefix("attempt-") for path in self.logs.glob("attempt-*")]
         return self.attempt(max((int(number) for number in numbers if number.isdecimal()), default=0))
+
+    def write_presets(self, config: Config) -> None:
+        write_json(self.presets, asdict(Presets.behind(config)))
 
     def write_config(self, config: Config) -> None:
         heading = "# Every setting of this run. Pass it to --config to run it again.\n"
@@ -71,20 +72,3 @@ class Attempt:
         """Empty unless this attempt wrote it."""
         summary = read_json(self.run.summary)
         return summary if summary.get("attempt") == self.number else {}
-
-
-def default_run_dir(config: Config, name: str) -> Path:
-    """Under Slurm, the same for every requeue of one command; elsewhere, new each time."""
-    if job := os.environ.get("SLURM_JOB_ID"):
-        identity = {key: value for key, value in config.as_dict().items() if SETTINGS[key].metadata["group"] != "run"}
-        return Path("runs", f"{name}-job{job}-{hashlib.sha256(repr(identity).encode()).hexdigest()[:6]}").absolute()
-    stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
-    Path("runs").mkdir(exist_ok=True)
-    for copy in range(1, 10_000):
-        folder = Path("runs", stem if copy == 1 else f"{stem}-{copy}").absolute()
-        try:
-            folder.mkdir()
-        except FileExistsError:
-            continue
-        break
-    return folder

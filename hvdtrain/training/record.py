@@ -9,8 +9,9 @@ from hvdtrain.config import Config
 from hvdtrain.errors import UserError
 from hvdtrain.files import write_json
 from hvdtrain.runs import checkpoints
-from hvdtrain.runs.folder import RunFolder, default_run_dir
+from hvdtrain.runs.folder import RunFolder
 from hvdtrain.runs.lease import EXPIRY_SECONDS, Lease
+from hvdtrain.runs.naming import default_run_dir
 from hvdtrain.training.job import Job
 from hvdtrain.training.state import RunState
 

@@ -9,6 +9,7 @@ from typing import Any
 from hvdtrain.cluster import checks
 from hvdtrain.cluster.stopping import tell_batch_script
 from hvdtrain.config import Config
+from hvdtrain.config.presets import Presets
 from hvdtrain.data.loader import Batch, Loader
 from hvdtrain.data.plan import StepPlan
 from hvdtrain.data.sources import Dataset
@@ -56,7 +57,10 @@ def train(job: Job, config: Config, name: str, supplied: Supplied) -> dict[str, 
     with job.pulse.doing("loading the checkpoint"):
         checkpoint = world.on_root(lambda: checkpoints.load_latest(record.run, say), "checkpoint")
     if checkpoint:
-        config = continued_config(config, checkpoint, record.run.path)
+        presets = world.on_root(lambda: Presets.read(record.run.presets), "presets")
+        config = continued_config(config, presets, checkpoint, record.run.path, say)
+    else:
+        world.on_root(lambda: record.run.write_presets(config), "presets")
     dataset = datasets.open_dataset(job, config, supplied.train_data, supplied.val_data)
     schedule = Schedule(config, len(dataset.train_rows))
     record.facts |= dataset_facts(dataset) | {

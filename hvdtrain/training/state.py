@@ -1,12 +1,14 @@
 """What a run remembers besides its weights, and the rules for going on from it."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from hvdtrain.config import Config
-from hvdtrain.config.schema import SETTINGS
+from hvdtrain.config.presets import Presets, stored_settings
+from hvdtrain.config.schema import RECIPE, SETTINGS
 from hvdtrain.data.sources import Dataset
 from hvdtrain.errors import JobError
 from hvdtrain.training.schedule import Schedule
@@ -39,22 +41,30 @@ def dataset_facts(dataset: Dataset) -> dict[str, Any]:
     }
 
 
-def continued_config(config: Config, checkpoint: dict[str, Any], run_dir: Path) -> Config:
-    """Today's hardware and run settings, with the run's own recipe and schedule."""
-    then = Config(**checkpoint["config"])
+def continued_config(
+    config: Config, presets: Presets, checkpoint: dict[str, Any], run_dir: Path, tell: Callable[[str], None]
+) -> Config:
+    """Today's hardware and run settings, with the run's own recipe and schedule. `presets` are the run's."""
+    then = Config(**stored_settings(checkpoint["config"]))
+    # Judged by the run's own presets, the command differs from it only in what the user has changed.
+    replayed = presets.replay(config)
+    differing = [name for name in RECIPE if getattr(config, name) != getattr(then, name)]
+    epochs = replayed["epochs"] if "epochs" in differing else then.epochs
     scheduled = then.schedule_epochs or then.epochs
-    recipe = [name for name, setting in SETTINGS.items() if setting.metadata["recipe"]] + ["val_holdout"]
-    ratios = (config.epochs / scheduled, config.epochs / then.epochs)
+    ratios = (epochs / scheduled, epochs / then.epochs)
     changes = [
         f"{name} was {getattr(then, name)}, and is now {getattr(config, name)}"
-        for name in recipe
-        if not _unchanged(name, getattr(then, name), getattr(config, name), scheduled, ratios)
+        for name in differing
+        if not _unchanged(name, getattr(then, name), replayed[name], scheduled, ratios)
     ]
     afresh = f"To start from its weights instead, use a new --run-dir and --pretrained {run_dir}"
     if changes:
         raise JobError(f"{run_dir} holds a run with another recipe: {'; '.join(changes)}. Put that back. {afresh}")
-    kept: dict[str, Any] = {name: getattr(then, name) for name in recipe if name != "epochs"}
-    if config.epochs > scheduled:
+    if outdated := [name for name in differing if replayed[name] != getattr(config, name)]:
+        own = ", ".join(f"{name} {getattr(then, name)}" for name in outdated)
+        tell(f"The shipped recipe or the defaults have changed since this run began. It keeps its own {own}.")
+    kept: dict[str, Any] = {name: getattr(then, name) for name in RECIPE} | {"epochs": epochs}
+    if epochs > scheduled:
         kept["schedule_epochs"] = scheduled
     config = replace(config, **kept)
     schedule = Schedule(config, checkpoint["data"]["train_samples"])
@@ -67,8 +77,9 @@ def continued_config(config: Config, checkpoint: dict[str, Any], run_dir: Path) 
 
 def check_same_data(dataset: Dataset, checkpoint: dict[str, Any], run_dir: Path) -> None:
     then, now = checkpoint["data"], dataset_facts(dataset)
-    differences = [f"{name} was {then[name]}, and is now {now[name]}" for name in now if then[name] != now[name]]
-    if any(then[name] != now[name] for name in now if name != "dataset"):
+    changed = [name for name in now if name in then and then[name] != now[name]]  # an older run knows fewer facts
+    differences = [f"{name} was {then[name]}, and is now {now[name]}" for name in changed]
+    if set(changed) - {"dataset"}:
         raise JobError(
             f"{run_dir} holds a run on another data set: {'; '.join(differences)}. Name the same images; "
             f"or use a new --run-dir, and --pretrained {run_dir} to start from its weights."

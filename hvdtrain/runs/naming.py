@@ -1,0 +1,71 @@
+"""Chooses the folder of a run that has no --run-dir."""
+
+import hashlib
+import os
+import time
+from pathlib import Path
+
+from hvdtrain.cluster.launcher import slurm_owner
+from hvdtrain.config import Config
+from hvdtrain.config.loading import FROM_ENVIRONMENT, read_file
+from hvdtrain.config.presets import Presets, stored_settings
+from hvdtrain.config.schema import RECIPE, SETTINGS
+from hvdtrain.files import read_json
+from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runs.lease import read_lease
+
+# The settings that tell two commands of one Slurm job apart.
+TELLING = [
+    name
+    for name, setting in SETTINGS.items()
+    if setting.metadata["group"] != "run" and name not in ("stage_dir", *FROM_ENVIRONMENT)
+]
+
+
+def default_run_dir(config: Config, name: str) -> Path:
+    """Under Slurm, the same for every requeue of one command; elsewhere, new each time."""
+    runs = Path("runs").absolute()
+    runs.mkdir(exist_ok=True)
+    if not (job := os.environ.get("SLURM_JOB_ID")):
+        return _make_new(runs, f"{name}-{time.strftime('%Y%m%d-%H%M%S')}")
+    prefix = f"{name}-job{job}-"
+    of_this_job = [RunFolder(path) for path in runs.iterdir() if path.name.startswith(prefix)]
+    if begun := _find_begun(config, of_this_job):
+        return begun
+    identity = repr([getattr(config, name) for name in TELLING])
+    return runs / (prefix + hashlib.sha256(identity.encode()).hexdigest()[:6])
+
+
+def _find_begun(config: Config, runs: list[RunFolder]) -> Path | None:
+    """Goes by what the folders hold, since another release or node would give the command another hash."""
+    candidates = []
+    for run in runs:
+        if not run.config.exists():
+            continue
+        then = stored_settings(read_file(run.config))
+        replayed = Presets.read(run.presets).replay(config)
+        inexact = {name for name in TELLING if then[name] != replayed[name]}
+        changed = {name for name in inexact if then[name] != getattr(config, name)}
+        # A requeue may bring other paths and hardware. Within one start of the job, they mean another command.
+        if not changed or (changed.isdisjoint(RECIPE) and _awaits_requeue(run)):
+            candidates.append((len(changed), len(inexact), read_lease(run.attempt(1)).get("renewed", 0), run.path))
+    return min(candidates)[-1] if candidates else None
+
+
+def _awaits_requeue(run: RunFolder) -> bool:
+    """Whether an earlier start of this job had the run last, or an earlier retry left it unfinished."""
+    last, ours = read_lease(run.latest_attempt()).get("slurm", ""), slurm_owner()
+    if last.rpartition(".")[0] != ours.rpartition(".")[0]:
+        return True
+    return last != ours and read_json(run.summary).get("status") != "finished"
+
+
+def _make_new(runs: Path, stem: str) -> Path:
+    for copy in range(1, 10_000):
+        folder = runs / (stem if copy == 1 else f"{stem}-{copy}")
+        try:
+            folder.mkdir()
+        except FileExistsError:
+            continue
+        break
+    return folder
