@@ -2,10 +2,9 @@ import os
 from pathlib import Path
 
 import pytest
-import torch
 from hypothesis import settings
 
-from tests.support import jobs, samples
+from tests.support import gpus, jobs, samples
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -19,8 +18,8 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("hardware") and not gpus.REAL:
+        pytest.skip("needs a real CUDA device")
 
 
 @pytest.fixture(autouse=True)
@@ -40,6 +39,8 @@ def isolated(request, tmp_path, tmp_path_factory, monkeypatch):
     )
     if not request.node.get_closest_marker("gpu"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    elif not gpus.REAL:
+        os.environ.pop("CUDA_VISIBLE_DEVICES", None)
     monkeypatch.chdir(tmp_path)
     yield
     jobs.end_all()

@@ -84,6 +84,7 @@ class Hungry(nn.Module):
     """Needs 24 MiB a sample in one place, between two convolutions, and there meets a real limit if told."""
 
     SAMPLE_BYTES = 24 * 2**20
+    GPU_BYTES = 2**32  # what too large a pass asks of a GPU, for a --memory-limit to refuse
 
     def __init__(self, num_classes, where="", rank=-1, fits=0, after=0):
         super().__init__()
@@ -103,7 +104,7 @@ class Hungry(nn.Module):
         if detect().rank != self.rank or self.passes <= self.after:
             return
         if self.head.weight.is_cuda:
-            torch.empty(2**40 * (samples > self.fits), dtype=torch.uint8, device="cuda")
+            torch.empty(self.GPU_BYTES * (samples > self.fits), dtype=torch.uint8, device=self.head.weight.device)
             return
         usual = resource.getrlimit(resource.RLIMIT_DATA)
         room = int((self.fits + 0.5) * self.SAMPLE_BYTES)

@@ -1,0 +1,44 @@
+"""Runs a script, or with -m a module, on the simulated device."""
+
+import ctypes
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+from hvdtrain.cluster.launcher import detect
+
+
+def load_driver():
+    with tempfile.TemporaryDirectory() as folder:
+        source, library = Path(__file__).with_name("driver.c"), f"{folder}/driver.so"
+        subprocess.run(["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", library, source], check=True)
+        return ctypes.CDLL(library, ctypes.RTLD_GLOBAL)
+
+
+def simulate():
+    driver = load_driver()
+    import torch
+
+    from tests.support.simulated_gpu import runtime, tensors
+
+    torch._C._ensureCUDADeviceGuardSet()  # which installs a guard that needs no driver, if it counts no device
+    ctypes.c_int.in_dll(driver, "simulated_gpus").value = runtime.device_count()
+    runtime.install()
+    tensors.install()
+    if detect().size > 1:
+        from tests.support.simulated_gpu import collectives
+
+        collectives.install()
+    exists = os.path.exists
+    os.path.exists = lambda path: path == "/dev/nvidiactl" or exists(path)
+
+
+def main():
+    simulate()
+    from tests.support.gpus import run_as_python_would
+
+    run_as_python_would()
+
+
+main()
