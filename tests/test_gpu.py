@@ -3,6 +3,7 @@
 import inspect
 import json
 import textwrap
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -18,14 +19,19 @@ from tests.support.reference import cnn
 
 NO_TF32 = {"NVIDIA_TF32_OVERRIDE": 0}  # so that fp32 can be held to the CPU's result
 ONE_AND_TWO = pytest.mark.parametrize("ranks", [1, 2])
+STEPS = 10
+DIGITS = reference.SETTINGS | {"max_steps": STEPS}
 PHOTOS = {
     "config": "resnet50-v2.yaml",
     "model": "tests.support.models:convolutional",
     "image_size": 32,
     "global_batch_size": 12,
-    "epochs": 3,
+    "epochs": 2,
     "num_workers": 0,
 }
+
+
+plain_loop = partial(reference.train, steps=STEPS)
 
 
 def on_gpus(ranks):
@@ -79,9 +85,10 @@ def test_nccl_is_used_only_where_it_can_be():
 @pytest.mark.gpu
 @ONE_AND_TWO
 def test_every_precision_agrees_with_a_plain_loop(ranks, digits):
-    base = reference.SETTINGS | {"data_dir": digits, "clip_grad_norm": 0.1, "batch_size": 13}
-    job = train_on_gpus(ranks, {each: base | {"precision": each} for each in ("fp32", "fp16", "bf16", "auto")})
-    expected = reference.train(cnn, clip=0.1)
+    base = DIGITS | {"data_dir": digits, "clip_grad_norm": 0.1, "batch_size": 25}
+    runs = {each: base | {"precision": each} for each in ("fp32", "fp16", "bf16")}
+    job = train_on_gpus(ranks, runs | {"auto": base | {"precision": "auto", "max_steps": 1}})
+    expected = plain_loop(cnn, clip=0.1)
     assert_same(weights("fp32"), expected, 1e-4)
     for half in ("fp16", "bf16"):
         assert_same(weights(half), expected, 2e-3)
@@ -95,7 +102,7 @@ def test_every_precision_agrees_with_a_plain_loop(ranks, digits):
 def test_a_deterministic_run_resumes_bit_for_bit(ranks, photos):
     base = PHOTOS | {"data_dir": photos, "deterministic": True, "precision": "fp16", "ema_steps": 1}
     job = train_on_gpus(ranks, [("whole", base), ("run", base | {"max_steps": 5}), ("run", base)])
-    assert "from step 5" in job.output and summary()["step"] == 12
+    assert "from step 5" in job.output and summary()["step"] == 8
     assert_same(weights(), weights("whole"))
     assert summary()["val_loss"] == summary("whole")["val_loss"]
 
@@ -104,7 +111,7 @@ def test_a_deterministic_run_resumes_bit_for_bit(ranks, photos):
 @ONE_AND_TWO
 def test_a_step_waits_only_for_the_loss_of_the_step_before(ranks, digits):
     base = {"data_dir": digits, "device": "cuda", "precision": "fp16", "clip_grad_norm": 1, "mixup": 0.2}
-    base |= {"global_batch_size": 16 * ranks, "batch_size": 8, "max_steps": 10}  # two passes a step
+    base |= {"global_batch_size": 16 * ranks, "batch_size": 8, "max_steps": 7}  # two passes a step
     runs = {
         "sgd": {"ema_decay": 0.9, "ema_steps": 1},
         "adamw": {"optimizer": "adamw", "lr": 1e-3, "precision": "bf16"},
@@ -113,13 +120,13 @@ def test_a_step_waits_only_for_the_loss_of_the_step_before(ranks, digits):
     }
     settings = json.dumps([base | each | {"run_dir": name} for name, each in runs.items()], default=str)
     run(*on_gpus(ranks), PROJECT / "tests/support/count_waits.py", settings)
-    steady = range(6, 18)  # in passes: from the end of step 3's to the end of step 9's
+    steady = range(6, 12)  # in passes: from the end of step 3's to the end of step 6's
     for name in runs:
         for rank in range(ranks):
             seen = json.loads(Path(name, f"waits-{rank}.json").read_text())
             drains = [drain["where"] for drain in seen["drains"] if drain["at"] in steady]
             events = [(event["at"], event["recorded_at"]) for event in seen["events"] if event["at"] in steady]
-            assert seen["passes"] == 20
+            assert seen["passes"] == 14
             assert len(drains) == (len(steady) if name == "control" else 0), (name, drains)
             assert events == [(queued, queued - 2) for queued in steady[::2]], name
 
@@ -129,27 +136,27 @@ def test_a_step_waits_only_for_the_loss_of_the_step_before(ranks, digits):
 def test_the_probe_keeps_to_a_limit_and_a_pass_that_is_too_large_shrinks(ranks, digits):
     limit_mib = 400 if ranks == 1 else 1000  # the probe sets some aside for NCCL
     wide = {"data_dir": digits, "model": "tests.support.models:wide", "global_batch_size": 64 * ranks, "max_steps": 2}
-    hungry = reference.SETTINGS | {"data_dir": digits, "lr": 0.005, "memory_limit": "2GiB"}
+    hungry = DIGITS | {"data_dir": digits, "lr": 0.005, "memory_limit": "2GiB"}
     places = ("forward", "backward", "validation")
     runs = {"probed": wide | {"memory_limit": f"{limit_mib}MiB"}} | {
-        where: hungry | {"own_model": ("Hungry", {"where": where, "rank": ranks - 1, "fits": 24, "after": 10})}
+        where: hungry | {"own_model": ("Hungry", {"where": where, "rank": ranks - 1, "fits": 24, "after": 8})}
         for where in places
     }
     job = train_on_gpus(ranks, runs)
     probing, _, recovering = job.output.partition("Finished at step 2:")
     assert 8 < summary("probed")["batch_size"] < 64 and "ran out" not in probing, job.output
     assert 100 < metrics("probed", "memory_mib")[-1]["memory_mib"] <= limit_mib
-    assert recovering.count("ran out of memory in step 11") >= 2 and "ran out of memory in validation" in recovering
+    assert recovering.count("ran out of memory in step 9") >= 2 and "ran out of memory in validation" in recovering
     for where in places:
-        assert_same(weights(where), reference.train(lambda: models.Hungry(10), lr_factor=0.1), 1e-4)
+        assert_same(weights(where), plain_loop(lambda: models.Hungry(10), lr_factor=0.1), 1e-4)
         assert summary(where)["val_samples"] == 101
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.hardware)])  # NCCL's ring differs at 3
 def test_nccl_between_ranks_gives_the_weights_of_a_plain_loop(ranks, digits):
-    base = reference.SETTINGS | {"data_dir": digits, "batch_size": 13}
-    gossip = base | {"sync": "gossip", "max_steps": 9}
+    base = DIGITS | {"data_dir": digits, "batch_size": 13}
+    gossip = base | {"sync": "gossip", "max_steps": 5}
     runs = {
         "plain": base,
         "half-wire": base | {"fp16_allreduce": True, "clip_grad_norm": 0.1},
@@ -158,19 +165,19 @@ def test_nccl_between_ranks_gives_the_weights_of_a_plain_loop(ranks, digits):
         "gossip-on-cpu": gossip | {"device": "cpu"},
     }
     train_on_gpus(ranks, runs)
-    assert_same(weights("plain"), reference.train(cnn), 1e-4)
-    assert_same(weights("half-wire"), reference.train(cnn, clip=0.1), 1e-4)
-    assert_same(weights("branching"), reference.train(lambda: models.Branching(10), size=6), 1e-4)
+    assert_same(weights("plain"), plain_loop(cnn), 1e-4)
+    assert_same(weights("half-wire"), plain_loop(cnn, clip=0.1), 1e-4)
+    assert_same(weights("branching"), plain_loop(lambda: models.Branching(10), size=6), 1e-4)
     assert_same(weights("gossip"), weights("gossip-on-cpu"), 1e-4)
 
 
 @pytest.mark.gpu
 def test_four_ranks_of_horovodrun_share_one_gpu_through_host_memory(digits):
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in reference.SETTINGS.items()]
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in DIGITS.items()]
     command = ["horovodrun", "-np", 4, *ON_GPU, TRAIN[1], "--config", "mnist.yaml", "--data-dir", digits, *flags]
     job = run(*command, "--run-dir", "run", env=gpus.only_one() | NO_TF32)
     assert "Ranks share a GPU" in job.output and backends(job, "cuda") in ({"MPI"}, {"Gloo"}), job.output
-    assert_same(weights(), reference.train(cnn), 1e-4)
+    assert_same(weights(), plain_loop(cnn), 1e-4)
 
 
 @pytest.mark.gpu

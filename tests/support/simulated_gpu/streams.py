@@ -4,8 +4,6 @@ import threading
 import warnings
 from contextlib import contextmanager
 
-import torch
-
 _streams = []
 _chosen = threading.local()
 _debug_mode = "default"

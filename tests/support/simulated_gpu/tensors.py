@@ -12,7 +12,8 @@ from tests.support.simulated_gpu.memory import allocator, is_pinned, pin
 
 aten = torch.ops.aten
 CPU = torch.device("cpu")
-HALVES = (torch.float16, torch.bfloat16)
+PLAIN = {int, float, bool, type(None)}
+HALVES = ({torch.float16}, {torch.bfloat16})
 # The host needs their result, or its size, so it waits for the device.
 DRAINING = {aten._local_scalar_dense, aten.equal, aten.nonzero, aten.masked_select, aten._unique2, aten.bincount}
 INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
@@ -78,13 +79,12 @@ class DeviceTensor(torch.Tensor):
 
 def each(function, value):
     """Applies it to the tensors among an operator's arguments or results."""
-    if isinstance(value, torch.Tensor):
-        return function(value)
-    if isinstance(value, list | tuple):
-        return type(value)(each(function, item) for item in value)
-    if isinstance(value, dict):
+    kind = type(value)
+    if kind is dict:
         return {name: each(function, item) for name, item in value.items()}
-    return value
+    if kind is list or kind is tuple:
+        return kind([item if type(item) in PLAIN else each(function, item) for item in value])
+    return function(value) if isinstance(value, torch.Tensor) else value
 
 
 def held_by(tensor):
@@ -99,7 +99,7 @@ def dispatch(operator, args, kwargs):
         return pin(args[0].clone())
     if kwargs.get("pin_memory"):
         return pin(dispatch(operator, args, kwargs | {"pin_memory": False}))
-    each(inputs.append, (args, kwargs))
+    each(inputs.append, (*args, *kwargs.values()))
     source = next((tensor.device for tensor in inputs if tensor.is_cuda), CPU)
     target = kwargs.get("device") or source
     if source == target == CPU or target.type == "meta":
@@ -145,9 +145,8 @@ def compute(operator, args, kwargs, inputs, device):
         owner.follow_held()
         return owner
 
-    args, kwargs = each(held_by, (args, kwargs | ({"device": CPU} if "device" in kwargs else {})))
-    types = {tensor.dtype for tensor in inputs}
-    if operator.overloadpacket in ON_TENSOR_CORES and len(types) == 1 and inputs[0].dtype in HALVES and not kwargs:
+    args, kwargs = each(held_by, args), each(held_by, kwargs) | ({"device": CPU} if "device" in kwargs else {})
+    if operator.overloadpacket in ON_TENSOR_CORES and {tensor.dtype for tensor in inputs} in HALVES and not kwargs:
         results = operator(*each(torch.Tensor.float, args))
         return each(lambda result: on_device(result.to(inputs[0].dtype)), results)
     with device_generator() if torch.Tag.nondeterministic_seeded in operator.tags else nullcontext():
