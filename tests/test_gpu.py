@@ -129,6 +129,8 @@ def test_a_step_waits_only_for_the_loss_of_the_step_before(ranks, digits):
             assert seen["passes"] == 14
             assert len(drains) == (len(steady) if name == "control" else 0), (name, drains)
             assert events == [(queued, queued - 2) for queued in steady[::2]], name
+            # Ranks must wait for the sums, and so for the backward that makes them.
+            assert [at for at in seen["polls"] if at in steady] == (list(steady[::2]) if ranks > 1 else []), name
 
 
 @pytest.mark.gpu

@@ -1,7 +1,7 @@
 """Runs on every rank: trains each of a list of settings, and writes down whenever the host waits for the device.
 
-A wait either drains the device, as .item() and a blocking copy do, or is for an event. The clock is the number of
-backward passes that have been queued. Horovod's own wait for its sums is in its compiled part, and is not seen.
+A wait either drains the device, as .item() and a blocking copy do, or is for an event, or polls one. The clock is
+the number of backward passes that have been queued. Horovod's own wait for its sums is not seen.
 """
 
 import json
@@ -48,11 +48,17 @@ def note_warning(message, *details):
 
 
 def note_record(event, *stream):
-    event.recorded_at = seen["passes"]
+    event.recorded_at, event.polled = seen["passes"], False
 
 
 def note_wait(event):
     seen["events"].append({"at": seen["passes"], "recorded_at": getattr(event, "recorded_at", None)})
+
+
+def note_poll(event):
+    if not getattr(event, "polled", False):
+        event.polled = True
+        seen["polls"].append(seen["passes"])
 
 
 def before(owner, name, note):
@@ -67,9 +73,10 @@ def before(owner, name, note):
 
 before(torch.cuda.Event, "record", note_record)
 before(torch.cuda.Event, "synchronize", note_wait)
+before(torch.cuda.Event, "query", note_poll)
 before(torch.cuda, "synchronize", lambda *device: note_drain())
 for settings in json.loads(sys.argv[1]):
-    seen.update(passes=0, drains=[], events=[], reads_a_score=settings.pop("reads_a_score", False))
+    seen.update(passes=0, drains=[], events=[], polls=[], reads_a_score=settings.pop("reads_a_score", False))
     config = hvdtrain.load_config("mnist.yaml", **settings)
     warnings.simplefilter("always", UserWarning)
     warnings.showwarning = note_warning

@@ -102,8 +102,8 @@ def dispatch(operator, args, kwargs):
     each(inputs.append, (*args, *kwargs.values()))
     source = next((tensor.device for tensor in inputs if tensor.is_cuda), CPU)
     target = kwargs.get("device") or source
-    if source == target == CPU or target.type == "meta":
-        return operator(*args, **kwargs)
+    if target.type == "meta" or source == target == CPU:
+        return operator(*each(held_by, args), **kwargs)
     if target.type == "cuda":
         target = torch.device("cuda", runtime.index_of(target))
     if kind is aten.copy_ and args[0].device != args[1].device:
