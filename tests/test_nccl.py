@@ -10,7 +10,8 @@ from hvdtrain.cluster import blame
 from hvdtrain.cluster.checks import describe_paths, judge_transport
 from hvdtrain.cluster.nccl_log import KEPT_BYTES, NcclLog
 from hvdtrain.cluster.network import Choice
-from tests.support.jobs import TRAIN, WITH_OWN_GPU, mpirun, run
+from tests.support.gpus import WITH_OWN_GPU
+from tests.support.jobs import TRAIN, mpirun, run
 
 RETRIES = "NET/IB: Got completion from peer 10.2.0.6<40211> with status=IBV_WC_RETRY_EXC_ERR(12) vendor_err=129"
 INFINIBAND = [

@@ -20,7 +20,6 @@ PROJECT = Path(__file__).resolve().parents[2]
 PYTHON = sys.executable
 TRAIN = [PYTHON, PROJECT / "train.py"]
 HVDTRAIN = [PYTHON, "-m", "hvdtrain"]
-WITH_OWN_GPU = [PYTHON, "-m", "tests.support.own_gpu"]
 
 _started = []
 
