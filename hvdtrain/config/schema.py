@@ -122,7 +122,7 @@ class Config:
     threads: int | Auto = machine("auto", "compute threads of a rank", (1, 1024))
     channels_last: bool = machine(True, "keep images and convolutions in NHWC")
     compile: bool = machine(False, "use torch.compile, which starts compilers after MPI has started")
-    deterministic: bool = machine(False, "repeat bit for bit on any number of ranks, and on GPUs; slower")
+    deterministic: bool = machine(False, "repeat bit for bit on GPUs too; slower")
     interface: str | None = machine(None, "network interface or subnet for all traffic (or set HVDTRAIN_INTERFACE)")
     require_infiniband: bool = machine(False, "refuse to start if NCCL uses TCP between nodes")
 
