@@ -5,13 +5,18 @@ import socket
 from pathlib import Path
 
 import pytest
+import torch
 
-from hvdtrain.cluster import blame
+from hvdtrain import UserError, load_config
+from hvdtrain.cluster import blame, checks, nccl_log
 from hvdtrain.cluster.checks import describe_paths, judge_transport
+from hvdtrain.cluster.layout import Layout, Member
 from hvdtrain.cluster.nccl_log import KEPT_BYTES, NcclLog
 from hvdtrain.cluster.network import Choice
+from hvdtrain.cluster.pulse import Pulse
+from hvdtrain.cluster.world import World
 from tests.support.gpus import WITH_OWN_GPU
-from tests.support.jobs import TRAIN, mpirun, run
+from tests.support.jobs import PYTHON, TRAIN, ranks, run
 
 RETRIES = "NET/IB: Got completion from peer 10.2.0.6<40211> with status=IBV_WC_RETRY_EXC_ERR(12) vendor_err=129"
 INFINIBAND = [
@@ -56,7 +61,7 @@ def ranks_that_warn(warning):
     """Two ranks whose Python has rank 1 write to NCCL's log, as NCCL would, and then wait for ever in a step."""
     script = f"""
 import os, runpy, sys, time
-from hvdtrain.cluster import watchdog
+from hvdtrain.cluster import launcher, watchdog
 from tests.support import models
 
 def hang(*_):
@@ -64,9 +69,9 @@ def hang(*_):
         file.write({warn(warning)!r})
     time.sleep(600)
 
-def model(*arguments, make=models.convolutional):
-    made = make(*arguments)
-    if os.environ["OMPI_COMM_WORLD_RANK"] == "1":
+def model(num_classes, make=models.convolutional):
+    made = make(num_classes)
+    if launcher.detect().rank == 1:
         made.register_forward_hook(hang)
     return made
 
@@ -75,7 +80,7 @@ models.convolutional = lambda num_classes: model(num_classes)
 runpy.run_path({str(TRAIN[1])!r}, run_name="__main__")
 """
     Path("warns.py").write_text(script)
-    return [*mpirun(2), TRAIN[0], "warns.py"]
+    return [*ranks(2), PYTHON, "warns.py"]
 
 
 @pytest.mark.parametrize(
@@ -83,6 +88,7 @@ runpy.run_path({str(TRAIN[1])!r}, run_name="__main__")
     [
         (INFINIBAND, "by P2P within a node, and by InfiniBand between nodes (adapters a node: 2, with GPUDirect"),
         ([INFINIBAND[0].replace(":1/IB", ":1:0/RoCE"), *INFINIBAND[1:]], "by RoCE between nodes"),
+        ([INFINIBAND[0].replace("[RO]", "[2]mlx5_8:1/RoCE"), *INFINIBAND[1:]], "by InfiniBand between nodes"),
         (INFINIBAND[:3], "NCCL connected by P2P within a node."),
         (SOCKETS, "by shared memory within a node, and by TCP between nodes (adapters a node: 1, without GPUDirect"),
         (libfabric("efa"), "NCCL connected by EFA between nodes"),
@@ -122,6 +128,32 @@ def test_the_user_still_gets_the_log_that_they_asked_for(level, lines, capsys):
     assert not capsys.readouterr().out and not [name for name in os.environ if name.startswith("NCCL_")]
 
 
+@pytest.mark.skipif(not torch.distributed.is_nccl_available(), reason="this torch has no NCCL")
+def test_the_real_library_writes_where_we_read():
+    """Making an id needs no GPU, and fails for want of an interface."""
+    script = """
+import contextlib, torch.cuda.nccl
+from hvdtrain.cluster.nccl_log import NcclLog
+log = NcclLog()
+with log.capturing({}), contextlib.suppress(RuntimeError):
+    torch.cuda.nccl.unique_id()
+print(log.warnings())
+"""
+    output = run(PYTHON, "-c", script, env={"NCCL_SOCKET_IFNAME": "=absent"}).output
+    assert "no socket interface found" in output and "NCCL INFO" not in output
+
+
+def test_the_check_after_the_first_sum_reports_and_refuses(monkeypatch):
+    log = logged(info(*SOCKETS) + warn("NET/IB : Unable to open device mlx5_0"))
+    monkeypatch.setattr(nccl_log, "of_this_process", lambda: log)
+    layout, said = Layout([Member("a", 1, "", (0,), "cpu", "", "ib0", "InfiniBand")], 0, "NCCL"), []
+    choice = Choice(None, {}, "InfiniBand", "", [])
+    findings = checks.fabric(load_config(require_infiniband=True), World(Pulse()), layout, choice)
+    with pytest.raises(UserError, match="fell back to TCP between nodes: it could not use InfiniBand"):
+        checks.announce(findings, said.append)
+    assert "by TCP between" in said[0] and said[1] == "WARNING: NCCL said: NET/IB : Unable to open device mlx5_0"
+
+
 def test_a_log_without_end_takes_bounded_memory():
     log = NcclLog()
     with log.capturing({}), open(os.environ["NCCL_DEBUG_FILE"], "w") as file:
@@ -146,11 +178,11 @@ def test_a_broken_link_ends_the_job_long_before_the_stall_timeout(photo_flags):
 @pytest.mark.hardware
 def test_real_nccl_says_what_it_chose(photo_flags):
     flags, sockets = [*photo_flags, "--batch-size", 6, "--max-steps", 1], {"NCCL_NET": "Socket"}
-    job = run(*mpirun(2), *WITH_OWN_GPU, TRAIN[1], *flags, "--require-infiniband", env=sockets, code=2)
+    job = run(*ranks(2), *WITH_OWN_GPU, TRAIN[1], *flags, "--require-infiniband", env=sockets, code=2)
     assert job.output.count("NCCL connected by") == 1 and "NCCL INFO" not in job.output
     assert len(job.errors) == 1 and "NCCL fell back to TCP" in job.errors[0]
     job = run(
-        *mpirun(2),
+        *ranks(2),
         *WITH_OWN_GPU,
         TRAIN[1],
         *flags,
@@ -166,5 +198,5 @@ def test_real_nccl_says_what_it_chose(photo_flags):
 @pytest.mark.gpu
 @pytest.mark.hardware
 def test_real_nccl_s_error_is_quoted(photo_flags):
-    job = run(*mpirun(2), *WITH_OWN_GPU, TRAIN[1], *photo_flags, "--batch-size", 6, env={"NCCL_NET": "Absent"}, code=1)
+    job = run(*ranks(2), *WITH_OWN_GPU, TRAIN[1], *photo_flags, "--batch-size", 6, env={"NCCL_NET": "Absent"}, code=1)
     assert len(job.errors) == 1 and "NCCL failed" in job.errors[0] and "NET plugin" in job.errors[0]

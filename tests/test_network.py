@@ -1,5 +1,6 @@
 """Choosing interfaces and ports, on sysfs trees laid out as real nodes have them."""
 
+import subprocess
 from ipaddress import IPv4Interface
 from pathlib import Path
 
@@ -48,6 +49,24 @@ NODES = {
         {"eth0": ("10.1.0.5/24", "up", 10000)},
         {"mlx5_0:1": ("4: ACTIVE", IB, 100, ""), "mlx5_1:1": ("4: ACTIVE", ETHERNET, 100, "")},
     ),
+    "fast-storage": (
+        {"eno1": ("10.1.0.5/24", "up", 1000)},
+        {f"mlx5_{n}:1": ("4: ACTIVE", IB, 200, "") for n in range(8)} | {"mlx5_8:1": ("4: ACTIVE", IB, 400, "")},
+    ),
+    "fast-ethernet": (
+        {"eth0": ("10.1.0.5/24", "up", 400000)},
+        {f"mlx5_{n}:1": ("4: ACTIVE", IB, 200, "") for n in range(8)}
+        | {"mlx5_8:1": ("4: ACTIVE", ETHERNET, 400, "eth0")},
+    ),
+    "roce-rails": (
+        {"bond0": ("10.1.0.5/22", "up", 50000)} | {f"rail{n}": (f"10.8.{n}.11/31", "up", 400000) for n in range(8)},
+        {f"mlx5_{n}:1": ("4: ACTIVE", ETHERNET, 400, f"rail{n}") for n in range(8)},
+    ),
+    "efa": (
+        {"ens32": ("10.1.0.5/20", "up", -1)},
+        {f"rdmap{n}s0:1": ("4: ACTIVE", "Unknown", 100, "") for n in (16, 32)},
+    ),
+    "slingshot": ({"nmn0": ("10.1.0.5/22", "up", 1000), "hsn0": ("10.150.0.5/16", "up", 200000)}, {}),
     "no-subnet-manager": (
         {"em1": ("10.1.0.5/24", "up", 10000), "ib0": ("10.2.0.5/24", "down", -1)},
         {"mlx5_0:1": ("2: INIT", IB, 2.5, "ib0")},
@@ -69,6 +88,8 @@ def node(name):
         values = {"state": state, "link_layer": layer, "rate": f"{rate} Gb/sec (4X)"}
         files |= {f"sys/class/infiniband/{device}/ports/{number}/{k}": f"{v}\n" for k, v in values.items()}
         files |= {f"sys/class/infiniband/{device}/device/net/{interface}/type": ""} if interface else {}
+        files[f"sys/class/infiniband/{device}/device/uevent"] = f"DRIVER={'efa' if name == 'efa' else 'mlx5_core'}\n"
+    files |= {"sys/class/cxi/cxi0/dev": "511:0\n"} if name == "slingshot" else {}
     addresses = {each: IPv4Interface(facts[0]) for each, facts in interfaces.items() if facts[0]}
     return read_node(write_files(Path(name), files), addresses)
 
@@ -82,22 +103,25 @@ def choice(name="connectx-3", wanted=None, has_verbs=True, **settings):
 
 
 @pytest.mark.parametrize(
-    ("name", "interface", "ports", "transport"),
+    ("name", "interface", "transport"),
     [
-        ("connectx-3", "ib0", "=mlx4_0:1", IB),
-        ("dgx", "enp97s0f0", "=mlx5_0:1,mlx5_1:1,mlx5_10:1", IB),
-        ("roce", "bond0", "=mlx5_bond_0:1", "RoCE"),
-        ("ethernet", "ens5", None, "TCP"),
-        ("two-fabrics", "eth0", None, IB),
-        ("no-subnet-manager", "em1", None, "TCP"),
+        ("connectx-3", "ib0", IB),
+        ("dgx", "enp97s0f0", IB),
+        ("roce", "bond0", "RoCE"),
+        ("ethernet", "ens5", "TCP"),
+        ("two-fabrics", "eth0", IB),
+        ("fast-storage", "eno1", IB),
+        ("fast-ethernet", "eth0", IB),
+        ("roce-rails", "bond0", "RoCE"),
+        ("no-subnet-manager", "em1", "TCP"),
     ],
 )
-def test_real_node_layouts(name, interface, ports, transport):
+def test_real_node_layouts(name, interface, transport):
     chosen = choice(name)
     variables = chosen.variables
     assert variables["NCCL_SOCKET_IFNAME"] == f"={interface}"
     assert variables["HOROVOD_GLOO_IFACE"] == variables["OMPI_MCA_btl_tcp_if_include"] == interface
-    assert (variables.get("NCCL_IB_HCA"), chosen.transport, chosen.warnings) == (ports, transport, [])
+    assert (variables.get("NCCL_IB_HCA"), chosen.transport, chosen.warnings) == (None, transport, [])
     assert (variables["OMPI_MCA_pml"], variables["OMPI_MCA_btl"]) == ("ob1", "^openib")
     assert bool(chosen.why_tcp) == (name == "no-subnet-manager")
 
@@ -123,9 +147,39 @@ def test_what_the_user_or_the_site_set_wins():
     assert (chosen.variables["HOROVOD_GLOO_IFACE"], chosen.transport, chosen.warnings) == ("eno1", IB, [])
 
 
-def test_a_network_plugin_chooses_its_own_devices():
-    chosen = choice(files={"usr/lib64/libnccl-net.so": ""})
-    assert "NCCL_IB_HCA" not in chosen.variables and chosen.transport.startswith("plugin")
+def test_mpirun_s_daemons_are_not_given_a_subnet_that_holds_one_node():
+    assert launcher_options(choice("roce-rails"), site(), 4)[-1] == "10.1.0.0/22"
+    assert launcher_options(choice("roce-rails", wanted="rail0"), site(), 4)[-1] == "rail0"
+
+
+@pytest.mark.parametrize(("name", "fabric"), [("efa", "EFA"), ("slingshot", "Slingshot")])
+def test_a_fabric_that_needs_a_plugin(name, fabric):
+    bare = choice(name)
+    assert bare.transport == "TCP" and fabric in bare.why_tcp and "aws-ofi-nccl" in bare.why_tcp
+    chosen = choice(name, files={"usr/lib64/libnccl-net.so": ""})
+    assert (chosen.transport, chosen.why_tcp) == (fabric, "") and "NCCL_NET_PLUGIN" not in chosen.variables
+    for setting in ({"NCCL_NET_PLUGIN": "none"}, {"NCCL_NET": "Socket"}):
+        refused = choice(name, **setting)
+        assert refused.transport == "TCP" and "=".join(*setting.items()) in refused.why_tcp
+
+
+@pytest.mark.parametrize(
+    "library",
+    ["usr/lib64/libnccl-net-ofi.so", "usr/lib/libnccl-net.so.0", "opt/amazon/ofi-nccl/lib/x86_64/libnccl-net.so"],
+)
+def test_a_plugin_that_nccl_would_not_find_is_named_only_where_it_is_needed(library):
+    chosen = choice("efa", files={library: "", "usr/lib64/libnccl-net-spcx.so": ""})
+    assert (chosen.variables["NCCL_NET_PLUGIN"], chosen.transport) == (f"site/{library}", "EFA")
+    assert "NCCL_NET_PLUGIN" not in choice().variables and choice().transport == IB
+
+
+def test_a_plugin_known_only_to_the_loader_s_cache():
+    write_files(Path("site"), {"etc/ld.so.conf": "/opt/site/lib\n", "opt/site/lib/empty.c": ""})
+    subprocess.run(["cc", "-shared", "-o", "libnccl-net.so", "empty.c"], cwd="site/opt/site/lib", check=True)
+    assert choice("slingshot").transport == "TCP"
+    subprocess.run(["/sbin/ldconfig", "-r", Path("site").absolute()], check=True)
+    assert choice("slingshot").transport == "Slingshot"
+    assert choice().transport == "plugin site/opt/site/lib/libnccl-net.so"
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ class Transport:
 
     network: str = ""  # Socket, IB, or a plugin's name; empty until NCCL has started
     provider: str = ""  # of libfabric, under a plugin
-    link_layers: set[str] = field(default_factory=set)
+    link_layers: dict[int, str] = field(default_factory=dict)  # of each adapter that it may use
     local_paths: set[str] = field(default_factory=set)  # P2P or SHM
     adapters: set[int] = field(default_factory=set)  # those that carry a connection
     gpu_direct: bool = False
@@ -39,7 +39,9 @@ class Transport:
         if self.network == "Socket" or self.provider in ("tcp", "sockets"):
             return "TCP"
         if self.network.startswith("IB") and self.link_layers:
-            return " and ".join(sorted(self.link_layers)).replace("IB", "InfiniBand")
+            # Ports that NCCL has merged into one adapter have a new number.
+            used = {self.link_layers[each] for each in self.adapters if each in self.link_layers}
+            return " or ".join(sorted(used or set(self.link_layers.values()))).replace("IB", "InfiniBand")
         return {"efa": "EFA", "cxi": "Slingshot"}.get(self.provider, self.network)
 
     def note(self, line: str) -> None:
@@ -48,7 +50,7 @@ class Transport:
         elif found := re.search(r"NET/OFI Selected [Pp]rovider is (\w+)", line):
             self.provider = found[1]
         elif "NET/IB : Using" in line:
-            self.link_layers.update(re.findall(r"/(IB|RoCE)\b", line.partition("Using")[2]))
+            self.link_layers = {int(number): layer for number, layer in re.findall(r"\[(\d+)]\S+/(IB|RoCE)", line)}
         elif found := re.search(r" via (P2P|SHM)/", line):
             self.local_paths.add(found[1])
         elif found := re.search(r" via NET/[^/]+/(\d+)", line):

@@ -1,9 +1,12 @@
-"""Chooses the interface, the InfiniBand ports and the MPI settings for one node. What is already set wins."""
+"""Chooses the interface and the MPI settings for one node. What is already set wins.
 
-from dataclasses import dataclass
+The RDMA ports are left to NCCL, which knows which lie nearest to each GPU. Any list could only take some away.
+"""
+
+from dataclasses import dataclass, replace
 from ipaddress import IPv4Network
 
-from hvdtrain.cluster.node import Interface, Node, Port
+from hvdtrain.cluster.node import Interface, Node
 from hvdtrain.cluster.site import Site
 from hvdtrain.errors import UserError, did_you_mean
 
@@ -23,7 +26,7 @@ MPI_DEFAULTS = {
 class Choice:
     interface: Interface
     variables: dict[str, str]  # to add to the environment
-    transport: str  # of NCCL between nodes: InfiniBand, RoCE, TCP, or a plugin
+    transport: str  # expected of NCCL between nodes: InfiniBand, RoCE, EFA, Slingshot, TCP, or a plugin
     why_tcp: str  # given only where the node has RDMA hardware that NCCL will not use
     warnings: list[str]
 
@@ -34,14 +37,14 @@ def choose(node: Node, site: Site, wanted: str | None, on_one_node: bool, has_ve
         raise UserError(f"Open MPI refuses {site.cite(MPI_INCLUDE)} beside {site.cite(MPI_EXCLUDE)}. Remove one.")
     interface = _interface(node, site, wanted, on_one_node, warnings)
     variables = {"NCCL_SOCKET_IFNAME": f"={interface.name}", "HOROVOD_GLOO_IFACE": interface.name, **MPI_DEFAULTS}
+    if node.plugin_fabric and site.spare_plugin and not site.plugin and "NCCL_NET_PLUGIN" not in settings:
+        variables["NCCL_NET_PLUGIN"] = site.spare_plugin
+        site = replace(site, plugin=site.spare_plugin)
     if MPI_EXCLUDE not in settings:
         variables[MPI_INCLUDE] = interface.name
     if any(name.startswith(("UCX_", "OMPI_MCA_pml_ucx", "OMPI_MCA_mtl_")) for name in settings) or site.plugin:
         del variables["OMPI_MCA_pml"]  # the site has tuned another path, so leave the choice to Open MPI
-    ports = _best_ports(node, interface)
-    if ports and not site.plugin:
-        variables["NCCL_IB_HCA"] = "=" + ",".join(map(str, ports))
-    transport, why_tcp = _transport(node, site, ports, has_verbs, warnings)
+    transport, why_tcp = _transport(node, site, has_verbs, warnings)
     variables = {name: value for name, value in variables.items() if name not in settings}
     return Choice(interface, variables, transport, why_tcp, warnings)
 
@@ -52,7 +55,7 @@ def launcher_options(choice: Choice, site: Site, mpi_major: int) -> list[str]:
         return []
     assert choice.interface.address is not None
     subnet = choice.interface.address.network
-    where = choice.interface.name if subnet.prefixlen == 32 or choice.interface.loopback else str(subnet)
+    where = choice.interface.name if choice.interface.point_to_point or choice.interface.loopback else str(subnet)
     return ["--prtemca", "prte_if_include", where] if mpi_major >= 5 else ["--mca", "oob_tcp_if_include", where]
 
 
@@ -91,56 +94,50 @@ def _interface(node: Node, site: Site, wanted: str | None, on_one_node: bool, wa
     return best
 
 
-def _preference(interface: Interface) -> tuple[bool, bool, bool, int, bool]:
+def _preference(interface: Interface) -> tuple[int, ...]:
     return (
         interface.reaches_other_nodes,
         interface.loopback,
+        interface.default_route or not interface.point_to_point,  # a rail may carry nothing but RDMA
         interface.infiniband,
         interface.megabits,
         interface.default_route,
     )
 
 
-def _best_ports(node: Node, interface: Interface) -> list[Port]:
-    """ACTIVE ports of one link layer at the fastest rate; none where two fabrics are equally likely."""
-    active = [port for port in node.ports if port.active and port.link_layer in ("InfiniBand", "Ethernet")]
-    fastest = [port for port in active if port.gigabits == max(each.gigabits for each in active)]
-    if len({port.link_layer for port in fastest}) > 1:
-        # Of two equally fast fabrics, the one that has the job's address is known to be in use.
-        ours = {port.link_layer for port in fastest if interface.name in port.interfaces}
-        layer = "InfiniBand" if interface.infiniband else ours.pop() if len(ours) == 1 else None
-        return [port for port in fastest if port.link_layer == layer]
-    return fastest
-
-
-def _transport(node: Node, site: Site, ports: list[Port], has_verbs: bool, warnings: list[str]) -> tuple[str, str]:
-    settings = site.settings
-    if site.plugin:
-        return f"plugin {site.plugin}", ""
-    active = [port for port in node.ports if port.active]
+def _transport(node: Node, site: Site, has_verbs: bool, warnings: list[str]) -> tuple[str, str]:
+    settings, network = site.settings, site.settings.get("NCCL_NET", "").upper()
+    ports = active = [port for port in node.ports if port.active]
+    has_verbs_fabric = active or any(port.link_layer == "InfiniBand" for port in node.ports)
+    if network == "SOCKET" and (has_verbs_fabric or node.plugin_fabric):
+        return "TCP", f"{site.cite('NCCL_NET')} turns RDMA off. Unset it"
+    if site.plugin and network not in ("IB", "SOCKET"):
+        return node.plugin_fabric or f"plugin {site.plugin}", ""
+    if node.plugin_fabric and not active:
+        fix = "Load the site's aws-ofi-nccl module, or name its library in NCCL_NET_PLUGIN, in the image too"
+        if site.plugin or "NCCL_NET_PLUGIN" in settings:
+            fix = f"Unset {site.cite('NCCL_NET' if site.plugin else 'NCCL_NET_PLUGIN')}"
+        return "TCP", f"NCCL reaches this node's {node.plugin_fabric} only through a plugin. {fix}"
+    if not has_verbs_fabric:
+        if network == "IB":
+            warnings.append(f"{site.cite('NCCL_NET')} forbids TCP, but this node has no ACTIVE RDMA port. Unset it.")
+        return "TCP", ""
     if pattern := settings.get("NCCL_IB_HCA"):
         ports = [port for port in active if _nccl_matches(pattern, port.device, port.number)]
         if len({port.link_layer for port in ports}) > 1:
             warnings.append(
                 f"{site.cite('NCCL_IB_HCA')} mixes InfiniBand and Ethernet ports. Name one kind, or unset it."
             )
-    else:
-        ports = ports or active
-    if not active and not any(port.link_layer == "InfiniBand" for port in node.ports):
-        if settings.get("NCCL_NET", "").upper() == "IB":
-            warnings.append(f"{site.cite('NCCL_NET')} forbids TCP, but this node has no ACTIVE RDMA port. Unset it.")
-        return "TCP", ""
     if settings.get("NCCL_IB_DISABLE", "0") != "0":
         return "TCP", f"{site.cite('NCCL_IB_DISABLE')} turns RDMA off. Unset it"
-    if settings.get("NCCL_NET", "").upper() == "SOCKET":
-        return "TCP", f"{site.cite('NCCL_NET')} turns RDMA off. Unset it"
     if not active:
         return "TCP", f"no port of {', '.join(map(str, node.ports))} is ACTIVE. Ask about the cable and subnet manager"
     if not ports:
         return "TCP", f"{site.cite('NCCL_IB_HCA')} matches none of {', '.join(map(str, active))}. Unset it"
     if not has_verbs:
         return "TCP", "libibverbs.so.1 does not load. Install libibverbs1 and ibverbs-providers, in the image too"
-    return "InfiniBand" if any(port.link_layer == "InfiniBand" for port in ports) else "RoCE", ""
+    infiniband = sum(port.link_layer == "InfiniBand" for port in ports)
+    return "InfiniBand" if 2 * infiniband >= len(ports) else "RoCE", ""
 
 
 def _nccl_matches(pattern: str, name: str, port: int | None = None) -> bool:

@@ -35,6 +35,11 @@ class Interface:
             return False
         return self.default_route or not LOCAL_ONLY.match(self.name)
 
+    @property
+    def point_to_point(self) -> bool:
+        """Its subnet holds only itself and a switch, as RoCE rails' often do."""
+        return self.address is not None and self.address.network.prefixlen >= 30
+
     def __str__(self) -> str:
         return f"{self.name} ({self.address.ip if self.address else 'no address'}{'' if self.up else ', down'})"
 
@@ -45,8 +50,6 @@ class Port:
     number: int
     active: bool
     link_layer: str
-    gigabits: float
-    interfaces: tuple[str, ...]  # those of the same adapter
 
     def __str__(self) -> str:
         return f"{self.device}:{self.number}"
@@ -55,7 +58,8 @@ class Port:
 @dataclass(frozen=True)
 class Node:
     interfaces: tuple[Interface, ...]
-    ports: tuple[Port, ...]
+    ports: tuple[Port, ...]  # InfiniBand and RoCE, which NCCL drives itself
+    plugin_fabric: str | None  # EFA or Slingshot, which it reaches only through libfabric's plugin
 
 
 def read_node(root: Path = Path("/"), addresses: dict[str, IPv4Interface] | None = None) -> Node:
@@ -79,18 +83,27 @@ def read_node(root: Path = Path("/"), addresses: dict[str, IPv4Interface] | None
         )
     ports = []
     for folder in sorted(root.glob("sys/class/infiniband/*/ports/*")):
-        device, rate = folder.parent.parent, re.match(r"[\d.]+", read_kernel_file(folder / "rate"))
+        link_layer = read_kernel_file(folder / "link_layer")
+        if link_layer not in ("InfiniBand", "Ethernet"):
+            continue
         ports.append(
             Port(
-                device=device.name,
+                device=folder.parent.parent.name,
                 number=int(folder.name),
                 active=read_kernel_file(folder / "state").endswith(": ACTIVE"),
-                link_layer=read_kernel_file(folder / "link_layer"),
-                gigabits=float(rate[0]) if rate else 0,
-                interfaces=tuple(sorted(path.name for path in device.glob("device/net/*"))),
+                link_layer=link_layer,
             )
         )
-    return Node(tuple(interfaces), tuple(ports))
+    return Node(tuple(interfaces), tuple(ports), _plugin_fabric(root))
+
+
+def _plugin_fabric(root: Path) -> str | None:
+    # EFA's devices are named efa_0 or after their PCI slot, so only the driver tells.
+    if any(
+        "DRIVER=efa" in read_kernel_file(path).split() for path in root.glob("sys/class/infiniband/*/device/uevent")
+    ):
+        return "EFA"
+    return "Slingshot" if any(root.glob("sys/class/cxi/cxi*")) else None
 
 
 def _addresses() -> dict[str, IPv4Interface]:

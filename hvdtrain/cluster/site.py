@@ -14,6 +14,8 @@ COMPONENTS = {
     "btl": "self vader sm tcp openib uct ofi smcuda usnic ugni portals4",
     "pml": "ob1 ucx cm v monitoring yalla crcpw",
 }
+LIBFABRIC_PLUGIN = re.compile(r"libnccl-net(-ofi|-aws-ofi)?\.so[.\d]*")
+AMAZON_PLUGINS = ("opt/amazon/ofi-nccl/lib*/**/libnccl-net*", "opt/aws-ofi-nccl/lib*/libnccl-net*")
 # Spellings are checked against the settings that people set by hand; anything far from these passes.
 COMMON = (
     "NCCL_SOCKET_IFNAME NCCL_SOCKET_FAMILY NCCL_SOCKET_NTHREADS NCCL_IB_HCA NCCL_IB_DISABLE NCCL_IB_GID_INDEX "
@@ -30,7 +32,8 @@ COMMON = (
 class Site:
     settings: dict[str, str]  # by the name of the environment variable
     origins: dict[str, str]
-    plugin: str | None = None
+    plugin: str | None = None  # one that NCCL will load
+    spare_plugin: str | None = None  # libfabric's, under a name or in a folder that NCCL must be told
 
     def cite(self, name: str) -> str:
         return f"{name}={self.settings[name]} (from {self.origins.get(name, 'the environment')})"
@@ -77,18 +80,33 @@ def read_site(env: Mapping[str, str] = os.environ, root: Path = Path("/")) -> Si
     for name, value in env.items():
         if value and name.upper().startswith(("NCC", "NCL", "OMPI_MCA_", "PRTE_MCA_", "UCX_", "HOROVOD_GLOO_IFACE")):
             settings[name], origins[name] = value, "the environment"
-    return Site(settings, origins, _plugin(settings, env, root))
+    installed = _installed_plugins(env, root)
+    spares = [*installed, *sorted(path for pattern in AMAZON_PLUGINS for path in root.glob(pattern))]
+    spare = next((str(path) for path in spares if LIBFABRIC_PLUGIN.fullmatch(path.name)), None)
+    return Site(settings, origins, _plugin(settings, installed), spare)
 
 
-def _plugin(settings: Mapping[str, str], env: Mapping[str, str], root: Path) -> str | None:
+def _plugin(settings: Mapping[str, str], installed: list[Path]) -> str | None:
     """A vendor's NCCL network plugin (EFA, Slingshot, HPC-X) chooses devices by its own rules."""
     if chosen := settings.get("NCCL_NET_PLUGIN"):
         return None if chosen.lower() == "none" else chosen
     if settings.get("NCCL_NET", "IB").upper() not in ("IB", "SOCKET"):
         return settings["NCCL_NET"]
-    folders = [Path(folder) for folder in env.get("LD_LIBRARY_PATH", "").split(":") if folder]
-    folders += [root / "usr/lib64", root / "usr/lib", root / "usr/local/lib", *root.glob("usr/lib/*-linux-gnu")]
-    return next((str(path) for folder in folders if os.path.exists(path := folder / "libnccl-net.so")), None)
+    return next((str(path) for path in installed if path.name == "libnccl-net.so"), None)
+
+
+def _installed_plugins(env: Mapping[str, str], root: Path) -> list[Path]:
+    """Wherever the dynamic loader looks, in its order."""
+    found = []
+    for folder in filter(None, env.get("LD_LIBRARY_PATH", "").split(":")):
+        with suppress(OSError):
+            found += sorted(Path(folder).glob("libnccl-net*"))
+    with suppress(OSError):  # the cache holds whole paths, each ended by a zero
+        cached = (root / "etc/ld.so.cache").read_bytes().split(b"\0")
+        found += [root / os.fsdecode(path[1:]) for path in cached if path[:1] == b"/" and b"/libnccl-net" in path]
+    for folder in ("usr/lib64", "usr/lib", "usr/lib/*-linux-gnu"):
+        found += sorted(root.glob(f"{folder}/libnccl-net*"))
+    return list(filter(os.path.exists, found))
 
 
 def _one_slip_apart(typed: str, known: str) -> bool:

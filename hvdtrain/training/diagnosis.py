@@ -81,7 +81,7 @@ def _network(job: Job, config: Config) -> Iterator[Finding]:
         yield from checks.limits(job.layout.device.type == "cuda", choice.transport != "TCP", job.world.size)
     elif choice.why_tcp:
         yield Finding("warning", "infiniband", f"NCCL would fall back to TCP between nodes: {choice.why_tcp}.")
-    ports = choice.variables.get("NCCL_IB_HCA") or os.environ.get("NCCL_IB_HCA")
+    ports = os.environ.get("NCCL_IB_HCA")
     verbs = f"libibverbs {'loads' if has_verbs() else 'is absent'}"
     transport = f"{choice.transport}{f' ({ports})' if ports and choice.transport != 'TCP' else ''}"
     yield Finding(
