@@ -11,6 +11,7 @@ ENV NCCL_OPTION=--nccl
 FROM ${CPU_BASE} AS cpu-tools
 ENV NCCL_OPTION=--no-nccl
 FROM ${CUDA_BASE} AS cuda-runtime
+ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
 FROM ${CPU_BASE} AS cpu-runtime
 
 FROM ${VARIANT}-tools AS build
@@ -27,16 +28,15 @@ RUN apt-get update \
     && /opt/hvdtrain/bin/hvdtrain install-horovod ${NCCL_OPTION}
 
 FROM ${VARIANT}-runtime
+# --compile builds code at run time, and so needs a compiler and Python's headers.
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
-        ca-certificates ibverbs-providers libibverbs1 librdmacm1 openmpi-bin python3 \
+        ca-certificates g++ ibverbs-providers libibverbs1 librdmacm1 openmpi-bin python3 python3-dev \
     && rm -rf /var/lib/apt/lists/*
 # Nothing is written below /: the cache falls back to /tmp, and torch needs a name for a uid that has none.
 ENV PATH=/opt/hvdtrain/bin:$PATH \
     PYTHONNOUSERSITE=1 \
-    USER=hvdtrain \
-    NVIDIA_VISIBLE_DEVICES=all \
-    NVIDIA_DRIVER_CAPABILITIES=compute,utility
+    USER=hvdtrain
 WORKDIR /work
 CMD ["hvdtrain", "--help"]
 COPY --from=build /opt/hvdtrain /opt/hvdtrain

@@ -34,6 +34,9 @@ buildah run --user 12345:12345 --volume "$PWD:/work" --mount type=tmpfs,target=/
     "$container" -- "${train[@]}" --run-dir /work/buildah
 finished buildah
 
+buildah run --volume "$PWD:/work" "$container" -- \
+    hvdtrain train --config mnist.yaml --offline --compile --max-steps 1 --run-dir /work/compiled
+
 # Apptainer mounts the root read-only.
 apptainer exec --no-privs --env PREPEND_PATH=/opt/hvdtrain/bin "$root" "${train[@]}" --run-dir "$PWD/apptainer"
 finished apptainer
