@@ -4,13 +4,15 @@
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=4
 #SBATCH --gpus-per-node=4
-#SBATCH --cpus-per-task=8
+# An H100 wants 4,500 images/s, and a core decodes about 450 of ImageNet's JPEGs. The main thread, Horovod and NCCL's
+# proxy each keep one more busy. Ask for fewer with a slower GPU, or with images that `hvdtrain pack` has shrunk.
+#SBATCH --cpus-per-task=14
 #SBATCH --time=4:00:00
 #SBATCH --signal=B:USR1@120
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
-# Each rank chooses these for its own node. Uncomment one to overrule it; `hvdtrain doctor` checks it.
+# These are chosen on each node. Uncomment one to overrule it; `hvdtrain doctor` checks it.
 # export NCCL_SOCKET_IFNAME==ib0 NCCL_IB_HCA==mlx5_0:1,mlx5_1:1 NCCL_DEBUG=INFO
 # export OMPI_MCA_pml=ob1 OMPI_MCA_btl=^openib OMPI_MCA_btl_tcp_if_include=ib0
 
@@ -21,5 +23,5 @@ here=$(dirname "${script%%.sh *}")
 # shellcheck source=slurm/job.sh
 source "$here/job.sh" || exit 2
 # With --mpi=none the ranks meet over Gloo, so the image's MPI need not match the cluster's. NCCL is the same either way.
-run_job srun --mpi="${SLURM_MPI_TYPE:-none}" --cpus-per-task="$SLURM_CPUS_PER_TASK" \
+run_job srun_without_gpu_binding --mpi="${SLURM_MPI_TYPE:-none}" --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
     apptainer exec --nv --bind "$PWD" "${IMAGE:-$project/hvdtrain.sif}" hvdtrain train --config resnet50.yaml "$@"

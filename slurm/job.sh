@@ -14,6 +14,17 @@ hvdtrain() {
     PYTHONPATH=$project${PYTHONPATH:+:$PYTHONPATH} exec "${python:-python3}" -m hvdtrain "$@"
 }
 
+# Under --gpus-per-task, srun would hide each task's GPU from the others, where NCCL cannot reach it.
+srun_without_gpu_binding() {
+    if [[ ${SLURM_TRES_BIND:-} == *gpu:per_task* ]]; then # from Slurm 23.11
+        set -- --gpu-bind=none "$@"
+    elif [[ -n ${SLURM_GPUS_PER_TASK:-} || ${SLURM_TRES_PER_TASK:-} == *gpu* ]]; then
+        # Before it, that flag clears CUDA_VISIBLE_DEVICES, and so would offer the ranks other jobs' GPUs.
+        unset SLURM_GPUS_PER_TASK SLURM_TRES_PER_TASK
+    fi
+    exec srun "$@"
+}
+
 # Runs a command to its end. Requeues at the time limit, and tries again after a crash, but never after bad input.
 # Signals reach the ranks as files in HVDTRAIN_JOB_DIR: srun and mpirun would die of one that came while they start.
 run_job() {

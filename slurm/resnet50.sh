@@ -5,7 +5,9 @@
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=4
 #SBATCH --gpus-per-node=4
-#SBATCH --cpus-per-task=8
+# An H100 wants 4,500 images/s, and a core decodes about 450 of ImageNet's JPEGs. The main thread, Horovod and NCCL's
+# proxy each keep one more busy. Ask for fewer with a slower GPU, or with images that `hvdtrain pack` has shrunk.
+#SBATCH --cpus-per-task=14
 #SBATCH --time=4:00:00
 #SBATCH --signal=B:USR1@120
 #SBATCH --requeue
@@ -13,7 +15,7 @@
 
 # module load openmpi cuda
 
-# Each rank chooses these for its own node. Uncomment one to overrule it; `hvdtrain doctor` checks it.
+# These are chosen on each node. Uncomment one to overrule it; `hvdtrain doctor` checks it.
 # export NCCL_SOCKET_IFNAME==ib0 NCCL_IB_HCA==mlx5_0:1,mlx5_1:1 NCCL_DEBUG=INFO
 # export OMPI_MCA_pml=ob1 OMPI_MCA_btl=^openib OMPI_MCA_btl_tcp_if_include=ib0
 

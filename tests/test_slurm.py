@@ -1,17 +1,21 @@
 """The shipped scripts, through sbatch, on a real Slurm."""
 
+import os
 import re
 import shutil
 import time
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.support.jobs import HVDTRAIN, PROJECT, PYTHON, assert_same, mpirun, run, saved_steps, summary, weights
+from tests.support.samples import write_files
 from tests.support.slurm import can_start_slurm, start_slurm
 
 TWO_RANKS = ["--ntasks-per-node=1"]
-MNIST, RESNET = PROJECT / "slurm/mnist.sh", PROJECT / "slurm/resnet50.sh"
+MNIST = PROJECT / "slurm/mnist.sh"
+RESNET = [PROJECT / "slurm/resnet50.sh", "--device", "cpu"]  # this Slurm's GPUs are /dev/null
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +44,7 @@ def test_the_mnist_script_as_shipped_with_spaces_in_its_paths(slurm, digits):
 
 @pytest.mark.parametrize(("flags", "backend"), [(["--launcher", "mpirun"], "MPI"), (["--mpi", "none"], "Gloo")])
 def test_the_resnet_script_by_mpirun_and_by_srun_without_pmix(flags, backend, slurm, photo_flags):
-    assert backend in slurm.finish(slurm.submit(*TWO_RANKS, RESNET, *flags, *photo_flags))
+    assert backend in slurm.finish(slurm.submit(*TWO_RANKS, *RESNET, *flags, *photo_flags))
     assert (summary()["status"], summary()["world_size"]) == ("finished", 2)
 
 
@@ -50,10 +54,26 @@ def test_bad_input_is_a_failed_job_and_is_not_tried_again(slurm):
     assert slurm.facts(job)["ExitCode"] == "2:0"
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="Slurm's variables would name the real GPU")
+def test_a_job_that_was_granted_gpus_does_not_train_on_cpus(slurm, photo_flags):
+    job = slurm.submit(*TWO_RANKS, RESNET[0], *photo_flags)
+    output = slurm.finish(job, "FAILED")
+    assert output.count("was granted GPUs") == 1 and "--device cpu" in output
+    assert slurm.facts(job)["ExitCode"] == "2:0" and not saved_steps()
+
+
+def test_a_rank_in_a_container_sees_every_gpu_of_its_node(slurm):
+    """In Apptainer's place stands a script that shows what srun gave it."""
+    probe = write_files(Path("bin"), {"apptainer": '#!/bin/sh\necho "sees $CUDA_VISIBLE_DEVICES."\n'}).absolute()
+    (probe / "apptainer").chmod(0o755)
+    options = ["--ntasks=8", "--gpus-per-task=1", "--cpus-per-task=1", PROJECT / "slurm/apptainer.sh"]
+    assert slurm.finish(slurm.submit(*options, PATH=f"{probe}:{os.environ['PATH']}")).count("sees 0,1,2,3.") == 8
+
+
 def test_a_crash_is_tried_again_a_bounded_number_of_times(slurm, photo_flags):
     flags = [*photo_flags, "--batch-size", 6, "--checkpoint-steps", 2]
     output = slurm.finish(
-        slurm.submit(*TWO_RANKS, RESNET, *flags, FAULT="segfault 1 4", HVDTRAIN_MAX_RETRIES=1), "FAILED"
+        slurm.submit(*TWO_RANKS, *RESNET, *flags, FAULT="segfault 1 4", HVDTRAIN_MAX_RETRIES=1), "FAILED"
     )
     assert output.count("crashed: Segmentation fault") == 2 and "from step 2" in output
     assert summary()["error"]["rank"] == 1
@@ -61,7 +81,7 @@ def test_a_crash_is_tried_again_a_bounded_number_of_times(slurm, photo_flags):
 
 def test_the_time_limit_requeues_until_the_run_is_done(slurm, photo_flags):
     flags = [*photo_flags, "--batch-size", 6, "--log-steps", 1, "--threads", 1]
-    job = slurm.submit(*TWO_RANKS, RESNET, *flags, PASS_SECONDS=0.15)
+    job = slurm.submit(*TWO_RANKS, *RESNET, *flags, PASS_SECONDS=0.15)
     slurm.wait_for(job, "step 2/")
     slurm("scancel", "--batch", "--signal=USR1", job)  # what --signal=B:USR1@120 sends
     output = slurm.finish(job)
@@ -85,7 +105,7 @@ def test_a_run_crosses_a_real_time_limit(slurm, photo_flags):
 
 @pytest.mark.parametrize("how", ["scancel", "stop file"])
 def test_a_user_s_stop_saves_and_stays_stopped(how, slurm, photo_flags):
-    job = slurm.submit(*TWO_RANKS, RESNET, *photo_flags, "--epochs", 1000, "--log-steps", 1, PASS_SECONDS=0.1)
+    job = slurm.submit(*TWO_RANKS, *RESNET, *photo_flags, "--epochs", 1000, "--log-steps", 1, PASS_SECONDS=0.1)
     slurm.wait_for(job, "step 2/")
     slurm("scancel", job) if how == "scancel" else Path("run/STOP").touch()
     slurm.finish(job, "CANCELLED" if how == "scancel" else "FAILED")
@@ -93,7 +113,7 @@ def test_a_user_s_stop_saves_and_stays_stopped(how, slurm, photo_flags):
 
 
 def test_the_scaling_table(slurm):
-    flags = ["--model", "mnist_cnn", "--image-size", 28]
+    flags = ["--model", "mnist_cnn", "--image-size", 28, "--device", "cpu"]
     output = slurm.finish(slurm.submit(*TWO_RANKS, PROJECT / "slurm/scaling.sh", *flags, STEPS=4, BATCH_PER_RANK=8))
     assert re.search(r"efficiency\n +1 +1 +[\d.]+ +100%\n +2 +2 +[\d.]+ +\d+%", output)
 

@@ -10,8 +10,9 @@ from dataclasses import dataclass, replace
 import torch
 
 from hvdtrain.cluster import nccl_log
+from hvdtrain.cluster.grants import granted_gpus
 from hvdtrain.cluster.launcher import Launch
-from hvdtrain.cluster.layout import Layout
+from hvdtrain.cluster.layout import Layout, why_no_gpu
 from hvdtrain.cluster.nccl_log import Transport
 from hvdtrain.cluster.network import Choice
 from hvdtrain.cluster.world import World
@@ -62,22 +63,43 @@ def problems(config: Config, launch: Launch, layout: Layout, choice: Choice) -> 
         yield Finding(
             "warning", "launcher", f"Slurm allocated {tasks} tasks, but this is one process. Start it with srun."
         )
-    if on_gpu and layout.ranks_on_my_gpu > 1:
-        fix = "Start one rank for each GPU, and ask Slurm for --gpus-per-node"
-        yield Finding("warning", "gpu", f"Ranks share a GPU, so gradients go through host memory, not NCCL. {fix}.")
-    elif (
-        on_gpu and several and layout.wire.type == "cpu" and len({m.gpu for m in layout.members}) == len(layout.members)
-    ):
-        fix = "Load a CUDA toolkit, and run: hvdtrain install-horovod --nccl"
-        yield Finding("warning", "gpu", f"Horovod was built without NCCL, so gradients go through host memory. {fix}")
-    if not on_gpu and config.device == "auto" and os.path.exists("/dev/nvidiactl"):
-        fix = "Check that the driver is new enough for torch's CUDA, and CUDA_VISIBLE_DEVICES; or pass --device cpu"
-        yield Finding("warning", "gpu", f"This node has an NVIDIA driver, but torch sees no GPU. {fix}.")
+    yield from idle_gpus(config) if not on_gpu else host_memory(config, layout)
     used = {core for rank in layout.neighbours for core in layout.members[rank].cores}
     if len(layout.me.cores) == 1 and len(used) < (os.cpu_count() or 1):
         fix = "Pass --bind-to none to mpirun, or --cpus-per-task to srun"
         yield Finding("warning", "cores", f"A rank is bound to one core, which its loader must share. {fix}.")
     yield from limits(on_gpu and several, choice.transport != "TCP" and layout.spans_nodes, len(layout.members))
+
+
+def idle_gpus(config: Config) -> Iterator[Finding]:
+    """For a rank that is about to train on CPUs."""
+    if config.device == "cpu":
+        return
+    if grant := granted_gpus():
+        message = f"This job was granted GPUs ({grant}), but cannot use them: {why_no_gpu()}."
+        yield Finding("error", "gpu", f"{message} To train on CPUs, pass --device cpu.")
+    elif os.path.exists("/dev/nvidiactl"):
+        message = f"This node has an NVIDIA driver, but the job will train on CPUs: {why_no_gpu()}."
+        yield Finding("warning", "gpu", f"{message} Or pass --device cpu.")
+
+
+def host_memory(config: Config, layout: Layout) -> Iterator[Finding]:
+    """For ranks on GPUs. Outside Slurm, more ranks than GPUs is what the user typed."""
+    if layout.uses_nccl or len(layout.members) == 1:
+        return
+    if len({member.gpu for member in layout.members}) < len(layout.members):
+        cause, fix = "Ranks share a GPU", "Start one rank for each GPU, and ask Slurm for --gpus-per-node"
+        allowed = config.host_allreduce or "SLURM_JOB_ID" not in os.environ
+    else:
+        cause, fix = "Horovod was built without NCCL", "Load a CUDA toolkit, and run `hvdtrain install-horovod --nccl`"
+        allowed = config.host_allreduce
+    message = f"{cause}, so gradients go through host memory, not NCCL. {fix}."
+    if config.require_infiniband and layout.spans_nodes:
+        yield Finding("error", "gpu", f"{message} That means TCP between nodes, which --require-infiniband forbids.")
+    elif allowed:
+        yield Finding("warning", "gpu", message)
+    else:
+        yield Finding("error", "gpu", f"{message} To accept the slower sums, pass --host-allreduce.")
 
 
 def fabric(config: Config, world: World, layout: Layout, choice: Choice) -> list[Finding]:

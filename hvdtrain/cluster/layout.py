@@ -83,8 +83,22 @@ class Layout:
 def pick_device(wanted: str, local_rank: int, visible_gpus: int) -> torch.device:
     """With one GPU bound to each task, or more ranks than GPUs, the index wraps round."""
     if wanted == "cuda" and not visible_gpus:
-        raise UserError("--device cuda, but torch sees no GPU. Check nvidia-smi, and ask Slurm for --gpus-per-node.")
+        raise UserError(f"--device cuda, but torch sees no GPU: {why_no_gpu()}. Under Slurm, ask for --gpus-per-node.")
     return torch.device("cuda", local_rank % visible_gpus) if visible_gpus and wanted != "cpu" else torch.device("cpu")
+
+
+def why_no_gpu() -> str:
+    """In torch's words, which it keeps back until it is made to start CUDA, and with the fix."""
+    if not torch.backends.cuda.is_built():
+        return f"torch {torch.__version__} is built for CPUs only. Install one built for CUDA"
+    try:
+        torch.cuda.init()
+    except (RuntimeError, AssertionError) as error:
+        words = " ".join(str(error).split()).partition(" Please ")[0].rstrip(".")
+    else:
+        words = "no device is visible"
+    checks = "Check CUDA_VISIBLE_DEVICES, and that nvidia-smi shows that version of CUDA or a later one"
+    return f'torch {torch.__version__}, built for CUDA {torch.version.cuda}, says "{words}". {checks}'
 
 
 def describe_backend(members: list[Member], host_library: str, has_nccl: bool) -> str:

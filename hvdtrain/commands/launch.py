@@ -16,6 +16,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from hvdtrain.cluster import network, spawn
+from hvdtrain.cluster.grants import srun_without_gpu_binding
 from hvdtrain.cluster.launcher import open_mpi_version
 from hvdtrain.cluster.node import read_node
 from hvdtrain.cluster.site import read_site
@@ -124,11 +125,11 @@ def _srun(options: argparse.Namespace) -> list[str]:
         raise UserError("Slurm chooses the hosts for srun. Leave out --hosts, or add --launcher mpirun.")
     mpi = options.mpi or ("pmix" if "pmix" in _output("srun", "--mpi=list") else "none")
     os.environ["SLURM_KILL_BAD_EXIT"] = "1"  # tells the ranks what the flag below tells srun
-    line = ["srun", f"--mpi={mpi}", "--kill-on-bad-exit=1", "--export=ALL"]
+    line = [*srun_without_gpu_binding(), f"--mpi={mpi}", "--kill-on-bad-exit=1", "--export=ALL"]
     line += [f"--ntasks={options.ranks}"] if options.ranks else []
     # Slurm 22.05 and 23.02 do not pass this on from sbatch, and leave each rank one core.
     line += [f"--cpus-per-task={cpus}"] if (cpus := os.environ.get("SLURM_CPUS_PER_TASK")) else []
-    return line + (["--gpu-bind=none"] if os.environ.get("SLURM_GPUS_PER_TASK") else [])
+    return line
 
 
 def _mpirun(options: argparse.Namespace, config: Config) -> tuple[list[str], str]:

@@ -124,6 +124,7 @@ class Config:
     compile: bool = machine(False, "use torch.compile, which starts compilers after MPI has started")
     deterministic: bool = machine(False, "repeat bit for bit on GPUs too; slower")
     interface: str | None = machine(None, "network interface or subnet for all traffic (or set HVDTRAIN_INTERFACE)")
+    host_allreduce: bool = machine(False, "let GPU ranks sum through host memory where NCCL cannot be used; slower")
     require_infiniband: bool = machine(False, "refuse to start if NCCL uses TCP between nodes")
 
     run_dir: Path | None = run(None, "where the run lives; it resumes from there (default: new, under runs/)")
