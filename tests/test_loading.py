@@ -1,8 +1,13 @@
 """The step plan, the loader, unreadable images, packing and staging."""
 
 import io
+import os
+import resource
 import shutil
+import threading
+import tracemalloc
 from collections import Counter
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -15,14 +20,14 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from hvdtrain import UserError, load_config, train
-from hvdtrain.data import packing, staging
+from hvdtrain.data import decoding, maker, packing, staging
 from hvdtrain.data.augment import Augmentation
 from hvdtrain.data.index import Index, open_or_build
 from hvdtrain.data.layouts import Request
 from hvdtrain.data.loader import Loader
-from hvdtrain.data.plan import StepPlan, even_passes, hold_out, validation_slices
+from hvdtrain.data.plan import Slice, StepPlan, even_passes, hold_out, validation_slices
 from hvdtrain.data.reader import Reader
-from tests.support.jobs import HVDTRAIN, TRAIN, assert_same, run, summary, train_many, weights
+from tests.support.jobs import HVDTRAIN, PYTHON, TRAIN, assert_same, run, summary, train_many, weights
 from tests.test_layouts import samples_of
 
 
@@ -78,6 +83,118 @@ def test_ranks_and_threads_change_no_crop_and_epochs_do(photos):
 
     assert torch.equal(images(0, 1, 1), images(0, 5, 3))
     assert not (images(0, 1, 1) == images(1, 1, 1)).flatten(1).all(1).any()
+
+
+def cropping(index):
+    return Reader(index, index.train_rows, 0, Augmentation(1, random_crop=True, flip=True), Augmentation(1))
+
+
+def load_all(index, threads=1, epochs=1):
+    with closing(Loader(cropping(index), 0, threads)) as loader:
+        return list(loader.batches(Slice(np.array(index.train_rows), 24, epoch) for epoch in range(epochs)))
+
+
+def packed_index(photos, shard_images):
+    packing.pack(open_or_build(Request(photos)), Path("packed").absolute(), None, 90, shard_images, 1, int)
+    return open_or_build(Request(Path("packed").absolute()))
+
+
+def test_many_reads_are_in_flight_and_go_on_while_a_chunk_is_decoded(photos, monkeypatch):
+    index, opened, all_opened = open_or_build(Request(photos)), [], threading.Event()
+    together, real_read = threading.Barrier(maker.READS_IN_FLIGHT, timeout=20), Reader.read
+
+    def gated_open(path, *arguments, **options):
+        together.wait()
+        opened.append(path)
+        if len(opened) == 48:
+            all_opened.set()
+        return open(path, *arguments, **options)
+
+    def read_after_both_chunks(*arguments):
+        assert all_opened.wait(20)
+        return real_read(*arguments)
+
+    monkeypatch.setattr(decoding, "open", gated_open, raising=False)
+    monkeypatch.setattr(Reader, "read", read_after_both_chunks)
+    load_all(index)
+    assert len(opened) == len(set(opened)) == 48 and together.parties >= 8
+
+
+def test_a_pack_is_opened_once_and_closed_with_its_index(photos, monkeypatch):
+    index, opened, real_open = packed_index(photos, 20), Counter(), os.open
+    monkeypatch.setattr(os, "open", lambda path, *more: opened.update([Path(path).name]) or real_open(path, *more))
+    load_all(index, threads=3, epochs=3)
+    assert opened == {f"train-00000{number}.tar": 1 for number in range(3)}
+    before, other = psutil.Process().num_fds(), Index(index.path)
+    other.load(0)
+    del other
+    assert psutil.Process().num_fds() <= before
+
+
+def test_more_shards_than_descriptors_are_all_read(photos):
+    index, limits = packed_index(photos, 1), resource.getrlimit(resource.RLIMIT_NOFILE)
+    expected = load_all(open_or_build(Request(photos)))[0].images
+    resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 30, limits[1]))
+    try:
+        made = load_all(index)[0].images
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert torch.equal(made, expected)
+
+
+def test_large_files_are_held_one_at_a_time(photos):
+    data, size = shutil.copytree(photos, Path("data").absolute()), 4 * maker.MAX_BYTES_AHEAD
+    for path in data.glob("train/*/*"):
+        os.truncate(path, size)
+    index, expected = open_or_build(Request(data)), load_all(open_or_build(Request(photos)))[0].images
+    tracemalloc.start()
+    try:
+        made, peak = load_all(index)[0].images, tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert torch.equal(made, expected) and size < peak < 3 * size
+
+
+@pytest.mark.parametrize(("images", "side"), [(32, 224), (256, 224), (256, 448), (4096, 224)])
+def test_the_batches_ahead_occupy_every_worker_within_a_bound(images, side, photos):
+    reader = cropping(open_or_build(Request(photos)))
+    ahead = Loader(reader, 0, 13).batches_ahead(images, side)
+    assert ahead * len(reader.chunks(Slice(np.arange(images), side, 0))) >= 2 * 13
+    assert ahead == 1 or ahead * images * side * side * 3 <= 2**28
+
+
+WORKERS_SCRIPT = """
+import sys, threading
+from contextlib import nullcontext
+from pathlib import Path
+import numpy as np, torch
+from hvdtrain.data import augment, index, loader, plan, reader, sources, workers
+
+class Own:
+    def __len__(self):
+        return 48
+    def __getitem__(self, row):
+        return np.zeros((8, 8, 3), np.uint8), threading.current_thread() is threading.main_thread()
+
+def load(source, processes):
+    crops = augment.Augmentation(1, random_crop=True, flip=True)
+    made = loader.Loader(reader.Reader(source, range(48), 0, crops, crops), processes, 1)
+    return list(made.batches(plan.Slice(np.arange(48), 24, epoch) for epoch in range(4)))
+
+workers.start_forkserver(nullcontext, too_late=False)
+files = index.Index(Path(sys.argv[1]))
+for ours, theirs in zip(load(files, 0), load(files, 2), strict=True):
+    assert torch.equal(ours.images, theirs.images) and torch.equal(ours.labels, theirs.labels)
+    assert ours.skipped == theirs.skipped != []
+assert all(batch.labels.all() for batch in load(sources.Wrapped(Own(), None), 1))
+"""
+
+
+def test_workers_make_what_threads_do_and_call_a_user_s_data_set_on_their_main_thread(photos):
+    data = shutil.copytree(photos, Path("data").absolute())
+    index = open_or_build(Request(data))
+    os.unlink(index.name(40))
+    run(PYTHON, "-c", WORKERS_SCRIPT, index.path)
 
 
 @pytest.fixture

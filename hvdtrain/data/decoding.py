@@ -27,11 +27,11 @@ class UnreadableImage(Exception):
     """This image is bad. A failing file system is another matter, and stays an OSError."""
 
 
-def read_bytes(path: str) -> bytes:
+def read_bytes(path: str, max_bytes: int = MAX_IMAGE_BYTES) -> bytes:
     try:
         with open(path, "rb", buffering=0) as file:
-            if os.fstat(file.fileno()).st_size > MAX_IMAGE_BYTES:
-                raise UnreadableImage(f"over the limit of {MAX_IMAGE_BYTES:,} bytes")
+            if os.fstat(file.fileno()).st_size > max_bytes:
+                raise UnreadableImage(f"over the limit of {max_bytes:,} bytes")
             return file.readall()
     except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
         raise UnreadableImage(error.strerror) from None

@@ -14,6 +14,7 @@ import safetensors.numpy
 from hvdtrain.data import idx, layouts, mnist
 from hvdtrain.data.decoding import MAX_IMAGE_BYTES, UnreadableImage, read_bytes
 from hvdtrain.data.layouts import Request
+from hvdtrain.data.open_archives import OpenArchives
 from hvdtrain.data.scanning import LOOSE_FILE, Entry, Scanner, stamp
 from hvdtrain.errors import UserError
 from hvdtrain.files import atomic_write, cache_dir
@@ -41,6 +42,8 @@ class Index:
         self.classes: list[str] = self.facts["classes"]
         self.train_rows = range(self.facts["train_samples"])
         self.val_rows = range(len(self.train_rows), len(self.labels))
+        self.reads_files = self.pixels is None
+        self._archives = OpenArchives()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Index, (self.path, self.staged)
@@ -61,17 +64,16 @@ class Index:
             return f"image {row}"
         return os.path.join(self.facts["containers"][self.arrays["containers"][row]], self.entry(row).name)
 
-    def load(self, row: int) -> tuple[bytes | np.ndarray, int]:
+    def load(self, row: int, max_bytes: int = MAX_IMAGE_BYTES) -> tuple[bytes | np.ndarray, int]:
         if self.pixels is not None:
             return self.pixels[row], int(self.labels[row])
         entry = self.entry(row)
         if entry.offset == LOOSE_FILE:
-            return read_bytes(os.path.join(entry.container, entry.name)), int(self.labels[row])
-        if entry.size > MAX_IMAGE_BYTES:
-            raise UnreadableImage(f"over the limit of {MAX_IMAGE_BYTES:,} bytes")
+            return read_bytes(os.path.join(entry.container, entry.name), max_bytes), int(self.labels[row])
+        if entry.size > max_bytes:
+            raise UnreadableImage(f"over the limit of {max_bytes:,} bytes")
         # A missing archive is no bad image, so its error goes up as it is.
-        with open(entry.container, "rb", buffering=0) as archive:
-            return os.pread(archive.fileno(), entry.size, entry.offset), int(self.labels[row])
+        return self._archives.read(entry.container, entry.offset, entry.size), int(self.labels[row])
 
 
 def open_or_build(request: Request, on_progress: Callable[[int], None] = lambda _: None) -> Index:

@@ -1,20 +1,23 @@
 """One pool, for training and validation, that makes batches ahead of their use."""
 
+import math
 import queue
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import cloudpickle
+import numpy as np
 import torch
 
+from hvdtrain.data.maker import Maker, lanes
 from hvdtrain.data.plan import Slice
 from hvdtrain.data.reader import Reader, Skipped
-from hvdtrain.data.workers import Worker
+from hvdtrain.data.workers import Lane, Worker
 
-PREFETCH_BYTES = 2**27
-MAX_PREFETCH_BATCHES = 4
+CHUNKS_AHEAD = 4  # for each maker: two in hand, and two that let it go on while another is held up by a large image
+MAX_BYTES_AHEAD = 2**28
 
 
 @dataclass
@@ -24,29 +27,27 @@ class Batch:
     skipped: list[Skipped] = field(default_factory=list)
 
 
-def batches_ahead(batch_bytes: int) -> int:
-    return min(MAX_PREFETCH_BATCHES, max(1, PREFETCH_BYTES // max(1, batch_bytes)))
-
-
 class Loader:
     """Each thread makes one chunk at a time: by itself, or by handing it to a worker process and waiting."""
 
     def __init__(self, reader: Reader, processes: int, threads: int, pin_memory: bool = False) -> None:
         self.reader, self.processes, self._pin_memory = reader, processes, pin_memory
         pickled = cloudpickle.dumps(reader) if processes else b""
-        self._workers = [Worker(pickled) for _ in range(processes)]
-        self._idle: queue.SimpleQueue[Worker | Reader] = queue.SimpleQueue()
-        makers: list[Worker | Reader] = [*self._workers] if processes else [reader] * threads
-        for maker in makers:
-            self._idle.put(maker)
-        self._pool = ThreadPoolExecutor(processes or threads, thread_name_prefix="loader")
+        self._makers: list[Worker | Maker] = [
+            Worker(pickled, lanes(reader)) if processes else Maker(reader) for _ in range(processes or threads)
+        ]
+        self._idle: queue.SimpleQueue[Lane | Maker] = queue.SimpleQueue()
+        for number in range(lanes(reader)):
+            for maker in self._makers:
+                self._idle.put(maker.lanes[number] if isinstance(maker, Worker) else maker)
+        self._pool = ThreadPoolExecutor(self._idle.qsize(), thread_name_prefix="loader")
 
     def batches(self, jobs: Iterable[Slice]) -> Iterator[Batch]:
         pending: deque[tuple[Batch, list[Future[list[Skipped]]]]] = deque()
         try:
             for job in jobs:
                 pending.append(self._begin(job))
-                if len(pending) > batches_ahead(pending[-1][0].images.nbytes):
+                while len(pending) > self.batches_ahead(len(job.rows), job.side):
                     yield _finish(*pending.popleft())
             while pending:
                 yield _finish(*pending.popleft())
@@ -55,27 +56,34 @@ class Loader:
                 for chunk in chunks:
                     chunk.cancel()
 
+    def batches_ahead(self, batch_images: int, side: int) -> int:
+        """Enough to keep every maker busy, if memory allows."""
+        images = max(1, batch_images)
+        chunks = math.ceil(images / self.reader.chunk_images(side))
+        wanted = math.ceil(CHUNKS_AHEAD * len(self._makers) / chunks)
+        return max(1, min(wanted, MAX_BYTES_AHEAD // (images * self.reader.image_bytes(side))))
+
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
-        for worker in self._workers:
-            worker.close()
+        for maker in self._makers:
+            maker.close()
 
     def _begin(self, job: Slice) -> tuple[Batch, list[Future[list[Skipped]]]]:
         shape, dtype = self.reader.layout(job.side)
         # torch's pinned allocator does not reuse a buffer until the copies from it have ended.
         images = torch.empty((len(job.rows), *shape), dtype=getattr(torch, dtype), pin_memory=self._pin_memory)
-        batch = Batch(images, torch.empty(len(job.rows), dtype=torch.int64, pin_memory=self._pin_memory))
-        size = self.reader.chunk_size(job)
-        return batch, [self._pool.submit(self._fill, batch, job, at, size) for at in range(0, len(job.rows), size)]
+        labels = torch.empty(len(job.rows), dtype=torch.int64, pin_memory=self._pin_memory)
+        arrays = images.numpy(), labels.numpy()
+        chunks = [self._pool.submit(self._fill, job, part, *arrays) for part in self.reader.chunks(job)]
+        return Batch(images, labels), chunks
 
-    def _fill(self, batch: Batch, job: Slice, first: int, size: int) -> list[Skipped]:
-        part, maker = slice(first, first + size), self._idle.get()
+    def _fill(self, job: Slice, part: slice, images: np.ndarray, labels: np.ndarray) -> list[Skipped]:
+        chunk = Slice(job.rows[part], job.side, job.epoch, job.position + part.start)
+        lane = self._idle.get()
         try:
-            chunk = replace(job, rows=job.rows[part], position=job.position + first)
-            batch.labels.numpy()[part], skipped = maker.read(chunk, batch.images.numpy()[part])
-            return skipped
+            return lane.fill(chunk, images[part], labels[part])
         finally:
-            self._idle.put(maker)
+            self._idle.put(lane)
 
 
 def _finish(batch: Batch, chunks: list[Future[list[Skipped]]]) -> Batch:

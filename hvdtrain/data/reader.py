@@ -1,5 +1,7 @@
 """Makes the images of a slice. It runs on a loader thread or in a worker process, and gives the same in both."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from random import Random
 from typing import NamedTuple
@@ -9,12 +11,13 @@ import numpy as np
 from hvdtrain.data.augment import Augmentation, below
 from hvdtrain.data.decoding import Picture, UnreadableImage
 from hvdtrain.data.plan import Rows, Slice
-from hvdtrain.data.sources import Source
+from hvdtrain.data.sources import Sample, Source
 from hvdtrain.errors import UserError
 
 LEFT_OUT = -1
 REPLACEMENT_ATTEMPTS = 50
-CHUNK_IMAGES = 16
+CHUNK_IMAGES = 32
+CHUNK_BYTES = 5 * 2**20
 
 
 class Skipped(NamedTuple):
@@ -31,26 +34,42 @@ class Reader:
     training: Augmentation
     validation: Augmentation
 
+    @property
+    def reads_files(self) -> bool:
+        """Such a source is safe on many threads, and its `load` takes a limit in bytes."""
+        return getattr(self.source, "reads_files", False)
+
     def layout(self, side: int) -> tuple[tuple[int, ...], str]:
         """The shape and the type of one image."""
         ready = getattr(self.source, "ready_shape", None)
         return (ready, "float32") if ready else ((side, side, self.source.channels), "uint8")
 
-    def chunk_size(self, job: Slice) -> int:
-        return max(1, len(job.rows)) if self._is_plain_copy(job) else CHUNK_IMAGES
+    def image_bytes(self, side: int) -> int:
+        shape, dtype = self.layout(side)
+        return math.prod(shape) * np.dtype(dtype).itemsize
 
-    def read(self, job: Slice, out: np.ndarray) -> tuple[list[int], list[Skipped]]:
+    def chunk_images(self, side: int) -> int:
+        return max(1, min(CHUNK_IMAGES, CHUNK_BYTES // self.image_bytes(side)))
+
+    def chunks(self, job: Slice) -> list[slice]:
+        size = max(1, len(job.rows)) if self._is_plain_copy(job) else self.chunk_images(job.side)
+        return [slice(first, first + size) for first in range(0, len(job.rows), size)]
+
+    def read(self, job: Slice, out: np.ndarray, loaded: Mapping[int, Sample]) -> tuple[list[int], list[Skipped]]:
+        """`loaded` has the rows that were read ahead."""
         if self._is_plain_copy(job):
             out[...] = self.source.pixels[job.rows]  # type: ignore[attr-defined]
             return self.source.labels[job.rows].tolist(), []  # type: ignore[attr-defined]
         skipped: list[Skipped] = []
-        return [self._one(job, place, out[place], skipped) for place in range(len(job.rows))], skipped
+        return [self._one(job, place, out[place], loaded, skipped) for place in range(len(job.rows))], skipped
 
-    def _one(self, job: Slice, place: int, out: np.ndarray, skipped: list[Skipped]) -> int:
+    def _one(
+        self, job: Slice, place: int, out: np.ndarray, loaded: Mapping[int, Sample], skipped: list[Skipped]
+    ) -> int:
         row, random = int(job.rows[place]), Random(f"{self.seed} {job.epoch} {job.position + place}")
         for _ in range(REPLACEMENT_ATTEMPTS):
             try:
-                content, label = self.source.load(row)
+                content, label = loaded.get(row) or self.source.load(row)
                 if out.dtype == np.uint8:
                     self._augmentation(job).apply(Picture(content), job.side, random, out)
                 else:

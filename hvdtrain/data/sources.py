@@ -12,11 +12,13 @@ from hvdtrain.data.decoding import read_bytes, to_rgb
 from hvdtrain.data.plan import Rows
 from hvdtrain.errors import UserError
 
+Sample = tuple[bytes | np.ndarray, int]
+
 
 class Source(Protocol):
     channels: int
 
-    def load(self, row: int) -> tuple[bytes | np.ndarray, int]:
+    def load(self, row: int) -> Sample:
         """An encoded image or uint8 pixels (height x width x channels), and its label."""
 
     def name(self, row: int) -> str: ...
@@ -57,7 +59,7 @@ class Wrapped:
         self.ready_shape = first.shape if first.dtype == np.float32 else None
         self.channels = first.shape[2] if first.ndim == 3 else 3
 
-    def load(self, row: int) -> tuple[bytes | np.ndarray, int]:
+    def load(self, row: int) -> Sample:
         image, label = self.train[row] if row < len(self.train) else self.val[row - len(self.train)]
         if isinstance(image, str | os.PathLike):
             return read_bytes(os.fspath(image)), int(label)

@@ -16,20 +16,24 @@ import types
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 from typing import TYPE_CHECKING
 
+from hvdtrain.data import open_archives
 from hvdtrain.errors import UserError
 
 if TYPE_CHECKING:
     import numpy as np
 
+    from hvdtrain.data.maker import Maker
     from hvdtrain.data.plan import Slice
-    from hvdtrain.data.reader import Skipped
+    from hvdtrain.data.reader import Reader, Skipped
 
 MAX_SOCKET_FOLDER = 70  # a socket's whole path must fit in 108 bytes
 BUFFER_BYTES = 2**22
 
 _running = threading.Event()
+_reaping = threading.Lock()
 
 
 def start_forkserver(deaf: Callable[[], AbstractContextManager[None]], too_late: bool) -> bool:
@@ -40,7 +44,7 @@ def start_forkserver(deaf: Callable[[], AbstractContextManager[None]], too_late:
     tempfile.tempdir = usual if len(usual) < MAX_SOCKET_FOLDER else "/tmp"
     multiprocessing.util.get_temp_dir()
     tempfile.tempdir = usual
-    multiprocessing.forkserver.set_forkserver_preload(["hvdtrain.data.reader"])
+    multiprocessing.forkserver.set_forkserver_preload(["hvdtrain.data.maker"])
     # Two blocks, since starting the tracker unblocks some of the signals.
     for helper in (multiprocessing.resource_tracker, multiprocessing.forkserver):
         with deaf():
@@ -50,73 +54,113 @@ def start_forkserver(deaf: Callable[[], AbstractContextManager[None]], too_late:
 
 
 class Worker:
-    """Pixels come back through a socket straight into the batch: no /dev/shm, and no descriptor for each tensor."""
+    """A maker in a process of its own."""
 
-    def __init__(self, pickled_reader: bytes) -> None:
-        self._pipe, theirs = multiprocessing.Pipe()
-        self._process = multiprocessing.get_context("forkserver").Process(target=_serve, args=(theirs,), daemon=True)
+    def __init__(self, pickled_reader: bytes, lanes: int) -> None:
+        ours, theirs = zip(*(multiprocessing.Pipe() for _ in range(lanes)), strict=True)
+        self._process = multiprocessing.get_context("forkserver").Process(target=_serve, args=theirs, daemon=True)
         # Hidden, the main script is not run again in the worker; cloudpickle carries what the reader needs of it.
         main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
         try:
             self._process.start()
         finally:
             sys.modules["__main__"] = main
-        theirs.close()
-        self._socket = socket.socket(fileno=os.dup(self._pipe.fileno()))
-        self._pipe.send_bytes(pickled_reader)
+        for pipe in theirs:
+            pipe.close()
+        ours[0].send_bytes(pickled_reader)
+        self.lanes = [Lane(pipe, self._process) for pipe in ours]
 
-    def read(self, job: "Slice", out: "np.ndarray") -> tuple[list[int], list["Skipped"]]:
+    def close(self) -> None:
+        for lane in self.lanes:
+            lane.close()
+        self._process.kill()
+
+
+class Lane:
+    """Pixels come back through a socket straight into the batch: no /dev/shm, and no descriptor for each tensor.
+
+    A chunk is one call to send and one to receive, since after each call this thread takes the GIL from the step.
+    """
+
+    def __init__(self, pipe: Connection, process: BaseProcess) -> None:
+        self._pipe, self._process = pipe, process
+        self._socket = socket.socket(fileno=os.dup(pipe.fileno()))
+
+    def fill(self, job: "Slice", images: "np.ndarray", labels: "np.ndarray") -> list["Skipped"]:
+        has_more = bytearray(1)
         try:
             self._pipe.send(job)
-            result = self._pipe.recv()
-            rest = out.data.cast("B")
-            while rest and not isinstance(result, Exception):
-                if not (count := self._socket.recv_into(rest, 0, socket.MSG_WAITALL)):
-                    raise EOFError
-                rest = rest[count:]
+            self._receive([images.data.cast("B"), labels.data.cast("B"), memoryview(has_more)])
+            outcome = self._pipe.recv() if has_more[0] else []
         except (EOFError, OSError):
-            self._process.join(2)
-            code = self._process.exitcode or 0
-            how = f"of {signal.Signals(-code).name}" if code < 0 else f"with exit code {code}"
             raise RuntimeError(
-                f"loader worker {self._process.pid} died {how}. If memory ran out, lower --num-workers; "
-                "if an image is to blame, `hvdtrain doctor --check-data` finds it."
+                f"loader worker {self._process.pid} died {_cause_of_death(self._process)}. If memory ran out, "
+                "lower --num-workers; if an image is to blame, `hvdtrain doctor --check-data` finds it."
             ) from None
-        if isinstance(result, Exception):
-            raise result
-        return result
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
 
     def close(self) -> None:
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
-        self._process.kill()
+
+    def _receive(self, buffers: list[memoryview]) -> None:
+        while buffers:  # a signal cuts a call short
+            count = self._socket.recvmsg_into(buffers, 0, socket.MSG_WAITALL)[0]
+            if not count:
+                raise EOFError
+            while buffers and count >= len(buffers[0]):
+                count -= len(buffers.pop(0))
+            if buffers:
+                buffers[0] = buffers[0][count:]
 
 
-def _serve(pipe: Connection) -> None:
-    import numpy as np
+def _cause_of_death(process: BaseProcess) -> str:
+    with _reaping:  # the forkserver tells the exit code once, and a second lane would read none
+        process.join(2)
+        code = process.exitcode or 0
+    return f"of {signal.Signals(-code).name}" if code < 0 else f"with exit code {code}"
+
+
+def _serve(*pipes: Connection) -> None:
     import torch
 
-    from hvdtrain.data.reader import Reader
+    from hvdtrain.data.maker import Maker
 
     torch.set_num_threads(1)
+    open_archives.allow_many()
     threading.Thread(target=_leave_with_rank, daemon=True).start()
+    with suppress(EOFError, ConnectionError):
+        reader = pickle.loads(pipes[0].recv_bytes())
+        maker = Maker(reader)
+        for pipe in pipes[1:]:
+            threading.Thread(target=_serve_lane, args=(pipe, reader, maker), daemon=True).start()
+        _serve_lane(pipes[0], reader, maker)
+
+
+def _serve_lane(pipe: Connection, reader: "Reader", maker: "Maker") -> None:
+    import numpy as np
+
     stream = socket.socket(fileno=os.dup(pipe.fileno()))
     stream.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, BUFFER_BYTES)
-    with suppress(EOFError, ConnectionError):
-        reader: Reader = pickle.loads(pipe.recv_bytes())
+    with pipe, stream, suppress(EOFError, ConnectionError):
         while True:
             job = pipe.recv()
             shape, dtype = reader.layout(job.side)
+            images, labels = np.empty((len(job.rows), *shape), dtype), np.empty(len(job.rows), np.int64)
+            outcome: list[Skipped] | Exception
             try:
-                out = np.empty((len(job.rows), *shape), dtype)
-                result = reader.read(job, out)
+                outcome = maker.fill(job, images, labels)
+            except UserError as error:
+                outcome = error
             except Exception as error:
-                wrapped = RuntimeError(f"a loader worker raised {type(error).__name__}: {error}")
-                wrapped.add_note(traceback.format_exc())
-                pipe.send(error if isinstance(error, UserError) else wrapped)
-            else:
-                pipe.send(result)
-                stream.sendall(out.data)
+                outcome = RuntimeError(f"a loader worker raised {type(error).__name__}: {error}")
+                outcome.add_note(traceback.format_exc())
+            stream.sendall(images.data)
+            stream.sendall(labels.tobytes() + bytes([bool(outcome)]))
+            if outcome:
+                pipe.send(outcome)
 
 
 def _leave_with_rank() -> None:

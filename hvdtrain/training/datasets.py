@@ -22,6 +22,7 @@ from hvdtrain.training.job import Job
 
 DEFAULT_HOLDOUT = 0.1
 MAX_WORKERS = 16
+BUSY_THREADS = 3  # beside a GPU these spin: the step's, Horovod's, and NCCL's proxy
 # Training samples, classes and channels.
 SYNTHETIC = {"images": (1_281_167, 1000, 3), "mnist": (60_000, 10, 1)}
 
@@ -87,7 +88,8 @@ def open_index(job: Job, config: Config, classes: tuple[str, ...] = ()) -> Index
 def make_loader(job: Job, config: Config, dataset: Dataset, card: Card) -> Loader:
     cores, on_gpu = job.layout.cores, job.layout.device.type == "cuda"
     # On a CPU, decoding is about a hundredth of the work; on a GPU it is all that the cores have to do.
-    useful = min(MAX_WORKERS, max(1, cores - 1 if on_gpu else cores // 8))
+    spare = cores - min(BUSY_THREADS, cores // 2) if on_gpu else cores // 8
+    useful = min(MAX_WORKERS, max(1, spare))
     processes = (useful if config.num_workers == "auto" else config.num_workers) if job.has_forkserver else 0
     loader = Loader(make_reader(config, dataset, card), processes, useful, config.pin_memory and on_gpu)
     job.cleanup.callback(loader.close)

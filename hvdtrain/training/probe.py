@@ -14,7 +14,7 @@ from hvdtrain.cluster.layout import Layout
 from hvdtrain.cluster.pulse import Pulse
 from hvdtrain.cluster.world import World
 from hvdtrain.config.values import format_bytes
-from hvdtrain.data.loader import Batch, Loader, batches_ahead
+from hvdtrain.data.loader import Batch, Loader
 from hvdtrain.errors import UserError
 from hvdtrain.models.card import Card
 from hvdtrain.training.learner import Learner, Outcome
@@ -104,7 +104,8 @@ def probe(
     slice_bytes = schedule.largest_slice(ranks) * torch.empty(shape, dtype=getattr(torch, dtype)).nbytes
     copies = 1 + (2 if config.optimizer.startswith("adam") else 1) + (config.ema_decay is not None)
     on_gpu = isinstance(memory, GpuMemory)
-    reserve = _reserve(weight_bytes, slice_bytes, ranks, config.sync == "gossip", on_gpu)
+    ahead = loader.batches_ahead(schedule.largest_slice(ranks), config.image_size)
+    reserve = _reserve(weight_bytes, slice_bytes, ahead, ranks, config.sync == "gossip", on_gpu)
     budget, saving = memory.room - reserve, (copies + (1 if on_gpu else 3)) * weight_bytes
     if saving > budget:
         raise _too_small(memory, saving + reserve, "its weights and their state")
@@ -155,11 +156,11 @@ def search(trial: Callable[[int], float], floor: int, wanted: int, budget: float
     return best, peak + (best - size) * per_sample
 
 
-def _reserve(weight_bytes: int, slice_bytes: int, ranks: int, gossips: bool, on_gpu: bool) -> int:
+def _reserve(weight_bytes: int, slice_bytes: int, ahead: int, ranks: int, gossips: bool, on_gpu: bool) -> int:
     """What the real run holds beyond a lone step: the buffers of the exchange, and the batches made ahead."""
     in_flight = 2 * min(weight_bytes, BUCKET_BYTES)  # gradients on their way into a bucket, and its copy on the wire
     exchange = 0 if ranks == 1 else GOSSIP_COPIES * weight_bytes if gossips else in_flight
-    return exchange + (3 * slice_bytes if on_gpu else (batches_ahead(slice_bytes) + 2) * slice_bytes + UNSEEN_BYTES)
+    return exchange + (3 * slice_bytes if on_gpu else (ahead + 2) * slice_bytes + UNSEEN_BYTES)
 
 
 def _too_small(memory: CpuMemory | GpuMemory, need: float, what: str) -> UserError:

@@ -1,0 +1,48 @@
+"""One core's work: it decodes one chunk of a batch while the files of the next are being read."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import numpy as np
+
+from hvdtrain.data.decoding import UnreadableImage
+from hvdtrain.data.plan import Slice
+from hvdtrain.data.reader import Reader, Skipped
+from hvdtrain.data.sources import Sample
+
+READS_IN_FLIGHT = 8
+MAX_BYTES_AHEAD = 2**20  # a larger file is read in its turn, so that only one is held at a time
+
+
+def lanes(reader: Reader) -> int:
+    """How many chunks a maker has in hand, each on a thread. A user's data set may not be safe on two."""
+    return 2 if reader.reads_files else 1
+
+
+class Maker:
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self._decoding = threading.Lock()
+        self._reads = ThreadPoolExecutor(READS_IN_FLIGHT, thread_name_prefix="read")
+
+    def fill(self, job: Slice, images: np.ndarray, labels: np.ndarray) -> list[Skipped]:
+        loaded: dict[int, Sample] = {}
+        if self._reader.reads_files:
+            rows = list(dict.fromkeys(job.rows.tolist()))
+            shares = [rows[first::READS_IN_FLIGHT] for first in range(min(len(rows), READS_IN_FLIGHT))]
+            for samples in self._reads.map(self._load, shares):
+                loaded |= samples
+        with self._decoding:
+            labels[:], skipped = self._reader.read(job, images, loaded)
+        return skipped
+
+    def close(self) -> None:
+        self._reads.shutdown(wait=False, cancel_futures=True)
+
+    def _load(self, rows: list[int]) -> dict[int, Sample]:
+        samples = {}
+        for row in rows:
+            with suppress(UnreadableImage):  # too large, or bad: the reader finds out which
+                samples[row] = self._reader.source.load(row, MAX_BYTES_AHEAD)  # type: ignore[call-arg]
+        return samples
