@@ -74,6 +74,40 @@ def test_the_decoder_shrinks_a_jpeg_as_far_as_it_may(factor, decoder):
     assert shrunk == factor and distance(pixels, image.reduce(factor)) < 3
 
 
+@pytest.mark.parametrize("factor", [1, 2, 4, 8])
+@pytest.mark.parametrize(
+    ("options", "spared"),
+    [
+        *[({"subsampling": kind}, True) for kind in ("4:4:4", "4:2:2", "4:2:0")],
+        ({"progressive": True}, False),
+        ({"restart_marker_rows": 1}, False),
+    ],
+    ids=str,
+)
+def test_leaving_off_the_rows_below_a_crop_changes_no_pixel(options, spared, factor):
+    pytest.importorskip("simplejpeg")
+    for image in (IMAGE, GREY, photo(0, seed=2, size=(17, 131))):
+        picture = decoding.Picture(encoded(image, **options))
+        whole = picture.quick(factor)[0]
+        for rows in range(1, image.height + 1):
+            top, shrunk = picture.quick(factor, rows)
+            assert shrunk == factor and len(top) >= rows // factor and np.array_equal(top, whole[: len(top)])
+        assert (len(picture.quick(factor, 40)[0]) < len(whole)) == spared
+
+
+def test_damage_anywhere_leaves_an_image_as_readable_as_it_is_whole():
+    def outcome(content, rows):
+        try:
+            return decoding.Picture(content).quick(1, rows)[0].shape[1]
+        except UnreadableImage:
+            return "unreadable"
+
+    good = encoded(IMAGE, quality=95)
+    damaged = [good[:at] + rest for at in range(0, len(good), 41) for rest in (b"", b"\xff\x55" + good[at:])]
+    assert [outcome(content, 20) for content in damaged] == [outcome(content, None) for content in damaged]
+    assert outcome(good[:-200], 20) == "unreadable"
+
+
 @pytest.mark.parametrize("image", [IMAGE, GREY], ids=["colour", "grey"])
 def test_an_encoded_jpeg_shows_its_pixels(image, decoder):
     content = decoder.encode_jpeg(np.atleast_3d(image), 98)

@@ -47,7 +47,7 @@ class Augmentation:
         flipped = self.flip and random.random() < 0.5
         if self.random_crop:
             box = crop_box(picture.height, picture.width, self.crop_min_area, random)
-            pixels, factor = picture.quick(may_shrink_by=min(box[2:]) / side)
+            pixels, factor = picture.quick(may_shrink_by=min(box[2:]) / side, rows=box[0] + box[2])
             top, left, height, width = (number // factor for number in box)
             pixels = resize(pixels[top : top + height, left : left + width], side, side, flipped)
         else:

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
+from hvdtrain.data import jpeg_header
+
 try:
     import simplejpeg
 except ImportError:
@@ -19,6 +21,7 @@ MAX_IMAGE_BYTES = 2**27
 MAX_PIXELS = 120_000_000
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")  # some of the others run a program
 ORIENTATION = 0x0112
+ROWS_LEFT_OVER = "extraneous bytes before marker 0xd9"  # libjpeg's words, once it has decoded all that it was told of
 
 warnings.filterwarnings("ignore", module=r"PIL\.")  # damaged EXIF, and sizes that MAX_PIXELS rules on
 
@@ -55,14 +58,31 @@ class Picture:
         """Height x width x channels, as uint8."""
         return self._decode() if self._pixels is None else self._pixels
 
-    def quick(self, may_shrink_by: float) -> tuple[np.ndarray, int]:
-        """The pixels for training, and the whole factor by which the decoder has already shrunk them."""
+    def quick(self, may_shrink_by: float, rows: int | None = None) -> tuple[np.ndarray, int]:
+        """The pixels for training, and the whole factor by which the decoder has already shrunk them.
+
+        What lies below the picture's first `rows` may be left off.
+        """
         if self._pixels is not None:
             return self._pixels, 1
         factor = next(factor for factor in (8, 4, 2, 1) if factor <= max(1, may_shrink_by))
+        if rows and (top := self._decode_top(rows, factor)) is not None:
+            return top, factor
         height, width = -(-self.height // factor), -(-self.width // factor)
         pixels = self._decode(factor, fastupsample=True, min_height=height, min_width=width)
         return (pixels, factor) if pixels.shape[:2] == (height, width) else (self.exact(), 1)
+
+    def _decode_top(self, rows: int, factor: int) -> np.ndarray | None:
+        """None if anything is odd, also further down, so that a bad image is found bad whatever its crop."""
+        rows = -(-rows // 16) * 16  # whole blocks, which also leaves the decoder one scale that gives this size
+        if not simplejpeg or rows >= self.height or not (jpeg := jpeg_header.with_height(self._jpeg, rows)):
+            return None
+        height, width = rows // factor, -(-self.width // factor)
+        pixels = np.empty((height, width, 3), np.uint8)
+        try:
+            return simplejpeg.decode_jpeg(jpeg, fastupsample=True, min_height=height, min_width=width, buffer=pixels)
+        except ValueError as error:
+            return pixels if ROWS_LEFT_OVER in str(error) else None
 
     def _decode(self, factor: int = 1, **options: Any) -> np.ndarray:
         if simplejpeg:
@@ -86,7 +106,8 @@ def _plain_jpeg_size(content: bytes) -> tuple[int, int] | None:
     with suppress(ValueError, KeyError, OSError, SyntaxError, Image.DecompressionBombError):
         height, width, ordinary = _jpeg_header(content)
         if ordinary and height * width <= MAX_PIXELS:
-            turned = content.find(b"Exif\0\0", 0, 2**18) >= 0 and _open(content).getexif().get(ORIENTATION, 1) != 1
+            has_exif = content.find(b"Exif\0\0", 0, jpeg_header.length(content)) >= 0
+            turned = has_exif and _open(content).getexif().get(ORIENTATION, 1) != 1
             return None if turned else (height, width)
     return None
 
