@@ -2,10 +2,12 @@
 
 import argparse
 import os
+import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import partial
 from itertools import count, islice
 from pathlib import Path
@@ -17,6 +19,7 @@ import torch
 from benchmarks.harness import CORES, in_turn, linked_copies, print_table
 from benchmarks.peer import image_folder
 from hvdtrain.cluster.resources import keep_freed_memory
+from hvdtrain.data import decoding
 from hvdtrain.data.augment import Augmentation
 from hvdtrain.data.index import Index, open_or_build
 from hvdtrain.data.layouts import Request
@@ -26,13 +29,32 @@ from hvdtrain.data.plan import StepPlan
 from hvdtrain.data.reader import Reader
 from hvdtrain.data.workers import start_forkserver
 
-BATCH, SIDE, WARMUP, TIMED = 64, 224, 6, 40
+BATCH, SIDE, WARMUP, TIMED = 32, 224, 4 * CORES, 20 * CORES
 LAUNCHES = 2000
+CROPS = Augmentation(1, random_crop=True, flip=True), Augmentation(1)
 
 
-def our_batches(index: Index, processes: int, threads: int) -> Iterator[Any]:
-    reader = Reader(index, index.train_rows, 0, Augmentation(1, random_crop=True, flip=True), Augmentation(1))
-    loader, plan = Loader(reader, processes, threads), StepPlan(index.train_rows, BATCH, seed=0)
+@dataclass(frozen=True)
+class PillowReader(Reader):
+    """Takes simplejpeg away from the worker that it arrives in."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        decoding.simplejpeg = None
+        self.__dict__.update(state)
+
+
+def delay_opens(folder: Path) -> None:
+    """In processes started from now on, opening a file under a folder named `distant` takes 5 ms."""
+    library = folder / "slow_open.so"
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-o", library, Path(__file__).with_name("slow_open.c"), "-ldl"], check=True
+    )
+    os.environ["LD_PRELOAD"] = f"{library} {os.environ.get('LD_PRELOAD', '')}"
+
+
+def our_batches(index: Index, processes: int, threads: int, kind: type[Reader] = Reader) -> Iterator[Any]:
+    loader = Loader(kind(index, index.train_rows, 0, *CROPS), processes, threads)
+    plan = StepPlan(index.train_rows, BATCH, seed=0)
     try:
         yield from loader.batches(plan.slice(step, 0, 1, SIDE) for step in count())
     finally:
@@ -46,41 +68,45 @@ def torchvision_batches(folder: Path) -> Iterator[Any]:
     )
 
 
-def rate(make: Any) -> tuple[float]:
+def rate(make: Any, timed: int = TIMED) -> tuple[float]:
     batches = make()
     for _ in islice(batches, WARMUP):
         pass
     began = time.perf_counter()
-    for _ in islice(batches, TIMED):
+    for _ in islice(batches, timed):
         pass
     seconds = time.perf_counter() - began
     batches.close()
-    return (TIMED * BATCH / seconds,)
+    return (timed * BATCH / seconds,)
 
 
 def stand_in_step(make: Any) -> tuple[float]:
     """Milliseconds for many short calls that each release the GIL, as kernel launches do, while a loader runs."""
     tensor, times = torch.zeros(16), []
     batches = make()
-    for _ in islice(batches, WARMUP + TIMED):
+    for _ in islice(batches, WARMUP + TIMED // 2):
         began = time.perf_counter()
         for _ in range(LAUNCHES):
             tensor.add_(1)
         times.append(time.perf_counter() - began)
     batches.close()
-    return (1e3 * sum(times[WARMUP:]) / TIMED,)
+    return (1e3 * sum(times[WARMUP:]) / (TIMED // 2),)
 
 
 def growth(make: Any) -> str:
     batches, marks = make(), []
     for _ in range(2):
-        for _ in islice(batches, 3 * TIMED):
+        for _ in islice(batches, 2 * TIMED):
             pass
         family = [psutil.Process(), *psutil.Process().children(recursive=True)]
         memory, files = sum(each.memory_info().rss for each in family), sum(each.num_fds() for each in family)
         marks.append(f"{memory / 2**20:.0f} MiB and {files} open files")
     batches.close()
-    return f"After {3 * TIMED * BATCH:,} images: {marks[0]}. After twice as many: {marks[1]}."
+    return f"After {2 * TIMED * BATCH:,} images: {marks[0]}. After twice as many: {marks[1]}."
+
+
+def compare(contestants: dict[str, Any], unit: str, rounds: int) -> None:
+    print_table(in_turn(contestants, rounds), [unit], "this / first")
 
 
 def main() -> None:
@@ -92,6 +118,7 @@ def main() -> None:
     keep_freed_memory(True)  # as in training
     with tempfile.TemporaryDirectory() as name:
         os.environ["HVDTRAIN_CACHE"] = f"{name}/cache"
+        delay_opens(Path(name))
         start_forkserver(nullcontext, too_late=False)
         copies = -(-(WARMUP + TIMED + 8) * BATCH // len(list(options.data.glob("*/*"))))
         folder = linked_copies(options.data, Path(name, "images"), copies)
@@ -102,12 +129,19 @@ def main() -> None:
         for label, index in (("original JPEGs", originals), ("packed at 256 px", packed)):
             makers[f"{label}, processes"] = partial(our_batches, index, CORES, 0)
             makers[f"{label}, threads"] = partial(our_batches, index, 0, CORES)
-        print(f"{CORES} cores, {options.rounds} rounds: median (range)\n")
-        print_table(
-            in_turn({label: partial(rate, make) for label, make in makers.items()}, options.rounds),
-            ["images/s"],
-            "this / first",
+        makers["original JPEGs, processes, Pillow"] = partial(our_batches, originals, CORES, 0, PillowReader)
+        print(f"{CORES} cores, {decoding.JPEG_DECODER}, {options.rounds} rounds: median (range)\n")
+        compare({label: partial(rate, make) for label, make in makers.items()}, "images/s", options.rounds)
+
+        distant = open_or_build(Request(linked_copies(options.data, Path(name, "distant"), copies)))
+        latencies = {"no latency": originals, "5 ms on each open": distant}
+        print("\nOriginal JPEGs, 2 processes:\n")
+        compare(
+            {label: partial(rate, partial(our_batches, index, 2, 0), 40) for label, index in latencies.items()},
+            "images/s",
+            options.rounds,
         )
+
         spare = max(1, CORES - 1)
         feeders = {
             "no loader": lambda: (None for _ in count()),
@@ -115,11 +149,7 @@ def main() -> None:
             "threads": partial(our_batches, originals, 0, spare),
         }
         print(f"\nA stand-in step of {LAUNCHES} calls, fed by:\n")
-        print_table(
-            in_turn({label: partial(stand_in_step, make) for label, make in feeders.items()}, options.rounds),
-            ["ms"],
-            "this / first",
-        )
+        compare({label: partial(stand_in_step, make) for label, make in feeders.items()}, "ms", options.rounds)
         print("\n" + growth(makers["original JPEGs, processes"]))
 
 
