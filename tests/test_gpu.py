@@ -141,7 +141,7 @@ def test_the_probe_keeps_to_a_limit_and_a_pass_that_is_too_large_shrinks(ranks, 
     hungry = DIGITS | {"data_dir": digits, "lr": 0.005, "memory_limit": "2GiB"}
     places = ("forward", "backward", "validation")
     runs = {"probed": wide | {"memory_limit": f"{limit_mib}MiB"}} | {
-        where: hungry | {"own_model": ("Hungry", {"where": where, "rank": ranks - 1, "fits": 24, "after": 8})}
+        where: hungry | {"own_model": ("Hungry", {"where": where, "rank": ranks - 1, "fits": 16, "after": 8})}
         for where in places
     }
     job = train_on_gpus(ranks, runs)
