@@ -1,10 +1,11 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
-from tests.support import gpus, jobs, samples
+from tests.support import forks, gpus, jobs, release, samples
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -46,6 +47,18 @@ def isolated(request, tmp_path, tmp_path_factory, monkeypatch):
     jobs.end_all()
     os.environ.clear()
     os.environ.update(before)
+
+
+@pytest.fixture(scope="module")
+def hvdtrain():
+    with forks.command_line() as call:
+        yield call
+
+
+@pytest.fixture
+def released_project(tmp_path):
+    """Fills the test's folder with the data and the runs that release 0.1.0 left."""
+    shutil.copytree(release.RELEASE / "project", tmp_path, dirs_exist_ok=True)
 
 
 @pytest.fixture(scope="session")

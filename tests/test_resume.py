@@ -19,7 +19,6 @@ from hvdtrain.runs.folder import RunFolder
 from tests.support import samples
 from tests.support.jobs import (
     HVDTRAIN,
-    PROJECT,
     TRAIN,
     Job,
     assert_same,
@@ -227,13 +226,3 @@ def test_the_default_folder_is_new_each_time_but_the_same_for_a_requeue(go):
     os.environ["SLURM_JOB_ID"] = "12"
     folders = [go(run_dir=None, max_steps=1, seed=seed).run_dir for seed in (0, 0, 1)]
     assert folders[0] == folders[1] != folders[2]
-
-
-def test_a_version_1_run_resumes():
-    """The fixture was written by the first release, and is never to be written again."""
-    fixture = PROJECT / "tests/fixtures/format-1"
-    shutil.copytree(fixture / "run", "run")
-    data = samples.write_idx(Path("digits"), train=40, val=10)
-    result = train(load_config("run/config.yaml", run_dir="run", data_dir=data, max_steps=None))
-    assert result.summary["step"] == 8 and result.summary["attempt"] == 2
-    assert_same(weights(), weights(fixture / "finished"), 1e-5)
