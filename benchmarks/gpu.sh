@@ -36,7 +36,7 @@ build() {
 run_step() {
     case $1 in
     build) build ;;
-    test) python -m pytest -q -m gpu --durations=5 -n "$((1 + $(nproc) / 4))" ;;
+    test) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 python -m pytest -p xdist.plugin -q -m gpu -n "$((1 + $(nproc) / 3))" ;;
     speed) python -m benchmarks.device kit/images "${small[@]}" ;;
     compiled) python -m benchmarks.device kit/images --compile "${small[@]}" ;;
     loading) python -m benchmarks.decoding kit/images ;;
