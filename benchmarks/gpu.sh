@@ -33,10 +33,17 @@ build() {
     python -m hvdtrain doctor --run-dir "$results"
 }
 
+# The other test files import packages that the kit lacks, and the host's pytest plugins may not fit ours.
+run_tests() {
+    local files
+    mapfile -t files < <(grep -rlE 'mark\.(gpu|hardware)' tests --include='test_*.py')
+    PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 python -m pytest -p xdist.plugin -n "$((1 + $(nproc) / 3))" -q -m gpu "${files[@]}"
+}
+
 run_step() {
     case $1 in
     build) build ;;
-    test) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 python -m pytest -p xdist.plugin -q -m gpu -n "$((1 + $(nproc) / 3))" ;;
+    test) run_tests ;;
     speed) python -m benchmarks.device kit/images "${small[@]}" ;;
     compiled) python -m benchmarks.device kit/images --compile "${small[@]}" ;;
     loading) python -m benchmarks.decoding kit/images ;;
