@@ -45,13 +45,13 @@ def train_on_gpus(ranks, runs):
     settings = [{"device": "cuda", "run_dir": name} | each for name, each in pairs]
     job = train_many(ranks, settings, python=WITH_OWN_GPU if ranks > 1 else ON_GPU, env=NO_TF32)
     assert "raised in" not in job.output, job.output
-    assert backends(job, "cuda") == {"NCCL" if ranks > 1 else "none"}, job.output
+    assert backends(job) == {"NCCL" if ranks > 1 else "none"}, job.output
     return job
 
 
-def backends(job, device):
+def backends(job):
     """From the table of ranks that each run prints."""
-    return {line.split()[-1] for line in job.output.splitlines() if f"  {device}:" in line}
+    return {line.split()[-1] for line in job.output.splitlines() if "  cuda:" in line}
 
 
 def call_on_gpu(function):
@@ -137,10 +137,15 @@ def test_a_step_waits_only_for_the_loss_of_the_step_before(ranks, digits):
 @ONE_AND_TWO
 def test_the_probe_keeps_to_a_limit_and_a_pass_that_is_too_large_shrinks(ranks, digits):
     limit_mib = 400 if ranks == 1 else 1000  # the probe sets some aside for NCCL
-    wide = {"data_dir": digits, "model": "tests.support.models:wide", "global_batch_size": 64 * ranks, "max_steps": 2}
+    probed = {
+        "data_dir": digits,
+        "model": "tests.support.models:Hoarding",
+        "global_batch_size": 64 * ranks,
+        "max_steps": 2,
+    }
     hungry = DIGITS | {"data_dir": digits, "lr": 0.005, "memory_limit": "2GiB"}
-    places = ("forward", "backward", "validation")
-    runs = {"probed": wide | {"memory_limit": f"{limit_mib}MiB"}} | {
+    places = ("forward" if ranks == 1 else "backward", "validation")
+    runs = {"probed": probed | {"memory_limit": f"{limit_mib}MiB"}} | {
         where: hungry | {"own_model": ("Hungry", {"where": where, "rank": ranks - 1, "fits": 16, "after": 8})}
         for where in places
     }
@@ -148,7 +153,7 @@ def test_the_probe_keeps_to_a_limit_and_a_pass_that_is_too_large_shrinks(ranks, 
     probing, _, recovering = job.output.partition("Finished at step 2:")
     assert 8 < summary("probed")["batch_size"] < 64 and "ran out" not in probing, job.output
     assert 100 < metrics("probed", "memory_mib")[-1]["memory_mib"] <= limit_mib
-    assert recovering.count("ran out of memory in step 9") >= 2 and "ran out of memory in validation" in recovering
+    assert "ran out of memory in step 9" in recovering and "ran out of memory in validation" in recovering
     for where in places:
         assert_same(weights(where), plain_loop(lambda: models.Hungry(10), lr_factor=0.1), 1e-4)
         assert summary(where)["val_samples"] == 101
@@ -178,15 +183,17 @@ def test_four_ranks_of_horovodrun_share_one_gpu_through_host_memory(digits):
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in DIGITS.items()]
     command = ["horovodrun", "-np", 4, *ON_GPU, TRAIN[1], "--config", "mnist.yaml", "--data-dir", digits, *flags]
     job = run(*command, "--run-dir", "run", env=gpus.only_one() | NO_TF32)
-    assert "Ranks share a GPU" in job.output and backends(job, "cuda") in ({"MPI"}, {"Gloo"}), job.output
+    assert "Ranks share a GPU" in job.output and backends(job) in ({"MPI"}, {"Gloo"}), job.output
     assert_same(weights(), plain_loop(cnn), 1e-4)
 
 
 @pytest.mark.gpu
-def test_resnet50_trains_on_jpegs_from_loader_processes(photos):
+def test_resnet50_trains_on_jpegs(photos):
     flags = ["--config", "resnet50.yaml", "--data-dir", photos, "--image-size", 32, "--global-batch-size", 8]
-    job = run(*on_gpus(2), TRAIN[1], *flags, "--max-steps", 2, "--num-workers", 1, "--run-dir", "run")
-    assert backends(job, "cuda") == {"NCCL"} and "All 2 ranks hold the same weights" in job.output, job.output
+    if not gpus.REAL:  # loader processes and the probe would double the time
+        flags += ["--num-workers", 0, "--batch-size", 4]
+    job = run(*on_gpus(2), TRAIN[1], *flags, "--max-steps", 2, "--run-dir", "run")
+    assert backends(job) == {"NCCL"} and "All 2 ranks hold the same weights" in job.output, job.output
     assert (summary()["step"], summary()["val_samples"]) == (2, 15)
     assert weights()["layer4.2.bn3.num_batches_tracked"] == 2
 

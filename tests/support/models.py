@@ -122,6 +122,19 @@ def wide(num_classes):
     return nn.Sequential(*layers, nn.Linear(512, num_classes))
 
 
+class Hoarding(nn.Linear):
+    """Holds 10 MiB of a GPU for each digit until backward, and costs no time, since it never touches them."""
+
+    def __init__(self, num_classes):
+        super().__init__(784, num_classes)
+
+    def forward(self, images):
+        scores, hoard = super().forward(images.flatten(1)), [images.new_empty(len(images), 10 * 2**20 // 4)]
+        if scores.requires_grad:
+            scores.register_hook(lambda gradient: hoard.clear())
+        return scores
+
+
 class Branching(nn.Module):
     """Bright images take one branch and dark ones the other; a third is used only at first, and a fourth never."""
 

@@ -23,7 +23,7 @@ def simulate():
     from tests.support.simulated_gpu import runtime, tensors
 
     torch._C._ensureCUDADeviceGuardSet()  # which installs a guard that needs no driver, if it counts no device
-    ctypes.c_int.in_dll(driver, "simulated_gpus").value = runtime.device_count()
+    ctypes.c_int.in_dll(driver, "simulated_gpus").value = 8  # as many as that guard has
     runtime.install()
     tensors.install()
     if detect().size > 1:
