@@ -91,7 +91,7 @@ def test_every_precision_agrees_with_a_plain_loop(ranks, digits):
     expected = plain_loop(cnn, clip=0.1)
     assert_same(weights("fp32"), expected, 1e-4)
     for half in ("fp16", "bf16"):
-        assert_same(weights(half), expected, 2e-3)
+        assert_same(weights(half), expected, 1e-3)
         assert summary(half)["checksum"] != summary("fp32")["checksum"]
         assert summary(half)["val_loss"] == pytest.approx(summary("fp32")["val_loss"], rel=0.02)
     assert job.output.count("parameters, fp32") == 1  # so auto chose half precision
