@@ -15,10 +15,10 @@ test:
 	./run test
 
 test-slow:
-	./run test -m slow --deselect tests/test_chaos.py
+	./run test -m slow --deselect tests/job/test_chaos.py
 
 chaos:
-	./run test -m slow -s tests/test_chaos.py
+	./run test -m slow -s tests/job/test_chaos.py
 
 image-test:
 	docker/test-image.sh

@@ -9,8 +9,8 @@ from pathlib import Path
 import psutil
 import torchvision
 
+from hvdtrain.data.formats.layouts import Request
 from hvdtrain.data.index import open_or_build
-from hvdtrain.data.layouts import Request
 
 
 def main() -> None:

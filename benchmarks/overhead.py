@@ -27,7 +27,8 @@ def horovod_seconds() -> float:
 
 def observe(run_dir: str) -> None:
     import hvdtrain
-    from hvdtrain.training import learner, loop, reporting, saving, statistics, votes
+    from hvdtrain.job import votes
+    from hvdtrain.training import buffers, checkpointer, learner, loop, reporter
 
     spent: defaultdict[str, list[float]] = defaultdict(list)
 
@@ -53,12 +54,12 @@ def observe(run_dir: str) -> None:
     timed(learner.Learner, "_passes", "forward and backward", time.thread_time)
     timed(learner.Learner, "_update", "the update", time.thread_time)
     # Processor time, since the rest of these calls is waiting for the other rank, which the gradients need anyway.
-    for owner, name in ((votes, "count"), (votes.Ballot, "cast"), (statistics.Statistics, "remember")):
+    for owner, name in ((votes, "count"), (votes.Ballot, "cast"), (buffers.Statistics, "remember")):
         timed(owner, name, "control word", time.thread_time)
     for name in ("after_step", "log_training"):
-        timed(reporting.Reporter, name, "logging", time.thread_time)
-    timed(saving.Saver, "save", "snapshot")
-    timed(saving.Saver, "_write", "writing", time.thread_time)
+        timed(reporter.Reporter, name, "logging", time.thread_time)
+    timed(checkpointer.Saver, "save", "snapshot")
+    timed(checkpointer.Saver, "_write", "writing", time.thread_time)
     sizes = {"image_size": 128, "batch_size": 8, "global_batch_size": 8 * RANKS, "threads": 1}
     steps = {"max_steps": STEPS, "log_steps": 1, "checkpoint_steps": SAVE_STEPS}
     hvdtrain.train(hvdtrain.load_config("resnet50.yaml", synthetic=True, run_dir=run_dir, **sizes, **steps))

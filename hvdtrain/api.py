@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hvdtrain.cluster.stopping import StopSignals
+from hvdtrain.cluster.supervision.stopping import StopSignals
 from hvdtrain.config import Config
 from hvdtrain.errors import UserError
 
@@ -23,7 +23,7 @@ def train(config: Config, *, model: Any = None, train_data: Any = None, val_data
     `model` is a torch module, which is copied, or a function of `num_classes`. The data sets have a length,
     and give (image, label) by number. Bad input and failed training raise UserError.
     """
-    from hvdtrain.training.job import start_job
+    from hvdtrain.job.lifecycle import start_job
 
     if config.dry_run or (train_data is None and val_data is not None):
         raise UserError("dry_run is for the command line." if config.dry_run else "val_data needs train_data.")

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from hvdtrain.cluster.launcher import Launch, detect
-from hvdtrain.cluster.stopping import StopSignals, fail_unconnected, leave
+from hvdtrain.cluster.supervision.stopping import StopSignals, fail_unconnected, leave
 from hvdtrain.errors import EXIT_BAD_INPUT, UserError, did_you_mean
 
 COMMANDS = {

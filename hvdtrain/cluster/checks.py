@@ -9,12 +9,12 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from hvdtrain.cluster import nccl_log
 from hvdtrain.cluster.grants import granted_gpus
 from hvdtrain.cluster.launcher import Launch
-from hvdtrain.cluster.layout import Layout, why_no_gpu
-from hvdtrain.cluster.nccl_log import Transport
-from hvdtrain.cluster.network import Choice
+from hvdtrain.cluster.network import nccl_log
+from hvdtrain.cluster.network.choice import Choice
+from hvdtrain.cluster.network.nccl_log import Transport
+from hvdtrain.cluster.topology import Layout, why_no_gpu
 from hvdtrain.cluster.world import World
 from hvdtrain.config import Config
 from hvdtrain.config.values import format_bytes

@@ -8,13 +8,13 @@ from contextlib import nullcontext, redirect_stdout, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hvdtrain.cluster import network
 from hvdtrain.cluster.launcher import Launch
-from hvdtrain.cluster.node import read_node
-from hvdtrain.cluster.pulse import Pulse
+from hvdtrain.cluster.network.choice import Choice, choose
+from hvdtrain.cluster.network.node import read_node
+from hvdtrain.cluster.network.site import read_site
 from hvdtrain.cluster.rendezvous import gloo_rendezvous
 from hvdtrain.cluster.resources import has_gpu_driver, raise_soft_limits
-from hvdtrain.cluster.site import read_site
+from hvdtrain.cluster.supervision.pulse import Pulse
 from hvdtrain.config import Config
 from hvdtrain.errors import UserError
 from hvdtrain.files import read_json
@@ -38,11 +38,11 @@ def expects_gpu(config: Config) -> bool:
     return config.device != "cpu" and has_gpu_driver()
 
 
-def prepare_environment(config: Config, launch: Launch) -> network.Choice:
+def prepare_environment(config: Config, launch: Launch) -> Choice:
     """Sets what MPI, NCCL, Horovod and torch read when they start, wherever nobody else has."""
     raise_soft_limits()
     node = read_node()
-    choice = network.choose(node, read_site(), config.interface, launch.on_one_node, bool(node.ports) and has_verbs())
+    choice = choose(node, read_site(), config.interface, launch.on_one_node, bool(node.ports) and has_verbs())
     os.environ.update(choice.variables)
     defaults = {
         "HOROVOD_FUSION_THRESHOLD": 0,  # the buckets are fused already, and in a fixed order
@@ -99,7 +99,7 @@ def import_horovod() -> Any:
     return hvd
 
 
-def connect(launch: Launch, choice: network.Choice, pulse: Pulse, shared_folder: Path) -> "World":
+def connect(launch: Launch, choice: Choice, pulse: Pulse, shared_folder: Path) -> "World":
     """After this, the process must not fork."""
     from hvdtrain.cluster.world import World
 

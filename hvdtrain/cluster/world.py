@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from hvdtrain.cluster.pulse import Pulse
+from hvdtrain.cluster.supervision.pulse import Pulse
 from hvdtrain.errors import JobError, UserError
 
 T = TypeVar("T")

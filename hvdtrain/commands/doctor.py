@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from hvdtrain.cluster.launcher import detect
-from hvdtrain.cluster.stopping import StopSignals
+from hvdtrain.cluster.supervision.stopping import StopSignals
 from hvdtrain.commands.arguments import Parser
 from hvdtrain.config.flags import read_flags
 from hvdtrain.config.loading import combine, read_file
@@ -20,11 +20,11 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     options, flags = parser.parse_known_args(arguments)
     file, overrides = read_flags(flags)
     config = combine(read_file(file) if file else {}, {"start_timeout": 45} | overrides)
-    from hvdtrain.training.job import exit_job, start_job
+    from hvdtrain.job.lifecycle import exit_job, start_job
 
     try:
         with start_job(config, signals, with_workers=False, quiet=options.json) as job:
-            from hvdtrain.training.diagnosis import diagnose
+            from hvdtrain.doctor.diagnosis import diagnose
 
             findings, measured = diagnose(job, config, options.check_data)
             healthy = all(finding.level != "error" for finding in findings)

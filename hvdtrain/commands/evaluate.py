@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from hvdtrain.cluster.stopping import StopSignals
+from hvdtrain.cluster.supervision.stopping import StopSignals
 from hvdtrain.commands.arguments import Parser, path
 from hvdtrain.config import Config
 from hvdtrain.config.flags import read_flags
@@ -28,11 +28,11 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     options, flags = parser.parse_known_args(arguments)
     name = flags.pop(0) if flags and not flags[0].startswith("-") else None
     config, name, overridden = settings_for(name, flags)
-    from hvdtrain.training.job import exit_job, start_job
+    from hvdtrain.job.lifecycle import exit_job, start_job
 
     try:
         with start_job(config, signals, quiet=options.json) as job:
-            from hvdtrain.training.evaluation import evaluate
+            from hvdtrain.evaluation.evaluate import evaluate
 
             report = evaluate(job, config, name, overridden)
             job.world.on_root(lambda: _show(report, options.json, options.output), "shown")

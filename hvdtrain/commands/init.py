@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from hvdtrain.cluster.stopping import StopSignals
+from hvdtrain.cluster.supervision.stopping import StopSignals
 from hvdtrain.commands.arguments import Parser, path
 from hvdtrain.errors import UserError
 from hvdtrain.files import shipped_dir

@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Sequence
 
-from hvdtrain.cluster.stopping import StopSignals
+from hvdtrain.cluster.supervision.stopping import StopSignals
 from hvdtrain.commands.arguments import Parser, path
 
 

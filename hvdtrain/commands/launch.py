@@ -15,12 +15,13 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from hvdtrain.cluster import network, spawn
+from hvdtrain.cluster import spawn
 from hvdtrain.cluster.grants import srun_without_gpu_binding
 from hvdtrain.cluster.launcher import open_mpi_version
-from hvdtrain.cluster.node import read_node
-from hvdtrain.cluster.site import read_site
-from hvdtrain.cluster.stopping import StopSignals, job_dir, say_error, tell_batch_script
+from hvdtrain.cluster.network.choice import MPI_DEFAULTS, choose, launcher_options
+from hvdtrain.cluster.network.node import read_node
+from hvdtrain.cluster.network.site import read_site
+from hvdtrain.cluster.supervision.stopping import StopSignals, job_dir, say_error, tell_batch_script
 from hvdtrain.commands.arguments import Parser, positive
 from hvdtrain.commands.status import post_mortem
 from hvdtrain.config import Config, load_config
@@ -146,11 +147,11 @@ def _mpirun(options: argparse.Namespace, config: Config) -> tuple[list[str], str
     elif "SLURM_JOB_ID" not in os.environ:
         line += ["-H", f"localhost:{_count_ranks(options)}"]
     site = read_site()
-    choice = network.choose(read_node(), site, config.interface, not several_nodes, has_verbs=True)
-    line += network.launcher_options(choice, site, int(open_mpi_version().partition(".")[0] or 4))
+    choice = choose(read_node(), site, config.interface, not several_nodes, has_verbs=True)
+    line += launcher_options(choice, site, int(open_mpi_version().partition(".")[0] or 4))
     # Each rank would set these too; here they are in view. Interface names are left to each node.
     for name, value in choice.variables.items():
-        line += ["--mca", name.removeprefix("OMPI_MCA_"), value] if name in network.MPI_DEFAULTS else []
+        line += ["--mca", name.removeprefix("OMPI_MCA_"), value] if name in MPI_DEFAULTS else []
     line += [word for name in sorted(os.environ) if FORWARDED.fullmatch(name) for word in ("-x", name)]
     hosts = options.hosts or os.environ.get("SLURM_JOB_NODELIST", "this host")
     return line, f"mpirun from {os.uname().nodename} by {choice.interface} to {hosts}"

@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Sequence
 
-from hvdtrain.cluster.stopping import StopSignals
+from hvdtrain.cluster.supervision.stopping import StopSignals
 from hvdtrain.commands.arguments import Parser, path, positive
 from hvdtrain.errors import UserError, missing_path
 
@@ -28,8 +28,8 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     if options.target.resolve().is_relative_to(options.source.resolve()):
         raise UserError(f"{options.target} lies inside the data set. Choose a folder outside it.")
     from hvdtrain.cluster.terminal import terminal_width
+    from hvdtrain.data.formats.layouts import Request
     from hvdtrain.data.index import open_or_build
-    from hvdtrain.data.layouts import Request
     from hvdtrain.data.packing import pack
     from hvdtrain.runs.console import Console
 

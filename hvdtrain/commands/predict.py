@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from hvdtrain.cluster.stopping import StopSignals, say_error
+from hvdtrain.cluster.supervision.stopping import StopSignals, say_error
 from hvdtrain.commands.arguments import Parser, positive
 from hvdtrain.config import Config, load_config
-from hvdtrain.data.scanning import Scanner
+from hvdtrain.data.formats.scanning import Scanner
 from hvdtrain.errors import EXIT_BAD_INPUT, UserError, missing_path
 
 
@@ -56,11 +56,11 @@ def _files(given: list[Path]) -> Iterator[str]:
 def predict(weights: str, files: list[str], config: Config, top: int) -> Iterator[dict[str, Any]]:
     import torch
 
-    from hvdtrain.cluster.layout import pick_device
+    from hvdtrain.cluster.topology import pick_device
     from hvdtrain.data.augment import central_crop
     from hvdtrain.data.decoding import Picture, UnreadableImage, read_bytes
+    from hvdtrain.evaluation.evaluate import card_for, load_model
     from hvdtrain.models import pretrained
-    from hvdtrain.training.evaluation import card_for, load_model
 
     device = pick_device(config.device, 0, torch.cuda.device_count() if torch.cuda.is_available() else 0)
     source = pretrained.fetch(weights, config.model, config.offline)

@@ -5,8 +5,8 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from hvdtrain.cluster import blame
-from hvdtrain.cluster.stopping import StopSignals
+from hvdtrain.cluster.supervision import blame
+from hvdtrain.cluster.supervision.stopping import StopSignals
 from hvdtrain.commands.arguments import Parser, path
 from hvdtrain.errors import UserError, missing_path
 from hvdtrain.files import read_json

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from hvdtrain.cluster.launcher import detect
-from hvdtrain.cluster.stopping import StopSignals
+from hvdtrain.cluster.supervision.stopping import StopSignals
 from hvdtrain.config import Config
 from hvdtrain.config.flags import config_from_flags, settings_help
 from hvdtrain.errors import EXIT_FINISHED, EXIT_STOPPED, JobError
@@ -24,7 +24,7 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
         if detect().rank == 0:
             print(plan(config, detect().size))
         return EXIT_FINISHED
-    from hvdtrain.training.job import exit_job, start_job
+    from hvdtrain.job.lifecycle import exit_job, start_job
 
     try:
         with start_job(config, signals) as job:
@@ -41,8 +41,8 @@ def plan(config: Config, ranks: int) -> str:
     """Reads the data's index if the data is named, and otherwise plans for the full-sized data set."""
     import yaml
 
+    from hvdtrain.job import datasets
     from hvdtrain.models.building import factory
-    from hvdtrain.training import datasets
     from hvdtrain.training.schedule import Schedule
 
     if config.model:

@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from hvdtrain.data import idx, layouts, mnist
+from hvdtrain.data import mnist
 from hvdtrain.data.decoding import MAX_IMAGE_BYTES, UnreadableImage, read_bytes
-from hvdtrain.data.layouts import Request
+from hvdtrain.data.formats import idx, layouts
+from hvdtrain.data.formats.layouts import Request
+from hvdtrain.data.formats.scanning import LOOSE_FILE, Entry, Scanner, stamp
 from hvdtrain.data.open_archives import OpenArchives
-from hvdtrain.data.scanning import LOOSE_FILE, Entry, Scanner, stamp
 from hvdtrain.errors import UserError
 from hvdtrain.files import atomic_write, cache_dir
 

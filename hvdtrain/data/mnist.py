@@ -17,8 +17,8 @@ from pathlib import Path
 
 import numpy as np
 
-from hvdtrain.data import idx
-from hvdtrain.data.scanning import Scanner
+from hvdtrain.data.formats import idx
+from hvdtrain.data.formats.scanning import Scanner
 from hvdtrain.errors import UserError
 from hvdtrain.files import atomic_write, cache_dir
 

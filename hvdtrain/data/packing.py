@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from hvdtrain.data.archives import PACK_FORMAT, PACK_MANIFEST, shard_index_path
 from hvdtrain.data.augment import resize
 from hvdtrain.data.decoding import Picture, UnreadableImage, encode_jpeg
+from hvdtrain.data.formats.archives import PACK_FORMAT, PACK_MANIFEST, shard_index_path
 from hvdtrain.data.index import Index
 from hvdtrain.data.reader import Skipped
 from hvdtrain.errors import UserError

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO
 
+from hvdtrain.data.formats.scanning import LOOSE_FILE
 from hvdtrain.data.index import Index
-from hvdtrain.data.scanning import LOOSE_FILE
 from hvdtrain.errors import UserError
 
 COPIERS = 8

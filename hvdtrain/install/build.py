@@ -22,7 +22,8 @@ BYTES_PER_COMPILER = 2 * 2**30
 PROOF_TIMEOUT_SECONDS = 300
 PROOF = """
 import sys, pathlib, torch
-from hvdtrain.cluster import connect, launcher, pulse
+from hvdtrain.cluster import connect, launcher
+from hvdtrain.cluster.supervision import pulse
 from hvdtrain.config import Config
 launch = launcher.detect()
 world = connect.connect(launch, connect.prepare_environment(Config(), launch), pulse.Pulse(), pathlib.Path(sys.argv[1]))

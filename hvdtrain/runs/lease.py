@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from hvdtrain.cluster.launcher import slurm_owner
-from hvdtrain.cluster.watchdog import FAILURE_FILE
+from hvdtrain.cluster.supervision.watchdog import FAILURE_FILE
 from hvdtrain.errors import UserError
 from hvdtrain.files import read_json, write_json
 from hvdtrain.runs.folder import Attempt, RunFolder

@@ -12,17 +12,17 @@ from torch.nn.functional import cross_entropy
 
 from hvdtrain.data.loader import Batch
 from hvdtrain.data.plan import even_passes
+from hvdtrain.job.devices import autocast, in_layout, resolve_precision, surviving_out_of_memory
+from hvdtrain.job.votes import Votes
 from hvdtrain.models.building import set_training, smallest_pass
 from hvdtrain.models.card import Card
+from hvdtrain.training.buffers import Statistics
 from hvdtrain.training.compiling import compiled
-from hvdtrain.training.devices import autocast, in_layout, resolve_precision, surviving_out_of_memory
 from hvdtrain.training.mixing import Mix, draw_mix, partners_of
 from hvdtrain.training.optimizers import MovingAverage, load_optimizer, make_optimizer
 from hvdtrain.training.schedule import Schedule
-from hvdtrain.training.statistics import Statistics
 from hvdtrain.training.sync import Alone
 from hvdtrain.training.tally import Tally
-from hvdtrain.training.votes import Votes
 
 NON_FINITE_STEPS = 10
 

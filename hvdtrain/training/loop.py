@@ -7,17 +7,17 @@ from dataclasses import dataclass
 import torch
 
 from hvdtrain.data.loader import Batch
-from hvdtrain.training import votes
-from hvdtrain.training.job import Job
+from hvdtrain.evaluation.validation import Interrupted, Validator
+from hvdtrain.job import votes
+from hvdtrain.job.lifecycle import Job
+from hvdtrain.job.unreadable import SkippedImages
+from hvdtrain.job.votes import Ballot, Votes
+from hvdtrain.training.checkpointer import Saver, diverged
 from hvdtrain.training.learner import Learner, Outcome
 from hvdtrain.training.passes import OutOfMemory, note_out_of_memory, smaller
-from hvdtrain.training.reporting import Reporter
-from hvdtrain.training.saving import Saver, diverged
+from hvdtrain.training.reporter import Reporter
 from hvdtrain.training.schedule import Schedule
-from hvdtrain.training.skipping import SkippedImages
 from hvdtrain.training.state import RunState
-from hvdtrain.training.validation import Interrupted, Validator
-from hvdtrain.training.votes import Ballot, Votes
 
 
 @dataclass

@@ -11,8 +11,8 @@ from hvdtrain.config import Config
 from hvdtrain.data.loader import Loader
 from hvdtrain.data.plan import even_passes
 from hvdtrain.errors import EXIT_FAILED, JobError
+from hvdtrain.job.lifecycle import Job
 from hvdtrain.models.card import Card
-from hvdtrain.training.job import Job
 from hvdtrain.training.probe import CpuMemory, Fit, GpuMemory, probe
 from hvdtrain.training.schedule import Schedule
 from hvdtrain.training.state import RunState

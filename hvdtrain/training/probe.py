@@ -10,8 +10,8 @@ from torch import nn
 
 from hvdtrain.cluster import resources
 from hvdtrain.cluster.gradients import BUCKET_BYTES
-from hvdtrain.cluster.layout import Layout
-from hvdtrain.cluster.pulse import Pulse
+from hvdtrain.cluster.supervision.pulse import Pulse
+from hvdtrain.cluster.topology import Layout
 from hvdtrain.cluster.world import World
 from hvdtrain.config.values import format_bytes
 from hvdtrain.data.loader import Batch, Loader

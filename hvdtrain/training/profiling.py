@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from hvdtrain.data.loader import Batch
-from hvdtrain.training.job import Job
+from hvdtrain.job.lifecycle import Job
 
 WARMUP_STEPS, PROFILED_STEPS = 3, 5
 

@@ -7,31 +7,31 @@ from dataclasses import dataclass
 from typing import Any
 
 from hvdtrain.cluster import checks
-from hvdtrain.cluster.stopping import tell_batch_script
+from hvdtrain.cluster.supervision.stopping import tell_batch_script
 from hvdtrain.config import Config
 from hvdtrain.config.presets import Presets
 from hvdtrain.data.loader import Batch, Loader
 from hvdtrain.data.plan import StepPlan
 from hvdtrain.data.sources import Dataset
 from hvdtrain.errors import EXIT_FINISHED, EXIT_STOPPED
+from hvdtrain.evaluation.validation import Validator
 from hvdtrain.files import read_json
+from hvdtrain.job import datasets, devices
+from hvdtrain.job.attempt import Record
+from hvdtrain.job.lifecycle import Job
+from hvdtrain.job.unreadable import SkippedImages
+from hvdtrain.job.votes import Ballot
 from hvdtrain.models import building
 from hvdtrain.runs import checkpoints
 from hvdtrain.runs.metrics import Metrics
-from hvdtrain.training import datasets, devices
-from hvdtrain.training.job import Job
+from hvdtrain.training.checkpointer import Saver
 from hvdtrain.training.learner import Learner
 from hvdtrain.training.loop import Loop
 from hvdtrain.training.profiling import profiled
-from hvdtrain.training.record import Record
-from hvdtrain.training.reporting import Reporter
-from hvdtrain.training.saving import Saver
+from hvdtrain.training.reporter import Reporter
+from hvdtrain.training.resume import make_learner
 from hvdtrain.training.schedule import Schedule
-from hvdtrain.training.skipping import SkippedImages
-from hvdtrain.training.starting import make_learner
 from hvdtrain.training.state import RunState, check_same_data, continued_config, dataset_facts
-from hvdtrain.training.validation import Validator
-from hvdtrain.training.votes import Ballot
 
 STOPPED_BY = {"stop_file": "the stop file", "time_limit": "the time limit", "signal": "a signal"}
 

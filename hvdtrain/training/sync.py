@@ -11,9 +11,9 @@ from hvdtrain.cluster.gradients import GradientSum, WireFormat
 from hvdtrain.cluster.world import POLL_SECONDS, World
 from hvdtrain.config import Config
 from hvdtrain.errors import EXIT_FAILED, JobError
-from hvdtrain.training import votes
-from hvdtrain.training.devices import Marker
-from hvdtrain.training.votes import Votes
+from hvdtrain.job import votes
+from hvdtrain.job.devices import Marker
+from hvdtrain.job.votes import Votes
 
 
 class Alone:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from hvdtrain.training.devices import Marker
+from hvdtrain.job.devices import Marker
 
 
 @dataclass

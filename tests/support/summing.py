@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 from hvdtrain import Config, UserError
-from hvdtrain.cluster import connect, gradients, launcher, pulse
+from hvdtrain.cluster import connect, gradients, launcher
+from hvdtrain.cluster.supervision import pulse
 from hvdtrain.training.compiling import compiled
 
 launch = launcher.detect()

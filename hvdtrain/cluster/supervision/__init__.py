@@ -1,0 +1,1 @@
+"""Brings a job that stops, fails or hangs to an orderly end."""

@@ -1,0 +1,234 @@
+"""Gives every wait an end, and every failure one voice."""
+
+import faulthandler
+import os
+import select
+import shutil
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+from hvdtrain.cluster.launcher import Launch
+from hvdtrain.cluster.network import nccl_log
+from hvdtrain.cluster.supervision import blame
+from hvdtrain.cluster.supervision.blame import Failure
+from hvdtrain.cluster.supervision.pulse import Pulse
+from hvdtrain.cluster.supervision.stopping import StopSignals, leave, say_error, tell_batch_script
+from hvdtrain.errors import EXIT_FAILED, UserError
+from hvdtrain.files import read_json, write_json
+
+if TYPE_CHECKING:
+    from hvdtrain.cluster.topology import Layout
+
+TICK_SECONDS = 0.2
+ROLL_CALL_SECONDS = 4
+LINK_SECONDS = 20  # NCCL has done its own retrying by the time that it warns
+FAILURE_FILE = "failure.json"
+
+
+class Watchdog:
+    """Ranks that cannot talk to each other still share `folder`. Nothing is written there until something is wrong."""
+
+    def __init__(self, launch: Launch, pulse: Pulse, signals: StopSignals, folder: Path, timeout: float) -> None:
+        self.launch, self.pulse, self.signals, self.folder, self.timeout = launch, pulse, signals, folder, timeout
+        self.interface = "?"
+        self.connected = False
+        self.on_failure: Callable[[Failure], None] = lambda _: None
+        self._hosts = list(launch.hosts) or [socket.gethostname() if launch.on_one_node else "its node"] * launch.size
+        self._neighbour: tuple[int, int] | None = None
+        self._local_pids: dict[int, int] = {}
+        self._folder_is_temporary = True
+        self._nccl, self._passed_on = nccl_log.of_this_process(), 0.0
+        self._ended = threading.Event()
+        self._failing = threading.RLock()
+        if launch.rank == 0:
+            shutil.rmtree(folder, ignore_errors=True)  # an earlier launch may have had the same token
+        threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
+
+    def watch_ranks(self, layout: "Layout", timeout: float) -> None:
+        """Each rank watches the next on its node, which is quicker than a launcher at killing the survivors."""
+        self.connected, self.timeout = True, timeout
+        self._hosts = [member.host for member in layout.members]
+        visible = [rank for rank in layout.neighbours if layout.members[rank].pid_namespace == layout.me.pid_namespace]
+        self._local_pids = {rank: layout.members[rank].pid for rank in visible if rank != layout.rank}
+        if self._local_pids:
+            rank = visible[(visible.index(layout.rank) + 1) % len(visible)]
+            with suppress(OSError, AttributeError):  # before Linux 5.3, or in a Python built without it
+                self._neighbour = rank, os.pidfd_open(self._local_pids[rank])
+
+    def move_to(self, folder: Path, on_failure: Callable[[Failure], None]) -> None:
+        """Once the run has a folder."""
+        self._crash_file = blame.crash_file(folder, self.launch.rank).open("w")
+        faulthandler.enable(self._crash_file)
+        self.folder, self.on_failure, self._folder_is_temporary = folder, on_failure, False
+        self.pulse.progress_file = folder / "progress.json"
+
+    @contextmanager
+    def allowing(self, seconds: float) -> Iterator[None]:
+        """For a wait that has an end of its own."""
+        self.timeout += seconds
+        yield
+        self.timeout -= seconds
+
+    def expect_exits(self) -> None:
+        """Call it before the last collective, after which a neighbour's exit is no failure."""
+        self._neighbour = None
+
+    def close(self) -> None:
+        self._neighbour = None
+        self._ended.set()
+        if not self._folder_is_temporary:
+            faulthandler.disable()
+            self._crash_file.close()
+            Path(self._crash_file.name).unlink(missing_ok=True)
+
+    def report(self, failure: Failure) -> None:
+        with suppress(Exception):  # a full disk must not hide the message
+            self.on_failure(failure)
+        if failure.details:
+            print(failure.details.rstrip(), file=sys.stderr)
+        say_error(failure.message)
+        tell_batch_script("exit-code", failure.exit_code)
+
+    def describe(self, error: BaseException) -> Failure:
+        rank, host = self.launch.rank, socket.gethostname()
+        if isinstance(error, UserError):
+            return Failure(f"rank {rank} on {host}: {error}", error.reason, rank, host, exit_code=error.exit_code)
+        where = f"rank {rank} on {host} failed in {self.pulse.phase} at step {self.pulse.step}"
+        details = "".join(traceback.format_exception(error))
+        return Failure(f"{where}: {type(error).__name__}: {error}", "error", rank, host, details)
+
+    def fail_with(self, error: BaseException) -> NoReturn:
+        """For an exception that only this rank may know of."""
+        with self._failing:
+            if not self.connected and self.pulse.phase == "connecting":
+                self.fail(blame.unconnected(self._roll_call(), self._hosts, f"could not connect ({error})"))
+            if type(error).__name__ != "HorovodInternalError":
+                self.fail(self.describe(error))
+            # "Horovod has been shut down" is the echo of a failure elsewhere.
+            cause = self._neighbour_death(wait=0.2) or blame.crashed(self.folder, self._hosts)
+            if not cause and "nccl" in str(error).lower():
+                cause = blame.nccl_failed(self.launch.rank, socket.gethostname(), str(error), self._nccl_warnings())
+            if cause:
+                self.fail(cause)
+            reports = self._roll_call()
+            self.fail(blame.with_nccl_warnings(blame.lost(reports, self._hosts, str(error)), reports))
+
+    def fail(self, failure: Failure) -> NoReturn:
+        """The first rank to get here speaks for the job; the others leave in silence once it has."""
+        with self._failing:
+            self._nccl.read()
+            claim = self.folder / FAILURE_FILE
+            try:
+                self.folder.mkdir(parents=True, exist_ok=True)
+                claim.touch(exist_ok=False)
+            except FileExistsError:
+                self._follow()
+            except OSError:
+                pass  # better said twice than never
+            self.report(failure)
+            with suppress(OSError):
+                write_json(claim, asdict(failure), durable=False)
+            if failure.reason == "stall" and failure.rank in self._local_pids and not self.launch.ends_job_on_failure:
+                with suppress(OSError):
+                    os.kill(self._local_pids[failure.rank], signal.SIGKILL)
+            if self._folder_is_temporary:
+                time.sleep(1)  # for the others to read the claim
+                shutil.rmtree(self.folder, ignore_errors=True)
+            leave(failure.exit_code)
+
+    def _follow(self) -> NoReturn:
+        """Leaving sooner would make the launcher kill the rank that is still reporting."""
+        deadline = time.monotonic() + ROLL_CALL_SECONDS
+        while not (first := read_json(self.folder / FAILURE_FILE)) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        if self._folder_is_temporary:
+            time.sleep(1.5)
+        leave(first.get("exit_code", EXIT_FAILED))
+
+    def _watch(self) -> None:
+        looked_for_crash = False
+        while not self._ended.is_set():
+            if death := self._neighbour_death(wait=TICK_SECONDS):
+                self.fail(death)
+            # After a crash on another node, mpirun's SIGTERM is the only warning. Two ranks look, in case it hit one.
+            if self.signals.received == signal.SIGTERM and self.launch.rank < 2 and not looked_for_crash:
+                looked_for_crash = True
+                if crash := blame.crashed(self.folder, self._hosts):
+                    self.fail(crash)
+            if self.pulse.stalled_for(self.timeout) and not self._ended.is_set():
+                self._on_stall()
+            self._listen_to_nccl()
+
+    def _listen_to_nccl(self) -> None:
+        """A warning and then no progress: a broken link ends the job, and any other warning is passed on."""
+        warnings = self._nccl_warnings()
+        if not warnings or not self.pulse.stalled_for(LINK_SECONDS) or self._ended.is_set():
+            return
+        rank, host = self.launch.rank, socket.gethostname()
+        if broken := list(filter(nccl_log.BROKEN_LINK.search, warnings)):
+            what = f"a link broke, and nothing has moved for {LINK_SECONDS} s"
+            self.fail(blame.crashed(self.folder, self._hosts) or blame.nccl_failed(rank, host, what, broken))
+        if self._passed_on < self.pulse.last_beat:
+            self._passed_on = time.monotonic()
+            print(f"WARNING: still waiting.{blame.quote_nccl(rank, host, warnings)}", file=sys.stderr, flush=True)
+
+    def _nccl_warnings(self) -> list[str]:
+        """Those that the job has not outlived. The host runs ahead of the GPU, so it may beat on for a moment."""
+        return self._nccl.warnings(since=self.pulse.last_beat - LINK_SECONDS / 2)
+
+    def _on_stall(self) -> None:
+        if not self.connected and self.pulse.phase != "connecting" and not self.pulse.stalled_for(5 * self.timeout):
+            return  # importing torch from a shared file system can take minutes
+        with self._failing:
+            reports = self._roll_call()
+            if not self.connected:
+                self.fail(blame.unconnected(reports, self._hosts, f"did not connect within {self.timeout:g} s"))
+            stall = blame.with_nccl_warnings(blame.stalled(reports, self._hosts, self.timeout), reports)
+            self.fail(blame.crashed(self.folder, self._hosts) or stall)
+
+    def _neighbour_death(self, wait: float) -> Failure | None:
+        watched, poller = self._neighbour, select.poll()
+        if watched:
+            poller.register(watched[1], select.POLLIN)
+        if not (poller.poll(wait * 1000) and watched and self._neighbour):
+            return None
+        rank = watched[0]
+        after_sigterm = self.signals.received == signal.SIGTERM
+        return blame.crashed(self.folder, self._hosts) or blame.killed(rank, self._hosts[rank], after_sigterm)
+
+    def _roll_call(self) -> blame.Reports:
+        """Says where this rank is, and reads what the others say."""
+        frame = sys._current_frames()[threading.main_thread().ident or 0]
+        own = {
+            "host": socket.gethostname(),
+            "interface": self.interface,
+            "phase": self.pulse.phase,
+            "step": self.pulse.step,
+            "in_collective": self.pulse.in_collective,
+            "stack": "".join(traceback.format_stack(frame, limit=12)),
+            "nccl": self._nccl_warnings(),
+            "time": time.time(),
+        }
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            write_json(self.folder / f"rank-{self.launch.rank}.json", own, durable=False)
+        except OSError:  # then the others' silence means nothing
+            others = dict.fromkeys(range(self.launch.size), own | {"in_collective": True})
+            return others | {self.launch.rank: own}
+        deadline = time.monotonic() + ROLL_CALL_SECONDS
+        while time.monotonic() < deadline and len(list(self.folder.glob("rank-*.json"))) < self.launch.size:
+            if (self.folder / FAILURE_FILE).exists():
+                self._follow()
+            time.sleep(TICK_SECONDS)
+        found = {int(path.stem.removeprefix("rank-")): read_json(path) for path in self.folder.glob("rank-*.json")}
+        fresh = {rank: report for rank, report in found.items() if report.get("time", 0) > self.signals.started}
+        return fresh | {self.launch.rank: own}

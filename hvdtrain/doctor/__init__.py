@@ -1,0 +1,1 @@
+"""Examines whether a job will run well here."""

@@ -1,0 +1,171 @@
+"""The doctor's examination: software, differences between nodes, the job's files, and the network's speed."""
+
+import importlib.metadata
+import os
+import platform
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hvdtrain.cluster import checks
+from hvdtrain.cluster.checks import Finding
+from hvdtrain.cluster.connect import has_verbs, import_horovod
+from hvdtrain.cluster.network.choice import choose
+from hvdtrain.cluster.network.node import read_node
+from hvdtrain.cluster.network.site import read_site
+from hvdtrain.config import Config
+from hvdtrain.data.decoding import JPEG_DECODER, Picture, UnreadableImage
+from hvdtrain.data.index import Index
+from hvdtrain.doctor import links
+from hvdtrain.errors import JobError, UserError
+from hvdtrain.job import datasets
+from hvdtrain.job.lifecycle import Job
+
+RESNET50_GRADIENT_BYTES = 102e6
+SAMPLED_IMAGES = 8
+SLOW_PAIR_FACTOR = 2
+
+
+def diagnose(job: Job, config: Config, whole_data: bool) -> tuple[list[Finding], dict[str, Any]]:
+    world, layout = job.world, job.layout
+    communicator, mpi = links.mpi_communicator(world)
+    own = [*_software(), mpi, *_network(job, config), *checks.problems(config, job.launch, layout, job.network)]
+    own += [_run_folder(config.run_dir or Path("runs").absolute()), *_data(job, config, whole_data)]
+    findings = checks.merge(world, layout, own, "findings") + list(_differences(job))
+    if not any(finding.topic in ("memlock", "open files", "/dev/shm") for finding in findings):
+        findings.append(Finding("ok", "limits", "Locked memory, open files and /dev/shm suffice."))
+    if world.size == 1:
+        return [*findings, Finding("ok", "speed", "To measure the network, run: hvdtrain launch doctor")], {}
+    usable = all(world.gather(communicator is not None, "mpi4py"))
+    allreduce, pairs = (
+        links.measure_allreduce(world, layout),
+        links.measure_pairs(world, layout, communicator if usable else None),
+    )
+    findings += checks.fabric(config, world, layout, job.network)
+    measured = {"allreduce": allreduce | {"backend": layout.backend}, "pairs": pairs}
+    return findings + list(_speed(layout.backend, allreduce, pairs)), measured
+
+
+def _software() -> Iterator[Finding]:
+    versions = f"Python {platform.python_version()}, torch {torch.__version__}"
+    yield Finding("ok", "versions", f"{versions}, torchvision {importlib.metadata.version('torchvision')}.")
+    if JPEG_DECODER == "Pillow":
+        yield Finding("warning", "jpeg", "Pillow decodes JPEGs, which takes more cores. Run: pip install simplejpeg")
+    else:
+        yield Finding("ok", "jpeg", f"{JPEG_DECODER} decodes JPEGs.")
+    try:
+        hvd = import_horovod()
+    except UserError as error:
+        yield Finding("error", "horovod", str(error))
+        return
+    parts = [name for name in ("MPI", "Gloo", "NCCL") if getattr(hvd, f"{name.lower()}_built")()]
+    message = f"Horovod {importlib.metadata.version('horovod')}, built with {', '.join(parts)}."
+    if torch.cuda.is_available() and "NCCL" not in parts:
+        yield Finding("warning", "horovod", f"{message} Load a CUDA toolkit, and run: hvdtrain install-horovod --nccl")
+    else:
+        yield Finding("ok", "horovod", message)
+
+
+def _network(job: Job, config: Config) -> Iterator[Finding]:
+    """What a job across nodes would use, even if this one has a single node."""
+    choice = job.network
+    if job.launch.on_one_node:
+        chosen_for_us = dict.fromkeys(choice.variables, "")
+        choice = choose(read_node(), read_site(os.environ | chosen_for_us), config.interface, False, has_verbs())
+        warnings = choice.warnings + ([f"NCCL would fall back to TCP: {choice.why_tcp}."] if choice.why_tcp else [])
+        yield from (Finding("warning", "network", warning) for warning in warnings)
+        yield from checks.limits(job.layout.device.type == "cuda", choice.transport != "TCP", job.world.size)
+    elif choice.why_tcp:
+        yield Finding("warning", "infiniband", f"NCCL would fall back to TCP between nodes: {choice.why_tcp}.")
+    ports = os.environ.get("NCCL_IB_HCA")
+    verbs = f"libibverbs {'loads' if has_verbs() else 'is absent'}"
+    transport = f"{choice.transport}{f' ({ports})' if ports and choice.transport != 'TCP' else ''}"
+    yield Finding(
+        "ok", "network", f"Between nodes: {choice.interface.name} for MPI and Gloo, {transport} for NCCL; {verbs}."
+    )
+
+
+def _run_folder(folder: Path) -> Finding:
+    existing = next(each for each in (folder, *folder.parents) if os.path.exists(each))
+    try:
+        tempfile.TemporaryFile(dir=existing).close()
+    except OSError as error:
+        return Finding(
+            "error", "run folder", f"Cannot write to {existing}: {error.strerror}. Choose another --run-dir."
+        )
+    return Finding("ok", "run folder", f"{folder} is writable.")
+
+
+def _data(job: Job, config: Config, whole: bool) -> list[Finding]:
+    if not (config.data_dir or config.train_dir or config.val_dir):
+        return [Finding("error" if whole else "ok", "data", "No data was named. Pass --data-dir to check it.")]
+    world = job.world
+    try:
+        world.on_root(lambda: datasets.check_paths(config, may_lack_training=True), "paths")
+        index = datasets.open_index(job, config)
+    except JobError as error:
+        return [Finding("error", "data", str(error))]
+    count = len(index.labels)
+    rows = range(world.rank, count, world.size) if whole else range(0, count, max(1, count // SAMPLED_IMAGES))
+    unreadable: list[str] = []
+    with ThreadPoolExecutor(job.layout.cores) as pool:
+        for first in range(0, len(rows), 256):
+            unreadable += filter(None, pool.map(lambda row: _problem(index, row), rows[first : first + 256]))
+            job.pulse.beat()
+            job.console.busy(f"Checking the data: {first / len(rows):.0%}")
+    unreadable = list(dict.fromkeys(each for found in world.gather(unreadable, "unreadable") for each in found))
+    checked = count if whole else len(rows)
+    level = "error" if len(unreadable) > max(config.max_skipped_share * checked, 0 if whole else checked / 2) else "ok"
+    counts = f"{len(index.train_rows):,} + {len(index.val_rows):,} images in {len(index.classes)} classes"
+    verdict = (
+        f"Of {checked:,} checked, {len(unreadable)} are unreadable{'. Mend or remove them' if unreadable else ''}."
+    )
+    return [Finding(level, "data", f"{counts}. {verdict}"), *(Finding("warning", "image", each) for each in unreadable)]
+
+
+def _problem(index: Index, row: int) -> str | None:
+    try:
+        Picture(index.load(row)[0]).exact()
+    except (UnreadableImage, OSError) as error:
+        return f"{index.name(row)}: {error}"
+    return None
+
+
+def _differences(job: Job) -> Iterator[Finding]:
+    layout = job.layout
+    facts = {
+        "Python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "the processor": torch.backends.cpu.get_cpu_capability(),
+        "the GPU": torch.cuda.get_device_name(layout.device) if layout.device.type == "cuda" else "none",
+        "the number of ranks": len(layout.neighbours),
+        "the cores of a rank": layout.cores,
+        "NCCL's transport": job.network.transport,
+    }
+    everyone = job.world.gather(facts, "facts")
+    for name in facts:
+        examples = {each[name]: member.host for each, member in zip(everyone, layout.members, strict=True)}
+        if len(examples) > 1:
+            listing = ", ".join(f"{value} on {host}" for value, host in examples.items())
+            yield Finding(
+                "warning", "nodes", f"Nodes differ in {name}: {listing}. Ask for like nodes (sbatch --constraint)."
+            )
+
+
+def _speed(backend: str, allreduce: dict[str, float], pairs: list[dict[str, Any]]) -> Iterator[Finding]:
+    rate = allreduce["gigabytes_per_second"]
+    speed = f"Allreduce by {backend}: {allreduce['latency_ms']:.2f} ms at least, and {rate:.2f} GB/s"
+    yield Finding(
+        "ok", "speed", f"{speed}; ResNet-50's gradients take {RESNET50_GRADIENT_BYTES / rate / 1e6:.0f} ms a step."
+    )
+    if pairs:
+        slowest, median = pairs[0], pairs[len(pairs) // 2]["gigabytes_per_second"]
+        lags = slowest["gigabytes_per_second"] * SLOW_PAIR_FACTOR < median
+        message = "The slowest pair of hosts is {from} to {to}: {gigabytes_per_second:.2f} GB/s".format(**slowest)
+        yield Finding(
+            "warning" if lags else "ok", "links", f"{message} (median {median:.2f}).{' Try sbatch --exclude.' * lags}"
+        )

@@ -1,0 +1,95 @@
+"""Scores a model on every validation sample exactly once, with all ranks sharing the work."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from torch.nn.functional import cross_entropy
+
+from hvdtrain.config import Config
+from hvdtrain.data.loader import Batch, Loader
+from hvdtrain.data.plan import Rows, even_passes, validation_slices
+from hvdtrain.data.reader import LEFT_OUT
+from hvdtrain.errors import JobError
+from hvdtrain.job import votes
+from hvdtrain.job.devices import autocast, copied_ahead, in_layout, resolve_precision, surviving_out_of_memory
+from hvdtrain.job.lifecycle import Job
+from hvdtrain.job.unreadable import SkippedImages
+from hvdtrain.job.votes import Votes
+from hvdtrain.models.card import Card
+from hvdtrain.training.passes import note_out_of_memory, smaller
+
+ROUND_BYTES = 2**22  # a rank's share of a round, unless a pass is larger
+
+
+class Interrupted(Exception):
+    """Raised on every rank, with the reason for stopping."""
+
+
+@dataclass
+class Validator:
+    job: Job
+    config: Config
+    card: Card
+    loader: Loader
+    rows: Rows
+    skipped: SkippedImages
+    batch_size: int
+    label_map: torch.Tensor | None = None  # from the data's classes to the model's, where they differ
+
+    def run(self, model: nn.Module, ballot: Callable[[], Votes]) -> tuple[dict[str, float], Counter[tuple[int, int]]]:
+        """The whole split's figures, and this rank's count of each (label, prediction)."""
+        world, per_rank = self.job.world, max(self.batch_size, ROUND_BYTES // (3 * self.card.crop**2))
+        slices = validation_slices(self.rows, per_rank, world.rank, world.size, self.card.crop)
+        sums, pairs = torch.zeros(4, dtype=torch.float64), Counter[tuple[int, int]]()
+        model.eval()
+        with self.job.pulse.doing("validation"):
+            for batch in copied_ahead(self.loader.batches(slices), self.job.layout.device):
+                label, prediction, loss, in_top5 = self._round(model, batch, ballot).unbind(1)
+                sums += torch.tensor([len(label), loss.sum(), (label == prediction).sum(), in_top5.sum()])
+                pairs.update(zip(label.long().tolist(), prediction.long().tolist(), strict=True))
+            count, loss_sum, top1, top5 = world.sum(sums, "validation").tolist()
+        if not count:
+            raise JobError("None of the validation images is readable. `hvdtrain doctor --check-data` says why.")
+        shares = {"val_top1": 100 * top1 / count, "val_top5": 100 * top5 / count}
+        return {"val_loss": loss_sum / count, **shares, "val_samples": int(count)}, pairs
+
+    def _round(self, model: nn.Module, batch: Batch, ballot: Callable[[], Votes]) -> torch.Tensor:
+        """The ranks meet after each round, as after a step, so that they can stop or shrink together."""
+        self.skipped.note(batch.skipped)
+        while True:
+            results, ran_out = surviving_out_of_memory(lambda: self._passes(model, batch))
+            own = ballot()
+            own.out_of_memory, own.skipped_images = int(results is None), len(self.skipped.unshared)
+            total, _ = votes.count(self.job.world, own, name="validation.votes")
+            if total.skipped_images:
+                self.skipped.share()
+            if total.stop_reason:
+                raise Interrupted(total.stop_reason)
+            if results is not None and not total.out_of_memory:
+                return results
+            size = smaller(self.batch_size, self.batch_size, floor=1)
+            self.batch_size = note_out_of_memory(self.job, ran_out, "in validation", size)
+
+    def _passes(self, model: nn.Module, batch: Batch) -> torch.Tensor:
+        if not len(batch.labels):
+            return torch.empty(0, 4, dtype=torch.float64)
+        parts = even_passes(len(batch.labels), self.batch_size)
+        results = torch.cat([self._score(model, batch, part) for part in parts]).cpu()
+        return results[results[:, 0] != LEFT_OUT].double()
+
+    @torch.no_grad()
+    def _score(self, model: nn.Module, batch: Batch, part: slice) -> torch.Tensor:
+        """For each sample: its label, the prediction, the loss, and whether the label is in the top five."""
+        self.job.pulse.beat()
+        device = self.job.layout.device
+        images, labels = self.card.normalise(batch.images[part].to(device)), batch.labels[part].to(device)
+        if self.label_map is not None:
+            labels = torch.where(labels == LEFT_OUT, LEFT_OUT, self.label_map.to(device)[labels])
+        with autocast(resolve_precision(self.config.precision, device), device):
+            scores = model(in_layout(images, self.config.channels_last)).float()
+        loss = cross_entropy(scores, labels, reduction="none", ignore_index=LEFT_OUT)
+        in_top5 = (scores.topk(min(5, scores.shape[1])).indices == labels[:, None]).any(1)
+        return torch.stack([labels.float(), scores.argmax(1).float(), loss, in_top5.float()], dim=1)

@@ -1,0 +1,73 @@
+"""This start of the run, as the run folder records it: its lock, its log, and the summary that it ends with."""
+
+from pathlib import Path
+from typing import Any
+
+from hvdtrain.cluster.supervision.blame import Failure
+from hvdtrain.cluster.supervision.stopping import tell_batch_script
+from hvdtrain.config import Config
+from hvdtrain.errors import UserError
+from hvdtrain.files import write_json
+from hvdtrain.job.lifecycle import Job
+from hvdtrain.runs import checkpoints
+from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runs.lease import EXPIRY_SECONDS, Lease
+from hvdtrain.runs.naming import default_run_dir
+from hvdtrain.training.state import RunState
+
+
+class Record:
+    def __init__(self, job: Job, config: Config, name: str) -> None:
+        self._job = job
+        self.progress: dict[str, Any] = {}  # rank 0's lease carries it to `hvdtrain status`
+        self.facts: dict[str, Any] = {"world_size": job.world.size}
+        self.state: RunState | None = None  # set once training is about to start
+        with job.pulse.doing("locking the run folder"), job.watchdog.allowing(EXPIRY_SECONDS):
+            path, number = job.world.on_root(lambda: self._lock(config, name), "run-folder")
+        self.run = RunFolder(path)
+        self.attempt = self.run.attempt(number)
+        job.world.on_each(self._report_failures_here, "attempt")
+
+    def summarise(self, status: str, stop_reason: str, message: str, **more: Any) -> dict[str, Any]:
+        summary = {"status": status, "stop_reason": stop_reason, "message": message} | self.facts
+        if state := self.state:
+            summary |= {"step": state.step, "batch_size": state.batch_size, "skipped_images": len(state.skipped_rows)}
+            summary |= state.validation | {"validated_step": state.validated_step, "best_top1": state.best_top1}
+            best = None if state.best_step is None else checkpoints.path_for(self.run, state.best_step).name
+            summary |= {"best_checkpoint": best, "images_per_second": state.images_per_second}
+        return self.attempt.write_summary(summary | more)
+
+    def _lock(self, config: Config, name: str) -> tuple[Path, int]:
+        job = self._job
+        try:
+            run = RunFolder(config.run_dir or default_run_dir(config, name))
+        except OSError as error:
+            raise UserError(f"Cannot make {Path('runs').absolute()}: {error.strerror}. Choose a --run-dir.") from None
+        lease = Lease(run, job.console.say)
+        job.cleanup.callback(lease.release)
+        lease.progress = self.progress
+        lease.on_lost = lambda: job.watchdog.fail(
+            Failure(f"Another job took over {run.path} while this one was frozen.")
+        )
+        job.console.log_to(run.logs / "train.log")
+        checkpoints.remove_unfinished(run)
+        write_json(
+            lease.attempt.folder / "ranks.json", {"hosts": [each.host for each in job.layout.members]}, durable=False
+        )
+        tell_batch_script("run-dir", run.path)
+        return run.path, lease.attempt.number
+
+    def _report_failures_here(self) -> None:
+        try:
+            self.attempt.folder.mkdir(parents=True, exist_ok=True)  # NFS may not show it yet
+            self._job.watchdog.move_to(self.attempt.folder, self._on_failure)
+        except OSError as error:
+            raise UserError(f"Cannot write to {self.run.path}: {error.strerror}. Choose another --run-dir.") from None
+
+    def _on_failure(self, failure: Failure) -> None:
+        self._job.console.close_bar()
+        # A command that was refused has not touched the run, so the run's own summary stands.
+        if self.state or failure.reason != "bad_input" or not self.run.summary.exists():
+            self.summarise(**failure.summary_fields())
+        with (self.run.logs / "train.log").open("a", errors="backslashreplace") as log:
+            log.write(f"{failure.details}\nerror: {failure.message}\n".lstrip())

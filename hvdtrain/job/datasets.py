@@ -1,0 +1,161 @@
+"""Opens the data on every rank: rank 0 finds and indexes it, and the others get the result."""
+
+import os
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hvdtrain.config import Config
+from hvdtrain.data import mnist, staging
+from hvdtrain.data.augment import Augmentation
+from hvdtrain.data.formats.layouts import Request
+from hvdtrain.data.index import Index, index_dir, is_intact, open_or_build, store
+from hvdtrain.data.loader import Loader
+from hvdtrain.data.plan import Rows, hold_out
+from hvdtrain.data.reader import Reader
+from hvdtrain.data.sources import Dataset, Noise, Wrapped
+from hvdtrain.errors import JobError, UserError, missing_path
+from hvdtrain.job.lifecycle import Job
+from hvdtrain.models.card import Card
+
+DEFAULT_HOLDOUT = 0.1
+MAX_WORKERS = 16
+BUSY_THREADS = 3  # beside a GPU these spin: the step's, Horovod's, and NCCL's proxy
+# Training samples, classes and channels.
+SYNTHETIC = {"images": (1_281_167, 1000, 3), "mnist": (60_000, 10, 1)}
+
+
+def check_paths(config: Config, may_lack_training: bool = False) -> None:
+    """Cheap, so that a mistyped path is refused before a run folder is made."""
+    if config.synthetic:
+        return
+    for name in ("data_dir", "train_dir", "val_dir", "val_labels"):
+        if (path := getattr(config, name)) and not os.path.exists(path):
+            raise missing_path(f"--{name.replace('_', '-')}", path)
+    named = config.data_dir or config.train_dir or (may_lack_training and config.val_dir)
+    if not named and (config.dataset != "mnist" or config.val_dir):
+        raise UserError("Say where the data is: --data-dir, or --train-dir and --val-dir. Or try --synthetic.")
+
+
+def open_dataset(job: Job, config: Config, train_data: Any = None, val_data: Any = None) -> Dataset:
+    if train_data is not None:
+        return job.world.on_each(lambda: _wrap(config, train_data, val_data), "wrap")
+    return synthetic(config) if config.synthetic else split(open_index(job, config), config)
+
+
+def synthetic(config: Config) -> Dataset:
+    samples, classes, channels = SYNTHETIC[config.dataset]
+    source = Noise(max(config.image_size, config.val_side[1]), channels, classes)
+    names = [str(number) for number in range(classes)]
+    return Dataset(
+        "synthetic", "synthetic", names, source, range(samples), range(min(config.global_batch_size, samples))
+    )
+
+
+def split(index: Index, config: Config) -> Dataset:
+    rows = _hold_out_if_needed(index.labels[: len(index.train_rows)], index.val_rows, config)
+    return Dataset(index.facts["name"], index.facts["fingerprint"], index.classes, index, *rows)
+
+
+def find_index(config: Config, tell: Any, on_progress: Any, classes: tuple[str, ...] = ()) -> Index:
+    data_dir = config.data_dir
+    if not (data_dir or config.train_dir or config.val_dir):
+        data_dir = mnist.locate(config.offline, config.mnist_mirror, tell, lambda: on_progress(0))
+    index = open_or_build(Request(data_dir, config.train_dir, config.val_dir, config.val_labels, classes), on_progress)
+    for notice in index.facts["notices"]:
+        tell(notice)
+    return index
+
+
+def open_index(job: Job, config: Config, classes: tuple[str, ...] = ()) -> Index:
+    def on_progress(files: int) -> None:
+        job.pulse.beat_for_all()
+        if files % 256 == 255:
+            job.console.busy(f"Indexing the data: {files:,} files so far")
+
+    with job.pulse.doing("indexing"):
+        path = job.world.on_root(lambda: find_index(config, job.console.say, on_progress, classes).path, "index")
+        index = Index(_reach_every_node(job, path))
+    if index.pixels is None:
+        job.world.on_each(lambda: _check_mounted(index), "mounted")
+        if config.stage_dir:
+            return _stage(job, index, config.stage_dir)
+    return index
+
+
+def make_loader(job: Job, config: Config, dataset: Dataset, card: Card) -> Loader:
+    cores, on_gpu = job.layout.cores, job.layout.device.type == "cuda"
+    # On a CPU, decoding is about a hundredth of the work; on a GPU it is all that the cores have to do.
+    spare = cores - min(BUSY_THREADS, cores // 2) if on_gpu else cores // 8
+    useful = min(MAX_WORKERS, max(1, spare))
+    processes = (useful if config.num_workers == "auto" else config.num_workers) if job.has_forkserver else 0
+    loader = Loader(make_reader(config, dataset, card), processes, useful, config.pin_memory and on_gpu)
+    job.cleanup.callback(loader.close)
+    return loader
+
+
+def make_reader(config: Config, dataset: Dataset, card: Card) -> Reader:
+    plain = Augmentation(resize_ratio=card.resize / card.crop)
+    training = Augmentation(
+        resize_ratio=plain.resize_ratio,
+        random_crop=config.random_crop,
+        crop_min_area=config.crop_min_area,
+        flip=config.flip,
+        trivial_augment=config.trivial_augment,
+        random_erasing=config.random_erasing,
+        erase_colour=tuple(round(255 * mean) for mean in card.mean),
+    )
+    return Reader(dataset.source, dataset.train_rows, config.seed, plain if config.synthetic else training, plain)
+
+
+def _hold_out_if_needed(labels: np.ndarray, val_rows: range, config: Config) -> tuple[Rows, Rows]:
+    if len(val_rows) and not config.val_holdout:
+        return range(len(labels)), val_rows
+    if config.val_holdout >= len(labels):
+        raise JobError(f"val_holdout is {config.val_holdout:g}, but there are only {len(labels)} images. Lower it.")
+    train_rows, held_out = hold_out(labels, config.val_holdout or DEFAULT_HOLDOUT, config.seed)
+    if not len(held_out):
+        raise JobError("Each class has one image, so none can be held out. Name validation images with --val-dir.")
+    return train_rows, held_out
+
+
+def _wrap(config: Config, train_data: Any, val_data: Any) -> Dataset:
+    source = Wrapped(train_data, val_data)
+    labels = source.train_labels()
+    classes = [str(name) for name in getattr(train_data, "classes", None) or range(int(labels.max()) + 1)]
+    rows = _hold_out_if_needed(
+        labels, range(len(labels), len(labels) + (0 if val_data is None else len(val_data))), config
+    )
+    return Dataset(type(train_data).__name__, f"{zlib.crc32(labels.tobytes()):08x}", classes, source, *rows)
+
+
+def _reach_every_node(job: Job, path: Path) -> Path:
+    """Where a node cannot see rank 0's cache, its first rank stores a copy in its own."""
+    world, leads = job.world, job.layout.neighbours[0] == job.world.rank
+    own = index_dir() / path.name
+    lacks = not world.is_root and not path.exists() and not (own.exists() and is_intact(own))
+    if any(world.gather(lacks, "index.lacks")):
+        content = world.broadcast(path.read_bytes() if world.is_root else b"", "index.content")
+        world.on_each(lambda: lacks and leads and store(path.name, content), "index.stored")
+        # Ranks of one host may still not share a cache, each in a container of its own.
+        world.on_each(lambda: lacks and not own.exists() and store(path.name, content), "index.stored.again")
+    return path if path.exists() else own
+
+
+def _check_mounted(index: Index) -> None:
+    if not os.path.exists(first := index.facts["containers"][0]):
+        raise UserError(f"{first} is not there. The data must be mounted at the same path on every node.")
+
+
+def _stage(job: Job, index: Index, stage_dir: Path) -> Index:
+    def on_progress() -> None:
+        job.pulse.beat_for_all()
+        job.console.busy(f"Staging the data in {stage_dir}")
+
+    leads = job.layout.neighbours[0] == job.world.rank
+    with job.pulse.doing("staging"):
+        job.world.on_each(lambda: staging.stage(index, stage_dir, on_progress) if leads else None, "staged")
+    job.console.say(f"The data is staged in {staging.staged_folder(index, stage_dir)} on each node.")
+    return Index(index.path, staging.staged_folder(index, stage_dir))

@@ -1,0 +1,125 @@
+"""The life of a job: what must come before MPI starts, and how every way out ends in one message."""
+
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+from hvdtrain.cluster.connect import connect, expects_gpu, prepare_environment
+from hvdtrain.cluster.launcher import Launch, detect
+from hvdtrain.cluster.network import nccl_log
+from hvdtrain.cluster.network.choice import Choice
+from hvdtrain.cluster.network.site import read_site
+from hvdtrain.cluster.supervision.blame import Failure
+from hvdtrain.cluster.supervision.pulse import Pulse
+from hvdtrain.cluster.supervision.stopping import StopSignals, leave, stop_signals_blocked, tell_batch_script
+from hvdtrain.cluster.supervision.watchdog import Watchdog
+from hvdtrain.cluster.terminal import terminal_width
+from hvdtrain.config import Config
+from hvdtrain.data.workers import start_forkserver
+from hvdtrain.errors import JobError, UserError
+from hvdtrain.runs.console import Console
+
+if TYPE_CHECKING:  # torch is imported only once the forkserver is importing its own
+    from hvdtrain.cluster.topology import Layout
+    from hvdtrain.cluster.world import World
+
+SHUTDOWN_SECONDS = 10
+IMPORT_SECONDS = 8  # until the first step ends, a short --stall-timeout must not take a slow import for a stall
+
+
+@dataclass(frozen=True)
+class Job:
+    launch: Launch
+    network: Choice
+    world: "World"
+    layout: "Layout"
+    pulse: Pulse
+    watchdog: Watchdog
+    signals: StopSignals
+    console: Console
+    cleanup: ExitStack  # unwound after any failure has been recorded
+    has_forkserver: bool
+
+
+@contextmanager
+def start_job(config: Config, signals: StopSignals, with_workers: bool = True, quiet: bool = False) -> Iterator[Job]:
+    """A JobError comes out on every rank, already reported. Any other error on one of many ranks ends the process."""
+    launch, pulse = detect(), Pulse()
+    network = prepare_environment(config, launch)
+    has_forkserver = with_workers and _wants_workers(config) and start_forkserver(stop_signals_blocked, _mpi_started())
+    if launch.local_rank == 0:
+        tell_batch_script(f"host-{os.uname().nodename}", network.interface)
+    meeting_place = (config.run_dir or Path("runs").absolute()) / f".start-{launch.token or os.getpid()}"
+    patience = config.stall_timeout + IMPORT_SECONDS
+    with ExitStack() as cleanup:
+        if launch.size > 1:
+            cleanup.enter_context(nccl_log.of_this_process().capturing(read_site().settings))
+        watchdog = Watchdog(launch, pulse, signals, meeting_place, min(config.start_timeout, patience))
+        watchdog.interface = str(network.interface)
+        cleanup.callback(watchdog.close)
+        try:
+            world = connect(launch, network, pulse, meeting_place)
+        except UserError:
+            raise
+        except Exception as error:
+            watchdog.fail_with(error)
+        width = {"auto": terminal_width, "bar": lambda: terminal_width() or 100, "lines": lambda: None}[config.progress]
+        console = Console(
+            speaks=world.is_root, width=width() if world.is_root else None, stream=sys.stderr if quiet else sys.stdout
+        )
+        try:
+            from hvdtrain.cluster.topology import survey
+
+            layout = survey(world, config.device, network)
+            watchdog.watch_ranks(layout, patience)
+            yield Job(launch, network, world, layout, pulse, watchdog, signals, console, cleanup, has_forkserver)
+        except JobError as error:
+            console.close_bar()
+            if world.is_root:
+                watchdog.report(Failure(str(error), error.reason, exit_code=error.exit_code))
+            _end_together(world, watchdog)
+            raise
+        except Exception as error:
+            console.close_bar()
+            if world.size > 1:
+                watchdog.fail_with(error)
+            failure = watchdog.describe(error)
+            watchdog.report(failure)
+            raise JobError(failure.message, failure.exit_code) from error
+        _end_together(world, watchdog)
+
+
+def _wants_workers(config: Config) -> bool:
+    """Decoding threads would slow the launching of GPU kernels. On a CPU they cost nothing, and save a process."""
+    if config.num_workers != "auto":
+        return config.num_workers > 0
+    return expects_gpu(config)
+
+
+def _end_together(world: "World", watchdog: Watchdog) -> None:
+    """No rank leaves before rank 0 has saved and spoken, since a launcher kills the rest when one does."""
+    watchdog.expect_exits()
+    try:
+        world.barrier("end")
+    except Exception as error:
+        watchdog.fail_with(error)
+
+
+def exit_job(code: int) -> NoReturn:
+    """For the command line, after the job has ended on all ranks."""
+    if detect().rank == 0:
+        tell_batch_script("exit-code", code)
+    if _mpi_started():
+        threading.Timer(SHUTDOWN_SECONDS, leave, [code]).start()
+        sys.modules["horovod.torch"].shutdown()
+    leave(code)
+
+
+def _mpi_started() -> bool:
+    hvd = sys.modules.get("horovod.torch")
+    return bool(hvd and hasattr(hvd, "is_initialized") and hvd.is_initialized())

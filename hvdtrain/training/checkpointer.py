@@ -1,0 +1,115 @@
+"""Saves a run: all ranks check its health, and rank 0 writes a snapshot in the background."""
+
+import copy
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from hvdtrain.cluster.resources import return_freed_memory
+from hvdtrain.cluster.supervision.stopping import tell_batch_script
+from hvdtrain.errors import EXIT_FAILED, JobError, UserError
+from hvdtrain.job.devices import is_out_of_memory
+from hvdtrain.job.lifecycle import Job
+from hvdtrain.models.card import write_weights
+from hvdtrain.runs import checkpoints
+from hvdtrain.runs.folder import Attempt
+from hvdtrain.training.learner import Learner
+from hvdtrain.training.state import RunState
+
+
+class SaveFailed(UserError):
+    exit_code, reason = EXIT_FAILED, "save_failed"
+
+
+class Saver:
+    def __init__(self, job: Job, attempt: Attempt, learner: Learner, data_facts: dict[str, Any]) -> None:
+        self._job, self._attempt, self._learner, self._data_facts = job, attempt, learner, data_facts
+        self._writer = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
+        self._writer.submit(int).result()  # start its thread now, while there is surely memory for a stack
+        self._first_step = job.pulse.step
+        self._pending: Future[None] | None = None
+        self.agreement: dict[str, Any] = {}
+
+    def check_health(self, step: int) -> None:
+        """Raises on every rank unless the weights are fit to replace the last checkpoint."""
+        tensors = [tensor for tensor in self._learner.model.state_dict().values() if tensor.is_floating_point()]
+        finite = torch.stack(torch._foreach_norm(tensors)).isfinite().all()
+        if self._job.world.sum(torch.tensor([int(not finite)]), "non-finite"):
+            raise diverged(step)
+        self.agreement = self._learner.sync.agreement()
+
+    def save(self, state: RunState) -> None:
+        learner, world = self._learner, self._job.world
+        with self._job.pulse.doing("saving"):
+            self.check_health(state.step)
+            content = learner.state_dict()
+            content["ranks"] = learner.sync.states_of_ranks(content)
+            content["model"] = dict(learner.sync.agreed(learner.model).state_dict())
+            content["ema"] = dict(learner.published().state_dict()) if learner.average else None
+            if not world.is_root:
+                return
+            content |= {"step": state.step, "state": asdict(state), "world_size": world.size, "data": self._data_facts}
+            content |= {"config": learner.config.as_dict(), "card": asdict(learner.card)}
+            self.wait()  # so that there is only ever one snapshot
+            try:
+                snapshot = _snapshot(content) if state.roomy or learner.device.type == "cuda" else None
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                snapshot = None
+            self._pending = self._writer.submit(self._write, snapshot or content)
+            if snapshot is None:  # no room for a copy, so training waits
+                wait([self._pending])
+
+    def raise_if_failed(self) -> None:
+        if self._pending and self._pending.done():
+            self.wait()
+
+    def wait(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending:
+            with self._job.pulse.doing("saving"):
+                pending.result()
+
+    def _write(self, content: dict[str, Any]) -> None:
+        run, step = self._attempt.run, content["step"]
+        try:
+            checkpoints.write(checkpoints.path_for(run, step), content, self._check_ownership)
+            if step > self._first_step:
+                tell_batch_script("advanced", step)
+            weights = content.pop("ema") or content["model"]
+            best_step = content["state"]["best_step"]
+            content.clear()  # the export takes a copy of the weights, in the room that the optimizer's state leaves
+            write_weights(run.weights, weights, self._learner.card, step)
+            del weights
+            return_freed_memory()  # or the holes that snapshots leave would add up
+            checkpoints.prune(run, self._learner.config.keep_checkpoints, best_step)
+        except OSError as error:
+            raise SaveFailed(
+                f"Cannot save step {step} in {run.path}: {error.strerror or error}. Earlier checkpoints are unharmed. "
+                "Make room, and run the same command again."
+            ) from None
+
+    def _check_ownership(self) -> None:
+        if not self._attempt.owns_run():
+            raise SaveFailed(f"Another job has taken over {self._attempt.run.path}, so this one saves nothing more.")
+
+
+def diverged(step: int) -> JobError:
+    return JobError(
+        f"The loss or the weights are not finite at step {step}, so training has diverged; no checkpoint was replaced. "
+        "Lower --lr, or use --clip-grad-norm or --warmup-epochs, in a new --run-dir.",
+        EXIT_FAILED,
+        "diverged",
+    )
+
+
+def _snapshot(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+    if isinstance(value, dict):
+        # The ranks' states are copies already.
+        return {key: item if key == "ranks" else _snapshot(item) for key, item in value.items()}
+    return copy.deepcopy(value)

@@ -1,0 +1,147 @@
+"""Tells the user how the run goes and where its time goes. Every rank calls it; rank 0 writes."""
+
+import time
+from collections import Counter
+from typing import Any
+
+import torch
+
+from hvdtrain.cluster.resources import process_memory
+from hvdtrain.data.loader import Batch
+from hvdtrain.job.lifecycle import Job
+from hvdtrain.runs.console import format_duration
+from hvdtrain.runs.metrics import Metrics
+from hvdtrain.training.learner import Learner
+from hvdtrain.training.state import RunState
+
+PHASES = {"data": "loading data", "compute": "computing", "ranks": "waiting", "saving": "saving"}
+ADVICE = {
+    "data": "The loader is the limit: give each rank more cores, or try `hvdtrain pack` or --stage-dir.",
+    "ranks": "Ranks wait for each other: look at the slowest, run `hvdtrain doctor`, or try --fp16-allreduce.",
+    "saving": "Saving is the limit: checkpoint less often, or put --run-dir on a faster disk.",
+}
+DOMINANT_SHARE = 0.35
+SLOW_RANK_FACTOR, SLOW_RANK_SECONDS, SLOW_RANK_REPEAT_SECONDS = 1.5, 1, 600
+GRID_IMAGES = 16
+
+
+class Reporter:
+    def __init__(
+        self, job: Job, learner: Learner, state: RunState, metrics: Metrics | None, progress: dict[str, Any]
+    ) -> None:
+        self._job, self._state, self._metrics, self._progress = job, state, metrics, progress
+        self._schedule, self._tally = learner.schedule, learner.tally
+        self._first_step, self._began = state.step, time.monotonic()
+        self._marks = {mark: Counter(job.pulse.seconds) for mark in ("start", "line", "epoch", "slow")}
+        self._named_slow: dict[int, float] = {}
+        self._note = ""  # beside the bar
+
+    def after_step(self, batch: Batch) -> None:
+        state, schedule, sums = self._state, self._schedule, self._tally.sums
+        if not self._metrics:
+            return
+        done = state.step - self._first_step
+        if done == 1 and batch.images.dtype == torch.uint8:
+            self._metrics.image_grid(state.step, "samples", batch.images[:GRID_IMAGES].cpu().numpy())
+        seconds_left = (time.monotonic() - self._began) / done * (schedule.last_step - state.step)
+        self._progress.update(step=state.step, last_step=schedule.last_step, seconds_left=round(seconds_left))
+        if sums.samples:
+            self._note = f"loss {sums.loss / sums.samples:.3f}, {self._rate_since_start():,.0f} images/s"
+        self._job.console.advance(state.step, schedule.last_step, f"epoch {self._epoch()}", self._note)
+
+    def log_training(self) -> None:
+        job, step = self._job, self._state.step
+        with job.pulse.doing("computing"):  # a rate is true only once the device has caught up
+            sums = self._tally.take()
+        if not sums.samples:
+            return
+        self._state.images_per_second = self._rate_since_start()
+        busy = self._busy_seconds("slow")
+        loss, correct, samples, all_busy = job.world.sum(
+            torch.tensor([sums.loss, sums.correct, sums.samples, busy], dtype=torch.float64), "line"
+        ).tolist()
+        on_gpu = job.layout.device.type == "cuda"
+        values = {
+            "epoch": step / self._schedule.steps_per_epoch,
+            "train_loss": loss / samples,
+            "train_top1": 100 * correct / samples,
+            "lr": self._schedule.lr(step - 1),
+            "images_per_second": samples / self._training_seconds("line"),
+            "memory_mib": (torch.cuda.memory_reserved() if on_gpu else process_memory("VmRSS")) / 2**20,
+        }
+        self._marks["line"] = Counter(job.pulse.seconds)
+        if self._metrics:
+            self._metrics.log(step, values)
+            job.console.say(
+                f"epoch {self._epoch()}  step {step}/{self._schedule.last_step}  loss {values['train_loss']:.4f}  "
+                f"lr {values['lr']:.3g}  {values['images_per_second']:,.1f} images/s  "
+                f"{format_duration(self._progress['seconds_left'])} left",
+                on_terminal=False,
+            )
+        if job.world.size > 1 and all_busy > SLOW_RANK_SECONDS:
+            self._name_slow_rank(busy, all_busy)
+
+    def log_epoch(self, figures: dict[str, float]) -> None:
+        """After validation: its figures, the shares of the time since the last, and the slowest rank."""
+        job, spent = self._job, self._since("epoch")
+        seconds = job.world.sum(
+            torch.tensor([spent[phase] for phase in PHASES.values()], dtype=torch.float64), "shares"
+        )
+        _, slowest = job.world.largest(self._busy_seconds("epoch"), "slowest")
+        self._marks["epoch"] = Counter(job.pulse.seconds)
+        if not self._metrics:
+            return
+        job.console.say(
+            f"epoch {self._epoch()}  step {self._state.step}  validation: top-1 {figures['val_top1']:.2f}%  "
+            f"top-5 {figures['val_top5']:.2f}%  loss {figures['val_loss']:.4f}"
+        )
+        self._progress["val_top1"] = figures["val_top1"]
+        if seconds.sum():
+            shares = dict(zip(PHASES, (seconds / seconds.sum()).tolist(), strict=True))
+            figures = figures | {f"share_{name}": share for name, share in shares.items()} | {"slowest_rank": slowest}
+            job.console.say(
+                f"  time: waiting for data {shares['data']:.0%}, computing {shares['compute']:.0%}, waiting for other "
+                f"ranks {shares['ranks']:.0%}, saving {shares['saving']:.0%}; slowest: {self._rank(slowest)}"
+            )
+            if shares[worst := max(ADVICE, key=shares.__getitem__)] > DOMINANT_SHARE:
+                crowded = worst == "ranks" and job.layout.is_crowded
+                job.console.say(
+                    f"  {'There are more ranks than cores, so they take turns.' if crowded else ADVICE[worst]}"
+                )
+        self._metrics.log(self._state.step, {"epoch": self._state.step / self._schedule.steps_per_epoch} | figures)
+
+    def note_position(self) -> None:
+        """Before a checkpoint: a resume cuts the metrics back to here."""
+        self._state.metrics_bytes = self._metrics.bytes_written if self._metrics else 0
+
+    def _name_slow_rank(self, busy: float, all_busy: float) -> None:
+        job = self._job
+        longest, rank = job.world.largest(busy, "busy")
+        usual, self._marks["slow"] = (all_busy - longest) / (job.world.size - 1), Counter(job.pulse.seconds)
+        is_news = time.monotonic() - self._named_slow.get(rank, -SLOW_RANK_REPEAT_SECONDS) >= SLOW_RANK_REPEAT_SECONDS
+        if longest > SLOW_RANK_FACTOR * usual and longest - usual > SLOW_RANK_SECONDS / 2 and is_news:
+            self._named_slow[rank] = time.monotonic()
+            job.console.say(
+                f"WARNING: {self._rank(rank)} is slow: {longest:.1f} s for work that took the others {usual:.1f} s."
+            )
+
+    def _rate_since_start(self) -> float:
+        images = (self._state.step - self._first_step) * self._schedule.global_batch_size
+        return images / self._training_seconds("start")
+
+    def _since(self, mark: str) -> Counter[str]:
+        return Counter(self._job.pulse.seconds) - self._marks[mark]
+
+    def _training_seconds(self, mark: str) -> float:
+        spent = self._since(mark)
+        return sum(spent[phase] for phase in (*PHASES.values(), "training"))
+
+    def _busy_seconds(self, mark: str) -> float:
+        spent = self._since(mark)
+        return spent[PHASES["data"]] + spent[PHASES["compute"]]
+
+    def _epoch(self) -> str:
+        return f"{-(-self._state.step // self._schedule.steps_per_epoch)}/{self._schedule.config.epochs}"
+
+    def _rank(self, rank: int) -> str:
+        return f"rank {rank} on {self._job.layout.members[rank].host}"

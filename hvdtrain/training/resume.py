@@ -1,0 +1,75 @@
+"""Brings the learner to where training starts: from the seed, pretrained weights, or a checkpoint."""
+
+from typing import Any
+
+from torch import nn
+
+from hvdtrain.cluster import checks
+from hvdtrain.data.loader import Loader
+from hvdtrain.data.sources import Dataset
+from hvdtrain.errors import JobError
+from hvdtrain.job import datasets, devices
+from hvdtrain.job.lifecycle import Job
+from hvdtrain.job.model_card import make_card
+from hvdtrain.models import building, pretrained
+from hvdtrain.models.card import Card
+from hvdtrain.training.gossip import Gossip
+from hvdtrain.training.learner import Learner
+from hvdtrain.training.passes import fit_to_hardware
+from hvdtrain.training.schedule import Schedule
+from hvdtrain.training.state import RunState
+from hvdtrain.training.sync import Allreduce, Alone
+
+SMALL_BATCH_NORM_PASS = 16
+
+
+def make_learner(
+    job: Job, schedule: Schedule, dataset: Dataset, state: RunState, checkpoint: dict[str, Any] | None, own: Any
+) -> tuple[Learner, Loader]:
+    config, world, start = schedule.config, job.world, None
+    if (name := config.pretrained) and not checkpoint:
+        start = world.on_root(lambda: pretrained.fetch(name, config.model, config.offline), "pretrained")
+    card = Card(**checkpoint["card"]) if checkpoint else make_card(config, dataset, start, own is not None)
+
+    def make_model() -> nn.Module:
+        return building.place(building.build(card, config, own), job.layout.device, config.channels_last)
+
+    loader = datasets.make_loader(job, config, dataset, card)
+    world.on_each(lambda: devices.configure(config, job.layout.device), "device.ready")
+    fit_to_hardware(job, state, make_model, card, schedule, loader)
+    model = world.on_each(make_model, "model")
+    if start:
+        kept_head = world.on_each(lambda: pretrained.load_into(model, start, card), "weights")
+        job.console.say(f"Starting from {start.origin}, with {'its head too' if kept_head else 'a new head'}.")
+    if not checkpoint:
+        world.broadcast_tensors([*model.parameters(), *model.buffers()], "initial")
+    combine = Gossip if config.sync == "gossip" else Allreduce
+    sync = combine(world, model, config, job.layout.wire) if world.size > 1 else Alone(world, model)
+    checks.announce(checks.fabric(config, world, job.layout, job.network), job.console.say)
+    learner = Learner(model, card, schedule, sync)
+    _check_slices(job, learner, state)
+    if checkpoint:
+        exact = len(checkpoint["ranks"]) == world.size
+        learner.load_state_dict(checkpoint["ranks"][world.rank] if exact else checkpoint)
+        if config.sync == "gossip" and not exact and max(checkpoint["world_size"], world.size) > 1:
+            job.console.say(f"Every rank resumes from the average of the {checkpoint['world_size']} ranks that saved.")
+    size = sum(parameter.numel() for parameter in model.parameters())
+    job.console.say(
+        f"Model: {card.model}, {size:,} parameters, {learner.precision}; loader processes a rank: {loader.processes}."
+    )
+    return learner, loader
+
+
+def _check_slices(job: Job, learner: Learner, state: RunState) -> None:
+    batch, ranks = learner.schedule.global_batch_size, job.world.size
+    if batch < ranks * learner.floor:
+        raise JobError(
+            f"A global batch of {batch} is too small for {ranks} ranks, which need at least {learner.floor} each. "
+            "Raise --global-batch-size, or start fewer ranks."
+        )
+    if state.batch_size < learner.floor:
+        raise JobError("BatchNorm cannot train on one sample at a time. Use --batch-size 2 or more.")
+    if learner.floor > 1 and state.batch_size < SMALL_BATCH_NORM_PASS:
+        job.console.say(
+            f"WARNING: BatchNorm sees only {state.batch_size} samples at a time; under 16, accuracy suffers."
+        )
