@@ -5,8 +5,10 @@ import re
 import subprocess
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 from hvdtrain.errors import UserError
+from hvdtrain.files import read_kernel_file
 
 
 @dataclass(frozen=True)
@@ -54,8 +56,9 @@ def detect(env: Mapping[str, str] = os.environ) -> Launch:
     if "OMPI_COMM_WORLD_SIZE" in env:
         variables = " ".join(f"OMPI_COMM_WORLD_{part}" for part in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))
         return launch("mpirun", variables, "PMIX_NAMESPACE", mpi=True)
-    in_step = number("SLURM_STEP_NUM_TASKS", 1) > 1
+    in_step = number("SLURM_STEP_NUM_TASKS", 1) > 1 and not _in_interactive_shell(env)
     if "WORLD_SIZE" in env and ("RANK" in env or not in_step):
+        _check_exported(env)
         return launch("env://", plain, "MASTER_ADDR MASTER_PORT", ends_job=False)
     if in_step:
         pmix = "PMIX_RANK" in env
@@ -103,6 +106,32 @@ def expand_hosts(compressed: str) -> list[str]:
             for index in range(int(first), int(last or first) + 1):
                 hosts += expand_hosts(f"{match[1]}{index:0{len(first)}d}{match[3]}")
     return hosts
+
+
+def _in_interactive_shell(env: Mapping[str, str]) -> bool:
+    """That of `srun --ntasks 4 --pty bash`, whose other tasks run nothing."""
+    if "SLURM_PTY_PORT" not in env or env.get("SLURM_PROCID") != "0":
+        return False
+    # An srun from that shell hands the variable on. Its tasks have operands, and a bare shell has none.
+    if task := env.get("SLURM_TASK_PID"):
+        program, *words = read_kernel_file(Path("/proc", task, "cmdline")).rstrip("\0").split("\0")
+        return program.endswith("sh") and all(word.startswith("-") for word in words)
+    return True
+
+
+def _check_exported(env: Mapping[str, str]) -> None:
+    """Batch scripts written for torch.distributed export these by hand."""
+    if "RANK" not in env:
+        raise UserError(
+            f"WORLD_SIZE is {env['WORLD_SIZE']}, but RANK is not set, so no launcher has started that many ranks. "
+            "Start the command with srun or `hvdtrain launch`, or unset WORLD_SIZE."
+        )
+    task = env.get("SLURM_PROCID", "0")
+    if env["RANK"] == "0" != task and env["WORLD_SIZE"] == env.get("SLURM_STEP_NUM_TASKS"):
+        raise UserError(
+            f"RANK is 0 where SLURM_PROCID is {task}: the batch script has exported its own value to every task. "
+            "Leave RANK unset, since srun numbers the ranks."
+        )
 
 
 def _hosts_of_step(env: Mapping[str, str]) -> tuple[str, ...]:

@@ -3,6 +3,7 @@
 import re
 import shutil
 import socket
+import subprocess
 from pathlib import Path
 
 import psutil
@@ -128,6 +129,24 @@ def test_the_innermost_launcher_wins():
     assert detect({"SLURM_JOB_ID": "5", "SLURM_NTASKS": "4"}).size == 1
     with pytest.raises(UserError, match="RANK"):
         detect({"WORLD_SIZE": "2"})
+
+
+def test_the_shell_of_an_interactive_step_is_one_process_but_an_srun_from_it_is_not():
+    step = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "0", "SLURM_PTY_PORT": "1"}
+    for command, size in ((["sh"], 1), (["sh", "-c", "read line; true"], 4)):
+        with subprocess.Popen(command, stdin=subprocess.PIPE) as task:
+            until(lambda: Path(f"/proc/{task.pid}/cmdline").read_bytes())
+            assert detect(step | {"SLURM_TASK_PID": str(task.pid)}).size == size
+    assert detect(step | {"SLURM_PROCID": "1"}).size == 4
+
+
+def test_variables_that_a_batch_script_exported_by_hand_are_named():
+    with pytest.raises(UserError, match=r"WORLD_SIZE is 4.*srun.*unset WORLD_SIZE"):
+        detect({"SLURM_NTASKS": "4", "SLURM_PROCID": "0", "WORLD_SIZE": "4"})
+    task = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "1", "WORLD_SIZE": "2"}
+    with pytest.raises(UserError, match="RANK is 0 where SLURM_PROCID is 1"):
+        detect(task | {"RANK": "0"})
+    assert detect(task | {"RANK": "1"}).rank == detect(task).rank == 1
 
 
 def test_slurm_s_host_lists():
