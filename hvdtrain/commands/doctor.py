@@ -9,7 +9,7 @@ from hvdtrain.cluster.launcher import detect
 from hvdtrain.cluster.supervision.stopping import StopSignals
 from hvdtrain.commands.arguments import Parser
 from hvdtrain.config.flags import read_flags
-from hvdtrain.config.loading import combine, read_file
+from hvdtrain.config.loading import load
 from hvdtrain.errors import EXIT_BAD_INPUT, JobError, UserError
 
 
@@ -18,8 +18,8 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--check-data", action="store_true", help="decode every image, and list the unreadable")
     options, flags = parser.parse_known_args(arguments)
-    file, overrides = read_flags(flags)
-    config = combine(read_file(file) if file else {}, {"start_timeout": 45} | overrides)
+    files, overrides = read_flags(flags)
+    config = load(files, {"start_timeout": 45} | overrides)
     from hvdtrain.job.lifecycle import exit_job, start_job
 
     try:

@@ -11,7 +11,8 @@ from hvdtrain.cluster.supervision.stopping import StopSignals
 from hvdtrain.commands.arguments import Parser, path
 from hvdtrain.config import Config
 from hvdtrain.config.flags import read_flags
-from hvdtrain.config.loading import combine, read_file
+from hvdtrain.config.loading import combine, load, read_file
+from hvdtrain.config.schema import Layer
 from hvdtrain.errors import JobError, UserError
 from hvdtrain.files import write_json
 
@@ -42,7 +43,7 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
 
 
 def settings_for(name: str | None, flags: Sequence[str]) -> tuple[Config, str, set[str]]:
-    file, overrides = read_flags(flags)
+    files, overrides = read_flags(flags)
     name = name or overrides.pop("pretrained", None) or overrides.pop("run_dir", None)
     if not name:
         raise UserError(
@@ -51,10 +52,9 @@ def settings_for(name: str | None, flags: Sequence[str]) -> tuple[Config, str, s
     place = Path(os.path.expanduser(name)).absolute()
     homes = [place] if place.is_dir() else place.parents[:2] if place.is_file() else []
     own = next((home / "config.yaml" for home in homes if (home / "checkpoints").is_dir()), None)
-    written = read_file(file) if file else read_file(own) if own and own.exists() else {}
-    if not file:
-        written = {key: value for key, value in written.items() if key not in OF_THE_MACHINE}
-    return combine(written, overrides), str(name), set(overrides)
+    written = read_file(own) if own and own.exists() and not files else {}
+    of_the_run = Layer({key: value for key, value in written.items() if key not in OF_THE_MACHINE})
+    return load(files, overrides) if files else combine([of_the_run], overrides), str(name), set(overrides)
 
 
 def _show(report: dict[str, Any], as_json: bool, output: Path | None) -> None:

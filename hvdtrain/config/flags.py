@@ -18,17 +18,17 @@ PLACEHOLDERS = {int: "N", float: "X", str: "TEXT", Path: "PATH", Bytes: "SIZE", 
 
 def config_from_flags(arguments: Sequence[str]) -> tuple[Config, str]:
     """The config, and a name for its run."""
-    file, overrides = read_flags(arguments)
-    if file is None and not {"model", "pretrained"} & set(overrides):
+    files, overrides = read_flags(arguments)
+    if not files and not {"model", "pretrained"} & set(overrides):
         names = ", ".join(path.name for path in shipped_configs())
         raise UserError(f"Choose a recipe with --config: a YAML file, or one of {names}.")
-    return load(file, overrides), file.stem if file else "run"
+    return load(files, overrides), files[-1].stem if files else "run"
 
 
-def read_flags(arguments: Sequence[str]) -> tuple[Path | None, dict[str, Any]]:
-    """The file that --config names, and the settings that the other flags give."""
+def read_flags(arguments: Sequence[str]) -> tuple[list[Path], dict[str, Any]]:
+    """The files that --config names, and the settings that the other flags give."""
     overrides: dict[str, Any] = {}
-    file, words = None, list(arguments)
+    files, words = [], list(arguments)
     while words:
         word = words.pop(0)
         # A pasted command may have lost its two hyphens to a dash.
@@ -51,10 +51,16 @@ def read_flags(arguments: Sequence[str]) -> tuple[Path | None, dict[str, Any]]:
         if not value and name in (*SETTINGS, *foreign.RENAMED, "config"):
             raise UserError(f"{spelt} needs a value. If a shell variable was to give it, that variable is empty.")
         if name == "config":
-            file = find(value)
+            files.append(find(value))
         elif name != "local_rank":  # torch.distributed.launch adds it, and sets LOCAL_RANK too
-            overrides.update([parse(spelt, value, spelt)])
-    return file, overrides
+            overrides.update([parse(spelt, _as_given(name, value), spelt)])
+    return files, overrides
+
+
+def _as_given(name: str, value: str) -> str:
+    """The shell has had its turn at variables. Only a node's scratch folder needs those of the node."""
+    is_path = name in SETTINGS and Path in alternatives(SETTINGS[name].type)
+    return value.replace("$", "$$") if is_path and name != "stage_dir" else value
 
 
 def _is_switch(name: str) -> bool:
@@ -63,7 +69,8 @@ def _is_switch(name: str) -> bool:
 
 def settings_help() -> str:
     shipped = ", ".join(path.name for path in shipped_configs())
-    lines = [_help_line("--config FILE", f"a YAML file of the settings below, or one of: {shipped}. Flags win.")]
+    meaning = f"a YAML file of the settings below, or one of: {shipped}. Later files win, and flags win over all."
+    lines = [_help_line("--config FILE", meaning)]
     for group, settings in groupby(SETTINGS.values(), lambda setting: setting.metadata["group"]):
         lines.append(f"\n{group}:")
         for setting in settings:

@@ -1,14 +1,14 @@
-"""Builds a Config from a YAML file and the values that override it."""
+"""Builds a Config from YAML files and the values that override them."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from hvdtrain.config import foreign
-from hvdtrain.config.schema import DEFAULTS, SETTINGS, Config, Origin, checked
+from hvdtrain.config.schema import DEFAULTS, SETTINGS, Config, Layer, Origin, checked
 from hvdtrain.config.values import BOOLEANS
 from hvdtrain.errors import UserError, did_you_mean, missing_path
 from hvdtrain.files import read_text, shipped_dir
@@ -32,19 +32,33 @@ PLAIN = str.maketrans({"\t": "  ", "\xa0": " ", "\u200b": "", "\u2212": "-"})
 
 def load_config(file: str | os.PathLike[str] | None = None, /, **overrides: Any) -> Config:
     """`file` is a path or a shipped config's name. Overrides beat the environment, which beats the file."""
-    path = None if file is None else find(file)
-    return load(path, dict(parse(name, value, name) for name, value in overrides.items()))
+    files = [] if file is None else [find(file)]
+    return load(files, dict(parse(name, value, name) for name, value in overrides.items()))
 
 
-def load(file: Path | None, overrides: Mapping[str, Any]) -> Config:
-    if file is None:
-        return combine({}, overrides)
+def load(files: Sequence[Path], overrides: Mapping[str, Any]) -> Config:
+    """Later files win. A recipe is whole, so one that has a shipped name replaces an earlier such one."""
+    replaced = [place for place, file in enumerate(files) if file.stem in SHIPPED_RECIPES][:-1]
+    return combine([_layer(file) for place, file in enumerate(files) if place not in replaced], overrides)
+
+
+def _layer(file: Path) -> Layer:
     is_shipped = file.stem in SHIPPED_RECIPES and file.resolve() in map(Path.resolve, shipped_configs())
-    return combine(read_file(file), overrides, file.stem if is_shipped else "")
+    return Layer(read_file(file), file.stem if is_shipped else "")
 
 
-def combine(written: Mapping[str, Any], overrides: Mapping[str, Any], recipe: str = "") -> Config:
-    return Config(**resolve(DEFAULTS, written, overrides), loaded_from=Origin(written, overrides, recipe))
+def combine(layers: Sequence[Layer], overrides: Mapping[str, Any]) -> Config:
+    written = merged(layer.written for layer in layers)
+    return Config(**resolve(DEFAULTS, written, overrides), loaded_from=Origin(written, overrides, tuple(layers)))
+
+
+def merged(files: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for written in files:
+        if "lr" in written and "global_batch_size" in written:  # a rate is meant for the batch beside it
+            values["reference_batch_size"] = written["global_batch_size"]
+        values = _without_replaced_data(values, written) | dict(written)
+    return values
 
 
 def resolve(defaults: Mapping[str, Any], written: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -56,12 +70,17 @@ def resolve(defaults: Mapping[str, Any], written: Mapping[str, Any], overrides: 
         leader = setting.metadata["follows"]
         if leader in overrides and base[name]:
             values[name] = scaled(base[name], overrides[leader] / base[leader])
-    # A flag that says where the data is replaces the file's whole answer.
-    if {"data_dir", "train_dir"} & set(overrides):
-        values |= dict.fromkeys(["data_dir", "train_dir", "val_dir", "val_labels"])
-    if overrides.get("val_dir"):
-        values |= {"val_holdout": 0, "val_labels": None}
-    return values | dict(overrides)
+    return _without_replaced_data(values, overrides) | dict(overrides)
+
+
+def _without_replaced_data(values: dict[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
+    """A flag or a later file that says where the data is replaces the whole earlier answer."""
+    replaced = []
+    if {"data_dir", "train_dir"} & set(later):
+        replaced += ["data_dir", "train_dir", "val_dir", "val_labels", "synthetic"]
+    if later.get("val_dir"):
+        replaced += ["val_holdout", "val_labels", "synthetic"]
+    return values | {name: DEFAULTS[name] for name in replaced if name in values}
 
 
 def scaled(value: Any, factor: float) -> Any:

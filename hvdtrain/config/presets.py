@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hvdtrain.config.loading import resolve
+from hvdtrain.config.loading import merged, resolve
 from hvdtrain.config.schema import DEFAULTS, SETTINGS, Config, checked
 from hvdtrain.files import read_json
 
@@ -16,24 +16,25 @@ FIRST_RELEASE = Path(__file__).with_name("first_presets.json")  # its runs did n
 class Presets:
     defaults: Mapping[str, Any]
     recipes: Mapping[str, Mapping[str, Any]]
+    merges_files: bool = True  # the first release read only the last --config
 
     @classmethod
     def behind(cls, config: Config) -> "Presets":
-        origin = config.origin
-        return cls(DEFAULTS, {origin.recipe: origin.written} if origin.recipe else {})
+        return cls(DEFAULTS, {layer.recipe: layer.written for layer in config.origin.layers if layer.recipe})
 
     @classmethod
     def read(cls, path: Path) -> "Presets":
         stored = read_json(path) or read_json(FIRST_RELEASE)
         recipes = {name: _typed(settings) for name, settings in stored["recipes"].items()}
-        return cls(stored_settings(stored["defaults"]), recipes)
+        return cls(stored_settings(stored["defaults"]), recipes, stored.get("merges_files", False))
 
     def replay(self, config: Config) -> dict[str, Any]:
         """The settings that the command behind `config` gives with these presets."""
         origin = config.origin
         loaded = resolve(DEFAULTS, origin.written, origin.overrides)
         set_in_python = {name: getattr(config, name) for name in SETTINGS if getattr(config, name) != loaded[name]}
-        written = self.recipes.get(origin.recipe, origin.written)
+        layers = origin.layers if self.merges_files else origin.layers[-1:]
+        written = merged(self.recipes.get(layer.recipe, layer.written) for layer in layers)
         return resolve(self.defaults, written, origin.overrides) | set_in_python
 
 

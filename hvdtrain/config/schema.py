@@ -5,7 +5,7 @@ from dataclasses import MISSING, Field, InitVar, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
-from hvdtrain.config.values import Bytes, convert
+from hvdtrain.config.values import Bytes, as_written, convert
 from hvdtrain.errors import UserError
 
 Auto = Literal["auto"]
@@ -39,12 +39,20 @@ POSITIVE, COUNT, SHARE = (1, None), (0, None), (0, 1)
 
 
 @dataclass(frozen=True)
+class Layer:
+    """One config file."""
+
+    written: Mapping[str, Any]
+    recipe: str = ""  # its name, if it is a shipped one
+
+
+@dataclass(frozen=True)
 class Origin:
     """What a Config was loaded from, which tells the user's choices from the release's."""
 
-    written: Mapping[str, Any] = field(default_factory=dict)
+    written: Mapping[str, Any] = field(default_factory=dict)  # the layers, merged
     overrides: Mapping[str, Any] = field(default_factory=dict)
-    recipe: str = ""  # the name of the file, if it is a shipped one
+    layers: tuple[Layer, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -188,11 +196,7 @@ class Config:
 
     def as_dict(self) -> dict[str, Any]:
         """Plain types only, as YAML and checkpoints hold them."""
-        plain = {name: getattr(self, name) for name in SETTINGS}
-        return {
-            name: str(value) if isinstance(value, Path) else list(value) if isinstance(value, tuple) else value
-            for name, value in plain.items()
-        }
+        return {name: as_written(getattr(self, name)) for name in SETTINGS}
 
 
 SETTINGS: dict[str, Field[Any]] = {setting.name: setting for setting in fields(Config)}

@@ -46,6 +46,13 @@ def convert(value: Any, kind: Any) -> Any:
     raise ValueError(f"must be {' or '.join(wanted) or 'a list of numbers'}, not {value!r}.{hint}")
 
 
+def as_written(value: Any) -> Any:
+    """What `convert` turns back into `value`, in the types that YAML has."""
+    if isinstance(value, Path):
+        return str(value).replace("$", "$$")
+    return list(value) if isinstance(value, tuple) else value
+
+
 def _convert_one(value: Any, kind: Any) -> Any:
     if get_origin(kind) is tuple:
         items = value if isinstance(value, list | tuple) else re.findall(r"[^\s,\[\]()]+", str(value))
@@ -64,7 +71,9 @@ def _convert_one(value: Any, kind: Any) -> Any:
     if kind is Bytes:
         return _bytes(text)
     if kind is Path:
-        return Path(os.path.expandvars(os.path.expanduser(text))).absolute()
+        # In text, $NAME is a variable and $$ is a dollar sign. A Path is taken as it is.
+        literal = text if isinstance(value, Path) else "$".join(map(os.path.expandvars, text.split("$$")))
+        return Path(os.path.expanduser(literal)).absolute()
     if kind is str:
         return text
     raise ValueError

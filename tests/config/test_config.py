@@ -8,6 +8,7 @@ import pytest
 from hvdtrain import Config, UserError, load_config
 from hvdtrain.config.flags import config_from_flags, settings_help
 from hvdtrain.config.loading import shipped_configs
+from hvdtrain.config.presets import Presets
 from hvdtrain.config.schema import SETTINGS
 from hvdtrain.runs.folder import RunFolder
 
@@ -130,3 +131,39 @@ def test_the_resolved_config_of_a_run_loads_as_the_same(path):
 
 def test_help_lists_every_setting():
     assert all(name.replace("_", "-") in settings_help() for name in SETTINGS)
+
+
+def test_several_configs_merge_in_order():
+    Path("site.yaml").write_text("train_dir: /old\nval_dir: /old-val\nthreads: 3\nepochs: 7\n")
+    Path("mine.yaml").write_text("data_dir: /new\nglobal_batch_size: 512\nseed: 1\n")
+    config = flags("--config site.yaml --config resnet50.yaml --config mine.yaml --seed 2")
+    assert config == load_config("resnet50.yaml", threads=3, data_dir="/new", global_batch_size=512, seed=2)
+
+
+def test_a_second_recipe_replaces_the_one_that_a_batch_script_names():
+    assert flags("--config resnet50.yaml --config resnet50-v2.yaml") == flags("--config resnet50-v2.yaml")
+
+
+def test_a_run_replays_its_configs_as_the_release_that_began_it_read_them():
+    Path("mine.yaml").write_text("seed: 1\n")
+    config, run = flags("--config mnist.yaml --config mine.yaml"), RunFolder(Path())
+    assert Presets.read(run.presets).replay(config)["model"] is None
+    run.write_presets(config)
+    run.presets.write_text(run.presets.read_text().replace("mnist_cnn", "mlp"))
+    replayed = Presets.read(run.presets).replay(config)
+    assert (replayed["model"], replayed["seed"]) == ("mlp", 1)
+
+
+def test_naming_the_data_ends_a_file_s_synthetic_run():
+    Path("noise.yaml").write_text("synthetic: true\n")
+    assert [flags(f"--config noise.yaml {more}").synthetic for more in ("", "--val-dir v")] == [True, False]
+
+
+def test_a_dollar_sign_in_a_flag_stays_one(monkeypatch):
+    monkeypatch.setenv("PLACE", "far")
+    Path("site.yaml").write_text("val_dir: /$PLACE/$$PLACE\n")
+    config = flags("--config mnist --config site.yaml --run-dir /a$PLACE --val-labels /$$/${PLACE} --stage-dir /$PLACE")
+    paths = (config.val_dir, config.run_dir, config.val_labels, config.stage_dir)
+    assert list(map(str, paths)) == ["/far/$PLACE", "/a$PLACE", "/$$/${PLACE}", "/far"]
+    RunFolder(Path()).write_config(config)
+    assert load_config("config.yaml", run_dir=config.run_dir) == config
