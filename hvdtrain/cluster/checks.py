@@ -14,7 +14,7 @@ from hvdtrain.cluster.launcher import Launch
 from hvdtrain.cluster.network import nccl_log
 from hvdtrain.cluster.network.choice import Choice
 from hvdtrain.cluster.network.nccl_log import Transport
-from hvdtrain.cluster.topology import Layout, why_no_gpu
+from hvdtrain.cluster.topology import Topology, why_no_gpu
 from hvdtrain.cluster.world import World
 from hvdtrain.config import Config
 from hvdtrain.config.values import format_bytes
@@ -33,13 +33,13 @@ class Finding:
         return f"on {', '.join(self.hosts[:4])}{more}: {self.message}" if self.hosts else self.message
 
 
-def merge(world: World, layout: Layout, own: list[Finding], name: str) -> list[Finding]:
+def merge(world: World, topology: Topology, own: list[Finding], name: str) -> list[Finding]:
     """All ranks' findings, each once."""
     hosts: dict[Finding, dict[str, None]] = {}
-    for member, findings in zip(layout.members, world.gather(own, name), strict=True):
+    for member, findings in zip(topology.members, world.gather(own, name), strict=True):
         for finding in findings:
             hosts.setdefault(finding, {})[member.host] = None
-    everywhere = len({member.host for member in layout.members})
+    everywhere = len({member.host for member in topology.members})
     return [replace(each, hosts=tuple(where)) if len(where) < everywhere else each for each, where in hosts.items()]
 
 
@@ -51,24 +51,24 @@ def announce(findings: list[Finding], say: Callable[[str], None]) -> None:
         say(f"WARNING: {finding}" if finding.level == "warning" else str(finding))
 
 
-def problems(config: Config, launch: Launch, layout: Layout, choice: Choice) -> Iterator[Finding]:
-    on_gpu, several = layout.device.type == "cuda", len(layout.members) > 1
+def problems(config: Config, launch: Launch, topology: Topology, choice: Choice) -> Iterator[Finding]:
+    on_gpu, several = topology.device.type == "cuda", len(topology.members) > 1
     for warning in choice.warnings if several else []:
         yield Finding("warning", "network", warning)
     # Where NCCL runs, it is asked instead: see `fabric`.
-    if config.require_infiniband and choice.transport == "TCP" and not layout.uses_nccl:
+    if config.require_infiniband and choice.transport == "TCP" and not topology.uses_nccl:
         yield Finding("error", "infiniband", f"NCCL would fall back to TCP between nodes: {_why_tcp(choice)}.")
     tasks = os.environ.get("SLURM_NTASKS", "1")
     if launch.name == "python" and tasks != "1":
         yield Finding(
             "warning", "launcher", f"Slurm allocated {tasks} tasks, but this is one process. Start it with srun."
         )
-    yield from idle_gpus(config) if not on_gpu else host_memory(config, layout)
-    used = {core for rank in layout.neighbours for core in layout.members[rank].cores}
-    if len(layout.me.cores) == 1 and len(used) < (os.cpu_count() or 1):
+    yield from idle_gpus(config) if not on_gpu else host_memory(config, topology)
+    used = {core for rank in topology.neighbours for core in topology.members[rank].cores}
+    if len(topology.me.cores) == 1 and len(used) < (os.cpu_count() or 1):
         fix = "Pass --bind-to none to mpirun, or --cpus-per-task to srun"
         yield Finding("warning", "cores", f"A rank is bound to one core, which its loader must share. {fix}.")
-    yield from limits(on_gpu and several, choice.transport != "TCP" and layout.spans_nodes, len(layout.members))
+    yield from limits(on_gpu and several, choice.transport != "TCP" and topology.spans_nodes, len(topology.members))
 
 
 def idle_gpus(config: Config) -> Iterator[Finding]:
@@ -83,18 +83,18 @@ def idle_gpus(config: Config) -> Iterator[Finding]:
         yield Finding("warning", "gpu", f"{message} Or pass --device cpu.")
 
 
-def host_memory(config: Config, layout: Layout) -> Iterator[Finding]:
+def host_memory(config: Config, topology: Topology) -> Iterator[Finding]:
     """For ranks on GPUs. Outside Slurm, more ranks than GPUs is what the user typed."""
-    if layout.uses_nccl or len(layout.members) == 1:
+    if topology.uses_nccl or len(topology.members) == 1:
         return
-    if len({member.gpu for member in layout.members}) < len(layout.members):
+    if len({member.gpu for member in topology.members}) < len(topology.members):
         cause, fix = "Ranks share a GPU", "Start one rank for each GPU, and ask Slurm for --gpus-per-node"
         allowed = config.host_allreduce or "SLURM_JOB_ID" not in os.environ
     else:
         cause, fix = "Horovod was built without NCCL", "Load a CUDA toolkit, and run `hvdtrain install-horovod --nccl`"
         allowed = config.host_allreduce
     message = f"{cause}, so gradients go through host memory, not NCCL. {fix}."
-    if config.require_infiniband and layout.spans_nodes:
+    if config.require_infiniband and topology.spans_nodes:
         yield Finding("error", "gpu", f"{message} That means TCP between nodes, which --require-infiniband forbids.")
     elif allowed:
         yield Finding("warning", "gpu", message)
@@ -102,18 +102,18 @@ def host_memory(config: Config, layout: Layout) -> Iterator[Finding]:
         yield Finding("error", "gpu", f"{message} To accept the slower sums, pass --host-allreduce.")
 
 
-def fabric(config: Config, world: World, layout: Layout, choice: Choice) -> list[Finding]:
+def fabric(config: Config, world: World, topology: Topology, choice: Choice) -> list[Finding]:
     """What NCCL really chose, the same on every rank. It connects at its first sum."""
-    if not layout.uses_nccl:
+    if not topology.uses_nccl:
         return []
     log = nccl_log.of_this_process()
     with world.pulse.collective():
-        world.sum(torch.ones(1, device=layout.wire), "fabric").item()
+        world.sum(torch.ones(1, device=topology.wire), "fabric").item()
     own = [Finding("warning", "nccl", f"NCCL said: {warning}") for warning in log.warnings()[:3]]
     transports = world.gather(log.transport, "transports")
     own += judge_transport(log.transport, choice, config.require_infiniband, any(each.adapters for each in transports))
-    paths = describe_paths(transports, [member.host for member in layout.members])
-    return ([Finding("ok", "nccl", paths)] if paths else []) + merge(world, layout, own, "fabric.findings")
+    paths = describe_paths(transports, [member.host for member in topology.members])
+    return ([Finding("ok", "nccl", paths)] if paths else []) + merge(world, topology, own, "fabric.findings")
 
 
 def judge_transport(transport: Transport, choice: Choice, required: bool, between_nodes: bool) -> Iterator[Finding]:

@@ -26,7 +26,7 @@ class Member:
 
 
 @dataclass(frozen=True)
-class Layout:
+class Topology:
     members: list[Member]
     rank: int
     backend: str
@@ -114,7 +114,7 @@ def describe_backend(members: list[Member], host_library: str, has_nccl: bool) -
     return host_library
 
 
-def survey(world: World, wanted_device: str, choice: Choice) -> Layout:
+def survey(world: World, wanted_device: str, choice: Choice) -> Topology:
     # Horovod's own local rank is 0 everywhere when each rank has a container to itself.
     hosts = world.gather(socket.gethostname(), "hosts")
     local_rank = hosts[: world.rank].count(hosts[world.rank])
@@ -131,7 +131,7 @@ def survey(world: World, wanted_device: str, choice: Choice) -> Layout:
     )
     members = world.gather(me, "members")
     library = "MPI" if world.hvd and world.hvd.mpi_enabled() else "Gloo"
-    return Layout(members, world.rank, describe_backend(members, library, bool(world.hvd and world.hvd.nccl_built())))
+    return Topology(members, world.rank, describe_backend(members, library, bool(world.hvd and world.hvd.nccl_built())))
 
 
 def _spans(numbers: tuple[int, ...]) -> str:

@@ -56,7 +56,7 @@ class World:
 
     @torch.no_grad()
     def broadcast_tensors(self, tensors: Iterable[torch.Tensor], name: str) -> None:
-        """Overwrites them with rank 0's. They travel as bytes, since Horovod refuses some types and layouts."""
+        """Overwrites them with rank 0's. They travel as bytes, since Horovod refuses some types and strides."""
         if not self.hvd:
             return
         tensors = list(tensors)

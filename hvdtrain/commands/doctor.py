@@ -29,10 +29,12 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
             findings, measured = diagnose(job, config, options.check_data)
             healthy = all(finding.level != "error" for finding in findings)
             if job.world.is_root and options.json:
-                ranks = [asdict(member) for member in job.layout.members]
+                ranks = [asdict(member) for member in job.topology.members]
                 _print_json(healthy, [asdict(finding) for finding in findings], ranks=ranks, **measured)
             elif job.world.is_root:
-                print(job.layout.table(), "", *(f"{each.level:9}{each.topic:12}{each}" for each in findings), sep="\n")
+                print(
+                    job.topology.table(), "", *(f"{each.level:9}{each.topic:12}{each}" for each in findings), sep="\n"
+                )
                 print("\nA job should run here." if healthy else "\nMend the errors above before you start a job.")
     except UserError as error:
         if options.json and detect().rank == 0:

@@ -45,6 +45,7 @@ class Index:
         self.val_rows = range(len(self.train_rows), len(self.labels))
         self.reads_files = self.pixels is None
         self._archives = OpenArchives()
+        self.ready_shape: tuple[int, ...] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Index, (self.path, self.staged)

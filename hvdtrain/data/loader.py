@@ -42,12 +42,12 @@ class Loader:
                 self._idle.put(maker.lanes[number] if isinstance(maker, Worker) else maker)
         self._pool = ThreadPoolExecutor(self._idle.qsize(), thread_name_prefix="loader")
 
-    def batches(self, jobs: Iterable[Slice]) -> Iterator[Batch]:
+    def batches(self, shares: Iterable[Slice]) -> Iterator[Batch]:
         pending: deque[tuple[Batch, list[Future[list[Skipped]]]]] = deque()
         try:
-            for job in jobs:
-                pending.append(self._begin(job))
-                while len(pending) > self.batches_ahead(len(job.rows), job.side):
+            for share in shares:
+                pending.append(self._begin(share))
+                while len(pending) > self.batches_ahead(len(share.rows), share.side):
                     yield _finish(*pending.popleft())
             while pending:
                 yield _finish(*pending.popleft())
@@ -68,17 +68,17 @@ class Loader:
         for maker in self._makers:
             maker.close()
 
-    def _begin(self, job: Slice) -> tuple[Batch, list[Future[list[Skipped]]]]:
-        shape, dtype = self.reader.layout(job.side)
+    def _begin(self, share: Slice) -> tuple[Batch, list[Future[list[Skipped]]]]:
+        shape, dtype = self.reader.image_format(share.side)
         # torch's pinned allocator does not reuse a buffer until the copies from it have ended.
-        images = torch.empty((len(job.rows), *shape), dtype=getattr(torch, dtype), pin_memory=self._pin_memory)
-        labels = torch.empty(len(job.rows), dtype=torch.int64, pin_memory=self._pin_memory)
+        images = torch.empty((len(share.rows), *shape), dtype=getattr(torch, dtype), pin_memory=self._pin_memory)
+        labels = torch.empty(len(share.rows), dtype=torch.int64, pin_memory=self._pin_memory)
         arrays = images.numpy(), labels.numpy()
-        chunks = [self._pool.submit(self._fill, job, part, *arrays) for part in self.reader.chunks(job)]
+        chunks = [self._pool.submit(self._fill, share, part, *arrays) for part in self.reader.chunks(share)]
         return Batch(images, labels), chunks
 
-    def _fill(self, job: Slice, part: slice, images: np.ndarray, labels: np.ndarray) -> list[Skipped]:
-        chunk = Slice(job.rows[part], job.side, job.epoch, job.position + part.start)
+    def _fill(self, share: Slice, part: slice, images: np.ndarray, labels: np.ndarray) -> list[Skipped]:
+        chunk = Slice(share.rows[part], share.side, share.epoch, share.position + part.start)
         lane = self._idle.get()
         try:
             return lane.fill(chunk, images[part], labels[part])

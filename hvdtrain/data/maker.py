@@ -17,7 +17,7 @@ MAX_BYTES_AHEAD = 2**20  # a larger file is read in its turn, so that only one i
 
 def lanes(reader: Reader) -> int:
     """How many chunks a maker has in hand, each on a thread. A user's data set may not be safe on two."""
-    return 2 if reader.reads_files else 1
+    return 2 if reader.source.reads_files else 1
 
 
 class Maker:
@@ -26,15 +26,15 @@ class Maker:
         self._decoding = threading.Lock()
         self._reads = ThreadPoolExecutor(READS_IN_FLIGHT, thread_name_prefix="read")
 
-    def fill(self, job: Slice, images: np.ndarray, labels: np.ndarray) -> list[Skipped]:
+    def fill(self, share: Slice, images: np.ndarray, labels: np.ndarray) -> list[Skipped]:
         loaded: dict[int, Sample] = {}
-        if self._reader.reads_files:
-            rows = list(dict.fromkeys(job.rows.tolist()))
-            shares = [rows[first::READS_IN_FLIGHT] for first in range(min(len(rows), READS_IN_FLIGHT))]
-            for samples in self._reads.map(self._load, shares):
+        if self._reader.source.reads_files:
+            rows = list(dict.fromkeys(share.rows.tolist()))
+            portions = [rows[first::READS_IN_FLIGHT] for first in range(min(len(rows), READS_IN_FLIGHT))]
+            for samples in self._reads.map(self._load, portions):
                 loaded |= samples
         with self._decoding:
-            labels[:], skipped = self._reader.read(job, images, loaded)
+            labels[:], skipped = self._reader.read(share, images, loaded)
         return skipped
 
     def close(self) -> None:
@@ -44,5 +44,5 @@ class Maker:
         samples = {}
         for row in rows:
             with suppress(UnreadableImage):  # too large, or bad: the reader finds out which
-                samples[row] = self._reader.source.load(row, MAX_BYTES_AHEAD)  # type: ignore[call-arg]
+                samples[row] = self._reader.source.load(row, MAX_BYTES_AHEAD)
         return samples

@@ -34,50 +34,45 @@ class Reader:
     training: Augmentation
     validation: Augmentation
 
-    @property
-    def reads_files(self) -> bool:
-        """Such a source is safe on many threads, and its `load` takes a limit in bytes."""
-        return getattr(self.source, "reads_files", False)
-
-    def layout(self, side: int) -> tuple[tuple[int, ...], str]:
+    def image_format(self, side: int) -> tuple[tuple[int, ...], str]:
         """The shape and the type of one image."""
-        ready = getattr(self.source, "ready_shape", None)
+        ready = self.source.ready_shape
         return (ready, "float32") if ready else ((side, side, self.source.channels), "uint8")
 
     def image_bytes(self, side: int) -> int:
-        shape, dtype = self.layout(side)
+        shape, dtype = self.image_format(side)
         return math.prod(shape) * np.dtype(dtype).itemsize
 
     def chunk_images(self, side: int) -> int:
         return max(1, min(CHUNK_IMAGES, CHUNK_BYTES // self.image_bytes(side)))
 
-    def chunks(self, job: Slice) -> list[slice]:
-        size = max(1, len(job.rows)) if self._is_plain_copy(job) else self.chunk_images(job.side)
-        return [slice(first, first + size) for first in range(0, len(job.rows), size)]
+    def chunks(self, share: Slice) -> list[slice]:
+        size = max(1, len(share.rows)) if self._is_plain_copy(share) else self.chunk_images(share.side)
+        return [slice(first, first + size) for first in range(0, len(share.rows), size)]
 
-    def read(self, job: Slice, out: np.ndarray, loaded: Mapping[int, Sample]) -> tuple[list[int], list[Skipped]]:
+    def read(self, share: Slice, out: np.ndarray, loaded: Mapping[int, Sample]) -> tuple[list[int], list[Skipped]]:
         """`loaded` has the rows that were read ahead."""
-        if self._is_plain_copy(job):
-            out[...] = self.source.pixels[job.rows]  # type: ignore[attr-defined]
-            return self.source.labels[job.rows].tolist(), []  # type: ignore[attr-defined]
+        if self.source.pixels is not None and self._is_plain_copy(share):
+            out[...] = self.source.pixels[share.rows]
+            return self.source.labels[share.rows].tolist(), []
         skipped: list[Skipped] = []
-        return [self._one(job, place, out[place], loaded, skipped) for place in range(len(job.rows))], skipped
+        return [self._one(share, place, out[place], loaded, skipped) for place in range(len(share.rows))], skipped
 
     def _one(
-        self, job: Slice, place: int, out: np.ndarray, loaded: Mapping[int, Sample], skipped: list[Skipped]
+        self, share: Slice, place: int, out: np.ndarray, loaded: Mapping[int, Sample], skipped: list[Skipped]
     ) -> int:
-        row, random = int(job.rows[place]), Random(f"{self.seed} {job.epoch} {job.position + place}")
+        row, random = int(share.rows[place]), Random(f"{self.seed} {share.epoch} {share.position + place}")
         for _ in range(REPLACEMENT_ATTEMPTS):
             try:
                 content, label = loaded.get(row) or self.source.load(row)
                 if out.dtype == np.uint8:
-                    self._augmentation(job).apply(Picture(content), job.side, random, out)
+                    self._augmentation(share).apply(Picture(content), share.side, random, out)
                 else:
                     out[...] = content
                 return label
             except UnreadableImage as error:
                 skipped.append(Skipped(row, self.source.name(row), str(error)))
-            if job.epoch is None:
+            if share.epoch is None:
                 out[...] = 0
                 return LEFT_OUT
             row = int(self.train_rows[below(len(self.train_rows), random)])
@@ -86,10 +81,10 @@ class Reader:
             f"({skipped[-1].reason}). Check that the data is mounted here, and run: hvdtrain doctor --check-data"
         )
 
-    def _augmentation(self, job: Slice) -> Augmentation:
-        return self.validation if job.epoch is None else self.training
+    def _augmentation(self, share: Slice) -> Augmentation:
+        return self.validation if share.epoch is None else self.training
 
-    def _is_plain_copy(self, job: Slice) -> bool:
-        pixels, augmentation = getattr(self.source, "pixels", None), self._augmentation(job)
+    def _is_plain_copy(self, share: Slice) -> bool:
+        pixels, augmentation = self.source.pixels, self._augmentation(share)
         unchanged = not augmentation.is_random and augmentation.resize_ratio == 1
-        return unchanged and pixels is not None and pixels.shape[1:3] == (job.side, job.side)
+        return unchanged and pixels is not None and pixels.shape[1:3] == (share.side, share.side)

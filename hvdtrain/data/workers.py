@@ -86,10 +86,10 @@ class Lane:
         self._pipe, self._process = pipe, process
         self._socket = socket.socket(fileno=os.dup(pipe.fileno()))
 
-    def fill(self, job: "Slice", images: "np.ndarray", labels: "np.ndarray") -> list["Skipped"]:
+    def fill(self, share: "Slice", images: "np.ndarray", labels: "np.ndarray") -> list["Skipped"]:
         has_more = bytearray(1)
         try:
-            self._pipe.send(job)
+            self._pipe.send(share)
             self._receive([images.data.cast("B"), labels.data.cast("B"), memoryview(has_more)])
             outcome = self._pipe.recv() if has_more[0] else []
         except (EOFError, OSError):
@@ -146,12 +146,12 @@ def _serve_lane(pipe: Connection, reader: "Reader", maker: "Maker") -> None:
     stream.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, BUFFER_BYTES)
     with pipe, stream, suppress(EOFError, ConnectionError):
         while True:
-            job = pipe.recv()
-            shape, dtype = reader.layout(job.side)
-            images, labels = np.empty((len(job.rows), *shape), dtype), np.empty(len(job.rows), np.int64)
+            share = pipe.recv()
+            shape, dtype = reader.image_format(share.side)
+            images, labels = np.empty((len(share.rows), *shape), dtype), np.empty(len(share.rows), np.int64)
             outcome: list[Skipped] | Exception
             try:
-                outcome = maker.fill(job, images, labels)
+                outcome = maker.fill(share, images, labels)
             except UserError as error:
                 outcome = error
             except Exception as error:

@@ -31,23 +31,23 @@ SLOW_PAIR_FACTOR = 2
 
 
 def diagnose(job: Job, config: Config, whole_data: bool) -> tuple[list[Finding], dict[str, Any]]:
-    world, layout = job.world, job.layout
+    world, topology = job.world, job.topology
     communicator, mpi = links.mpi_communicator(world)
-    own = [*_software(), mpi, *_network(job, config), *checks.problems(config, job.launch, layout, job.network)]
+    own = [*_software(), mpi, *_network(job, config), *checks.problems(config, job.launch, topology, job.network)]
     own += [_run_folder(config.run_dir or Path("runs").absolute()), *_data(job, config, whole_data)]
-    findings = checks.merge(world, layout, own, "findings") + list(_differences(job))
+    findings = checks.merge(world, topology, own, "findings") + list(_differences(job))
     if not any(finding.topic in ("memlock", "open files", "/dev/shm") for finding in findings):
         findings.append(Finding("ok", "limits", "Locked memory, open files and /dev/shm suffice."))
     if world.size == 1:
         return [*findings, Finding("ok", "speed", "To measure the network, run: hvdtrain launch doctor")], {}
     usable = all(world.gather(communicator is not None, "mpi4py"))
     allreduce, pairs = (
-        links.measure_allreduce(world, layout),
-        links.measure_pairs(world, layout, communicator if usable else None),
+        links.measure_allreduce(world, topology),
+        links.measure_pairs(world, topology, communicator if usable else None),
     )
-    findings += checks.fabric(config, world, layout, job.network)
-    measured = {"allreduce": allreduce | {"backend": layout.backend}, "pairs": pairs}
-    return findings + list(_speed(layout.backend, allreduce, pairs)), measured
+    findings += checks.fabric(config, world, topology, job.network)
+    measured = {"allreduce": allreduce | {"backend": topology.backend}, "pairs": pairs}
+    return findings + list(_speed(topology.backend, allreduce, pairs)), measured
 
 
 def _software() -> Iterator[Finding]:
@@ -78,7 +78,7 @@ def _network(job: Job, config: Config) -> Iterator[Finding]:
         choice = choose(read_node(), read_site(os.environ | chosen_for_us), config.interface, False, has_verbs())
         warnings = choice.warnings + ([f"NCCL would fall back to TCP: {choice.why_tcp}."] if choice.why_tcp else [])
         yield from (Finding("warning", "network", warning) for warning in warnings)
-        yield from checks.limits(job.layout.device.type == "cuda", choice.transport != "TCP", job.world.size)
+        yield from checks.limits(job.topology.device.type == "cuda", choice.transport != "TCP", job.world.size)
     elif choice.why_tcp:
         yield Finding("warning", "infiniband", f"NCCL would fall back to TCP between nodes: {choice.why_tcp}.")
     ports = os.environ.get("NCCL_IB_HCA")
@@ -112,7 +112,7 @@ def _data(job: Job, config: Config, whole: bool) -> list[Finding]:
     count = len(index.labels)
     rows = range(world.rank, count, world.size) if whole else range(0, count, max(1, count // SAMPLED_IMAGES))
     unreadable: list[str] = []
-    with ThreadPoolExecutor(job.layout.cores) as pool:
+    with ThreadPoolExecutor(job.topology.cores) as pool:
         for first in range(0, len(rows), 256):
             unreadable += filter(None, pool.map(lambda row: _problem(index, row), rows[first : first + 256]))
             job.pulse.beat()
@@ -136,19 +136,19 @@ def _problem(index: Index, row: int) -> str | None:
 
 
 def _differences(job: Job) -> Iterator[Finding]:
-    layout = job.layout
+    topology = job.topology
     facts = {
         "Python": platform.python_version(),
         "torch": str(torch.__version__),
         "the processor": torch.backends.cpu.get_cpu_capability(),
-        "the GPU": torch.cuda.get_device_name(layout.device) if layout.device.type == "cuda" else "none",
-        "the number of ranks": len(layout.neighbours),
-        "the cores of a rank": layout.cores,
+        "the GPU": torch.cuda.get_device_name(topology.device) if topology.device.type == "cuda" else "none",
+        "the number of ranks": len(topology.neighbours),
+        "the cores of a rank": topology.cores,
         "NCCL's transport": job.network.transport,
     }
     everyone = job.world.gather(facts, "facts")
     for name in facts:
-        examples = {each[name]: member.host for each, member in zip(everyone, layout.members, strict=True)}
+        examples = {each[name]: member.host for each, member in zip(everyone, topology.members, strict=True)}
         if len(examples) > 1:
             listing = ", ".join(f"{value} on {host}" for value, host in examples.items())
             yield Finding(

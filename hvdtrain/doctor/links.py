@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from hvdtrain.cluster.checks import Finding
-from hvdtrain.cluster.topology import Layout
+from hvdtrain.cluster.topology import Topology
 from hvdtrain.cluster.world import World
 
 LARGE_BYTES = 2**24
@@ -44,9 +44,9 @@ def mpi_communicator(world: World) -> tuple[Any, Finding]:
     return MPI.COMM_WORLD, Finding("ok", "mpi", f"mpi4py and Horovod both use {version} ({', '.join(loaded)}).")
 
 
-def measure_allreduce(world: World, layout: Layout) -> dict[str, float]:
+def measure_allreduce(world: World, topology: Topology) -> dict[str, float]:
     def seconds(count: int, repeats: int) -> float:
-        tensor = torch.ones(count, device=layout.wire)
+        tensor = torch.ones(count, device=topology.wire)
         return _median_seconds(lambda: world.sum(tensor, f"measure.{count}"), repeats)
 
     return {
@@ -55,9 +55,9 @@ def measure_allreduce(world: World, layout: Layout) -> dict[str, float]:
     }
 
 
-def measure_pairs(world: World, layout: Layout, communicator: Any) -> list[dict[str, Any]]:
+def measure_pairs(world: World, topology: Topology, communicator: Any) -> list[dict[str, Any]]:
     """Host to host, slowest first. In round r each host sends to the r-th after it, so links are timed at once."""
-    leaders = list({member.host: rank for rank, member in reversed(list(enumerate(layout.members)))}.values())
+    leaders = list({member.host: rank for rank, member in reversed(list(enumerate(topology.members)))}.values())
     leaders.sort()
     own = []
     for shift in range(1, min(len(leaders), MAX_ROUNDS + 1)):
@@ -67,7 +67,7 @@ def measure_pairs(world: World, layout: Layout, communicator: Any) -> list[dict[
         world.barrier("pairs")
         seconds = _time_transfer(world, communicator, leads, target, source)
         if leads:
-            hosts = {"from": layout.members[source].host, "to": layout.me.host}
+            hosts = {"from": topology.members[source].host, "to": topology.me.host}
             own.append({**hosts, "gigabytes_per_second": PAIR_BYTES / seconds / 1e9})
     pairs = [pair for found in world.gather(own, "pairs.results") for pair in found]
     return sorted(pairs, key=lambda pair: pair["gigabytes_per_second"])

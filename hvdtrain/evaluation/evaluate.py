@@ -60,9 +60,9 @@ def evaluate(job: Job, config: Config, name: str, overridden: set[str]) -> dict[
     world.on_root(lambda: datasets.check_paths(config, may_lack_training=True), "paths")
     source = world.on_root(lambda: pretrained.fetch(name, config.model, config.offline), "weights")
     card = world.on_each(lambda: card_for(source, config, overridden), "card")
-    torch.set_num_threads(job.layout.cores if config.threads == "auto" else config.threads)
-    world.on_each(lambda: devices.configure(config, job.layout.device), "device.ready")
-    model = world.on_each(lambda: load_model(source, card, job.layout.device, config.channels_last), "model")
+    torch.set_num_threads(job.topology.cores if config.threads == "auto" else config.threads)
+    world.on_each(lambda: devices.configure(config, job.topology.device), "device.ready")
+    model = world.on_each(lambda: load_model(source, card, job.topology.device, config.channels_last), "model")
     dataset = _dataset(job, config, card, overridden)
     skipped_rows: list[int] = []
     skipped = SkippedImages(job, skipped_rows, len(dataset.val_rows), config.max_skipped_share)

@@ -14,7 +14,7 @@ from hvdtrain.data.plan import Rows, even_passes, validation_slices
 from hvdtrain.data.reader import LEFT_OUT
 from hvdtrain.errors import JobError
 from hvdtrain.job import votes
-from hvdtrain.job.devices import autocast, copied_ahead, in_layout, resolve_precision, surviving_out_of_memory
+from hvdtrain.job.devices import autocast, copied_ahead, in_memory_format, resolve_precision, surviving_out_of_memory
 from hvdtrain.job.lifecycle import Job
 from hvdtrain.job.unreadable import SkippedImages
 from hvdtrain.job.votes import Votes
@@ -46,7 +46,7 @@ class Validator:
         sums, pairs = torch.zeros(4, dtype=torch.float64), Counter[tuple[int, int]]()
         model.eval()
         with self.job.pulse.doing("validation"):
-            for batch in copied_ahead(self.loader.batches(slices), self.job.layout.device):
+            for batch in copied_ahead(self.loader.batches(slices), self.job.topology.device):
                 label, prediction, loss, in_top5 = self._round(model, batch, ballot).unbind(1)
                 sums += torch.tensor([len(label), loss.sum(), (label == prediction).sum(), in_top5.sum()])
                 pairs.update(zip(label.long().tolist(), prediction.long().tolist(), strict=True))
@@ -84,12 +84,12 @@ class Validator:
     def _score(self, model: nn.Module, batch: Batch, part: slice) -> torch.Tensor:
         """For each sample: its label, the prediction, the loss, and whether the label is in the top five."""
         self.job.pulse.beat()
-        device = self.job.layout.device
+        device = self.job.topology.device
         images, labels = self.card.normalise(batch.images[part].to(device)), batch.labels[part].to(device)
         if self.label_map is not None:
             labels = torch.where(labels == LEFT_OUT, LEFT_OUT, self.label_map.to(device)[labels])
         with autocast(resolve_precision(self.config.precision, device), device):
-            scores = model(in_layout(images, self.config.channels_last)).float()
+            scores = model(in_memory_format(images, self.config.channels_last)).float()
         loss = cross_entropy(scores, labels, reduction="none", ignore_index=LEFT_OUT)
         in_top5 = (scores.topk(min(5, scores.shape[1])).indices == labels[:, None]).any(1)
         return torch.stack([labels.float(), scores.argmax(1).float(), loss, in_top5.float()], dim=1)

@@ -52,7 +52,7 @@ class Record:
         job.console.log_to(run.logs / "train.log")
         checkpoints.remove_unfinished(run)
         write_json(
-            lease.attempt.folder / "ranks.json", {"hosts": [each.host for each in job.layout.members]}, durable=False
+            lease.attempt.folder / "ranks.json", {"hosts": [each.host for each in job.topology.members]}, durable=False
         )
         tell_batch_script("run-dir", run.path)
         return run.path, lease.attempt.number

@@ -86,7 +86,7 @@ def open_index(job: Job, config: Config, classes: tuple[str, ...] = ()) -> Index
 
 
 def make_loader(job: Job, config: Config, dataset: Dataset, card: Card) -> Loader:
-    cores, on_gpu = job.layout.cores, job.layout.device.type == "cuda"
+    cores, on_gpu = job.topology.cores, job.topology.device.type == "cuda"
     # On a CPU, decoding is about a hundredth of the work; on a GPU it is all that the cores have to do.
     spare = cores - min(BUSY_THREADS, cores // 2) if on_gpu else cores // 8
     useful = min(MAX_WORKERS, max(1, spare))
@@ -133,7 +133,7 @@ def _wrap(config: Config, train_data: Any, val_data: Any) -> Dataset:
 
 def _reach_every_node(job: Job, path: Path) -> Path:
     """Where a node cannot see rank 0's cache, its first rank stores a copy in its own."""
-    world, leads = job.world, job.layout.neighbours[0] == job.world.rank
+    world, leads = job.world, job.topology.neighbours[0] == job.world.rank
     own = index_dir() / path.name
     lacks = not world.is_root and not path.exists() and not (own.exists() and is_intact(own))
     if any(world.gather(lacks, "index.lacks")):
@@ -154,7 +154,7 @@ def _stage(job: Job, index: Index, stage_dir: Path) -> Index:
         job.pulse.beat_for_all()
         job.console.busy(f"Staging the data in {stage_dir}")
 
-    leads = job.layout.neighbours[0] == job.world.rank
+    leads = job.topology.neighbours[0] == job.world.rank
     with job.pulse.doing("staging"):
         job.world.on_each(lambda: staging.stage(index, stage_dir, on_progress) if leads else None, "staged")
     job.console.say(f"The data is staged in {staging.staged_folder(index, stage_dir)} on each node.")

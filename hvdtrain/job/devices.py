@@ -98,7 +98,7 @@ def configure(config: Config, device: torch.device) -> None:
             torch.cuda.set_per_process_memory_fraction(min(1.0, config.memory_limit / total), device)
 
 
-def in_layout(images: torch.Tensor, channels_last: bool) -> torch.Tensor:
+def in_memory_format(images: torch.Tensor, channels_last: bool) -> torch.Tensor:
     return images.contiguous(memory_format=torch.channels_last if channels_last else torch.contiguous_format)
 
 

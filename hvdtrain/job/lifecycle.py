@@ -25,7 +25,7 @@ from hvdtrain.errors import JobError, UserError
 from hvdtrain.runs.console import Console
 
 if TYPE_CHECKING:  # torch is imported only once the forkserver is importing its own
-    from hvdtrain.cluster.topology import Layout
+    from hvdtrain.cluster.topology import Topology
     from hvdtrain.cluster.world import World
 
 SHUTDOWN_SECONDS = 10
@@ -37,7 +37,7 @@ class Job:
     launch: Launch
     network: Choice
     world: "World"
-    layout: "Layout"
+    topology: "Topology"
     pulse: Pulse
     watchdog: Watchdog
     signals: StopSignals
@@ -75,9 +75,9 @@ def start_job(config: Config, signals: StopSignals, with_workers: bool = True, q
         try:
             from hvdtrain.cluster.topology import survey
 
-            layout = survey(world, config.device, network)
-            watchdog.watch_ranks(layout, patience)
-            yield Job(launch, network, world, layout, pulse, watchdog, signals, console, cleanup, has_forkserver)
+            topology = survey(world, config.device, network)
+            watchdog.watch_ranks(topology, patience)
+            yield Job(launch, network, world, topology, pulse, watchdog, signals, console, cleanup, has_forkserver)
         except JobError as error:
             console.close_bar()
             if world.is_root:

@@ -22,6 +22,6 @@ def make_card(config: Config, dataset: Dataset, pretrained: Pretrained | None, o
     if pretrained and pretrained.card:
         channels = pretrained.card.channels
     crop, resize = config.val_side
-    side = 0 if getattr(dataset.source, "ready_shape", None) else config.image_size  # ready tensors have their own
+    side = 0 if dataset.source.ready_shape else config.image_size  # ready tensors have their own
     origin = (dataset.fingerprint, config.val_holdout, config.seed)
     return Card(model, dataset.classes, max(channels, len(mean)), side, resize, crop, mean, std, *origin)

@@ -74,8 +74,8 @@ def place(model: nn.Module, device: torch.device, channels_last: bool) -> nn.Mod
     model.to(device)
     for parameter in model.parameters():
         if parameter.dim() == 4:
-            layout = torch.channels_last if channels_last else torch.contiguous_format
-            parameter.data = parameter.data.to(memory_format=layout)
+            memory_format = torch.channels_last if channels_last else torch.contiguous_format
+            parameter.data = parameter.data.to(memory_format=memory_format)
     return model
 
 

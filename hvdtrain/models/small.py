@@ -1,4 +1,4 @@
-"""The two MNIST models. Neither has BatchNorm, so the layout of the ranks does not touch their maths."""
+"""The two MNIST models. Neither has BatchNorm, so the number of ranks does not touch their maths."""
 
 import torch
 from torch import nn

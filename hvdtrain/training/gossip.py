@@ -11,7 +11,7 @@ from torch import nn
 
 from hvdtrain.cluster.world import World
 from hvdtrain.config import Config
-from hvdtrain.training.sync import Alone
+from hvdtrain.training.sync import Sync
 
 MAX_RANKS_IN_CHECKPOINT = 16
 
@@ -22,7 +22,7 @@ def peers(seed: int, step: int, rank: int, size: int) -> list[int]:
     return sorted({int(picks[rank]), *np.flatnonzero(picks == rank).tolist()})
 
 
-class Gossip(Alone):
+class Gossip(Sync):
     def __init__(self, world: World, model: nn.Module, config: Config, wire: torch.device) -> None:
         super().__init__(world, model)
         self._seed, self._period, self._wire = config.seed, config.gossip_period, wire

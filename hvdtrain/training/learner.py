@@ -12,7 +12,7 @@ from torch.nn.functional import cross_entropy
 
 from hvdtrain.data.loader import Batch
 from hvdtrain.data.plan import even_passes
-from hvdtrain.job.devices import autocast, in_layout, resolve_precision, surviving_out_of_memory
+from hvdtrain.job.devices import autocast, in_memory_format, resolve_precision, surviving_out_of_memory
 from hvdtrain.job.votes import Votes
 from hvdtrain.models.building import set_training, smallest_pass
 from hvdtrain.models.card import Card
@@ -21,7 +21,7 @@ from hvdtrain.training.compiling import compiled
 from hvdtrain.training.mixing import Mix, draw_mix, partners_of
 from hvdtrain.training.optimizers import MovingAverage, load_optimizer, make_optimizer
 from hvdtrain.training.schedule import Schedule
-from hvdtrain.training.sync import Alone
+from hvdtrain.training.sync import Sync
 from hvdtrain.training.tally import Tally
 
 NON_FINITE_STEPS = 10
@@ -36,7 +36,7 @@ class Outcome:
 
 
 class Learner:
-    def __init__(self, model: nn.Module, card: Card, schedule: Schedule, sync: Alone) -> None:
+    def __init__(self, model: nn.Module, card: Card, schedule: Schedule, sync: Sync) -> None:
         self.model, self.card, self.schedule, self.sync = model, card, schedule, sync
         self.config, self.device = schedule.config, next(model.parameters()).device
         self.precision = resolve_precision(self.config.precision, self.device)
@@ -103,7 +103,7 @@ class Learner:
             partners = partners_of(batch.labels, part).to(self.device)
             targets = [(mix.own_share, targets[0][1]), (1 - mix.own_share, partners)]
         with autocast(self.precision, self.device):
-            scores = self._forward(in_layout(images, self.config.channels_last)).float()
+            scores = self._forward(in_memory_format(images, self.config.channels_last)).float()
         smoothing = self.config.label_smoothing
         losses = [
             share * cross_entropy(scores, labels, reduction="sum", label_smoothing=smoothing)

@@ -45,7 +45,7 @@ def make_optimizer(model: nn.Module, config: Config) -> torch.optim.Optimizer:
 
 
 def load_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
-    """Fused kernels walk a parameter and its state in memory order, so the state must take the parameter's layout."""
+    """Fused kernels walk a parameter and its state in memory order, so the state must take the parameter's strides."""
     optimizer.load_state_dict({"state": saved["state"], "param_groups": optimizer.state_dict()["param_groups"]})
     for parameter, state in optimizer.state.items():
         for name, value in state.items():

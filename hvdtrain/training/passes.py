@@ -28,10 +28,10 @@ def fit_to_hardware(
     """Sets the thread count and the pass size. On the hardware that a run left, it keeps those that it had."""
     config, world = schedule.config, job.world
     # Threads split sums, so ranks with different counts could round differently and drift apart.
-    cores, capacity = map(min, zip(*world.gather((job.layout.cores, _capacity(job)), "hardware"), strict=True))
-    on_gpu = job.layout.device.type == "cuda"
+    cores, capacity = map(min, zip(*world.gather((job.topology.cores, _capacity(job)), "hardware"), strict=True))
+    on_gpu = job.topology.device.type == "cuda"
     settings = (config.batch_size, config.memory_limit, config.threads)
-    hardware = repr((world.size, job.layout.device.type, round(capacity / 2**28), *settings))
+    hardware = repr((world.size, job.topology.device.type, round(capacity / 2**28), *settings))
     if hardware == state.hardware:
         torch.set_num_threads(state.threads)
         job.console.say(f"Batch size {state.batch_size} a pass, as before.")
@@ -54,7 +54,7 @@ def smaller(batch_size: int, slice_size: int, floor: int) -> int | None:
 def note_out_of_memory(job: Job, words_here: str, where: str, next_size: int | None) -> int:
     """Every rank calls it, and gets the size to go on with."""
     rank, words = next(each for each in enumerate(job.world.gather(words_here, "out-of-memory")) if each[1])
-    what = f"Rank {rank} on {job.layout.members[rank].host} ran out of memory {where} ({words})"
+    what = f"Rank {rank} on {job.topology.members[rank].host} ran out of memory {where} ({words})"
     torch.cuda.empty_cache()
     resources.keep_freed_memory(False)
     if next_size is None:
@@ -73,10 +73,10 @@ def _choose(job: Job, make_model: Callable[[], nn.Module], card: Card, schedule:
     wanted, why = _wanted(config, schedule.largest_slice(world.size))
     if config.batch_size != "auto" and not config.memory_limit:
         return Fit(wanted, why, roomy=True)
-    on_gpu = job.layout.device.type == "cuda"
+    on_gpu = job.topology.device.type == "cuda"
     world.barrier("loaded")  # so that no rank counts as free what another has yet to load
     memory = (
-        GpuMemory(config.memory_limit, job.layout) if on_gpu else CpuMemory(config.memory_limit, job.layout, loader)
+        GpuMemory(config.memory_limit, job.topology) if on_gpu else CpuMemory(config.memory_limit, job.topology, loader)
     )
     world.barrier("measured")
     arguments = (make_model, card, schedule, loader, memory, wanted, world.size, job.pulse.beat_for_all)
@@ -96,7 +96,7 @@ def _wanted(config: Config, slice_size: int) -> tuple[int, str]:
 
 
 def _capacity(job: Job) -> int:
-    if job.layout.device.type == "cuda":
-        return torch.cuda.mem_get_info(job.layout.device)[1] // job.layout.ranks_on_my_gpu
-    ranks = len(job.layout.neighbours)
+    if job.topology.device.type == "cuda":
+        return torch.cuda.mem_get_info(job.topology.device)[1] // job.topology.ranks_on_my_gpu
+    ranks = len(job.topology.neighbours)
     return min(size for _, size, _ in resources.node_memory(ranks)) // ranks

@@ -11,7 +11,7 @@ from torch import nn
 from hvdtrain.cluster import resources
 from hvdtrain.cluster.gradients import BUCKET_BYTES
 from hvdtrain.cluster.supervision.pulse import Pulse
-from hvdtrain.cluster.topology import Layout
+from hvdtrain.cluster.topology import Topology
 from hvdtrain.cluster.world import World
 from hvdtrain.config.values import format_bytes
 from hvdtrain.data.loader import Batch, Loader
@@ -19,7 +19,7 @@ from hvdtrain.errors import UserError
 from hvdtrain.models.card import Card
 from hvdtrain.training.learner import Learner, Outcome
 from hvdtrain.training.schedule import Schedule
-from hvdtrain.training.sync import Alone
+from hvdtrain.training.sync import Sync
 
 HEADROOM = 0.1
 CPU_SECONDS = 2
@@ -38,8 +38,8 @@ class Fit:
 class CpuMemory:
     """Resident memory. The kernel kills without warning, so a trial stops itself before it gets to the limit."""
 
-    def __init__(self, limit: int | None, layout: Layout, loader: Loader) -> None:
-        ranks, self._start = len(layout.neighbours), resources.process_memory("VmRSS")
+    def __init__(self, limit: int | None, topology: Topology, loader: Loader) -> None:
+        ranks, self._start = len(topology.neighbours), resources.process_memory("VmRSS")
         self.used = self._start + resources.children_memory()
         limits = resources.node_memory(ranks)
         rooms = [
@@ -71,11 +71,11 @@ class CpuMemory:
 
 
 class GpuMemory:
-    def __init__(self, limit: int | None, layout: Layout) -> None:
-        self._device, self.used = layout.device, torch.cuda.memory_reserved(layout.device)
-        rooms = [(torch.cuda.mem_get_info(layout.device)[0] // layout.ranks_on_my_gpu, "the GPU's free memory")]
+    def __init__(self, limit: int | None, topology: Topology) -> None:
+        self._device, self.used = topology.device, torch.cuda.memory_reserved(topology.device)
+        rooms = [(torch.cuda.mem_get_info(topology.device)[0] // topology.ranks_on_my_gpu, "the GPU's free memory")]
         self.room, self.source = min(rooms + ([(limit - self.used, "--memory-limit")] if limit else []))
-        self.room -= 2**29 if layout.wire.type == "cuda" else 0  # NCCL's buffers, which come at its first use
+        self.room -= 2**29 if topology.wire.type == "cuda" else 0  # NCCL's buffers, which come at its first use
 
     def measure(self, work: Callable[[], object]) -> int:
         torch.cuda.empty_cache()
@@ -99,7 +99,7 @@ def probe(
 ) -> Fit:
     """`wanted` is the largest pass that would be of use. The ranks probe alone, and then take the smallest answer."""
     config, model = replace(schedule.config, compile=False), make_model()
-    shape, dtype = loader.reader.layout(config.image_size)  # the largest size of a progressive recipe
+    shape, dtype = loader.reader.image_format(config.image_size)  # the largest size of a progressive recipe
     weight_bytes = sum(tensor.nbytes for tensor in model.state_dict().values())
     slice_bytes = schedule.largest_slice(ranks) * torch.empty(shape, dtype=getattr(torch, dtype)).nbytes
     copies = 1 + (2 if config.optimizer.startswith("adam") else 1) + (config.ema_decay is not None)
@@ -109,7 +109,7 @@ def probe(
     budget, saving = memory.room - reserve, (copies + (1 if on_gpu else 3)) * weight_bytes
     if saving > budget:
         raise _too_small(memory, saving + reserve, "its weights and their state")
-    learner = Learner(model, card, Schedule(config, schedule.train_samples), Alone(World(Pulse()), model))
+    learner = Learner(model, card, Schedule(config, schedule.train_samples), Sync(World(Pulse()), model))
 
     outcomes: list[Outcome] = []
 

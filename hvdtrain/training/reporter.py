@@ -60,7 +60,7 @@ class Reporter:
         loss, correct, samples, all_busy = job.world.sum(
             torch.tensor([sums.loss, sums.correct, sums.samples, busy], dtype=torch.float64), "line"
         ).tolist()
-        on_gpu = job.layout.device.type == "cuda"
+        on_gpu = job.topology.device.type == "cuda"
         values = {
             "epoch": step / self._schedule.steps_per_epoch,
             "train_loss": loss / samples,
@@ -104,7 +104,7 @@ class Reporter:
                 f"ranks {shares['ranks']:.0%}, saving {shares['saving']:.0%}; slowest: {self._rank(slowest)}"
             )
             if shares[worst := max(ADVICE, key=shares.__getitem__)] > DOMINANT_SHARE:
-                crowded = worst == "ranks" and job.layout.is_crowded
+                crowded = worst == "ranks" and job.topology.is_crowded
                 job.console.say(
                     f"  {'There are more ranks than cores, so they take turns.' if crowded else ADVICE[worst]}"
                 )
@@ -144,4 +144,4 @@ class Reporter:
         return f"{-(-self._state.step // self._schedule.steps_per_epoch)}/{self._schedule.config.epochs}"
 
     def _rank(self, rank: int) -> str:
-        return f"rank {rank} on {self._job.layout.members[rank].host}"
+        return f"rank {rank} on {self._job.topology.members[rank].host}"

@@ -18,7 +18,7 @@ from hvdtrain.training.learner import Learner
 from hvdtrain.training.passes import fit_to_hardware
 from hvdtrain.training.schedule import Schedule
 from hvdtrain.training.state import RunState
-from hvdtrain.training.sync import Allreduce, Alone
+from hvdtrain.training.sync import Allreduce, Sync
 
 SMALL_BATCH_NORM_PASS = 16
 
@@ -32,10 +32,10 @@ def make_learner(
     card = Card(**checkpoint["card"]) if checkpoint else make_card(config, dataset, start, own is not None)
 
     def make_model() -> nn.Module:
-        return building.place(building.build(card, config, own), job.layout.device, config.channels_last)
+        return building.place(building.build(card, config, own), job.topology.device, config.channels_last)
 
     loader = datasets.make_loader(job, config, dataset, card)
-    world.on_each(lambda: devices.configure(config, job.layout.device), "device.ready")
+    world.on_each(lambda: devices.configure(config, job.topology.device), "device.ready")
     fit_to_hardware(job, state, make_model, card, schedule, loader)
     model = world.on_each(make_model, "model")
     if start:
@@ -44,8 +44,8 @@ def make_learner(
     if not checkpoint:
         world.broadcast_tensors([*model.parameters(), *model.buffers()], "initial")
     combine = Gossip if config.sync == "gossip" else Allreduce
-    sync = combine(world, model, config, job.layout.wire) if world.size > 1 else Alone(world, model)
-    checks.announce(checks.fabric(config, world, job.layout, job.network), job.console.say)
+    sync = combine(world, model, config, job.topology.wire) if world.size > 1 else Sync(world, model)
+    checks.announce(checks.fabric(config, world, job.topology, job.network), job.console.say)
     learner = Learner(model, card, schedule, sync)
     _check_slices(job, learner, state)
     if checkpoint:

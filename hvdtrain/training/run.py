@@ -74,7 +74,7 @@ def train(job: Job, config: Config, name: str, supplied: Supplied) -> dict[str, 
             more = "Raise or drop --max-steps" if state.step < schedule.total_steps else "Choose a new --run-dir"
             say(f"This run is already finished, at step {state.step}. {more} to train more.")
             return summary
-    say(job.layout.table())
+    say(job.topology.table())
     held_out = "" if isinstance(dataset.val_rows, range) else ", held out"
     counts = f"{len(dataset.train_rows):,} images to train on, {len(dataset.val_rows):,} to validate on{held_out}"
     say(f"Data: {dataset.name}, {len(dataset.classes)} classes; {counts}.")
@@ -94,8 +94,8 @@ def train(job: Job, config: Config, name: str, supplied: Supplied) -> dict[str, 
 
 
 def check_cluster(job: Job, config: Config) -> None:
-    own = list(checks.problems(config, job.launch, job.layout, job.network))
-    checks.announce(checks.merge(job.world, job.layout, own, "checks"), job.console.say)
+    own = list(checks.problems(config, job.launch, job.topology, job.network))
+    checks.announce(checks.merge(job.world, job.topology, own, "checks"), job.console.say)
 
 
 def _summary_if_finished(record: Record, schedule: Schedule, state: RunState) -> dict[str, Any] | None:
@@ -133,7 +133,7 @@ def _batches(
     config, steps = schedule.config, range(first, schedule.last_step)
     plan = StepPlan(dataset.train_rows, schedule.global_batch_size, config.seed, config.repeats)
     slices = (plan.slice(step, job.world.rank, job.world.size, schedule.image_size(step)) for step in steps)
-    batches = devices.copied_ahead(loader.batches(slices), job.layout.device)
+    batches = devices.copied_ahead(loader.batches(slices), job.topology.device)
     yield from profiled(batches, job, record.run.path / "profile", len(steps)) if config.profile else batches
 
 

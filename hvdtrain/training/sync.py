@@ -1,4 +1,4 @@
-"""The seam where a step combines the ranks' work. `Alone` is the contract, and what one process does."""
+"""The seam where a step combines the ranks' work. `Sync` is the contract, and all that one process needs."""
 
 import hashlib
 import time
@@ -16,7 +16,7 @@ from hvdtrain.job.devices import Marker
 from hvdtrain.job.votes import Votes
 
 
-class Alone:
+class Sync:
     overlaps_backward = False
 
     def __init__(self, world: World, model: nn.Module) -> None:
@@ -60,7 +60,7 @@ class Alone:
         return []
 
 
-class Allreduce(Alone):
+class Allreduce(Sync):
     """Gradients are summed by Horovod's DistributedOptimizer while backward runs."""
 
     overlaps_backward = True
@@ -87,6 +87,6 @@ class Allreduce(Alone):
 
 @torch.no_grad()
 def checksum(model: nn.Module) -> str:
-    """Of the parameters' bits, summed where they lie, so that it is quick and the same in either memory layout."""
+    """Of the parameters' bits, summed where they lie, so that it is quick and the same in either memory format."""
     sums = [parameter.float().view(torch.int32).sum(dtype=torch.int64) for parameter in model.parameters()]
     return hashlib.sha256(torch.stack(sums).cpu().numpy().tobytes()).hexdigest()[:16]

@@ -10,7 +10,7 @@ import torch
 from hvdtrain import UserError, load_config, train
 from hvdtrain.cluster.checks import host_memory
 from hvdtrain.cluster.grants import granted_gpus
-from hvdtrain.cluster.topology import Layout, Member, why_no_gpu
+from hvdtrain.cluster.topology import Member, Topology, why_no_gpu
 from hvdtrain.commands import launch
 from tests.support.jobs import PROJECT
 from tests.support.samples import write_files
@@ -76,7 +76,7 @@ def test_an_old_driver_is_named(monkeypatch):
 def test_sums_through_host_memory_must_be_asked_for(gpus, backend, in_slurm, settings, levels):
     os.environ.update({"SLURM_JOB_ID": "7"} if in_slurm else {})
     members = [Member(f"node{n // 2}", n, "", (0,), "cuda:0", gpu, "ib0", "InfiniBand") for n, gpu in enumerate(gpus)]
-    assert [finding.level for finding in host_memory(load_config(**settings), Layout(members, 0, backend))] == levels
+    assert [finding.level for finding in host_memory(load_config(**settings), Topology(members, 0, backend))] == levels
 
 
 @pytest.mark.parametrize(

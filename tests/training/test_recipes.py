@@ -21,7 +21,7 @@ from hvdtrain.training.learner import Learner
 from hvdtrain.training.mixing import draw_mix
 from hvdtrain.training.optimizers import MovingAverage, make_optimizer
 from hvdtrain.training.schedule import Schedule
-from hvdtrain.training.sync import Alone
+from hvdtrain.training.sync import Sync
 from tests.support.jobs import assert_same
 
 IMAGENET = 1_281_167
@@ -144,7 +144,7 @@ def test_the_pass_size_changes_no_pair(batch_size, step):
     model = build(card("mnist_cnn"), Config(dropout=0))
     plain = copy.deepcopy(model)
     batch = Batch(torch.randint(0, 256, (10, 32, 32, 3), dtype=torch.uint8), torch.arange(10) % 7)
-    Learner(model, card(), Schedule(config, 100), Alone(World(Pulse()), model)).step(batch, step, batch_size)
+    Learner(model, card(), Schedule(config, 100), Sync(World(Pulse()), model)).step(batch, step, batch_size)
 
     mix, images = draw_mix(0.8, 1, 32, 32, [0, step, 0]), (batch.images.permute(0, 3, 1, 2) / 255 - 0.5) / 0.25
     labels = nn.functional.one_hot(batch.labels).float()

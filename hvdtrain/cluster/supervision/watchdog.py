@@ -26,7 +26,7 @@ from hvdtrain.errors import EXIT_FAILED, UserError
 from hvdtrain.files import read_json, write_json
 
 if TYPE_CHECKING:
-    from hvdtrain.cluster.topology import Layout
+    from hvdtrain.cluster.topology import Topology
 
 TICK_SECONDS = 0.2
 ROLL_CALL_SECONDS = 4
@@ -53,14 +53,16 @@ class Watchdog:
             shutil.rmtree(folder, ignore_errors=True)  # an earlier launch may have had the same token
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
 
-    def watch_ranks(self, layout: "Layout", timeout: float) -> None:
+    def watch_ranks(self, topology: "Topology", timeout: float) -> None:
         """Each rank watches the next on its node, which is quicker than a launcher at killing the survivors."""
         self.connected, self.timeout = True, timeout
-        self._hosts = [member.host for member in layout.members]
-        visible = [rank for rank in layout.neighbours if layout.members[rank].pid_namespace == layout.me.pid_namespace]
-        self._local_pids = {rank: layout.members[rank].pid for rank in visible if rank != layout.rank}
+        self._hosts = [member.host for member in topology.members]
+        visible = [
+            rank for rank in topology.neighbours if topology.members[rank].pid_namespace == topology.me.pid_namespace
+        ]
+        self._local_pids = {rank: topology.members[rank].pid for rank in visible if rank != topology.rank}
         if self._local_pids:
-            rank = visible[(visible.index(layout.rank) + 1) % len(visible)]
+            rank = visible[(visible.index(topology.rank) + 1) % len(visible)]
             with suppress(OSError, AttributeError):  # before Linux 5.3, or in a Python built without it
                 self._neighbour = rank, os.pidfd_open(self._local_pids[rank])
 

@@ -15,7 +15,7 @@ from hvdtrain.cluster.network.choice import Choice
 from hvdtrain.cluster.network.nccl_log import KEPT_BYTES, NcclLog
 from hvdtrain.cluster.supervision import blame
 from hvdtrain.cluster.supervision.pulse import Pulse
-from hvdtrain.cluster.topology import Layout, Member
+from hvdtrain.cluster.topology import Member, Topology
 from hvdtrain.cluster.world import World
 from tests.support.gpus import WITH_OWN_GPU
 from tests.support.jobs import PYTHON, TRAIN, ranks, run
@@ -149,9 +149,9 @@ print(log.warnings())
 def test_the_check_after_the_first_sum_reports_and_refuses(monkeypatch):
     log = logged(info(*SOCKETS) + warn("NET/IB : Unable to open device mlx5_0"))
     monkeypatch.setattr(nccl_log, "of_this_process", lambda: log)
-    layout, said = Layout([Member("a", 1, "", (0,), "cpu", "", "ib0", "InfiniBand")], 0, "NCCL"), []
+    topology, said = Topology([Member("a", 1, "", (0,), "cpu", "", "ib0", "InfiniBand")], 0, "NCCL"), []
     choice = Choice(None, {}, "InfiniBand", "", [])
-    findings = checks.fabric(load_config(require_infiniband=True), World(Pulse()), layout, choice)
+    findings = checks.fabric(load_config(require_infiniband=True), World(Pulse()), topology, choice)
     with pytest.raises(UserError, match="fell back to TCP between nodes: it could not use InfiniBand"):
         checks.announce(findings, said.append)
     assert "by TCP between" in said[0] and said[1] == "WARNING: NCCL said: NET/IB : Unable to open device mlx5_0"
