@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import nn
-from torch.nn.functional import cross_entropy
 
 from hvdtrain.config import Config
 from hvdtrain.data.loader import Batch, Loader
@@ -14,12 +13,13 @@ from hvdtrain.data.plan import Rows, even_passes, validation_slices
 from hvdtrain.data.reader import LEFT_OUT
 from hvdtrain.errors import JobError
 from hvdtrain.job import votes
-from hvdtrain.job.devices import autocast, copied_ahead, in_memory_format, resolve_precision, surviving_out_of_memory
+from hvdtrain.job.devices import copied_ahead, surviving_out_of_memory
 from hvdtrain.job.lifecycle import Job
+from hvdtrain.job.objective import Objective
+from hvdtrain.job.shrinking import note_out_of_memory, smaller
 from hvdtrain.job.unreadable import SkippedImages
 from hvdtrain.job.votes import Votes
 from hvdtrain.models.card import Card
-from hvdtrain.training.passes import note_out_of_memory, smaller
 
 ROUND_BYTES = 2**22  # a rank's share of a round, unless a pass is larger
 
@@ -47,8 +47,8 @@ class Validator:
         model.eval()
         with self.job.pulse.doing("validation"):
             for batch in copied_ahead(self.loader.batches(slices), self.job.topology.device):
-                label, prediction, loss, in_top5 = self._round(model, batch, ballot).unbind(1)
-                sums += torch.tensor([len(label), loss.sum(), (label == prediction).sum(), in_top5.sum()])
+                label, prediction, loss, in_top1, in_top5 = self._round(model, batch, ballot).unbind(1)
+                sums += torch.tensor([len(label), loss.sum(), in_top1.sum(), in_top5.sum()])
                 pairs.update(zip(label.long().tolist(), prediction.long().tolist(), strict=True))
             count, loss_sum, top1, top5 = world.sum(sums, "validation").tolist()
         if not count:
@@ -75,21 +75,21 @@ class Validator:
 
     def _passes(self, model: nn.Module, batch: Batch) -> torch.Tensor:
         if not len(batch.labels):
-            return torch.empty(0, 4, dtype=torch.float64)
+            return torch.empty(0, 5, dtype=torch.float64)
         parts = even_passes(len(batch.labels), self.batch_size)
         results = torch.cat([self._score(model, batch, part) for part in parts]).cpu()
-        return results[results[:, 0] != LEFT_OUT].double()
+        return results[results[:, 0] == 1, 1:].double()
 
     @torch.no_grad()
     def _score(self, model: nn.Module, batch: Batch, part: slice) -> torch.Tensor:
-        """For each sample: its label, the prediction, the loss, and whether the label is in the top five."""
+        """For each sample: whether it was readable, its label, the prediction, the loss, and top-1 and top-5 hits."""
         self.job.pulse.beat()
         device = self.job.topology.device
-        images, labels = self.card.normalise(batch.images[part].to(device)), batch.labels[part].to(device)
+        labels = batch.labels[part].to(device)
+        readable = labels != LEFT_OUT
+        labels = labels * readable  # any class will do for the others
         if self.label_map is not None:
-            labels = torch.where(labels == LEFT_OUT, LEFT_OUT, self.label_map.to(device)[labels])
-        with autocast(resolve_precision(self.config.precision, device), device):
-            scores = model(in_memory_format(images, self.config.channels_last)).float()
-        loss = cross_entropy(scores, labels, reduction="none", ignore_index=LEFT_OUT)
-        in_top5 = (scores.topk(min(5, scores.shape[1])).indices == labels[:, None]).any(1)
-        return torch.stack([labels.float(), scores.argmax(1).float(), loss, in_top5.float()], dim=1)
+            labels = self.label_map.to(device)[labels]
+        scored = Objective(self.config, self.card, device).score(model, Batch(batch.images[part], labels))
+        columns = [readable, labels, scored.scores.argmax(1), scored.losses, scored.hits(), scored.hits(top=5)]
+        return torch.stack([column.float() for column in columns], dim=1)

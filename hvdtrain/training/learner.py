@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from torch.nn.functional import cross_entropy
 
 from hvdtrain.data.loader import Batch
 from hvdtrain.data.plan import even_passes
-from hvdtrain.job.devices import autocast, in_memory_format, resolve_precision, surviving_out_of_memory
+from hvdtrain.job.devices import surviving_out_of_memory
+from hvdtrain.job.mixing import draw_mix
+from hvdtrain.job.objective import Objective
 from hvdtrain.job.votes import Votes
 from hvdtrain.models.building import set_training, smallest_pass
 from hvdtrain.models.card import Card
 from hvdtrain.training.buffers import Statistics
 from hvdtrain.training.compiling import compiled
-from hvdtrain.training.mixing import Mix, draw_mix, partners_of
 from hvdtrain.training.optimizers import MovingAverage, load_optimizer, make_optimizer
 from hvdtrain.training.schedule import Schedule
 from hvdtrain.training.sync import Sync
@@ -39,11 +39,11 @@ class Learner:
     def __init__(self, model: nn.Module, card: Card, schedule: Schedule, sync: Sync) -> None:
         self.model, self.card, self.schedule, self.sync = model, card, schedule, sync
         self.config, self.device = schedule.config, next(model.parameters()).device
-        self.precision = resolve_precision(self.config.precision, self.device)
+        self.objective = Objective(self.config, card, self.device, self.config.label_smoothing)
         self.optimizer = make_optimizer(model, self.config)
         # fp16 on the wire loses small gradients and overflows just as fp16 arithmetic does.
         self.scaler = torch.amp.GradScaler(
-            self.device.type, enabled=self.precision == "fp16" or self.config.fp16_allreduce
+            self.device.type, enabled=self.objective.precision == "fp16" or self.config.fp16_allreduce
         )
         self.scaler.scale(torch.zeros((), device=self.device))  # on every rank, even one whose first pass fails
         self.average = MovingAverage(model, schedule) if self.config.ema_decay is not None else None
@@ -89,28 +89,12 @@ class Learner:
         sums = torch.zeros(2, device=self.device)
         for part in passes:
             self.sync.begin_pass(is_last=part is passes[-1])
-            loss_sum, correct = self._loss(batch, part, mix)
+            scored = self.objective.score(self._forward, batch, part, mix)
+            loss_sum, correct = scored.losses.sum(), scored.hits().sum(dtype=torch.float32)
             self.scaler.scale(loss_sum / divisor).backward()
             sums += torch.stack([loss_sum.detach(), correct])
             self.sync.world.pulse.beat()
         return sums
-
-    def _loss(self, batch: Batch, part: slice, mix: Mix | None) -> tuple[torch.Tensor, torch.Tensor]:
-        images = self.card.normalise(batch.images[part].to(self.device))
-        targets = [(1.0, batch.labels[part].to(self.device))]
-        if mix:
-            images = mix.blend(images, self.card.normalise(partners_of(batch.images, part).to(self.device)))
-            partners = partners_of(batch.labels, part).to(self.device)
-            targets = [(mix.own_share, targets[0][1]), (1 - mix.own_share, partners)]
-        with autocast(self.precision, self.device):
-            scores = self._forward(in_memory_format(images, self.config.channels_last)).float()
-        smoothing = self.config.label_smoothing
-        losses = [
-            share * cross_entropy(scores, labels, reduction="sum", label_smoothing=smoothing)
-            for share, labels in targets
-        ]
-        correct = (scores.argmax(1) == max(targets, key=lambda target: target[0])[1]).sum()
-        return sum(losses[1:], losses[0]), correct.float()
 
     def _update(self, step: int) -> None:
         for group in self.optimizer.param_groups:

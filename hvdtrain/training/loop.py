@@ -10,11 +10,11 @@ from hvdtrain.data.loader import Batch
 from hvdtrain.evaluation.validation import Interrupted, Validator
 from hvdtrain.job import votes
 from hvdtrain.job.lifecycle import Job
+from hvdtrain.job.shrinking import OutOfMemory, note_out_of_memory, smaller
 from hvdtrain.job.unreadable import SkippedImages
 from hvdtrain.job.votes import Ballot, Votes
 from hvdtrain.training.checkpointer import Saver, diverged
 from hvdtrain.training.learner import Learner, Outcome
-from hvdtrain.training.passes import OutOfMemory, note_out_of_memory, smaller
 from hvdtrain.training.reporter import Reporter
 from hvdtrain.training.schedule import Schedule
 from hvdtrain.training.state import RunState
@@ -86,10 +86,8 @@ class Loop:
     def _shrink(self, words_here: str) -> None:
         state, slice_size = self.state, self.schedule.largest_slice(self.job.world.size)
         size = smaller(state.batch_size, slice_size, self.learner.floor)
-        state.batch_size, state.roomy = (
-            note_out_of_memory(self.job, words_here, f"in step {state.step + 1}", size),
-            False,
-        )
+        state.batch_size = note_out_of_memory(self.job, words_here, f"in step {state.step + 1}", size)
+        state.roomy = False
 
     def _validation_due(self) -> bool:
         step = self.state.step

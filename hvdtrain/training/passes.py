@@ -1,4 +1,4 @@
-"""How many samples go through the model at once: chosen at the start, and halved when memory runs out."""
+"""How many samples go through the model at once, chosen at the start."""
 
 import gc
 from collections.abc import Callable
@@ -9,17 +9,11 @@ from torch import nn
 from hvdtrain.cluster import resources
 from hvdtrain.config import Config
 from hvdtrain.data.loader import Loader
-from hvdtrain.data.plan import even_passes
-from hvdtrain.errors import EXIT_FAILED, JobError
 from hvdtrain.job.lifecycle import Job
 from hvdtrain.models.card import Card
 from hvdtrain.training.probe import CpuMemory, Fit, GpuMemory, probe
 from hvdtrain.training.schedule import Schedule
 from hvdtrain.training.state import RunState
-
-
-class OutOfMemory(JobError):
-    """The run is still sound, and can be saved."""
 
 
 def fit_to_hardware(
@@ -43,29 +37,6 @@ def fit_to_hardware(
         state.hardware, state.batch_size, state.roomy = hardware, fit.batch_size, fit.roomy
         job.console.say(f"Batch size {fit.batch_size} a pass: {fit.why}.")
     resources.keep_freed_memory(state.roomy)
-
-
-def smaller(batch_size: int, slice_size: int, floor: int) -> int | None:
-    """Half of the pass that has just failed, or None if passes can get no smaller."""
-    failed, halved = _longest(slice_size, batch_size, floor), max(floor, _longest(slice_size, batch_size, floor) // 2)
-    return halved if _longest(slice_size, halved, floor) < failed else None
-
-
-def note_out_of_memory(job: Job, words_here: str, where: str, next_size: int | None) -> int:
-    """Every rank calls it, and gets the size to go on with."""
-    rank, words = next(each for each in enumerate(job.world.gather(words_here, "out-of-memory")) if each[1])
-    what = f"Rank {rank} on {job.topology.members[rank].host} ran out of memory {where} ({words})"
-    torch.cuda.empty_cache()
-    resources.keep_freed_memory(False)
-    if next_size is None:
-        fix = "Free some, or run fewer ranks on a node, and run the same command again"
-        raise OutOfMemory(f"{what}, even with the smallest pass. {fix}.", EXIT_FAILED, "out_of_memory")
-    job.console.say(f"{what}. All ranks repeat that work with batch size {next_size}.")
-    return next_size
-
-
-def _longest(slice_size: int, batch_size: int, floor: int) -> int:
-    return max(part.stop - part.start for part in even_passes(slice_size, batch_size, floor))
 
 
 def _choose(job: Job, make_model: Callable[[], nn.Module], card: Card, schedule: Schedule, loader: Loader) -> Fit:

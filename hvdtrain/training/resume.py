@@ -54,9 +54,8 @@ def make_learner(
         if config.sync == "gossip" and not exact and max(checkpoint["world_size"], world.size) > 1:
             job.console.say(f"Every rank resumes from the average of the {checkpoint['world_size']} ranks that saved.")
     size = sum(parameter.numel() for parameter in model.parameters())
-    job.console.say(
-        f"Model: {card.model}, {size:,} parameters, {learner.precision}; loader processes a rank: {loader.processes}."
-    )
+    about = f"{card.model}, {size:,} parameters, {learner.objective.precision}"
+    job.console.say(f"Model: {about}; loader processes a rank: {loader.processes}.")
     return learner, loader
 
 

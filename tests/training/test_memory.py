@@ -10,7 +10,7 @@ from torch import nn
 
 from hvdtrain import UserError, load_config, train
 from hvdtrain.cluster.resources import cpu_quota, node_memory
-from hvdtrain.training.passes import smaller
+from hvdtrain.job.shrinking import smaller
 from hvdtrain.training.probe import search
 from tests.support import models, reference, samples
 from tests.support.jobs import PYTHON, TRAIN, assert_same, mpirun, run, saved_steps, summary, train_many, weights

@@ -15,10 +15,10 @@ from hvdtrain.cluster.supervision.pulse import Pulse
 from hvdtrain.cluster.world import World
 from hvdtrain.data.loader import Batch
 from hvdtrain.data.plan import StepPlan, even_passes
+from hvdtrain.job.mixing import draw_mix
 from hvdtrain.models.building import build
 from hvdtrain.models.card import Card
 from hvdtrain.training.learner import Learner
-from hvdtrain.training.mixing import draw_mix
 from hvdtrain.training.optimizers import MovingAverage, make_optimizer
 from hvdtrain.training.schedule import Schedule
 from hvdtrain.training.sync import Sync
