@@ -68,10 +68,13 @@ def _show(report: dict[str, Any], as_json: bool, output: Path | None) -> None:
 
 
 def _describe(report: dict[str, Any]) -> str:
+    from hvdtrain.job.unseen import remark
+
     classes = report["per_class"]
     lines = [
         f"{report['model']} on {report['val_samples']:,} images of {report['dataset']}:",
         f"top-1 {report['val_top1']:.2f}%  top-5 {report['val_top5']:.2f}%  loss {report['val_loss']:.4f}",
+        *filter(None, [remark(report)]),
         "",
     ]
     if len(classes) > SHOWN_CLASSES:

@@ -50,6 +50,7 @@ def inspect(run: RunFolder) -> dict[str, Any]:
         "seconds_since_sign_of_life": round(age),
         "checkpoint": saved[-1].name if saved else None,
         "val_top1": progress.get("val_top1", summary.get("val_top1")),
+        "val_warning": progress.get("val_warning", summary.get("val_warning")),
         "stop_reason": "killed" if state == "dead" else summary.get("stop_reason"),
         "last_stop": last_stop,
     }
@@ -74,7 +75,7 @@ def describe(status: dict[str, Any]) -> str:
     if status["seconds_left"] is not None:
         lines["time left"] = format_duration(status["seconds_left"])
     if status["val_top1"] is not None:
-        lines["top-1"] = f"{status['val_top1']:.2f}%"
+        lines["top-1"] = f"{status['val_top1']:.2f}%  {status['val_warning'] or ''}".rstrip()
     lines["checkpoint"] = status["checkpoint"] or "none yet"
     if status["last_stop"]:
         lines["last stop"] = f"{status['stop_reason']}: {status['last_stop']}"

@@ -41,7 +41,7 @@ def plan(config: Config, ranks: int) -> str:
     """Reads the data's index if the data is named, and otherwise plans for the full-sized data set."""
     import yaml
 
-    from hvdtrain.job import datasets
+    from hvdtrain.job import datasets, unseen
     from hvdtrain.models.building import factory
     from hvdtrain.training.schedule import Schedule
 
@@ -49,7 +49,8 @@ def plan(config: Config, ranks: int) -> str:
         factory(config.model, 1, 1)
     if (config.data_dir or config.train_dir) and not config.synthetic:
         datasets.check_paths(config)
-        dataset = datasets.split(datasets.find_index(config, print, lambda _: None), config)
+        index = datasets.find_index(config, print, lambda _: None)
+        dataset = unseen.for_training(datasets.of_index(index, index.identities()), config)
         samples, data = len(dataset.train_rows), f"{dataset.name}, {len(dataset.classes)} classes"
     else:
         samples = datasets.SYNTHETIC[config.dataset][0]

@@ -5,15 +5,16 @@ import json
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
 
-from hvdtrain.data import mnist
+from hvdtrain.data import identities, mnist
 from hvdtrain.data.decoding import MAX_IMAGE_BYTES, UnreadableImage, read_bytes
-from hvdtrain.data.formats import idx, layouts
+from hvdtrain.data.formats import archives, idx, layouts
 from hvdtrain.data.formats.layouts import Request
 from hvdtrain.data.formats.scanning import LOOSE_FILE, Entry, Scanner, stamp
 from hvdtrain.data.open_archives import OpenArchives
@@ -76,6 +77,22 @@ class Index:
             raise UnreadableImage(f"over the limit of {max_bytes:,} bytes")
         # A missing archive is no bad image, so its error goes up as it is.
         return self._archives.read(entry.container, entry.offset, entry.size), int(self.labels[row])
+
+    def identities(self, on_progress: Callable[[int], object] = int) -> np.ndarray:
+        """Of every row. They are read once for each index."""
+        packed = cache(archives.packed_identities)
+
+        def identify(row: int) -> int:
+            if self.pixels is not None:
+                return identities.of_content(self.pixels[row])
+            _, name, container, offset, size = self.entry(row)
+            if offset == LOOSE_FILE:
+                return identities.of_file(os.path.join(container, name))
+            return packed(container).get(offset) or identities.of_part(
+                lambda count, start: self._archives.read(container, offset + start, count), size
+            )
+
+        return identities.cached(self.path.stem, len(self.labels), identify, on_progress)
 
 
 def open_or_build(request: Request, on_progress: Callable[[int], None] = lambda _: None) -> Index:

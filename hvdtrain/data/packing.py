@@ -6,6 +6,7 @@ import tarfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -48,7 +49,7 @@ def pack(
         except UnreadableImage as error:
             return Skipped(row, index.name(row), str(error))
 
-    skipped = []
+    skipped, identities = [], index.identities(lambda _: on_progress(0))
     pool = ThreadPoolExecutor(threads)
     try:
         for name, rows in shards.items():
@@ -57,7 +58,7 @@ def pack(
             if shard.exists() and listed.get("bytes") == shard.stat().st_size:
                 on_progress(len(rows))
             else:
-                listed = _write_shard(shard, index, rows, pool.map(encode, rows), on_progress)
+                listed = _write_shard(shard, index, identities, rows, pool.map(encode, rows), on_progress)
             skipped += [Skipped(*image) for image in listed["skipped"]]
     finally:
         pool.shutdown(cancel_futures=True)
@@ -76,11 +77,12 @@ def _shards(index: Index, shard_images: int) -> Iterator[tuple[str, list[int]]]:
 def _write_shard(
     shard: Path,
     index: Index,
+    identities: np.ndarray,
     rows: list[int],
     images: Iterator[tuple[str, bytes] | Skipped],
     on_progress: Callable[[int], object],
-) -> dict[str, list[tuple[str | int, ...]]]:
-    listed: dict[str, list[tuple[str | int, ...]]] = {"samples": [], "skipped": []}
+) -> dict[str, list[Any]]:
+    listed: dict[str, list[Any]] = {"samples": [], "identities": [], "skipped": []}
     with atomic_write(shard) as file, tarfile.open(fileobj=file, mode="w", format=tarfile.USTAR_FORMAT) as tar:
         for row, image in zip(rows, images, strict=True):
             on_progress(1)
@@ -89,6 +91,7 @@ def _write_shard(
                 continue
             (suffix, content), label = image, int(index.labels[row])
             listed["samples"].append((f"{row:010d}.{suffix}", label, tar.offset + tarfile.BLOCKSIZE, len(content)))
+            listed["identities"].append(f"{identities[row]:016x}")
             for name, data in ((f"{row:010d}.{suffix}", content), (f"{row:010d}.cls", str(label).encode())):
                 member = tarfile.TarInfo(name)
                 member.size = len(data)

@@ -57,17 +57,3 @@ def even_passes(count: int, batch_size: int, floor: int = 1) -> list[slice]:
 
 def take(rows: Rows, places: np.ndarray) -> np.ndarray:
     return places + rows.start if isinstance(rows, range) else rows[places]
-
-
-def hold_out(labels: np.ndarray, amount: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """Training and validation rows. `amount` is a share or a count; every class keeps an image to train on."""
-    shuffled = np.random.RandomState([seed, 0, 1]).permutation(len(labels)).astype(np.int32)
-    by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
-    counts = np.bincount(labels)
-    sizes, place = np.repeat(counts, counts), np.arange(len(labels)) - np.repeat(np.cumsum(counts) - counts, counts)
-    # Taking rows by how far through their class they are takes the same share of every class.
-    depth = np.where(place < sizes - 1, (place + 0.5) / sizes, np.inf)
-    count = int(amount) if amount >= 1 else max(1, round(amount * len(labels)))
-    count = min(count, int(np.isfinite(depth).sum()))
-    order = by_class[np.lexsort((shuffled, depth))]
-    return np.sort(order[count:]), np.sort(order[:count])

@@ -1,18 +1,20 @@
 """What the loader reads from: an index, random pixels, or a user's own data set."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 from PIL import Image
 
+from hvdtrain.data import supplied
 from hvdtrain.data.decoding import MAX_IMAGE_BYTES, read_bytes, to_rgb
 from hvdtrain.data.plan import Rows
 from hvdtrain.errors import UserError
 
 Sample = tuple[bytes | np.ndarray, int]
+SYNTHETIC = "synthetic"
 
 
 class Source(Protocol):
@@ -37,6 +39,13 @@ class Dataset:
     source: Source
     train_rows: Rows
     val_rows: Rows
+    train_labels: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))  # also of rows that are held out
+    identities: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))  # of every row; noise has none
+    by_content: bool = False  # whether those mean anything outside this data set
+
+    @property
+    def holds_out(self) -> bool:
+        return not isinstance(self.val_rows, range)
 
 
 class Noise(Source):
@@ -62,25 +71,19 @@ class Wrapped(Source):
         self.channels = first.shape[2] if first.ndim == 3 else 3
 
     def load(self, row: int, max_bytes: int = MAX_IMAGE_BYTES) -> Sample:
-        image, label = self.train[row] if row < len(self.train) else self.val[row - len(self.train)]
+        image, label = supplied.pair(self.train[row] if row < len(self.train) else self.val[row - len(self.train)])
+        if isinstance(image, bytes):
+            return image, label
         if isinstance(image, str | os.PathLike):
-            return read_bytes(os.fspath(image)), int(label)
+            return read_bytes(os.fspath(image)), label
         if isinstance(image, Image.Image):
             image = np.array(image) if image.mode == "L" and self.channels == 1 else to_rgb(image)
         if isinstance(image, torch.Tensor):
             image = (image.permute(1, 2, 0) if image.dim() == 3 else image).numpy()
         if not isinstance(image, np.ndarray) or image.ndim not in (2, 3) or image.dtype.char not in "Befd":
-            raise UserError(
-                f"Item {row} of the data set must be a path, a PIL image, or a uint8 or float image tensor."
-            )
-        return np.atleast_3d(image if image.dtype == np.uint8 else image.astype(np.float32)), int(label)
+            kinds = "a path, a file's bytes, a PIL image, or a uint8 or float image tensor"
+            raise UserError(f"Item {row} of the data set must be {kinds}.")
+        return np.atleast_3d(image if image.dtype == np.uint8 else image.astype(np.float32)), label
 
     def name(self, row: int) -> str:
         return f"item {row}"
-
-    def train_labels(self) -> np.ndarray:
-        # `targets` are those before a target_transform, and a Subset has none.
-        targets = None if getattr(self.train, "target_transform", None) else getattr(self.train, "targets", None)
-        return np.array(
-            [self.train[row][1] for row in range(len(self.train))] if targets is None else targets, np.int32
-        )

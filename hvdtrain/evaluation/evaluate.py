@@ -8,11 +8,10 @@ import torch
 from torch import nn
 
 from hvdtrain.config import Config
-from hvdtrain.data.index import Index
 from hvdtrain.data.sources import Dataset
 from hvdtrain.errors import JobError, UserError, did_you_mean
 from hvdtrain.evaluation.validation import Validator
-from hvdtrain.job import datasets, devices
+from hvdtrain.job import datasets, devices, unseen
 from hvdtrain.job.lifecycle import Job
 from hvdtrain.job.model_card import IMAGENET
 from hvdtrain.job.unreadable import SkippedImages
@@ -69,6 +68,7 @@ def evaluate(job: Job, config: Config, name: str, overridden: set[str]) -> dict[
     batch_size = config.val_batch_size or (BATCH_SIZE if config.batch_size == "auto" else config.batch_size)
     loader = datasets.make_loader(job, config, dataset, card)
     validator = Validator(job, config, card, loader, dataset.val_rows, skipped, batch_size, _label_map(dataset, card))
+    validator.overlap = unseen.overlap(unseen.recall(card, dataset), dataset)
     figures, own_pairs = validator.run(model, Votes)
     pairs = sum(world.gather(own_pairs, "pairs"), Counter[tuple[int, int]]())
     facts = {"model": source.origin, "dataset": dataset.name, **figures, "skipped_images": len(skipped_rows)}
@@ -76,15 +76,14 @@ def evaluate(job: Job, config: Config, name: str, overridden: set[str]) -> dict[
 
 
 def _dataset(job: Job, config: Config, card: Card, overridden: set[str]) -> Dataset:
+    dataset = datasets.open_dataset(job, config, classes=tuple(card.classes))
     if config.synthetic:
-        return datasets.synthetic(config)
-    index: Index = datasets.open_index(job, config, tuple(card.classes))
-    if index.facts["fingerprint"] == card.trained_on:  # the run's own data: hold out what it held out
-        holdout = config.val_holdout if {"val_holdout", "val_dir"} & overridden else card.val_holdout
-        return datasets.split(index, replace(config, val_holdout=holdout, seed=card.seed))
-    if card.trained_on and not DATA & overridden and (card.val_holdout or not index.val_rows):
+        return dataset
+    is_lost = card.trained_on not in ("", dataset.fingerprint) and not card.held_out_images
+    if is_lost and not DATA & overridden and (card.val_holdout or not dataset.val_rows):
         raise JobError("The run's data has changed, so which images it held out is no longer known. Name --val-dir.")
-    return Dataset(index.facts["name"], "", index.classes, index, range(0), index.val_rows or index.train_rows)
+    val_holdout = config.val_holdout if {"val_holdout", "val_dir"} & overridden else card.val_holdout
+    return unseen.for_evaluation(dataset, card, val_holdout)
 
 
 def _label_map(dataset: Dataset, card: Card) -> torch.Tensor:

@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import nn
@@ -38,8 +39,9 @@ class Validator:
     skipped: SkippedImages
     batch_size: int
     label_map: torch.Tensor | None = None  # from the data's classes to the model's, where they differ
+    overlap: dict[str, Any] = field(default_factory=dict)  # with the training images; it goes with every figure
 
-    def run(self, model: nn.Module, ballot: Callable[[], Votes]) -> tuple[dict[str, float], Counter[tuple[int, int]]]:
+    def run(self, model: nn.Module, ballot: Callable[[], Votes]) -> tuple[dict[str, Any], Counter[tuple[int, int]]]:
         """The whole split's figures, and this rank's count of each (label, prediction)."""
         world, per_rank = self.job.world, max(self.batch_size, ROUND_BYTES // (3 * self.card.crop**2))
         slices = validation_slices(self.rows, per_rank, world.rank, world.size, self.card.crop)
@@ -54,7 +56,7 @@ class Validator:
         if not count:
             raise JobError("None of the validation images is readable. `hvdtrain doctor --check-data` says why.")
         shares = {"val_top1": 100 * top1 / count, "val_top5": 100 * top5 / count}
-        return {"val_loss": loss_sum / count, **shares, "val_samples": int(count)}, pairs
+        return {"val_loss": loss_sum / count, **shares, "val_samples": int(count), **self.overlap}, pairs
 
     def _round(self, model: nn.Module, batch: Batch, ballot: Callable[[], Votes]) -> torch.Tensor:
         """The ranks meet after each round, as after a step, so that they can stop or shrink together."""

@@ -2,25 +2,24 @@
 
 import os
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from hvdtrain.config import Config
-from hvdtrain.data import mnist, staging
+from hvdtrain.data import identities, mnist, sources, staging, supplied
 from hvdtrain.data.augment import Augmentation
 from hvdtrain.data.formats.layouts import Request
 from hvdtrain.data.index import Index, index_dir, is_intact, open_or_build, store
 from hvdtrain.data.loader import Loader
-from hvdtrain.data.plan import Rows, hold_out
 from hvdtrain.data.reader import Reader
 from hvdtrain.data.sources import Dataset, Noise, Wrapped
-from hvdtrain.errors import JobError, UserError, missing_path
+from hvdtrain.errors import UserError, missing_path
 from hvdtrain.job.lifecycle import Job
 from hvdtrain.models.card import Card
 
-DEFAULT_HOLDOUT = 0.1
 MAX_WORKERS = 16
 BUSY_THREADS = 3  # beside a GPU these spin: the step's, Horovod's, and NCCL's proxy
 # Training samples, classes and channels.
@@ -39,10 +38,16 @@ def check_paths(config: Config, may_lack_training: bool = False) -> None:
         raise UserError("Say where the data is: --data-dir, or --train-dir and --val-dir. Or try --synthetic.")
 
 
-def open_dataset(job: Job, config: Config, train_data: Any = None, val_data: Any = None) -> Dataset:
+def open_dataset(
+    job: Job, config: Config, train_data: Any = None, val_data: Any = None, classes: tuple[str, ...] = ()
+) -> Dataset:
+    """With its splits as they are given. Nothing is held out yet."""
     if train_data is not None:
-        return job.world.on_each(lambda: _wrap(config, train_data, val_data), "wrap")
-    return synthetic(config) if config.synthetic else split(open_index(job, config), config)
+        return _wrap(job, train_data, val_data)
+    if config.synthetic:
+        return synthetic(config)
+    index = open_index(job, config, classes)
+    return of_index(index, _identify(job, index.identities))
 
 
 def synthetic(config: Config) -> Dataset:
@@ -50,13 +55,18 @@ def synthetic(config: Config) -> Dataset:
     source = Noise(max(config.image_size, config.val_side[1]), channels, classes)
     names = [str(number) for number in range(classes)]
     return Dataset(
-        "synthetic", "synthetic", names, source, range(samples), range(min(config.global_batch_size, samples))
+        sources.SYNTHETIC,
+        sources.SYNTHETIC,
+        names,
+        source,
+        range(samples),
+        range(min(config.global_batch_size, samples)),
     )
 
 
-def split(index: Index, config: Config) -> Dataset:
-    rows = _hold_out_if_needed(index.labels[: len(index.train_rows)], index.val_rows, config)
-    return Dataset(index.facts["name"], index.facts["fingerprint"], index.classes, index, *rows)
+def of_index(index: Index, known: np.ndarray) -> Dataset:
+    name, fingerprint, labels = index.facts["name"], index.facts["fingerprint"], index.labels[: len(index.train_rows)]
+    return Dataset(name, fingerprint, index.classes, index, index.train_rows, index.val_rows, labels, known, True)
 
 
 def find_index(config: Config, tell: Any, on_progress: Any, classes: tuple[str, ...] = ()) -> Index:
@@ -110,25 +120,22 @@ def make_reader(config: Config, dataset: Dataset, card: Card) -> Reader:
     return Reader(dataset.source, dataset.train_rows, config.seed, plain if config.synthetic else training, plain)
 
 
-def _hold_out_if_needed(labels: np.ndarray, val_rows: range, config: Config) -> tuple[Rows, Rows]:
-    if len(val_rows) and not config.val_holdout:
-        return range(len(labels)), val_rows
-    if config.val_holdout >= len(labels):
-        raise JobError(f"val_holdout is {config.val_holdout:g}, but there are only {len(labels)} images. Lower it.")
-    train_rows, held_out = hold_out(labels, config.val_holdout or DEFAULT_HOLDOUT, config.seed)
-    if not len(held_out):
-        raise JobError("Each class has one image, so none can be held out. Name validation images with --val-dir.")
-    return train_rows, held_out
+def _identify(job: Job, identify: Callable[[identities.Progress], Any]) -> Any:
+    def on_progress(images: int) -> None:
+        job.pulse.beat_for_all()
+        job.console.busy(f"Looking for copies: {images:,} images so far")
+
+    with job.pulse.doing("indexing"):
+        return job.world.on_root(lambda: identify(on_progress), "identities")
 
 
-def _wrap(config: Config, train_data: Any, val_data: Any) -> Dataset:
-    source = Wrapped(train_data, val_data)
-    labels = source.train_labels()
-    classes = [str(name) for name in getattr(train_data, "classes", None) or range(int(labels.max()) + 1)]
-    rows = _hold_out_if_needed(
-        labels, range(len(labels), len(labels) + (0 if val_data is None else len(val_data))), config
-    )
-    return Dataset(type(train_data).__name__, f"{zlib.crc32(labels.tobytes()):08x}", classes, source, *rows)
+def _wrap(job: Job, train_data: Any, val_data: Any) -> Dataset:
+    splits = [train_data] if val_data is None else [train_data, val_data]
+    source, labels = job.world.on_each(lambda: (Wrapped(train_data, val_data), supplied.labels(train_data)), "wrap")
+    known, by_content = _identify(job, lambda on_progress: supplied.identify(splits, on_progress))
+    name, fingerprint = type(train_data).__name__, f"{zlib.crc32(labels.tobytes()):08x}"
+    rows = range(len(labels)), range(len(labels), sum(map(len, splits)))
+    return Dataset(name, fingerprint, supplied.classes(train_data, labels), source, *rows, labels, known, by_content)
 
 
 def _reach_every_node(job: Job, path: Path) -> Path:

@@ -28,8 +28,12 @@ class Card:
     mean: list[float]  # and normalise values between 0 and 1
     std: list[float]
     trained_on: str = ""  # the data set's fingerprint
-    val_holdout: float = 0  # with the seed, these say which of its images the weights have not seen
+    val_holdout: float = 0  # with the seed, these gave the hold-out of a run that lists no held_out_rows
     seed: int = 0
+    trained_images: str = ""  # their identities, also those of the weights that the run started from, in base64
+    held_out_images: str = ""
+    held_out_rows: str = ""
+    trained_on_more: bool = False  # on images of these classes that trained_images lacks
 
     def normalise(self, images: torch.Tensor) -> torch.Tensor:
         """Samples x height x width x channels, as the loader makes them, to the model's input."""

@@ -37,9 +37,13 @@ class Metrics:
     def bytes_written(self) -> int:
         return self._lines.tell()
 
-    def log(self, step: int, values: dict[str, float]) -> None:
+    def log(self, step: int, values: dict[str, Any]) -> None:
+        texts = {name: value for name, value in values.items() if isinstance(value, str)}
+        values = {name: value for name, value in values.items() if name not in texts}
         line = {"step": step} | {name: value if math.isfinite(value) else None for name, value in values.items()}
-        self._lines.write(json.dumps(line).encode() + b"\n")
+        self._lines.write(json.dumps(line | texts).encode() + b"\n")
+        for name, text in texts.items():
+            self.text(step, _tag(name), text)
         self._summary(step, *(Summary.Value(tag=_tag(name), simple_value=value) for name, value in values.items()))
 
     def text(self, step: int, tag: str, text: str) -> None:

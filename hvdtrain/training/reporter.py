@@ -81,7 +81,7 @@ class Reporter:
         if job.world.size > 1 and all_busy > SLOW_RANK_SECONDS:
             self._name_slow_rank(busy, all_busy)
 
-    def log_epoch(self, figures: dict[str, float]) -> None:
+    def log_epoch(self, figures: dict[str, Any]) -> None:
         """After validation: its figures, the shares of the time since the last, and the slowest rank."""
         job, spent = self._job, self._since("epoch")
         seconds = job.world.sum(
@@ -95,7 +95,9 @@ class Reporter:
             f"epoch {self._epoch()}  step {self._state.step}  validation: top-1 {figures['val_top1']:.2f}%  "
             f"top-5 {figures['val_top5']:.2f}%  loss {figures['val_loss']:.4f}"
         )
-        self._progress["val_top1"] = figures["val_top1"]
+        if "val_warning" in figures:
+            job.console.say(f"  {figures['val_warning']}")
+        self._progress.update(val_top1=figures["val_top1"], val_warning=figures.get("val_warning"))
         if seconds.sum():
             shares = dict(zip(PHASES, (seconds / seconds.sum()).tolist(), strict=True))
             figures = figures | {f"share_{name}": share for name, share in shares.items()} | {"slowest_rank": slowest}

@@ -8,7 +8,7 @@ from hvdtrain.cluster import checks
 from hvdtrain.data.loader import Loader
 from hvdtrain.data.sources import Dataset
 from hvdtrain.errors import JobError
-from hvdtrain.job import datasets, devices
+from hvdtrain.job import datasets, devices, unseen
 from hvdtrain.job.lifecycle import Job
 from hvdtrain.job.model_card import make_card
 from hvdtrain.models import building, pretrained
@@ -30,6 +30,7 @@ def make_learner(
     if (name := config.pretrained) and not checkpoint:
         start = world.on_root(lambda: pretrained.fetch(name, config.model, config.offline), "pretrained")
     card = Card(**checkpoint["card"]) if checkpoint else make_card(config, dataset, start, own is not None)
+    card = unseen.record(card, dataset, card if checkpoint else start.card if start else None)
 
     def make_model() -> nn.Module:
         return building.place(building.build(card, config, own), job.topology.device, config.channels_last)

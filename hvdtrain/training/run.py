@@ -16,12 +16,13 @@ from hvdtrain.data.sources import Dataset
 from hvdtrain.errors import EXIT_FINISHED, EXIT_STOPPED
 from hvdtrain.evaluation.validation import Validator
 from hvdtrain.files import read_json
-from hvdtrain.job import datasets, devices
+from hvdtrain.job import datasets, devices, unseen
 from hvdtrain.job.attempt import Record
 from hvdtrain.job.lifecycle import Job
 from hvdtrain.job.unreadable import SkippedImages
 from hvdtrain.job.votes import Ballot
 from hvdtrain.models import building
+from hvdtrain.models.card import Card
 from hvdtrain.runs import checkpoints
 from hvdtrain.runs.metrics import Metrics
 from hvdtrain.training.checkpointer import Saver
@@ -62,6 +63,7 @@ def train(job: Job, config: Config, name: str, supplied: Supplied) -> dict[str, 
     else:
         world.on_root(lambda: record.run.write_presets(config), "presets")
     dataset = datasets.open_dataset(job, config, supplied.train_data, supplied.val_data)
+    dataset = unseen.for_training(dataset, config, Card(**checkpoint["card"]) if checkpoint else None)
     schedule = Schedule(config, len(dataset.train_rows))
     record.facts |= dataset_facts(dataset) | {
         "global_batch_size": schedule.global_batch_size,
@@ -75,7 +77,7 @@ def train(job: Job, config: Config, name: str, supplied: Supplied) -> dict[str, 
             say(f"This run is already finished, at step {state.step}. {more} to train more.")
             return summary
     say(job.topology.table())
-    held_out = "" if isinstance(dataset.val_rows, range) else ", held out"
+    held_out = ", held out" if dataset.holds_out else ""
     counts = f"{len(dataset.train_rows):,} images to train on, {len(dataset.val_rows):,} to validate on{held_out}"
     say(f"Data: {dataset.name}, {len(dataset.classes)} classes; {counts}.")
     say("\n".join(schedule.describe(world.size)))
@@ -114,12 +116,16 @@ def _make_loop(job: Job, record: Record, learner: Learner, loader: Loader, datas
     samples = len(dataset.train_rows) + len(dataset.val_rows)
     skipped = SkippedImages(job, state.skipped_rows, samples, config.max_skipped_share)
     val_batch_size = config.val_batch_size or state.batch_size
+    validator = Validator(job, config, learner.card, loader, dataset.val_rows, skipped, val_batch_size)
+    validator.overlap = unseen.overlap(learner.card, dataset)
+    if remark := unseen.remark(validator.overlap):
+        job.console.say(remark)
     return Loop(
         job=job,
         schedule=learner.schedule,
         state=state,
         learner=learner,
-        validator=Validator(job, config, learner.card, loader, dataset.val_rows, skipped, val_batch_size),
+        validator=validator,
         saver=Saver(job, record.attempt, learner, dataset_facts(dataset)),
         reporter=Reporter(job, learner, state, metrics, record.progress),
         skipped=skipped,
@@ -149,6 +155,7 @@ def _conclude(job: Job, record: Record, loop: Loop, stop_reason: str | None) -> 
         message = (
             f"Finished at step {state.step}: top-1 {state.validation['val_top1']:.2f}% on {record.facts['dataset']}."
         )
+        message = f"{message} {state.validation.get('val_warning', '')}".rstrip()
     reason = stop_reason or ("max_steps" if state.step < loop.schedule.total_steps else "completed")
     summary = record.summarise("stopped" if stop_reason else "finished", reason, message, **agreement)
     tell_batch_script("exit-code", EXIT_STOPPED if stop_reason else EXIT_FINISHED)  # before any rank can leave

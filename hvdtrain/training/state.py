@@ -20,7 +20,7 @@ class RunState:
 
     step: int = 0
     validated_step: int | None = None
-    validation: dict[str, float] = field(default_factory=dict)
+    validation: dict[str, Any] = field(default_factory=dict)
     best_step: int | None = None
     best_top1: float | None = None
     skipped_rows: list[int] = field(default_factory=list)

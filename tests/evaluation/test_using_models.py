@@ -60,7 +60,8 @@ def test_evaluate_never_scores_on_images_that_were_trained_on(photos):
     report = json.loads(run(*HVDTRAIN, "evaluate", "copy.safetensors", "--data-dir", data, "--json").output)
     assert (report["val_samples"], report["val_loss"]) == (9, pytest.approx(summary()["val_loss"], rel=1e-5))
     next(data.glob("*/*")).unlink()
-    assert "no longer known" in run(*HVDTRAIN, "evaluate", "run", code=2).errors[0]
+    report = json.loads(run(*HVDTRAIN, "evaluate", "run", "--json").output)
+    assert report["val_samples"] in (8, 9) and report["val_trained_on"] == 0
 
 
 def test_evaluate_matches_classes_by_name_and_lists_the_confusions(trained, photos):

@@ -64,6 +64,14 @@ def packed_classes(scanner: Scanner, folder: Path) -> list[str]:
     return list(manifest["classes"])
 
 
+def packed_identities(shard: str) -> dict[int, int]:
+    """Those of the images that `hvdtrain pack` made a shard's from, by where these lie in it."""
+    listed = read_json(shard_index_path(Path(shard)))
+    if "identities" not in listed or listed["bytes"] != os.path.getsize(shard):
+        return {}
+    return {sample[2]: int(text, 16) for sample, text in zip(listed["samples"], listed["identities"], strict=True)}
+
+
 def _scan(scanner: Scanner, file: _Guarded, container: str, start: int, end: int, label: str) -> list[Entry]:
     entries, labels, inner_tars = [], {}, []
     places: dict[str, tuple[int, int]] = {}

@@ -1,0 +1,110 @@
+"""What a data set from Python tells about its images without decoding them."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
+
+from hvdtrain.data import identities
+from hvdtrain.data.columns import IMAGE_NAMES, LABEL_NAMES, only_one
+from hvdtrain.errors import UserError
+
+CHECKED_ROWS = 8
+Part = tuple[Any, np.ndarray]  # a data set that is made of no others, and the rows taken from it
+
+
+def pair(item: Any) -> tuple[Any, int]:
+    """An item's image and label."""
+    if isinstance(item, Mapping):
+        keys = only_one(item, IMAGE_NAMES), only_one(item, LABEL_NAMES)
+        if None in keys:
+            raise UserError(f"The data set's items have the keys {list(item)}. Call two of them image and label.")
+        item = item[keys[0]], item[keys[1]]
+    try:
+        image, label = item
+        number = int(label)
+    except (TypeError, ValueError, RuntimeError):
+        raise UserError(f"An item must be an image and one class number, and not {item!r:.200}.") from None
+    if number < 0:
+        raise UserError(f"An item has the label {number}. Number the classes from 0, and leave out unlabelled items.")
+    return (image.get("bytes") or image.get("path") if isinstance(image, Mapping) else image), number
+
+
+def labels(data: Any) -> np.ndarray:
+    """Those that the data set lists, if a few items bear them out. Otherwise every item is read."""
+    listed = [(_listed_labels(base), rows) for base, rows in _parts(data)]
+    if all(own is not None for own, _ in listed):
+        found = np.concatenate([own[rows] for own, rows in listed if own is not None])
+        checked = np.linspace(0, len(data) - 1, CHECKED_ROWS, dtype=int).tolist()
+        if len(found) == len(data) and found.min() >= 0 and all(pair(data[row])[1] == found[row] for row in checked):
+            return found.astype(np.int32)
+    return np.array([pair(data[row])[1] for row in range(len(data))], np.int32)
+
+
+def classes(data: Any, train_labels: np.ndarray) -> list[str]:
+    features = getattr(data, "features", None)  # the hub's
+    label = features.get(only_one(features, LABEL_NAMES)) if isinstance(features, Mapping) else None
+    names = getattr(data, "classes", None) or getattr(label, "names", None)
+    if not names and type(data) is Subset and not getattr(data.dataset, "target_transform", None):
+        return classes(data.dataset, train_labels)
+    return [str(name) for name in names or range(int(train_labels.max()) + 1)]
+
+
+def identify(splits: Sequence[Any], on_progress: identities.Progress) -> tuple[np.ndarray, bool]:
+    """The rows' identities, and whether they come from the content. If not, they tell only a row that is used twice."""
+    parts = [part for split in splits for part in _parts(split)]
+    bases = {id(base): base for base, _ in parts}
+    known = {key: _identities(base, on_progress) for key, base in bases.items()}
+    by_content = all(own is not None for own in known.values())
+    if not by_content:
+        starts = np.cumsum([0, *map(len, bases.values())])
+        known = {key: np.arange(starts[place], starts[place + 1]) for place, key in enumerate(bases)}
+    return np.concatenate([np.asarray(known[id(base)], identities.DTYPE)[rows] for base, rows in parts]), by_content
+
+
+def _parts(data: Any) -> list[Part]:
+    if isinstance(data, ConcatDataset):
+        return [part for each in data.datasets for part in _parts(each)]
+    if isinstance(data, Subset):
+        inner, chosen = _parts(data.dataset), np.asarray(data.indices, np.int64)
+        owners = np.concatenate([np.full(len(rows), place) for place, (_, rows) in enumerate(inner)])[chosen]
+        rows = np.concatenate([rows for _, rows in inner])[chosen]
+        runs = np.split(np.arange(len(chosen)), np.flatnonzero(np.diff(owners)) + 1)
+        return [(inner[owners[run[0]]][0], rows[run]) for run in runs if len(run)]
+    return [(data, np.arange(len(data)))]
+
+
+def _listed_labels(data: Any) -> np.ndarray | None:
+    column = only_one(getattr(data, "column_names", ()), LABEL_NAMES)  # the hub's
+    listed = data[column][:] if column else getattr(data, "targets", None)
+    if listed is None or len(listed) != len(data):
+        return None
+    transform = getattr(data, "target_transform", None)
+    found = np.asarray([transform(label) for label in np.asarray(listed).tolist()] if transform else listed)
+    return found if found.ndim == 1 and found.dtype.kind in "iu" else None
+
+
+def _identities(data: Any, on_progress: identities.Progress) -> np.ndarray | None:
+    images = _listed_images(data)
+    if len(images) != len(data):
+        return None
+    if all(isinstance(image, str | os.PathLike) for image in images):
+        return identities.of_files([os.path.abspath(image) for image in images], on_progress)
+    if all(isinstance(image, bytes | np.ndarray | torch.Tensor | Image.Image) for image in images):
+        contents = (image if isinstance(image, bytes) else np.asarray(image) for image in images)
+        return np.fromiter(map(identities.of_content, contents), identities.DTYPE)
+    return None
+
+
+def _listed_images(data: Any) -> Any:
+    """The paths or pixels that a list holds, or that torchvision's data sets keep."""
+    if isinstance(data, list | tuple):
+        return [pair(item)[0] for item in data]
+    if isinstance(samples := getattr(data, "samples", None), list):
+        return [sample[0] for sample in samples if isinstance(sample, tuple)]
+    pixels = data.tensors[0] if isinstance(data, TensorDataset) else getattr(data, "data", None)
+    return np.asarray(pixels) if isinstance(pixels, np.ndarray | torch.Tensor) and pixels.ndim >= 3 else ()
