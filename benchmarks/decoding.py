@@ -18,7 +18,7 @@ from torchvision.io import ImageReadMode, decode_jpeg
 from benchmarks.harness import CORES, describe_machine, in_turn, linked_copies, print_table
 from benchmarks.loader import BATCH, SIDE, our_batches
 from hvdtrain.data.augment import crop_box
-from hvdtrain.data.formats.layouts import Request
+from hvdtrain.data.formats.reading import Request
 from hvdtrain.data.index import open_or_build
 from hvdtrain.data.workers import start_forkserver
 

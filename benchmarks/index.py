@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import torchvision
 
-from hvdtrain.data.formats.layouts import Request
+from hvdtrain.data.formats.reading import Request
 from hvdtrain.data.index import open_or_build
 
 

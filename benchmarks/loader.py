@@ -21,7 +21,7 @@ from benchmarks.peer import image_folder
 from hvdtrain.cluster.resources import keep_freed_memory
 from hvdtrain.data import decoding
 from hvdtrain.data.augment import Augmentation
-from hvdtrain.data.formats.layouts import Request
+from hvdtrain.data.formats.reading import Request
 from hvdtrain.data.index import Index, open_or_build
 from hvdtrain.data.loader import Loader
 from hvdtrain.data.packing import pack

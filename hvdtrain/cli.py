@@ -16,6 +16,7 @@ COMMANDS = {
     "launch": "start a job on several ranks, with the right launcher and flags",
     "status": "say whether a run is alive, how far it is, and why it last stopped",
     "doctor": "check whether a job will run here, and how fast",
+    "inspect": "say how a data set is read, and what is left out",
     "evaluate": "score a model on a validation split",
     "predict": "classify images",
     "pack": "write a data set as WebDataset shards",

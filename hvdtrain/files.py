@@ -1,6 +1,5 @@
 """Where hvdtrain keeps files, how it writes one so that no reader sees half of it, and how it reads text."""
 
-import codecs
 import json
 import os
 import secrets
@@ -80,6 +79,8 @@ def read_kernel_file(path: Path) -> str:
 
 def read_text(path: Path, max_bytes: int) -> str:
     """Text as editors and spreadsheets save it: UTF-8, UTF-16 or Windows-1252, with any line ending."""
+    from bs4.dammit import UnicodeDammit
+
     try:
         size = path.stat().st_size
         with path.open("rb") as file:
@@ -89,13 +90,8 @@ def read_text(path: Path, max_bytes: int) -> str:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
     if max(size, len(raw)) > max_bytes:
         raise UserError(f"{path} is over the limit of {max_bytes // 1024:,} KiB. Check that it is the right file.")
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = raw.decode("utf-16", errors="replace")
-    elif b"\0" in raw[:2]:
-        text = raw.decode("utf-16-be" if raw[0] == 0 else "utf-16-le", errors="replace")
-    else:
-        try:
-            text = raw.decode()
-        except UnicodeDecodeError:
-            text = raw.decode("cp1252", errors="replace")
+    text = UnicodeDammit(raw, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
+    del raw  # a table may be large
+    if "\0" in text:
+        raise UserError(f"{path} holds NUL bytes: it is not text, or is UTF-16 without its mark. Save it as UTF-8.")
     return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")

@@ -9,6 +9,7 @@ import pytest
 import webdataset
 
 from hvdtrain import load_config, train
+from hvdtrain.data.index import Index
 from tests.support import release, samples
 from tests.support.jobs import HVDTRAIN, PROJECT, assert_same, metrics, mpirun, run, summary, weights
 from tests.support.release import COMMANDS, RESULTS, assert_ended_as_the_release_did, assert_holds, folder_of
@@ -89,7 +90,8 @@ def test_an_interrupted_pack_is_completed(hvdtrain):
     assert now == then and len(now) == 6
 
 
-def test_an_index_is_used_as_it_is(hvdtrain):
+def test_an_index_opens_whole_and_its_data_is_read_again_to_the_same_rows(hvdtrain):
+    """It is not trusted, since it may hold a wrong reading, and says nothing of what was left out."""
     for path in Path("pack").rglob("*"):
         os.utime(path, (1_700_000_000, 1_700_000_000))  # git keeps no times
     os.environ["HVDTRAIN_CACHE"] = "cache"
@@ -97,7 +99,11 @@ def test_an_index_is_used_as_it_is(hvdtrain):
     train_shard, val_shard = (f"/proc/self/cwd/pack/{split}-000000.tar" for split in ("train", "val"))
     printed = hvdtrain("evaluate", "runs/packed", "--train-dir", train_shard, "--val-dir", val_shard, "--json")
     assert_scores(printed, "index-evaluated.json")
-    assert {path: path.stat().st_mtime_ns for path in Path("cache/indexes").iterdir()} == before
+    assert {path: path.stat().st_mtime_ns for path in before} == before
+    (then,), (now,) = map(Index, before), map(Index, set(Path("cache/indexes").iterdir()) - set(before))
+    assert then.facts["fingerprint"] == now.facts["fingerprint"] and then.classes == now.classes
+    rows = range(len(now.labels))
+    assert list(map(then.load, rows)) == list(map(now.load, rows)) and then.val_rows == now.val_rows
 
 
 def test_a_version_1_run_resumes():

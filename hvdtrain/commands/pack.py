@@ -6,15 +6,15 @@ from collections.abc import Sequence
 
 from hvdtrain.cluster.supervision.stopping import StopSignals
 from hvdtrain.commands.arguments import Parser, path, positive
-from hvdtrain.errors import UserError, missing_path
+from hvdtrain.commands.data_flags import add_data_flags, request_from
+from hvdtrain.errors import UserError
 
 
 def main(arguments: Sequence[str], signals: StopSignals) -> int:
     parser = Parser("pack", __doc__)
-    parser.add_argument("source", type=path, help="what --data-dir would name")
+    parser.add_argument("source", nargs="?", type=path, help="what --data-dir would name")
     parser.add_argument("target", type=path, help="a new folder")
-    parser.add_argument("--val-dir", type=path, help="the validation split, where it lies elsewhere")
-    parser.add_argument("--val-labels", type=path, help="labels for a flat validation split")
+    add_data_flags(parser)
     parser.add_argument("--shorter-side", type=positive, metavar="PIXELS", help="shrink larger images to this")
     parser.add_argument(
         "--quality", type=int, choices=range(1, 101), default=90, metavar="1-100", help="of their JPEGs [90]"
@@ -22,19 +22,16 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     parser.add_argument("--shard-images", type=positive, default=2000, metavar="N", help="images in a shard [2000]")
     parser.add_argument("--threads", type=positive, default=len(os.sched_getaffinity(0)), help="[one for each core]")
     options = parser.parse(arguments)
-    for given in (options.source, options.val_dir, options.val_labels):
-        if given and not given.exists():
-            raise missing_path("The data", given)
-    if options.target.resolve().is_relative_to(options.source.resolve()):
+    request = request_from(options, options.source)
+    if options.target.resolve().is_relative_to(request.root.resolve()):
         raise UserError(f"{options.target} lies inside the data set. Choose a folder outside it.")
     from hvdtrain.cluster.terminal import terminal_width
-    from hvdtrain.data.formats.layouts import Request
+    from hvdtrain.data import report
     from hvdtrain.data.index import open_or_build
     from hvdtrain.data.packing import pack
     from hvdtrain.runs.console import Console
 
     console, began, done = Console(speaks=True, width=(width := terminal_width())), time.monotonic(), 0
-    request = Request(options.source, None, options.val_dir, options.val_labels)
     index = open_or_build(request, lambda files: console.busy(f"Indexing the data: {files:,} files so far"))
 
     def on_progress(images: int) -> None:
@@ -44,8 +41,7 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
             f"{done:,} of {len(index.labels):,} images"
         )
 
-    for notice in index.facts["notices"]:
-        console.say(notice)
+    console.say("\n".join(report.short_form(index)))
     settings = (options.shorter_side, options.quality, options.shard_images, options.threads)
     try:
         skipped = pack(index, options.target, *settings, on_progress)

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from hvdtrain.config import foreign
-from hvdtrain.config.schema import DEFAULTS, SETTINGS, Config, Layer, Origin, checked
+from hvdtrain.config.schema import DATA_PATHS, DEFAULTS, SETTINGS, Config, Layer, Origin, checked
 from hvdtrain.config.values import BOOLEANS
 from hvdtrain.errors import UserError, did_you_mean, missing_path
 from hvdtrain.files import read_text, shipped_dir
@@ -77,7 +77,7 @@ def _without_replaced_data(values: dict[str, Any], later: Mapping[str, Any]) -> 
     """A flag or a later file that says where the data is replaces the whole earlier answer."""
     replaced = []
     if {"data_dir", "train_dir"} & set(later):
-        replaced += ["data_dir", "train_dir", "val_dir", "val_labels", "synthetic"]
+        replaced += [*DATA_PATHS, "synthetic"]
     if later.get("val_dir"):
         replaced += ["val_holdout", "val_labels", "synthetic"]
     return values | {name: DEFAULTS[name] for name in replaced if name in values}

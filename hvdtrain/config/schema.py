@@ -61,6 +61,10 @@ class Config:
     train_dir: Path | None = data(None, "the training split: a folder, a tar or a CSV")
     val_dir: Path | None = data(None, "the validation split")
     val_labels: Path | None = data(None, "labels for a flat validation split, where they are not found beside it")
+    path_column: str | None = data(None, "a table's column of image paths: its heading, or its number from 1")
+    label_column: str | None = data(None, "its column of labels; or, for any layout: folder, top-folder or file-name")
+    split_column: str | None = data(None, "its column that says train, val or test; or none")
+    image_root: Path | None = data(None, "the folder that a table's paths start from")
     val_holdout: float = data(0, "validate on this share or count of the training split (0: 10%, if needed)", COUNT)
     dataset: Literal["images", "mnist"] = data("images", "mnist: find or download it when no folder is named")
     mnist_mirror: str | None = data(None, "download MNIST from this URL (or set HVDTRAIN_MNIST_MIRROR)")
@@ -201,6 +205,8 @@ class Config:
 
 SETTINGS: dict[str, Field[Any]] = {setting.name: setting for setting in fields(Config)}
 DEFAULTS: dict[str, Any] = {name: setting.default for name, setting in SETTINGS.items()}
+DATA_PATHS = ("data_dir", "train_dir", "val_dir", "val_labels", "image_root")
+DATA_COLUMNS = ("path_column", "label_column", "split_column")
 RECIPE = [name for name, setting in SETTINGS.items() if setting.metadata["recipe"]] + ["val_holdout"]
 
 

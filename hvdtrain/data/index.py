@@ -3,27 +3,34 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import asdict
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
-import safetensors.numpy
 
 from hvdtrain.data import identities, mnist
 from hvdtrain.data.decoding import MAX_IMAGE_BYTES, UnreadableImage, read_bytes
-from hvdtrain.data.formats import archives, idx, layouts
-from hvdtrain.data.formats.layouts import Request
+from hvdtrain.data.formats import archives
+from hvdtrain.data.formats.accounting import count_files
+from hvdtrain.data.formats.entries import Entries, labels_of
+from hvdtrain.data.formats.labels import sort_classes
+from hvdtrain.data.formats.reading import Images, Pixels, Request, split_of
+from hvdtrain.data.formats.recognition import recognise
 from hvdtrain.data.formats.scanning import LOOSE_FILE, Entry, Scanner, stamp
 from hvdtrain.data.open_archives import OpenArchives
 from hvdtrain.errors import UserError
 from hvdtrain.files import atomic_write, cache_dir
 
 FORMAT_VERSION = 1
+READING_VERSION = 2  # raise it when the same files would be read otherwise, so that they are read again
 KEPT_VERSIONS = 3  # a running job may still have an older one mapped
 DTYPES = {"U8": np.uint8, "I32": np.int32, "I64": np.int64}
+Facts = dict[str, Any]
+Arrays = dict[str, np.ndarray]
 
 
 class Index:
@@ -40,7 +47,7 @@ class Index:
         self.facts: dict[str, Any] = json.loads(self.arrays["facts"].tobytes())
         self.labels = self.arrays["labels"]
         self.pixels = self.arrays.get("pixels")
-        self.channels = 3 if self.pixels is None else 1
+        self.channels = 3 if self.pixels is None else self.pixels.shape[3]
         self.classes: list[str] = self.facts["classes"]
         self.train_rows = range(self.facts["train_samples"])
         self.val_rows = range(len(self.train_rows), len(self.labels))
@@ -96,16 +103,18 @@ class Index:
 
 
 def open_or_build(request: Request, on_progress: Callable[[int], None] = lambda _: None) -> Index:
-    key = hashlib.sha256(os.fsencode(repr((FORMAT_VERSION, request)))).hexdigest()[:16]
+    key = hashlib.sha256(os.fsencode(repr((FORMAT_VERSION, READING_VERSION, request)))).hexdigest()[:16]
     cached = sorted(index_dir().glob(f"{key}-*.index"), key=stamp, reverse=True)
     for path in cached:
         with suppress(OSError, ValueError, KeyError):
             if is_intact(path) and not (index := Index(path)).is_stale():
                 return index
-    content = serialise(*_scan(Scanner(on_progress), request))
+    parts, digest = serialise(*_scan(Scanner(on_progress), request)), hashlib.sha256()
+    for part in parts:
+        digest.update(part)
     for path in cached[KEPT_VERSIONS - 1 :]:
         path.unlink(missing_ok=True)
-    return Index(store(f"{key}-{hashlib.sha256(content).hexdigest()[:16]}.index", content))
+    return Index(store(f"{key}-{digest.hexdigest()[:16]}.index", *parts))
 
 
 def index_dir() -> Path:
@@ -117,11 +126,11 @@ def is_intact(path: Path) -> bool:
         return path.stem.endswith(hashlib.file_digest(file, "sha256").hexdigest()[:16])
 
 
-def store(name: str, content: bytes) -> Path:
+def store(name: str, *parts: bytes | memoryview) -> Path:
     try:
         index_dir().mkdir(exist_ok=True)
         with atomic_write(index_dir() / name) as file:
-            file.write(content)
+            file.writelines(parts)
     except OSError as error:
         raise UserError(
             f"Cannot write to {index_dir()}: {error.strerror}. Set HVDTRAIN_CACHE to another folder."
@@ -129,66 +138,72 @@ def store(name: str, content: bytes) -> Path:
     return index_dir() / name
 
 
-def serialise(facts: dict[str, Any], arrays: dict[str, np.ndarray]) -> bytes:
-    return safetensors.numpy.save(arrays | {"facts": np.frombuffer(json.dumps(facts).encode(), np.uint8)})
+def serialise(facts: Facts, arrays: Arrays) -> list[memoryview]:
+    """The parts of a safetensors file. Its library would copy every array twice."""
+    arrays = arrays | {"facts": np.frombuffer(json.dumps(facts).encode(), np.uint8)}
+    names = {np.dtype(kind): name for name, kind in DTYPES.items()}
+    header, parts, end = {}, [], 0
+    for name, array in sorted(arrays.items(), key=lambda item: -item[1].itemsize):  # so that each is aligned
+        header[name] = {"dtype": names[array.dtype], "shape": array.shape, "data_offsets": [end, end + array.nbytes]}
+        parts.append(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        end += array.nbytes
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    return [memoryview(len(text).to_bytes(8, "little") + text), *parts]
 
 
-def pack_entries(classes: list[str], splits: dict[str, list[Entry]]) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """Sorts by class and file name, so that every layout of the same images gives the same rows."""
-    numbers = {name: number for number, name in enumerate(classes)}
-    entries = [
-        entry
-        for split in ("train", "val")
-        for entry in sorted(splits[split], key=lambda e: (numbers[e.label], e.name.rpartition("/")[2], e.container))
-    ]
-    containers = {name: number for number, name in enumerate(dict.fromkeys(entry.container for entry in entries))}
-    names = [os.fsencode(entry.name) for entry in entries]
-    arrays: dict[str, np.ndarray] = {
-        "labels": np.array([numbers[entry.label] for entry in entries], np.int32),
-        "names": np.frombuffer(b"".join(names), np.uint8),
-        "name_ends": np.cumsum([len(name) for name in names], dtype=np.int64),
-        "containers": np.array([containers[entry.container] for entry in entries], np.int32),
-        "offsets": np.array([entry.offset for entry in entries], np.int64),
-        "sizes": np.array([min(entry.size, 2**31 - 1) for entry in entries], np.int32),
-    }
-    identity = b"/".join(name.rpartition(b"/")[2] for name in names)
-    return _facts(classes, len(splits["train"]), arrays["labels"], identity) | {"containers": list(containers)}, arrays
-
-
-def _scan(scanner: Scanner, request: Request) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    root = request.data_dir or request.train_dir or request.val_dir
-    assert root is not None
-    name = root.parent.name if layouts.SPLIT_NAMES["train"].fullmatch(root.name) else root.name
-    if root.is_dir() and (files := idx.find(scanner, root)):
-        if request.val_dir and request.val_dir != root:
-            own = idx.find(scanner, request.val_dir) if request.val_dir.is_dir() else {}
-            if ("val", "images") not in own:
-                raise UserError(
-                    f"{root} holds IDX files, but {request.val_dir} has no t10k files. Leave out --val-dir."
-                )
-            files |= {key: path for key, path in own.items() if key[0] == "val"}
-        facts, arrays = _pack_pixels(scanner, files)
+def _scan(scanner: Scanner, request: Request) -> tuple[Facts, Arrays]:
+    reading, root, entries = recognise(scanner, request), request.root, Entries()
+    name = reading.name or (root.parent.name if split_of(root.name) == "train" else root.name)
+    if any(isinstance(split, Pixels) for split in reading.splits.values()):
+        facts, arrays = _pack_pixels(root, reading.classes, cast(Mapping[str, Pixels], reading.splits))
         genuine = mnist.is_mnist(arrays["pixels"][: facts["train_samples"], ..., 0])
         name = "mnist" if genuine else f"{name} (not the original)" if name.lower() == "mnist" else name
     else:
-        facts, arrays = pack_entries(*layouts.read(scanner, request))
-    return facts | {"name": name, "stamps": scanner.stamps, "notices": scanner.notices}, arrays
+        splits = cast(Mapping[str, Images], reading.splits)
+        classes = reading.classes or sort_classes(set().union(*map(labels_of, splits.values())))
+        entries = in_row_order(scanner, classes, splits)
+        facts, arrays = pack_entries(classes, entries, len(splits.get("train", ())))
+    count_files(scanner, request, entries)
+    account = {"found": scanner.found, "left_out": [asdict(kind) for kind in scanner.left_out.values()]}
+    said = {"name": name, "layout": reading.layout, "notices": list(dict.fromkeys(scanner.notices))}
+    return facts | said | account | {"stamps": scanner.stamps}, arrays
 
 
-def _pack_pixels(scanner: Scanner, files: idx.Files) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    splits = ["train", "val"] if any(split == "val" for split, _ in files) else ["train"]
-    images, labels = zip(*(idx.read_split(scanner, files, split) for split in splits), strict=True)
-    present = np.unique(labels[0])
-    if images[-1].shape[1:] != images[0].shape[1:] or not np.isin(labels[-1], present).all():
-        raise UserError(f"{files['val', 'images']} has another size, or other classes, than the training images.")
-    pixels = np.concatenate(images)[..., None]
+def in_row_order(scanner: Scanner, classes: list[str], splits: Mapping[str, Images]) -> Entries:
+    ordered = Entries(classes=classes)
+    for split in (splits.get("train", []), splits.get("val", [])):
+        for entry in (split if isinstance(split, Entries) else Entries(split)).in_order(classes):
+            scanner.tick()
+            ordered.append(entry)
+    assert len(ordered) == sum(map(len, splits.values())), "a format gave a label that is no class, or a third split"
+    return ordered
+
+
+def pack_entries(classes: list[str], entries: Entries, train_samples: int) -> tuple[Facts, Arrays]:
+    columns = ("labels", "names", "name_ends", "containers", "offsets", "sizes")
+    arrays = {name: np.asarray(memoryview(getattr(entries, name))) for name in columns}
+    identity = (b"/" * (row > 0) + entries.raw_name(row).rpartition(b"/")[2] for row in range(len(entries)))
+    facts = _facts(classes, train_samples, arrays["labels"], identity)
+    return facts | {"containers": entries.container_numbers.names}, arrays
+
+
+def _pack_pixels(root: Path, classes: list[str], splits: Mapping[str, Pixels]) -> tuple[Facts, Arrays]:
+    images, labels = zip(*(splits[split] for split in ("train", "val") if split in splits), strict=True)
+    present = np.arange(len(classes)) if classes else np.unique(labels[0])
+    if images[-1].shape[1:] != images[0].shape[1:] or not np.isin(np.concatenate(labels), present).all():
+        raise UserError(f"Validation has another size of images, or other classes, than training in {root}.")
+    pixels = np.ascontiguousarray(np.concatenate(images))
     numbers = np.searchsorted(present, np.concatenate(labels)).astype(np.int32)
-    facts = _facts([str(label) for label in present], len(labels[0]), numbers, pixels.data)
+    train_samples = len(labels[0]) if "train" in splits else 0
+    facts = _facts(classes or [str(label) for label in present], train_samples, numbers, [pixels.data])
     return facts | {"containers": []}, {"pixels": pixels, "labels": numbers}
 
 
-def _facts(classes: list[str], train_samples: int, labels: np.ndarray, identity: bytes | memoryview) -> dict[str, Any]:
+def _facts(classes: list[str], train_samples: int, labels: np.ndarray, identity: Iterable[bytes | memoryview]) -> Facts:
     """The fingerprint holds no folder's path, so a run resumes after its data has moved."""
-    digest = hashlib.sha256(json.dumps([classes, train_samples]).encode() + labels.tobytes())
-    digest.update(identity)
+    digest = hashlib.sha256(json.dumps([classes, train_samples]).encode())
+    digest.update(labels.data)
+    for part in identity:
+        digest.update(part)
     return {"classes": classes, "train_samples": train_samples, "fingerprint": digest.hexdigest()[:16]}

@@ -55,7 +55,7 @@ def pack(
         for name, rows in shards.items():
             shard = target / name
             listed = read_json(shard_index_path(shard))
-            if shard.exists() and listed.get("bytes") == shard.stat().st_size:
+            if shard.exists() and listed.get("bytes") == shard.stat().st_size and _rows_of(listed) == set(rows):
                 on_progress(len(rows))
             else:
                 listed = _write_shard(shard, index, identities, rows, pool.map(encode, rows), on_progress)
@@ -72,6 +72,11 @@ def _shards(index: Index, shard_images: int) -> Iterator[tuple[str, list[int]]]:
     for split, rows in (("train", shuffled), ("val", list(index.val_rows))):
         for number, first in enumerate(range(0, len(rows), shard_images)):
             yield f"{split}-{number:06d}.tar", rows[first : first + shard_images]
+
+
+def _rows_of(listed: dict[str, Any]) -> set[int]:
+    """An earlier run may have cut the shards otherwise."""
+    return {int(name.partition(".")[0]) for name, *_ in listed["samples"]} | {row for row, *_ in listed["skipped"]}
 
 
 def _write_shard(

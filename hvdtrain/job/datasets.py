@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from hvdtrain.config import Config
-from hvdtrain.data import identities, mnist, sources, staging, supplied
+from hvdtrain.config.schema import DATA_COLUMNS, DATA_PATHS
+from hvdtrain.data import identities, mnist, report, sources, staging, supplied
 from hvdtrain.data.augment import Augmentation
-from hvdtrain.data.formats.layouts import Request
+from hvdtrain.data.formats.reading import Request
 from hvdtrain.data.index import Index, index_dir, is_intact, open_or_build, store
 from hvdtrain.data.loader import Loader
 from hvdtrain.data.reader import Reader
@@ -30,7 +31,7 @@ def check_paths(config: Config, may_lack_training: bool = False) -> None:
     """Cheap, so that a mistyped path is refused before a run folder is made."""
     if config.synthetic:
         return
-    for name in ("data_dir", "train_dir", "val_dir", "val_labels"):
+    for name in DATA_PATHS:
         if (path := getattr(config, name)) and not os.path.exists(path):
             raise missing_path(f"--{name.replace('_', '-')}", path)
     named = config.data_dir or config.train_dir or (may_lack_training and config.val_dir)
@@ -73,9 +74,11 @@ def find_index(config: Config, tell: Any, on_progress: Any, classes: tuple[str, 
     data_dir = config.data_dir
     if not (data_dir or config.train_dir or config.val_dir):
         data_dir = mnist.locate(config.offline, config.mnist_mirror, tell, lambda: on_progress(0))
-    index = open_or_build(Request(data_dir, config.train_dir, config.val_dir, config.val_labels, classes), on_progress)
-    for notice in index.facts["notices"]:
-        tell(notice)
+    named = {name: getattr(config, name) for name in DATA_PATHS + DATA_COLUMNS}
+    named["data_dir"] = data_dir
+    index = open_or_build(Request(**named, classes=classes), on_progress)
+    for line in report.short_form(index):
+        tell(line)
     return index
 
 

@@ -22,7 +22,7 @@ from PIL import Image
 from hvdtrain import UserError, load_config, train
 from hvdtrain.data import decoding, maker, packing, staging
 from hvdtrain.data.augment import Augmentation
-from hvdtrain.data.formats.layouts import Request
+from hvdtrain.data.formats.reading import Request
 from hvdtrain.data.index import Index, open_or_build
 from hvdtrain.data.loader import Loader
 from hvdtrain.data.plan import Slice, StepPlan, even_passes, validation_slices

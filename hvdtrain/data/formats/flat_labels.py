@@ -8,7 +8,10 @@ import zlib
 from pathlib import Path, PurePosixPath
 
 from hvdtrain.data.formats import tables
-from hvdtrain.data.formats.scanning import Entry, Scanner, is_image
+from hvdtrain.data.formats.labels import composed
+from hvdtrain.data.formats.reading import Request
+from hvdtrain.data.formats.scanning import Entry, Scanner
+from hvdtrain.data.formats.tables import Table, stem_of
 from hvdtrain.errors import UserError
 from hvdtrain.files import read_text
 
@@ -37,52 +40,51 @@ def find(scanner: Scanner, split: Path) -> Path:
     )
 
 
-def attach(scanner: Scanner, entries: list[Entry], source: Path, classes: list[str]) -> list[Entry]:
+def attach(scanner: Scanner, request: Request, entries: list[Entry], source: Path) -> list[Entry]:
     scanner.remember(source)
-    entries = sorted(entries, key=lambda entry: _natural(_stem(entry.name)))
+    entries = sorted(entries, key=lambda entry: _natural(stem_of(entry.name)))
+    stems = [stem_of(entry.name) for entry in entries]
     if source.is_dir() or source.name.endswith((".tar.gz", ".tgz", GROUND_TRUTH)):
-        labels = _in_order(entries, _from_devkit(scanner, source), source)
+        labels = _in_order(scanner, stems, _from_devkit(scanner, source), source)
+    elif source.is_file() and (table := Table(scanner, source, request, set(stems))).lists_images and table.has_columns:
+        labels = _by_name(scanner, stems, table)
     else:
-        lines = [line.strip() for line in read_text(source, tables.MAX_TABLE_BYTES).split("\n") if line.strip()]
-        stems = {_stem(entry.name) for entry in entries}
-        words = (word for line in lines[:20] for word in re.split(r'[\s,;"]+', line) if word != line)
-        if any(is_image(word) or _stem(word) in stems for word in words):
-            by_stem: dict[str, str] = {}
-            for row in tables.read(source):
-                if not row.split.startswith("train") and by_stem.setdefault(_stem(row.path), row.label) != row.label:
-                    raise UserError(
-                        f"{source}, line {row.line}: a second label for {_stem(row.path)}. List only validation."
-                    )
-            if missing := [entry.name for entry in entries if _stem(entry.name) not in by_stem]:
-                raise UserError(f"{source} has no label for {len(missing)} images, such as {missing[0]}. Add them.")
-            labels = [by_stem[_stem(entry.name)] for entry in entries]
-        else:
-            labels = _in_order(entries, lines, source)
-    return [
-        entry._replace(label=label)
-        for entry, label in zip(entries, numbers_to_names(labels, classes, source), strict=True)
-    ]
+        scanner.use(source)
+        lines = [line.strip() for line in read_text(source, tables.MAX_TABLE_BYTES).split("\n")]
+        labels = _in_order(scanner, stems, [composed(line) for line in lines if line], source)
+    return [entry._replace(label=label) for entry, label in zip(entries, labels, strict=True)]
 
 
-def numbers_to_names(labels: list[str], classes: list[str], source: Path) -> list[str]:
-    """Numbers stand for the sorted class names, but only where they plainly count from 0."""
-    if not all(label.isdecimal() for label in labels) or all(name.isdecimal() for name in classes):
-        return labels
-    numbers = [int(label) for label in labels]
-    if min(numbers) != 0 or max(numbers) >= len(classes):
-        raise UserError(
-            f"{source} has labels from {min(numbers)} to {max(numbers)}, so which of the {len(classes)} classes "
-            "each means is unclear. List class names instead; for ImageNet, give the whole devkit as --val-labels."
+def _by_name(scanner: Scanner, stems: list[str], table: Table) -> list[str]:
+    wanted, labels = set(stems), dict[str, str]()
+    for row in table.rows():
+        stem = stem_of(row.path)
+        if row.split == "train" or stem not in wanted:
+            scanner.leave_out("rows", "of no validation image", f"{table.path.name}, line {row.line}")
+        elif labels.setdefault(stem, row.label) != row.label:
+            raise UserError(f"{table.path}, line {row.line}: a second label for {stem}. List only validation.")
+    if missing := [stem for stem in stems if stem not in labels]:
+        raise UserError(f"{table.path} has no label for {len(missing)} images, such as {missing[0]}. Add them.")
+    return [labels[stem] for stem in stems]
+
+
+def _in_order(scanner: Scanner, stems: list[str], labels: list[str], source: Path) -> list[str]:
+    scanner.found["rows"] += len(labels)
+    numbers = [int(match[1]) for stem in stems if (match := re.fullmatch(r"ILSVRC2012_val_(\d+)", stem))]
+    is_imagenet = len(numbers) == len(stems) and len(labels) in (len(stems), 50000)
+    if is_imagenet and all(0 < number <= len(labels) for number in numbers):
+        if unused := len(labels) - len(set(numbers)):
+            scanner.leave_out("rows", "of no validation image", source.name, unused)
+        return [labels[number - 1] for number in numbers]
+    if len(labels) != len(stems):
+        raise UserError(f"{source} has {len(labels)} labels for {len(stems)} images. Give one a line, in name order.")
+    if stems != sorted(stems):
+        fix = "put each image's file name before its label"
+        if len({re.sub(r"\d+", "0", stem) for stem in stems}) * 2 > len(stems):  # not a numbered series
+            raise UserError(f"{source} names no images, and theirs sort in two ways, as text or by number. So {fix}.")
+        scanner.notices.append(
+            f"WARNING: {source.name} is taken to follow the images' numbers, 2 before 10. If it follows `ls`, {fix}."
         )
-    return [classes[number] for number in numbers]
-
-
-def _in_order(entries: list[Entry], labels: list[str], source: Path) -> list[str]:
-    numbered = [re.fullmatch(r"ILSVRC2012_val_(\d+)", _stem(entry.name)) for entry in entries]
-    if all(match and 0 < int(match[1]) <= len(labels) for match in numbered) and len(labels) in (len(entries), 50000):
-        return [labels[int(match[1]) - 1] for match in numbered if match]
-    if len(labels) != len(entries):
-        raise UserError(f"{source} has {len(labels)} labels for {len(entries)} images. Give one a line, in name order.")
     return labels
 
 
@@ -105,6 +107,7 @@ def _from_devkit(scanner: Scanner, devkit: Path) -> list[str]:
 def _devkit_files(scanner: Scanner, devkit: Path) -> dict[str, bytes]:
     wanted = ("meta.mat", GROUND_TRUTH)
     if devkit.name.endswith((".tar.gz", ".tgz")) and devkit.is_file():
+        scanner.use(devkit)
         with gzip.open(devkit) as packed:
             content = packed.read(MAX_DEVKIT_BYTES)
             if packed.read(1):
@@ -114,13 +117,8 @@ def _devkit_files(scanner: Scanner, devkit: Path) -> dict[str, bytes]:
             return {name: content[each.offset_data : each.offset_data + each.size] for name, each in members.items()}
     folder = devkit.parent if devkit.is_file() else devkit / "data" if (devkit / "data").is_dir() else devkit
     for name in wanted:
-        scanner.remember(folder / name)
+        scanner.use(folder / name)
     return {name: (folder / name).read_bytes() for name in wanted}
-
-
-def _stem(name: str) -> str:
-    base = name.replace("\\", "/").rpartition("/")[2]
-    return base.rpartition(".")[0] if is_image(base) else base
 
 
 def _natural(name: str) -> list[str]:

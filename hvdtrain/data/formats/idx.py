@@ -9,21 +9,58 @@ from pathlib import Path
 
 import numpy as np
 
+from hvdtrain.data.formats.reading import Pixels, Reading, Request
 from hvdtrain.data.formats.scanning import Scanner
 from hvdtrain.errors import UserError
 
 MAX_BYTES = 2**31
-FILE_NAME = re.compile(r"(?:.*[-_])?(train|t10k|test)[-_.](images|labels)[-_.]idx[13][-_.]ubyte(\.gz)?", re.IGNORECASE)
+TYPE_CODES = {"u1": 0x800, ">i4": 0xC00}
+FILE_NAME = re.compile(
+    r"(?P<set>.*[-_])?(?P<split>train|t10k|test)[-_.](?P<part>images|labels)[-_.](idx[13][-_.]ubyte|idx2-int)(\.gz)?",
+    re.IGNORECASE,
+)
 FOLDER_NAME = re.compile(r"raw|.*mnist.*|.*ubyte", re.IGNORECASE)
 
 Files = dict[tuple[str, str], Path]  # by (train or val, images or labels)
 
 
-def find(scanner: Scanner, folder: Path, depth: int = 3) -> Files:
+def read_data_set(scanner: Scanner, request: Request) -> Reading | None:
+    if not (files := _files_at(scanner, request.root)):
+        return None
+    if request.val_dir and request.val_dir != request.root:
+        if ("val", "images") not in (own := _files_at(scanner, request.val_dir)):
+            raise UserError(
+                f"{request.root} holds IDX files, but {request.val_dir} has no t10k files. Leave out --val-dir."
+            )
+        files |= {key: path for key, path in own.items() if key[0] == "val"}
+    names = ["train", "val"] if any(split == "val" for split, _ in files) else ["train"]
+    splits = {split: _read_split(scanner, files, split) for split in names}
+    if (first := files["train", "images"].name).lower().startswith("emnist"):
+        scanner.notices.append(
+            "WARNING: EMNIST stores its images transposed, and they are trained on as stored. "
+            "Swap the rows and columns of a picture before you give it to this model."
+        )
+    return Reading(f"IDX files, such as {first}", splits)
+
+
+def _files_at(scanner: Scanner, path: Path) -> Files:
+    """One file stands for the whole data set that it is part of."""
+    if path.is_dir():
+        return find(scanner, path)
+    match = FILE_NAME.fullmatch(path.name)
+    return find(scanner, path.parent, depth=0, only=match["set"] or "") if match else {}
+
+
+def find(scanner: Scanner, folder: Path, depth: int = 3, only: str | None = None) -> Files:
     folders, names = scanner.listing(folder)
+    matches = [match for match in map(FILE_NAME.fullmatch, names) if match and only in (None, match["set"] or "")]
     found: Files = {}
-    for match in filter(None, map(FILE_NAME.fullmatch, names)):
-        found.setdefault(("train" if match[1].lower() == "train" else "val", match[2].lower()), folder / match[0])
+    for match in matches:
+        split = "train" if match["split"].lower() == "train" else "val"
+        found.setdefault((split, match["part"].lower()), folder / match[0])
+    sets = {match["set"]: match[0] for match in matches if (match["split"] + match["part"]).lower() == "trainimages"}
+    if len(sets) > 1:
+        raise UserError(f"{folder} holds several data sets. Give one as --data-dir: {', '.join(sets.values())}.")
     if len(found) == 4 or depth == 0:
         return found
     inner = {each: find(scanner, each, depth - 1) for each in folders if FOLDER_NAME.fullmatch(each.name)}
@@ -37,30 +74,34 @@ def find(scanner: Scanner, folder: Path, depth: int = 3) -> Files:
     return found
 
 
-def read_split(scanner: Scanner, files: Files, split: str) -> tuple[np.ndarray, np.ndarray]:
+def _read_split(scanner: Scanner, files: Files, split: str) -> Pixels:
     for part in ("images", "labels"):
         if (split, part) not in files:
             name = f"{'train' if split == 'train' else 't10k'}-{part}-idx{3 if part == 'images' else 1}-ubyte"
             raise UserError(f"{next(iter(files.values())).parent} has IDX files, but no {name} or {name}.gz. Add it.")
-        scanner.remember(files[split, part])
-    images, labels = read(files[split, "images"], dimensions=3), read(files[split, "labels"], dimensions=1)
+        scanner.use(files[split, part])
+    images = read(files[split, "images"], dimensions=3)
+    if "idx2-int" in files[split, "labels"].name:  # QMNIST's: the class, and then who wrote the digit
+        labels = read(files[split, "labels"], dimensions=2, kind=">i4")[:, 0]
+    else:
+        labels = read(files[split, "labels"], dimensions=1)
     if len(images) != len(labels):
         raise UserError(
             f"{files[split, 'images']} has {len(images)} images, but {files[split, 'labels'].name} has "
             f"{len(labels)} labels. Take both from one data set."
         )
-    return images, labels
+    return Pixels(images[..., None], labels)
 
 
-def read(path: Path, dimensions: int) -> np.ndarray:
+def read(path: Path, dimensions: int, kind: str = "u1") -> np.ndarray:
     """Packed or not is decided by content: browsers unpack a download and keep its name."""
     try:
         with path.open("rb") as raw:
             file = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
             magic, *shape = struct.unpack(f">{dimensions + 1}I", file.read(4 * dimensions + 4))
-            if magic != 0x800 + dimensions or 0 in shape:
+            if magic != TYPE_CODES[kind] + dimensions or 0 in shape:
                 raise ValueError("it does not begin like one")
-            if (size := math.prod(shape)) > MAX_BYTES:
+            if (size := math.prod(shape) * np.dtype(kind).itemsize) > MAX_BYTES:
                 raise ValueError(f"it claims {size:,} bytes, and the limit is {MAX_BYTES:,}")
             content = bytearray()
             while len(content) <= size and (block := file.read(2**20)):
@@ -69,7 +110,7 @@ def read(path: Path, dimensions: int) -> np.ndarray:
                 raise ValueError(f"it is {'shorter' if len(content) < size else 'longer'} than its header says")
     except (OSError, EOFError, ValueError, struct.error, zlib.error) as error:
         raise UserError(f"{path} is not a whole IDX file: {error}. Copy or download it again.") from None
-    return np.frombuffer(content, np.uint8).reshape(shape)
+    return np.frombuffer(content, kind).reshape(shape)
 
 
 def encode(array: np.ndarray) -> bytes:

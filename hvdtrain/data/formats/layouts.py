@@ -1,70 +1,68 @@
-"""Recognises how a data set of image files is laid out, and lists each split's images with their class names."""
+"""A data set of image files: reads each split from its place, and makes sure that their classes fit together."""
 
 import os
-import re
-import unicodedata
-from collections.abc import Iterable
-from dataclasses import dataclass, field
 from pathlib import Path
 
-from hvdtrain.data.formats import archives, flat_labels, tables
-from hvdtrain.data.formats.scanning import Entry, Scanner, is_image
+from hvdtrain.data.formats import flat_labels, labels, tables, trees
+from hvdtrain.data.formats.entries import Entries, labels_of
+from hvdtrain.data.formats.places import Places
+from hvdtrain.data.formats.reading import Images, Reading, Request
+from hvdtrain.data.formats.scanning import LOOSE_FILE, Scanner
+from hvdtrain.data.formats.tables import Table
 from hvdtrain.errors import UserError, did_you_mean
 
-SPLIT_WORDS = {"train": "train|training", "val": "val|valid|validation", "test": "test|testing"}
-SPLIT_NAMES = {
-    split: re.compile(
-        rf"(?!.*bbox)(.*[-_.])?({words})(([-_.]?(shard|part))?[-_.]?\d+(-of-\d+)?|[-_ ]?(set|images|data))?",
-        re.IGNORECASE,
-    )
-    for split, words in SPLIT_WORDS.items()
-}
-KAGGLE_TREE = ("ILSVRC", "Data", "CLS-LOC")
-STRAY_IMAGES_ALLOWED = 3
+TEST_SPLIT = "in the test split, which --val-dir can name"
 
 
-@dataclass(frozen=True)
-class Request:
-    """Where the user said that the data is. With `classes`, a model's own, no training split is needed."""
-
-    data_dir: Path | None = None
-    train_dir: Path | None = None
-    val_dir: Path | None = None
-    val_labels: Path | None = None
-    classes: tuple[str, ...] = field(default=())
-
-
-def read(scanner: Scanner, request: Request) -> tuple[list[str], dict[str, list[Entry]]]:
-    """The class names, from the training split, and each split's images."""
-    places = _find_splits(scanner, request.data_dir) if request.data_dir else {}
-    places |= {split: [path] for split, path in (("train", request.train_dir), ("val", request.val_dir)) if path}
-    splits: dict[str, list[Entry]] = {"train": [], "val": []}
-    if "train" in places:
-        splits |= _read(scanner, places["train"], "train")
-    if unlabelled := next((entry for entry in splits["train"] if not entry.label), None):
+def read(scanner: Scanner, request: Request) -> Reading:
+    """The classes are the training split's."""
+    places = Places(scanner, request)
+    places.find()
+    splits: dict[str, Images] = {}
+    layout: dict[str, str] = {}
+    classes: list[str] = []
+    if paths := places.splits.get("train"):
+        splits, layout["training"] = _read(scanner, request, paths, "train")
+        classes = _training_classes(splits["train"], paths[0], request)
+        if _is_table(paths[0]) and "test" in splits and "val" not in splits:
+            splits["val"] = splits.pop("test")
+            scanner.notices.append(f"There is no validation split, so the test rows of {paths[0].name} serve as one.")
+        _leave_out(scanner, splits.pop("test", []), paths[0], TEST_SPLIT)
+        if "val" in places.splits:
+            _leave_out(scanner, splits.pop("val", []), paths[0], "replaced by another validation split")
+    for path in places.splits.get("test", []):
+        scanner.pass_over(path, TEST_SPLIT)
+    if "val" in places.splits:
+        splits["val"], layout["validation"] = _validation(scanner, request, places, classes)
+    elif "val" not in splits and "test" in places.splits and (tested := _test(scanner, request, places, classes)):
+        splits["val"], layout["validation"] = tested
+    if "val" not in splits:
+        places.refuse_missed_validation(classes)
+    asks_for_table = request.path_column or request.image_root or request.label_column not in (None, *labels.FROM_PATH)
+    if (asks_for_table or request.split_column) and not scanner.found["rows"]:
         raise UserError(
-            f"{os.path.join(unlabelled.container, unlabelled.name)} has no class. Put the training images in one "
-            "folder for each class, or name a CSV of paths and labels."
+            f"A column or --image-root is given, but no table that lists images was found in {request.root}. "
+            f"Name it with --train-dir. Without a table, --label-column may be {', '.join(labels.FROM_PATH)}."
         )
-    classes = sort_classes({entry.label for entry in splits["train"]})
-    if "train" in places and len(classes) < 2 and not request.classes:
+    present = labels_of(splits.get("val", []))
+    classes = classes or labels.sort_classes(present)
+    _check_validation(scanner, present, classes)
+    return Reading("; ".join(f"{split} from {place}" for split, place in layout.items()), splits, classes)
+
+
+def _training_classes(entries: Images, place: Path, request: Request) -> list[str]:
+    if "" in (names := labels_of(entries)):
+        first = next(entry for entry in entries if not entry.label)
         raise UserError(
-            f"{places['train'][0]} has only the class {classes[0]}. Name the folder that holds all classes."
+            f"{os.path.join(first.container, first.name)} has no class. Put the training images in one folder for each "
+            "class; or name a table of paths and labels with --train-dir; or give --label-column file-name."
         )
-    if mixed := _both_splits(classes):
-        raise UserError(
-            f"The classes of {places['train'][0]} would be {mixed}, which look like splits. Name their parent with "
-            "--data-dir, or each with --train-dir and --val-dir, or name a CSV of paths and labels."
-        )
-    if "val" in places:
-        splits["val"] = _validation(scanner, places["val"], request, classes or list(request.classes))
-    elif "test" in places:
-        tested = _read(scanner, places["test"], "val")["val"]
-        if {entry.label for entry in tested} <= set(classes):  # a competition's test split has no labels
-            splits["val"] = tested
-            scanner.notices.append(f"There is no validation split, so {places['test'][0]} serves as one.")
-    present = {entry.label for entry in splits["val"]}
-    classes = classes or sort_classes(present)
+    if len(names) < 2 and not request.classes:
+        raise UserError(f"{place} has only the class {min(names)}. Name the folder that holds all classes.")
+    return labels.sort_classes(names)
+
+
+def _check_validation(scanner: Scanner, present: set[str], classes: list[str]) -> None:
     if unknown := sorted(present - set(classes)):
         raise UserError(
             f"Validation has {len(unknown)} classes that training lacks: {', '.join(unknown[:5])}."
@@ -72,188 +70,82 @@ def read(scanner: Scanner, request: Request) -> tuple[list[str], dict[str, list[
         )
     if present and (absent := [name for name in classes if name not in present]):
         scanner.notices.append(f"Validation has no images of {len(absent)} classes: {', '.join(absent[:5])}.")
-    return classes, splits
 
 
-def sort_classes(names: set[str]) -> list[str]:
-    """By name, as torchvision does; but numbers by value, so that a numbered label keeps its number."""
-    numbered = all(name.isdecimal() for name in names)
-    return sorted(names, key=lambda name: (int(name) if numbered else 0, name))
+def _validation(scanner: Scanner, request: Request, places: Places, classes: list[str]) -> tuple[Images, str]:
+    place = places.splits["val"][0]
+    entries, layout = _read_validation(scanner, request, places.splits["val"])
+    present, known = labels_of(entries), classes or list(request.classes)
+    wrapped = len(present) == 1 and bool(known) and not present <= set(known) and not _is_table(place)
+    if request.val_labels or "" in present or wrapped:
+        source = request.val_labels or flat_labels.find(scanner, place)
+        entries = flat_labels.attach(scanner, request, list(entries), source)
+        layout = f"{place.name}, labelled by {source.name}"
+        return _named(scanner, entries, known, places, source), layout
+    return _named(scanner, entries, classes, places, place) if _is_table(place) else entries, layout
 
 
-def _both_splits(names: Iterable[str]) -> str:
-    """Two names that differ only in that one says train and the other val or test, unless most names do neither."""
-    word = re.compile(rf"(?<![a-z])({'|'.join(SPLIT_WORDS.values())})(?![a-z])", re.IGNORECASE)
-    names = list(names)
-    marked = {name: _split_of(found[0]) for name in names if (found := word.search(name))}
-    train = {word.sub("", name): name for name, split in marked.items() if split == "train"}
-    twins = [
-        (train[rest], name)
-        for name, split in marked.items()
-        if split != "train" and (rest := word.sub("", name)) in train
-    ]
-    return " and ".join(twins[0]) if twins and 2 * len(marked) >= len(names) else ""
+def _test(scanner: Scanner, request: Request, places: Places, classes: list[str]) -> tuple[Images, str] | None:
+    """The test split serves for validation if it has labels, which a competition's has not."""
+    place = places.splits["test"][0]
+    scanner.pass_over(place, unlabelled := "in a test split without labels")
+    if _is_table(place) and not Table(scanner, place, request).label:
+        return None
+    entries, layout = _read_validation(scanner, request, places.splits["test"])
+    if _is_table(place) and labels_of(entries).isdisjoint(classes):
+        entries = _named(scanner, entries, classes, places, place)
+    if unknown := (present := labels_of(entries)) - set(classes):
+        reason = unlabelled if len(present) == 1 else f"in a test split with other classes, such as {min(unknown)}"
+        scanner.pass_over(place, reason, warn=len(present) > 1)
+        _leave_out(scanner, entries, place, reason)
+        return None
+    del scanner.passed_over[place]
+    scanner.notices.append(f"There is no validation split, so {place} serves as one.")
+    return entries, layout
 
 
-def _find_splits(scanner: Scanner, root: Path) -> dict[str, list[Path]]:
-    if not root.is_dir():
-        return {"train": [root]}
-    for start in range(len(KAGGLE_TREE)):
-        if (inner := root.joinpath(*KAGGLE_TREE[start:])).is_dir():
-            return _find_splits(scanner, inner)
-    folders, files = scanner.listing(root)
-    places = {split: _find_split(scanner, root, folders, files, name) for split, name in SPLIT_NAMES.items()}
-    if places["train"]:
-        return {split: paths for split, paths in places.items() if paths}
-    listings = [root / name for name in files if name.lower().endswith((".csv", ".tsv"))]
-    if len(listings) == 1 and _lists_images(listings[0], must_exist=len(folders) > 1):
-        return {"train": listings}
-    if len(folders) == 1 and not any(is_image(name) or name.endswith(".tar") for name in files):
-        inner_folders, inner_files = scanner.listing(folders[0])
-        if inner_folders or not any(map(is_image, inner_files)):  # the extra level that unzipping adds
-            return _find_splits(scanner, folders[0])
-    return {"train": [root]}
+def _named(scanner: Scanner, entries: Images, classes: list[str], places: Places, source: Path) -> Images:
+    """Turns a list's numbers into class names: as the training list does, or else by their order."""
+    present, names = labels_of(entries), places.class_of_label
+    if not all(names.get(label) in classes for label in present):
+        names = labels.names_of_numbers(scanner, present, classes, source)
+    return Entries(entry._replace(label=names[entry.label]) for entry in entries) if names else entries
 
 
-def _find_split(
-    scanner: Scanner, root: Path, folders: list[Path], files: list[str], name: re.Pattern[str]
-) -> list[Path]:
-    named = [root / file for file in files if name.fullmatch(os.path.splitext(file)[0])]
-    tars = [path for path in named if path.suffix == ".tar"]
-    listings = [path for path in named if path.suffix.lower() in tables.SUFFIXES and _lists_images(path, True)]
-    plain = []
-    for folder in sorted((each for each in folders if name.fullmatch(each.name)), key=lambda each: len(each.name)):
-        inner_folders, inner_files = scanner.listing(folder)
-        if len(inner_folders) > 1 or any(file.endswith(".tar") for file in inner_files):
-            return [folder]
-        # A folder of images named "train" is a class, as in CIFAR-100.
-        if inner_folders or (inner_files and name is not SPLIT_NAMES["train"]):
-            plain.append(folder)
-    return listings[:1] or tars or plain[:1]
+def _read_validation(scanner: Scanner, request: Request, paths: list[Path]) -> tuple[Images, str]:
+    splits, layout = _read(scanner, request, paths, "val")
+    entries = splits.pop("val" if "val" in splits else "test")
+    for others in splits.values():
+        _leave_out(scanner, others, paths[0], "in another split than validation")
+    return entries, layout
 
 
-def _lists_images(table: Path, must_exist: bool) -> bool:
-    """Whether a table that nobody named is the data set, and not some other file that lies beside it."""
-    try:
-        first = tables.read(table)[0]
-    except (UserError, IndexError):
-        return not must_exist and table.suffix != ".txt"  # then reading it again says what is wrong
-    return not must_exist or _base_folder(table, first.path) is not None
-
-
-def _validation(scanner: Scanner, paths: list[Path], request: Request, classes: list[str]) -> list[Entry]:
-    entries = _read(scanner, paths, "val")["val"]
-    labels = {entry.label for entry in entries}
-    wrapped = (
-        len(labels) == 1 and bool(classes) and not labels <= set(classes) and paths[0].suffix not in tables.SUFFIXES
-    )
-    if request.val_labels or "" in labels or wrapped:
-        return flat_labels.attach(scanner, entries, request.val_labels or flat_labels.find(scanner, paths[0]), classes)
-    return entries
-
-
-def _read(scanner: Scanner, paths: list[Path], split: str) -> dict[str, list[Entry]]:
-    """The images of `split`; and those of the other one too, where a table or a tar holds both."""
-    path = paths[0]
-    if path.is_dir():
-        splits = _read_folder(scanner, path, split)
-    elif path.suffix.lower() in tables.SUFFIXES:
-        splits = _read_table(scanner, path, split)
+def _read(scanner: Scanner, request: Request, paths: list[Path], split: str) -> tuple[dict[str, Images], str]:
+    """The images of `split`, and those of the others where a table or a tar holds several; and how they lie."""
+    path, splits = paths[0], dict[str, Images]()
+    if _is_table(path):
+        table = Table(scanner, path, request)
+        splits.update(table.read(split))
+        layout = table.describe()
+    elif path.is_dir():
+        splits.update(trees.read_folder(scanner, request, path, split))
+        tarred = any(entries[0].offset != LOOSE_FILE for entries in splits.values() if entries)
+        layout = f"the {'tars' if tarred else 'images'} in {path.name}/"
     else:
-        splits = _read_tars(scanner, paths, split)
-    if not splits.get(split):
-        raise UserError(f"Found no images in {path}. It should hold class folders, tar files, IDX files or a CSV.")
-    # macOS spells an accent as two characters, and other systems as one.
-    return {
-        name: [e if e.label.isascii() else e._replace(label=unicodedata.normalize("NFC", e.label)) for e in entries]
-        for name, entries in splits.items()
-    }
+        splits.update(trees.read_tars(scanner, request, paths, split))
+        layout = f"{len(paths)} tars, {path.name} to {paths[-1].name}" if len(paths) > 1 else f"the tar {path.name}"
+    if not splits.get(split) and not (split == "val" and splits.get("test")):
+        held = ", ".join(scanner.listing(path)[1][:5] if path.is_dir() else [])
+        where = f"for the {split} split in {path}" if any(splits.values()) else f"in {path}"
+        raise UserError(f"Found no images {where}{held and f', only {held}'}. docs/data.md lists the layouts.")
+    return splits, layout
 
 
-def _read_folder(scanner: Scanner, folder: Path, split: str) -> dict[str, list[Entry]]:
-    folders, files = scanner.listing(folder)
-    by_class = {inner.name: list(scanner.images_below(inner, inner.name)) for inner in folders}
-    entries = [entry for found in by_class.values() for entry in found]
-    loose = [Entry("", name, str(folder)) for name in files if is_image(name)]
-    if not entries and not loose:
-        if tars := [folder / name for name in files if name.endswith(".tar")]:
-            return _read_tars(scanner, tars, split)
-        if packed := [name for name in files if name.endswith(archives.COMPRESSED_SUFFIXES)]:
-            raise UserError(f"{folder / packed[0]} is compressed, so it cannot be read in place. Unpack it first.")
-    if entries and len(loose) > STRAY_IMAGES_ALLOWED:
-        raise UserError(
-            f"{folder} has class folders, and {len(loose)} images in none, such as {loose[0].name}. Move them."
-        )
-    if entries and loose:
-        scanner.notices.append(f"Ignoring {', '.join(entry.name for entry in loose)} in {folder}: in no class folder.")
-    if entries and (empty := [name for name, found in by_class.items() if not found]):
-        scanner.notices.append(f"Ignoring {len(empty)} folders without images in {folder}: {', '.join(empty[:5])}.")
-    return {split: entries or loose}
+def _leave_out(scanner: Scanner, entries: Images, place: Path, reason: str) -> None:
+    """Rows and members that were read, but are not wanted. Files are counted later."""
+    if entries and (_is_table(place) or entries[0].offset != LOOSE_FILE):
+        scanner.leave_out("rows" if _is_table(place) else "members", reason, entries[0].name, len(entries))
 
 
-def _read_tars(scanner: Scanner, paths: list[Path], split: str) -> dict[str, list[Entry]]:
-    classes = archives.packed_classes(scanner, paths[0].parent)
-    if classes and len({path.name.partition("-")[0] for path in paths}) > 1:  # a packed folder named as one split
-        paths = [path for path in paths if path.name.startswith(split)]
-    if mixed := _both_splits(path.name for path in paths):
-        raise UserError(f"{mixed} would be read as one split. Put each split's shards in a folder: train/ and val/.")
-    entries = [entry for path in paths for entry in archives.read(scanner, path, classes)]
-    if any(entry.label for entry in entries):
-        return {split: entries}
-    folders = {name: name.split("/") for name in {entry.name.rpartition("/")[0] for entry in entries}}
-    if len(folders) > 1:  # tarred class folders, perhaps below train/ and val/
-        shared = len(os.path.commonprefix(list(folders.values())))  # noqa: RUF071 (of lists of parts)
-        below = [parts[shared:] for parts in folders.values()]
-        two_splits = all(parts and _split_of(parts[0]) for parts in below) and any(len(parts) > 1 for parts in below)
-        splits: dict[str, list[Entry]] = {}
-        for entry in entries:
-            parts = [*entry.name.split("/")[shared:-1], ""]
-            name, label = (_split_of(parts[0]), parts[1]) if two_splits else (split, parts[0])
-            splits.setdefault(name, []).append(entry._replace(label=label))
-        return {name: found for name, found in splits.items() if name != "test"}
-    if len(paths) > 1 and not any(re.search(r"[-_.]\d+$|^\d+$", path.stem) for path in paths):  # a tar for each class
-        return {split: [entry._replace(label=Path(entry.container).stem) for entry in entries]}
-    return {split: entries}
-
-
-def _read_table(scanner: Scanner, table: Path, split: str) -> dict[str, list[Entry]]:
-    scanner.remember(table)
-    rows = tables.read(table)
-    bases = [_base_folder(table, row.path) for row in rows[:20]]
-    base = next(filter(None, bases), table.parent)
-    listings: dict[str, dict[str, str]] = {}
-    splits: dict[str, list[Entry]] = {}
-    for row in rows:
-        folder, name = os.path.split(os.path.normpath(os.path.join(base, row.path)))
-        if folder not in listings:
-            files = scanner.listing(Path(folder))[1] if os.path.isdir(folder) else []
-            listings[folder] = {_spelling(file): file for file in files} | {file: file for file in files}
-            listings[folder] |= {os.path.splitext(file)[0]: file for file in files if is_image(file)}
-        if not (file := listings[folder].get(name) or listings[folder].get(_spelling(name))):
-            raise UserError(f"{table}, line {row.line}: there is no image {os.path.join(folder, name)}. Mend the line.")
-        if row.split and not _split_of(row.split):
-            raise UserError(f"{table}, line {row.line}: the split is {row.split!r}. Write train, val or test.")
-        splits.setdefault(_split_of(row.split) or split, []).append(Entry(row.label, file, folder))
-    labels = {row.label for row in rows}
-    if len({label.casefold() for label in labels}) < len(labels):
-        twins = sorted(a for a in labels if any(a != b and a.casefold() == b.casefold() for b in labels))
-        raise UserError(
-            f"{table} has labels that differ only in case: {', '.join(twins[:6])}. Spell each class one way."
-        )
-    return {"val": splits.pop("test", [])} | splits
-
-
-def _base_folder(table: Path, name: str) -> Path | None:
-    """What a table's paths are relative to: its own folder, or a folder of images beside it."""
-    for base in (table.parent, table.with_suffix(""), table.parent / "images"):
-        if any(os.path.isfile(f"{base / name}{suffix}") for suffix in ("", ".jpg", ".jpeg", ".png", ".JPEG")):
-            return base
-    return None
-
-
-def _split_of(word: str) -> str:
-    return next((split for split, name in SPLIT_NAMES.items() if name.fullmatch(word)), "")
-
-
-def _spelling(name: str) -> str:
-    return unicodedata.normalize("NFC", name)
+def _is_table(path: Path) -> bool:
+    return path.suffix.lower() in tables.SUFFIXES and not path.is_dir()

@@ -1,8 +1,11 @@
-"""Looks at a data set's folders, and remembers enough about each to notice later that it has changed."""
+"""Looks at a data set's folders. It remembers enough to notice a change later, and counts what is left out."""
 
+import errno
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,10 +27,12 @@ IMAGE_SUFFIXES = (
     ".pgm",
 )
 LEFTOVER = re.compile(
-    r"[.#].*|~\$.*|.*~|__MACOSX|__pycache__|@eaDir|lost\+found|"
+    r"\.(?!\d).*|#.*#|#recycle|#snapshot|~\$.*|.*~|__MACOSX|__pycache__|@eaDir|lost\+found|"
     r"\$RECYCLE\.BIN|System Volume Information|PaxHeaders?(\..*)?"
 )
+HIDDEN = "hidden, or left by an editor or archiver"
 LOOSE_FILE = -1
+EXAMPLES = 3
 
 
 class Entry(NamedTuple):
@@ -38,6 +43,15 @@ class Entry(NamedTuple):
     container: str
     offset: int = LOOSE_FILE
     size: int = 0
+
+
+@dataclass
+class LeftOut:
+    unit: str  # files, members or rows
+    reason: str
+    warn: bool
+    count: int = 0
+    examples: list[str] = field(default_factory=list)
 
 
 def is_image(name: str) -> bool:
@@ -56,6 +70,10 @@ class Scanner:
     def __init__(self, on_progress: Callable[[int], None] = lambda _: None) -> None:
         self.stamps: dict[str, list[int]] = {}
         self.notices: list[str] = []
+        self.found = Counter[str]()
+        self.left_out: dict[tuple[str, str], LeftOut] = {}
+        self.used: set[str] = set()  # real paths of the tables and archives that were read
+        self.passed_over: dict[Path, tuple[str, bool]] = {}
         self._on_progress, self._seen = on_progress, 0
 
     def remember(self, path: str | Path) -> None:
@@ -63,32 +81,69 @@ class Scanner:
         if str(path) not in self.stamps:
             self.stamps[str(path)] = stamp(path)
 
+    def use(self, path: Path) -> None:
+        self.remember(path)
+        self.used.add(os.path.join(os.path.realpath(path.parent), path.name))
+
+    def pass_over(self, path: Path, reason: str, warn: bool = False) -> None:
+        """Gives the reason under which a file, or the files of a folder, are counted if nothing uses them."""
+        self.passed_over[path] = reason, warn
+
+    def leave_out(self, unit: str, reason: str, example: str, count: int = 1, warn: bool = False) -> None:
+        if (unit, reason) not in self.left_out:
+            self.left_out[unit, reason] = LeftOut(unit, reason, warn)
+        kind = self.left_out[unit, reason]
+        kind.count += count
+        if len(kind.examples) < EXAMPLES:
+            kind.examples.append(example)
+
     def tick(self) -> None:
         self._seen += 1
         self._on_progress(self._seen)
 
     def listing(self, folder: Path) -> tuple[list[Path], list[str]]:
-        """A folder's subfolders and file names, sorted, without what editors and archivers leave behind."""
+        """A folder's subfolders and file names, sorted."""
         self.remember(folder)
-        folders: list[str] = []
-        files: list[str] = []
+        return self.look(folder)[:2]
+
+    def look(self, folder: Path) -> tuple[list[Path], list[str], dict[str, str]]:
+        """The same, and what is neither, with the reason. Nothing is remembered."""
+        folders, files, ignored = [], [], {}
         try:
             with os.scandir(folder) as found:
                 for entry in found:
                     self.tick()
-                    if not LEFTOVER.fullmatch(entry.name):
-                        # A link named like an image is taken for one: asking would cost a stat for each.
-                        is_folder = entry.is_dir(follow_symlinks=not is_image(entry.name))
-                        (folders if is_folder else files).append(entry.name)
+                    if LEFTOVER.fullmatch(entry.name):
+                        ignored[entry.name] = HIDDEN
+                    elif not _is_folder(entry):
+                        files.append(entry.name)
+                    elif entry.is_symlink() and _leads_back(folder / entry.name):
+                        ignored[entry.name] = "links back up the tree"
+                    else:
+                        folders.append(entry.name)
         except OSError as error:
             raise UserError(f"Cannot list {folder}: {error.strerror}. Check its permissions.") from None
-        return [folder / name for name in sorted(folders)], sorted(files)
+        files.sort()
+        return [folder / name for name in sorted(folders)], files, ignored
 
-    def images_below(self, folder: Path, label: str, above: tuple[Path, ...] = ()) -> Iterator[Entry]:
-        if (real := folder.resolve()) in above:  # a link back up the tree
-            return
+    def images_below(self, folder: Path, label: str) -> Iterator[Entry]:
         folders, files = self.listing(folder)
         container = str(folder)
         yield from (Entry(label, name, container) for name in files if is_image(name))
         for inner in folders:
-            yield from self.images_below(inner, label, (*above, real))
+            yield from self.images_below(inner, label)
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        # A link named like an image is taken for one: asking would cost a stat for each.
+        return entry.is_dir(follow_symlinks=not is_image(entry.name))
+    except OSError as error:
+        if error.errno != errno.ELOOP:
+            raise
+        return False
+
+
+def _leads_back(link: Path) -> bool:
+    target = link.resolve()
+    return any(above.resolve().is_relative_to(target) for above in link.parents)

@@ -1,22 +1,33 @@
-"""Tables of image names and labels, as spreadsheets save them."""
+"""Tables of image paths and labels, as data sets publish them and spreadsheets save them."""
 
 import csv
-import io
+import os
 import re
+from collections.abc import Callable, Collection, Iterator
+from functools import cache
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from hvdtrain.data.formats.scanning import is_image
+from hvdtrain.data.formats import image_roots, labels
+from hvdtrain.data.formats.entries import Entries
+from hvdtrain.data.formats.reading import Request, split_of, splits_in
+from hvdtrain.data.formats.scanning import Entry, Scanner, is_image
 from hvdtrain.errors import UserError
 from hvdtrain.files import read_text
 
 MAX_TABLE_BYTES = 2**31
+SAMPLE_ROWS = 40
+SEARCHED_COLUMNS = 12
 SUFFIXES = (".csv", ".tsv", ".txt")
+SPLITS = ("train", "val", "test")
 HEADINGS = {
     "path": "path filepath imagepath imgpath relativepath filename file imagefile imagename image img imageid id name",
     "label": "label labels class classname category target synset predictionstring classid labelid species breed",
-    "split": "split subset partition set",
+    "split": "split subset partition set istrain istraining isval isvalid isvalidation istest",
 }
+YES_OR_NO = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+CUB_LIST, CUB_SPLIT = "images.txt", "train_test_split.txt"
 
 
 class Row(NamedTuple):
@@ -26,61 +37,286 @@ class Row(NamedTuple):
     split: str
 
 
-def read(path: Path) -> list[Row]:
-    rows = _cells(path)
-    first_image = next((place for place, (_, cells) in enumerate(rows) if any(map(is_image, cells))), len(rows))
-    # The header is the last row before the images that names a column; titles may stand above it.
-    headers = [place for place, (_, cells) in enumerate(rows[: min(first_image, 20)]) if _named_columns(cells)]
-    headers = [place for place in headers if len(_named_columns(rows[place][1])) > 1][:1] or headers[-1:]
-    start = headers[0] + 1 if headers else first_image
-    if start >= len(rows):
-        raise UserError(f"{path} lists no images. Write the header path,label and then one image a line.")
-    header = rows[start - 1][1] if headers else []
-    columns, first = _named_columns(header), rows[start][1]
-    if any(map(is_image, first)) and not is_image(_cell(first, columns.get("path"))):
-        columns["path"] = next(column for column, cell in enumerate(first) if is_image(cell))
-    others = [column for column, cell in enumerate(first) if cell and column not in columns.values()]
-    if "path" not in columns or ("label" not in columns and len(others) != 1):
-        raise UserError(f"{path}: cannot tell which columns hold the path and the label. Head them `path` and `label`.")
-    label_column = columns["label"] if "label" in columns else others[0]
-    with_boxes = "PredictionString" in header  # Kaggle's: a synset, then the corners of its boxes
-    table = []
-    for line, cells in rows[start:]:
-        name, label = _cell(cells, columns["path"]), _cell(cells, label_column)
-        if cells == header or (cells[0].startswith("#") and not is_image(name)):
-            continue
-        if not name or not label:
-            raise UserError(
-                f"{path}, line {line}: the {'label' if name else 'path'} is empty. Fill it, or drop the line."
-            )
-        if header and any(cells[len(header) :]):
-            raise UserError(f"{path}, line {line} has more cells than the header. Quote any that holds the separator.")
-        label = label.split()[0] if with_boxes else re.sub(r"^(\d+)[.,]0+$", r"\1", label)
-        table.append(Row(line, name.replace("\\", "/"), label, _cell(cells, columns.get("split")).lower()))
-    return table
+class Column(NamedTuple):
+    title: str
+    value: Callable[[list[str]], str]
 
 
-def _cells(path: Path) -> list[tuple[int, list[str]]]:
+class Table:
+    """Its first rows say what it is: `root` is where its images were found, if they were.
+
+    With `stems`, the images are known already, and the table only has to label them.
+    """
+
+    def __init__(self, scanner: Scanner, path: Path, request: Request, stems: Collection[str] = ()) -> None:
+        scanner.remember(path)
+        self.scanner, self.path, self.request = scanner, path, request
+        sample = [cells for _, cells in islice(cells_of(path), SAMPLE_ROWS)]
+        candidates = self._cells_that_may_be_paths(sample)
+        if stems:
+            self.root, found = None, {cell for cell in candidates if stem_of(cell) in stems}
+        else:
+            words = {cell for cells in sample for cell in cells}
+            self.root, found = image_roots.search(scanner, path, request.image_root, candidates, words)
+        paths = found | set(filter(is_image, candidates))
+        first_path = next((place for place, cells in enumerate(sample) if paths.intersection(cells)), len(sample))
+        self.start, self.header = self._header(sample, first_path)
+        self.sample = [cells for cells in sample[self.start :] if not cells[0].startswith("#")] or sample[self.start :]
+        self.path_column = self._path_column(paths)
+        self.label, self.label_is_guessed = self._label_column()
+        self.split = self._split_column()
+
+    @property
+    def lists_images(self) -> bool:
+        """Whether it is meant to, even if they are not there."""
+        return self.path_column is not None and bool(self.sample)
+
+    @property
+    def has_columns(self) -> bool:
+        return any(len(cells) > 1 for cells in self.sample)
+
+    def describe(self) -> str:
+        paths = self._column_at(self.path_column or 0)
+        columns = {"paths": paths, "labels": self.label, "splits": self.split}
+        roles = ", ".join(f"{role} from {column.title}" for role, column in columns.items() if column)
+        return f"the table {self.path.name} ({roles})"
+
+    def rows(self, counted: bool = True) -> Iterator[Row]:
+        path_column, label, split = self._settled()
+        scanner = self.scanner if counted else Scanner(lambda _: self.scanner.tick())
+        scanner.use(self.path)
+        for place, (line, cells) in enumerate(cells_of(self.path)):
+            scanner.tick()
+            if self.header and place == self.start - 1:
+                continue
+            scanner.found["rows"] += 1
+            name = _cell(cells, path_column)
+            if place < self.start or cells == self.header or (cells[0].startswith("#") and not is_image(name)):
+                scanner.leave_out("rows", "titles, comments or repeated headers", f"{self.path.name}, line {line}")
+                continue
+            row = Row(line, name.replace("\\", "/"), label.value(cells), split.value(cells) if split else "")
+            if problem := self._problem(row, cells):
+                raise UserError(f"{self.path}, line {line}{problem}")
+            yield row
+
+    def read(self, split: str) -> dict[str, Entries]:
+        """Each split's images. A row that names none is in `split`."""
+        root = self.root or self.request.image_root or self.path.parent
+        folder_of = cache(lambda written: image_roots.folder_of(root, written))
+        listed = Entries()  # until the files are found, the offset holds a row's line and the size its split
+        for row in self.rows():
+            folder, slash, name = row.path.rpartition("/")
+            listed.append(Entry(row.label, name, folder_of(folder + slash), row.line, SPLITS.index(row.split or split)))
+        labels.check_typed(self.scanner, listed.label_numbers, self.path)
+        splits = {name: Entries() for name in SPLITS}
+        repeats = 0
+        for folder, rows in listed.rows_by_container().items():
+            self.scanner.remember(folder)
+            files, label_of = image_roots.Files(self.scanner, folder), dict[str, str]()
+            for label, name, _, line, number in map(listed.__getitem__, rows):
+                self.scanner.tick()
+                if not (file := files.find(name)):
+                    fix = "Mend the line." if self.root else "Name the folder that the paths start from: --image-root."
+                    raise UserError(f"{self.path}, line {line}: there is no image {os.path.join(folder, name)}. {fix}")
+                if label_of.setdefault(file, label) != label:
+                    raise UserError(
+                        f"{self.path}, line {line}: a second label for {file}: {label}, after {label_of[file]}. "
+                        "Several labels for one image are not supported. Keep one."
+                    )
+                splits[SPLITS[number]].append(Entry(label, file, folder))
+            repeats += len(rows) - len(label_of)
+        if repeats:
+            self.scanner.notices.append(f"{repeats:,} rows of {self.path.name} repeat an image. They are kept.")
+        if self.label_is_guessed and 2 < len(splits["train"]) == len(splits["train"].label_numbers):
+            raise self._question("each row would be a class of its own", "--label-column")
+        return {name: entries for name, entries in splits.items() if entries}
+
+    def _problem(self, row: Row, cells: list[str]) -> str:
+        if not row.path or not row.label:
+            return f": the {'label' if row.path else 'path'} is empty. Fill it, or drop the line."
+        if "\n" in row.path or "\n" in row.label:
+            return ": a path or label runs over several lines. Look for a stray quote."
+        if self.header and any(cells[len(self.header) :]):
+            return " has more cells than the header. Quote any that holds the separator."
+        if row.split and row.split not in SPLITS:
+            return f": the split is {row.split!r}. Write train, val or test; or give --split-column, which may be none."
+        return ""
+
+    def _settled(self) -> tuple[int, Column, Column | None]:
+        if not self.sample:
+            raise UserError(f"{self.path} lists no images. Write the header path,label and then one image a line.")
+        if self.path_column is None:
+            raise self._question("cannot tell which column names the images", "--path-column (and --image-root)")
+        if self.label is None:
+            raise self._question("cannot tell which column holds the label", "--label-column")
+        if self.split is None and self.request.split_column not in (None, "none"):
+            raise self._question("cannot tell which column holds the split", "--split-column")
+        return self.path_column, self.label, self.split
+
+    def _question(self, problem: str, flag: str) -> UserError:
+        first = self.header or self.sample[0]
+        shown = ", ".join(f"{number} {cell[:40]!r}" for number, cell in enumerate(first[:SEARCHED_COLUMNS], 1))
+        return UserError(f"{self.path}: {problem}. Its columns begin: {shown}. Give a heading or number as {flag}.")
+
+    def _cells_that_may_be_paths(self, sample: list[list[str]]) -> set[str]:
+        if wanted := self.request.path_column:
+            columns = [place for cells in sample if (place := _place_of(wanted, cells)) is not None]
+            return {_cell(cells, columns[0]) for cells in sample if columns} - {""}
+        images = {cell for cells in sample for cell in cells if is_image(cell)}
+        return images or {cell for cells in sample for cell in cells[:SEARCHED_COLUMNS] if cell}
+
+    def _header(self, sample: list[list[str]], first_path: int) -> tuple[int, list[str]]:
+        """Where the images begin, and the row before them. Titles may stand above that."""
+        known = {place: len(self._headed(cells)) for place, cells in enumerate(sample[:first_path])}
+        places = [place for place in known if known[place] > 1][:1] or [place for place in known if known[place]][-1:]
+        if first_path == len(sample):
+            return (places[0] + 1, sample[places[0]]) if places else (0, [])
+        places += [place for place in known if sum(map(bool, sample[place])) >= sum(map(bool, sample[first_path]))]
+        return (places[0] + 1, sample[places[0]]) if places else (first_path, [])
+
+    def _headed(self, cells: list[str]) -> dict[str, int]:
+        words = list(map(_plain, cells))
+        found = {}
+        for role, usual in HEADINGS.items():
+            given = getattr(self.request, f"{role}_column")
+            if known := [word for word in ([_plain(given)] if given else usual.split()) if word in words]:
+                found[role] = words.index(known[0])
+        return found
+
+    def _path_column(self, paths: set[str]) -> int | None:
+        if self.request.path_column:
+            return _place_of(self.request.path_column, self.header)
+        width = max(map(len, self.sample), default=0)
+        counts = [len(paths & {_cell(cells, place) for cells in self.sample}) for place in range(width)]
+        headed = self._headed(self.header)
+        if not any(counts):
+            return headed.get("path") if "label" in headed else None
+        return max(range(width), key=lambda place: (counts[place], place == headed.get("path")))
+
+    def _label_column(self) -> tuple[Column | None, bool]:
+        if wanted := self.request.label_column or ("folder" if self._is_cub() else None):
+            column = self._named(wanted)
+        elif "label" in (headed := self._headed(self.header)):
+            column = self._column_at(headed["label"])
+        else:
+            taken = (self.path_column, self._split_place(None))
+            first = self.sample[0] if self.sample else []
+            others = [place for place, cell in enumerate(first) if cell and place not in taken]
+            if len(others) > 1 and not self.header:  # a name among numbers, such as the corners of a box
+                others = [place for place in others if not first[place].isdecimal()] or others
+            if len(others) == 1:
+                return self._as_label(self._column_at(others[0])), True
+            in_folders = not others and all("/" in _cell(cells, self.path_column) for cells in self.sample)
+            column = self._named("folder") if in_folders else None
+        return column and self._as_label(column), False
+
+    def _as_label(self, column: Column) -> Column:
+        @cache
+        def label(cell: str) -> str:
+            # A spreadsheet writes 3 as 3.0, but 1,000 is a thousand.
+            return labels.composed(re.sub(r"^(\d+)[.,](0{1,2}|0{4,})$", r"\1", cell))
+
+        if column.title == "PredictionString":  # Kaggle's: a synset, then the corners of its boxes
+            return Column(column.title, lambda cells: column.value(cells).partition(" ")[0])
+        return Column(column.title, lambda cells: label(column.value(cells)))
+
+    def _split_column(self) -> Column | None:
+        if wanted := self.request.split_column or (CUB_SPLIT if self._is_cub() else None):
+            column = self._named(wanted)
+        else:
+            place = self._split_place(self.label)
+            column = None if place is None else self._column_at(place)
+        if column is None:
+            return None
+        yes = next(iter(splits_in(column.title)), "")  # in is_valid, 1 says val
+
+        @cache
+        def split(cell: str) -> str:
+            if yes and cell.lower() in YES_OR_NO:
+                return yes if YES_OR_NO[cell.lower()] else "val" if yes == "train" else "train"
+            return split_of(cell) or cell
+
+        return Column(column.title, lambda cells: split(column.value(cells)))
+
+    def _split_place(self, label: Column | None) -> int | None:
+        """By its heading, or else by holding nothing but the names of splits."""
+        if self.request.split_column:
+            return _place_of(self.request.split_column, self.header)
+        if "split" in (headed := self._headed(self.header)):
+            return headed["split"]
+        if self.sample and len(self.sample[0]) > 2:
+            for place in range(len(self.sample[0])):
+                taken = place == self.path_column or (label and label.title == self._column_at(place).title)
+                if not taken and all(split_of(_cell(cells, place)) for cells in self.sample):
+                    return place
+        return None
+
+    def _named(self, wanted: str) -> Column | None:
+        """A heading or number; a part of the path; or a file beside the table, whose rows begin with the same id."""
+        if (place := _place_of(wanted, self.header)) is not None:
+            return self._column_at(place)
+        if wanted in labels.FROM_PATH:
+
+            def from_path(cells: list[str]) -> str:
+                path = _cell(cells, self.path_column).replace("\\", "/")
+                return labels.from_path(labels.folders_in(path), path.rpartition("/")[2], wanted)
+
+            return Column(f"the {wanted}", from_path)
+        if (file := self.path.parent / wanted).is_file():
+            self.scanner.use(file)
+            by_id = {cells[0]: cells[-1] for _, cells in cells_of(file)}
+            return Column(wanted, lambda cells: by_id.get(cells[0], "") or _lacking(file, cells[0]))
+        return None
+
+    def _column_at(self, place: int) -> Column:
+        return Column(_cell(self.header, place) or f"column {place + 1}", lambda cells: _cell(cells, place))
+
+    def _is_cub(self) -> bool:
+        return self.path.name == CUB_LIST and self.path.with_name(CUB_SPLIT).exists()
+
+
+def cells_of(path: Path) -> Iterator[tuple[int, list[str]]]:
+    """Each row that is not empty, with its first line. A list without a separator is split at spaces, as Caffe's."""
     text = read_text(path, MAX_TABLE_BYTES)
-    sample = [line for line in text[:65536].split("\n") if line.strip()][:200]
-    # The separator is what most lines have outside quotes; a space is the last resort, as in Caffe's lists.
-    bare = [re.sub(r'"[^"]*"', "", line) for line in sample]
-    separator = max("\t;|,", key=lambda mark: sum(mark in line for line in bare))
-    if sum(separator in line for line in bare) * 2 < len(bare):
-        pairs = ((line, content.strip().rsplit(None, 1)) for line, content in enumerate(text.split("\n"), 1))
-        return [(line, [cell.strip('"') for cell in cells]) for line, cells in pairs if cells]
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=separator != "\t")
+    lines = (match[0] for match in re.finditer(".*\n|.+", text))  # splitting it would copy it
+    sample = [match[0] for match in islice(re.finditer(r"\S.{0,9999}", text), SAMPLE_ROWS)]
     try:
-        stripped = ((reader.line_num, [cell.strip(" \t\0\xa0\u200b") for cell in cells]) for cells in reader)
-        return [(line, cells) for line, cells in stripped if any(cells)]
+        separator = csv.Sniffer().sniff("\n".join(sample[len(sample) // 2 :]), ",;\t|").delimiter
+        reader = csv.reader(lines, delimiter=separator, skipinitialspace=separator != "\t", strict=True)
+    except csv.Error:
+        splits = 1 if any(is_image(word.strip('"')) for line in sample for word in line.split()) else -1
+        pairs = ((number, line.strip().rsplit(None, splits)) for number, line in enumerate(lines, 1))
+        yield from ((number, [cell.strip('"') for cell in cells]) for number, cells in pairs if cells)
+        return
+    line = 1
+    try:
+        for cells in reader:
+            if any(cells := [cell.strip(" \t\xa0\u200b") for cell in cells]):
+                yield line, cells
+            line = reader.line_num + 1
     except csv.Error as error:
-        raise UserError(f"{path}, line {reader.line_num}: {error}. Look for a quote that is never closed.") from None
+        raise UserError(f"{path}, line {line}: {error}. Look for a quote that does not end its cell.") from None
 
 
-def _named_columns(cells: list[str]) -> dict[str, int]:
-    words = [re.sub(r"[^a-z]", "", cell.lower()) for cell in cells]
-    found = {role: [words.index(word) for word in known.split() if word in words] for role, known in HEADINGS.items()}
-    return {role: columns[0] for role, columns in found.items() if columns}
+def stem_of(path: str) -> str:
+    name = path.replace("\\", "/").rpartition("/")[2]
+    return name.rpartition(".")[0] if is_image(name) else name
+
+
+def _place_of(wanted: str, header: list[str]) -> int | None:
+    if wanted in header:
+        return header.index(wanted)
+    if wanted.isdecimal() and int(wanted) > 0:
+        return int(wanted) - 1
+    return next((place for place, cell in enumerate(header) if _plain(cell) == _plain(wanted)), None)
+
+
+def _lacking(file: Path, key: str) -> str:
+    raise UserError(f"{file} has no row that begins with {key}. Add it.")
+
+
+def _plain(heading: str) -> str:
+    return re.sub(r"[\W_]", "", heading.lower())
 
 
 def _cell(cells: list[str], column: int | None) -> str:

@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 
 from hvdtrain import UserError
 from hvdtrain.data.formats import archives, idx
-from hvdtrain.data.formats.layouts import Request
+from hvdtrain.data.formats.reading import Request
 from hvdtrain.data.formats.scanning import Entry, Scanner
-from hvdtrain.data.index import Index, open_or_build, pack_entries, serialise
+from hvdtrain.data.index import Index, in_row_order, open_or_build, pack_entries, serialise
 from tests.support import samples
 from tests.support.samples import CLASSES, tar_bytes, write_files
 
@@ -249,7 +249,8 @@ def test_a_tar_of_tars_is_read_exactly_or_refused(tmp_path_factory, files, kind,
 )
 def test_an_index_gives_back_its_entries(tmp_path_factory, entries):
     path = tmp_path_factory.mktemp("index") / "a.index"
-    path.write_bytes(serialise(*pack_entries(list(CLASSES), {"train": entries, "val": entries[:1]})))
+    ordered = in_row_order(Scanner(), list(CLASSES), {"train": entries, "val": entries[:1]})
+    path.write_bytes(b"".join(serialise(*pack_entries(list(CLASSES), ordered, len(entries)))))
     index = Index(path)
     assert sorted(map(index.entry, index.train_rows)) == sorted(entries) and index.entry(len(entries)) == entries[0]
 

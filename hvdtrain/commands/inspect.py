@@ -1,0 +1,52 @@
+"""Says how a data set is read, without training: layout, splits, classes, and what is left out and why."""
+
+import json
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from hvdtrain.cluster.supervision.stopping import StopSignals
+from hvdtrain.commands.arguments import Parser, path
+from hvdtrain.commands.data_flags import add_data_flags, request_from
+from hvdtrain.errors import UserError
+from hvdtrain.files import atomic_write
+
+SHOWN_CLASSES = 40
+
+
+def main(arguments: Sequence[str], signals: StopSignals) -> int:
+    parser = Parser("inspect", __doc__)
+    parser.add_argument("data", nargs="?", type=path, metavar="DATA", help="what --data-dir would name")
+    add_data_flags(parser)
+    parser.add_argument("--json", action="store_true", help="print JSON, with every class")
+    parser.add_argument("--contact-sheet", type=path, metavar="FILE.png", help="draw a few images of each class")
+    options = parser.parse(arguments)
+    request = request_from(options, options.data)
+    from hvdtrain.data import contact_sheet, report
+    from hvdtrain.data.index import open_or_build
+    from hvdtrain.runs.console import Console
+
+    console = Console(speaks=True, width=None, stream=sys.stderr)
+    index = open_or_build(request, lambda files: console.busy(f"Indexing the data: {files:,} files so far"))
+    facts = report.describe(index)
+    print(json.dumps(facts, indent=2) if options.json else "\n".join([*report.short_form(index), *_details(facts)]))
+    if options.contact_sheet:
+        sheet = contact_sheet.draw(index)
+        try:
+            with atomic_write(options.contact_sheet) as file:
+                sheet.save(file, "JPEG" if options.contact_sheet.suffix.lower() in (".jpg", ".jpeg") else "PNG")
+        except OSError as error:
+            raise UserError(f"Cannot write {options.contact_sheet}: {error.strerror}. Choose another file.") from None
+    return 0
+
+
+def _details(facts: dict[str, Any]) -> list[str]:
+    lines = ["", f"{'found':>11}{'used':>11}{'left out':>11}"]
+    for unit, counts in facts["account"].items():
+        lines.append(f"{counts['found']:11,}{counts['used']:11,}{counts['left_out']:11,}  {unit}")
+    lines += ["", f"{'train':>11}{'val':>11}  class"]
+    lines += [f"{each['train']:11,}{each['val']:11,}  {each['class']}" for each in facts["classes"][:SHOWN_CLASSES]]
+    if rest := facts["classes"][SHOWN_CLASSES:]:
+        sizes = [each["train"] + each["val"] for each in rest]
+        lines.append(f"and {len(rest):,} more, of {min(sizes):,} to {max(sizes):,} images; --json gives all.")
+    return lines
