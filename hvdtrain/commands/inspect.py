@@ -1,4 +1,4 @@
-"""Says how a data set is read, without training: layout, splits, classes, and what is left out and why."""
+"""Says how a data set is read, without training: layout, splits, classes, copies, and what is left out and why."""
 
 import json
 import sys
@@ -22,14 +22,16 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     parser.add_argument("--contact-sheet", type=path, metavar="FILE.png", help="draw a few images of each class")
     options = parser.parse(arguments)
     request = request_from(options, options.data)
-    from hvdtrain.data import contact_sheet, report
+    from hvdtrain.data import contact_sheet, copies, report
     from hvdtrain.data.index import open_or_build
     from hvdtrain.runs.console import Console
 
     console = Console(speaks=True, width=None, stream=sys.stderr)
     index = open_or_build(request, lambda files: console.busy(f"Indexing the data: {files:,} files so far"))
     facts = report.describe(index)
-    print(json.dumps(facts, indent=2) if options.json else "\n".join([*report.short_form(index), *_details(facts)]))
+    facts["copies"] = copies.find(index, index.identities(lambda done: console.busy(f"Comparing images: {done:,}")))
+    lines = [*report.short_form(index), *copies.describe(facts["copies"]), *_details(facts)]
+    print(json.dumps(facts, indent=2) if options.json else "\n".join(lines))
     if options.contact_sheet:
         sheet = contact_sheet.draw(index)
         try:
