@@ -53,6 +53,7 @@ class Saver:
             content |= {"step": state.step, "state": asdict(state), "world_size": world.size, "data": self._data_facts}
             content |= {"config": learner.config.as_dict(), "card": asdict(learner.card)}
             self.wait()  # so that there is only ever one snapshot
+            return_freed_memory()  # the writer's thread cannot reuse what the passes have freed
             try:
                 snapshot = _snapshot(content) if state.roomy or learner.device.type == "cuda" else None
             except Exception as error:
