@@ -1,6 +1,7 @@
 """Where hvdtrain keeps files, how it writes one so that no reader sees half of it, and how it reads text."""
 
 import json
+import math
 import os
 import secrets
 import tempfile
@@ -57,7 +58,20 @@ def write_text(path: Path, text: str, durable: bool = True) -> None:
 
 
 def write_json(path: Path, content: dict[str, Any], durable: bool = True) -> None:
-    write_text(path, json.dumps(content, indent=2) + "\n", durable)
+    write_text(path, to_json(content) + "\n", durable)
+
+
+def to_json(content: Any) -> str:
+    """JSON has no NaN and no infinity, so they become null."""
+
+    def finite(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: finite(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [finite(item) for item in value]
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    return json.dumps(finite(content), indent=2, allow_nan=False)
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -72,14 +72,14 @@ def problems(config: Config, launch: Launch, topology: Topology, choice: Choice)
 
 
 def idle_gpus(config: Config) -> Iterator[Finding]:
-    """For a rank that is about to train on CPUs."""
+    """For a rank that is about to work on CPUs."""
     if config.device == "cpu":
         return
     if grant := granted_gpus():
         message = f"This job was granted GPUs ({grant}), but cannot use them: {why_no_gpu()}."
-        yield Finding("error", "gpu", f"{message} To train on CPUs, pass --device cpu.")
+        yield Finding("error", "gpu", f"{message} To run on CPUs, pass --device cpu.")
     elif os.path.exists("/dev/nvidiactl"):
-        message = f"This node has an NVIDIA driver, but the job will train on CPUs: {why_no_gpu()}."
+        message = f"This node has an NVIDIA driver, but the job will run on CPUs: {why_no_gpu()}."
         yield Finding("warning", "gpu", f"{message} Or pass --device cpu.")
 
 

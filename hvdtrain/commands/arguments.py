@@ -7,6 +7,8 @@ from typing import NoReturn
 
 from hvdtrain.errors import UserError, did_you_mean
 
+CLASSES_HELP = "the model's classes in order: a file with a name a line, or the folder that ImageFolder trained on"
+
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, command: str, description: str | None, epilog: str | None = None) -> None:

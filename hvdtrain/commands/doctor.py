@@ -1,6 +1,5 @@
 """Checks whether a job will run, and how fast. Run it alone, or on every rank of an allocation."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
@@ -11,6 +10,7 @@ from hvdtrain.commands.arguments import Parser
 from hvdtrain.config.flags import read_flags
 from hvdtrain.config.loading import load
 from hvdtrain.errors import EXIT_BAD_INPUT, JobError, UserError
+from hvdtrain.files import to_json
 
 
 def main(arguments: Sequence[str], signals: StopSignals) -> int:
@@ -46,4 +46,4 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
 
 
 def _print_json(healthy: bool, findings: list[dict[str, Any]], **more: Any) -> None:
-    print(json.dumps({"ok": healthy, "findings": findings, **more}, indent=2), flush=True)
+    print(to_json({"ok": healthy, "findings": findings, **more}), flush=True)

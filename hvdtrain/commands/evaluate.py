@@ -1,6 +1,5 @@
 """Scores a model on a validation split, on any number of ranks."""
 
-import json
 import os
 from collections.abc import Sequence
 from contextlib import suppress
@@ -8,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from hvdtrain.cluster.supervision.stopping import StopSignals
-from hvdtrain.commands.arguments import Parser, path
+from hvdtrain.commands.arguments import CLASSES_HELP, Parser, path
 from hvdtrain.config import Config
 from hvdtrain.config.flags import read_flags
 from hvdtrain.config.loading import combine, load, read_file
-from hvdtrain.config.schema import Layer
+from hvdtrain.config.schema import SETTINGS, Layer
 from hvdtrain.errors import JobError, UserError
-from hvdtrain.files import write_json
+from hvdtrain.files import to_json, write_json
+from hvdtrain.runs.folder import RunFolder
 
 SHOWN_CLASSES = 20
 # A run's own values for these suited the machine that trained it.
@@ -26,40 +26,44 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     parser = Parser("evaluate MODEL", __doc__, epilog)
     parser.add_argument("--json", action="store_true", help="print JSON, with every class")
     parser.add_argument("--output", type=path, help="write that JSON to a file")
+    parser.add_argument("--classes", type=path, help=CLASSES_HELP)
+    parser.add_argument("--among-data-classes", action="store_true", help="let the model choose among those only")
     options, flags = parser.parse_known_args(arguments)
     name = flags.pop(0) if flags and not flags[0].startswith("-") else None
-    config, name, overridden = settings_for(name, flags)
+    config, name = settings_for(name, flags)
     from hvdtrain.job.lifecycle import exit_job, start_job
 
     try:
         with start_job(config, signals, quiet=options.json) as job:
             from hvdtrain.evaluation.evaluate import evaluate
 
-            report = evaluate(job, config, name, overridden)
+            report = evaluate(job, config, name, options.classes, options.among_data_classes)
             job.world.on_root(lambda: _show(report, options.json, options.output), "shown")
     except JobError as error:
         exit_job(error.exit_code)
     exit_job(0)
 
 
-def settings_for(name: str | None, flags: Sequence[str]) -> tuple[Config, str, set[str]]:
+def settings_for(name: str | None, flags: Sequence[str]) -> tuple[Config, str]:
     files, overrides = read_flags(flags)
     name = name or overrides.pop("pretrained", None) or overrides.pop("run_dir", None)
     if not name:
         raise UserError(
             "Name the model first: a run folder, a file of weights, or a name such as timm/resnet50.a1_in1k."
         )
-    place = Path(os.path.expanduser(name)).absolute()
-    homes = [place] if place.is_dir() else place.parents[:2] if place.is_file() else []
-    own = next((home / "config.yaml" for home in homes if (home / "checkpoints").is_dir()), None)
-    written = read_file(own) if own and own.exists() and not files else {}
-    of_the_run = Layer({key: value for key, value in written.items() if key not in OF_THE_MACHINE})
-    return load(files, overrides) if files else combine([of_the_run], overrides), str(name), set(overrides)
+    place = Path(os.path.expanduser(name))
+    run = RunFolder.holding(place) if place.exists() or "#" in place.name else None
+    if files or not run:
+        return load(files, overrides), str(name)
+    # The weights name their own model. Taken from here, it would pass for the user's choice.
+    left_out = {*OF_THE_MACHINE, *(key for key, setting in SETTINGS.items() if setting.metadata["group"] == "model")}
+    written = {key: value for key, value in read_file(run.config).items() if key not in left_out}
+    return combine([Layer(written)], overrides), str(name)
 
 
 def _show(report: dict[str, Any], as_json: bool, output: Path | None) -> None:
     with suppress(BrokenPipeError):  # piped into head
-        print(json.dumps(report, indent=2) if as_json else _describe(report), flush=True)
+        print(to_json(report) if as_json else _describe(report), flush=True)
     try:
         if output:
             write_json(output, report)
@@ -71,10 +75,12 @@ def _describe(report: dict[str, Any]) -> str:
     from hvdtrain.job.unseen import remark
 
     classes = report["per_class"]
+    skipped = f", leaving out {report['skipped_images']:,} that are unreadable" if report["skipped_images"] else ""
     lines = [
-        f"{report['model']} on {report['val_samples']:,} images of {report['dataset']}:",
+        f"{report['model']} on {report['val_samples']:,} images of {report['dataset']}{skipped}:",
         f"top-1 {report['val_top1']:.2f}%  top-5 {report['val_top5']:.2f}%  loss {report['val_loss']:.4f}",
         *filter(None, [remark(report)]),
+        *report["notes"],
         "",
     ]
     if len(classes) > SHOWN_CLASSES:

@@ -1,6 +1,5 @@
 """Says whether a run is alive, how far it is, and why it last stopped. It only reads."""
 
-import json
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +8,7 @@ from hvdtrain.cluster.supervision import blame
 from hvdtrain.cluster.supervision.stopping import StopSignals
 from hvdtrain.commands.arguments import Parser, path
 from hvdtrain.errors import UserError, missing_path
-from hvdtrain.files import read_json
+from hvdtrain.files import read_json, to_json
 from hvdtrain.runs.console import format_duration
 from hvdtrain.runs.folder import Attempt, RunFolder
 from hvdtrain.runs.lease import EXPIRY_SECONDS, has_ended, read_lease
@@ -23,7 +22,7 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     if not options.run.is_dir():
         raise missing_path("The run folder", options.run)
     status = inspect(RunFolder(options.run))
-    print(json.dumps(status, indent=2) if options.json else describe(status))
+    print(to_json(status) if options.json else describe(status))
     return 0
 
 

@@ -38,6 +38,7 @@ class Augmentation:
     trivial_augment: bool = False
     random_erasing: float = 0
     erase_colour: tuple[int, ...] = (0,)
+    interpolation: str = "bilinear"  # before the central crop
 
     @property
     def is_random(self) -> bool:
@@ -51,7 +52,7 @@ class Augmentation:
             top, left, height, width = (number // factor for number in box)
             pixels = resize(pixels[top : top + height, left : left + width], side, side, flipped)
         else:
-            pixels = central_crop(picture.exact(), side, round(side * self.resize_ratio))
+            pixels = central_crop(picture.exact(), side, round(side * self.resize_ratio), self.interpolation)
             pixels = pixels[:, ::-1] if flipped else pixels
         if self.trivial_augment:
             pixels = apply_operation(pixels, *draw_operation(random))
@@ -61,21 +62,21 @@ class Augmentation:
             out[top : top + height, left : left + width] = self.erase_colour[: out.shape[2]]
 
 
-def resize(pixels: np.ndarray, height: int, width: int, flipped: bool = False) -> np.ndarray:
-    """Bilinear and antialiased."""
+def resize(pixels: np.ndarray, height: int, width: int, flipped: bool = False, mode: str = "bilinear") -> np.ndarray:
+    """Antialiased."""
     # One image is too small for torch's thread pool, which a copy inside torch would start on every loader thread.
     image = torch.from_numpy(np.require(pixels, requirements=["C", "W"]))[None].permute(0, 3, 1, 2)
     if pixels.shape[:2] != (height, width):
-        image = torch.nn.functional.interpolate(image, (height, width), mode="bilinear", antialias=True)
+        image = torch.nn.functional.interpolate(image, (height, width), mode=mode, antialias=True)
     return (image.flip(3) if flipped else image)[0].permute(1, 2, 0).numpy()
 
 
-def central_crop(pixels: np.ndarray, side: int, shorter_side: int) -> np.ndarray:
+def central_crop(pixels: np.ndarray, side: int, shorter_side: int, interpolation: str = "bilinear") -> np.ndarray:
     """torchvision's Resize, then CenterCrop."""
     shorter = min(pixels.shape[:2])
     pixels = _middle(pixels, *(min(length, shorter * MAX_RESIZED_ASPECT) for length in pixels.shape[:2]))
     height, width = (int(shorter_side * length / shorter) for length in pixels.shape[:2])
-    return _middle(resize(pixels, height, width), side, side)
+    return _middle(resize(pixels, height, width, mode=interpolation), side, side)
 
 
 def _middle(pixels: np.ndarray, height: int, width: int) -> np.ndarray:

@@ -1,78 +1,71 @@
-"""A trained or pretrained model put to use: loaded with its preprocessing, and scored class by class."""
+"""A trained or pretrained model scored class by class, with what the figure rests on."""
 
 from collections import Counter
-from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from hvdtrain.config import Config
 from hvdtrain.data.sources import Dataset
-from hvdtrain.errors import JobError, UserError, did_you_mean
+from hvdtrain.errors import JobError
+from hvdtrain.evaluation import classifier
+from hvdtrain.evaluation.classes import match_classes
 from hvdtrain.evaluation.validation import Validator
 from hvdtrain.job import datasets, devices, unseen
 from hvdtrain.job.lifecycle import Job
-from hvdtrain.job.model_card import IMAGENET
 from hvdtrain.job.unreadable import SkippedImages
 from hvdtrain.job.votes import Votes
-from hvdtrain.models import building, pretrained
+from hvdtrain.models import pretrained
 from hvdtrain.models.card import Card
-from hvdtrain.models.pretrained import Pretrained
 
 BATCH_SIZE = 32
 CONFUSED_PAIRS = 10
 DATA = {"data_dir", "train_dir", "val_dir"}
-PREPROCESSING = {"image_size", "val_image_size", "val_resize"}
 
 
-def card_for(source: Pretrained, config: Config, overridden: set[str]) -> Card:
-    """The weights' own description, but for what the user has overridden."""
-    crop, resize = config.val_side
-    if source.card:
-        card = replace(source.card, crop=crop, resize=resize) if overridden & PREPROCESSING else source.card
-    else:
-        outputs = max(
-            (len(tensor) for name, tensor in source.weights.items() if name.endswith("fc.weight")), default=1000
-        )
-        classes = source.classes or (
-            pretrained.imagenet_synsets() if outputs == 1000 else list(map(str, range(outputs)))
-        )
-        mean, std = (source.mean, source.std) if source.mean and source.std else IMAGENET
-        card = Card("", classes, 3, crop, resize, crop, list(mean), list(std))
-    if "mean" in overridden and config.mean and config.std:
-        card = replace(card, mean=list(config.mean), std=list(config.std))
-    if not (model := config.model or source.model):
-        raise UserError(f"{source.origin} does not say which model it is. Name it with --model, such as resnet50.")
-    return replace(card, model=model)
-
-
-def load_model(source: Pretrained, card: Card, device: torch.device, channels_last: bool = True) -> nn.Module:
-    model = building.build(card, Config())
-    if not pretrained.load_into(model, source, card):
-        raise UserError(f"The head of {source.origin} does not fit {card.model} with {len(card.classes)} classes.")
-    return building.place(model, device, channels_last).eval()
-
-
-def evaluate(job: Job, config: Config, name: str, overridden: set[str]) -> dict[str, Any]:
-    world = job.world
+def evaluate(job: Job, config: Config, name: str, classes: Path | None, among_data: bool) -> dict[str, Any]:
+    """`among_data` lets the model choose only among the data's classes."""
+    world, device = job.world, job.topology.device
     world.on_root(lambda: datasets.check_paths(config, may_lack_training=True), "paths")
     source = world.on_root(lambda: pretrained.fetch(name, config.model, config.offline), "weights")
-    card = world.on_each(lambda: card_for(source, config, overridden), "card")
     torch.set_num_threads(job.topology.cores if config.threads == "auto" else config.threads)
-    world.on_each(lambda: devices.configure(config, job.topology.device), "device.ready")
-    model = world.on_each(lambda: load_model(source, card, job.topology.device, config.channels_last), "model")
-    dataset = _dataset(job, config, card, overridden)
+    world.on_each(lambda: devices.configure(config, device), "device.ready")
+    loaded = world.on_each(lambda: classifier.load(source, config, device, classes), "model")
+    model, card = loaded.model, loaded.card
+    dataset = _dataset(job, config, card, set(config.origin.overrides))
+    outputs, notes = match_classes(dataset.classes, card.classes, loaded.names_classes)
+    renamed = {} if loaded.names_classes else dict(zip(outputs, dataset.classes, strict=True))
+    names = [renamed.get(number, name) for number, name in enumerate(card.classes)]
+    notes += _scope(config, len(outputs), len(names), among_data)
+    label_map = torch.tensor(outputs)
+    if among_data:
+        model.register_forward_hook(lambda module, images, scores: scores[:, outputs])
+        label_map, names = torch.arange(len(outputs)), [names[number] for number in outputs]
+
     skipped_rows: list[int] = []
     skipped = SkippedImages(job, skipped_rows, len(dataset.val_rows), config.max_skipped_share)
     batch_size = config.val_batch_size or (BATCH_SIZE if config.batch_size == "auto" else config.batch_size)
     loader = datasets.make_loader(job, config, dataset, card)
-    validator = Validator(job, config, card, loader, dataset.val_rows, skipped, batch_size, _label_map(dataset, card))
+    validator = Validator(job, config, card, loader, dataset.val_rows, skipped, batch_size, label_map)
     validator.overlap = unseen.overlap(unseen.recall(card, dataset), dataset)
     figures, own_pairs = validator.run(model, Votes)
     pairs = sum(world.gather(own_pairs, "pairs"), Counter[tuple[int, int]]())
     facts = {"model": source.origin, "dataset": dataset.name, **figures, "skipped_images": len(skipped_rows)}
-    return facts | _by_class(pairs, card.classes)
+    return facts | {"notes": loaded.notes + notes} | _by_class(pairs, names)
+
+
+def _scope(config: Config, in_data: int, in_model: int, among_data: bool) -> list[str]:
+    if config.synthetic:
+        return ["WARNING: The images are random pixels. To score real ones, pass --val-dir without --synthetic."]
+    if in_data == in_model:
+        return []
+    if among_data:
+        return [f"The model chose among the data's {in_data:,} classes, of its {in_model:,}."]
+    return [
+        f"The model chose among all its {in_model:,} classes, of which the data has {in_data:,}. "
+        "--among-data-classes scores as ImageNet-A and -R are published."
+    ]
 
 
 def _dataset(job: Job, config: Config, card: Card, overridden: set[str]) -> Dataset:
@@ -84,19 +77,6 @@ def _dataset(job: Job, config: Config, card: Card, overridden: set[str]) -> Data
         raise JobError("The run's data has changed, so which images it held out is no longer known. Name --val-dir.")
     val_holdout = config.val_holdout if {"val_holdout", "val_dir"} & overridden else card.val_holdout
     return unseen.for_evaluation(dataset, card, val_holdout)
-
-
-def _label_map(dataset: Dataset, card: Card) -> torch.Tensor:
-    """By name, so that a folder with some of the classes scores as it should."""
-    numbers = {name: number for number, name in enumerate(card.classes)}
-    if not any(name.isdecimal() for name in card.classes):  # shards that carry only class numbers
-        numbers |= {str(number): number for number in range(len(card.classes))} if "0" in dataset.classes else {}
-    if unknown := [name for name in dataset.classes if name not in numbers]:
-        raise JobError(
-            f"The model does not know {len(unknown)} of the data's classes: {', '.join(unknown[:5])}."
-            f"{did_you_mean(unknown[0], card.classes)} Its own begin: {', '.join(card.classes[:5])}."
-        )
-    return torch.tensor([numbers[name] for name in dataset.classes])
 
 
 def _by_class(pairs: Counter[tuple[int, int]], classes: list[str]) -> dict[str, Any]:

@@ -110,7 +110,7 @@ def make_loader(job: Job, config: Config, dataset: Dataset, card: Card) -> Loade
 
 
 def make_reader(config: Config, dataset: Dataset, card: Card) -> Reader:
-    plain = Augmentation(resize_ratio=card.resize / card.crop)
+    plain = Augmentation(resize_ratio=card.resize / card.crop, interpolation=card.interpolation)
     training = Augmentation(
         resize_ratio=plain.resize_ratio,
         random_crop=config.random_crop,

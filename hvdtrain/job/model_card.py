@@ -3,11 +3,10 @@
 from hvdtrain.config import Config
 from hvdtrain.data.sources import Dataset
 from hvdtrain.models.building import OWN_MODEL, is_torchvision
-from hvdtrain.models.card import Card
+from hvdtrain.models.card import IMAGENET, Card
 from hvdtrain.models.pretrained import Pretrained
 
 DEFAULT_MODEL = "resnet50"
-IMAGENET = ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
 GREY = ([0.449], [0.226])
 
 
@@ -25,3 +24,13 @@ def make_card(config: Config, dataset: Dataset, pretrained: Pretrained | None, o
     side = 0 if dataset.source.ready_shape else config.image_size  # ready tensors have their own
     origin = (dataset.fingerprint, config.val_holdout, config.seed)
     return Card(model, dataset.classes, max(channels, len(mean)), side, resize, crop, mean, std, *origin)
+
+
+def describe_start(pretrained: Pretrained, card: Card, kept_head: bool) -> list[str]:
+    lines = [f"Starting from {pretrained.origin}, with {'its head too' if kept_head else 'a new head'}."]
+    lines += pretrained.describe()
+    if kept_head and not pretrained.classes:
+        lines.append("They name no classes, so their head is taken to have the data's, in the same order.")
+    if card.prepares_images and not pretrained.mean:
+        lines.append(f"They give no preprocessing, so {card.statistics} are taken to suit them.")
+    return lines

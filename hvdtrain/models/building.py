@@ -25,6 +25,11 @@ def is_torchvision(name: str) -> bool:
     return name not in (*SMALL_MODELS, OWN_MODEL) and ":" not in name
 
 
+def chosen_name(config: Config, own: OwnModel | None) -> str | None:
+    """The model that the user chose, as opposed to one that weights name."""
+    return config.model if own is None else OWN_MODEL
+
+
 def factory(name: str, channels: int, side: int) -> Callable[..., nn.Module]:
     """Something to call with `num_classes`."""
     if name in SMALL_MODELS:
@@ -98,10 +103,15 @@ def smallest_pass(model: nn.Module) -> int:
     return 2 if any(isinstance(module, BatchNorm) and module.training for module in model.modules()) else 1
 
 
-def _import_factory(name: str) -> Callable[..., nn.Module]:
-    module_name, _, attribute = name.partition(":")
+def search_current_folder() -> None:
+    """For the user's modules, as `python -m` would."""
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
+
+
+def _import_factory(name: str) -> Callable[..., nn.Module]:
+    module_name, _, attribute = name.partition(":")
+    search_current_folder()
     try:
         module = importlib.import_module(module_name)
     except (ImportError, ValueError, TypeError) as error:

@@ -1,6 +1,7 @@
 """What must travel with weights for them to be of use, and model.safetensors, which carries both."""
 
 import json
+import zlib
 from dataclasses import asdict, dataclass, fields
 from functools import cache
 from pathlib import Path
@@ -13,6 +14,8 @@ from hvdtrain.errors import UserError
 from hvdtrain.files import atomic_write
 
 FORMAT_VERSION = 1
+IMAGENET = ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])  # mean and deviation
+PREPROCESSING = ("resize", "crop", "mean", "std")
 
 
 @dataclass(frozen=True)
@@ -22,8 +25,8 @@ class Card:
     model: str
     classes: list[str]
     channels: int
-    image_size: int  # the side that the model was built for
-    resize: int  # to evaluate: resize the shorter side to this, bilinear and antialiased,
+    image_size: int  # the side that the model was built for; 0 if it was given float tensors as they came
+    resize: int  # to evaluate: resize the shorter side to this, antialiased,
     crop: int  # cut out the centre,
     mean: list[float]  # and normalise values between 0 and 1
     std: list[float]
@@ -34,6 +37,8 @@ class Card:
     held_out_images: str = ""
     held_out_rows: str = ""
     trained_on_more: bool = False  # on images of these classes that trained_images lacks
+    interpolation: str = "bilinear"
+    average_step: int | None = None  # for a moving average: the mean step of the weights in it
 
     def normalise(self, images: torch.Tensor) -> torch.Tensor:
         """Samples x height x width x channels, as the loader makes them, to the model's input."""
@@ -47,6 +52,24 @@ class Card:
         mean, std = _constants(tuple(self.mean), tuple(self.std), images.device)
         return images.expand(-1, self.channels, -1, -1).to(torch.float32, copy=True).sub_(mean).div_(std)
 
+    @property
+    def prepares_images(self) -> bool:
+        return self.image_size > 0
+
+    @property
+    def statistics(self) -> str:
+        mean, std = (",".join(f"{value:.4g}" for value in values) for values in (self.mean, self.std))
+        return f"mean {mean} and std {std}"
+
+    def doubts(self, step: int) -> list[str]:
+        """About weights with this card that were saved at `step`."""
+        if self.average_step is None or 2 * self.average_step >= step:
+            return []
+        return [
+            f"WARNING: The weights are a moving average that has barely moved: at step {step}, it stands at about step "
+            f"{self.average_step}. Lower --ema-decay or --ema-steps; or take the latest weights, as CHECKPOINT#model."
+        ]
+
 
 PLAIN_TEXT = {field.name for field in fields(Card) if field.type is str}  # the other fields are stored as JSON
 
@@ -58,14 +81,47 @@ def _constants(mean: tuple[float, ...], std: tuple[float, ...], device: torch.de
 
 
 def write_weights(path: Path, weights: dict[str, torch.Tensor], card: Card, step: int) -> None:
-    metadata = {name: value if name in PLAIN_TEXT else json.dumps(value) for name, value in asdict(card).items()}
-    metadata |= {"format": "pt", "format_version": str(FORMAT_VERSION), "step": str(step)}
-    tensors = {name: tensor.contiguous() for name, tensor in weights.items() if isinstance(tensor, torch.Tensor)}
+    facts: dict[str, Any] = asdict(card) | ({} if card.prepares_images else dict.fromkeys(PREPROCESSING))
+    metadata = {name: value if name in PLAIN_TEXT else json.dumps(value) for name, value in facts.items()}
+    tensors = _unshared({name: tensor for name, tensor in weights.items() if isinstance(tensor, torch.Tensor)})
+    metadata |= {"format": "pt", "format_version": str(FORMAT_VERSION), "step": str(step), "crc32": _checksum(tensors)}
     with atomic_write(path) as file:
         file.write(safetensors.torch.save(tensors, metadata))
 
 
-def read_card(metadata: dict[str, Any], path: Path) -> Card | None:
+def read_weights(path: Path) -> tuple[dict[str, torch.Tensor], Card | None, int]:
+    """Any safetensors file; and if it is ours, its card and its step."""
+    with safetensors.safe_open(path, "pt") as file:
+        weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+        metadata = file.metadata() or {}
+    if not (card := _read_card(metadata, path)):
+        return weights, None, 0
+    if "crc32" in metadata and metadata["crc32"] != _checksum(weights):
+        raise UserError(
+            f"{path} is damaged: its tensors fail their checksum. Copy it again, or use a checkpoint. "
+            "If you changed them on purpose, drop crc32 from its metadata."
+        )
+    return weights, card, int(metadata.get("step", 0))
+
+
+def _unshared(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """safetensors refuses tied weights, so each name gets memory of its own."""
+    seen, separate = set(), {}
+    for name, tensor in tensors.items():
+        memory = tensor.untyped_storage().data_ptr()
+        separate[name] = tensor.detach().to("cpu", copy=memory in seen).contiguous()
+        seen.add(memory)
+    return separate
+
+
+def _checksum(tensors: dict[str, torch.Tensor]) -> str:
+    checksum = 0
+    for name in sorted(tensors):
+        checksum = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, checksum)
+    return f"{checksum:08x}"
+
+
+def _read_card(metadata: dict[str, Any], path: Path) -> Card | None:
     if "classes" not in metadata or "format_version" not in metadata:
         return None
     if int(metadata["format_version"]) > FORMAT_VERSION:

@@ -1,22 +1,23 @@
-"""Weights from a run folder, a file, torchvision or the Hugging Face hub."""
+"""Weights from a run folder, a file, torchvision or the Hugging Face hub, with what their source says of them."""
 
 import importlib.metadata
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import safetensors
-import torch
-from torch import nn
-
 from hvdtrain.errors import UserError, missing_path
 from hvdtrain.files import read_json
-from hvdtrain.models.building import OWN_MODEL, head_name
-from hvdtrain.models.card import Card, read_card
+from hvdtrain.models import torch_files, trust
+from hvdtrain.models.building import is_torchvision
+from hvdtrain.models.card import Card, read_weights
+from hvdtrain.models.torch_files import Tensors
+from hvdtrain.runs.folder import RunFolder
 
 FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".tar")
+IN_A_FOLDER = ("model.safetensors", "pytorch_model.bin")
+USUAL_CROP_SHARE = 224 / 256
 
 
 @dataclass(frozen=True)
@@ -24,55 +25,37 @@ class Pretrained:
     """Whatever the source does not tell is None."""
 
     origin: str
-    weights: dict[str, torch.Tensor]
+    weights: Tensors
     model: str | None = None
     classes: list[str] | None = None
     mean: list[float] | None = None
     std: list[float] | None = None
+    sides: tuple[int, int] | None = None  # the crop, and the shorter side that it is cut from
+    interpolation: str | None = None
     card: Card | None = None
+    step: int = 0
+    part: str = ""  # which of the file's weights these are
+
+    def describe(self) -> list[str]:
+        doubts = self.card.doubts(self.step) if self.card else []
+        return [f"Weights: {self.part}.", *doubts] if self.part else []
 
 
 def fetch(name: str, model: str | None, offline: bool) -> Pretrained:
-    path = Path(os.path.expanduser(name))
-    if path.is_dir():
-        if not (path / "model.safetensors").exists():
-            raise UserError(f"{path} has no model.safetensors. Name a run that has saved, or a file of weights.")
-        return _from_file(path / "model.safetensors", model)
-    if path.exists():
-        return _from_file(path, model)
-    if re.fullmatch(r"(\w+_Weights\.)?(DEFAULT|IMAGENET\w+)", name, re.IGNORECASE):
-        return _from_torchvision(name, model, offline)
-    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not name.endswith(FILE_SUFFIXES) and not path.parent.is_dir():
-        return _from_hub(name, offline)
-    examples = "Weights can also be named: timm/resnet50.a1_in1k, ResNet50_Weights.IMAGENET1K_V2."
-    raise UserError(f"{missing_path('The model', path)} {examples}")
-
-
-def load_into(model: nn.Module, pretrained: Pretrained, card: Card) -> bool:
-    """Returns whether the head was kept, which it is only for the same classes."""
-    own, head = model.state_dict(), head_name(model)
-    weights = {
-        name: tensor for name, tensor in pretrained.weights.items() if name in own or not name.lower().startswith("aux")
-    }
-    head_keys = [name for name in own if name.rpartition(".")[0] == head]
-    keeps_head = pretrained.classes in (None, card.classes)
-    keeps_head &= all(name in weights and weights[name].shape == own[name].shape for name in head_keys)
-    if not keeps_head:
-        weights |= {name: own[name] for name in head_keys}
-    # Older files have no BatchNorm step counters.
-    weights = {name: tensor for name, tensor in own.items() if name.endswith("num_batches_tracked")} | weights
-    unfit = [
-        name
-        for name in own | weights
-        if name not in own or name not in weights or own[name].shape != weights[name].shape
-    ]
-    if unfit:
-        raise UserError(
-            f"{pretrained.origin} does not fit {card.model}: {len(unfit)} tensors differ, such as {unfit[0]}. "
-            f"Pass --model {pretrained.model or 'with the architecture of these weights'}."
-        )
-    model.load_state_dict(weights)
-    return keeps_head
+    """`model` is the one that the user has named."""
+    run = None
+    if located := _locate(name):
+        source, run = _from_file(*located), RunFolder.holding(located[0])
+        source = _as_published(source, located[0].name, model)
+    elif re.fullmatch(r"(\w+_Weights\.)?(DEFAULT|IMAGENET\w+)", name, re.IGNORECASE):
+        source = _from_torchvision(name, model, offline)
+    elif re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not (name.endswith(FILE_SUFFIXES) or Path(name).parent.is_dir()):
+        source = _from_hub(name, offline)
+    else:
+        examples = "Weights can also be named: timm/resnet50.a1_in1k, ResNet50_Weights.IMAGENET1K_V2."
+        raise UserError(f"{missing_path('The model', Path(os.path.expanduser(name)))} {examples}")
+    trust.check_model_name(source.model or "", model, source.origin, run if source.card else None)
+    return source
 
 
 def imagenet_synsets(table: str = "imagenet_synsets.txt") -> list[str]:
@@ -80,58 +63,122 @@ def imagenet_synsets(table: str = "imagenet_synsets.txt") -> list[str]:
     return importlib.metadata.distribution("timm").locate_file(f"timm/data/_info/{table}").read_text().splitlines()
 
 
-def _from_file(path: Path, model: str | None) -> Pretrained:
+def _locate(name: str) -> tuple[Path, str | None] | None:
+    """The file, and the key that FILE#KEY chooses in it."""
+    path = Path(os.path.expanduser(name))
+    if path.is_dir():
+        if not (files := [path / each for each in IN_A_FOLDER if (path / each).exists()]):
+            raise UserError(f"{path} has no model.safetensors. Name a run that has saved, or a file of weights.")
+        return files[0], None
+    if path.exists():
+        return path, None
+    file, _, key = str(path).rpartition("#")
+    return (Path(file), key) if os.path.isfile(file) else None
+
+
+def _from_file(path: Path, key: str | None = None) -> Pretrained:
     try:
         with path.open("rb") as raw:
             is_safetensors = raw.read(9)[8:] == b"{"
-        if is_safetensors:
-            with safetensors.safe_open(path, "pt") as file:
-                weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
-                card = read_card(file.metadata() or {}, path)
-        else:
-            weights, card = _unwrap(torch.load(path, map_location="cpu", weights_only=True))
+        source = _from_safetensors(path) if is_safetensors else _from_torch_file(path, key)
+        beside = read_json(path.with_name("config.json")) if path.name in IN_A_FOLDER else {}
+        return _with_timm_config(source, beside) if "architecture" in beside else source
     except UserError:
         raise
     except Exception as error:  # a damaged file raises many kinds
         reason = str(error).split(". ")[0]
         raise UserError(
-            f"{path} is not a file of weights ({reason}). Give safetensors, or a saved state_dict."
+            f"{path} is damaged, or not a file of weights ({reason}). Give safetensors, or a saved state_dict."
         ) from None
-    weights = {re.sub(r"^(module\.|_orig_mod\.)+", "", name): tensor for name, tensor in weights.items()}
-    if card is None:
-        return Pretrained(str(path), weights)
-    # A file from elsewhere must not choose code to import; the run that wrote it has its config beside it.
-    trusted = ":" not in card.model or model or any((folder / "config.yaml").exists() for folder in path.parents[:2])
-    return Pretrained(str(path), weights, card.model if trusted else OWN_MODEL, card.classes, card.mean, card.std, card)
 
 
-def _unwrap(content: dict[str, Any]) -> tuple[dict[str, torch.Tensor], Card | None]:
-    if "card" in content:  # one of our checkpoints
-        return content["ema"] or content["model"], Card(**content["card"])
-    return next((content[key] for key in ("model", "state_dict") if isinstance(content.get(key), dict)), content), None
+def _from_safetensors(path: Path) -> Pretrained:
+    weights, card, step = read_weights(path)
+    return _with_card(path, weights, card, step) if card else Pretrained(str(path), weights)
+
+
+def _from_torch_file(path: Path, key: str | None) -> Pretrained:
+    content = torch_files.load(path)
+    found = torch_files.state_dicts(content, path)
+    is_ours = "card" in content and "format_version" in content
+    key = key or ("ema" if is_ours and "ema" in found else next(iter(found)))
+    if key not in found:
+        raise UserError(f"{path} has no weights under {key}. It has: {', '.join(found)}.")
+    if is_ours:
+        card = Card(**content["card"])
+        return _with_card(path, found[key], card if key == "ema" else replace(card, average_step=None), content["step"])
+    others = " or ".join(f"{path.name}#{other}" for other in found if other not in (key, ""))
+    part = f"those under {key}" + (f" (for others, name {others})" if others else "")
+    return _with_arguments(Pretrained(str(path), found[key], part=part if key else ""), torch_files.arguments(content))
+
+
+def _with_card(path: Path, weights: Tensors, card: Card, step: int) -> Pretrained:
+    part = f"those of step {step}" if card.average_step is None else f"the moving average at step {step}"
+    source = Pretrained(str(path), weights, card.model, card.classes, card=card, step=step, part=part)
+    if not card.prepares_images:
+        return source
+    return replace(source, mean=card.mean, std=card.std, sides=(card.crop, card.resize))
+
+
+def _with_timm_config(source: Pretrained, config: dict[str, Any]) -> Pretrained:
+    classes = config.get("label_names") or (imagenet_synsets() if config.get("num_classes") == 1000 else None)
+    source = Pretrained(source.origin, source.weights, classes=classes and [str(name) for name in classes])
+    return _with_arguments(source, config.get("pretrained_cfg", config) | {"arch": config["architecture"]})
+
+
+def _with_arguments(source: Pretrained, told: dict[str, Any]) -> Pretrained:
+    """`told` is in the words of timm, or of torchvision's training script."""
+    if isinstance(told["arch"], str):
+        source = replace(source, model=told["arch"] if ":" in told["arch"] else told["arch"].partition(".")[0])
+    if told.get("mean") and told.get("std"):
+        source = replace(source, mean=list(map(float, told["mean"])), std=list(map(float, told["std"])))
+    crop = told.get("val_crop_size") or told.get("img_size") or told.get("input_size")
+    if isinstance(crop := crop[-1] if isinstance(crop, list | tuple) and crop else crop, int):
+        resize = told.get("val_resize_size") or crop / (told.get("crop_pct") or USUAL_CROP_SHARE)
+        source = replace(source, sides=(crop, max(crop, int(resize))))
+    if told.get("interpolation") in ("bilinear", "bicubic"):
+        source = replace(source, interpolation=told["interpolation"])
+    return source
 
 
 def _from_torchvision(name: str, model: str | None, offline: bool) -> Pretrained:
+    from torch.hub import get_dir
     from torchvision import models
 
     family, _, version = name.rpartition(".")
-    architecture = family.lower().removesuffix("_weights") or model or "resnet50"
+    architecture = family.lower().removesuffix("_weights") or (model if model and is_torchvision(model) else "resnet50")
     try:
         choices = models.get_model_weights(architecture).__members__
     except ValueError:
         raise UserError(f"torchvision has no weights for {architecture}. Try ResNet50_Weights.IMAGENET1K_V2.") from None
     if (weights := choices.get(version.upper())) is None:
         raise UserError(f"torchvision has no weights {name}. For {architecture} it has: {', '.join(choices)}.")
-    cached = Path(torch.hub.get_dir(), "checkpoints", weights.url.rpartition("/")[2])
+    cached = Path(get_dir(), "checkpoints", weights.url.rpartition("/")[2])
     fix = f"Download {weights.url} on a login node, to {cached}."
     if offline and not cached.exists():
         raise UserError(f"{name} is not on disk, and the run is offline. {fix}")
     try:
-        state = models.get_model(architecture, weights=weights, progress=False).state_dict()
+        state = weights.get_state_dict(progress=False, check_hash=True, weights_only=True)
     except (OSError, RuntimeError) as error:
         raise UserError(f"Cannot get {name}: {error}. {fix}") from None
-    transform = weights.transforms()
-    return Pretrained(name, dict(state), architecture, imagenet_synsets(), transform.mean, transform.std)
+    return _as_published(Pretrained(name, dict(state)), cached.name, architecture)
+
+
+def _as_published(source: Pretrained, file_name: str, model: str | None) -> Pretrained:
+    """A file under the name that torchvision gave it gets torchvision's description."""
+    if source.card or not model or not is_torchvision(model):
+        return source
+    from torchvision import models
+
+    published = models.get_model_weights(model) if model in models.list_models(models) else []
+    if not (weights := next((each for each in published if each.url.endswith(f"/{file_name}")), None)):
+        return source
+    prepare = weights.transforms()
+    # For these weights torchvision turns on `transform_input`, which undoes ImageNet's statistics and applies 0.5.
+    mean, std = ([0.5] * 3,) * 2 if model in ("googlenet", "inception_v3") else (prepare.mean, prepare.std)
+    sides = (prepare.crop_size[0], prepare.resize_size[0])
+    described = (model, imagenet_synsets(), mean, std, sides, prepare.interpolation.value)
+    return Pretrained(source.origin, source.weights, *described)
 
 
 def _from_hub(name: str, offline: bool) -> Pretrained:
@@ -149,9 +196,6 @@ def _from_hub(name: str, offline: bool) -> Pretrained:
             f"{name} is no folder here, and cannot be had from huggingface.co: {why}. "
             f"Check the name; on a login node, `hf download {name}` puts it on disk."
         ) from None
-    facts = read_json(description)
-    if "architecture" not in facts:
+    if "architecture" not in read_json(description):
         raise UserError(f"{name} is not in timm's format. Choose one such as timm/resnet50.a1_in1k.")
-    classes = facts.get("label_names") or (imagenet_synsets() if facts.get("num_classes") == 1000 else None)
-    mean, std = (facts.get("pretrained_cfg", {}).get(key) for key in ("mean", "std"))
-    return Pretrained(name, _from_file(weights, None).weights, facts["architecture"], classes, mean, std)
+    return replace(_from_file(weights), origin=name)

@@ -29,6 +29,13 @@ class RunFolder:
         self.tensorboard = path / "tensorboard"
         self.logs = path / "logs"
 
+    @classmethod
+    def holding(cls, weights: Path) -> "RunFolder | None":
+        """The run that this is the folder of, or a file or a checkpoint in."""
+        folder = weights.absolute() if weights.is_dir() else weights.absolute().parent
+        run = cls(folder.parent if folder.name == "checkpoints" else folder)
+        return run if run.config.is_file() and run.checkpoints.is_dir() else None
+
     def attempt(self, number: int) -> "Attempt":
         return Attempt(self, number)
 

@@ -10,8 +10,8 @@ from hvdtrain.data.sources import Dataset
 from hvdtrain.errors import JobError
 from hvdtrain.job import datasets, devices, unseen
 from hvdtrain.job.lifecycle import Job
-from hvdtrain.job.model_card import make_card
-from hvdtrain.models import building, pretrained
+from hvdtrain.job.model_card import describe_start, make_card
+from hvdtrain.models import building, fitting, pretrained
 from hvdtrain.models.card import Card
 from hvdtrain.training.gossip import Gossip
 from hvdtrain.training.learner import Learner
@@ -28,7 +28,8 @@ def make_learner(
 ) -> tuple[Learner, Loader]:
     config, world, start = schedule.config, job.world, None
     if (name := config.pretrained) and not checkpoint:
-        start = world.on_root(lambda: pretrained.fetch(name, config.model, config.offline), "pretrained")
+        named = building.chosen_name(config, own)
+        start = world.on_root(lambda: pretrained.fetch(name, named, config.offline), "pretrained")
     card = Card(**checkpoint["card"]) if checkpoint else make_card(config, dataset, start, own is not None)
     card = unseen.record(card, dataset, card if checkpoint else start.card if start else None)
 
@@ -40,8 +41,8 @@ def make_learner(
     fit_to_hardware(job, state, make_model, card, schedule, loader)
     model = world.on_each(make_model, "model")
     if start:
-        kept_head = world.on_each(lambda: pretrained.load_into(model, start, card), "weights")
-        job.console.say(f"Starting from {start.origin}, with {'its head too' if kept_head else 'a new head'}.")
+        kept_head, notes = world.on_each(lambda: fitting.load_into(model, start, card), "weights")
+        job.console.say("\n".join([*describe_start(start, card, kept_head), *notes]))
     if not checkpoint:
         world.broadcast_tensors([*model.parameters(), *model.buffers()], "initial")
     combine = Gossip if config.sync == "gossip" else Allreduce

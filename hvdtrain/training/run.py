@@ -21,7 +21,7 @@ from hvdtrain.job.attempt import Record
 from hvdtrain.job.lifecycle import Job
 from hvdtrain.job.unreadable import SkippedImages
 from hvdtrain.job.votes import Ballot
-from hvdtrain.models import building
+from hvdtrain.models import building, trust
 from hvdtrain.models.card import Card
 from hvdtrain.runs import checkpoints
 from hvdtrain.runs.metrics import Metrics
@@ -58,6 +58,8 @@ def train(job: Job, config: Config, name: str, supplied: Supplied) -> dict[str, 
     with job.pulse.doing("loading the checkpoint"):
         checkpoint = world.on_root(lambda: checkpoints.load_latest(record.run, say), "checkpoint")
     if checkpoint:
+        stored, named = checkpoint["card"]["model"], building.chosen_name(config, supplied.model)
+        world.on_root(lambda: trust.check_model_name(stored, named, record.run.path, record.run), "trust")
         presets = world.on_root(lambda: Presets.read(record.run.presets), "presets")
         config = continued_config(config, presets, checkpoint, record.run.path, say)
     else:

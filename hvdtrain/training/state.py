@@ -48,6 +48,8 @@ def continued_config(
     then = Config(**stored_settings(checkpoint["config"]))
     # Judged by the run's own presets, the command differs from it only in what the user has changed.
     replayed = presets.replay(config)
+    if config.model == checkpoint["card"]["model"]:  # the run may have had that name from its pretrained weights
+        then = replace(then, model=config.model)
     differing = [name for name in RECIPE if getattr(config, name) != getattr(then, name)]
     epochs = replayed["epochs"] if "epochs" in differing else then.epochs
     scheduled = then.schedule_epochs or then.epochs

@@ -13,7 +13,8 @@ from PIL import Image
 from torchvision import transforms
 
 from hvdtrain import UserError, load_config, train
-from hvdtrain.models import pretrained
+from hvdtrain.models import fitting, pretrained
+from hvdtrain.models.card import Card
 from tests.support import models, samples
 from tests.support.jobs import HVDTRAIN, PYTHON, assert_same, mpirun, run, summary, weights
 
@@ -132,7 +133,9 @@ def test_weights_by_hub_name_torchvision_name_or_file_from_the_caches(monkeypatc
     monkeypatch.setenv("TORCH_HOME", str(Path.cwd()))
     for name in ("timm/small", "ResNet18_Weights.IMAGENET1K_V1", "IMAGENET1K_V1", "ddp.pth"):
         found = pretrained.fetch(name, "resnet18", offline=True)
-        assert_same(found.weights, state)
+        model = torchvision.models.resnet18()
+        fitting.load_into(model, found, Card("resnet18", found.classes, 3, 32, 32, 32, [0], [1]))
+        assert_same(model.state_dict(), state)
         assert name == "ddp.pth" or (found.model, found.classes[0], len(found.classes)) == (
             "resnet18",
             "n01440764",

@@ -11,7 +11,7 @@ import torch
 
 from hvdtrain import UserError, load_config, train
 from hvdtrain.cluster.topology import Member, describe_backend, pick_device
-from hvdtrain.commands.predict import predict
+from hvdtrain.evaluation.predict import predict
 from tests.support import gpus, jobs, models, reference
 from tests.support.gpus import ON_GPU, WITH_OWN_GPU
 from tests.support.jobs import PROJECT, TRAIN, assert_same, metrics, run, summary, train_many, weights

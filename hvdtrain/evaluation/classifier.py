@@ -1,0 +1,99 @@
+"""Weights put to use: their model, its preprocessing and its classes, and all that had to be assumed for them."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from hvdtrain.cluster.checks import idle_gpus
+from hvdtrain.config import Config
+from hvdtrain.errors import UserError, missing_path
+from hvdtrain.files import read_text
+from hvdtrain.models import building, fitting
+from hvdtrain.models.card import IMAGENET, Card
+from hvdtrain.models.pretrained import Pretrained, imagenet_synsets
+
+IMAGENET_CLASSES = 1000
+MAX_CLASS_LIST_BYTES = 2**24
+SIDES = {"image_size", "val_image_size", "val_resize"}
+
+
+@dataclass(frozen=True)
+class Classifier:
+    model: nn.Module
+    card: Card
+    names_classes: bool  # if not, the card's classes are the numbers of the outputs
+    notes: list[str]  # what a result rests on; doubts begin with WARNING
+
+
+def load(source: Pretrained, config: Config, device: torch.device, classes: Path | None = None) -> Classifier:
+    card, notes = _card(source, config)
+    names = read_classes(classes) if classes else source.classes
+    # Only the model tells which of the tensors is the head.
+    outputs = len(source.classes) if source.classes else fitting.count_outputs(building.build(card, Config()), source)
+    if names and outputs not in (None, len(names)):
+        raise UserError(f"{source.origin} has {outputs} classes, but --classes {classes} names {len(names)}.")
+    if not names and outputs == IMAGENET_CLASSES:
+        names = imagenet_synsets()
+        notes.append("The weights name no classes, so their 1,000 are taken for ImageNet's. If not, pass --classes.")
+    card = replace(card, classes=names or [str(number) for number in range(outputs or IMAGENET_CLASSES)])
+    model = building.build(card, Config())
+    kept_head, fitted = fitting.load_into(model, replace(source, classes=None), card)
+    if not kept_head:
+        raise UserError(
+            f"{source.origin} has no head that fits {card.model} with {len(card.classes)} classes. "
+            "Build the model with its own head, and pass --model package.module:factory."
+        )
+    notes = [*source.describe(), *fitted, *notes]
+    if device.type == "cpu":
+        notes += [f"WARNING: {finding}" for finding in idle_gpus(config)]
+    return Classifier(building.place(model, device, config.channels_last).eval(), card, bool(names), notes)
+
+
+def read_classes(path: Path) -> list[str]:
+    """A list with a name a line; or a folder's folders, in the order of torchvision's ImageFolder."""
+    if not path.exists():
+        raise missing_path("--classes", path)
+    if path.is_dir():
+        names = sorted(entry.name for entry in os.scandir(path) if entry.is_dir())
+    else:
+        names = [line.strip() for line in read_text(path, MAX_CLASS_LIST_BYTES).split("\n") if line.strip()]
+    if not names:
+        raise UserError(f"--classes {path} names none. Give a file with one name a line, or the folder of the classes.")
+    return names
+
+
+def _card(source: Pretrained, config: Config) -> tuple[Card, list[str]]:
+    """What the user says beats what the weights say, which beats the habits of ImageNet."""
+    if not (model := config.model or source.model):
+        raise UserError(f"{source.origin} does not say which model it is. Name it with --model, such as resnet50.")
+    given = set(config.origin.overrides) | (set() if source.card else set(config.origin.written))
+    statistics = (config.mean, config.std) if "mean" in given else (source.mean, source.std)
+    unknown = {"--mean and --std": not statistics[0], "--image-size": not (source.sides or given & SIDES)}
+    flags = ", and ".join(flag for flag, is_unknown in unknown.items() if is_unknown)
+    if flags and source.card:
+        raise UserError(
+            f"{source.origin} was trained on float tensors, so only the script that made them knows how an image is "
+            f"prepared. Say it with {flags}; --val-resize gives a resize before the crop."
+        )
+    mean, std = (list(values or usual) for values, usual in zip(statistics, IMAGENET, strict=True))
+    crop, resize = _sides(source.sides, config, given)
+    card = source.card or Card(model, ["0", "1"], 3, crop, resize, crop, mean, std)
+    card = replace(card, model=model, resize=resize, crop=crop, mean=mean, std=std)
+    card = replace(card, interpolation=source.interpolation or card.interpolation)
+    notes = [f"Images: {card.interpolation} resize to {resize}, crop of {crop}, {card.statistics}."]
+    if flags:
+        notes.append(f"The weights do not tell all of that, so it is assumed. If it is wrong, pass {flags}.")
+    return card, notes
+
+
+def _sides(known: tuple[int, int] | None, config: Config, given: set[str]) -> tuple[int, int]:
+    """The crop and the resize. Where the user gives only one, the weights' own fills in the other."""
+    if known and not given & SIDES:
+        return known
+    if not known or "image_size" in config.origin.written or not config.random_crop:
+        return config.val_side
+    crop = config.val_image_size or (config.image_size if "image_size" in given else known[0])
+    return crop, max(crop, config.val_resize or round(crop * known[1] / known[0]))

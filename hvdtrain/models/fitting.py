@@ -1,0 +1,111 @@
+"""Puts weights into a model, whatever the trainer that saved them wrapped around their names."""
+
+import re
+from collections import Counter
+from typing import Any
+
+from torch import nn
+
+from hvdtrain.errors import UserError
+from hvdtrain.models.building import head_name
+from hvdtrain.models.card import Card
+from hvdtrain.models.pretrained import Pretrained
+from hvdtrain.models.torch_files import Tensors, is_average
+
+POSITIONS = "encoder.pos_embedding"  # of torchvision's ViTs
+UNNEEDED = re.compile(r"(?i)aux|n_averaged$")  # heads that serve only in training, and AveragedModel's counter
+
+
+def load_into(model: nn.Module, source: Pretrained, card: Card) -> tuple[bool, list[str]]:
+    """Whether the head was kept, which it is only for the same classes; and what the user should know."""
+    own, head = model.state_dict(), head_name(model)
+    weights, notes = _renamed(source.weights, model)
+    head_keys = [name for name in own if name.rpartition(".")[0] == head]
+    keeps_head = source.classes in (None, card.classes)
+    keeps_head &= all(name in weights and weights[name].shape == own[name].shape for name in head_keys)
+    if not keeps_head:
+        replaced = set(_foreign_head(weights, own, head))
+        weights = {name: tensor for name, tensor in weights.items() if name not in replaced}
+        weights |= {name: own[name] for name in head_keys}
+    if _has_other_positions(weights, own):
+        weights = _resize_positions(weights, model)
+        notes.append(f"The position embeddings were resized to fit images of {card.image_size} pixels.")
+    # Older files have no BatchNorm step counters.
+    weights = {name: tensor for name, tensor in own.items() if name.endswith("num_batches_tracked")} | weights
+    if differences := describe_differences(weights, own):
+        other = source.model not in (None, card.model)
+        fix = f"Pass --model {source.model}" if other else "Another network, or another library's, needs its --model"
+        raise UserError(f"{source.origin} does not fit {card.model}: {differences}. {fix}.")
+    model.load_state_dict(weights)
+    return keeps_head, notes
+
+
+def count_outputs(model: nn.Module, source: Pretrained) -> int | None:
+    """How many classes the weights have. `model` may have any number."""
+    head = _renamed(source.weights, model)[0].get(f"{head_name(model)}.weight")
+    return None if head is None else len(head)
+
+
+def describe_differences(weights: Tensors, own: Tensors) -> str:
+    """Empty where `weights` fit a model whose state is `own`."""
+    kinds = {
+        "are missing": [name for name in own if name not in weights],
+        "are not the model's": [name for name in weights if name not in own],
+        "have another shape": [
+            f"{name}, {list(weights[name].shape)} for {list(own[name].shape)}"
+            for name in own
+            if name in weights and weights[name].shape != own[name].shape
+        ],
+    }
+    return "; ".join(f"{len(names)} tensors {kind}, such as {names[0]}" for kind, names in kinds.items() if names)
+
+
+def _renamed(saved: Tensors, model: nn.Module) -> tuple[Tensors, list[str]]:
+    own, head, notes = model.state_dict(), head_name(model), []
+    names = {_plain(name): name for name in own}
+    saved = {_plain(name): tensor for name, tensor in saved.items()}
+    prefix = _prefix(saved, set(names))
+    inside = {name.removeprefix(prefix): tensor for name, tensor in saved.items() if name.startswith(prefix)}
+    if outside := [name for name in saved if not name.startswith(prefix) and not UNNEEDED.match(name)]:
+        notes.append(f"Took the tensors named {prefix}*, and left {len(outside)} others, such as {outside[0]}.")
+    weights = {names.get(name, name): inside[name] for name in inside if name in names or not UNNEEDED.match(name)}
+    foreign = _foreign_head(weights, own, head)
+    layers = {name.rpartition(".")[0] for name in foreign}
+    if len(layers) == 1 and f"{head}.weight" not in weights:  # such as fc = Sequential(Dropout, Linear)
+        weights |= {f"{head}.{name.rpartition('.')[2]}": weights.pop(name) for name in foreign}
+        notes.append(f"Took {layers.pop()} for the head, {head}.")
+    return weights, notes
+
+
+def _plain(name: str) -> str:
+    """Without torch.compile's mark, and as torchvision now spells what its DenseNet files call norm.1."""
+    return re.sub(r"(denselayer\d+\.(?:norm|conv))\.([12])", r"\1\2", name.replace("_orig_mod.", ""))
+
+
+def _prefix(saved: Tensors, own: set[str]) -> str:
+    """What a wrapper, such as DDP or a LightningModule, put before the model's own names."""
+    matches = Counter({"": 0})
+    for name in saved:
+        starts = [0, *(dot.end() for dot in re.finditer(r"\.", name))]
+        matches.update(name[:start] for start in starts if name[start:] in own)
+    best = max(matches, key=lambda prefix: (matches[prefix], not is_average(prefix)))
+    return best if 2 * matches[best] >= len(own) else ""  # a few names match by chance
+
+
+def _foreign_head(weights: Tensors, own: Tensors, head: str) -> list[str]:
+    """The tensors of layers that were put in the head's place."""
+    place = re.sub(r"\.(\d+|head)$", "", head) + "."  # fc, classifier.6 or heads.head
+    return [name for name in weights if name.startswith(place) and name not in own]
+
+
+def _has_other_positions(weights: Tensors, own: Tensors) -> bool:
+    if POSITIONS not in weights or POSITIONS not in own:
+        return False
+    saved, wanted = weights[POSITIONS].shape, own[POSITIONS].shape
+    return saved != wanted and saved[2:] == wanted[2:]
+
+
+def _resize_positions(weights: Tensors, model: Any) -> Tensors:
+    from torchvision.models.vision_transformer import interpolate_embeddings
+
+    return dict(interpolate_embeddings(model.image_size, model.patch_size, weights))

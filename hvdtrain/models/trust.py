@@ -1,0 +1,46 @@
+"""No file chooses code: a module is imported if the user names it, or if the user's own run was trained with it."""
+
+import importlib.util
+import os
+import shlex
+import sys
+from pathlib import Path
+
+from hvdtrain.errors import UserError
+from hvdtrain.files import read_json
+from hvdtrain.models.building import search_current_folder
+from hvdtrain.runs.folder import RunFolder
+
+
+def check_model_name(stored: str, named: str | None, origin: object, run: RunFolder | None) -> None:
+    """`stored` is the model that `origin` names, and `named` is the user's choice."""
+    module, is_factory, _ = stored.partition(":")
+    if is_factory and not named and not (run and _is_own(run, module.partition(".")[0])):
+        raise UserError(
+            f"{origin} names the Python module {module} as its model, and a file may not choose code to run. "
+            f"If you trust that module, pass --model {shlex.quote(stored)}"
+        )
+
+
+def _is_own(run: RunFolder, package: str) -> bool:
+    """Of a run that has been moved or copied, only the user's own folders may supply the code."""
+    places, folder = _places(package), run.path.resolve()
+    came_with_run = any(place.is_relative_to(folder) or folder.is_relative_to(place) for place in places)
+    if run.path.stat().st_uid != os.getuid() or came_with_run:
+        return False
+    if read_json(run.summary).get("run_dir") in (str(run.path), str(folder)):
+        return True
+    own_folders = {Path(each).resolve() for each in ["", sys.path[0], *os.environ.get("PYTHONPATH", "").split(":")]}
+    return bool(places) and all(place.parent in own_folders for place in places)
+
+
+def _places(package: str) -> list[Path]:
+    """The file or folders that importing it would read. Finding a top-level name runs none of its code."""
+    search_current_folder()
+    try:
+        spec = importlib.util.find_spec(package)
+    except (ImportError, ValueError):
+        return []
+    if spec and spec.submodule_search_locations:
+        return [Path(folder).resolve() for folder in spec.submodule_search_locations]
+    return [Path(spec.origin).resolve()] if spec and spec.origin and spec.has_location else []

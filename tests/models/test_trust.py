@@ -1,0 +1,79 @@
+"""No file chooses code to import."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+
+from hvdtrain.runs import checkpoints
+from tests.support.release import COMMANDS
+
+pytestmark = pytest.mark.usefixtures("released_project")
+PHOTO = "flowers/rose/rose_0_0.jpg"
+MARKED = "open('imported', 'w').close()\nfrom release_models import colour\n"
+
+
+def rename_model(run, model):
+    """As if someone had trained `run` with that model."""
+    config = Path(run, "config.yaml")
+    config.write_text(config.read_text().replace("release_models:colour", model))
+    with safetensors.safe_open(f"{run}/model.safetensors", "pt") as file:
+        card = file.metadata() | {"model": model}
+    tensors = {name: each.clone() for name, each in safetensors.torch.load_file(f"{run}/model.safetensors").items()}
+    safetensors.torch.save_file(tensors, f"{run}/model.safetensors", card)
+    (path,) = Path(run).glob("checkpoints/*.pt")
+    checkpoint = torch.load(path)
+    checkpoint["card"]["model"] = model
+    checkpoints.write(path, checkpoint)
+
+
+def assert_refused(hvdtrain, *command, model):
+    assert f"pass --model {model}" in hvdtrain(*command, code=2).err
+    assert not Path("imported").exists()
+
+
+def test_a_module_that_came_with_a_run_is_imported_only_when_named(hvdtrain):
+    model = "runs.finetuned.net:colour"
+    Path("runs/finetuned/net.py").write_text(MARKED)
+    rename_model("runs/finetuned", model)
+    for command in (
+        ["predict", "runs/finetuned", PHOTO],
+        ["evaluate", "runs/finetuned/checkpoints/step-000000003.pt", "--data-dir", "flowers"],
+        ["train", "--config", "finetune.yaml", "--pretrained", "runs/finetuned", "--data-dir", "flowers"],
+        ["train", *COMMANDS["finetuned"]],
+    ):
+        assert_refused(hvdtrain, *command, model=model)
+    assert "Resuming" in hvdtrain("train", *COMMANDS["finetuned"], "--model", model).out
+    assert Path("imported").exists()
+
+
+def test_a_lone_file_a_hub_config_and_a_checkpoint_s_arguments_choose_nothing(hvdtrain):
+    Path("marked.py").write_text(MARKED)
+    rename_model("runs/packed", "marked:colour")
+    Path("downloads").mkdir()
+    Path("downloads/config.yaml").write_text("epochs: 1")
+    shutil.copy("runs/packed/model.safetensors", "downloads/lone.safetensors")
+    shutil.copy("flowers.safetensors", "downloads/model.safetensors")
+    Path("downloads/config.json").write_text(json.dumps({"architecture": "marked:colour"}))
+    torch.save({"arch": "marked:colour", "model": {"weight": torch.ones(2, 2)}}, "runs/packed/theirs.pt")
+    for weights in ("downloads/lone.safetensors", "downloads", "runs/packed/theirs.pt"):
+        assert_refused(hvdtrain, "predict", weights, PHOTO, model="marked:colour")
+    hvdtrain("predict", "runs/packed", PHOTO)
+    assert Path("imported").exists()
+
+
+def test_only_a_run_that_lies_where_it_was_trained_may_choose_an_installed_module(hvdtrain):
+    rename_model("runs/packed", "this:colour")
+    assert_refused(hvdtrain, "evaluate", "runs/packed", "--data-dir", "pack", model="this:colour")
+    Path("runs/packed/summary.json").write_text(json.dumps({"run_dir": str(Path("runs/packed").absolute())}))
+    assert "this has no function colour" in hvdtrain("predict", "runs/packed", PHOTO, code=2).err
+
+
+@pytest.mark.skipif(os.getuid() != 0, reason="needs root, to give a folder away")
+def test_another_user_s_run_chooses_nothing(hvdtrain):
+    os.chown("runs/packed", 12345, 12345)
+    assert_refused(hvdtrain, "predict", "runs/packed", PHOTO, model="release_models:colour")
