@@ -27,6 +27,7 @@ srun_without_gpu_binding() {
 
 # Runs a command to its end. Requeues at the time limit, and tries again after a crash, but never after bad input.
 # Signals reach the ranks as files in HVDTRAIN_JOB_DIR: srun and mpirun would die of one that came while they start.
+# hvdtrain/cluster/supervision/batch_script.py says what each file there means.
 run_job() {
     local code child cancelled=''
     export HVDTRAIN_JOB_DIR=${HVDTRAIN_JOB_DIR:-$PWD/runs/.job-${SLURM_JOB_ID:-$HOSTNAME-$$}}

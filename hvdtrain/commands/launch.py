@@ -21,7 +21,9 @@ from hvdtrain.cluster.launcher import open_mpi_version
 from hvdtrain.cluster.network.choice import MPI_DEFAULTS, choose, launcher_options
 from hvdtrain.cluster.network.node import read_node
 from hvdtrain.cluster.network.site import read_site
-from hvdtrain.cluster.supervision.stopping import StopSignals, job_dir, say_error, tell_batch_script
+from hvdtrain.cluster.supervision import batch_script
+from hvdtrain.cluster.supervision.batch_script import Note
+from hvdtrain.cluster.supervision.stopping import StopSignals, say_error
 from hvdtrain.commands.arguments import Parser, positive
 from hvdtrain.commands.status import post_mortem
 from hvdtrain.config import Config, load_config
@@ -51,17 +53,17 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     if name in ("srun", "mpirun") and not shutil.which(name) and not options.dry_run:
         raise UserError(f"{name} is not on PATH. Load its module, or choose another --launcher.")
     with ExitStack() as cleanup:
-        if not options.dry_run and not job_dir():
-            os.environ["HVDTRAIN_JOB_DIR"] = cleanup.enter_context(_temporary_job_dir(config))
+        if not options.dry_run and not batch_script.folder():
+            os.environ[batch_script.FOLDER_VARIABLE] = cleanup.enter_context(_temporary_job_dir(config))
         launcher, tried = _command_of(name, options, config)
         line = [*launcher, sys.executable, "-m", "hvdtrain", command, *flags]
         print(shlex.join(line), file=sys.stdout if options.dry_run else sys.stderr, flush=True)
-        if options.dry_run or not (folder := job_dir()):
+        if options.dry_run:
             return 0
         # srun may be waiting in the queue, but the others are late only if they cannot reach a host.
         patience = math.inf if name == "srun" else config.start_timeout
-        code = _supervise(line, folder, signals, patience, can_save=command == "train")
-        return _outcome(code, _told(folder), tried)
+        code = _supervise(line, signals, patience, can_save=command == "train")
+        return _outcome(code, tried)
 
 
 def _interface_only(flags: list[str]) -> Config:
@@ -164,7 +166,7 @@ def _output(*command: str) -> str:
         return ""
 
 
-def _supervise(line: list[str], folder: Path, signals: StopSignals, patience: float, can_save: bool) -> int:
+def _supervise(line: list[str], signals: StopSignals, patience: float, can_save: bool) -> int:
     """Runs the launcher to its end, or for `patience` seconds if no rank has started by then."""
     # srun and mpirun answer SIGINT and SIGTERM by killing the ranks, so they are kept from hearing the terminal's.
     launcher = subprocess.Popen(
@@ -176,7 +178,7 @@ def _supervise(line: list[str], folder: Path, signals: StopSignals, patience: fl
     deadline = time.monotonic() + patience
     while launcher.poll() is None:
         if time.monotonic() > deadline:
-            if not _told(folder, "host-*"):
+            if not batch_script.started_hosts():
                 break
             deadline = math.inf
         if signals.received:
@@ -184,7 +186,7 @@ def _supervise(line: list[str], folder: Path, signals: StopSignals, patience: fl
                 break
             signals.received = 0
             print("Asked the ranks to save and stop. Ctrl-\\ ends them at once.", flush=True)
-            tell_batch_script("stop-signal", "")
+            Note.STOP_SIGNAL.leave()
         time.sleep(0.1)
     launcher.terminate()
     with suppress(subprocess.TimeoutExpired):
@@ -193,23 +195,17 @@ def _supervise(line: list[str], folder: Path, signals: StopSignals, patience: fl
     return abs(launcher.wait())
 
 
-def _told(folder: Path, pattern: str = "*") -> dict[str, str]:
-    return {path.name: path.read_text().strip() for path in folder.glob(pattern) if not path.name.startswith(".")}
-
-
-def _outcome(launcher_code: int, told: dict[str, str], tried_by_launcher: str) -> int:
+def _outcome(launcher_code: int, tried_by_launcher: str) -> int:
     """The ranks' own exit code. If none lived to report, this does it for them."""
-    if "exit-code" in told or launcher_code == 0:
-        return int(told.get("exit-code", 0))
-    if "run-dir" not in told:
-        hosts = [
-            f"{name.removeprefix('host-')} by {text}" for name, text in sorted(told.items()) if name.startswith("host-")
-        ]
+    if (code := Note.EXIT_CODE.read()) or launcher_code == 0:
+        return int(code or 0)
+    if not (run_dir := Note.RUN_DIR.read()):
+        hosts = [f"{host} by {Note.HOST.read(host)}" for host in batch_script.started_hosts()]
         what = "The ranks ended before they had connected" if hosts else "No rank started"
         advice = "Read the launcher's words above. If nodes cannot reach each other, choose another --interface."
         say_error(f"{what}. Tried: {', '.join(hosts[:8]) or tried_by_launcher}. {advice}")
         return EXIT_FAILED
-    attempt = RunFolder(Path(told["run-dir"])).latest_attempt()
+    attempt = RunFolder(Path(run_dir)).latest_attempt()
     failure = post_mortem(attempt)
     if not attempt.summary():
         with suppress(OSError):

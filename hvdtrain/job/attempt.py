@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from hvdtrain.cluster.supervision.batch_script import Note
 from hvdtrain.cluster.supervision.blame import Failure
-from hvdtrain.cluster.supervision.stopping import tell_batch_script
 from hvdtrain.config import Config
 from hvdtrain.errors import UserError
 from hvdtrain.files import write_json
@@ -54,7 +54,7 @@ class Record:
         write_json(
             lease.attempt.folder / "ranks.json", {"hosts": [each.host for each in job.topology.members]}, durable=False
         )
-        tell_batch_script("run-dir", run.path)
+        Note.RUN_DIR.leave(run.path)
         return run.path, lease.attempt.number
 
     def _report_failures_here(self) -> None:

@@ -14,9 +14,10 @@ from hvdtrain.cluster.launcher import Launch, detect
 from hvdtrain.cluster.network import nccl_log
 from hvdtrain.cluster.network.choice import Choice
 from hvdtrain.cluster.network.site import read_site
+from hvdtrain.cluster.supervision.batch_script import Note
 from hvdtrain.cluster.supervision.blame import Failure
 from hvdtrain.cluster.supervision.pulse import Pulse
-from hvdtrain.cluster.supervision.stopping import StopSignals, leave, stop_signals_blocked, tell_batch_script
+from hvdtrain.cluster.supervision.stopping import StopSignals, leave, stop_signals_blocked
 from hvdtrain.cluster.supervision.watchdog import Watchdog
 from hvdtrain.cluster.terminal import terminal_width
 from hvdtrain.config import Config
@@ -53,7 +54,7 @@ def start_job(config: Config, signals: StopSignals, with_workers: bool = True, q
     network = prepare_environment(config, launch)
     has_forkserver = with_workers and _wants_workers(config) and start_forkserver(stop_signals_blocked, _mpi_started())
     if launch.local_rank == 0:
-        tell_batch_script(f"host-{os.uname().nodename}", network.interface)
+        Note.HOST.leave(network.interface, suffix=os.uname().nodename)
     meeting_place = (config.run_dir or Path("runs").absolute()) / f".start-{launch.token or os.getpid()}"
     patience = config.stall_timeout + IMPORT_SECONDS
     with ExitStack() as cleanup:
@@ -113,7 +114,7 @@ def _end_together(world: "World", watchdog: Watchdog) -> None:
 def exit_job(code: int) -> NoReturn:
     """For the command line, after the job has ended on all ranks."""
     if detect().rank == 0:
-        tell_batch_script("exit-code", code)
+        Note.EXIT_CODE.leave(code)
     if _mpi_started():
         threading.Timer(SHUTDOWN_SECONDS, leave, [code]).start()
         sys.modules["horovod.torch"].shutdown()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from hvdtrain.cluster.supervision.stopping import job_dir
+from hvdtrain.cluster.supervision.batch_script import Note
 from hvdtrain.cluster.world import World
 from hvdtrain.config import Config
 from hvdtrain.job.lifecycle import Job
@@ -70,10 +70,9 @@ class Ballot:
     def _read_stop_files(self) -> str:
         if self._stop_file and self._stop_file.exists():
             return "stop_file"
-        folder = job_dir()
-        return next(
-            (reason for reason in ("time_limit", "signal") if folder and (folder / f"stop-{reason}").exists()), ""
-        )
+        if Note.STOP_TIME_LIMIT.read() is not None:
+            return "time_limit"
+        return "" if Note.STOP_SIGNAL.read() is None else "signal"
 
 
 def deadline(started: float, limit_minutes: float | None) -> float:

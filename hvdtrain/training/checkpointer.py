@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from hvdtrain.cluster.resources import return_freed_memory
-from hvdtrain.cluster.supervision.stopping import tell_batch_script
+from hvdtrain.cluster.supervision.batch_script import Note
 from hvdtrain.errors import EXIT_FAILED, JobError, UserError
 from hvdtrain.job.devices import is_out_of_memory
 from hvdtrain.job.lifecycle import Job
@@ -79,7 +79,7 @@ class Saver:
         try:
             checkpoints.write(checkpoints.path_for(run, step), content, self._check_ownership)
             if step > self._first_step:
-                tell_batch_script("advanced", step)
+                Note.ADVANCED.leave(step)
             weights = content.pop("ema") or content["model"]
             best_step = content["state"]["best_step"]
             content.clear()  # the export takes a copy of the weights, in the room that the optimizer's state leaves

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hvdtrain.cluster import checks
-from hvdtrain.cluster.supervision.stopping import tell_batch_script
+from hvdtrain.cluster.supervision.batch_script import Note
 from hvdtrain.config import Config
 from hvdtrain.config.presets import Presets
 from hvdtrain.data.loader import Batch, Loader
@@ -152,7 +152,7 @@ def _conclude(job: Job, record: Record, loop: Loop, stop_reason: str | None) -> 
         message = f"Stopped by {STOPPED_BY[stop_reason]} and saved at step {state.step}. "
         message += f"{remove} the same command with --run-dir {shlex.quote(str(run.path))} to go on."
         if stop_reason == "time_limit":
-            tell_batch_script("out-of-time", state.step)
+            Note.OUT_OF_TIME.leave(state.step)
     else:
         message = (
             f"Finished at step {state.step}: top-1 {state.validation['val_top1']:.2f}% on {record.facts['dataset']}."
@@ -160,7 +160,7 @@ def _conclude(job: Job, record: Record, loop: Loop, stop_reason: str | None) -> 
         message = f"{message} {state.validation.get('val_warning', '')}".rstrip()
     reason = stop_reason or ("max_steps" if state.step < loop.schedule.total_steps else "completed")
     summary = record.summarise("stopped" if stop_reason else "finished", reason, message, **agreement)
-    tell_batch_script("exit-code", EXIT_STOPPED if stop_reason else EXIT_FINISHED)  # before any rank can leave
+    Note.EXIT_CODE.leave(EXIT_STOPPED if stop_reason else EXIT_FINISHED)  # before any rank can leave
     job.console.say(message)
     if "checksum" in agreement:
         who = f"All {job.world.size} ranks hold the same weights" if job.world.size > 1 else "Weights"

@@ -8,12 +8,11 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from types import FrameType
 from typing import NoReturn
 
 from hvdtrain.cluster.launcher import Launch
-from hvdtrain.files import write_text
+from hvdtrain.cluster.supervision.batch_script import Note
 
 STOP_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM, signal.SIGINT)
 SECONDS_FOR_RANK_0_TO_SPEAK = 5
@@ -48,18 +47,6 @@ def stop_signals_blocked() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, previous)
 
 
-def job_dir() -> Path | None:
-    """Where the batch script and the ranks leave word for each other; see slurm/job.sh."""
-    return Path(folder) if (folder := os.environ.get("HVDTRAIN_JOB_DIR")) else None
-
-
-def tell_batch_script(name: str, text: object) -> None:
-    """srun's own exit code is the highest of any task, so one killed rank would hide the true one."""
-    if folder := job_dir():
-        with suppress(OSError):
-            write_text(folder / name, f"{text}\n", durable=False)
-
-
 def say_error(message: str) -> None:
     with suppress(OSError):
         sys.stdout.flush()
@@ -76,7 +63,7 @@ def fail_unconnected(launch: Launch, signals: StopSignals, message: str, code: i
             say_error(f"rank {launch.rank} on {os.uname().nodename}: {message}")
     elif launch.rank == 0:
         say_error(message)
-    tell_batch_script("exit-code", code)
+    Note.EXIT_CODE.leave(code)
     leave(code)
 
 

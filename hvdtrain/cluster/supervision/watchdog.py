@@ -19,9 +19,10 @@ from typing import TYPE_CHECKING, NoReturn
 from hvdtrain.cluster.launcher import Launch
 from hvdtrain.cluster.network import nccl_log
 from hvdtrain.cluster.supervision import blame
+from hvdtrain.cluster.supervision.batch_script import Note
 from hvdtrain.cluster.supervision.blame import Failure
 from hvdtrain.cluster.supervision.pulse import Pulse
-from hvdtrain.cluster.supervision.stopping import StopSignals, leave, say_error, tell_batch_script
+from hvdtrain.cluster.supervision.stopping import StopSignals, leave, say_error
 from hvdtrain.errors import EXIT_FAILED, UserError
 from hvdtrain.files import read_json, write_json
 
@@ -98,7 +99,7 @@ class Watchdog:
         if failure.details:
             print(failure.details.rstrip(), file=sys.stderr)
         say_error(failure.message)
-        tell_batch_script("exit-code", failure.exit_code)
+        Note.EXIT_CODE.leave(failure.exit_code)
 
     def describe(self, error: BaseException) -> Failure:
         rank, host = self.launch.rank, socket.gethostname()

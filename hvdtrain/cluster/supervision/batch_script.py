@@ -1,0 +1,39 @@
+"""The files by which the ranks talk to whatever watches over them: slurm/job.sh, or `hvdtrain launch`."""
+
+import os
+from contextlib import suppress
+from enum import StrEnum
+from pathlib import Path
+
+from hvdtrain.files import write_text
+
+FOLDER_VARIABLE = "HVDTRAIN_JOB_DIR"
+
+
+class Note(StrEnum):
+    STOP_SIGNAL = "stop-signal"  # to the ranks, as is the next
+    STOP_TIME_LIMIT = "stop-time_limit"
+    HOST = "host-"  # followed by the name of a node that has started; holds its interface
+    RUN_DIR = "run-dir"
+    ADVANCED = "advanced"  # a new step has been saved, so a requeue would not go round in circles
+    OUT_OF_TIME = "out-of-time"
+    EXIT_CODE = "exit-code"  # srun's own is the highest of any task, so one killed rank would hide the true one
+
+    def leave(self, text: object = "", suffix: str = "") -> None:
+        if place := folder():
+            with suppress(OSError):
+                write_text(place / f"{self}{suffix}", f"{text}\n", durable=False)
+
+    def read(self, suffix: str = "") -> str | None:
+        with suppress(OSError):
+            return (place / f"{self}{suffix}").read_text().strip() if (place := folder()) else None
+        return None
+
+
+def folder() -> Path | None:
+    return Path(name) if (name := os.environ.get(FOLDER_VARIABLE)) else None
+
+
+def started_hosts() -> list[str]:
+    place = folder()
+    return sorted(path.name.removeprefix(Note.HOST) for path in place.glob(f"{Note.HOST}*")) if place else []

@@ -1,0 +1,51 @@
+"""slurm/job.sh and the ranks mean the same by each file that they leave for each other."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from hvdtrain.cluster.supervision.batch_script import FOLDER_VARIABLE, Note
+from tests.support.jobs import PROJECT, PYTHON, run
+
+SCRIPT = PROJECT / "slurm/job.sh"
+RANKS = """
+import os, signal, time
+from hvdtrain.cluster.supervision.batch_script import Note
+
+def ask(number, note):
+    os.kill(os.getppid(), number)
+    deadline = time.monotonic() + 20
+    while note.read() is None:
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+Note.HOST.leave("eth0", suffix="node1")
+Note.RUN_DIR.leave("run")
+{}
+Note.OUT_OF_TIME.leave(3)
+Note.EXIT_CODE.leave(75)
+raise SystemExit(137)
+"""
+
+
+def test_the_script_names_every_note_and_no_other():
+    named = re.findall(rf'\${FOLDER_VARIABLE}"?/\{{?([\w,*-]+)', SCRIPT.read_text())
+    assert set(",".join(named).split(",")) == {*Note, f"{Note.HOST}*", "stop-*"} - {Note.HOST}
+
+
+@pytest.mark.parametrize(
+    ("course", "requeued"),
+    [
+        ("ask(signal.SIGUSR1, Note.STOP_TIME_LIMIT); Note.ADVANCED.leave(3)", True),
+        ("ask(signal.SIGUSR1, Note.STOP_TIME_LIMIT)", False),
+        ("ask(signal.SIGTERM, Note.STOP_SIGNAL); Note.ADVANCED.leave(3)", False),
+    ],
+)
+def test_the_script_acts_on_the_notes_and_clears_them(course, requeued):
+    Path("ranks.py").write_text(RANKS.format(course))
+    script = 'source "$0"; scontrol() { echo "scontrol $*"; }; run_job "$1" ranks.py'
+    variables = {"SLURM_JOB_ID": 7, "SLURM_JOB_END_TIME": 1, "HVDTRAIN_MAX_RETRIES": 0}
+    output = run("bash", "-c", script, SCRIPT, PYTHON, env=variables, code=75).output
+    assert ("scontrol requeue 7" in output) == requeued
+    assert not list(Path("runs").iterdir())
