@@ -65,7 +65,7 @@ class Validator:
             results, ran_out = surviving_out_of_memory(lambda: self._passes(model, batch))
             own = ballot()
             own.out_of_memory, own.skipped_images = int(results is None), len(self.skipped.unshared)
-            total, _ = votes.count(self.job.world, own, name="validation.votes")
+            total = votes.count(self.job.world, own, name="validation.votes").votes
             if total.skipped_images:
                 self.skipped.share()
             if total.stop_reason:

@@ -4,18 +4,26 @@ import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from hvdtrain.cluster.supervision.batch_script import Note
+from hvdtrain.cluster.supervision.stopping import StopSignals
 from hvdtrain.cluster.world import World
 from hvdtrain.config import Config
-from hvdtrain.job.lifecycle import Job
 
 LOG_SECONDS = 30
 STOP_FILE_SECONDS = 0.5
 SAVE_MARGIN_SECONDS = (15, 120)
+
+
+class StopReason(StrEnum):
+    STOP_FILE = "stop_file"
+    TIME_LIMIT = "time_limit"
+    SIGNAL = "signal"
 
 
 @dataclass
@@ -32,47 +40,59 @@ class Votes:
     signal: int = 0
 
     @property
-    def stop_reason(self) -> str | None:
-        return next((reason for reason in ("stop_file", "time_limit", "signal") if getattr(self, reason)), None)
+    def stop_reason(self) -> StopReason | None:
+        if self.stop_file:
+            return StopReason.STOP_FILE
+        if self.time_limit:
+            return StopReason.TIME_LIMIT
+        return StopReason.SIGNAL if self.signal else None
 
 
-def count(world: World, own: Votes, flags: Sequence[bool] = (), name: str = "votes") -> tuple[Votes, list[int]]:
+class Count(NamedTuple):
+    votes: Votes
+    flags: list[int]
+
+
+def count(world: World, own: Votes, flags: Sequence[bool] = (), name: str = "votes") -> Count:
     """Sums the votes, and any further flags, in one small allreduce on the CPU."""
     word = torch.tensor([*vars(own).values(), *flags], dtype=torch.int32)
-    totals, length = world.sum(word, name).tolist(), len(vars(own))
-    return Votes(*totals[:length]), totals[length:]
+    totals = world.sum(word, name).tolist()
+    length = len(vars(own))
+    return Count(Votes(*totals[:length]), totals[length:])
 
 
 class Ballot:
     """What this rank has to say. Only rank 0 looks at the clock and the file system."""
 
-    def __init__(self, job: Job, config: Config, stop_file: Path | None) -> None:
-        self._job, self._config, self._stop_file = job, config, stop_file
-        self._deadline = deadline(job.signals.started, config.time_limit_minutes)
+    def __init__(self, world: World, signals: StopSignals, config: Config, stop_file: Path | None) -> None:
+        self._world, self._signals, self._config, self._stop_file = world, signals, config, stop_file
+        self._deadline = deadline(signals.started, config.time_limit_minutes)
         self.last_save = self.last_log = self._last_cast = time.monotonic()
-        self._last_look, self._asked = -STOP_FILE_SECONDS, ""
+        self._last_look = -STOP_FILE_SECONDS
+        self._asked: StopReason | None = None
 
     def cast(self) -> Votes:
-        votes = Votes(signal=int(bool(self._job.signals.received)))
-        if not self._job.world.is_root:
+        votes = Votes(signal=int(bool(self._signals.received)))
+        if not self._world.is_root:
             return votes
         now, minutes = time.monotonic(), self._config.checkpoint_minutes
         one_more_step, self._last_cast = now - self._last_cast, now
         if now - self._last_look > STOP_FILE_SECONDS:
-            self._last_look, self._asked = now, self._asked or self._read_stop_files()
-        votes.stop_file = int(self._asked == "stop_file")
-        votes.signal |= self._asked == "signal"
-        votes.time_limit = int(self._asked == "time_limit" or time.time() + one_more_step > self._deadline)
+            self._last_look = now
+            self._asked = self._asked or self._read_stop_files()
+        votes.stop_file = int(self._asked is StopReason.STOP_FILE)
+        votes.signal |= self._asked is StopReason.SIGNAL
+        votes.time_limit = int(self._asked is StopReason.TIME_LIMIT or time.time() + one_more_step > self._deadline)
         votes.save = int(0 < minutes * 60 <= now - self.last_save)
         votes.log = int(not self._config.log_steps and now - self.last_log >= LOG_SECONDS)
         return votes
 
-    def _read_stop_files(self) -> str:
+    def _read_stop_files(self) -> StopReason | None:
         if self._stop_file and self._stop_file.exists():
-            return "stop_file"
+            return StopReason.STOP_FILE
         if Note.STOP_TIME_LIMIT.read() is not None:
-            return "time_limit"
-        return "" if Note.STOP_SIGNAL.read() is None else "signal"
+            return StopReason.TIME_LIMIT
+        return None if Note.STOP_SIGNAL.read() is None else StopReason.SIGNAL
 
 
 def deadline(started: float, limit_minutes: float | None) -> float:

@@ -17,6 +17,7 @@ from hvdtrain.runs import checkpoints
 from hvdtrain.runs.folder import Attempt
 from hvdtrain.training.learner import Learner
 from hvdtrain.training.state import RunState
+from hvdtrain.training.sync import Agreement
 
 
 class SaveFailed(UserError):
@@ -30,20 +31,20 @@ class Saver:
         self._writer.submit(int).result()  # start its thread now, while there is surely memory for a stack
         self._first_step = job.pulse.step
         self._pending: Future[None] | None = None
-        self.agreement: dict[str, Any] = {}
+        self.agreement = Agreement()  # of the weights that were saved last
 
-    def check_health(self, step: int) -> None:
+    def check_health(self, step: int) -> Agreement:
         """Raises on every rank unless the weights are fit to replace the last checkpoint."""
         tensors = [tensor for tensor in self._learner.model.state_dict().values() if tensor.is_floating_point()]
         finite = torch.stack(torch._foreach_norm(tensors)).isfinite().all()
         if self._job.world.sum(torch.tensor([int(not finite)]), "non-finite"):
             raise diverged(step)
-        self.agreement = self._learner.sync.agreement()
+        return self._learner.sync.agreement()
 
     def save(self, state: RunState) -> None:
         learner, world = self._learner, self._job.world
         with self._job.pulse.doing("saving"):
-            self.check_health(state.step)
+            self.agreement = self.check_health(state.step)
             content = learner.state_dict()
             content["ranks"] = learner.sync.states_of_ranks(content)
             content["model"] = dict(learner.sync.agreed(learner.model).state_dict())

@@ -11,7 +11,7 @@ from torch import nn
 
 from hvdtrain.cluster.world import World
 from hvdtrain.config import Config
-from hvdtrain.training.sync import Sync
+from hvdtrain.training.sync import Agreement, Sync
 
 MAX_RANKS_IN_CHECKPOINT = 16
 
@@ -51,10 +51,10 @@ class Gossip(Sync):
         return super().agreed(average)
 
     @torch.no_grad()
-    def agreement(self) -> dict[str, Any]:
+    def agreement(self) -> Agreement:
         average = self._average(_trained(self.model))
         distance = (self._flatten(_trained(self.model)) - average).norm() / average.norm()
-        return {"gossip_distance": float(self.world.sum(distance.cpu().view(1), "distance")) / self.world.size}
+        return Agreement(distance=float(self.world.sum(distance.cpu().view(1), "distance")) / self.world.size)
 
     def states_of_ranks(self, own: dict[str, Any]) -> list[dict[str, Any]]:
         if self.world.size > MAX_RANKS_IN_CHECKPOINT:

@@ -12,7 +12,7 @@ from hvdtrain.job import votes
 from hvdtrain.job.lifecycle import Job
 from hvdtrain.job.shrinking import OutOfMemory, note_out_of_memory, smaller
 from hvdtrain.job.unreadable import SkippedImages
-from hvdtrain.job.votes import Ballot, Votes
+from hvdtrain.job.votes import Ballot, StopReason, Votes
 from hvdtrain.training.checkpointer import Saver, diverged
 from hvdtrain.training.learner import Learner, Outcome
 from hvdtrain.training.reporter import Reporter
@@ -32,10 +32,10 @@ class Loop:
     skipped: SkippedImages
     ballot: Ballot
 
-    def run(self, batches: Iterator[Batch]) -> str | None:
+    def run(self, batches: Iterator[Batch]) -> StopReason | None:
         """Returns why it stopped early, if it did. Either way the run has been saved."""
         state, config = self.state, self.schedule.config
-        stop_reason = votes.count(self.job.world, self.ballot.cast(), name="first.votes")[0].stop_reason
+        stop_reason = votes.count(self.job.world, self.ballot.cast(), name="first.votes").votes.stop_reason
         try:
             while not stop_reason:
                 if self._validation_due():
@@ -51,7 +51,7 @@ class Loop:
                 if (decided.save or _every(config.checkpoint_steps, state.step)) and not stop_reason:
                     self._save_unless_in_doubt()
         except Interrupted as interruption:
-            stop_reason = str(interruption)
+            stop_reason = StopReason(*interruption.args)
         except OutOfMemory:
             state.hardware = ""  # the next start chooses its pass size anew
             self._save_and_wait()
@@ -97,14 +97,13 @@ class Loop:
     def _validate(self) -> None:
         state = self.state
         self._log()
-        self.saver.check_health(state.step)
+        agreement = self.saver.check_health(state.step)
         state.validation, _ = self.validator.run(self.learner.published(), self.ballot.cast)
         self.learner.resume_training()
         state.validated_step = state.step
         if state.best_top1 is None or state.validation["val_top1"] > state.best_top1:
             state.best_step, state.best_top1 = state.step, state.validation["val_top1"]
-        distance = {name: value for name, value in self.saver.agreement.items() if name != "checksum"}
-        self.reporter.log_epoch(state.validation | distance)
+        self.reporter.log_epoch(state.validation | agreement.figures())
 
     def _log(self) -> None:
         self.reporter.log_training()

@@ -20,7 +20,7 @@ from hvdtrain.job import datasets, devices, unseen
 from hvdtrain.job.attempt import Record
 from hvdtrain.job.lifecycle import Job
 from hvdtrain.job.unreadable import SkippedImages
-from hvdtrain.job.votes import Ballot
+from hvdtrain.job.votes import Ballot, StopReason
 from hvdtrain.models import building, trust
 from hvdtrain.models.card import Card
 from hvdtrain.runs import checkpoints
@@ -34,7 +34,11 @@ from hvdtrain.training.resume import make_learner
 from hvdtrain.training.schedule import Schedule
 from hvdtrain.training.state import RunState, check_same_data, continued_config, dataset_facts
 
-STOPPED_BY = {"stop_file": "the stop file", "time_limit": "the time limit", "signal": "a signal"}
+STOPPED_BY = {
+    StopReason.STOP_FILE: "the stop file",
+    StopReason.TIME_LIMIT: "the time limit",
+    StopReason.SIGNAL: "a signal",
+}
 
 
 @dataclass(frozen=True)
@@ -131,7 +135,7 @@ def _make_loop(job: Job, record: Record, learner: Learner, loader: Loader, datas
         saver=Saver(job, record.attempt, learner, dataset_facts(dataset)),
         reporter=Reporter(job, learner, state, metrics, record.progress),
         skipped=skipped,
-        ballot=Ballot(job, config, record.run.stop_file),
+        ballot=Ballot(job.world, job.signals, config, record.run.stop_file),
     )
 
 
@@ -145,29 +149,24 @@ def _batches(
     yield from profiled(batches, job, record.run.path / "profile", len(steps)) if config.profile else batches
 
 
-def _conclude(job: Job, record: Record, loop: Loop, stop_reason: str | None) -> dict[str, Any]:
+def _conclude(job: Job, record: Record, loop: Loop, stop_reason: StopReason | None) -> dict[str, Any]:
     state, run, agreement = loop.state, record.run, loop.saver.agreement
     if stop_reason:
-        remove = f"Remove {run.stop_file}, and run" if stop_reason == "stop_file" else "Run"
+        remove = f"Remove {run.stop_file}, and run" if stop_reason is StopReason.STOP_FILE else "Run"
         message = f"Stopped by {STOPPED_BY[stop_reason]} and saved at step {state.step}. "
         message += f"{remove} the same command with --run-dir {shlex.quote(str(run.path))} to go on."
-        if stop_reason == "time_limit":
+        if stop_reason is StopReason.TIME_LIMIT:
             Note.OUT_OF_TIME.leave(state.step)
     else:
-        message = (
-            f"Finished at step {state.step}: top-1 {state.validation['val_top1']:.2f}% on {record.facts['dataset']}."
-        )
+        top1 = state.validation["val_top1"]
+        message = f"Finished at step {state.step}: top-1 {top1:.2f}% on {record.facts['dataset']}."
         message = f"{message} {state.validation.get('val_warning', '')}".rstrip()
     reason = stop_reason or ("max_steps" if state.step < loop.schedule.total_steps else "completed")
-    summary = record.summarise("stopped" if stop_reason else "finished", reason, message, **agreement)
+    summary = record.summarise(
+        "stopped" if stop_reason else "finished", str(reason), message, **agreement.summary_fields()
+    )
     Note.EXIT_CODE.leave(EXIT_STOPPED if stop_reason else EXIT_FINISHED)  # before any rank can leave
     job.console.say(message)
-    if "checksum" in agreement:
-        who = f"All {job.world.size} ranks hold the same weights" if job.world.size > 1 else "Weights"
-        job.console.say(f"{who}: checksum {agreement['checksum']}.")
-    else:
-        job.console.say(
-            f"The ranks' weights lie {agreement['gossip_distance']:.3%} from their average, which was saved."
-        )
+    job.console.say(agreement.describe(job.world.size))
     job.console.say(f"Model: {run.weights}\nPlots: tensorboard --logdir {shlex.quote(str(run.tensorboard))}")
     return summary

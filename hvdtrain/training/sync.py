@@ -2,6 +2,7 @@
 
 import hashlib
 import time
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,6 +15,26 @@ from hvdtrain.errors import EXIT_FAILED, JobError
 from hvdtrain.job import votes
 from hvdtrain.job.devices import Marker
 from hvdtrain.job.votes import Votes
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """Evidence of how well the ranks' weights agree: one checksum where they are equal, and otherwise a distance."""
+
+    checksum: str | None = None
+    distance: float | None = None
+
+    def figures(self) -> dict[str, float]:
+        return {} if self.distance is None else {"gossip_distance": self.distance}
+
+    def summary_fields(self) -> dict[str, Any]:
+        return self.figures() or {"checksum": self.checksum}
+
+    def describe(self, ranks: int) -> str:
+        if self.distance is not None:
+            return f"The ranks' weights lie {self.distance:.3%} from their average, which was saved."
+        who = f"All {ranks} ranks hold the same weights" if ranks > 1 else "Weights"
+        return f"{who}: checksum {self.checksum}."
 
 
 class Sync:
@@ -30,7 +51,7 @@ class Sync:
 
     def finish(self, own: Votes) -> Votes:
         """After the last, even if it failed. The gradients are then ready for the optimizer."""
-        return votes.count(self.world, own)[0]
+        return votes.count(self.world, own).votes
 
     def after_update(self, step: int) -> None:
         """After the optimizer has stepped."""
@@ -40,8 +61,8 @@ class Sync:
         self.world.broadcast_tensors(model.buffers(), "buffers")
         return model
 
-    def agreement(self) -> dict[str, Any]:
-        """Evidence of how well the ranks' weights agree."""
+    def agreement(self) -> Agreement:
+        """Every rank must call it."""
         checksums = self.world.gather(checksum(self.model), "checksums")
         if len(set(checksums)) > 1:
             usual = max(checksums, key=checksums.count)
@@ -53,7 +74,7 @@ class Sync:
                 EXIT_FAILED,
                 "drift",
             )
-        return {"checksum": checksums[0]}
+        return Agreement(checksum=checksums[0])
 
     def states_of_ranks(self, own: dict[str, Any]) -> list[dict[str, Any]]:
         """On rank 0, every rank's state, where a checkpoint needs them because they differ."""
