@@ -6,6 +6,7 @@ import shutil
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 
@@ -23,14 +24,18 @@ from hvdtrain.errors import JobError
 
 @dataclass(frozen=True)
 class Finding:
-    level: str  # ok, warning or error
-    topic: str
+    level: Literal["ok", "warning", "error"]
+    topic: str  # a heading, and nothing more
     message: str  # a problem's includes its fix
     hosts: tuple[str, ...] = ()  # empty where it holds for all
 
     def __str__(self) -> str:
         more = f" and {len(self.hosts) - 4} more" if len(self.hosts) > 4 else ""
         return f"on {', '.join(self.hosts[:4])}{more}: {self.message}" if self.hosts else self.message
+
+
+class Shortage(Finding):
+    """Of something that the system limits."""
 
 
 def merge(world: World, topology: Topology, own: list[Finding], name: str) -> list[Finding]:
@@ -56,19 +61,18 @@ def problems(config: Config, launch: Launch, topology: Topology, choice: Choice)
     for warning in choice.warnings if several else []:
         yield Finding("warning", "network", warning)
     # Where NCCL runs, it is asked instead: see `fabric`.
-    if config.require_infiniband and choice.transport == "TCP" and not topology.uses_nccl:
+    if config.require_infiniband and not choice.uses_rdma and not topology.uses_nccl:
         yield Finding("error", "infiniband", f"NCCL would fall back to TCP between nodes: {_why_tcp(choice)}.")
     tasks = os.environ.get("SLURM_NTASKS", "1")
-    if launch.name == "python" and tasks != "1":
-        yield Finding(
-            "warning", "launcher", f"Slurm allocated {tasks} tasks, but this is one process. Start it with srun."
-        )
+    if not launch.meeting and tasks != "1":
+        message = f"Slurm allocated {tasks} tasks, but this is one process. Start it with srun."
+        yield Finding("warning", "launcher", message)
     yield from idle_gpus(config) if not on_gpu else host_memory(config, topology)
     used = {core for rank in topology.neighbours for core in topology.members[rank].cores}
     if len(topology.me.cores) == 1 and len(used) < (os.cpu_count() or 1):
         fix = "Pass --bind-to none to mpirun, or --cpus-per-task to srun"
         yield Finding("warning", "cores", f"A rank is bound to one core, which its loader must share. {fix}.")
-    yield from limits(on_gpu and several, choice.transport != "TCP" and topology.spans_nodes, len(topology.members))
+    yield from limits(on_gpu and several, choice.uses_rdma and topology.spans_nodes, len(topology.members))
 
 
 def idle_gpus(config: Config) -> Iterator[Finding]:
@@ -120,8 +124,8 @@ def judge_transport(transport: Transport, choice: Choice, required: bool, betwee
     if required and not transport.network:
         fix = "Unset NCCL_DEBUG=TRACE, or add INIT to NCCL_DEBUG_SUBSYS"
         yield Finding("error", "infiniband", f"NCCL's log names no network, so TCP cannot be ruled out. {fix}.")
-    has_fabric = choice.transport != "TCP" or choice.why_tcp
-    if transport.fabric == "TCP" and (required or (between_nodes and has_fabric)):
+    has_fabric = choice.uses_rdma or choice.why_tcp
+    if transport.fabric == nccl_log.TCP and (required or (between_nodes and has_fabric)):
         message = f"NCCL fell back to TCP between nodes: {_why_tcp(choice)}."
         yield Finding("error" if required else "warning", "infiniband", message)
 
@@ -142,7 +146,7 @@ def describe_paths(transports: list[Transport], hosts: list[str]) -> str:
 
 
 def _why_tcp(choice: Choice) -> str:
-    if choice.transport != "TCP":
+    if choice.uses_rdma:
         return f"it could not use {choice.transport}. Run again with NCCL_DEBUG=INFO NCCL_DEBUG_SUBSYS=INIT,NET"
     return choice.why_tcp or "this node has no InfiniBand or RoCE adapter. Ask for nodes that do"
 
@@ -151,13 +155,12 @@ def limits(uses_nccl: bool, uses_rdma: bool, ranks: int) -> Iterator[Finding]:
     memlock = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     if uses_rdma and memlock != resource.RLIM_INFINITY:
         fix = "Run `ulimit -l unlimited` before sbatch, or give Docker --ulimit memlock=-1"
-        yield Finding(
-            "warning", "memlock", f"Locked memory is limited to {memlock // 1024} KiB; RDMA needs more. {fix}."
-        )
+        kib = memlock // 1024
+        yield Shortage("warning", "memlock", f"Locked memory is limited to {kib} KiB; RDMA needs more. {fix}.")
     files, needed = resource.getrlimit(resource.RLIMIT_NOFILE)[0], 512 + 3 * ranks
     if files < needed:
-        yield Finding("warning", "open files", f"Only {files} files may be open. Run `ulimit -n {needed * 2}` first.")
+        yield Shortage("warning", "open files", f"Only {files} files may be open. Run `ulimit -n {needed * 2}` first.")
     shm = shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else 0
     if uses_nccl and shm < 2**30:
         fix = "Give Docker --shm-size=1g or --ipc=host"
-        yield Finding("warning", "/dev/shm", f"/dev/shm has {format_bytes(shm)} free, which NCCL may outgrow. {fix}.")
+        yield Shortage("warning", "/dev/shm", f"/dev/shm has {format_bytes(shm)} free, which NCCL may outgrow. {fix}.")

@@ -4,6 +4,8 @@ import ctypes
 import importlib.util
 import os
 import sys
+import threading
+from collections.abc import Callable
 from contextlib import nullcontext, redirect_stdout, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,7 +16,7 @@ from hvdtrain.cluster.network.node import read_node
 from hvdtrain.cluster.network.site import read_site
 from hvdtrain.cluster.rendezvous import gloo_rendezvous
 from hvdtrain.cluster.resources import has_gpu_driver, raise_soft_limits
-from hvdtrain.cluster.supervision.pulse import Pulse
+from hvdtrain.cluster.supervision.pulse import Phase, Pulse
 from hvdtrain.config import Config
 from hvdtrain.errors import UserError
 from hvdtrain.files import read_json
@@ -22,6 +24,7 @@ from hvdtrain.files import read_json
 if TYPE_CHECKING:
     from hvdtrain.cluster.world import World
 
+SHUTDOWN_SECONDS = 10
 INSTALL = "Run: hvdtrain install-horovod"
 
 
@@ -99,6 +102,25 @@ def import_horovod() -> Any:
     return hvd
 
 
+def horovod_libraries() -> list[str]:
+    """Those that it was built with."""
+    hvd = import_horovod()
+    built = {"MPI": hvd.mpi_built(), "Gloo": hvd.gloo_built(), "NCCL": hvd.nccl_built()}
+    return [name for name in built if built[name]]
+
+
+def horovod_is_running() -> bool:
+    hvd = sys.modules.get("horovod.torch")
+    return bool(hvd and hasattr(hvd, "is_initialized") and hvd.is_initialized())
+
+
+def disconnect(on_delay: Callable[[], object]) -> None:
+    """For a process that is about to end. Horovod waits for all other ranks, which may never come."""
+    if horovod_is_running():
+        threading.Timer(SHUTDOWN_SECONDS, on_delay).start()
+        sys.modules["horovod.torch"].shutdown()
+
+
 def connect(launch: Launch, choice: Choice, pulse: Pulse, shared_folder: Path) -> "World":
     """After this, the process must not fork."""
     from hvdtrain.cluster.world import World
@@ -110,7 +132,7 @@ def connect(launch: Launch, choice: Choice, pulse: Pulse, shared_folder: Path) -
     rendezvous = gloo_rendezvous(launch, str(choice.interface.address.ip), shared_folder)
     pulse.beat()
     with (
-        pulse.doing("connecting"),
+        pulse.doing(Phase.CONNECTING),
         rendezvous if launch.needs_rendezvous(hvd.mpi_built()) and not hvd.is_initialized() else nullcontext(),
     ):
         with pulse.collective():

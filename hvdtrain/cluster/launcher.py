@@ -5,15 +5,26 @@ import re
 import subprocess
 from collections.abc import Mapping
 from dataclasses import dataclass
+from enum import Enum, auto
 from pathlib import Path
 
 from hvdtrain.errors import UserError
 from hvdtrain.files import read_kernel_file
 
 
+class Meeting(Enum):
+    """How the ranks find each other where MPI does not join them."""
+
+    HOROVOD = auto()  # horovodrun's own rendezvous
+    TORCHRUN = auto()  # ours, whose address is in torchrun's store
+    MASTER = auto()  # ours, at MASTER_ADDR
+    FILE = auto()  # ours, whose address is in a shared folder
+
+
 @dataclass(frozen=True)
 class Launch:
-    name: str = "python"
+    name: str = "python"  # for messages alone
+    meeting: Meeting | None = None  # None without a launcher
     rank: int = 0
     size: int = 1
     local_rank: int = 0
@@ -24,7 +35,7 @@ class Launch:
     hosts: tuple[str, ...] = ()  # each rank's, where the launcher tells
 
     def needs_rendezvous(self, mpi_built: bool) -> bool:
-        return self.size > 1 and not (self.uses_mpi and mpi_built) and self.name != "horovodrun --gloo"
+        return self.size > 1 and not (self.uses_mpi and mpi_built) and self.meeting is not Meeting.HOROVOD
 
 
 def detect(env: Mapping[str, str] = os.environ) -> Launch:
@@ -36,34 +47,38 @@ def detect(env: Mapping[str, str] = os.environ) -> Launch:
             raise UserError(f"The launcher must set {name} to a whole number; it is {env.get(name, 'not set')}.")
         return int(value)
 
-    def launch(name: str, variables: str, token: str, mpi: bool = False, ends_job: bool = True) -> Launch:
+    def launch(name: str, variables: str, token: str, meeting: Meeting = Meeting.FILE, mpi: bool = False) -> Launch:
         """`variables` names those of the rank, the size, the local rank and the local size."""
         rank, size, local_rank, local_size = variables.split()
         if number(rank, 0 if mpi else None) >= number(size):
             raise UserError(f"{rank} is {env.get(rank)}, but ranks count from 0 and {size} is {env[size]}.")
         one_node = number(size) in (1, number(local_size, 0))
         token = re.sub(r"[^\w.]+", "-", " ".join(env.get(part, "") for part in token.split()))
-        return Launch(name, number(rank, 0), number(size), number(local_rank, 0), one_node, mpi, ends_job, token)
+        ends_job = meeting is not Meeting.MASTER  # such ranks were started one by one
+        return Launch(
+            name, meeting, number(rank, 0), number(size), number(local_rank, 0), one_node, mpi, ends_job, token
+        )
 
     plain = "RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE"
     if "TORCHELASTIC_RUN_ID" in env:
-        return launch("torchrun", plain, "MASTER_ADDR MASTER_PORT TORCHELASTIC_RESTART_COUNT")
+        return launch("torchrun", plain, "MASTER_ADDR MASTER_PORT TORCHELASTIC_RESTART_COUNT", Meeting.TORCHRUN)
     if "HVDTRAIN_SPAWN" in env:
         return launch("hvdtrain launch", plain, "HVDTRAIN_SPAWN")
     if "HOROVOD_GLOO_RENDEZVOUS_ADDR" in env:
         variables = "HOROVOD_RANK HOROVOD_SIZE HOROVOD_LOCAL_RANK HOROVOD_LOCAL_SIZE"
-        return launch("horovodrun --gloo", variables, "HOROVOD_GLOO_RENDEZVOUS_PORT")
+        return launch("horovodrun --gloo", variables, "HOROVOD_GLOO_RENDEZVOUS_PORT", Meeting.HOROVOD)
     if "OMPI_COMM_WORLD_SIZE" in env:
         variables = " ".join(f"OMPI_COMM_WORLD_{part}" for part in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))
         return launch("mpirun", variables, "PMIX_NAMESPACE", mpi=True)
     in_step = number("SLURM_STEP_NUM_TASKS", 1) > 1 and not _in_interactive_shell(env)
     if "WORLD_SIZE" in env and ("RANK" in env or not in_step):
         _check_exported(env)
-        return launch("env://", plain, "MASTER_ADDR MASTER_PORT", ends_job=False)
+        return launch("env://", plain, "MASTER_ADDR MASTER_PORT", Meeting.MASTER)
     if in_step:
         pmix = "PMIX_RANK" in env
         return Launch(
             name="srun --mpi=pmix" if pmix else "srun",
+            meeting=Meeting.FILE,
             rank=number("SLURM_PROCID"),
             size=number("SLURM_STEP_NUM_TASKS"),
             local_rank=number("SLURM_LOCALID", 0),

@@ -13,7 +13,7 @@ from datetime import timedelta
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
-from hvdtrain.cluster.launcher import Launch
+from hvdtrain.cluster.launcher import Launch, Meeting
 from hvdtrain.errors import UserError
 from hvdtrain.files import read_json, write_json
 
@@ -67,7 +67,7 @@ class _Handler(BaseHTTPRequestHandler):
 def gloo_rendezvous(launch: Launch, own_address: str, shared_folder: Path) -> Iterator[None]:
     """Sets the variables that hvd.init() reads. Rank 0 listens until the block ends; the watchdog ends any wait."""
     with ExitStack() as cleanup:
-        address, port = _master() if launch.name == "env://" else (own_address, 0)
+        address, port = _master() if launch.meeting is Meeting.MASTER else (own_address, 0)
         if launch.rank == 0:
             # Debian resolves a host's own name to loopback, which the other nodes cannot reach.
             if address == "127.0.1.1" and not launch.on_one_node:
@@ -82,9 +82,9 @@ def gloo_rendezvous(launch: Launch, own_address: str, shared_folder: Path) -> It
             threading.Thread(target=store.serve_forever, args=(POLL_SECONDS,), daemon=True).start()
             cleanup.callback(store.shutdown)
             port = store.server_address[1]
-        if launch.name == "torchrun":
+        if launch.meeting is Meeting.TORCHRUN:
             address, port = _through_torchrun(launch, address, port, cleanup)
-        elif launch.name != "env://":
+        elif launch.meeting is Meeting.FILE:
             address, port = _through_file(launch, address, port, shared_folder / "rendezvous.json", cleanup)
         host = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
         _ask(address, port, "PUT", f"/hosts/{launch.rank}", host.encode())

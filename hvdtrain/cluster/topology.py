@@ -4,6 +4,7 @@ import os
 import socket
 from collections import Counter
 from dataclasses import dataclass
+from enum import StrEnum
 
 import torch
 
@@ -11,6 +12,13 @@ from hvdtrain.cluster import resources
 from hvdtrain.cluster.network.choice import Choice
 from hvdtrain.cluster.world import World
 from hvdtrain.errors import JobError, UserError
+
+
+class Backend(StrEnum):
+    NONE = "none"
+    NCCL = "NCCL"
+    MPI = "MPI"
+    GLOO = "Gloo"
 
 
 @dataclass(frozen=True)
@@ -29,7 +37,7 @@ class Member:
 class Topology:
     members: list[Member]
     rank: int
-    backend: str
+    backend: Backend
 
     @property
     def me(self) -> Member:
@@ -54,7 +62,7 @@ class Topology:
 
     @property
     def uses_nccl(self) -> bool:
-        return self.backend == "NCCL"
+        return self.backend == Backend.NCCL
 
     @property
     def wire(self) -> torch.device:
@@ -101,16 +109,16 @@ def why_no_gpu() -> str:
     return f'torch {torch.__version__}, built for CUDA {torch.version.cuda}, says "{words}". {checks}'
 
 
-def describe_backend(members: list[Member], host_library: str, has_nccl: bool) -> str:
+def describe_backend(members: list[Member], host_library: Backend, has_nccl: bool) -> Backend:
     gpus = [member.gpu for member in members if member.gpu]
     if gpus and len(gpus) < len(members):
         rank = next(rank for rank, member in enumerate(members) if not member.gpu)
         raise JobError(f"Rank {rank} on {members[rank].host} sees no GPU, but others do. Check nvidia-smi there.")
     if len(members) == 1:
-        return "none"
+        return Backend.NONE
     # NCCL refuses two ranks on one GPU, so then gradients go through host memory.
     if has_nccl and len(set(gpus)) == len(members):
-        return "NCCL"
+        return Backend.NCCL
     return host_library
 
 
@@ -130,8 +138,8 @@ def survey(world: World, wanted_device: str, choice: Choice) -> Topology:
         hosts[world.rank], os.getpid(), namespace, cores, str(device), gpu, str(choice.interface), choice.transport
     )
     members = world.gather(me, "members")
-    library = "MPI" if world.hvd and world.hvd.mpi_enabled() else "Gloo"
-    return Topology(members, world.rank, describe_backend(members, library, bool(world.hvd and world.hvd.nccl_built())))
+    library = Backend.MPI if world.uses_mpi else Backend.GLOO
+    return Topology(members, world.rank, describe_backend(members, library, world.has_nccl))
 
 
 def _spans(numbers: tuple[int, ...]) -> str:

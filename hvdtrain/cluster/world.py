@@ -24,6 +24,8 @@ class World:
         self.rank: int = hvd.rank() if hvd else 0
         self.size: int = hvd.size() if hvd else 1
         self.is_root = self.rank == 0
+        self.uses_mpi = bool(hvd and hvd.mpi_enabled())
+        self.has_nccl = bool(hvd and hvd.nccl_built())
 
     def sum(self, tensor: torch.Tensor, name: str) -> torch.Tensor:
         return self._call("allreduce", tensor, name, op=self.hvd and self.hvd.Sum)

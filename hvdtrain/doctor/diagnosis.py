@@ -13,7 +13,7 @@ import torch
 
 from hvdtrain.cluster import checks
 from hvdtrain.cluster.checks import Finding
-from hvdtrain.cluster.connect import has_verbs, import_horovod
+from hvdtrain.cluster.connect import has_verbs, horovod_libraries
 from hvdtrain.cluster.network.choice import choose
 from hvdtrain.cluster.network.node import read_node
 from hvdtrain.cluster.network.site import read_site
@@ -36,15 +36,13 @@ def diagnose(job: Job, config: Config, whole_data: bool) -> tuple[list[Finding],
     own = [*_software(), mpi, *_network(job, config), *checks.problems(config, job.launch, topology, job.network)]
     own += [_run_folder(config.run_dir or Path("runs").absolute()), *_data(job, config, whole_data)]
     findings = checks.merge(world, topology, own, "findings") + list(_differences(job))
-    if not any(finding.topic in ("memlock", "open files", "/dev/shm") for finding in findings):
+    if not any(isinstance(finding, checks.Shortage) for finding in findings):
         findings.append(Finding("ok", "limits", "Locked memory, open files and /dev/shm suffice."))
     if world.size == 1:
         return [*findings, Finding("ok", "speed", "To measure the network, run: hvdtrain launch doctor")], {}
     usable = all(world.gather(communicator is not None, "mpi4py"))
-    allreduce, pairs = (
-        links.measure_allreduce(world, topology),
-        links.measure_pairs(world, topology, communicator if usable else None),
-    )
+    allreduce = links.measure_allreduce(world, topology)
+    pairs = links.measure_pairs(world, topology, communicator if usable else None)
     findings += checks.fabric(config, world, topology, job.network)
     measured = {"allreduce": allreduce | {"backend": topology.backend}, "pairs": pairs}
     return findings + list(_speed(topology.backend, allreduce, pairs)), measured
@@ -58,11 +56,10 @@ def _software() -> Iterator[Finding]:
     else:
         yield Finding("ok", "jpeg", f"{JPEG_DECODER} decodes JPEGs.")
     try:
-        hvd = import_horovod()
+        parts = horovod_libraries()
     except UserError as error:
         yield Finding("error", "horovod", str(error))
         return
-    parts = [name for name in ("MPI", "Gloo", "NCCL") if getattr(hvd, f"{name.lower()}_built")()]
     message = f"Horovod {importlib.metadata.version('horovod')}, built with {', '.join(parts)}."
     if torch.cuda.is_available() and "NCCL" not in parts:
         yield Finding("warning", "horovod", f"{message} Load a CUDA toolkit, and run: hvdtrain install-horovod --nccl")
@@ -78,12 +75,12 @@ def _network(job: Job, config: Config) -> Iterator[Finding]:
         choice = choose(read_node(), read_site(os.environ | chosen_for_us), config.interface, False, has_verbs())
         warnings = choice.warnings + ([f"NCCL would fall back to TCP: {choice.why_tcp}."] if choice.why_tcp else [])
         yield from (Finding("warning", "network", warning) for warning in warnings)
-        yield from checks.limits(job.topology.device.type == "cuda", choice.transport != "TCP", job.world.size)
+        yield from checks.limits(job.topology.device.type == "cuda", choice.uses_rdma, job.world.size)
     elif choice.why_tcp:
         yield Finding("warning", "infiniband", f"NCCL would fall back to TCP between nodes: {choice.why_tcp}.")
     ports = os.environ.get("NCCL_IB_HCA")
     verbs = f"libibverbs {'loads' if has_verbs() else 'is absent'}"
-    transport = f"{choice.transport}{f' ({ports})' if ports and choice.transport != 'TCP' else ''}"
+    transport = f"{choice.transport}{f' ({ports})' if ports and choice.uses_rdma else ''}"
     yield Finding(
         "ok", "network", f"Between nodes: {choice.interface.name} for MPI and Gloo, {transport} for NCCL; {verbs}."
     )
@@ -119,12 +116,13 @@ def _data(job: Job, config: Config, whole: bool) -> list[Finding]:
             job.console.busy(f"Checking the data: {first / len(rows):.0%}")
     unreadable = list(dict.fromkeys(each for found in world.gather(unreadable, "unreadable") for each in found))
     checked = count if whole else len(rows)
-    level = "error" if len(unreadable) > max(config.max_skipped_share * checked, 0 if whole else checked / 2) else "ok"
+    allowed = max(config.max_skipped_share * checked, 0 if whole else checked / 2)
     counts = f"{len(index.train_rows):,} + {len(index.val_rows):,} images in {len(index.classes)} classes"
     verdict = (
         f"Of {checked:,} checked, {len(unreadable)} are unreadable{'. Mend or remove them' if unreadable else ''}."
     )
-    return [Finding(level, "data", f"{counts}. {verdict}"), *(Finding("warning", "image", each) for each in unreadable)]
+    overall = Finding("error" if len(unreadable) > allowed else "ok", "data", f"{counts}. {verdict}")
+    return [overall, *(Finding("warning", "image", each) for each in unreadable)]
 
 
 def _problem(index: Index, row: int) -> str | None:

@@ -25,8 +25,8 @@ _WITHOUT_MPI = (
 
 def mpi_communicator(world: World) -> tuple[Any, Finding]:
     """mpi4py's view of the job. Under Gloo it would start an MPI of its own, so it is left alone."""
-    if not (world.hvd and world.hvd.mpi_enabled()):
-        return None, Finding("ok", "mpi", _WITHOUT_MPI if world.hvd else "MPI is not in use.")
+    if not world.uses_mpi:
+        return None, Finding("ok", "mpi", _WITHOUT_MPI if world.size > 1 else "MPI is not in use.")
     fix = "Run: pip install --force-reinstall --no-binary mpi4py mpi4py"
     try:
         import mpi4py

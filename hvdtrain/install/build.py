@@ -29,7 +29,7 @@ launch = launcher.detect()
 world = connect.connect(launch, connect.prepare_environment(Config(), launch), pulse.Pulse(), pathlib.Path(sys.argv[1]))
 total = world.sum(torch.tensor([world.rank + 1.0]), "proof").item()
 assert (world.size, total) == (2, 3.0), (world.size, total)
-assert (bool(world.hvd.mpi_enabled()), bool(world.hvd.nccl_built())) == ({mpi}, {nccl})
+assert (world.uses_mpi, world.has_nccl) == ({mpi}, {nccl})
 """
 
 

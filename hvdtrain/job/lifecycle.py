@@ -2,14 +2,13 @@
 
 import os
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
-from hvdtrain.cluster.connect import connect, expects_gpu, prepare_environment
+from hvdtrain.cluster.connect import connect, disconnect, expects_gpu, horovod_is_running, prepare_environment
 from hvdtrain.cluster.launcher import Launch, detect
 from hvdtrain.cluster.network import nccl_log
 from hvdtrain.cluster.network.choice import Choice
@@ -29,7 +28,6 @@ if TYPE_CHECKING:  # torch is imported only once the forkserver is importing its
     from hvdtrain.cluster.topology import Topology
     from hvdtrain.cluster.world import World
 
-SHUTDOWN_SECONDS = 10
 IMPORT_SECONDS = 8  # until the first step ends, a short --stall-timeout must not take a slow import for a stall
 
 
@@ -52,7 +50,9 @@ def start_job(config: Config, signals: StopSignals, with_workers: bool = True, q
     """A JobError comes out on every rank, already reported. Any other error on one of many ranks ends the process."""
     launch, pulse = detect(), Pulse()
     network = prepare_environment(config, launch)
-    has_forkserver = with_workers and _wants_workers(config) and start_forkserver(stop_signals_blocked, _mpi_started())
+    has_forkserver = (
+        with_workers and _wants_workers(config) and start_forkserver(stop_signals_blocked, horovod_is_running())
+    )
     if launch.local_rank == 0:
         Note.HOST.leave(network.interface, suffix=os.uname().nodename)
     meeting_place = (config.run_dir or Path("runs").absolute()) / f".start-{launch.token or os.getpid()}"
@@ -115,12 +115,5 @@ def exit_job(code: int) -> NoReturn:
     """For the command line, after the job has ended on all ranks."""
     if detect().rank == 0:
         Note.EXIT_CODE.leave(code)
-    if _mpi_started():
-        threading.Timer(SHUTDOWN_SECONDS, leave, [code]).start()
-        sys.modules["horovod.torch"].shutdown()
+    disconnect(on_delay=lambda: leave(code))
     leave(code)
-
-
-def _mpi_started() -> bool:
-    hvd = sys.modules.get("horovod.torch")
-    return bool(hvd and hasattr(hvd, "is_initialized") and hvd.is_initialized())

@@ -9,6 +9,7 @@ import torch
 
 from hvdtrain.cluster.resources import return_freed_memory
 from hvdtrain.cluster.supervision.batch_script import Note
+from hvdtrain.cluster.supervision.pulse import Phase
 from hvdtrain.errors import EXIT_FAILED, JobError, UserError
 from hvdtrain.job.devices import is_out_of_memory
 from hvdtrain.job.lifecycle import Job
@@ -43,7 +44,7 @@ class Saver:
 
     def save(self, state: RunState) -> None:
         learner, world = self._learner, self._job.world
-        with self._job.pulse.doing("saving"):
+        with self._job.pulse.doing(Phase.SAVING):
             self.agreement = self.check_health(state.step)
             content = learner.state_dict()
             content["ranks"] = learner.sync.states_of_ranks(content)
@@ -72,7 +73,7 @@ class Saver:
     def wait(self) -> None:
         pending, self._pending = self._pending, None
         if pending:
-            with self._job.pulse.doing("saving"):
+            with self._job.pulse.doing(Phase.SAVING):
                 pending.result()
 
     def _write(self, content: dict[str, Any]) -> None:

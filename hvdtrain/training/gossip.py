@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from hvdtrain.cluster.supervision.pulse import Phase
 from hvdtrain.cluster.world import World
 from hvdtrain.config import Config
 from hvdtrain.training.sync import Agreement, Sync
@@ -34,7 +35,7 @@ class Gossip(Sync):
     def after_update(self, step: int) -> None:
         if (step + 1) % self._period == 0:
             own = self._flatten(_trained(self.model))
-            with self.world.pulse.doing("waiting"):
+            with self.world.pulse.doing(Phase.WAITING):
                 received = self.world.exchange(own, peers(self._seed, step, self.world.rank, self.world.size), "gossip")
             for other in received:
                 own += other

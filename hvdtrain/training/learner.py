@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from hvdtrain.cluster.supervision.pulse import Phase
 from hvdtrain.data.loader import Batch
 from hvdtrain.data.plan import even_passes
 from hvdtrain.job.devices import surviving_out_of_memory
@@ -60,20 +61,20 @@ class Learner:
     def step(self, batch: Batch, step: int, batch_size: int, ballot: Callable[[], Votes] = Votes) -> Outcome:
         """Queues the step's work on the device, and returns without waiting for it."""
         pulse = self.sync.world.pulse
-        with pulse.doing("computing"):
+        with pulse.doing(Phase.COMPUTING):
             self._statistics.remember()
             sums, ran_out = surviving_out_of_memory(lambda: self._passes(batch, step, batch_size))
             self.tally.settle()  # the step's one wait, for the step before it
         own = ballot()
         own.out_of_memory = int(sums is None)
         own.diverged = int(self.tally.non_finite_steps >= NON_FINITE_STEPS)
-        with pulse.doing("waiting"):
+        with pulse.doing(Phase.WAITING):
             votes = self.sync.finish(own)
         if sums is None or votes.out_of_memory:
             self._statistics.restore()
             self._drop_gradients()
             return Outcome(votes, ran_out)
-        with pulse.doing("computing"):
+        with pulse.doing(Phase.COMPUTING):
             if self.scaler.is_enabled():  # the weights survive an overflow, so the statistics must too
                 self._statistics.restore_unless(sums[0].isfinite())
             self._update(step)

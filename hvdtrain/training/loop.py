@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from hvdtrain.cluster.supervision.pulse import Phase
 from hvdtrain.data.loader import Batch
 from hvdtrain.evaluation.validation import Interrupted, Validator
 from hvdtrain.job import votes
@@ -60,7 +61,7 @@ class Loop:
         return stop_reason
 
     def _step(self, batches: Iterator[Batch]) -> Votes:
-        with self.job.pulse.doing("loading data"):
+        with self.job.pulse.doing(Phase.LOADING_DATA):
             batch = next(batches)
         self.skipped.note(batch.skipped)
         while (outcome := self._try_step(batch)).votes.out_of_memory:
@@ -115,7 +116,7 @@ class Loop:
             self._save()
 
     def _ranks_non_finite_for(self, steps: int) -> int:
-        with self.job.pulse.doing("computing"):
+        with self.job.pulse.doing(Phase.COMPUTING):
             self.learner.tally.settle()
         in_doubt = self.learner.tally.non_finite_steps >= steps
         return int(self.job.world.sum(torch.tensor([int(in_doubt)]), "in-doubt"))

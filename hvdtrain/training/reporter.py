@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from hvdtrain.cluster.resources import process_memory
+from hvdtrain.cluster.supervision.pulse import Phase
 from hvdtrain.data.loader import Batch
 from hvdtrain.job.lifecycle import Job
 from hvdtrain.runs.console import format_duration
@@ -14,7 +15,7 @@ from hvdtrain.runs.metrics import Metrics
 from hvdtrain.training.learner import Learner
 from hvdtrain.training.state import RunState
 
-PHASES = {"data": "loading data", "compute": "computing", "ranks": "waiting", "saving": "saving"}
+PHASES = {"data": Phase.LOADING_DATA, "compute": Phase.COMPUTING, "ranks": Phase.WAITING, "saving": Phase.SAVING}
 ADVICE = {
     "data": "The loader is the limit: give each rank more cores, or try `hvdtrain pack` or --stage-dir.",
     "ranks": "Ranks wait for each other: look at the slowest, run `hvdtrain doctor`, or try --fp16-allreduce.",
@@ -51,7 +52,7 @@ class Reporter:
 
     def log_training(self) -> None:
         job, step = self._job, self._state.step
-        with job.pulse.doing("computing"):  # a rate is true only once the device has caught up
+        with job.pulse.doing(Phase.COMPUTING):  # a rate is true only once the device has caught up
             sums = self._tally.take()
         if not sums.samples:
             return
@@ -136,11 +137,11 @@ class Reporter:
 
     def _training_seconds(self, mark: str) -> float:
         spent = self._since(mark)
-        return sum(spent[phase] for phase in (*PHASES.values(), "training"))
+        return sum(spent[phase] for phase in (*PHASES.values(), Phase.TRAINING))
 
     def _busy_seconds(self, mark: str) -> float:
         spent = self._since(mark)
-        return spent[PHASES["data"]] + spent[PHASES["compute"]]
+        return spent[Phase.LOADING_DATA] + spent[Phase.COMPUTING]
 
     def _epoch(self) -> str:
         return f"{-(-self._state.step // self._schedule.steps_per_epoch)}/{self._schedule.config.epochs}"

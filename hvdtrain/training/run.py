@@ -8,6 +8,7 @@ from typing import Any
 
 from hvdtrain.cluster import checks
 from hvdtrain.cluster.supervision.batch_script import Note
+from hvdtrain.cluster.supervision.pulse import Phase
 from hvdtrain.config import Config
 from hvdtrain.config.presets import Presets
 from hvdtrain.data.loader import Batch, Loader
@@ -95,7 +96,10 @@ def train(job: Job, config: Config, name: str, supplied: Supplied) -> dict[str, 
     record.state = state
     job.pulse.step = state.step
     loop = _make_loop(job, record, learner, loader, dataset, state)
-    with job.pulse.doing("training"), closing(_batches(job, record, schedule, dataset, loader, state.step)) as batches:
+    with (
+        job.pulse.doing(Phase.TRAINING),
+        closing(_batches(job, record, schedule, dataset, loader, state.step)) as batches,
+    ):
         stop_reason = loop.run(batches)
     job.console.close_bar()
     return world.on_root(lambda: _conclude(job, record, loop, stop_reason), "summary")

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from hvdtrain.cluster.gradients import GradientSum, WireFormat
+from hvdtrain.cluster.supervision.pulse import Phase
 from hvdtrain.cluster.world import POLL_SECONDS, World
 from hvdtrain.config import Config
 from hvdtrain.errors import EXIT_FAILED, JobError
@@ -99,7 +100,7 @@ class Allreduce(Sync):
         backward = Marker(self._device)
         total, used_anywhere = votes.count(self.world, own, used_here)
         # The sums cannot come sooner than this. Counting it as work tells a slow or stuck GPU from a slow network.
-        with self.world.pulse.doing("computing"):
+        with self.world.pulse.doing(Phase.COMPUTING):
             while not backward.is_reached():
                 time.sleep(POLL_SECONDS)
         self._gradients.receive(used_anywhere)

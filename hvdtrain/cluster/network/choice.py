@@ -6,6 +6,7 @@ The RDMA ports are left to NCCL, which knows which lie nearest to each GPU. Any 
 from dataclasses import dataclass, replace
 from ipaddress import IPv4Network
 
+from hvdtrain.cluster.network.nccl_log import TCP
 from hvdtrain.cluster.network.node import Interface, Node
 from hvdtrain.cluster.network.site import Site
 from hvdtrain.errors import UserError, did_you_mean
@@ -29,6 +30,10 @@ class Choice:
     transport: str  # expected of NCCL between nodes: InfiniBand, RoCE, EFA, Slingshot, TCP, or a plugin
     why_tcp: str  # given only where the node has RDMA hardware that NCCL will not use
     warnings: list[str]
+
+    @property
+    def uses_rdma(self) -> bool:
+        return self.transport != TCP
 
 
 def choose(node: Node, site: Site, wanted: str | None, on_one_node: bool, has_verbs: bool) -> Choice:
@@ -110,18 +115,18 @@ def _transport(node: Node, site: Site, has_verbs: bool, warnings: list[str]) -> 
     ports = active = [port for port in node.ports if port.active]
     has_verbs_fabric = active or any(port.link_layer == "InfiniBand" for port in node.ports)
     if network == "SOCKET" and (has_verbs_fabric or node.plugin_fabric):
-        return "TCP", f"{site.cite('NCCL_NET')} turns RDMA off. Unset it"
+        return TCP, f"{site.cite('NCCL_NET')} turns RDMA off. Unset it"
     if site.plugin and network not in ("IB", "SOCKET"):
         return node.plugin_fabric or f"plugin {site.plugin}", ""
     if node.plugin_fabric and not active:
         fix = "Load the site's aws-ofi-nccl module, or name its library in NCCL_NET_PLUGIN, in the image too"
         if site.plugin or "NCCL_NET_PLUGIN" in settings:
             fix = f"Unset {site.cite('NCCL_NET' if site.plugin else 'NCCL_NET_PLUGIN')}"
-        return "TCP", f"NCCL reaches this node's {node.plugin_fabric} only through a plugin. {fix}"
+        return TCP, f"NCCL reaches this node's {node.plugin_fabric} only through a plugin. {fix}"
     if not has_verbs_fabric:
         if network == "IB":
             warnings.append(f"{site.cite('NCCL_NET')} forbids TCP, but this node has no ACTIVE RDMA port. Unset it.")
-        return "TCP", ""
+        return TCP, ""
     if pattern := settings.get("NCCL_IB_HCA"):
         ports = [port for port in active if _nccl_matches(pattern, port.device, port.number)]
         if len({port.link_layer for port in ports}) > 1:
@@ -129,13 +134,13 @@ def _transport(node: Node, site: Site, has_verbs: bool, warnings: list[str]) -> 
                 f"{site.cite('NCCL_IB_HCA')} mixes InfiniBand and Ethernet ports. Name one kind, or unset it."
             )
     if settings.get("NCCL_IB_DISABLE", "0") != "0":
-        return "TCP", f"{site.cite('NCCL_IB_DISABLE')} turns RDMA off. Unset it"
+        return TCP, f"{site.cite('NCCL_IB_DISABLE')} turns RDMA off. Unset it"
     if not active:
-        return "TCP", f"no port of {', '.join(map(str, node.ports))} is ACTIVE. Ask about the cable and subnet manager"
+        return TCP, f"no port of {', '.join(map(str, node.ports))} is ACTIVE. Ask about the cable and subnet manager"
     if not ports:
-        return "TCP", f"{site.cite('NCCL_IB_HCA')} matches none of {', '.join(map(str, active))}. Unset it"
+        return TCP, f"{site.cite('NCCL_IB_HCA')} matches none of {', '.join(map(str, active))}. Unset it"
     if not has_verbs:
-        return "TCP", "libibverbs.so.1 does not load. Install libibverbs1 and ibverbs-providers, in the image too"
+        return TCP, "libibverbs.so.1 does not load. Install libibverbs1 and ibverbs-providers, in the image too"
     infiniband = sum(port.link_layer == "InfiniBand" for port in ports)
     return "InfiniBand" if 2 * infiniband >= len(ports) else "RoCE", ""
 

@@ -13,6 +13,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
+TCP = "TCP"
 KEPT_BYTES = 2**20
 KEPT_WARNINGS = 20
 # After one of these, NCCL's kernel waits on the GPU for ever, and Horovod waits for the kernel.
@@ -37,7 +38,7 @@ class Transport:
     @property
     def fabric(self) -> str:
         if self.network == "Socket" or self.provider in ("tcp", "sockets"):
-            return "TCP"
+            return TCP
         if self.network.startswith("IB") and self.link_layers:
             # Ports that NCCL has merged into one adapter have a new number.
             used = {self.link_layers[each] for each in self.adapters if each in self.link_layers}

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from hvdtrain.cluster.supervision.pulse import Phase
 from hvdtrain.errors import EXIT_FAILED
 
 Reports = dict[int, dict[str, Any]]
@@ -81,7 +82,7 @@ def lost(reports: Reports, hosts: Sequence[str], echo: str) -> Failure:
 
 def unconnected(reports: Reports, hosts: Sequence[str], what: str) -> Failure:
     lines = [f"  rank {rank} on {each['host']} tried {each['interface']}" for rank, each in sorted(reports.items())]
-    late = [rank for rank in range(len(hosts)) if rank not in reports or reports[rank]["phase"] != "connecting"]
+    late = [rank for rank in range(len(hosts)) if rank not in reports or reports[rank]["phase"] != Phase.CONNECTING]
     if late:
         rank = late[0]
         host = reports[rank]["host"] if rank in reports else hosts[rank]

@@ -4,9 +4,21 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from enum import StrEnum
 from pathlib import Path
 
 from hvdtrain.files import read_json, write_json
+
+
+class Phase(StrEnum):
+    """Those that are timed or acted on. Any other phase is a few words for a failure's message."""
+
+    CONNECTING = "connecting"
+    TRAINING = "training"
+    LOADING_DATA = "loading data"
+    COMPUTING = "computing"
+    WAITING = "waiting"
+    SAVING = "saving"
 
 
 class Pulse:

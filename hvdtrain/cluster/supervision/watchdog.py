@@ -21,7 +21,7 @@ from hvdtrain.cluster.network import nccl_log
 from hvdtrain.cluster.supervision import blame
 from hvdtrain.cluster.supervision.batch_script import Note
 from hvdtrain.cluster.supervision.blame import Failure
-from hvdtrain.cluster.supervision.pulse import Pulse
+from hvdtrain.cluster.supervision.pulse import Phase, Pulse
 from hvdtrain.cluster.supervision.stopping import StopSignals, leave, say_error
 from hvdtrain.errors import EXIT_FAILED, UserError
 from hvdtrain.files import read_json, write_json
@@ -112,7 +112,7 @@ class Watchdog:
     def fail_with(self, error: BaseException) -> NoReturn:
         """For an exception that only this rank may know of."""
         with self._failing:
-            if not self.connected and self.pulse.phase == "connecting":
+            if not self.connected and self.pulse.phase == Phase.CONNECTING:
                 self.fail(blame.unconnected(self._roll_call(), self._hosts, f"could not connect ({error})"))
             if type(error).__name__ != "HorovodInternalError":
                 self.fail(self.describe(error))
@@ -189,7 +189,7 @@ class Watchdog:
         return self._nccl.warnings(since=self.pulse.last_beat - LINK_SECONDS / 2)
 
     def _on_stall(self) -> None:
-        if not self.connected and self.pulse.phase != "connecting" and not self.pulse.stalled_for(5 * self.timeout):
+        if not self.connected and self.pulse.phase != Phase.CONNECTING and not self.pulse.stalled_for(5 * self.timeout):
             return  # importing torch from a shared file system can take minutes
         with self._failing:
             reports = self._roll_call()
