@@ -44,7 +44,7 @@ def merge(world: World, topology: Topology, own: list[Finding], name: str) -> li
     for member, findings in zip(topology.members, world.gather(own, name), strict=True):
         for finding in findings:
             hosts.setdefault(finding, {})[member.host] = None
-    everywhere = len({member.host for member in topology.members})
+    everywhere = len(set(topology.hosts))
     return [replace(each, hosts=tuple(where)) if len(where) < everywhere else each for each, where in hosts.items()]
 
 
@@ -116,7 +116,7 @@ def fabric(config: Config, world: World, topology: Topology, choice: Choice) -> 
     own = [Finding("warning", "nccl", f"NCCL said: {warning}") for warning in log.warnings()[:3]]
     transports = world.gather(log.transport, "transports")
     own += judge_transport(log.transport, choice, config.require_infiniband, any(each.adapters for each in transports))
-    paths = describe_paths(transports, [member.host for member in topology.members])
+    paths = describe_paths(transports, topology.hosts)
     return ([Finding("ok", "nccl", paths)] if paths else []) + merge(world, topology, own, "fabric.findings")
 
 

@@ -48,6 +48,10 @@ class Topology:
         return torch.device(self.me.device)
 
     @property
+    def hosts(self) -> list[str]:
+        return [member.host for member in self.members]
+
+    @property
     def neighbours(self) -> list[int]:
         """The ranks of this node, this one included."""
         return [rank for rank, member in enumerate(self.members) if member.host == self.me.host]
@@ -124,8 +128,8 @@ def describe_backend(members: list[Member], host_library: Backend, has_nccl: boo
 
 def survey(world: World, wanted_device: str, choice: Choice) -> Topology:
     # Horovod's own local rank is 0 everywhere when each rank has a container to itself.
-    hosts = world.gather(socket.gethostname(), "hosts")
-    local_rank = hosts[: world.rank].count(hosts[world.rank])
+    host = socket.gethostname()
+    local_rank = world.gather(host, "hosts")[: world.rank].count(host)
     visible = torch.cuda.device_count() if wanted_device != "cpu" and torch.cuda.is_available() else 0
     device = world.on_each(lambda: pick_device(wanted_device, local_rank, visible), "device")
     gpu = ""
@@ -134,9 +138,7 @@ def survey(world: World, wanted_device: str, choice: Choice) -> Topology:
         gpu = str(torch.cuda.get_device_properties(device).uuid)
     cores = tuple(sorted(os.sched_getaffinity(0)))
     namespace = os.readlink("/proc/self/ns/pid")
-    me = Member(
-        hosts[world.rank], os.getpid(), namespace, cores, str(device), gpu, str(choice.interface), choice.transport
-    )
+    me = Member(host, os.getpid(), namespace, cores, str(device), gpu, str(choice.interface), choice.transport)
     members = world.gather(me, "members")
     library = Backend.MPI if world.uses_mpi else Backend.GLOO
     return Topology(members, world.rank, describe_backend(members, library, world.has_nccl))

@@ -1,1 +1,1 @@
-"""One module for each command. Each has main(arguments, signals), which returns the exit code."""
+"""One module for each command, whose main(arguments, signals) returns the exit code."""

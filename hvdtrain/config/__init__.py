@@ -1,4 +1,4 @@
-"""Every setting, declared once, and read the same way from a file, a flag or Python."""
+"""Every setting, declared once for all the ways of giving it."""
 
 from hvdtrain.config.loading import load_config
 from hvdtrain.config.schema import Config

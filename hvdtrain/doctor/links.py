@@ -57,8 +57,8 @@ def measure_allreduce(world: World, topology: Topology) -> dict[str, float]:
 
 def measure_pairs(world: World, topology: Topology, communicator: Any) -> list[dict[str, Any]]:
     """Host to host, slowest first. In round r each host sends to the r-th after it, so links are timed at once."""
-    leaders = list({member.host: rank for rank, member in reversed(list(enumerate(topology.members)))}.values())
-    leaders.sort()
+    hosts = topology.hosts
+    leaders = [hosts.index(host) for host in dict.fromkeys(hosts)]
     own = []
     for shift in range(1, min(len(leaders), MAX_ROUNDS + 1)):
         leads = world.rank in leaders
@@ -67,8 +67,9 @@ def measure_pairs(world: World, topology: Topology, communicator: Any) -> list[d
         world.barrier("pairs")
         seconds = _time_transfer(world, communicator, leads, target, source)
         if leads:
-            hosts = {"from": topology.members[source].host, "to": topology.me.host}
-            own.append({**hosts, "gigabytes_per_second": PAIR_BYTES / seconds / 1e9})
+            own.append(
+                {"from": hosts[source], "to": topology.me.host, "gigabytes_per_second": PAIR_BYTES / seconds / 1e9}
+            )
     pairs = [pair for found in world.gather(own, "pairs.results") for pair in found]
     return sorted(pairs, key=lambda pair: pair["gigabytes_per_second"])
 

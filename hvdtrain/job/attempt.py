@@ -1,5 +1,6 @@
 """This start of the run, as the run folder records it: its lock, its log, and the summary that it ends with."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,6 @@ from hvdtrain.runs import checkpoints
 from hvdtrain.runs.folder import RunFolder
 from hvdtrain.runs.lease import EXPIRY_SECONDS, Lease
 from hvdtrain.runs.naming import default_run_dir
-from hvdtrain.training.state import RunState
 
 
 class Record:
@@ -21,21 +21,23 @@ class Record:
         self._job = job
         self.progress: dict[str, Any] = {}  # rank 0's lease carries it to `hvdtrain status`
         self.facts: dict[str, Any] = {"world_size": job.world.size}
-        self.state: RunState | None = None  # set once training is about to start
+        self._standing: Callable[[], dict[str, Any]] | None = None
         with job.pulse.doing("locking the run folder"), job.watchdog.allowing(EXPIRY_SECONDS):
             path, number = job.world.on_root(lambda: self._lock(config, name), "run-folder")
         self.run = RunFolder(path)
         self.attempt = self.run.attempt(number)
         job.world.on_each(self._report_failures_here, "attempt")
 
+    def note(self, **facts: Any) -> None:
+        self.facts |= facts
+
+    def begin_training(self, standing: Callable[[], dict[str, Any]], step: int) -> None:
+        """From here on, however the job ends, its summary says how far it came."""
+        self._standing, self._job.pulse.step = standing, step
+
     def summarise(self, status: str, stop_reason: str, message: str, **more: Any) -> dict[str, Any]:
         summary = {"status": status, "stop_reason": stop_reason, "message": message} | self.facts
-        if state := self.state:
-            summary |= {"step": state.step, "batch_size": state.batch_size, "skipped_images": len(state.skipped_rows)}
-            summary |= state.validation | {"validated_step": state.validated_step, "best_top1": state.best_top1}
-            best = None if state.best_step is None else checkpoints.path_for(self.run, state.best_step).name
-            summary |= {"best_checkpoint": best, "images_per_second": state.images_per_second}
-        return self.attempt.write_summary(summary | more)
+        return self.attempt.write_summary(summary | (self._standing() if self._standing else {}) | more)
 
     def _lock(self, config: Config, name: str) -> tuple[Path, int]:
         job = self._job
@@ -46,14 +48,11 @@ class Record:
         lease = Lease(run, job.console.say)
         job.cleanup.callback(lease.release)
         lease.progress = self.progress
-        lease.on_lost = lambda: job.watchdog.fail(
-            Failure(f"Another job took over {run.path} while this one was frozen.")
-        )
+        lost = Failure(f"Another job took over {run.path} while this one was frozen.")
+        lease.on_lost = lambda: job.watchdog.fail(lost)
         job.console.log_to(run.logs / "train.log")
         checkpoints.remove_unfinished(run)
-        write_json(
-            lease.attempt.folder / "ranks.json", {"hosts": [each.host for each in job.topology.members]}, durable=False
-        )
+        write_json(lease.attempt.folder / "ranks.json", {"hosts": job.topology.hosts}, durable=False)
         Note.RUN_DIR.leave(run.path)
         return run.path, lease.attempt.number
 
@@ -67,7 +66,7 @@ class Record:
     def _on_failure(self, failure: Failure) -> None:
         self._job.console.close_bar()
         # A command that was refused has not touched the run, so the run's own summary stands.
-        if self.state or failure.reason != "bad_input" or not self.run.summary.exists():
+        if self._standing or failure.reason != "bad_input" or not self.run.summary.exists():
             self.summarise(**failure.summary_fields())
         with (self.run.logs / "train.log").open("a", errors="backslashreplace") as log:
             log.write(f"{failure.details}\nerror: {failure.message}\n".lstrip())

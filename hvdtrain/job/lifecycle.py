@@ -28,11 +28,11 @@ if TYPE_CHECKING:  # torch is imported only once the forkserver is importing its
     from hvdtrain.cluster.topology import Topology
     from hvdtrain.cluster.world import World
 
-IMPORT_SECONDS = 8  # until the first step ends, a short --stall-timeout must not take a slow import for a stall
-
 
 @dataclass(frozen=True)
 class Job:
+    """What a rank has once all have connected. Each part keeps its own state."""
+
     launch: Launch
     network: Choice
     world: "World"
@@ -56,12 +56,10 @@ def start_job(config: Config, signals: StopSignals, with_workers: bool = True, q
     if launch.local_rank == 0:
         Note.HOST.leave(network.interface, suffix=os.uname().nodename)
     meeting_place = (config.run_dir or Path("runs").absolute()) / f".start-{launch.token or os.getpid()}"
-    patience = config.stall_timeout + IMPORT_SECONDS
     with ExitStack() as cleanup:
         if launch.size > 1:
             cleanup.enter_context(nccl_log.of_this_process().capturing(read_site().settings))
-        watchdog = Watchdog(launch, pulse, signals, meeting_place, min(config.start_timeout, patience))
-        watchdog.interface = str(network.interface)
+        watchdog = Watchdog(launch, pulse, signals, meeting_place, config, str(network.interface))
         cleanup.callback(watchdog.close)
         try:
             world = connect(launch, network, pulse, meeting_place)
@@ -69,15 +67,12 @@ def start_job(config: Config, signals: StopSignals, with_workers: bool = True, q
             raise
         except Exception as error:
             watchdog.fail_with(error)
-        width = {"auto": terminal_width, "bar": lambda: terminal_width() or 100, "lines": lambda: None}[config.progress]
-        console = Console(
-            speaks=world.is_root, width=width() if world.is_root else None, stream=sys.stderr if quiet else sys.stdout
-        )
+        console = _console(config, world.is_root, quiet)
         try:
             from hvdtrain.cluster.topology import survey
 
             topology = survey(world, config.device, network)
-            watchdog.watch_ranks(topology, patience)
+            watchdog.watch_ranks(topology)
             yield Job(launch, network, world, topology, pulse, watchdog, signals, console, cleanup, has_forkserver)
         except JobError as error:
             console.close_bar()
@@ -93,6 +88,13 @@ def start_job(config: Config, signals: StopSignals, with_workers: bool = True, q
             watchdog.report(failure)
             raise JobError(failure.message, failure.exit_code) from error
         _end_together(world, watchdog)
+
+
+def _console(config: Config, speaks: bool, quiet: bool) -> Console:
+    width = None
+    if speaks and config.progress != "lines":
+        width = terminal_width() or (100 if config.progress == "bar" else None)
+    return Console(speaks=speaks, width=width, stream=sys.stderr if quiet else sys.stdout)
 
 
 def _wants_workers(config: Config) -> bool:

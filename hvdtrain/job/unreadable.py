@@ -26,7 +26,10 @@ class SkippedImages:
             self._known.add(image.row)
             self._rows.append(image.row)
             line = f"WARNING: skipping the unreadable image {image.name}: {image.reason}"
-            self._job.console.say(line) if len(self._rows) <= NAMED_IN_LOG else self._job.console.record(line + "\n")
+            if len(self._rows) <= NAMED_IN_LOG:
+                self._job.console.say(line)
+            else:
+                self._job.console.record(line + "\n")
         if len(self._rows) > self._allowed:
             raise JobError(
                 f"{len(self._rows)} of {self._samples} images are unreadable, the last {image.name} ({image.reason}). "

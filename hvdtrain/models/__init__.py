@@ -1,1 +1,1 @@
-"""Networks, and their weights."""
+"""Builds a network with the weights asked for."""

@@ -1,1 +1,1 @@
-"""What a run leaves on disk and on the screen."""
+"""What a run leaves behind."""

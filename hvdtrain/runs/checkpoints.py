@@ -6,7 +6,7 @@ import struct
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypedDict
 
 import torch
 
@@ -19,6 +19,25 @@ TRAILER_BYTES = 2 + len(b"crc32:00000000")
 SET_ASIDE = ".damaged"
 
 
+class LearnerState(TypedDict):
+    model: dict[str, torch.Tensor]
+    ema: dict[str, torch.Tensor] | None
+    optimizer: dict[str, Any]
+    scaler: dict[str, Any]
+
+
+class Checkpoint(LearnerState):
+    """Plain values, so that torch loads it with `weights_only`. Older files lack any new key: make it NotRequired."""
+
+    step: int
+    world_size: int
+    ranks: list[LearnerState]  # each rank's own, where they differ
+    state: dict[str, Any]  # RunState's fields
+    config: dict[str, Any]  # Config's
+    card: dict[str, Any]  # Card's
+    data: dict[str, Any]  # by which a resume knows its data set
+
+
 def path_for(run: RunFolder, step: int) -> Path:
     return run.checkpoints / f"step-{step:09d}.pt"
 
@@ -27,7 +46,7 @@ def oldest_first(run: RunFolder) -> list[Path]:
     return sorted(path for path in run.checkpoints.glob("step-*.pt") if re.fullmatch(r"step-\d{9}", path.stem))
 
 
-def write(path: Path, content: dict[str, Any], before_commit: Callable[[], None] = lambda: None) -> None:
+def write(path: Path, content: Checkpoint, before_commit: Callable[[], None] = lambda: None) -> None:
     with atomic_write(path) as file:
         try:
             torch.save({"format_version": FORMAT_VERSION, **content}, file)
@@ -45,7 +64,7 @@ def is_intact(path: Path) -> bool:
         return length > 0 and _trailer(file, length) == file.read()
 
 
-def load_latest(run: RunFolder, tell: Callable[[str], None]) -> dict[str, Any] | None:
+def load_latest(run: RunFolder, tell: Callable[[str], None]) -> Checkpoint | None:
     """None only for a run that has never saved."""
     found = oldest_first(run)
     try:
@@ -63,7 +82,7 @@ def load_latest(run: RunFolder, tell: Callable[[str], None]) -> dict[str, Any] |
     for damaged in found[found.index(good) + 1 :]:
         damaged.replace(f"{damaged}{SET_ASIDE}")
         tell(f"WARNING: {damaged} is damaged. Set it aside as {damaged.name}{SET_ASIDE}, and went back to {good.name}.")
-    content: dict[str, Any] = torch.load(good, map_location="cpu", weights_only=True)
+    content = torch.load(good, map_location="cpu", weights_only=True)
     if content["format_version"] > FORMAT_VERSION:
         raise UserError(f"{good} has format {content['format_version']}, from a newer hvdtrain. Upgrade to resume it.")
     return content

@@ -15,6 +15,7 @@ from hvdtrain.job.devices import is_out_of_memory
 from hvdtrain.job.lifecycle import Job
 from hvdtrain.models.card import write_weights
 from hvdtrain.runs import checkpoints
+from hvdtrain.runs.checkpoints import Checkpoint
 from hvdtrain.runs.folder import Attempt
 from hvdtrain.training.learner import Learner
 from hvdtrain.training.state import RunState
@@ -26,11 +27,13 @@ class SaveFailed(UserError):
 
 
 class Saver:
-    def __init__(self, job: Job, attempt: Attempt, learner: Learner, data_facts: dict[str, Any]) -> None:
+    def __init__(
+        self, job: Job, attempt: Attempt, learner: Learner, data_facts: dict[str, Any], first_step: int
+    ) -> None:
         self._job, self._attempt, self._learner, self._data_facts = job, attempt, learner, data_facts
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._writer.submit(int).result()  # start its thread now, while there is surely memory for a stack
-        self._first_step = job.pulse.step
+        self._first_step = first_step
         self._pending: Future[None] | None = None
         self.agreement = Agreement()  # of the weights that were saved last
 
@@ -46,14 +49,22 @@ class Saver:
         learner, world = self._learner, self._job.world
         with self._job.pulse.doing(Phase.SAVING):
             self.agreement = self.check_health(state.step)
-            content = learner.state_dict()
-            content["ranks"] = learner.sync.states_of_ranks(content)
-            content["model"] = dict(learner.sync.agreed(learner.model).state_dict())
-            content["ema"] = dict(learner.published().state_dict()) if learner.average else None
+            own = learner.state_dict()
+            content = Checkpoint(
+                ranks=learner.sync.states_of_ranks(own),
+                model=dict(learner.sync.agreed(learner.model).state_dict()),
+                ema=dict(learner.published().state_dict()) if learner.average else None,
+                optimizer=own["optimizer"],
+                scaler=own["scaler"],
+                step=state.step,
+                world_size=world.size,
+                state=asdict(state),
+                config=learner.config.as_dict(),
+                card=asdict(learner.card),
+                data=self._data_facts,
+            )
             if not world.is_root:
                 return
-            content |= {"step": state.step, "state": asdict(state), "world_size": world.size, "data": self._data_facts}
-            content |= {"config": learner.config.as_dict(), "card": asdict(learner.card)}
             self.wait()  # so that there is only ever one snapshot
             return_freed_memory()  # the writer's thread cannot reuse what the passes have freed
             try:
@@ -76,15 +87,16 @@ class Saver:
             with self._job.pulse.doing(Phase.SAVING):
                 pending.result()
 
-    def _write(self, content: dict[str, Any]) -> None:
+    def _write(self, content: Checkpoint) -> None:
         run, step = self._attempt.run, content["step"]
         try:
             checkpoints.write(checkpoints.path_for(run, step), content, self._check_ownership)
             if step > self._first_step:
                 Note.ADVANCED.leave(step)
-            weights = content.pop("ema") or content["model"]
+            weights = content["ema"] or content["model"]
             best_step = content["state"]["best_step"]
-            content.clear()  # the export takes a copy of the weights, in the room that the optimizer's state leaves
+            # The export takes a copy of the weights, in the room that the rest leaves.
+            content.update({"model": {}, "ema": None, "optimizer": {}, "ranks": []})
             write_weights(run.weights, weights, self._learner.card, step)
             del weights
             return_freed_memory()  # or the holes that snapshots leave would add up

@@ -3,7 +3,6 @@
 import copy
 import io
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +11,7 @@ from torch import nn
 from hvdtrain.cluster.supervision.pulse import Phase
 from hvdtrain.cluster.world import World
 from hvdtrain.config import Config
+from hvdtrain.runs.checkpoints import LearnerState
 from hvdtrain.training.sync import Agreement, Sync
 
 MAX_RANKS_IN_CHECKPOINT = 16
@@ -57,7 +57,7 @@ class Gossip(Sync):
         distance = (self._flatten(_trained(self.model)) - average).norm() / average.norm()
         return Agreement(distance=float(self.world.sum(distance.cpu().view(1), "distance")) / self.world.size)
 
-    def states_of_ranks(self, own: dict[str, Any]) -> list[dict[str, Any]]:
+    def states_of_ranks(self, own: LearnerState) -> list[LearnerState]:
         if self.world.size > MAX_RANKS_IN_CHECKPOINT:
             return []
         packed = io.BytesIO()

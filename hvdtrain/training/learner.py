@@ -3,7 +3,6 @@
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,6 +17,7 @@ from hvdtrain.job.objective import Objective
 from hvdtrain.job.votes import Votes
 from hvdtrain.models.building import set_training, smallest_pass
 from hvdtrain.models.card import Card
+from hvdtrain.runs.checkpoints import LearnerState
 from hvdtrain.training.buffers import Statistics
 from hvdtrain.training.compiling import compiled
 from hvdtrain.training.optimizers import MovingAverage, load_optimizer, make_optimizer
@@ -118,7 +118,7 @@ class Learner:
         """The model that is validated and exported. Every rank must call it."""
         return self.sync.agreed(self.average.model if self.average else self.model)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> LearnerState:
         return {
             "model": dict(self.model.state_dict()),
             "ema": dict(self.average.model.state_dict()) if self.average else None,
@@ -126,10 +126,11 @@ class Learner:
             "scaler": self.scaler.state_dict(),
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: LearnerState) -> None:
         self.model.load_state_dict(state["model"])
         load_optimizer(self.optimizer, state["optimizer"])
         if self.average:
+            assert state["ema"] is not None
             self.average.model.load_state_dict(state["ema"])
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])

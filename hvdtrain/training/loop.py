@@ -70,8 +70,8 @@ class Loop:
             raise diverged(self.state.step)
         if outcome.votes.skipped_images:
             self.skipped.share()
-        self.state.step = self.job.pulse.step = self.state.step + 1
-        self.job.watchdog.timeout = self.schedule.config.stall_timeout  # start-up had a little longer
+        self.state.step += 1
+        self.job.watchdog.after_step(self.state.step)
         self.reporter.after_step(batch)
         self.saver.raise_if_failed()
         return outcome.votes

@@ -22,7 +22,8 @@ def fit_to_hardware(
     """Sets the thread count and the pass size. On the hardware that a run left, it keeps those that it had."""
     config, world = schedule.config, job.world
     # Threads split sums, so ranks with different counts could round differently and drift apart.
-    cores, capacity = map(min, zip(*world.gather((job.topology.cores, _capacity(job)), "hardware"), strict=True))
+    cores = min(world.gather(job.topology.cores, "cores"))
+    capacity = min(world.gather(_capacity(job), "capacity"))
     on_gpu = job.topology.device.type == "cuda"
     settings = (config.batch_size, config.memory_limit, config.threads)
     hardware = repr((world.size, job.topology.device.type, round(capacity / 2**28), *settings))
@@ -46,9 +47,8 @@ def _choose(job: Job, make_model: Callable[[], nn.Module], card: Card, schedule:
         return Fit(wanted, why, roomy=True)
     on_gpu = job.topology.device.type == "cuda"
     world.barrier("loaded")  # so that no rank counts as free what another has yet to load
-    memory = (
-        GpuMemory(config.memory_limit, job.topology) if on_gpu else CpuMemory(config.memory_limit, job.topology, loader)
-    )
+    limit = config.memory_limit
+    memory = GpuMemory(limit, job.topology) if on_gpu else CpuMemory(limit, job.topology, loader)
     world.barrier("measured")
     arguments = (make_model, card, schedule, loader, memory, wanted, world.size, job.pulse.beat_for_all)
     fits = world.gather(world.on_each(lambda: probe(*arguments), "probe"), "fits")
@@ -60,9 +60,9 @@ def _choose(job: Job, make_model: Callable[[], nn.Module], card: Card, schedule:
 
 
 def _wanted(config: Config, slice_size: int) -> tuple[int, str]:
-    limit, why = (
-        (config.max_batch_size, "the recipe's cap") if config.batch_size == "auto" else (config.batch_size, "as asked")
-    )
+    limit, why = config.max_batch_size, "the recipe's cap"
+    if config.batch_size != "auto":
+        limit, why = config.batch_size, "as asked"
     return (limit, why) if limit and limit <= slice_size else (slice_size, "a rank's whole slice")
 
 

@@ -13,6 +13,7 @@ from hvdtrain.job.lifecycle import Job
 from hvdtrain.job.model_card import describe_start, make_card
 from hvdtrain.models import building, fitting, pretrained
 from hvdtrain.models.card import Card
+from hvdtrain.runs.checkpoints import Checkpoint
 from hvdtrain.training.gossip import Gossip
 from hvdtrain.training.learner import Learner
 from hvdtrain.training.passes import fit_to_hardware
@@ -24,7 +25,7 @@ SMALL_BATCH_NORM_PASS = 16
 
 
 def make_learner(
-    job: Job, schedule: Schedule, dataset: Dataset, state: RunState, checkpoint: dict[str, Any] | None, own: Any
+    job: Job, schedule: Schedule, dataset: Dataset, state: RunState, checkpoint: Checkpoint | None, own: Any
 ) -> tuple[Learner, Loader]:
     config, world, start = schedule.config, job.world, None
     if (name := config.pretrained) and not checkpoint:

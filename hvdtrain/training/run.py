@@ -72,10 +72,7 @@ def train(job: Job, config: Config, name: str, supplied: Supplied) -> dict[str, 
     dataset = datasets.open_dataset(job, config, supplied.train_data, supplied.val_data)
     dataset = unseen.for_training(dataset, config, Card(**checkpoint["card"]) if checkpoint else None)
     schedule = Schedule(config, len(dataset.train_rows))
-    record.facts |= dataset_facts(dataset) | {
-        "global_batch_size": schedule.global_batch_size,
-        "last_step": schedule.last_step,
-    }
+    record.note(**dataset_facts(dataset), global_batch_size=schedule.global_batch_size, last_step=schedule.last_step)
     state = RunState(**checkpoint["state"]) if checkpoint else RunState()
     if checkpoint:
         check_same_data(dataset, checkpoint, record.run.path)
@@ -93,8 +90,7 @@ def train(job: Job, config: Config, name: str, supplied: Supplied) -> dict[str, 
         learner, loader = make_learner(job, schedule, dataset, state, checkpoint, supplied.model)
     del checkpoint
     say(f"Resuming {record.run.path} from step {state.step}." if state.step else f"The run is in {record.run.path}")
-    record.state = state
-    job.pulse.step = state.step
+    record.begin_training(lambda: state.summary_fields(record.run), state.step)
     loop = _make_loop(job, record, learner, loader, dataset, state)
     with (
         job.pulse.doing(Phase.TRAINING),
@@ -136,7 +132,7 @@ def _make_loop(job: Job, record: Record, learner: Learner, loader: Loader, datas
         state=state,
         learner=learner,
         validator=validator,
-        saver=Saver(job, record.attempt, learner, dataset_facts(dataset)),
+        saver=Saver(job, record.attempt, learner, dataset_facts(dataset), state.step),
         reporter=Reporter(job, learner, state, metrics, record.progress),
         skipped=skipped,
         ballot=Ballot(job.world, job.signals, config, record.run.stop_file),

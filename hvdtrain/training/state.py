@@ -11,6 +11,8 @@ from hvdtrain.config.presets import Presets, stored_settings
 from hvdtrain.config.schema import RECIPE, SETTINGS
 from hvdtrain.data.sources import Dataset
 from hvdtrain.errors import JobError
+from hvdtrain.runs.checkpoints import Checkpoint, path_for
+from hvdtrain.runs.folder import RunFolder
 from hvdtrain.training.schedule import Schedule
 
 
@@ -31,6 +33,12 @@ class RunState:
     threads: int = 1
     roomy: bool = False
 
+    def summary_fields(self, run: RunFolder) -> dict[str, Any]:
+        best = None if self.best_step is None else path_for(run, self.best_step).name
+        fields = {"step": self.step, "batch_size": self.batch_size, "skipped_images": len(self.skipped_rows)}
+        scores = {**self.validation, "validated_step": self.validated_step, "best_top1": self.best_top1}
+        return {**fields, **scores, "best_checkpoint": best, "images_per_second": self.images_per_second}
+
 
 def dataset_facts(dataset: Dataset) -> dict[str, Any]:
     return {
@@ -42,7 +50,7 @@ def dataset_facts(dataset: Dataset) -> dict[str, Any]:
 
 
 def continued_config(
-    config: Config, presets: Presets, checkpoint: dict[str, Any], run_dir: Path, tell: Callable[[str], None]
+    config: Config, presets: Presets, checkpoint: Checkpoint, run_dir: Path, tell: Callable[[str], None]
 ) -> Config:
     """Today's hardware and run settings, with the run's own recipe and schedule. `presets` are the run's."""
     then = Config(**stored_settings(checkpoint["config"]))
@@ -77,7 +85,7 @@ def continued_config(
     return config
 
 
-def check_same_data(dataset: Dataset, checkpoint: dict[str, Any], run_dir: Path) -> None:
+def check_same_data(dataset: Dataset, checkpoint: Checkpoint, run_dir: Path) -> None:
     then, now = checkpoint["data"], dataset_facts(dataset)
     changed = [name for name in now if name in then and then[name] != now[name]]  # an older run knows fewer facts
     differences = [f"{name} was {then[name]}, and is now {now[name]}" for name in changed]

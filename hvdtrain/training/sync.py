@@ -16,6 +16,7 @@ from hvdtrain.errors import EXIT_FAILED, JobError
 from hvdtrain.job import votes
 from hvdtrain.job.devices import Marker
 from hvdtrain.job.votes import Votes
+from hvdtrain.runs.checkpoints import LearnerState
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ class Sync:
             )
         return Agreement(checksum=checksums[0])
 
-    def states_of_ranks(self, own: dict[str, Any]) -> list[dict[str, Any]]:
+    def states_of_ranks(self, own: LearnerState) -> list[LearnerState]:
         """On rank 0, every rank's state, where a checkpoint needs them because they differ."""
         return []
 

@@ -23,6 +23,7 @@ from hvdtrain.cluster.supervision.batch_script import Note
 from hvdtrain.cluster.supervision.blame import Failure
 from hvdtrain.cluster.supervision.pulse import Phase, Pulse
 from hvdtrain.cluster.supervision.stopping import StopSignals, leave, say_error
+from hvdtrain.config import Config
 from hvdtrain.errors import EXIT_FAILED, UserError
 from hvdtrain.files import read_json, write_json
 
@@ -32,17 +33,21 @@ if TYPE_CHECKING:
 TICK_SECONDS = 0.2
 ROLL_CALL_SECONDS = 4
 LINK_SECONDS = 20  # NCCL has done its own retrying by the time that it warns
+IMPORT_SECONDS = 8  # until the first step ends, a short --stall-timeout must not take a slow import for a stall
 FAILURE_FILE = "failure.json"
 
 
 class Watchdog:
     """Ranks that cannot talk to each other still share `folder`. Nothing is written there until something is wrong."""
 
-    def __init__(self, launch: Launch, pulse: Pulse, signals: StopSignals, folder: Path, timeout: float) -> None:
-        self.launch, self.pulse, self.signals, self.folder, self.timeout = launch, pulse, signals, folder, timeout
-        self.interface = "?"
-        self.connected = False
-        self.on_failure: Callable[[Failure], None] = lambda _: None
+    def __init__(
+        self, launch: Launch, pulse: Pulse, signals: StopSignals, folder: Path, config: Config, interface: str
+    ) -> None:
+        self.launch, self.pulse, self.signals, self._folder = launch, pulse, signals, folder
+        self._interface, self._stall_timeout = interface, config.stall_timeout
+        self._timeout = min(config.start_timeout, config.stall_timeout + IMPORT_SECONDS)
+        self._connected = False
+        self._on_failure: Callable[[Failure], None] = lambda _: None
         self._hosts = list(launch.hosts) or [socket.gethostname() if launch.on_one_node else "its node"] * launch.size
         self._neighbour: tuple[int, int] | None = None
         self._local_pids: dict[int, int] = {}
@@ -54,32 +59,33 @@ class Watchdog:
             shutil.rmtree(folder, ignore_errors=True)  # an earlier launch may have had the same token
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
 
-    def watch_ranks(self, topology: "Topology", timeout: float) -> None:
+    def watch_ranks(self, topology: "Topology") -> None:
         """Each rank watches the next on its node, which is quicker than a launcher at killing the survivors."""
-        self.connected, self.timeout = True, timeout
-        self._hosts = [member.host for member in topology.members]
-        visible = [
-            rank for rank in topology.neighbours if topology.members[rank].pid_namespace == topology.me.pid_namespace
-        ]
-        self._local_pids = {rank: topology.members[rank].pid for rank in visible if rank != topology.rank}
+        self._connected, self._timeout = True, self._stall_timeout + IMPORT_SECONDS
+        self._hosts, members = topology.hosts, topology.members
+        visible = [rank for rank in topology.neighbours if members[rank].pid_namespace == topology.me.pid_namespace]
+        self._local_pids = {rank: members[rank].pid for rank in visible if rank != topology.rank}
         if self._local_pids:
             rank = visible[(visible.index(topology.rank) + 1) % len(visible)]
             with suppress(OSError, AttributeError):  # before Linux 5.3, or in a Python built without it
                 self._neighbour = rank, os.pidfd_open(self._local_pids[rank])
 
+    def after_step(self, step: int) -> None:
+        self.pulse.step, self._timeout = step, self._stall_timeout
+
     def move_to(self, folder: Path, on_failure: Callable[[Failure], None]) -> None:
         """Once the run has a folder."""
         self._crash_file = blame.crash_file(folder, self.launch.rank).open("w")
         faulthandler.enable(self._crash_file)
-        self.folder, self.on_failure, self._folder_is_temporary = folder, on_failure, False
+        self._folder, self._on_failure, self._folder_is_temporary = folder, on_failure, False
         self.pulse.progress_file = folder / "progress.json"
 
     @contextmanager
     def allowing(self, seconds: float) -> Iterator[None]:
         """For a wait that has an end of its own."""
-        self.timeout += seconds
+        self._timeout += seconds
         yield
-        self.timeout -= seconds
+        self._timeout -= seconds
 
     def expect_exits(self) -> None:
         """Call it before the last collective, after which a neighbour's exit is no failure."""
@@ -95,7 +101,7 @@ class Watchdog:
 
     def report(self, failure: Failure) -> None:
         with suppress(Exception):  # a full disk must not hide the message
-            self.on_failure(failure)
+            self._on_failure(failure)
         if failure.details:
             print(failure.details.rstrip(), file=sys.stderr)
         say_error(failure.message)
@@ -112,12 +118,12 @@ class Watchdog:
     def fail_with(self, error: BaseException) -> NoReturn:
         """For an exception that only this rank may know of."""
         with self._failing:
-            if not self.connected and self.pulse.phase == Phase.CONNECTING:
+            if not self._connected and self.pulse.phase == Phase.CONNECTING:
                 self.fail(blame.unconnected(self._roll_call(), self._hosts, f"could not connect ({error})"))
             if type(error).__name__ != "HorovodInternalError":
                 self.fail(self.describe(error))
             # "Horovod has been shut down" is the echo of a failure elsewhere.
-            cause = self._neighbour_death(wait=0.2) or blame.crashed(self.folder, self._hosts)
+            cause = self._neighbour_death(wait=0.2) or blame.crashed(self._folder, self._hosts)
             if not cause and "nccl" in str(error).lower():
                 cause = blame.nccl_failed(self.launch.rank, socket.gethostname(), str(error), self._nccl_warnings())
             if cause:
@@ -129,9 +135,9 @@ class Watchdog:
         """The first rank to get here speaks for the job; the others leave in silence once it has."""
         with self._failing:
             self._nccl.read()
-            claim = self.folder / FAILURE_FILE
+            claim = self._folder / FAILURE_FILE
             try:
-                self.folder.mkdir(parents=True, exist_ok=True)
+                self._folder.mkdir(parents=True, exist_ok=True)
                 claim.touch(exist_ok=False)
             except FileExistsError:
                 self._follow()
@@ -145,13 +151,13 @@ class Watchdog:
                     os.kill(self._local_pids[failure.rank], signal.SIGKILL)
             if self._folder_is_temporary:
                 time.sleep(1)  # for the others to read the claim
-                shutil.rmtree(self.folder, ignore_errors=True)
+                shutil.rmtree(self._folder, ignore_errors=True)
             leave(failure.exit_code)
 
     def _follow(self) -> NoReturn:
         """Leaving sooner would make the launcher kill the rank that is still reporting."""
         deadline = time.monotonic() + ROLL_CALL_SECONDS
-        while not (first := read_json(self.folder / FAILURE_FILE)) and time.monotonic() < deadline:
+        while not (first := read_json(self._folder / FAILURE_FILE)) and time.monotonic() < deadline:
             time.sleep(0.05)
         if self._folder_is_temporary:
             time.sleep(1.5)
@@ -165,9 +171,9 @@ class Watchdog:
             # After a crash on another node, mpirun's SIGTERM is the only warning. Two ranks look, in case it hit one.
             if self.signals.received == signal.SIGTERM and self.launch.rank < 2 and not looked_for_crash:
                 looked_for_crash = True
-                if crash := blame.crashed(self.folder, self._hosts):
+                if crash := blame.crashed(self._folder, self._hosts):
                     self.fail(crash)
-            if self.pulse.stalled_for(self.timeout) and not self._ended.is_set():
+            if self.pulse.stalled_for(self._timeout) and not self._ended.is_set():
                 self._on_stall()
             self._listen_to_nccl()
 
@@ -179,7 +185,7 @@ class Watchdog:
         rank, host = self.launch.rank, socket.gethostname()
         if broken := list(filter(nccl_log.BROKEN_LINK.search, warnings)):
             what = f"a link broke, and nothing has moved for {LINK_SECONDS} s"
-            self.fail(blame.crashed(self.folder, self._hosts) or blame.nccl_failed(rank, host, what, broken))
+            self.fail(blame.crashed(self._folder, self._hosts) or blame.nccl_failed(rank, host, what, broken))
         if self._passed_on < self.pulse.last_beat:
             self._passed_on = time.monotonic()
             print(f"WARNING: still waiting.{blame.quote_nccl(rank, host, warnings)}", file=sys.stderr, flush=True)
@@ -189,14 +195,18 @@ class Watchdog:
         return self._nccl.warnings(since=self.pulse.last_beat - LINK_SECONDS / 2)
 
     def _on_stall(self) -> None:
-        if not self.connected and self.pulse.phase != Phase.CONNECTING and not self.pulse.stalled_for(5 * self.timeout):
+        if (
+            not self._connected
+            and self.pulse.phase != Phase.CONNECTING
+            and not self.pulse.stalled_for(5 * self._timeout)
+        ):
             return  # importing torch from a shared file system can take minutes
         with self._failing:
             reports = self._roll_call()
-            if not self.connected:
-                self.fail(blame.unconnected(reports, self._hosts, f"did not connect within {self.timeout:g} s"))
-            stall = blame.with_nccl_warnings(blame.stalled(reports, self._hosts, self.timeout), reports)
-            self.fail(blame.crashed(self.folder, self._hosts) or stall)
+            if not self._connected:
+                self.fail(blame.unconnected(reports, self._hosts, f"did not connect within {self._timeout:g} s"))
+            stall = blame.with_nccl_warnings(blame.stalled(reports, self._hosts, self._timeout), reports)
+            self.fail(blame.crashed(self._folder, self._hosts) or stall)
 
     def _neighbour_death(self, wait: float) -> Failure | None:
         watched, poller = self._neighbour, select.poll()
@@ -206,14 +216,14 @@ class Watchdog:
             return None
         rank = watched[0]
         after_sigterm = self.signals.received == signal.SIGTERM
-        return blame.crashed(self.folder, self._hosts) or blame.killed(rank, self._hosts[rank], after_sigterm)
+        return blame.crashed(self._folder, self._hosts) or blame.killed(rank, self._hosts[rank], after_sigterm)
 
     def _roll_call(self) -> blame.Reports:
         """Says where this rank is, and reads what the others say."""
         frame = sys._current_frames()[threading.main_thread().ident or 0]
         own = {
             "host": socket.gethostname(),
-            "interface": self.interface,
+            "interface": self._interface,
             "phase": self.pulse.phase,
             "step": self.pulse.step,
             "in_collective": self.pulse.in_collective,
@@ -222,16 +232,16 @@ class Watchdog:
             "time": time.time(),
         }
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            write_json(self.folder / f"rank-{self.launch.rank}.json", own, durable=False)
+            self._folder.mkdir(parents=True, exist_ok=True)
+            write_json(self._folder / f"rank-{self.launch.rank}.json", own, durable=False)
         except OSError:  # then the others' silence means nothing
             others = dict.fromkeys(range(self.launch.size), own | {"in_collective": True})
             return others | {self.launch.rank: own}
         deadline = time.monotonic() + ROLL_CALL_SECONDS
-        while time.monotonic() < deadline and len(list(self.folder.glob("rank-*.json"))) < self.launch.size:
-            if (self.folder / FAILURE_FILE).exists():
+        while time.monotonic() < deadline and len(list(self._folder.glob("rank-*.json"))) < self.launch.size:
+            if (self._folder / FAILURE_FILE).exists():
                 self._follow()
             time.sleep(TICK_SECONDS)
-        found = {int(path.stem.removeprefix("rank-")): read_json(path) for path in self.folder.glob("rank-*.json")}
+        found = {int(path.stem.removeprefix("rank-")): read_json(path) for path in self._folder.glob("rank-*.json")}
         fresh = {rank: report for rank, report in found.items() if report.get("time", 0) > self.signals.started}
         return fresh | {self.launch.rank: own}
