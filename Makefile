@@ -9,6 +9,7 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/shellcheck --external-sources run .ci/run benchmarks/*.sh docker/*.sh slurm/*.sh
 
 test:
