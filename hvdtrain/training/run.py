@@ -162,9 +162,8 @@ def _conclude(job: Job, record: Record, loop: Loop, stop_reason: StopReason | No
         message = f"Finished at step {state.step}: top-1 {top1:.2f}% on {record.facts['dataset']}."
         message = f"{message} {state.validation.get('val_warning', '')}".rstrip()
     reason = stop_reason or ("max_steps" if state.step < loop.schedule.total_steps else "completed")
-    summary = record.summarise(
-        "stopped" if stop_reason else "finished", str(reason), message, **agreement.summary_fields()
-    )
+    status = "stopped" if stop_reason else "finished"
+    summary = record.summarise(status, str(reason), message, **agreement.summary_fields())
     Note.EXIT_CODE.leave(EXIT_STOPPED if stop_reason else EXIT_FINISHED)  # before any rank can leave
     job.console.say(message)
     job.console.say(agreement.describe(job.world.size))
