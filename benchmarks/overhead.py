@@ -58,8 +58,8 @@ def observe(run_dir: str) -> None:
         timed(owner, name, "control word", time.thread_time)
     for name in ("after_step", "log_training"):
         timed(reporter.Reporter, name, "logging", time.thread_time)
-    timed(checkpointer.Saver, "save", "snapshot")
-    timed(checkpointer.Saver, "_write", "writing", time.thread_time)
+    timed(checkpointer.Checkpointer, "save", "snapshot")
+    timed(checkpointer.Checkpointer, "_write", "writing", time.thread_time)
     sizes = {"image_size": 128, "batch_size": 8, "global_batch_size": 8 * RANKS, "threads": 1}
     steps = {"max_steps": STEPS, "log_steps": 1, "checkpoint_steps": SAVE_STEPS}
     hvdtrain.train(hvdtrain.load_config("resnet50.yaml", synthetic=True, run_dir=run_dir, **sizes, **steps))

@@ -1,4 +1,4 @@
-"""torch's optimizers, without their import of its compiler, which costs every rank seconds."""
+"""torch's optimizers, without their import of its compiler, which costs seconds where torchvision is not needed."""
 
 import inspect
 from functools import cache

@@ -31,6 +31,10 @@ def did_you_mean(typed: str, known: Iterable[str]) -> str:
     return f" Did you mean {by_lower[nearest[0]]}?" if nearest else ""
 
 
+def unwritable_run_dir(folder: Path, error: OSError) -> UserError:
+    return UserError(f"Cannot write to {folder}: {error.strerror}. Choose another --run-dir.")
+
+
 def missing_path(what: str, path: Path) -> UserError:
     """Says that `path` is not there, and suggests a neighbour of its first missing part."""
     missing = path.absolute()

@@ -96,9 +96,8 @@ def import_horovod() -> Any:
             import horovod.torch as hvd
         hvd.init  # noqa: B018 (absent when the compiled part is)
     except Exception as error:
-        raise UserError(
-            f"Horovod does not load: {error}. Load the MPI module that it was built with, or: {INSTALL}"
-        ) from None
+        fix = f"Load the MPI module that it was built with, or: {INSTALL}"
+        raise UserError(f"Horovod does not load: {error}. {fix}") from None
     return hvd
 
 

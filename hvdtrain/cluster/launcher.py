@@ -55,9 +55,8 @@ def detect(env: Mapping[str, str] = os.environ) -> Launch:
         one_node = number(size) in (1, number(local_size, 0))
         token = re.sub(r"[^\w.]+", "-", " ".join(env.get(part, "") for part in token.split()))
         ends_job = meeting is not Meeting.MASTER  # such ranks were started one by one
-        return Launch(
-            name, meeting, number(rank, 0), number(size), number(local_rank, 0), one_node, mpi, ends_job, token
-        )
+        place = number(rank, 0), number(size), number(local_rank, 0)
+        return Launch(name, meeting, *place, one_node, mpi, ends_job, token)
 
     plain = "RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE"
     if "TORCHELASTIC_RUN_ID" in env:

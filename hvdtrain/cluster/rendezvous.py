@@ -126,9 +126,8 @@ def _master() -> tuple[str, int]:
     try:
         return socket.gethostbyname(os.environ["MASTER_ADDR"]), int(os.environ["MASTER_PORT"])
     except (KeyError, ValueError, OSError) as error:
-        raise UserError(
-            f"With RANK and WORLD_SIZE, set MASTER_ADDR to rank 0's node and MASTER_PORT to a free port ({error})."
-        ) from None
+        fix = "set MASTER_ADDR to rank 0's node and MASTER_PORT to a free port"
+        raise UserError(f"With RANK and WORLD_SIZE, {fix} ({error}).") from None
 
 
 def _through_torchrun(launch: Launch, address: str, port: int, cleanup: ExitStack) -> tuple[str, int]:
@@ -151,9 +150,8 @@ def _through_file(launch: Launch, address: str, port: int, path: Path, cleanup: 
             path.parent.mkdir(parents=True, exist_ok=True)
             write_json(path, {"address": address, "port": port})
         except OSError as error:
-            raise UserError(
-                f"Cannot write {path}: {error.strerror}. Choose a --run-dir that every node shares."
-            ) from None
+            fix = "Choose a --run-dir that every node shares."
+            raise UserError(f"Cannot write {path}: {error.strerror}. {fix}") from None
         cleanup.callback(path.unlink, missing_ok=True)
     while not (found := read_json(path)):
         time.sleep(POLL_SECONDS)

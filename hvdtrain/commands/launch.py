@@ -28,7 +28,7 @@ from hvdtrain.commands.arguments import Parser, positive
 from hvdtrain.commands.status import post_mortem
 from hvdtrain.config import Config, load_config
 from hvdtrain.config.flags import config_from_flags
-from hvdtrain.errors import EXIT_FAILED, UserError
+from hvdtrain.errors import EXIT_FAILED, UserError, unwritable_run_dir
 from hvdtrain.files import read_json, read_text
 from hvdtrain.runs.folder import RunFolder
 
@@ -78,7 +78,7 @@ def _temporary_job_dir(config: Config) -> tempfile.TemporaryDirectory[str]:
         folder.mkdir(parents=True, exist_ok=True)
         return tempfile.TemporaryDirectory(prefix=".job-", dir=folder, ignore_cleanup_errors=True)
     except OSError as error:
-        raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another --run-dir.") from None
+        raise unwritable_run_dir(folder, error) from None
 
 
 def _default_launcher(options: argparse.Namespace) -> str:
@@ -137,9 +137,8 @@ def _srun(options: argparse.Namespace) -> list[str]:
 
 def _mpirun(options: argparse.Namespace, config: Config) -> tuple[list[str], str]:
     if shutil.which("mpirun") and not open_mpi_version():
-        raise UserError(
-            "The mpirun on PATH is not Open MPI's. Leave out --launcher, or start the ranks with it yourself."
-        )
+        fix = "Leave out --launcher, or start the ranks with it yourself."
+        raise UserError(f"The mpirun on PATH is not Open MPI's. {fix}")
     line = ["mpirun", "--bind-to", "none", *(["--allow-run-as-root"] if os.geteuid() == 0 else [])]
     ranks = options.ranks or os.environ.get("SLURM_NTASKS")
     line += ["-np", str(ranks)] if ranks else []

@@ -68,9 +68,8 @@ def describe(status: dict[str, Any]) -> str:
         job = f", Slurm job {status['slurm_job']}" if status["slurm_job"] else ""
         lines["status"] = f"running (alive {status['seconds_since_sign_of_life']} s ago on {status['host']}{job})"
     if status["step"] is not None and status["last_step"]:
-        lines["progress"] = (
-            f"step {status['step']} of {status['last_step']} ({status['step'] / status['last_step']:.0%})"
-        )
+        step, last = status["step"], status["last_step"]
+        lines["progress"] = f"step {step} of {last} ({step / last:.0%})"
     if status["seconds_left"] is not None:
         lines["time left"] = format_duration(status["seconds_left"])
     if status["val_top1"] is not None:

@@ -21,7 +21,7 @@ from hvdtrain.config import Config
 from hvdtrain.data.decoding import JPEG_DECODER, Picture, UnreadableImage
 from hvdtrain.data.index import Index
 from hvdtrain.doctor import links
-from hvdtrain.errors import JobError, UserError
+from hvdtrain.errors import JobError, UserError, unwritable_run_dir
 from hvdtrain.job import datasets
 from hvdtrain.job.lifecycle import Job
 
@@ -81,9 +81,8 @@ def _network(job: Job, config: Config) -> Iterator[Finding]:
     ports = os.environ.get("NCCL_IB_HCA")
     verbs = f"libibverbs {'loads' if has_verbs() else 'is absent'}"
     transport = f"{choice.transport}{f' ({ports})' if ports and choice.uses_rdma else ''}"
-    yield Finding(
-        "ok", "network", f"Between nodes: {choice.interface.name} for MPI and Gloo, {transport} for NCCL; {verbs}."
-    )
+    paths = f"{choice.interface.name} for MPI and Gloo, {transport} for NCCL"
+    yield Finding("ok", "network", f"Between nodes: {paths}; {verbs}.")
 
 
 def _run_folder(folder: Path) -> Finding:
@@ -91,9 +90,7 @@ def _run_folder(folder: Path) -> Finding:
     try:
         tempfile.TemporaryFile(dir=existing).close()
     except OSError as error:
-        return Finding(
-            "error", "run folder", f"Cannot write to {existing}: {error.strerror}. Choose another --run-dir."
-        )
+        return Finding("error", "run folder", str(unwritable_run_dir(existing, error)))
     return Finding("ok", "run folder", f"{folder} is writable.")
 
 
@@ -118,9 +115,8 @@ def _data(job: Job, config: Config, whole: bool) -> list[Finding]:
     checked = count if whole else len(rows)
     allowed = max(config.max_skipped_share * checked, 0 if whole else checked / 2)
     counts = f"{len(index.train_rows):,} + {len(index.val_rows):,} images in {len(index.classes)} classes"
-    verdict = (
-        f"Of {checked:,} checked, {len(unreadable)} are unreadable{'. Mend or remove them' if unreadable else ''}."
-    )
+    fix = " Mend or remove them." if unreadable else ""
+    verdict = f"Of {checked:,} checked, {len(unreadable)} are unreadable.{fix}"
     overall = Finding("error" if len(unreadable) > allowed else "ok", "data", f"{counts}. {verdict}")
     return [overall, *(Finding("warning", "image", each) for each in unreadable)]
 
@@ -149,21 +145,18 @@ def _differences(job: Job) -> Iterator[Finding]:
         examples = {each[name]: member.host for each, member in zip(everyone, topology.members, strict=True)}
         if len(examples) > 1:
             listing = ", ".join(f"{value} on {host}" for value, host in examples.items())
-            yield Finding(
-                "warning", "nodes", f"Nodes differ in {name}: {listing}. Ask for like nodes (sbatch --constraint)."
-            )
+            fix = "Ask for like nodes (sbatch --constraint)."
+            yield Finding("warning", "nodes", f"Nodes differ in {name}: {listing}. {fix}")
 
 
 def _speed(backend: str, allreduce: dict[str, float], pairs: list[dict[str, Any]]) -> Iterator[Finding]:
     rate = allreduce["gigabytes_per_second"]
     speed = f"Allreduce by {backend}: {allreduce['latency_ms']:.2f} ms at least, and {rate:.2f} GB/s"
-    yield Finding(
-        "ok", "speed", f"{speed}; ResNet-50's gradients take {RESNET50_GRADIENT_BYTES / rate / 1e6:.0f} ms a step."
-    )
+    milliseconds = RESNET50_GRADIENT_BYTES / rate / 1e6
+    yield Finding("ok", "speed", f"{speed}; ResNet-50's gradients take {milliseconds:.0f} ms a step.")
     if pairs:
         slowest, median = pairs[0], pairs[len(pairs) // 2]["gigabytes_per_second"]
         lags = slowest["gigabytes_per_second"] * SLOW_PAIR_FACTOR < median
         message = "The slowest pair of hosts is {from} to {to}: {gigabytes_per_second:.2f} GB/s".format(**slowest)
-        yield Finding(
-            "warning" if lags else "ok", "links", f"{message} (median {median:.2f}).{' Try sbatch --exclude.' * lags}"
-        )
+        fix = " Try sbatch --exclude." if lags else ""
+        yield Finding("warning" if lags else "ok", "links", f"{message} (median {median:.2f}).{fix}")

@@ -67,9 +67,8 @@ def measure_pairs(world: World, topology: Topology, communicator: Any) -> list[d
         world.barrier("pairs")
         seconds = _time_transfer(world, communicator, leads, target, source)
         if leads:
-            own.append(
-                {"from": hosts[source], "to": topology.me.host, "gigabytes_per_second": PAIR_BYTES / seconds / 1e9}
-            )
+            rate = PAIR_BYTES / seconds / 1e9
+            own.append({"from": hosts[source], "to": topology.me.host, "gigabytes_per_second": rate})
     pairs = [pair for found in world.gather(own, "pairs.results") for pair in found]
     return sorted(pairs, key=lambda pair: pair["gigabytes_per_second"])
 

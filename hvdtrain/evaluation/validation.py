@@ -43,7 +43,8 @@ class Validator:
 
     def run(self, model: nn.Module, ballot: Callable[[], Votes]) -> tuple[dict[str, Any], Counter[tuple[int, int]]]:
         """The whole split's figures, and this rank's count of each (label, prediction)."""
-        world, per_rank = self.job.world, max(self.batch_size, ROUND_BYTES // (3 * self.card.crop**2))
+        world = self.job.world
+        per_rank = max(self.batch_size, ROUND_BYTES // (3 * self.card.crop**2))
         slices = validation_slices(self.rows, per_rank, world.rank, world.size, self.card.crop)
         sums, pairs = torch.zeros(4, dtype=torch.float64), Counter[tuple[int, int]]()
         model.eval()
@@ -64,7 +65,8 @@ class Validator:
         while True:
             results, ran_out = surviving_out_of_memory(lambda: self._passes(model, batch))
             own = ballot()
-            own.out_of_memory, own.skipped_images = int(results is None), len(self.skipped.unshared)
+            own.out_of_memory = int(results is None)
+            own.skipped_images = len(self.skipped.unshared)
             total = votes.count(self.job.world, own, name="validation.votes").votes
             if total.skipped_images:
                 self.skipped.share()

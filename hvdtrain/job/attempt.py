@@ -7,7 +7,7 @@ from typing import Any
 from hvdtrain.cluster.supervision.batch_script import Note
 from hvdtrain.cluster.supervision.blame import Failure
 from hvdtrain.config import Config
-from hvdtrain.errors import UserError
+from hvdtrain.errors import UserError, unwritable_run_dir
 from hvdtrain.files import write_json
 from hvdtrain.job.lifecycle import Job
 from hvdtrain.runs import checkpoints
@@ -61,7 +61,7 @@ class Record:
             self.attempt.folder.mkdir(parents=True, exist_ok=True)  # NFS may not show it yet
             self._job.watchdog.move_to(self.attempt.folder, self._on_failure)
         except OSError as error:
-            raise UserError(f"Cannot write to {self.run.path}: {error.strerror}. Choose another --run-dir.") from None
+            raise unwritable_run_dir(self.run.path, error) from None
 
     def _on_failure(self, failure: Failure) -> None:
         self._job.console.close_bar()

@@ -50,9 +50,8 @@ def start_job(config: Config, signals: StopSignals, with_workers: bool = True, q
     """A JobError comes out on every rank, already reported. Any other error on one of many ranks ends the process."""
     launch, pulse = detect(), Pulse()
     network = prepare_environment(config, launch)
-    has_forkserver = (
-        with_workers and _wants_workers(config) and start_forkserver(stop_signals_blocked, horovod_is_running())
-    )
+    wants_workers = with_workers and _wants_workers(config)
+    has_forkserver = wants_workers and start_forkserver(stop_signals_blocked, horovod_is_running())
     if launch.local_rank == 0:
         Note.HOST.leave(network.interface, suffix=os.uname().nodename)
     meeting_place = (config.run_dir or Path("runs").absolute()) / f".start-{launch.token or os.getpid()}"

@@ -54,9 +54,8 @@ class Metrics:
 
     def image_grid(self, step: int, tag: str, images: np.ndarray) -> None:
         columns = min(GRID_COLUMNS, len(images))
-        grid = np.vstack(
-            [np.hstack(list(images[at : at + columns])) for at in range(0, len(images) - columns + 1, columns)]
-        )
+        starts = range(0, len(images) - columns + 1, columns)
+        grid = np.vstack([np.hstack(list(images[at : at + columns])) for at in starts])
         encoded = io.BytesIO()
         Image.fromarray(grid[..., 0] if grid.shape[2] == 1 else grid).save(encoded, "PNG", compress_level=1)
         image = Summary.Image(height=grid.shape[0], width=grid.shape[1], encoded_image_string=encoded.getvalue())

@@ -26,7 +26,7 @@ class SaveFailed(UserError):
     exit_code, reason = EXIT_FAILED, "save_failed"
 
 
-class Saver:
+class Checkpointer:
     def __init__(
         self, job: Job, attempt: Attempt, learner: Learner, data_facts: dict[str, Any], first_step: int
     ) -> None:

@@ -45,9 +45,8 @@ class Gossip(Sync):
     def agreed(self, model: nn.Module) -> nn.Module:
         average = copy.deepcopy(model)
         # Frozen parameters are the same everywhere, and averaging could only round them.
-        moving = [
-            own for own, live in zip(average.parameters(), self.model.parameters(), strict=True) if live.requires_grad
-        ]
+        pairs = zip(average.parameters(), self.model.parameters(), strict=True)
+        moving = [own for own, live in pairs if live.requires_grad]
         _unflatten(self._average(moving), moving)
         return super().agreed(average)
 

@@ -43,9 +43,8 @@ class Learner:
         self.objective = Objective(self.config, card, self.device, self.config.label_smoothing)
         self.optimizer = make_optimizer(model, self.config)
         # fp16 on the wire loses small gradients and overflows just as fp16 arithmetic does.
-        self.scaler = torch.amp.GradScaler(
-            self.device.type, enabled=self.objective.precision == "fp16" or self.config.fp16_allreduce
-        )
+        uses_fp16 = self.objective.precision == "fp16" or self.config.fp16_allreduce
+        self.scaler = torch.amp.GradScaler(self.device.type, enabled=uses_fp16)
         self.scaler.scale(torch.zeros((), device=self.device))  # on every rank, even one whose first pass fails
         self.average = MovingAverage(model, schedule) if self.config.ema_decay is not None else None
         self.resume_training()

@@ -14,7 +14,7 @@ from hvdtrain.job.lifecycle import Job
 from hvdtrain.job.shrinking import OutOfMemory, note_out_of_memory, smaller
 from hvdtrain.job.unreadable import SkippedImages
 from hvdtrain.job.votes import Ballot, StopReason, Votes
-from hvdtrain.training.checkpointer import Saver, diverged
+from hvdtrain.training.checkpointer import Checkpointer, diverged
 from hvdtrain.training.learner import Learner, Outcome
 from hvdtrain.training.reporter import Reporter
 from hvdtrain.training.schedule import Schedule
@@ -28,7 +28,7 @@ class Loop:
     state: RunState
     learner: Learner
     validator: Validator
-    saver: Saver
+    checkpointer: Checkpointer
     reporter: Reporter
     skipped: SkippedImages
     ballot: Ballot
@@ -73,7 +73,7 @@ class Loop:
         self.state.step += 1
         self.job.watchdog.after_step(self.state.step)
         self.reporter.after_step(batch)
-        self.saver.raise_if_failed()
+        self.checkpointer.raise_if_failed()
         return outcome.votes
 
     def _try_step(self, batch: Batch) -> Outcome:
@@ -98,7 +98,7 @@ class Loop:
     def _validate(self) -> None:
         state = self.state
         self._log()
-        agreement = self.saver.check_health(state.step)
+        agreement = self.checkpointer.check_health(state.step)
         state.validation, _ = self.validator.run(self.learner.published(), self.ballot.cast)
         self.learner.resume_training()
         state.validated_step = state.step
@@ -123,7 +123,7 @@ class Loop:
 
     def _save(self) -> None:
         self.reporter.note_position()
-        self.saver.save(self.state)
+        self.checkpointer.save(self.state)
         self.ballot.last_save = time.monotonic()
 
     def _save_and_wait(self) -> None:
@@ -131,7 +131,7 @@ class Loop:
             raise diverged(self.state.step)
         self._log()
         self._save()
-        self.job.world.on_root(self.saver.wait, "saved")
+        self.job.world.on_root(self.checkpointer.wait, "saved")
 
 
 def _every(period: int | None, step: int) -> bool:

@@ -100,4 +100,7 @@ class MovingAverage:
             return
         weight = 1.0 if step < self._warmup_steps + self._every else self._weight
         for average, current in zip(self.model.state_dict().values(), self._source.state_dict().values(), strict=True):
-            average.lerp_(current, weight) if average.is_floating_point() else average.copy_(current)
+            if average.is_floating_point():
+                average.lerp_(current, weight)
+            else:
+                average.copy_(current)

@@ -42,9 +42,8 @@ class CpuMemory:
         ranks, self._start = len(topology.neighbours), resources.process_memory("VmRSS")
         self.used = self._start + resources.children_memory()
         limits = resources.node_memory(ranks)
-        rooms = [
-            (unused // ranks, name if ranks == 1 else f"{name}, shared by {ranks} ranks") for name, _, unused in limits
-        ]
+        shared = "" if ranks == 1 else f", shared by {ranks} ranks"
+        rooms = [(unused // ranks, name + shared) for name, _, unused in limits]
         if limit:
             rooms.append((limit - self.used, "--memory-limit"))
         if (room := resources.rlimit_room()) is not None:
@@ -128,9 +127,8 @@ def probe(
     if not size:
         words = f" ({outcomes[-1].ran_out_here})" if outcomes[-1].ran_out_here else ""
         raise _too_small(memory, need + reserve, f"a pass of {learner.floor}{words}")
-    total = (
-        f"{format_bytes(memory.used + need + reserve)} of {format_bytes(memory.used + memory.room)} ({memory.source})"
-    )
+    needed, there = format_bytes(memory.used + need + reserve), format_bytes(memory.used + memory.room)
+    total = f"{needed} of {there} ({memory.source})"
     return Fit(size, f"needs about {total}", roomy=2 * (need + reserve) + saving < memory.room)
 
 

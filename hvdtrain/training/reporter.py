@@ -58,9 +58,8 @@ class Reporter:
             return
         self._state.images_per_second = self._rate_since_start()
         busy = self._busy_seconds("slow")
-        loss, correct, samples, all_busy = job.world.sum(
-            torch.tensor([sums.loss, sums.correct, sums.samples, busy], dtype=torch.float64), "line"
-        ).tolist()
+        own = torch.tensor([sums.loss, sums.correct, sums.samples, busy], dtype=torch.float64)
+        loss, correct, samples, all_busy = job.world.sum(own, "line").tolist()
         on_gpu = job.topology.device.type == "cuda"
         values = {
             "epoch": step / self._schedule.steps_per_epoch,
@@ -85,9 +84,8 @@ class Reporter:
     def log_epoch(self, figures: dict[str, Any]) -> None:
         """After validation: its figures, the shares of the time since the last, and the slowest rank."""
         job, spent = self._job, self._since("epoch")
-        seconds = job.world.sum(
-            torch.tensor([spent[phase] for phase in PHASES.values()], dtype=torch.float64), "shares"
-        )
+        own = torch.tensor([spent[phase] for phase in PHASES.values()], dtype=torch.float64)
+        seconds = job.world.sum(own, "shares")
         _, slowest = job.world.largest(self._busy_seconds("epoch"), "slowest")
         self._marks["epoch"] = Counter(job.pulse.seconds)
         if not self._metrics:
@@ -108,9 +106,8 @@ class Reporter:
             )
             if shares[worst := max(ADVICE, key=shares.__getitem__)] > DOMINANT_SHARE:
                 crowded = worst == "ranks" and job.topology.is_crowded
-                job.console.say(
-                    f"  {'There are more ranks than cores, so they take turns.' if crowded else ADVICE[worst]}"
-                )
+                advice = "There are more ranks than cores, so they take turns." if crowded else ADVICE[worst]
+                job.console.say(f"  {advice}")
         self._metrics.log(self._state.step, {"epoch": self._state.step / self._schedule.steps_per_epoch} | figures)
 
     def note_position(self) -> None:
@@ -120,13 +117,13 @@ class Reporter:
     def _name_slow_rank(self, busy: float, all_busy: float) -> None:
         job = self._job
         longest, rank = job.world.largest(busy, "busy")
-        usual, self._marks["slow"] = (all_busy - longest) / (job.world.size - 1), Counter(job.pulse.seconds)
+        usual = (all_busy - longest) / (job.world.size - 1)
+        self._marks["slow"] = Counter(job.pulse.seconds)
         is_news = time.monotonic() - self._named_slow.get(rank, -SLOW_RANK_REPEAT_SECONDS) >= SLOW_RANK_REPEAT_SECONDS
         if longest > SLOW_RANK_FACTOR * usual and longest - usual > SLOW_RANK_SECONDS / 2 and is_news:
             self._named_slow[rank] = time.monotonic()
-            job.console.say(
-                f"WARNING: {self._rank(rank)} is slow: {longest:.1f} s for work that took the others {usual:.1f} s."
-            )
+            evidence = f"{longest:.1f} s for work that took the others {usual:.1f} s"
+            job.console.say(f"WARNING: {self._rank(rank)} is slow: {evidence}.")
 
     def _rate_since_start(self) -> float:
         images = (self._state.step - self._first_step) * self._schedule.global_batch_size

@@ -26,7 +26,7 @@ from hvdtrain.models import building, trust
 from hvdtrain.models.card import Card
 from hvdtrain.runs import checkpoints
 from hvdtrain.runs.metrics import Metrics
-from hvdtrain.training.checkpointer import Saver
+from hvdtrain.training.checkpointer import Checkpointer
 from hvdtrain.training.learner import Learner
 from hvdtrain.training.loop import Loop
 from hvdtrain.training.profiling import profiled
@@ -92,10 +92,8 @@ def train(job: Job, config: Config, name: str, supplied: Supplied) -> dict[str, 
     say(f"Resuming {record.run.path} from step {state.step}." if state.step else f"The run is in {record.run.path}")
     record.begin_training(lambda: state.summary_fields(record.run), state.step)
     loop = _make_loop(job, record, learner, loader, dataset, state)
-    with (
-        job.pulse.doing(Phase.TRAINING),
-        closing(_batches(job, record, schedule, dataset, loader, state.step)) as batches,
-    ):
+    batches = _batches(job, record, schedule, dataset, loader, state.step)
+    with job.pulse.doing(Phase.TRAINING), closing(batches):
         stop_reason = loop.run(batches)
     job.console.close_bar()
     return world.on_root(lambda: _conclude(job, record, loop, stop_reason), "summary")
@@ -132,7 +130,7 @@ def _make_loop(job: Job, record: Record, learner: Learner, loader: Loader, datas
         state=state,
         learner=learner,
         validator=validator,
-        saver=Saver(job, record.attempt, learner, dataset_facts(dataset), state.step),
+        checkpointer=Checkpointer(job, record.attempt, learner, dataset_facts(dataset), state.step),
         reporter=Reporter(job, learner, state, metrics, record.progress),
         skipped=skipped,
         ballot=Ballot(job.world, job.signals, config, record.run.stop_file),
@@ -150,7 +148,7 @@ def _batches(
 
 
 def _conclude(job: Job, record: Record, loop: Loop, stop_reason: StopReason | None) -> dict[str, Any]:
-    state, run, agreement = loop.state, record.run, loop.saver.agreement
+    state, run, agreement = loop.state, record.run, loop.checkpointer.agreement
     if stop_reason:
         remove = f"Remove {run.stop_file}, and run" if stop_reason is StopReason.STOP_FILE else "Run"
         message = f"Stopped by {STOPPED_BY[stop_reason]} and saved at step {state.step}. "

@@ -99,9 +99,8 @@ def read_node(root: Path = Path("/"), addresses: dict[str, IPv4Interface] | None
 
 def _plugin_fabric(root: Path) -> str | None:
     # EFA's devices are named efa_0 or after their PCI slot, so only the driver tells.
-    if any(
-        "DRIVER=efa" in read_kernel_file(path).split() for path in root.glob("sys/class/infiniband/*/device/uevent")
-    ):
+    uevents = root.glob("sys/class/infiniband/*/device/uevent")
+    if any("DRIVER=efa" in read_kernel_file(path).split() for path in uevents):
         return "EFA"
     return "Slingshot" if any(root.glob("sys/class/cxi/cxi*")) else None
 

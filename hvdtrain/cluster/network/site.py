@@ -73,9 +73,8 @@ def read_site(env: Mapping[str, str] = os.environ, root: Path = Path("/")) -> Si
     settings, origins = {}, {}
     for prefix, path in files:
         with suppress(OSError):
-            for name, value in re.findall(
-                r"(?m)^[ \t]*(\w+)[ \t]*=[ \t]*(.*?)[ \t]*$", path.read_text(errors="replace")
-            ):
+            text = path.read_text(errors="replace")
+            for name, value in re.findall(r"(?m)^[ \t]*(\w+)[ \t]*=[ \t]*(.*?)[ \t]*$", text):
                 settings[prefix + name], origins[prefix + name] = value.strip("\"'"), str(path)
     for name, value in env.items():
         if value and name.upper().startswith(("NCC", "NCL", "OMPI_MCA_", "PRTE_MCA_", "UCX_", "HOROVOD_GLOO_IFACE")):

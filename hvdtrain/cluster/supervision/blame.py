@@ -64,9 +64,8 @@ def stalled(reports: Reports, hosts: Sequence[str], seconds: float) -> Failure:
         message = f"{opening}: rank {rank} on {hosts[rank]} does not answer: it is frozen, gone, or cut off."
         return Failure(message + _others(silent), "stall", rank, hosts[rank])
     links = ", ".join(dict.fromkeys(f"{report['host']} by {report['interface']}" for report in reports.values()))
-    message = (
-        f"{opening}: every rank is waiting in a collective, so suspect the network ({links}). Run hvdtrain doctor."
-    )
+    cause = f"every rank is waiting in a collective, so suspect the network ({links})"
+    message = f"{opening}: {cause}. Run hvdtrain doctor."
     return Failure(message, "stall", details=next(iter(reports.values()))["stack"])
 
 
