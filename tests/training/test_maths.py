@@ -12,7 +12,7 @@ from tests.support.samples import digit_arrays
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])
-def test_any_layout_gives_the_weights_of_a_plain_loop(ranks, digits):
+def test_any_topology_gives_the_weights_of_a_plain_loop(ranks, digits):
     base = SETTINGS | {"data_dir": digits}
     branching = base | {"own_model": ("Branching", {}), "global_batch_size": 6, "batch_size": 1}
     runs = {

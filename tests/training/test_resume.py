@@ -73,7 +73,7 @@ def test_three_ranks_resume_bit_for_bit_when_deterministic(digits):
     assert_same(weights(), weights("whole"))
 
 
-def test_another_layout_goes_on_with_the_same_samples_and_rates(go, digits):
+def test_another_topology_goes_on_with_the_same_samples_and_rates(go, digits):
     model = "tests.support.models:smooth"
     go(run_dir="whole", model=model)
     train_many(2, [{"data_dir": digits, "global_batch_size": 64, "run_dir": "run", "model": model, "max_steps": 7}])
