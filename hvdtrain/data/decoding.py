@@ -21,6 +21,9 @@ MAX_IMAGE_BYTES = 2**27
 MAX_PIXELS = 120_000_000
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")  # some of the others run a program
 ORIENTATION = 0x0112
+JPEG_START, JPEG_END = b"\xff\xd8", b"\xff\xd9"
+FLOAT_WHITES = (1, 255)
+OVERSHOOT = 0.1  # what resampling may add beyond black and white
 ROWS_LEFT_OVER = "extraneous bytes before marker 0xd9"  # libjpeg's words, once it has decoded all that it was told of
 
 warnings.filterwarnings("ignore", module=r"PIL\.")  # damaged EXIF, and sizes that MAX_PIXELS rules on
@@ -87,7 +90,7 @@ class Picture:
     def _decode(self, factor: int = 1, **options: Any) -> np.ndarray:
         if simplejpeg:
             with suppress(ValueError):  # Pillow forgives harmless oddities, and says what is wrong with the rest
-                return simplejpeg.decode_jpeg(self._jpeg, **options)
+                return simplejpeg.decode_jpeg(_with_end(self._jpeg), **options)
         return _decode_anything(self._jpeg, factor)
 
 
@@ -121,10 +124,21 @@ def _jpeg_header(content: bytes) -> tuple[int, int, bool]:
     return image.height, image.width, image.mode in ("RGB", "L")
 
 
+def _with_end(jpeg: bytes) -> bytes:
+    """Some cameras leave off the marker."""
+    return jpeg if jpeg.endswith(JPEG_END) else jpeg + JPEG_END
+
+
+def _lacks_only_its_end(content: bytes) -> bool:
+    """Given the marker, Pillow would fill any missing rows with grey. simplejpeg refuses to."""
+    if simplejpeg and content.startswith(JPEG_START) and not content.endswith(JPEG_END):
+        with suppress(ValueError):
+            return simplejpeg.decode_jpeg(_with_end(content), min_height=1, min_width=1) is not None
+    return False
+
+
 def _open(content: bytes) -> Image.Image:
-    return Image.open(
-        io.BytesIO(content), formats=FORMATS[:2] if content[:2] in (b"\xff\xd8", b"\x89P") else _formats()
-    )
+    return Image.open(io.BytesIO(content), formats=FORMATS[:2] if content[:2] in (JPEG_START, b"\x89P") else _formats())
 
 
 def _formats() -> list[str]:
@@ -138,6 +152,8 @@ def _decode_anything(content: bytes, factor: int = 1) -> np.ndarray:
         image = _open(content)
         if image.width * image.height > MAX_PIXELS:
             raise ValueError(f"{image.width} x {image.height} is over the limit of {MAX_PIXELS:,} pixels")
+        if _lacks_only_its_end(content):
+            image = _open(_with_end(content))
         if factor > 1:
             image.draft(None, (max(1, image.width // factor), max(1, image.height // factor)))
         image.load()
@@ -153,8 +169,17 @@ def _decode_anything(content: bytes, factor: int = 1) -> np.ndarray:
 
 
 def to_rgb(image: Image.Image) -> np.ndarray:
-    if image.mode.startswith("I"):  # 16 bits, which convert() would clip instead of scaling
-        image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
+    if image.mode.startswith(("I", "F")):  # convert() would clip these instead of scaling them
+        image = Image.fromarray(to_8_bits(np.asarray(image)))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return np.array(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def to_8_bits(pixels: np.ndarray) -> np.ndarray:
+    """Deep integers have 16 bits. Floats run to the first of FLOAT_WHITES that holds them."""
+    is_float, low, high = pixels.dtype.kind == "f", float(pixels.min()), float(pixels.max())
+    for white in FLOAT_WHITES if is_float else (2**16 - 1,):
+        if -OVERSHOOT * white <= low and high <= (1 + OVERSHOOT) * white:
+            return (np.rint(pixels * (255 / white)) if is_float else pixels >> 8).clip(0, 255).astype(np.uint8)
+    raise UnreadableImage(f"its values run from {low:g} to {high:g}; scale them to 8 or 16 bits, or to floats up to 1")

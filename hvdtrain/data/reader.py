@@ -3,10 +3,11 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from random import Random
+from random import Random, seed
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from hvdtrain.data.augment import Augmentation, below
 from hvdtrain.data.decoding import Picture, UnreadableImage
@@ -33,6 +34,7 @@ class Reader:
     seed: int
     training: Augmentation
     validation: Augmentation
+    owns_process: bool = False  # and so may seed its global generators, which a user's transform draws from
 
     def image_format(self, side: int) -> tuple[tuple[int, ...], str]:
         """The shape and the type of one image."""
@@ -61,7 +63,10 @@ class Reader:
     def _one(
         self, share: Slice, place: int, out: np.ndarray, loaded: Mapping[int, Sample], skipped: list[Skipped]
     ) -> int:
-        row, random = int(share.rows[place]), Random(f"{self.seed} {share.epoch} {share.position + place}")
+        row, position = int(share.rows[place]), 0 if share.epoch is None else share.position + place
+        random = Random(f"{self.seed} {share.epoch} {position}")
+        if self.owns_process and not self.source.reads_files and self.source.pixels is None:
+            _seed_globally(Random(f"{self.seed} {share.epoch} {position} {row}").getrandbits(32))
         for _ in range(REPLACEMENT_ATTEMPTS):
             try:
                 content, label = loaded.get(row) or self.source.load(row)
@@ -88,3 +93,9 @@ class Reader:
         pixels, augmentation = self.source.pixels, self._augmentation(share)
         unchanged = not augmentation.is_random and augmentation.resize_ratio == 1
         return unchanged and pixels is not None and pixels.shape[1:3] == (share.side, share.side)
+
+
+def _seed_globally(number: int) -> None:
+    seed(number)
+    np.random.seed(number)
+    torch.default_generator.manual_seed(number)

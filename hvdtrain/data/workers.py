@@ -15,6 +15,7 @@ import traceback
 import types
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import TYPE_CHECKING
@@ -132,7 +133,7 @@ def _serve(*pipes: Connection) -> None:
     open_archives.allow_many()
     threading.Thread(target=_leave_with_rank, daemon=True).start()
     with suppress(EOFError, ConnectionError):
-        reader = pickle.loads(pipes[0].recv_bytes())
+        reader = replace(pickle.loads(pipes[0].recv_bytes()), owns_process=True)
         maker = Maker(reader)
         for pipe in pipes[1:]:
             threading.Thread(target=_serve_lane, args=(pipe, reader, maker), daemon=True).start()

@@ -104,10 +104,11 @@ def probe(
     copies = 1 + (2 if config.optimizer.startswith("adam") else 1) + (config.ema_decay is not None)
     on_gpu = isinstance(memory, GpuMemory)
     ahead = loader.batches_ahead(schedule.largest_slice(ranks), config.image_size)
-    reserve = _reserve(weight_bytes, slice_bytes, ahead, ranks, config.sync == "gossip", on_gpu)
+    batch_bytes = (3 if on_gpu else ahead + 2) * slice_bytes  # the one in use, and those made ahead
+    reserve = batch_bytes + _reserve(weight_bytes, ranks, config.sync == "gossip", on_gpu)
     budget, saving = memory.room - reserve, (copies + (1 if on_gpu else 3)) * weight_bytes
     if saving > budget:
-        raise _too_small(memory, saving + reserve, "its weights and their state")
+        raise _too_small(memory, saving + reserve, "its weights and their state", batch_bytes)
     learner = Learner(model, card, Schedule(config, schedule.train_samples), Sync(World(Pulse()), model))
 
     outcomes: list[Outcome] = []
@@ -126,7 +127,7 @@ def probe(
     size, need = search(trial, learner.floor, wanted, budget, verify=on_gpu)
     if not size:
         words = f" ({outcomes[-1].ran_out_here})" if outcomes[-1].ran_out_here else ""
-        raise _too_small(memory, need + reserve, f"a pass of {learner.floor}{words}")
+        raise _too_small(memory, need + reserve, f"a pass of {learner.floor}{words}", batch_bytes)
     needed, there = format_bytes(memory.used + need + reserve), format_bytes(memory.used + memory.room)
     total = f"{needed} of {there} ({memory.source})"
     return Fit(size, f"needs about {total}", roomy=2 * (need + reserve) + saving < memory.room)
@@ -154,16 +155,22 @@ def search(trial: Callable[[int], float], floor: int, wanted: int, budget: float
     return best, peak + (best - size) * per_sample
 
 
-def _reserve(weight_bytes: int, slice_bytes: int, ahead: int, ranks: int, gossips: bool, on_gpu: bool) -> int:
-    """What the real run holds beyond a lone step: the buffers of the exchange, and the batches made ahead."""
+def _reserve(weight_bytes: int, ranks: int, gossips: bool, on_gpu: bool) -> int:
+    """What the real run holds beyond a lone step and its batches: above all, the buffers of the exchange."""
     in_flight = 2 * min(weight_bytes, BUCKET_BYTES)  # gradients on their way into a bucket, and its copy on the wire
     exchange = 0 if ranks == 1 else GOSSIP_COPIES * weight_bytes if gossips else in_flight
-    return exchange + (3 * slice_bytes if on_gpu else (ahead + 2) * slice_bytes + UNSEEN_BYTES)
+    return exchange + (0 if on_gpu else UNSEEN_BYTES)
 
 
-def _too_small(memory: CpuMemory | GpuMemory, need: float, what: str) -> UserError:
+def _too_small(memory: CpuMemory | GpuMemory, need: float, what: str, batch_bytes: int) -> UserError:
+    has = f"A rank has {format_bytes(max(0, memory.used + memory.room))} ({memory.source})"
+    if batch_bytes > need / 2 and need - batch_bytes < memory.room:
+        return UserError(
+            f"{has}, but the batches that it loads ahead take {format_bytes(batch_bytes)}. "
+            "Lower --global-batch-size or --image-size, share the batch among more ranks, or allow more memory."
+        )
     amount = "more" if need == float("inf") else f"at least {format_bytes(memory.used + need)}"
     return UserError(
-        f"A rank has {format_bytes(max(0, memory.used + memory.room))} ({memory.source}), but the model needs {amount} "
-        f"for {what}. Allow more memory, run fewer ranks on a node, or choose a smaller model or --image-size."
+        f"{has}, but the model needs {amount} for {what}. "
+        "Allow more memory, run fewer ranks on a node, or choose a smaller model or --image-size."
     )

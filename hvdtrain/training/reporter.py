@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from typing import Any
 
+import numpy as np
 import torch
 
 from hvdtrain.cluster.resources import process_memory
@@ -24,6 +25,7 @@ ADVICE = {
 DOMINANT_SHARE = 0.35
 SLOW_RANK_FACTOR, SLOW_RANK_SECONDS, SLOW_RANK_REPEAT_SECONDS = 1.5, 1, 600
 GRID_IMAGES = 16
+NEARLY_BLACK = 16  # the white of a 12-bit image that is read as 16 bits is 15
 
 
 class Reporter:
@@ -43,7 +45,7 @@ class Reporter:
             return
         done = state.step - self._first_step
         if done == 1 and batch.images.dtype == torch.uint8:
-            self._metrics.image_grid(state.step, "samples", batch.images[:GRID_IMAGES].cpu().numpy())
+            self._show_samples(self._metrics, batch.images[:GRID_IMAGES].cpu().numpy())
         seconds_left = (time.monotonic() - self._began) / done * (schedule.last_step - state.step)
         self._progress.update(step=state.step, last_step=schedule.last_step, seconds_left=round(seconds_left))
         if sums.samples:
@@ -113,6 +115,14 @@ class Reporter:
     def note_position(self) -> None:
         """Before a checkpoint: a resume cuts the metrics back to here."""
         self._state.metrics_bytes = self._metrics.bytes_written if self._metrics else 0
+
+    def _show_samples(self, metrics: Metrics, images: np.ndarray) -> None:
+        metrics.image_grid(self._state.step, "samples", images)
+        if (brightest := np.median(images.max(axis=(1, 2, 3)))) < NEARLY_BLACK:
+            self._job.console.say(
+                f"WARNING: the first images are nearly black: half reach only {brightest:.0f} of 255. In files of "
+                "16 or 32 bits, white is 65,535. If yours use fewer bits, scale them up, or save them with 8."
+            )
 
     def _name_slow_rank(self, busy: float, all_busy: float) -> None:
         job = self._job

@@ -46,6 +46,8 @@ VARIANTS = {
     "png": (encoded(IMAGE, "PNG"), IMAGE),
     "webp": (encoded(IMAGE, "WEBP", lossless=True), IMAGE),
     "16-bit": (encoded(Image.fromarray(np.asarray(GREY).astype(np.uint16) * 257), "PNG"), GREY.convert("RGB")),
+    "float to 1": (encoded(Image.fromarray(np.asarray(GREY, np.float32) / 255), "TIFF"), GREY.convert("RGB")),
+    "float to 255": (encoded(GREY.convert("F"), "TIFF"), GREY.convert("RGB")),
     "palette": (encoded(IMAGE.quantize(), "PNG"), IMAGE.quantize().convert("RGB")),
     "alpha": (half_transparent(), np.asarray(IMAGE) / 2 + 127),
     "bad exif": (encoded(IMAGE, quality=98, exif=b"Exif\0\0II*\0\xff\xff\xff\x7fjunk"), IMAGE),
@@ -120,6 +122,22 @@ def test_the_picture_that_a_viewer_shows(name, decoder):
     picture = decoder.Picture(content)
     assert (picture.height, picture.width) == (90, 120)
     assert distance(picture.exact(), expected) < 2 and distance(picture.quick(1)[0], expected) < 3
+
+
+@pytest.mark.parametrize("name", ["grey", "progressive", "cmyk", "orientation 6"])
+def test_a_jpeg_may_lack_its_end_marker_but_no_row(name):
+    pytest.importorskip("simplejpeg")
+    whole = VARIANTS[name][0]
+    for decode in (decoding.Picture.exact, lambda picture: picture.quick(2, 40)[0][:20]):
+        assert np.array_equal(decode(decoding.Picture(whole[:-2])), decode(decoding.Picture(whole)))
+        with pytest.raises(UnreadableImage, match="truncated"):
+            decode(decoding.Picture(whole[:-60]))
+
+
+@pytest.mark.parametrize("pixels", [np.float32([[-1, 4000]]), np.float32([[0, np.nan]]), np.int32([[0, 2**20]])])
+def test_deep_values_with_no_known_white_are_not_clipped(pixels):
+    with pytest.raises(UnreadableImage, match="its values run from"):
+        decoding.Picture(encoded(Image.fromarray(pixels), "TIFF"))
 
 
 def bomb():

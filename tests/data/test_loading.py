@@ -106,6 +106,7 @@ def test_many_reads_are_in_flight_and_go_on_while_a_chunk_is_decoded(photos, mon
         return real_read(*arguments)
 
     monkeypatch.setattr(decoding, "open", gated_open, raising=False)
+    monkeypatch.setattr(Reader, "chunk_images", lambda *_: 24)  # equal chunks, so that no thread is left over
     monkeypatch.setattr(Reader, "read", read_after_both_chunks)
     load_all(index)
     assert len(opened) == len(set(opened)) == 48 and together.parties >= 8
@@ -155,7 +156,7 @@ def test_the_batches_ahead_occupy_every_worker_within_a_bound(images, side, phot
 
 
 WORKERS_SCRIPT = """
-import sys, threading
+import random, sys, threading
 from contextlib import nullcontext
 from pathlib import Path
 import numpy as np, torch
@@ -178,6 +179,13 @@ for ours, theirs in zip(load(files, 0), load(files, 2), strict=True):
     assert torch.equal(ours.images, theirs.images) and torch.equal(ours.labels, theirs.labels)
     assert ours.skipped == theirs.skipped != []
 assert all(batch.labels.all() for batch in load(sources.Wrapped(Own(), None), 1))
+
+class Drawing(Own):
+    def __getitem__(self, row):
+        return np.float32([[[random.random(), np.random.rand(), torch.rand(1).item()]]]), 0
+
+one, two = (torch.cat([batch.images for batch in load(sources.Wrapped(Drawing(), None), count)]) for count in (1, 2))
+assert torch.equal(one, two) and all(len(draws.unique()) == 4 * 48 for draws in one.unbind(3))
 """
 
 
