@@ -14,7 +14,7 @@ import numpy as np
 
 from hvdtrain.data import identities, mnist
 from hvdtrain.data.decoding import MAX_IMAGE_BYTES, UnreadableImage, read_bytes
-from hvdtrain.data.formats import archives
+from hvdtrain.data.formats import archives, parquet_rows
 from hvdtrain.data.formats.accounting import count_files
 from hvdtrain.data.formats.entries import Entries, labels_of
 from hvdtrain.data.formats.labels import sort_classes
@@ -53,6 +53,8 @@ class Index:
         self.val_rows = range(len(self.train_rows), len(self.labels))
         self.reads_files = self.pixels is None
         self._archives = OpenArchives()
+        self._parquet_rows = self.arrays.get(parquet_rows.TABLE)
+        self._parquet = parquet_rows.RowReader(self._archives)
         self.ready_shape: tuple[int, ...] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -82,6 +84,8 @@ class Index:
             return read_bytes(os.path.join(entry.container, entry.name), max_bytes), int(self.labels[row])
         if entry.size > max_bytes:
             raise UnreadableImage(f"over the limit of {max_bytes:,} bytes")
+        if self._parquet_rows is not None:
+            return self._parquet.read(entry.container, self._parquet_row(row), entry.size), int(self.labels[row])
         # A missing archive is no bad image, so its error goes up as it is.
         return self._archives.read(entry.container, entry.offset, entry.size), int(self.labels[row])
 
@@ -92,6 +96,8 @@ class Index:
         def identify(row: int) -> int:
             if self.pixels is not None:
                 return identities.of_content(self.pixels[row])
+            if self._parquet_rows is not None:
+                return self._parquet_row(row).identity
             _, name, container, offset, size = self.entry(row)
             if offset == LOOSE_FILE:
                 return identities.of_file(os.path.join(container, name))
@@ -100,6 +106,16 @@ class Index:
             )
 
         return identities.cached(self.path.stem, len(self.labels), identify, on_progress)
+
+    def in_reading_order(self, rows: list[int]) -> list[int]:
+        """As they are, unless some can be reached quickly only after those before them in their file."""
+        if self._parquet_rows is None or self._parquet_rows[:, parquet_rows.Row._fields.index("stored")].all():
+            return rows
+        return sorted(rows, key=self.arrays["offsets"].item)
+
+    def _parquet_row(self, row: int) -> parquet_rows.Row:
+        assert self._parquet_rows is not None
+        return parquet_rows.Row(*self._parquet_rows[self.arrays["offsets"][row]].view(np.uint64).tolist())
 
 
 def open_or_build(request: Request, on_progress: Callable[[int], None] = lambda _: None) -> Index:
@@ -167,7 +183,7 @@ def _scan(scanner: Scanner, request: Request) -> tuple[Facts, Arrays]:
     count_files(scanner, request, entries)
     account = {"found": scanner.found, "left_out": [asdict(kind) for kind in scanner.left_out.values()]}
     said = {"name": name, "layout": reading.layout, "notices": list(dict.fromkeys(scanner.notices))}
-    return facts | said | account | {"stamps": scanner.stamps}, arrays
+    return facts | said | account | {"stamps": scanner.stamps}, arrays | reading.arrays
 
 
 def in_row_order(scanner: Scanner, classes: list[str], splits: Mapping[str, Images]) -> Entries:

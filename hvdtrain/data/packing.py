@@ -70,6 +70,7 @@ def _shards(index: Index, shard_images: int) -> Iterator[tuple[str, list[int]]]:
     """Training shards are shuffled, for readers that stream them. Keys are row numbers, which keep our order."""
     shuffled = np.random.RandomState(0).permutation(len(index.train_rows)).tolist()
     for split, rows in (("train", shuffled), ("val", list(index.val_rows))):
+        rows = index.in_reading_order(rows)
         for number, first in enumerate(range(0, len(rows), shard_images)):
             yield f"{split}-{number:06d}.tar", rows[first : first + shard_images]
 

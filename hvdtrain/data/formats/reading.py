@@ -57,6 +57,7 @@ class Reading:
     splits: Mapping[str, Images] | Mapping[str, Pixels]  # train, val or both
     classes: list[str] = field(default_factory=list)  # in the model's order; by default the labels, sorted
     name: str = ""  # by default the folder's
+    arrays: dict[str, np.ndarray] = field(default_factory=dict)  # what else the index must keep to read the entries
 
 
 def split_of(name: str) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
 
-from hvdtrain.data.formats import idx, layouts, pixel_tables
+from hvdtrain.data.formats import cifar, idx, layouts, npz, parquet, pixel_tables
 from hvdtrain.data.formats.reading import Reading, Request
 from hvdtrain.data.formats.scanning import Scanner, is_image
 from hvdtrain.data.formats.trees import STRAY_IMAGES_ALLOWED
@@ -13,7 +13,7 @@ from hvdtrain.errors import UserError
 
 Format = Callable[[Scanner, Request], Reading | None]
 # Those that keep images inside files of their own kind.
-FORMATS: tuple[Format, ...] = (pixel_tables.read,)
+FORMATS: tuple[Format, ...] = (parquet.read, cifar.read, npz.read, pixel_tables.read)
 
 
 def recognise(scanner: Scanner, request: Request) -> Reading:

@@ -1,0 +1,127 @@
+"""Finds where each value of a Parquet column lies in the file, so that one image is read without its row group.
+
+pyarrow reads no less than a page, and the hub's pages hold 100 images. Snappy packs a page in blocks that stand alone,
+so a few of them are enough. A place is kept only if it gives the very bytes that pyarrow gave.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+BLOCK_BYTES = 2**16
+STORED_SIZE, SECOND_VERSION = 3, 8  # fields of PageHeader in parquet.thrift
+LEVEL_SIZES, IS_COMPRESSED = (5, 6), 7  # and of DataPageHeaderV2
+THRIFT_TRUE, THRIFT_FALSE, THRIFT_STRING, THRIFT_STRUCT = 1, 2, 8, 12
+
+
+class Place(NamedTuple):
+    """`stored` bytes at `offset`. They unpack to `unpacked` bytes, unless that is 0, and the value begins at `skip`."""
+
+    offset: int = 0
+    stored: int = 0
+    unpacked: int = 0
+    skip: int = 0
+
+    def value(self, content: bytes, size: int) -> bytes:
+        return (_unpack(content, self.unpacked) if self.unpacked else content)[self.skip : self.skip + size]
+
+
+def locate(chunk: bytes, offset: int, codec: str, values: list[bytes]) -> dict[bytes, Place]:
+    """Those that can be found in a column's chunk, which lies at `offset`."""
+    places: dict[bytes, Place] = {}
+    wanted = list(dict.fromkeys(filter(None, values)))[::-1]  # a dictionary page holds a repeated value once
+    with suppress(LookupError, TypeError, ValueError, OSError, RecursionError):  # pages of another make
+        for start, end, compressed in _pages(chunk):
+            page, blocks = _unpack_blocks(chunk, start) if compressed and codec == "SNAPPY" else (chunk[start:end], [])
+            at = 0
+            while wanted and (at := _find(page, wanted[-1], at)) >= 0:
+                value = wanted.pop()
+                place = _in_blocks(blocks, at, len(value), len(page)) if blocks else Place(start + at, len(value))
+                places[value] = place._replace(offset=offset + place.offset)
+                at += len(value)
+    return places
+
+
+def _find(page: bytes, value: bytes, start: int) -> int:
+    """Looks for its first bytes, since preparing a search for all of it takes longer than the search."""
+    at = page.find(value[:16], start)
+    while at >= 0 and not page.startswith(value, at):
+        at = page.find(value[:16], at + 1)
+    return at
+
+
+def _in_blocks(blocks: list[int], at: int, size: int, page_size: int) -> Place:
+    first, last = at // BLOCK_BYTES, -(-(at + size) // BLOCK_BYTES)
+    unpacked = min(last * BLOCK_BYTES, page_size) - first * BLOCK_BYTES
+    return Place(blocks[first], blocks[last] - blocks[first], unpacked, at % BLOCK_BYTES)
+
+
+def _pages(chunk: bytes) -> Iterator[tuple[int, int, bool]]:
+    """Where each page's values begin and end, and whether the column's codec applies to them."""
+    end = 0
+    while end < len(chunk):
+        header, start = _struct(chunk, end)
+        end, second = start + header[STORED_SIZE], header.get(SECOND_VERSION, {})
+        yield start + sum(second.get(field, 0) for field in LEVEL_SIZES), end, second.get(IS_COMPRESSED, True)
+
+
+def _struct(data: bytes, at: int) -> tuple[dict[int, Any], int]:
+    """A struct in Thrift's compact protocol, by its fields' numbers and without its strings, and where it ends."""
+    fields: dict[int, Any] = {}
+    field = 0
+    while head := data[at]:
+        field, kind, at = field + (head >> 4), head & 15, at + 1
+        if kind in (THRIFT_TRUE, THRIFT_FALSE):
+            fields[field] = kind == THRIFT_TRUE
+        elif kind == THRIFT_STRUCT:
+            fields[field], at = _struct(data, at)
+        elif kind == THRIFT_STRING:
+            at = sum(_varint(data, at))
+        else:
+            number, at = _varint(data, at)
+            fields[field] = number >> 1  # the lowest bit is the sign
+    return fields, at + 1
+
+
+def _unpack_blocks(chunk: bytes, start: int) -> tuple[bytes, list[int]]:
+    """A page's content, and where its blocks begin and the last one ends. Raises unless each unpacks alone."""
+    size, at = _varint(chunk, start)
+    blocks, parts = [at], []
+    for done in range(0, size, BLOCK_BYTES):
+        block_size = min(BLOCK_BYTES, size - done)
+        blocks.append(_block_end(chunk, blocks[-1], block_size))
+        parts.append(_unpack(chunk[blocks[-2] : blocks[-1]], block_size))
+    return b"".join(parts), blocks
+
+
+def _block_end(data: bytes, at: int, size: int) -> int:
+    """Steps over Snappy's elements until they have made `size` bytes."""
+    while size > 0:
+        kind, length = data[at] & 3, (data[at] >> 2) + 1
+        if kind == 0:  # a literal, whose length may follow in up to four bytes
+            width = max(0, length - 60)
+            length = int.from_bytes(data[at + 1 : at + 1 + width], "little") + 1 if width else length
+            at += 1 + width + length
+        elif kind == 1:  # a short copy
+            length, at = (length - 1) % 8 + 4, at + 2
+        else:
+            at += 3 if kind == 2 else 5
+        size -= length
+    return at
+
+
+def _unpack(blocks: bytes, size: int) -> bytes:
+    import pyarrow
+
+    # Snappy wants the size first, seven bits to a byte.
+    preamble = bytes(size >> shift & 127 | 128 * (size >> shift > 127) for shift in range(0, size.bit_length(), 7))
+    return pyarrow.decompress(preamble + blocks, size, "snappy", asbytes=True)
+
+
+def _varint(data: bytes, at: int) -> tuple[int, int]:
+    number = 0
+    for count in range(10):
+        number |= (data[at + count] & 127) << 7 * count
+        if data[at + count] < 128:
+            return number, at + count + 1
+    raise ValueError("not a number")
