@@ -27,8 +27,8 @@ PROJECT_PARTS = (
 )
 # All that the GPU tests and benchmarks import, beyond torch, torchvision and what those two bring.
 WHEELS = (
-    "absl-py cffi cloudpickle execnet hypothesis iniconfig packaging pluggy protobuf psutil pycparser pygments "
-    "pytest pytest-xdist pyyaml safetensors simplejpeg sortedcontainers tensorboard timm tqdm wheel"
+    "absl-py beautifulsoup4 cffi cloudpickle execnet hypothesis iniconfig packaging pluggy protobuf psutil pycparser "
+    "pygments pytest pytest-xdist pyyaml safetensors simplejpeg sortedcontainers soupsieve tensorboard timm tqdm wheel"
 )
 HEADER_BYTES = 1024  # for each image, and to spare
 
