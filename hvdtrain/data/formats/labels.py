@@ -79,8 +79,11 @@ def check_typed(scanner: Scanner, labels: Collection[str], source: Path) -> None
         scanner.notices.append(
             f"WARNING: {source.name} may give several labels at once: {_some(joined or several)}. {fix}"
         )
-    if empty := [label for label in labels if label.lower() in NO_LABEL]:
-        scanner.notices.append(f"WARNING: {_some(empty)} in {source.name} is taken for a class, not for no label.")
+    odd = [label for label in labels if label.lower() in NO_LABEL]
+    if 0 < 2 * len(no_numbers := [label for label in labels if not label.isdecimal()]) < len(labels):
+        odd = no_numbers
+    if odd:
+        scanner.notices.append(f"WARNING: {_some(odd)} in {source.name} is taken for a class. If not one, mend it.")
 
 
 def _some(labels: Iterable[str]) -> str:

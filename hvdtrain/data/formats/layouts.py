@@ -11,7 +11,7 @@ from hvdtrain.data.formats.scanning import LOOSE_FILE, Scanner
 from hvdtrain.data.formats.tables import Table
 from hvdtrain.errors import UserError, did_you_mean
 
-TEST_SPLIT = "in the test split, which --val-dir can name"
+TEST_SPLIT = "in the test split"
 
 
 def read(scanner: Scanner, request: Request) -> Reading:

@@ -20,6 +20,7 @@ MAX_TABLE_BYTES = 2**31
 SAMPLE_ROWS = 40
 SEARCHED_COLUMNS = 12
 SUFFIXES = (".csv", ".tsv", ".txt")
+SEPARATORS = ",;\t|"
 SPLITS = ("train", "val", "test")
 HEADINGS = {
     "path": "path filepath imagepath imgpath relativepath filename file imagefile imagename image img imageid id name",
@@ -279,15 +280,21 @@ def cells_of(path: Path) -> Iterator[tuple[int, list[str]]]:
     """Each row that is not empty, with its first line. A list without a separator is split at spaces, as Caffe's."""
     text = read_text(path, MAX_TABLE_BYTES)
     lines = (match[0] for match in re.finditer(".*\n|.+", text))  # splitting it would copy it
-    sample = [match[0] for match in islice(re.finditer(r"\S.{0,9999}", text), SAMPLE_ROWS)]
+    first = [match[0] for match in islice(re.finditer(r"\S.*", text), 5 * SAMPLE_ROWS)]
+    sample = "\n".join(first[min(len(first), SAMPLE_ROWS) // 2 :])[: 2**16]  # below any titles
     try:
-        separator = csv.Sniffer().sniff("\n".join(sample[len(sample) // 2 :]), ",;\t|").delimiter
-        reader = csv.reader(lines, delimiter=separator, skipinitialspace=separator != "\t", strict=True)
+        separator = csv.Sniffer().sniff(sample, SEPARATORS).delimiter
     except csv.Error:
-        splits = 1 if any(is_image(word.strip('"')) for line in sample for word in line.split()) else -1
+        if path.suffix.lower() in (".csv", ".tsv") and set(sample) & set(SEPARATORS):
+            raise UserError(
+                f"{path}: its rows have different numbers of cells, so its separator is unclear. Give every row all "
+                "its cells, quote any that holds the separator, and remove lines that are no rows."
+            ) from None
+        splits = 1 if any(is_image(word.strip('"')) for word in sample.split()) else -1
         pairs = ((number, line.strip().rsplit(None, splits)) for number, line in enumerate(lines, 1))
         yield from ((number, [cell.strip('"') for cell in cells]) for number, cells in pairs if cells)
         return
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=separator != "\t", strict=True)
     line = 1
     try:
         for cells in reader:
