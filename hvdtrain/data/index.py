@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import asdict
 from functools import cache
+from itertools import islice
 from pathlib import Path
 from typing import Any, cast
 
@@ -16,7 +17,7 @@ from hvdtrain.data import identities, mnist
 from hvdtrain.data.decoding import MAX_IMAGE_BYTES, UnreadableImage, read_bytes
 from hvdtrain.data.formats import archives, parquet_rows
 from hvdtrain.data.formats.accounting import count_files
-from hvdtrain.data.formats.entries import Entries, labels_of
+from hvdtrain.data.formats.entries import CHUNK, ENCODING, Entries, labels_of
 from hvdtrain.data.formats.labels import sort_classes
 from hvdtrain.data.formats.reading import Images, Pixels, Request, split_of
 from hvdtrain.data.formats.recognition import recognise
@@ -189,9 +190,10 @@ def _scan(scanner: Scanner, request: Request) -> tuple[Facts, Arrays]:
 def in_row_order(scanner: Scanner, classes: list[str], splits: Mapping[str, Images]) -> Entries:
     ordered = Entries(classes=classes)
     for split in (splits.get("train", []), splits.get("val", [])):
-        for entry in (split if isinstance(split, Entries) else Entries(split)).in_order(classes):
+        rows = (split if isinstance(split, Entries) else Entries(split)).in_order(classes)
+        while chunk := list(islice(rows, CHUNK)):
             scanner.tick()
-            ordered.append(entry)
+            ordered.extend(chunk)
     assert len(ordered) == sum(map(len, splits.values())), "a format gave a label that is no class, or a third split"
     return ordered
 
@@ -199,7 +201,8 @@ def in_row_order(scanner: Scanner, classes: list[str], splits: Mapping[str, Imag
 def pack_entries(classes: list[str], entries: Entries, train_samples: int) -> tuple[Facts, Arrays]:
     columns = ("labels", "names", "name_ends", "containers", "offsets", "sizes")
     arrays = {name: np.asarray(memoryview(getattr(entries, name))) for name in columns}
-    identity = (b"/" * (row > 0) + entries.raw_name(row).rpartition(b"/")[2] for row in range(len(entries)))
+    names = enumerate(entries.names_at(np.arange(len(entries), dtype=np.int32)))
+    identity = (("/" * (row > 0) + name.rpartition("/")[2]).encode(*ENCODING) for row, name in names)
     facts = _facts(classes, train_samples, arrays["labels"], identity)
     return facts | {"containers": entries.container_numbers.names}, arrays
 

@@ -18,6 +18,7 @@ from hvdtrain.cluster.network.choice import choose
 from hvdtrain.cluster.network.node import read_node
 from hvdtrain.cluster.network.site import read_site
 from hvdtrain.config import Config
+from hvdtrain.data import report
 from hvdtrain.data.decoding import JPEG_DECODER, Picture, UnreadableImage
 from hvdtrain.data.index import Index
 from hvdtrain.doctor import links
@@ -118,7 +119,9 @@ def _data(job: Job, config: Config, whole: bool) -> list[Finding]:
     fix = " Mend or remove them." if unreadable else ""
     verdict = f"Of {checked:,} checked, {len(unreadable)} are unreadable.{fix}"
     overall = Finding("error" if len(unreadable) > allowed else "ok", "data", f"{counts}. {verdict}")
-    return [overall, *(Finding("warning", "image", each) for each in unreadable)]
+    doubts = [line.removeprefix("WARNING: ") for line in report.short_form(index) if line.startswith("WARNING: ")]
+    findings = [overall, *(Finding("warning", "data", doubt) for doubt in doubts)]
+    return [*findings, *(Finding("warning", "image", each) for each in unreadable)]
 
 
 def _problem(index: Index, row: int) -> str | None:

@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+import numpy as np
+
 from hvdtrain.data.formats.entries import Entries
 from hvdtrain.data.formats.reading import Request
 from hvdtrain.data.formats.scanning import Scanner, is_image
@@ -20,7 +22,7 @@ def why_unused(name: str) -> tuple[str, bool]:
 
 def count_files(scanner: Scanner, request: Request, entries: Entries) -> None:
     """Below the folders that the user named, and in any other that an image is taken from."""
-    rows: dict[str, list[memoryview]] = {}
+    rows: dict[str, list[np.ndarray]] = {}
     for container, own in entries.rows_by_container().items():
         rows.setdefault(os.path.realpath(container), []).append(own)
     counted: set[str] = set()
@@ -37,7 +39,7 @@ def count_files(scanner: Scanner, request: Request, entries: Entries) -> None:
         scanner.found["files"] += len(files) + len(ignored)
         for name, reason in sorted(ignored.items()):
             scanner.leave_out("files", reason, str(folder / name))
-        used = {entries.name(row) for own in rows.get(real, ()) for row in own}
+        used = {name for own in rows.get(real, ()) for name in entries.names_at(own)}
         for name in files:
             if name not in used and os.path.join(real, name) not in scanner.used:
                 path = folder / name

@@ -1,13 +1,17 @@
 """Millions of entries in little more memory than their names."""
 
-import os
+import sys
 from array import array
 from collections.abc import Iterable, Iterator
+from itertools import accumulate, islice
 
 import numpy as np
 
 from hvdtrain.data.formats.scanning import Entry
 
+CHUNK = 4096  # entries are converted so many at a time, which is far quicker than one by one
+ENCODING = sys.getfilesystemencoding(), "surrogateescape"
+MAX_SIZE = 2**31 - 1
 SORTED_BYTES = 255  # no file system has longer names
 
 
@@ -31,36 +35,46 @@ class Entries:
         self.label_numbers, self.container_numbers = Numbering(classes), Numbering()
         self.labels, self.containers, self.sizes = array("i"), array("i"), array("i")
         self.names, self.name_ends, self.offsets = bytearray(), array("q"), array("q")
-        for entry in entries:
-            self.append(entry)
+        self.extend(entries)
 
     def append(self, entry: Entry) -> None:
-        label, name, container, offset, size = entry
-        self.labels.append(self.label_numbers[label])
-        self.names += name.encode() if name.isascii() else os.fsencode(name)
-        self.name_ends.append(len(self.names))
-        self.containers.append(self.container_numbers[container])
-        self.offsets.append(offset)
-        self.sizes.append(min(size, 2**31 - 1))
+        self.extend([entry])
+
+    def extend(self, entries: Iterable[Entry]) -> None:
+        entries = iter(entries)
+        while chunk := list(islice(entries, CHUNK)):
+            labels, names, containers, offsets, sizes = zip(*chunk, strict=True)
+            encoded = [name.encode(*ENCODING) for name in names]
+            self.name_ends.extend(islice(accumulate(map(len, encoded), initial=len(self.names)), 1, None))
+            self.names += b"".join(encoded)
+            self.labels.extend(map(self.label_numbers.__getitem__, labels))
+            self.containers.extend(map(self.container_numbers.__getitem__, containers))
+            self.offsets.extend(offsets)
+            self.sizes.extend(sizes if max(sizes) <= MAX_SIZE else (min(size, MAX_SIZE) for size in sizes))
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __iter__(self) -> Iterator[Entry]:
-        return map(self.__getitem__, range(len(self)))
+        return self.at(np.arange(len(self), dtype=np.int32))
 
-    def __getitem__(self, row: int) -> Entry:
-        label = self.label_numbers.names[self.labels[row]]
-        container = self.container_numbers.names[self.containers[row]]
-        return Entry(label, self.name(row), container, self.offsets[row], self.sizes[row])
+    def at(self, rows: np.ndarray) -> Iterator[Entry]:
+        for chunk in _chunks(rows):
+            labels, containers, offsets, sizes = (
+                np.asarray(column)[chunk].tolist()
+                for column in (self.labels, self.containers, self.offsets, self.sizes)
+            )
+            labels = map(self.label_numbers.names.__getitem__, labels)
+            containers = map(self.container_numbers.names.__getitem__, containers)
+            yield from map(Entry._make, zip(labels, self.names_at(chunk), containers, offsets, sizes, strict=True))
 
-    def raw_name(self, row: int) -> bytes:
-        return bytes(self.names[self.name_ends[row - 1] if row else 0 : self.name_ends[row]])
+    def names_at(self, rows: np.ndarray) -> Iterator[str]:
+        for chunk in _chunks(rows):
+            ends = np.asarray(self.name_ends)[chunk].tolist()
+            starts = np.where(chunk > 0, np.asarray(self.name_ends)[chunk - 1], 0).tolist()
+            yield from [self.names[start:end].decode(*ENCODING) for start, end in zip(starts, ends, strict=True)]
 
-    def name(self, row: int) -> str:
-        return name.decode() if (name := self.raw_name(row)).isascii() else os.fsdecode(name)
-
-    def rows_by_container(self) -> dict[str, memoryview]:
+    def rows_by_container(self) -> dict[str, np.ndarray]:
         return _groups(self.containers, self.container_numbers)
 
     def in_order(self, classes: list[str]) -> Iterator[Entry]:
@@ -68,21 +82,27 @@ class Entries:
         ranks = np.argsort(np.argsort(np.array(self.container_numbers.names, object))).astype(np.int32)
         by_label = _groups(self.labels, self.label_numbers)
         for rows in (by_label[label] for label in classes if label in by_label):
-            width = min(SORTED_BYTES, max((len(self._sort_key(row)) for row in rows), default=1))
-            keys = np.fromiter(map(self._sort_key, rows), f"S{width}", len(rows))
-            order = np.lexsort((ranks[np.asarray(self.containers)[np.asarray(rows)]], keys))
-            yield from (self[rows[place]] for place in order.data)
+            keys = np.concatenate([self._sort_keys(chunk) for chunk in _chunks(rows)])
+            order = np.lexsort((ranks[np.asarray(self.containers)[rows]], keys))
+            del keys
+            yield from self.at(rows[order])
 
-    def _sort_key(self, row: int) -> bytes:
-        return self.name(row).rpartition("/")[2].encode(errors="surrogatepass")
+    def _sort_keys(self, rows: np.ndarray) -> np.ndarray:
+        names = (name.rpartition("/")[2] for name in self.names_at(rows))
+        return np.array([name.encode("utf-8", "surrogatepass")[:SORTED_BYTES] for name in names], bytes)
 
 
 def labels_of(entries: Iterable[Entry]) -> set[str]:
     return set(entries.label_numbers) if isinstance(entries, Entries) else {entry.label for entry in entries}
 
 
-def _groups(column: "array[int]", numbering: Numbering) -> dict[str, memoryview]:
+def _chunks(rows: np.ndarray) -> Iterator[np.ndarray]:
+    return (rows[start : start + CHUNK] for start in range(0, len(rows), CHUNK))
+
+
+def _groups(column: "array[int]", numbering: Numbering) -> dict[str, np.ndarray]:
+    """The rows of each name that has any."""
     numbers = np.asarray(column)
-    ends = np.cumsum(np.bincount(numbers, minlength=len(numbering)))
-    rows = np.split(np.argsort(numbers, kind="stable").astype(np.int32), ends[:-1])
-    return {name: rows[number].data for name, number in numbering.items()}
+    rows = np.argsort(numbers, kind="stable").astype(np.int32)
+    starts = np.searchsorted(numbers[rows], np.arange(1, len(numbering), dtype=np.int32))
+    return {name: own for name, own in zip(numbering.names, np.split(rows, starts), strict=False) if len(own)}

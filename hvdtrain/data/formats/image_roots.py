@@ -6,7 +6,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from hvdtrain.data.formats.labels import composed
-from hvdtrain.data.formats.reading import split_of, splits_in
+from hvdtrain.data.formats.reading import splits_in
 from hvdtrain.data.formats.scanning import Scanner, is_image
 from hvdtrain.errors import UserError
 
@@ -65,6 +65,10 @@ def _nearest_first(scanner: Scanner, table: Path, words: set[str]) -> Iterator[l
     home = table.parent
     yield from ([folder] for folder in (home, table.with_suffix(""), home / "images"))
     if len(beside := scanner.look(home)[0]) <= MAX_SEARCHED_FOLDERS:
-        yield [folder for folder in beside if split_of(folder.name) or folder.name not in words]  # or it is a class
-        yield [folder / inner for folder in beside for inner in {folder.name, "images"}]
+        plain = [folder for folder in beside if not splits_in(folder.name)]
+        is_labelling = splits_in(table.stem) or "label" in table.stem.lower()
+        # In class folders, any table's numbers would find images such as 1.jpg.
+        classes = plain if len(plain) > 1 and (not is_labelling or any(each.name in words for each in plain)) else []
+        yield [folder for folder in beside if folder not in classes]
+        yield [folder / inner for folder in beside for inner in {folder.name, "images"} if folder not in classes]
     yield from ([folder] for folder in (home.parent / "images", home.parent))

@@ -129,7 +129,7 @@ def _read(scanner: Scanner, request: Request, paths: list[Path], split: str) -> 
         layout = table.describe()
     elif path.is_dir():
         splits.update(trees.read_folder(scanner, request, path, split))
-        tarred = any(entries[0].offset != LOOSE_FILE for entries in splits.values() if entries)
+        tarred = any(map(_is_tarred, splits.values()))
         layout = f"the {'tars' if tarred else 'images'} in {path.name}/"
     else:
         splits.update(trees.read_tars(scanner, request, paths, split))
@@ -143,8 +143,12 @@ def _read(scanner: Scanner, request: Request, paths: list[Path], split: str) -> 
 
 def _leave_out(scanner: Scanner, entries: Images, place: Path, reason: str) -> None:
     """Rows and members that were read, but are not wanted. Files are counted later."""
-    if entries and (_is_table(place) or entries[0].offset != LOOSE_FILE):
-        scanner.leave_out("rows" if _is_table(place) else "members", reason, entries[0].name, len(entries))
+    if entries and (_is_table(place) or _is_tarred(entries)):
+        scanner.leave_out("rows" if _is_table(place) else "members", reason, next(iter(entries)).name, len(entries))
+
+
+def _is_tarred(entries: Images) -> bool:
+    return bool(entries) and next(iter(entries)).offset != LOOSE_FILE
 
 
 def _is_table(path: Path) -> bool:

@@ -125,7 +125,7 @@ class Places:
 
     def _says_more(self, table: Table) -> bool:
         """Whether its labels are other than the folders' names, or than one number for each folder."""
-        if not table.label:
+        if not table.label and not table.has_columns:
             return False
         pairs, splits, rows = set[tuple[str, tuple[str, ...]]](), set[str](), 0
         for row in table.rows(counted=False):

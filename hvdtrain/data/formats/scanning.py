@@ -137,7 +137,7 @@ class Scanner:
 def _is_folder(entry: os.DirEntry[str]) -> bool:
     try:
         # A link named like an image is taken for one: asking would cost a stat for each.
-        return entry.is_dir(follow_symlinks=not is_image(entry.name))
+        return not (entry.is_symlink() and is_image(entry.name)) and entry.is_dir()
     except OSError as error:
         if error.errno != errno.ELOOP:
             raise

@@ -3,11 +3,13 @@
 import csv
 import os
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
+
+import numpy as np
 
 from hvdtrain.data.formats import image_roots, labels
 from hvdtrain.data.formats.entries import Entries
@@ -104,33 +106,41 @@ class Table:
         """Each split's images. A row that names none is in `split`."""
         root = self.root or self.request.image_root or self.path.parent
         folder_of = cache(lambda written: image_roots.folder_of(root, written))
-        listed = Entries()  # until the files are found, the offset holds a row's line and the size its split
-        for row in self.rows():
+
+        def as_listed(row: Row) -> Entry:
+            """Until its file is found, its offset holds the line, and its size the number of the split."""
             folder, slash, name = row.path.rpartition("/")
-            listed.append(Entry(row.label, name, folder_of(folder + slash), row.line, SPLITS.index(row.split or split)))
+            return Entry(row.label, name, folder_of(folder + slash), row.line, SPLITS.index(row.split or split))
+
+        listed = Entries(map(as_listed, self.rows()))
         labels.check_typed(self.scanner, listed.label_numbers, self.path)
         splits = {name: Entries() for name in SPLITS}
         repeats = 0
         for folder, rows in listed.rows_by_container().items():
             self.scanner.remember(folder)
             files, label_of = image_roots.Files(self.scanner, folder), dict[str, str]()
-            for label, name, _, line, number in map(listed.__getitem__, rows):
-                self.scanner.tick()
-                if not (file := files.find(name)):
-                    fix = "Mend the line." if self.root else "Name the folder that the paths start from: --image-root."
-                    raise UserError(f"{self.path}, line {line}: there is no image {os.path.join(folder, name)}. {fix}")
-                if label_of.setdefault(file, label) != label:
-                    raise UserError(
-                        f"{self.path}, line {line}: a second label for {file}: {label}, after {label_of[file]}. "
-                        "Several labels for one image are not supported. Keep one."
-                    )
-                splits[SPLITS[number]].append(Entry(label, file, folder))
+            numbers = np.asarray(listed.sizes)[rows]
+            for number in np.unique(numbers):
+                splits[SPLITS[number]].extend(self._found(listed.at(rows[numbers == number]), files, label_of))
             repeats += len(rows) - len(label_of)
         if repeats:
             self.scanner.notices.append(f"{repeats:,} rows of {self.path.name} repeat an image. They are kept.")
         if self.label_is_guessed and 2 < len(splits["train"]) == len(splits["train"].label_numbers):
             raise self._question("each row would be a class of its own", "--label-column")
         return {name: entries for name, entries in splits.items() if entries}
+
+    def _found(self, listed: Iterable[Entry], files: image_roots.Files, label_of: dict[str, str]) -> Iterator[Entry]:
+        for label, name, folder, line, _ in listed:
+            self.scanner.tick()
+            if not (file := files.find(name)):
+                fix = "Mend the line." if self.root else "Name the folder that the paths start from: --image-root."
+                raise UserError(f"{self.path}, line {line}: there is no image {os.path.join(folder, name)}. {fix}")
+            if label_of.setdefault(file, label) != label:
+                raise UserError(
+                    f"{self.path}, line {line}: a second label for {file}: {label}, after {label_of[file]}. "
+                    "Several labels for one image are not supported. Keep one."
+                )
+            yield Entry(label, file, folder)
 
     def _problem(self, row: Row, cells: list[str]) -> str:
         if not row.path or not row.label:
@@ -149,7 +159,7 @@ class Table:
         if self.path_column is None:
             raise self._question("cannot tell which column names the images", "--path-column (and --image-root)")
         if self.label is None:
-            raise self._question("cannot tell which column holds the label", "--label-column")
+            raise self._question("cannot tell which column holds the label", "--label-column (or top-folder)")
         if self.split is None and self.request.split_column not in (None, "none"):
             raise self._question("cannot tell which column holds the split", "--split-column")
         return self.path_column, self.label, self.split
@@ -200,16 +210,24 @@ class Table:
         elif "label" in (headed := self._headed(self.header)):
             column = self._column_at(headed["label"])
         else:
-            taken = (self.path_column, self._split_place(None))
-            first = self.sample[0] if self.sample else []
-            others = [place for place, cell in enumerate(first) if cell and place not in taken]
-            if len(others) > 1 and not self.header:  # a name among numbers, such as the corners of a box
-                others = [place for place in others if not first[place].isdecimal()] or others
+            others = self._other_places()
             if len(others) == 1:
                 return self._as_label(self._column_at(others[0])), True
             in_folders = not others and all("/" in _cell(cells, self.path_column) for cells in self.sample)
             column = self._named("folder") if in_folders else None
         return column and self._as_label(column), False
+
+    def _other_places(self) -> list[int]:
+        """The columns that could hold the label, where no heading says so."""
+        first = next((cells for cells in self.sample if sum(map(bool, cells)) > 1), [])
+        taken = (self.path_column, self._split_place(None))
+        others = [place for place, cell in enumerate(first) if cell and place not in taken]
+        folders = [labels.folders_in(_cell(cells, self.path_column)) for cells in self.sample]
+        rows = list(zip(self.sample, folders, strict=True))
+        as_folders = [place for place in others if all(_cell(cells, place) in own for cells, own in rows)]
+        # Without a header, a name among numbers, such as the corners of a box.
+        names = [] if self.header else [place for place in others if not first[place].isdecimal()]
+        return as_folders[:1] or names or others
 
     def _as_label(self, column: Column) -> Column:
         @cache

@@ -1,0 +1,43 @@
+"""`hvdtrain inspect` shows the reading, and the commands that read data take the same flags and say the same."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.support import samples
+
+COLUMNS = ["--label-column", "colour", "--image-root", "data/far/away"]
+READING = "Found 6 training and 3 validation images in 3 classes: blue, green, red"
+LEFT_OUT = "WARNING: Left out 1 file (.heic images"
+
+
+@pytest.fixture(autouse=True)
+def data():
+    colours = [("red", "green", "blue")[n % 3] for n in range(9)]
+    files = {f"far/away/{n}.png": samples.encoded(samples.photo(n, n), "PNG") for n in range(9)}
+    rows = [f"{n},{colour},site {n},{'train' if n < 6 else 'val'}" for n, colour in enumerate(colours)]
+    files |= {"all.csv": "\n".join(["id,colour,site,split", *rows]), "phone.heic": b""}
+    samples.write_files(Path("data"), files | {"far/away/6.png": files["far/away/0.png"]})
+
+
+def test_the_reading_as_text_as_json_and_as_a_picture(hvdtrain):
+    text = hvdtrain("inspect", "data", *COLUMNS).out
+    assert READING in text and LEFT_OUT in text and "1 validation images are also in the training split" in text
+    facts = json.loads(hvdtrain("inspect", "--data-dir", "data", *COLUMNS, "--json", "--contact-sheet", "a.png").out)
+    assert facts["classes"][0] == {"class": "blue", "train": 2, "val": 1} and "labels from colour" in facts["layout"]
+    assert facts["account"]["files"] == {"found": 11, "used": 10, "left_out": 1}
+    first_images = [np.mean(strip[20:-8, 8:60], (0, 1)) for strip in np.split(np.array(Image.open("a.png")), 3)]
+    assert [colour.argmax() for colour in first_images] == [2, 1, 0]
+
+
+def test_every_command_takes_the_columns_and_says_the_reading(hvdtrain):
+    model = ["--model", "mlp", "--image-size", 8, "--global-batch-size", 6, "--max-steps", 1, "--run-dir", "run"]
+    commands = [["train", "--data-dir", "data", *COLUMNS, *model], ["evaluate", "run"], ["pack", "data", "p", *COLUMNS]]
+    for command in commands:
+        text = hvdtrain(*command).out
+        assert READING in text and LEFT_OUT in text
+    findings = json.loads(hvdtrain("doctor", "--data-dir", "data", *COLUMNS, "--json").out)["findings"]
+    assert any(each["level"] == "warning" and ".heic" in each["message"] for each in findings)
