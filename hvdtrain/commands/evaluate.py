@@ -79,7 +79,7 @@ def _describe(report: dict[str, Any]) -> str:
     lines = [
         f"{report['model']} on {report['val_samples']:,} images of {report['dataset']}{skipped}:",
         f"top-1 {report['val_top1']:.2f}%  top-5 {report['val_top5']:.2f}%  loss {report['val_loss']:.4f}",
-        *filter(None, [remark(report)]),
+        *filter(None, [remark(report).replace(" WARNING", "\nWARNING")]),
         *report["notes"],
         "",
     ]

@@ -11,7 +11,7 @@ from hvdtrain.data.sources import Dataset
 from hvdtrain.errors import JobError
 from hvdtrain.evaluation import classifier
 from hvdtrain.evaluation.classes import match_classes
-from hvdtrain.evaluation.validation import Validator
+from hvdtrain.evaluation.validation import NO_ANSWER, Validator
 from hvdtrain.job import datasets, devices, unseen
 from hvdtrain.job.lifecycle import Job
 from hvdtrain.job.unreadable import SkippedImages
@@ -37,7 +37,8 @@ def evaluate(job: Job, config: Config, name: str, classes: Path | None, among_da
     outputs, notes = match_classes(dataset.classes, card.classes, loaded.names_classes)
     renamed = {} if loaded.names_classes else dict(zip(outputs, dataset.classes, strict=True))
     names = [renamed.get(number, name) for number, name in enumerate(card.classes)]
-    notes += _scope(config, len(outputs), len(names), among_data)
+    notes = loaded.notes + notes + _scope(config, len(outputs), len(names), among_data)
+    doubts = [note for note in notes if note.startswith("WARNING")]
     label_map = torch.tensor(outputs)
     if among_data:
         model.register_forward_hook(lambda module, images, scores: scores[:, outputs])
@@ -49,10 +50,10 @@ def evaluate(job: Job, config: Config, name: str, classes: Path | None, among_da
     loader = datasets.make_loader(job, config, dataset, card)
     validator = Validator(job, config, card, loader, dataset.val_rows, skipped, batch_size, label_map)
     validator.overlap = unseen.overlap(unseen.recall(card, dataset), dataset)
-    figures, own_pairs = validator.run(model, Votes)
+    figures, own_pairs = validator.run(model, Votes, doubts)
     pairs = sum(world.gather(own_pairs, "pairs"), Counter[tuple[int, int]]())
     facts = {"model": source.origin, "dataset": dataset.name, **figures, "skipped_images": len(skipped_rows)}
-    return facts | {"notes": loaded.notes + notes} | _by_class(pairs, names)
+    return facts | {"notes": [note for note in notes if note not in doubts]} | _by_class(pairs, names)
 
 
 def _scope(config: Config, in_data: int, in_model: int, among_data: bool) -> list[str]:
@@ -86,7 +87,9 @@ def _by_class(pairs: Counter[tuple[int, int]], classes: list[str]) -> dict[str, 
     samples = Counter[int]()
     for (label, _), count in pairs.items():
         samples[label] += count
-    mistakes = sorted((pair for pair in pairs if pair[0] != pair[1]), key=lambda pair: (-pairs[pair], pair))
+    mistakes = sorted(
+        (pair for pair in pairs if pair[1] not in (pair[0], NO_ANSWER)), key=lambda pair: (-pairs[pair], pair)
+    )
     return {
         "per_class": [
             {"class": name(label), "samples": count, "top1": 100 * pairs[label, label] / count}

@@ -1,7 +1,7 @@
 """Scores a model on every validation sample exactly once, with all ranks sharing the work."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +22,8 @@ from hvdtrain.job.unreadable import SkippedImages
 from hvdtrain.job.votes import Votes
 from hvdtrain.models.card import Card
 
+ALARMING_SHARE = 0.02  # of unreadable images
+NO_ANSWER = -1  # the prediction where the scores are not finite
 ROUND_BYTES = 2**22  # a rank's share of a round, unless a pass is larger
 
 
@@ -40,24 +42,42 @@ class Validator:
     batch_size: int
     label_map: torch.Tensor | None = None  # from the data's classes to the model's, where they differ
     overlap: dict[str, Any] = field(default_factory=dict)  # with the training images; it goes with every figure
+    doubts: Sequence[str] = ()  # so do these warnings
 
-    def run(self, model: nn.Module, ballot: Callable[[], Votes]) -> tuple[dict[str, Any], Counter[tuple[int, int]]]:
-        """The whole split's figures, and this rank's count of each (label, prediction)."""
+    def run(
+        self, model: nn.Module, ballot: Callable[[], Votes], doubts: Sequence[str] = ()
+    ) -> tuple[dict[str, Any], Counter[tuple[int, int]]]:
+        """The whole split's figures, and this rank's count of each (label, prediction). `doubts` are about `model`."""
         world = self.job.world
         per_rank = max(self.batch_size, ROUND_BYTES // (3 * self.card.crop**2))
         slices = validation_slices(self.rows, per_rank, world.rank, world.size, self.card.crop)
-        sums, pairs = torch.zeros(4, dtype=torch.float64), Counter[tuple[int, int]]()
+        sums, pairs = torch.zeros(5, dtype=torch.float64), Counter[tuple[int, int]]()
         model.eval()
         with self.job.pulse.doing("validation"):
             for batch in copied_ahead(self.loader.batches(slices), self.job.topology.device):
                 label, prediction, loss, in_top1, in_top5 = self._round(model, batch, ballot).unbind(1)
-                sums += torch.tensor([len(label), loss.sum(), in_top1.sum(), in_top5.sum()])
+                unanswered = prediction == NO_ANSWER
+                sums += torch.tensor([len(label), loss.sum(), in_top1.sum(), in_top5.sum(), unanswered.sum()])
                 pairs.update(zip(label.long().tolist(), prediction.long().tolist(), strict=True))
-            count, loss_sum, top1, top5 = world.sum(sums, "validation").tolist()
+            count, loss_sum, top1, top5, non_finite = world.sum(sums, "validation").tolist()
         if not count:
             raise JobError("None of the validation images is readable. `hvdtrain doctor --check-data` says why.")
         shares = {"val_top1": 100 * top1 / count, "val_top5": 100 * top5 / count}
-        return {"val_loss": loss_sum / count, **shares, "val_samples": int(count), **self.overlap}, pairs
+        counts = {"val_samples": int(count), "val_skipped": len(self.rows) - int(count)}
+        figures = {"val_loss": loss_sum / count, **shares, **counts, **self.overlap}
+        warnings = [figures.get("val_warning"), *self.doubts, *doubts, *self._gaps(int(count), int(non_finite))]
+        if any(warnings):
+            figures["val_warning"] = " ".join(filter(None, warnings))
+        return figures, pairs
+
+    def _gaps(self, scored: int, non_finite: int) -> Iterator[str]:
+        if len(self.rows) - scored > ALARMING_SHARE * len(self.rows):
+            yield (
+                f"WARNING: This figure rests on {scored:,} of {len(self.rows):,} images; the others are unreadable. "
+                "`hvdtrain doctor --check-data` lists them."
+            )
+        if non_finite:
+            yield f"WARNING: The scores for {non_finite:,} of {scored:,} images are not finite, and count as wrong."
 
     def _round(self, model: nn.Module, batch: Batch, ballot: Callable[[], Votes]) -> torch.Tensor:
         """The ranks meet after each round, as after a step, so that they can stop or shrink together."""
@@ -95,5 +115,8 @@ class Validator:
         if self.label_map is not None:
             labels = self.label_map.to(device)[labels]
         scored = Objective(self.config, self.card, device).score(model, Batch(batch.images[part], labels))
-        columns = [readable, labels, scored.scores.argmax(1), scored.losses, scored.hits(), scored.hits(top=5)]
+        best, prediction = scored.scores.max(1)
+        answered = best.isfinite()  # the largest of scores with a NaN among them is NaN
+        columns = [readable, labels, prediction.where(answered, NO_ANSWER), scored.losses]
+        columns += [scored.hits() & answered, scored.hits(top=5) & answered]
         return torch.stack([column.float() for column in columns], dim=1)

@@ -52,15 +52,19 @@ def factory(name: str, channels: int, side: int) -> Callable[..., nn.Module]:
     return partial(torchvision.models.get_model, name, **options)
 
 
-def build(card: Card, config: Config, own: OwnModel | None = None) -> nn.Module:
-    """On the CPU, with initial weights that depend on the seed alone."""
-    torch.default_generator.manual_seed(config.seed)
+def construct(card: Card, seed: int, own: OwnModel | None) -> nn.Module:
+    torch.default_generator.manual_seed(seed)
     if isinstance(own, nn.Module):
-        model = copy.deepcopy(own).cpu()
-    else:
-        model = (own or factory(card.model, card.channels, card.image_size))(num_classes=len(card.classes))
+        return copy.deepcopy(own).cpu()
+    model = (own or factory(card.model, card.channels, card.image_size))(num_classes=len(card.classes))
     if not isinstance(model, nn.Module):
         raise UserError(f"The factory {card.model} returned {type(model).__name__}. It must return a torch.nn.Module.")
+    return model
+
+
+def build(card: Card, config: Config, own: OwnModel | None = None) -> nn.Module:
+    """On the CPU, with initial weights that depend on the seed alone."""
+    model = construct(card, config.seed, own)
     if any(
         isinstance(module, nn.SyncBatchNorm) or type(module).__name__ == "SyncBatchNorm" for module in model.modules()
     ):

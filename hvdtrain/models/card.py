@@ -15,6 +15,7 @@ from hvdtrain.files import atomic_write
 
 FORMAT_VERSION = 1
 IMAGENET = ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])  # mean and deviation
+LEAST_AVERAGE_PROGRESS = 1 / 3  # at its worst, that of torchvision's ResNet-50 V2 stands at 45% of the steps
 PREPROCESSING = ("resize", "crop", "mean", "std")
 
 
@@ -63,7 +64,7 @@ class Card:
 
     def doubts(self, step: int) -> list[str]:
         """About weights with this card that were saved at `step`."""
-        if self.average_step is None or 2 * self.average_step >= step:
+        if self.average_step is None or self.average_step >= LEAST_AVERAGE_PROGRESS * step:
             return []
         return [
             f"WARNING: The weights are a moving average that has barely moved: at step {step}, it stands at about step "

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from typing import Any
 
+import torch
 from torch import nn
 
 from hvdtrain.errors import UserError
@@ -54,7 +55,7 @@ def describe_differences(weights: Tensors, own: Tensors) -> str:
         "have another shape": [
             f"{name}, {list(weights[name].shape)} for {list(own[name].shape)}"
             for name in own
-            if name in weights and weights[name].shape != own[name].shape
+            if name in weights and isinstance(own[name], torch.Tensor) and weights[name].shape != own[name].shape
         ],
     }
     return "; ".join(f"{len(names)} tensors {kind}, such as {names[0]}" for kind, names in kinds.items() if names)

@@ -60,7 +60,7 @@ class Checkpointer:
                 world_size=world.size,
                 state=asdict(state),
                 config=learner.config.as_dict(),
-                card=asdict(learner.card),
+                card=asdict(learner.card_at(state.step)),
                 data=self._data_facts,
             )
             if not world.is_root:
@@ -97,7 +97,7 @@ class Checkpointer:
             best_step = content["state"]["best_step"]
             # The export takes a copy of the weights, in the room that the rest leaves.
             content.update({"model": {}, "ema": None, "optimizer": {}, "ranks": []})
-            write_weights(run.weights, weights, self._learner.card, step)
+            write_weights(run.weights, weights, self._learner.card_at(step), step)
             del weights
             return_freed_memory()  # or the holes that snapshots leave would add up
             checkpoints.prune(run, self._learner.config.keep_checkpoints, best_step)

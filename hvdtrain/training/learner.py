@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -116,6 +116,10 @@ class Learner:
     def published(self) -> nn.Module:
         """The model that is validated and exported. Every rank must call it."""
         return self.sync.agreed(self.average.model if self.average else self.model)
+
+    def card_at(self, step: int) -> Card:
+        """That of the published model."""
+        return replace(self.card, average_step=self.average.mean_step(step) if self.average else None)
 
     def state_dict(self) -> LearnerState:
         return {

@@ -99,7 +99,8 @@ class Loop:
         state = self.state
         self._log()
         agreement = self.checkpointer.check_health(state.step)
-        state.validation, _ = self.validator.run(self.learner.published(), self.ballot.cast)
+        doubts = self.learner.card_at(state.step).doubts(state.step)
+        state.validation, _ = self.validator.run(self.learner.published(), self.ballot.cast, doubts)
         self.learner.resume_training()
         state.validated_step = state.step
         if state.best_top1 is None or state.validation["val_top1"] > state.best_top1:

@@ -1,6 +1,7 @@
 """The optimizers, and the moving average of the weights."""
 
 import copy
+import math
 from typing import Any
 
 import torch
@@ -93,6 +94,16 @@ class MovingAverage:
         self._every, self._warmup_steps = config.ema_steps, schedule.warmup_steps
         adjustment = schedule.global_batch_size * config.ema_steps / (config.schedule_epochs or config.epochs)
         self._weight = min(1.0, (1 - config.ema_decay) * adjustment)
+        if schedule.total_steps <= self._every:  # it would never get past the first step, so it follows the weights
+            self._every, self._weight = 1, 1.0
+
+    def mean_step(self, steps: int) -> int:
+        """The mean step of the weights that it holds after so many."""
+        updates = range(0, steps, self._every)
+        blends = len(updates[math.ceil(self._warmup_steps / self._every) + 1 :])  # the others are copies
+        keep = 1 - self._weight
+        lag = keep * (1 - keep**blends) / self._weight if self._weight else blends
+        return round(updates[-1] + 1 - lag * self._every) if updates else 0
 
     @torch.no_grad()
     def update(self, step: int) -> None:

@@ -44,6 +44,8 @@ def make_learner(
     if start:
         kept_head, notes = world.on_each(lambda: fitting.load_into(model, start, card), "weights")
         job.console.say("\n".join([*describe_start(start, card, kept_head), *notes]))
+    if checkpoint and (differences := fitting.describe_differences(checkpoint["model"], model.state_dict())):
+        raise JobError(f"The run's checkpoint is of another model: {differences}. Put it back, or use a new --run-dir.")
     if not checkpoint:
         world.broadcast_tensors([*model.parameters(), *model.buffers()], "initial")
     combine = Gossip if config.sync == "gossip" else Allreduce

@@ -26,6 +26,7 @@ from hvdtrain.models import building, trust
 from hvdtrain.models.card import Card
 from hvdtrain.runs import checkpoints
 from hvdtrain.runs.metrics import Metrics
+from hvdtrain.training import own_code
 from hvdtrain.training.checkpointer import Checkpointer
 from hvdtrain.training.learner import Learner
 from hvdtrain.training.loop import Loop
@@ -74,12 +75,14 @@ def train(job: Job, config: Config, name: str, supplied: Supplied) -> dict[str, 
     schedule = Schedule(config, len(dataset.train_rows))
     record.note(**dataset_facts(dataset), global_batch_size=schedule.global_batch_size, last_step=schedule.last_step)
     state = RunState(**checkpoint["state"]) if checkpoint else RunState()
+    doubts = _check_own_code(job, config, supplied, dataset, state)
     if checkpoint:
         check_same_data(dataset, checkpoint, record.run.path)
         if summary := world.on_root(lambda: _summary_if_finished(record, schedule, state), "finished"):
             more = "Raise or drop --max-steps" if state.step < schedule.total_steps else "Choose a new --run-dir"
             say(f"This run is already finished, at step {state.step}. {more} to train more.")
-            return summary
+            warnings = " ".join(dict.fromkeys([summary.get("val_warning", ""), *doubts])).strip()
+            return summary | ({"val_warning": warnings} if doubts else {})
     say(job.topology.table())
     held_out = ", held out" if dataset.holds_out else ""
     counts = f"{len(dataset.train_rows):,} images to train on, {len(dataset.val_rows):,} to validate on{held_out}"
@@ -92,6 +95,7 @@ def train(job: Job, config: Config, name: str, supplied: Supplied) -> dict[str, 
     say(f"Resuming {record.run.path} from step {state.step}." if state.step else f"The run is in {record.run.path}")
     record.begin_training(lambda: state.summary_fields(record.run), state.step)
     loop = _make_loop(job, record, learner, loader, dataset, state)
+    loop.validator.doubts = doubts
     batches = _batches(job, record, schedule, dataset, loader, state.step)
     with job.pulse.doing(Phase.TRAINING), closing(batches):
         stop_reason = loop.run(batches)
@@ -102,6 +106,16 @@ def train(job: Job, config: Config, name: str, supplied: Supplied) -> dict[str, 
 def check_cluster(job: Job, config: Config) -> None:
     own = list(checks.problems(config, job.launch, job.topology, job.network))
     checks.announce(checks.merge(job.world, job.topology, own, "checks"), job.console.say)
+
+
+def _check_own_code(job: Job, config: Config, supplied: Supplied, dataset: Dataset, state: RunState) -> list[str]:
+    parts = (supplied.model, len(dataset.classes), supplied.train_data, supplied.val_data)
+    now = job.world.on_root(lambda: own_code.fingerprints(config, *parts), "own-code")
+    state.own_code = now | state.own_code
+    doubts = own_code.doubts(state.own_code, now)
+    for doubt in doubts:
+        job.console.say(doubt)
+    return doubts
 
 
 def _summary_if_finished(record: Record, schedule: Schedule, state: RunState) -> dict[str, Any] | None:
@@ -157,7 +171,7 @@ def _conclude(job: Job, record: Record, loop: Loop, stop_reason: StopReason | No
             Note.OUT_OF_TIME.leave(state.step)
     else:
         top1 = state.validation["val_top1"]
-        message = f"Finished at step {state.step}: top-1 {top1:.2f}% on {record.facts['dataset']}."
+        message = f"Finished at step {state.step}: top-1 {top1:.2f}% on {record.facts['dataset']}{_counts(state)}."
         message = f"{message} {state.validation.get('val_warning', '')}".rstrip()
     reason = stop_reason or ("max_steps" if state.step < loop.schedule.total_steps else "completed")
     status = "stopped" if stop_reason else "finished"
@@ -167,3 +181,8 @@ def _conclude(job: Job, record: Record, loop: Loop, stop_reason: StopReason | No
     job.console.say(agreement.describe(job.world.size))
     job.console.say(f"Model: {run.weights}\nPlots: tensorboard --logdir {shlex.quote(str(run.tensorboard))}")
     return summary
+
+
+def _counts(state: RunState) -> str:
+    skipped = state.validation.get("val_skipped")
+    return f" ({state.validation['val_samples']:,} scored{f', {skipped:,} unreadable' if skipped else ''})"

@@ -32,6 +32,7 @@ class RunState:
     batch_size: int = 0
     threads: int = 1
     roomy: bool = False
+    own_code: dict[str, str] = field(default_factory=dict)  # its fingerprints when the run began
 
     def summary_fields(self, run: RunFolder) -> dict[str, Any]:
         best = None if self.best_step is None else path_for(run, self.best_step).name

@@ -10,10 +10,12 @@ import pytest
 import safetensors
 import torch
 from torch import nn
+from torchvision import datasets, transforms
 
 from hvdtrain import UserError, load_config, train
 from hvdtrain.evaluation.classes import match_classes
 from hvdtrain.evaluation.predict import predict
+from tests.support.jobs import assert_same, summary, weights
 
 NUMBERS = [str(number) for number in range(12)]
 MODEL = ["--model", "tests.evaluation.test_assumptions:constant", "--image-size", 8]
@@ -65,7 +67,7 @@ def test_classes_puts_numbered_folders_in_torchvision_s_order(hvdtrain, photos):
     for flags, best in (([], "2"), (["--classes", "data"], "10")):
         report = strict_json(hvdtrain("evaluate", "theirs.pt", *MODEL, "--val-dir", "data", "--json", *flags).out)
         assert [each["class"] for each in report["per_class"] if each["top1"]] == [best]
-        assert any("WARNING" in note for note in report["notes"]) == (not flags)
+        assert ("val_warning" in report) == (not flags)
 
 
 def test_a_subset_is_scored_among_all_classes_or_among_its_own(hvdtrain, photos):
@@ -97,3 +99,60 @@ def test_weights_trained_on_float_tensors_claim_no_preprocessing(photos):
         list(predict("run", image, load_config(), 1))
     (result,) = predict("run", image, load_config(mean=[0.5], std=[1], image_size=4), 1)
     assert result["predictions"]
+
+
+def quick(run_dir="run", **settings):
+    small = {"model": MODEL[1], "image_size": 8, "epochs": 1, "global_batch_size": 8, "batch_size": 8}
+    return load_config(**small | settings, run_dir=run_dir)
+
+
+def test_a_figure_from_few_readable_images_says_so(photos):
+    shutil.copytree(photos, "data")
+    for file in sorted(Path("data").glob("val/*/*"))[1:]:
+        file.write_bytes(file.name.encode())
+    result = train(quick(data_dir="data", max_skipped_share=0.5)).summary
+    assert (result["val_samples"], result["val_skipped"]) == (1, 14)
+    assert "(1 scored, 14 unreadable). WARNING: This figure rests on 1 of 15 images" in result["message"]
+
+
+class Overflowing(nn.Sequential):
+    def forward(self, images):
+        return super().forward(images) * (1 if self.training else float("inf"))
+
+
+def overflowing(num_classes):
+    return Overflowing(*constant(num_classes))
+
+
+def test_scores_that_are_not_finite_earn_nothing_and_leave_valid_json(hvdtrain, photos):
+    train(quick(data_dir=photos, model=f"{__name__}:overflowing"))
+    report = strict_json(hvdtrain("evaluate", "run", "--json").out)
+    for figures in (strict_json(Path("run/summary.json").read_text()), report):
+        assert (figures["val_top1"], figures["val_top5"], figures["val_loss"]) == (0, 0, None)
+        assert "15 of 15 images are not finite" in figures["val_warning"]
+    assert report["most_confused"] == [] and not any(each["top1"] for each in report["per_class"])
+    assert "not finite" in next(predict("run", [str(next(photos.glob("val/*/*")))], load_config(), 1))["error"]
+
+
+def test_a_moving_average_that_has_barely_moved_is_not_published_in_silence(hvdtrain, photos):
+    train(quick("plain", data_dir=photos))
+    assert "val_warning" not in train(quick("short", data_dir=photos, ema_decay=0.99)).summary
+    assert_same(weights("short"), weights("plain"), 1e-6)
+    slow = train(quick(data_dir=photos, ema_decay=0.9999, ema_steps=2)).summary
+    assert "barely moved: at step 6, it stands at about step 1" in slow["message"]
+    assert "barely moved" in hvdtrain("evaluate", "run").out
+    latest = strict_json(hvdtrain("evaluate", "run/checkpoints/step-000000006.pt#model", "--json").out)
+    assert "val_warning" not in latest and latest["val_loss"] == pytest.approx(summary("plain")["val_loss"])
+
+
+def test_changed_python_does_not_pass_for_the_same_run(photos):
+    def warning(activation=nn.ReLU, width=4, transform=transforms.Grayscale(3), **settings):  # noqa: B008
+        model = nn.Sequential(nn.Conv2d(3, width, 8), activation(), nn.Flatten(), nn.Linear(width, 3))
+        data = torch.utils.data.Subset(datasets.ImageFolder(photos / "train", transform), range(48))
+        return train(quick(**settings), model=model, train_data=data).summary.get("val_warning", "")
+
+    assert warning(max_steps=1) == warning(max_steps=2) == ""
+    assert "code of the model has changed" in warning(nn.Tanh, max_steps=2)  # finished, so it trains nothing
+    assert "of the training transform has changed" in warning(transform=lambda image: image, max_steps=3)
+    with pytest.raises(UserError, match="checkpoint is of another model"):
+        warning(width=5)

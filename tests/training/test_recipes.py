@@ -153,3 +153,14 @@ def test_the_pass_size_changes_no_pair(batch_size, step):
     assert_same(
         model.state_dict(), {name: weight - 0.1 * weight.grad for name, weight in plain.named_parameters()}, 1e-5
     )
+
+
+@pytest.mark.parametrize("settings", [{}, {"warmup_epochs": 0.7}, {"ema_decay": 1}, {"ema_decay": 0}])
+def test_the_average_knows_the_mean_step_of_its_weights(settings):
+    counter = torch.nn.Linear(1, 1, bias=False)
+    config = load_config(**{"epochs": 4, "global_batch_size": 2, "ema_decay": 0.9, "ema_steps": 3} | settings)
+    average = MovingAverage(counter, Schedule(config, 20))
+    for step in range(40):
+        counter.weight.data.fill_(step + 1)
+        average.update(step)
+        assert average.mean_step(step + 1) == pytest.approx(average.model.weight.item(), abs=0.501)
