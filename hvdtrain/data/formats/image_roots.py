@@ -57,8 +57,16 @@ def search(
             best = [root for root in best if split in splits_in(root.name)] or best
         if len(best) > 1:
             raise UserError(f"The images of {table} could be in {best[0]} or in {best[1]}. Name one with --image-root.")
+        if len(roots) > 1 and not splits_in(best[0].name) and _is_among_classes(scanner, best[0], roots):
+            raise UserError(f"{table} may list the images of {best[0]} alone. If so, name that with --image-root.")
         return best[0], found[best[0]]
     return None, set()
+
+
+def _is_among_classes(scanner: Scanner, folder: Path, others: list[Path]) -> bool:
+    plain = [each for each in others if each.is_dir() and os.access(each, os.R_OK) and not splits_in(each.name)]
+    with_images = [each for each in plain if any(map(is_image, scanner.look(each)[1]))]
+    return folder in with_images and len(with_images) > 1
 
 
 def _nearest_first(scanner: Scanner, table: Path, words: set[str]) -> Iterator[list[Path]]:

@@ -37,9 +37,10 @@ class Places:
         """Before images are held out: something unread may be the published validation split."""
         if self.root is None:
             return
-        folders, files = self.scanner.listing(self.root)
         train = self.splits["train"][0]
-        missed = [self.root / name for name in files if splits_in(name) == ["val"] and name.endswith(DATA_SUFFIXES)]
+        home = self.root if train.is_dir() else train.parent
+        folders, files = self.scanner.listing(home)
+        missed = [home / name for name in files if splits_in(name) == ["val"] and name.endswith(DATA_SUFFIXES)]
         if train.is_dir() and train != self.root:
             others = [each for each in folders if each != train and each not in self.scanner.passed_over]
             missed += [each for each in others if {one.name for one in self.scanner.look(each)[0]} == set(classes)]
@@ -59,8 +60,8 @@ class Places:
                 return self._search(inner, wanted)
         folders, files = self.scanner.listing(root)
         for name in files:
-            if name.endswith(UNREAD_DATA) and splits_in(name):
-                self.scanner.pass_over(root / name, "named for a split, but in a format that is not read", warn=True)
+            if name.endswith(UNREAD_DATA) and (splits_in(name) or "label" in name.lower()):
+                self.scanner.pass_over(root / name, "splits or labels in a format that is not read", warn=True)
         found = self._tables_in(root, files) or self._split_lists_in(folders)
         self.root = root
         self.splits = {split: paths for split in wanted if (paths := self._find(split, root, folders, files, found))}
@@ -95,7 +96,8 @@ class Places:
         if len(sorted_out) > 1 and not SPLIT_WORD.fullmatch(sorted_out[0].name):
             raise _several(split, sorted_out)
         if sorted_out:
-            return [self._choose(lists, sorted_out[0]) or sorted_out[0]]
+            lists += [each for each in found if "label" in each.path.name.lower() and each.begins_in(sorted_out[0])]
+            return [self._choose(list(dict.fromkeys(lists)), sorted_out[0]) or sorted_out[0]]
         if (tars or flat) and not any(table.root for table in lists):
             return tars or flat[:1]
         return [table] if (table := self._choose(lists, None)) else flat[:1]
@@ -130,7 +132,8 @@ class Places:
         pairs, splits, rows = set[tuple[str, tuple[str, ...]]](), set[str](), 0
         for row in table.rows(counted=False):
             pairs.add((row.label, tuple(labels.folders_in(row.path))))
-            splits.add(row.split)
+            if row.split not in map(split_of, row.path.split("/")[:-1]):
+                splits.add(row.split)
             rows += 1
         class_of = {label: folders[0] for label, folders in pairs if folders}
         numbered = len({(label, folders[:1]) for label, folders in pairs}) == len(class_of) == len({*class_of.values()})
@@ -144,7 +147,14 @@ class Places:
         names = [name for name in files if name.lower().endswith(tables.SUFFIXES) and "submission" not in name.lower()]
         if len(names) > MAX_TABLES:
             names = [name for name in names if splits_in(name) or not name.endswith(".txt")][:MAX_TABLES]
-        return [table for name in names if (table := Table(self.scanner, folder / name, self.request)).lists_images]
+        try:
+            found = [Table(self.scanner, folder / name, self.request) for name in names]
+        except UserError as error:
+            raise UserError(f"{error} Or pass over it: name the splits with --train-dir and --val-dir.") from None
+        for table in found:
+            if not table.lists_images and split_of(table.path.stem):
+                self.scanner.pass_over(table.path, "named for a split, but listing no images", warn=True)
+        return [table for table in found if table.lists_images]
 
     def _split_lists_in(self, folders: list[Path]) -> list[Table]:
         """Such as meta/train.txt, in a folder without images."""

@@ -78,6 +78,9 @@ class Table:
     def has_columns(self) -> bool:
         return any(len(cells) > 1 for cells in self.sample)
 
+    def begins_in(self, folder: Path) -> bool:
+        return self.root is not None and (self.root / _cell(self.sample[0], self.path_column)).is_relative_to(folder)
+
     def describe(self) -> str:
         paths = self._column_at(self.path_column or 0)
         columns = {"paths": paths, "labels": self.label, "splits": self.split}
@@ -180,10 +183,13 @@ class Table:
         """Where the images begin, and the row before them. Titles may stand above that."""
         known = {place: len(self._headed(cells)) for place, cells in enumerate(sample[:first_path])}
         places = [place for place in known if known[place] > 1][:1] or [place for place in known if known[place]][-1:]
-        if first_path == len(sample):
+        if places or first_path == len(sample):
             return (places[0] + 1, sample[places[0]]) if places else (0, [])
-        places += [place for place in known if sum(map(bool, sample[place])) >= sum(map(bool, sample[first_path]))]
-        return (places[0] + 1, sample[places[0]]) if places else (first_path, [])
+        width = sum(map(bool, sample[first_path]))
+        start = next((place for place in known if sum(map(bool, sample[place])) >= width), first_path)
+        below = {cell for cells in sample[first_path:] for cell in cells if cell}
+        # A row that shares a label with later ones is no header: its image is missing.
+        return (start + 1, sample[start]) if below.isdisjoint(sample[start]) else (start, [])
 
     def _headed(self, cells: list[str]) -> dict[str, int]:
         words = list(map(_plain, cells))

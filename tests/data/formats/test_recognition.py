@@ -78,6 +78,9 @@ PUBLISHED = {
     },
     "a split column under any heading": FLAT
     | {"all.csv": lines(TRAIN, "img_{n},{pet},train", "id,label,data set") + lines(VAL, "img_{n},{pet},test")},
+    "a table that repeats the folders": FOLDERS
+    | images(VAL, "val/{pet}/{n}.jpg")
+    | {"labels.csv": lines(TRAIN, "train/{pet}/{n}.jpg,{pet},train") + lines(VAL, "val/{pet}/{n}.jpg,{pet},val")},
     "unzipped twice": images(TRAIN, "train/train/{pet}/{n}.jpg") | images(VAL, "val/val/{pet}/{n}.jpg"),
 }
 UNSPLIT = {
@@ -134,6 +137,12 @@ def test_a_data_set_is_read_as_it_lies_and_raises_no_alarm(layout):
             {"label_column": "file-name"},
             ALL_IN_TRAINING,
         ),
+        (
+            images(PETS, "{pet}/{n}.jpg") | {"train.csv": "epoch,loss\n1,0.3\n2,0.2\n"},
+            "cat alone.*--train-dir",
+            {"train_dir": "."},
+            ALL_IN_TRAINING,
+        ),
         (images(TRAIN, "{pet}/{n}.jpg") | images(VAL, "val/{pet}/{n}.jpg"), "a split", {"val_dir": "val"}, BOTH),
         (FOLDERS | images(VAL, "eval/{pet}/{n}.jpg"), "eval looks like.*--val-dir", {"val_dir": "eval"}, BOTH),
         (FOLDERS | {"val.zip": ""}, "val.zip.*Unpack it.*--train-dir", {"train_dir": "train"}, [BOTH[0], {}]),
@@ -173,6 +182,8 @@ def labelled(*labels):
     [
         (TWO_TABLES | {"val.csv": "img_6.jpg,dog\nimg_7.jpg,\n"}, "val.csv, line 2: the label is empty"),
         (TWO_TABLES | {"val.csv": "gone.jpg,dog\nimg_7.jpg,cat\n"}, "val.csv, line 1: there is no image"),
+        (FLAT | {"train.csv": "gone,cat\n" + lines(PETS, "img_{n},{pet}")}, "line 1: there is no image"),
+        ({f"train/{name}": "" for name in IN_BATCHES} | {"labels.csv": BATCH_TABLE}, "otherwise than the folders"),
         (TWO_TABLES | {"val.csv": "what is this"}, "val.csv looks like a validation split"),
         (TWO_TABLES | {"val.csv": 'img_6.jpg,dog\nimg_7.jpg,"cat\nimg_8.jpg,cat\n'}, "line 2.*quote"),
         (TWO_TABLES | {"val.csv": "img_6.jpg,dog\n".encode("utf-16-le")}, "NUL bytes.*UTF-8"),
@@ -201,6 +212,8 @@ def test_a_thousand_is_not_one_but_a_spreadsheets_decimal_is_its_number():
     ("files", "warning"),
     [
         (FOLDERS | images(PETS, "train/cat/{n}.HEIC"), "9 files (.heic images"),
+        (FLAT | {"train.csv": TWO_TABLES["train.csv"], "test.csv": ""}, "named for a split, but listing no images"),
+        (IN_BATCHES | {"labels.xlsx": ""}, "labels in a format that is not read"),
         (labelled("0", "1", "2", "#DIV/0!"), "'#DIV/0!' in train.csv is taken for a class"),
         ({f"train-{n}.tar": shard("{n}.jpg", "{n}.cls") for n in (0, 2)}, "skip 1"),
         (FOLDERS | images(VAL, "test/{pet}s/{n}.jpg"), "test split with other classes"),
