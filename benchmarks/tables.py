@@ -13,8 +13,8 @@ from pathlib import Path
 
 import psutil
 
+from hvdtrain.data.formats.cells import MAX_TABLE_BYTES
 from hvdtrain.data.formats.reading import Request
-from hvdtrain.data.formats.tables import MAX_TABLE_BYTES
 from hvdtrain.data.index import open_or_build
 from hvdtrain.errors import UserError
 

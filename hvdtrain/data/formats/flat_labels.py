@@ -7,7 +7,7 @@ import tarfile
 import zlib
 from pathlib import Path, PurePosixPath
 
-from hvdtrain.data.formats import tables
+from hvdtrain.data.formats.cells import MAX_TABLE_BYTES
 from hvdtrain.data.formats.labels import composed
 from hvdtrain.data.formats.reading import Request
 from hvdtrain.data.formats.scanning import Entry, Scanner
@@ -50,7 +50,7 @@ def attach(scanner: Scanner, request: Request, entries: list[Entry], source: Pat
         labels = _by_name(scanner, stems, table)
     else:
         scanner.use(source)
-        lines = [line.strip() for line in read_text(source, tables.MAX_TABLE_BYTES).split("\n")]
+        lines = [line.strip() for line in read_text(source, MAX_TABLE_BYTES).split("\n")]
         labels = _in_order(scanner, stems, [composed(line) for line in lines if line], source)
     return [entry._replace(label=label) for entry, label in zip(entries, labels, strict=True)]
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
+from hvdtrain.data.formats.cells import cells_of
 from hvdtrain.data.formats.reading import Pixels, Reading, Request, splits_in
 from hvdtrain.data.formats.scanning import Scanner
-from hvdtrain.data.formats.tables import cells_of
 from hvdtrain.errors import UserError
 
 MIN_SIDE = 8

@@ -1,6 +1,5 @@
 """Tables of image paths and labels, as data sets publish them and spreadsheets save them."""
 
-import csv
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -12,17 +11,15 @@ from typing import NamedTuple
 import numpy as np
 
 from hvdtrain.data.formats import image_roots, labels
+from hvdtrain.data.formats.cells import cells_of
 from hvdtrain.data.formats.entries import Entries
 from hvdtrain.data.formats.reading import Request, split_of, splits_in
 from hvdtrain.data.formats.scanning import Entry, Scanner, is_image
 from hvdtrain.errors import UserError
-from hvdtrain.files import read_text
 
-MAX_TABLE_BYTES = 2**31
 SAMPLE_ROWS = 40
 SEARCHED_COLUMNS = 12
 SUFFIXES = (".csv", ".tsv", ".txt")
-SEPARATORS = ",;\t|"
 SPLITS = ("train", "val", "test")
 HEADINGS = {
     "path": "path filepath imagepath imgpath relativepath filename file imagefile imagename image img imageid id name",
@@ -298,35 +295,6 @@ class Table:
 
     def _is_cub(self) -> bool:
         return self.path.name == CUB_LIST and self.path.with_name(CUB_SPLIT).exists()
-
-
-def cells_of(path: Path) -> Iterator[tuple[int, list[str]]]:
-    """Each row that is not empty, with its first line. A list without a separator is split at spaces, as Caffe's."""
-    text = read_text(path, MAX_TABLE_BYTES)
-    lines = (match[0] for match in re.finditer(".*\n|.+", text))  # splitting it would copy it
-    first = [match[0] for match in islice(re.finditer(r"\S.*", text), 5 * SAMPLE_ROWS)]
-    sample = "\n".join(first[min(len(first), SAMPLE_ROWS) // 2 :])[: 2**16]  # below any titles
-    try:
-        separator = csv.Sniffer().sniff(sample, SEPARATORS).delimiter
-    except csv.Error:
-        if path.suffix.lower() in (".csv", ".tsv") and set(sample) & set(SEPARATORS):
-            raise UserError(
-                f"{path}: its rows have different numbers of cells, so its separator is unclear. Give every row all "
-                "its cells, quote any that holds the separator, and remove lines that are no rows."
-            ) from None
-        splits = 1 if any(is_image(word.strip('"')) for word in sample.split()) else -1
-        pairs = ((number, line.strip().rsplit(None, splits)) for number, line in enumerate(lines, 1))
-        yield from ((number, [cell.strip('"') for cell in cells]) for number, cells in pairs if cells)
-        return
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=separator != "\t", strict=True)
-    line = 1
-    try:
-        for cells in reader:
-            if any(cells := [cell.strip(" \t\xa0\u200b") for cell in cells]):
-                yield line, cells
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise UserError(f"{path}, line {line}: {error}. Look for a quote that does not end its cell.") from None
 
 
 def stem_of(path: str) -> str:
