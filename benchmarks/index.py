@@ -4,13 +4,41 @@ import argparse
 import os
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import psutil
 import torchvision
 
+from hvdtrain.config import Config
+from hvdtrain.data.decoding import JPEG_END
 from hvdtrain.data.formats.reading import Request
 from hvdtrain.data.index import open_or_build
+from hvdtrain.data.sources import Dataset
+from hvdtrain.job import unseen
+from hvdtrain.job.datasets import of_index
+from hvdtrain.models.card import Card
+
+IMAGE_BYTES = 110_000
+VAL_SHARE = 50_000 / 1_281_167
+
+
+def leak_checks(dataset: Dataset) -> dict[str, str]:
+    """All that a start does with the identities: holds out, records them in the card, and counts the overlap."""
+    rows = len(dataset.train_labels)
+    split = round(rows * (1 - VAL_SHARE))
+    published = replace(
+        dataset, train_rows=range(split), val_rows=range(split, rows), train_labels=dataset.train_labels[:split]
+    )
+    cases = {"with a validation split": (published, 0), "holding out 10%": (dataset, 0), "or 50,000": (dataset, 50_000)}
+    results = {}
+    for what, (data, val_holdout) in cases.items():
+        config, began = Config(val_holdout=min(val_holdout, rows // 2)), time.perf_counter()
+        data = unseen.for_training(data, config)
+        unseen.overlap(unseen.record(Card("", data.classes, 3, 224, 256, 224, [0], [1]), data, None), data)
+        results[what] = f"{time.perf_counter() - began:.2f} s"
+    return results
 
 
 def main() -> None:
@@ -22,13 +50,19 @@ def main() -> None:
         root = Path(name, "train")
         for label in range(1000):
             (folder := root / f"n{label:08d}").mkdir(parents=True)
-            (first := folder / f"{folder.name}_0.JPEG").touch()
+            (first := folder / f"{folder.name}_0.JPEG").write_bytes(os.urandom(IMAGE_BYTES) + JPEG_END)
             for number in range(1, images // 1000):
                 os.link(first, f"{folder}/{folder.name}_{number}.JPEG")
         for what in ("building", "opening"):
             began = time.perf_counter()
             index = open_or_build(Request(root))
-            print(f"{what} the index of {len(index.labels):,} images: {time.perf_counter() - began:.2f} s")
+            listed_at, known = time.perf_counter(), index.identities()
+            seconds = f"{listed_at - began:.2f} s, and their identities: {time.perf_counter() - listed_at:.2f} s"
+            print(f"{what} the index of {len(index.labels):,} images: {seconds}")
+        # The files of a class are links to one, to spare the disk. The check is timed on as many distinct images.
+        distinct = np.random.default_rng(0).integers(0, 2**64, len(known), np.uint64)
+        for what, seconds in leak_checks(of_index(index, distinct)).items():
+            print(f"the leak check, {what}: {seconds}")
         print(f"its size, mapped once a node: {index.path.stat().st_size / 1e6:.0f} MB")
         began, before = time.perf_counter(), psutil.Process().memory_info().rss
         listed = torchvision.datasets.ImageFolder(root)

@@ -9,10 +9,12 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
+from importlib.util import find_spec
 from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
 
@@ -66,6 +68,24 @@ def torchvision_batches(folder: Path) -> Iterator[Any]:
     yield from torch.utils.data.DataLoader(
         data, BATCH, shuffle=True, num_workers=CORES, multiprocessing_context="forkserver"
     )
+
+
+def as_parquet(index: Index, folder: Path) -> Index:
+    """The same JPEGs in a shuffled order, 100 to a row group, with pyarrow's defaults: Snappy, and a dictionary."""
+    import pyarrow.parquet  # which the offline kit lacks
+
+    folder.mkdir()
+    rows = np.random.RandomState(0).permutation(len(index.labels))
+    for number, part in enumerate(np.array_split(rows, -(-len(rows) // 1000))):
+        # A dictionary would hold an image once for all its copies, so each gets a comment of its own.
+        jpegs = [bytes(index.load(row)[0]) for row in part]
+        jpegs = [jpeg[:2] + b"\xff\xfe\0\x0a" + b"%08d" % row + jpeg[2:] for row, jpeg in zip(part, jpegs, strict=True)]
+        table = pyarrow.table({"image": [{"bytes": jpeg} for jpeg in jpegs], "label": index.labels[part]})
+        pyarrow.parquet.write_table(table, folder / f"train-{number:05}.parquet", row_group_size=100)
+    began = time.perf_counter()
+    made = open_or_build(Request(folder))
+    print(f"Indexing {len(rows):,} images in Parquet took {time.perf_counter() - began:.1f} s.")
+    return made
 
 
 def rate(make: Any, timed: int = TIMED) -> tuple[float]:
@@ -130,6 +150,8 @@ def main() -> None:
             makers[f"{label}, processes"] = partial(our_batches, index, CORES, 0)
             makers[f"{label}, threads"] = partial(our_batches, index, 0, CORES)
         makers["original JPEGs, processes, Pillow"] = partial(our_batches, originals, CORES, 0, PillowReader)
+        if find_spec("pyarrow"):
+            makers["Parquet, processes"] = partial(our_batches, as_parquet(originals, Path(name, "hub")), CORES, 0)
         print(f"{CORES} cores, {decoding.JPEG_DECODER}, {options.rounds} rounds: median (range)\n")
         compare({label: partial(rate, make) for label, make in makers.items()}, "images/s", options.rounds)
 

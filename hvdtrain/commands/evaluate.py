@@ -58,6 +58,9 @@ def settings_for(name: str | None, flags: Sequence[str]) -> tuple[Config, str]:
     # The weights name their own model. Taken from here, it would pass for the user's choice.
     left_out = {*OF_THE_MACHINE, *(key for key, setting in SETTINGS.items() if setting.metadata["group"] == "model")}
     written = {key: value for key, value in read_file(run.config).items() if key not in left_out}
+    if "val_dir" in overrides:  # then the run's own data need not be here
+        gone = [key for key in ("data_dir", "train_dir") if not os.path.exists(written.get(key) or ".")]
+        written = {key: value for key, value in written.items() if key not in (*gone, "val_holdout", "val_labels")}
     return combine([Layer(written)], overrides), str(name)
 
 

@@ -100,7 +100,7 @@ def overlap(card: Card, dataset: Dataset) -> dict[str, Any]:
             f"WARNING: {count:,} of the {scored:,} scored images were trained on, so this figure is not about "
             "unseen images. Name others with --val-dir."
         )
-    elif card.trained_on_more and dataset.val_rows[0] < len(dataset.train_labels):
+    elif card.trained_on_more and _in_training_split(dataset) >= ALARMING_SHARE:
         facts["val_warning"] = (
             "WARNING: the weights do not list all the images that they were trained on, and these may be among them. "
             "Name images that they have not seen with --val-dir."
@@ -118,6 +118,11 @@ def remark(facts: dict[str, Any]) -> str:
 
 def _trained(card: Card) -> np.ndarray:
     return from_text(card.trained_images)
+
+
+def _in_training_split(dataset: Dataset) -> float:
+    """The share of the scored images that lie there, held out or not."""
+    return float(among(dataset.identities[dataset.val_rows], dataset.identities[: len(dataset.train_labels)]).mean())
 
 
 def _knows_classes(card: Card, dataset: Dataset) -> bool:

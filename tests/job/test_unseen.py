@@ -48,6 +48,8 @@ def test_a_run_is_scored_on_what_it_held_out_wherever_that_now_lies(data, hvdtra
     for number, path in enumerate(list(data.glob("*/*"))):
         path.rename(path.with_name(f"{number}.jpg"))
     assert figure(evaluate("run")) == figure(logged)
+    data.rename("moved")
+    assert figure(evaluate("run", "--val-dir", "moved"))[::2] == (68, 39)
 
 
 def test_starting_from_a_run_with_more_images_scores_none_of_its_own(data):
@@ -100,6 +102,10 @@ def test_weights_of_the_release_tell_what_they_can(hvdtrain, evaluate):
     assert summary()["val_trained_on"] >= 18 - release.result("finetuned/summary.json")["val_samples"]
     shutil.copy(min(Path("photos/val/n01").iterdir()), "flowers/rose")
     assert "may be among them" in evaluate("runs/finetuned", "--data-dir", "flowers")["val_warning"]
+    assert (
+        "may be among them"
+        in evaluate("runs/averaged", "--data-dir", "photos", "--val-dir", "photos/train")["val_warning"]
+    )
 
 
 def test_data_sets_from_python_are_known_too(data, evaluate):
