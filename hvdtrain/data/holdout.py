@@ -32,12 +32,15 @@ def _share(labels: np.ndarray, draws: np.ndarray, may_go: np.ndarray, share: flo
 
 def _count(labels: np.ndarray, draws: np.ndarray, may_go: np.ndarray, count: int) -> np.ndarray:
     """The lowest draws of each class, in proportion to its size, until there are enough."""
-    distinct, rows, copies = np.unique(draws, return_index=True, return_counts=True)
-    by_class, depth = _depth_in_class(labels[rows], np.arange(len(rows)))
-    order = by_class[np.lexsort((distinct[by_class], depth))]
-    order = order[may_go[rows[order]]]
+    by_draw = np.argsort(draws)
+    firsts = np.flatnonzero(np.append(True, np.diff(draws[by_draw]) != 0))  # where each run of copies begins
+    rows, copies = by_draw[firsts], np.diff(firsts, append=len(draws))
+    by_class, depth = _depth_in_class(np.minimum.reduceat(labels[by_draw], firsts), np.arange(len(rows)))
+    depth[~may_go[rows[by_class]]] = np.inf
+    near = np.isfinite(depth) & (depth <= np.sort(depth)[:count][-1])  # spares sorting them all by two keys
+    order = by_class[near][np.lexsort((by_class[near], depth[near]))]
     taken_before = np.cumsum(copies[order]) - copies[order]
-    return among(draws, distinct[order[taken_before < count]])
+    return among(draws, draws[rows[order[taken_before < count]]])
 
 
 def _depth_in_class(labels: np.ndarray, order: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -45,7 +48,8 @@ def _depth_in_class(labels: np.ndarray, order: np.ndarray) -> tuple[np.ndarray, 
     counts = np.bincount(labels)
     sizes = np.repeat(counts, counts)
     place = np.arange(len(labels)) - np.repeat(np.cumsum(counts) - counts, counts)
-    return order[np.argsort(labels[order], kind="stable")], np.where(place < sizes - 1, (place + 0.5) / sizes, np.inf)
+    narrow = labels.astype(np.min_scalar_type(len(counts)))  # NumPy sorts 16 bits in linear time
+    return order[np.argsort(narrow[order], kind="stable")], np.where(place < sizes - 1, (place + 0.5) / sizes, np.inf)
 
 
 def _of_each_class(extreme: np.ufunc, labels: np.ndarray, draws: np.ndarray) -> np.ndarray:

@@ -43,6 +43,9 @@ class Dataset:
     identities: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))  # of every row; noise has none
     by_content: bool = False  # whether those mean anything outside this data set
 
+    def identities_of(self, rows: Rows) -> np.ndarray:
+        return self.identities[rows.start : rows.stop] if isinstance(rows, range) else self.identities[rows]
+
     @property
     def holds_out(self) -> bool:
         return not isinstance(self.val_rows, range)

@@ -69,7 +69,7 @@ def record(card: Card, dataset: Dataset, earlier: Card | None) -> Card:
         card = replace(card, trained_images=earlier.trained_images, trained_on_more=trained_on_more)
     if not dataset.by_content:
         return card
-    trained = np.sort(np.concatenate([_trained(card), dataset.identities[dataset.train_rows]]))
+    trained = np.sort(np.concatenate([_trained(card), dataset.identities_of(dataset.train_rows)]))
     trained = trained[np.append(True, trained[1:] != trained[:-1])][:MAX_RECORDED]  # np.unique takes a second
     return replace(card, trained_images=to_text(trained), held_out_images=to_text(dataset.identities[held_out]))
 
@@ -92,8 +92,8 @@ def overlap(card: Card, dataset: Dataset) -> dict[str, Any]:
         return {}
     trained = _trained(card)
     if not dataset.by_content or len(trained) == MAX_RECORDED:
-        trained = np.concatenate([trained, dataset.identities[dataset.train_rows]])
-    count, scored = int(among(dataset.identities[dataset.val_rows], trained).sum()), len(dataset.val_rows)
+        trained = np.concatenate([trained, dataset.identities_of(dataset.train_rows)])
+    count, scored = int(among(dataset.identities_of(dataset.val_rows), trained).sum()), len(dataset.val_rows)
     facts: dict[str, Any] = {"val_trained_on": count} if len(trained) else {}
     if count >= ALARMING_SHARE * scored:
         facts["val_warning"] = (
@@ -122,7 +122,7 @@ def _trained(card: Card) -> np.ndarray:
 
 def _in_training_split(dataset: Dataset) -> float:
     """The share of the scored images that lie there, held out or not."""
-    return float(among(dataset.identities[dataset.val_rows], dataset.identities[: len(dataset.train_labels)]).mean())
+    return float(among(dataset.identities_of(dataset.val_rows), dataset.identities[: len(dataset.train_labels)]).mean())
 
 
 def _knows_classes(card: Card, dataset: Dataset) -> bool:
