@@ -180,7 +180,9 @@ def _scan(scanner: Scanner, request: Request) -> tuple[Facts, Arrays]:
         splits = cast(Mapping[str, Images], reading.splits)
         classes = reading.classes or sort_classes(set().union(*map(labels_of, splits.values())))
         entries = in_row_order(scanner, classes, splits)
-        facts, arrays = pack_entries(classes, entries, len(splits.get("train", ())))
+        train_samples = len(splits.get("train", ()))
+        splits = reading.splits = {}  # frees their memory
+        facts, arrays = pack_entries(classes, entries, train_samples)
     count_files(scanner, request, entries)
     account = {"found": scanner.found, "left_out": [asdict(kind) for kind in scanner.left_out.values()]}
     said = {"name": name, "layout": reading.layout, "notices": list(dict.fromkeys(scanner.notices))}
@@ -199,8 +201,7 @@ def in_row_order(scanner: Scanner, classes: list[str], splits: Mapping[str, Imag
 
 
 def pack_entries(classes: list[str], entries: Entries, train_samples: int) -> tuple[Facts, Arrays]:
-    columns = ("labels", "names", "name_ends", "containers", "offsets", "sizes")
-    arrays = {name: np.asarray(memoryview(getattr(entries, name))) for name in columns}
+    arrays = entries.arrays()
     names = enumerate(entries.names_at(np.arange(len(entries), dtype=np.int32)))
     identity = (("/" * (row > 0) + name.rpartition("/")[2]).encode(*ENCODING) for row, name in names)
     facts = _facts(classes, train_samples, arrays["labels"], identity)

@@ -2,7 +2,7 @@
 
 import sys
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, islice
 
 import numpy as np
@@ -11,7 +11,6 @@ from hvdtrain.data.formats.scanning import Entry
 
 CHUNK = 4096  # entries are converted so many at a time, which is far quicker than one by one
 ENCODING = sys.getfilesystemencoding(), "surrogateescape"
-MAX_SIZE = 2**31 - 1
 SORTED_BYTES = 255  # no file system has longer names
 
 
@@ -33,8 +32,9 @@ class Entries:
 
     def __init__(self, entries: Iterable[Entry] = (), classes: Iterable[str] = ()) -> None:
         self.label_numbers, self.container_numbers = Numbering(classes), Numbering()
-        self.labels, self.containers, self.sizes = array("i"), array("i"), array("i")
-        self.names, self.name_ends, self.offsets = bytearray(), array("q"), array("q")
+        self.labels, self.containers = array("i"), array("i")
+        self.names, self.name_ends = bytearray(), array("q")
+        self.offsets, self.sizes = array("b"), array("b")  # a byte is enough for loose files
         self.extend(entries)
 
     def append(self, entry: Entry) -> None:
@@ -49,8 +49,7 @@ class Entries:
             self.names += b"".join(encoded)
             self.labels.extend(map(self.label_numbers.__getitem__, labels))
             self.containers.extend(map(self.container_numbers.__getitem__, containers))
-            self.offsets.extend(offsets)
-            self.sizes.extend(sizes if max(sizes) <= MAX_SIZE else (min(size, MAX_SIZE) for size in sizes))
+            self.offsets, self.sizes = _extended(self.offsets, offsets), _extended(self.sizes, sizes)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -74,6 +73,17 @@ class Entries:
             starts = np.where(chunk > 0, np.asarray(self.name_ends)[chunk - 1], 0).tolist()
             yield from [self.names[start:end].decode(*ENCODING) for start, end in zip(starts, ends, strict=True)]
 
+    def arrays(self) -> dict[str, np.ndarray]:
+        """As an index holds them."""
+        return {
+            "labels": np.asarray(self.labels),
+            "names": np.frombuffer(self.names, np.uint8),
+            "name_ends": np.asarray(self.name_ends),
+            "containers": np.asarray(self.containers),
+            "offsets": np.asarray(self.offsets, np.int64),
+            "sizes": np.minimum(self.sizes, 2**31 - 1, dtype=np.int64).astype(np.int32),
+        }
+
     def rows_by_container(self) -> dict[str, np.ndarray]:
         return _groups(self.containers, self.container_numbers)
 
@@ -94,6 +104,13 @@ class Entries:
 
 def labels_of(entries: Iterable[Entry]) -> set[str]:
     return set(entries.label_numbers) if isinstance(entries, Entries) else {entry.label for entry in entries}
+
+
+def _extended(column: "array[int]", values: Sequence[int]) -> "array[int]":
+    if column.itemsize == 1 and max(values) > 127:
+        column = array("q", column)
+    column.extend(values)
+    return column
 
 
 def _chunks(rows: np.ndarray) -> Iterator[np.ndarray]:
