@@ -18,7 +18,7 @@ from hvdtrain.errors import EXIT_FINISHED, EXIT_STOPPED
 from hvdtrain.evaluation.validation import Validator
 from hvdtrain.files import read_json
 from hvdtrain.job import datasets, devices, unseen
-from hvdtrain.job.attempt import Record
+from hvdtrain.job.attempt_record import AttemptRecord
 from hvdtrain.job.lifecycle import Job
 from hvdtrain.job.unreadable import SkippedImages
 from hvdtrain.job.votes import Ballot, StopReason
@@ -29,10 +29,10 @@ from hvdtrain.runs.metrics import Metrics
 from hvdtrain.training import own_code
 from hvdtrain.training.checkpointer import Checkpointer
 from hvdtrain.training.learner import Learner
+from hvdtrain.training.learner_setup import make_learner
 from hvdtrain.training.loop import Loop
 from hvdtrain.training.profiling import profiled
 from hvdtrain.training.reporter import Reporter
-from hvdtrain.training.resume import make_learner
 from hvdtrain.training.schedule import Schedule
 from hvdtrain.training.state import RunState, check_same_data, continued_config, dataset_facts
 
@@ -60,7 +60,7 @@ def train(job: Job, config: Config, name: str, supplied: Supplied) -> dict[str, 
         world.on_root(lambda: datasets.check_paths(config), "paths")
     if (model := config.model) and supplied.model is None:
         world.on_each(lambda: building.factory(model, 1, 1), "model.name")
-    record = Record(job, config, name)
+    record = AttemptRecord(job, config, name)
     with job.pulse.doing("loading the checkpoint"):
         checkpoint = world.on_root(lambda: checkpoints.load_latest(record.run, say), "checkpoint")
     if checkpoint:
@@ -118,13 +118,15 @@ def _check_own_code(job: Job, config: Config, supplied: Supplied, dataset: Datas
     return doubts
 
 
-def _summary_if_finished(record: Record, schedule: Schedule, state: RunState) -> dict[str, Any] | None:
+def _summary_if_finished(record: AttemptRecord, schedule: Schedule, state: RunState) -> dict[str, Any] | None:
     summary = read_json(record.run.summary)
     finished = summary.get("status") == "finished" and summary["step"] == state.step >= schedule.last_step
     return summary if finished and record.run.weights.exists() else None
 
 
-def _make_loop(job: Job, record: Record, learner: Learner, loader: Loader, dataset: Dataset, state: RunState) -> Loop:
+def _make_loop(
+    job: Job, record: AttemptRecord, learner: Learner, loader: Loader, dataset: Dataset, state: RunState
+) -> Loop:
     config, metrics = learner.config, None
     if job.world.is_root:
         record.run.write_config(config)
@@ -152,7 +154,7 @@ def _make_loop(job: Job, record: Record, learner: Learner, loader: Loader, datas
 
 
 def _batches(
-    job: Job, record: Record, schedule: Schedule, dataset: Dataset, loader: Loader, first: int
+    job: Job, record: AttemptRecord, schedule: Schedule, dataset: Dataset, loader: Loader, first: int
 ) -> Generator[Batch, None, None]:
     config, steps = schedule.config, range(first, schedule.last_step)
     plan = StepPlan(dataset.train_rows, schedule.global_batch_size, config.seed, config.repeats)
@@ -161,7 +163,7 @@ def _batches(
     yield from profiled(batches, job, record.run.path / "profile", len(steps)) if config.profile else batches
 
 
-def _conclude(job: Job, record: Record, loop: Loop, stop_reason: StopReason | None) -> dict[str, Any]:
+def _conclude(job: Job, record: AttemptRecord, loop: Loop, stop_reason: StopReason | None) -> dict[str, Any]:
     state, run, agreement = loop.state, record.run, loop.checkpointer.agreement
     if stop_reason:
         remove = f"Remove {run.stop_file}, and run" if stop_reason is StopReason.STOP_FILE else "Run"

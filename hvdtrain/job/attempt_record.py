@@ -16,7 +16,7 @@ from hvdtrain.runs.lease import EXPIRY_SECONDS, Lease
 from hvdtrain.runs.naming import default_run_dir
 
 
-class Record:
+class AttemptRecord:
     def __init__(self, job: Job, config: Config, name: str) -> None:
         self._job = job
         self.progress: dict[str, Any] = {}  # rank 0's lease carries it to `hvdtrain status`
