@@ -33,8 +33,9 @@ from hvdtrain.training.learner_setup import make_learner
 from hvdtrain.training.loop import Loop
 from hvdtrain.training.profiling import profiled
 from hvdtrain.training.reporter import Reporter
+from hvdtrain.training.resume import check_same_data, continued_config, dataset_facts
 from hvdtrain.training.schedule import Schedule
-from hvdtrain.training.state import RunState, check_same_data, continued_config, dataset_facts
+from hvdtrain.training.state import RunState
 
 STOPPED_BY = {
     StopReason.STOP_FILE: "the stop file",
