@@ -14,6 +14,7 @@ import torch
 from hvdtrain.cluster import checks
 from hvdtrain.cluster.checks import Finding
 from hvdtrain.cluster.connect import has_verbs, horovod_libraries
+from hvdtrain.cluster.mpi import mpi_communicator
 from hvdtrain.cluster.network.choice import choose
 from hvdtrain.cluster.network.node import read_node
 from hvdtrain.cluster.network.site import read_site
@@ -33,7 +34,7 @@ SLOW_PAIR_FACTOR = 2
 
 def diagnose(job: Job, config: Config, whole_data: bool) -> tuple[list[Finding], dict[str, Any]]:
     world, topology = job.world, job.topology
-    communicator, mpi = links.mpi_communicator(world)
+    communicator, mpi = mpi_communicator(world)
     own = [*_software(), mpi, *_network(job, config), *checks.problems(config, job.launch, topology, job.network)]
     own += [_run_folder(config.run_dir or Path("runs").absolute()), *_data(job, config, whole_data)]
     findings = checks.merge(world, topology, own, "findings") + list(_differences(job))

@@ -1,47 +1,19 @@
-"""Measures the network for the doctor, and checks that mpi4py and Horovod share one MPI."""
+"""Measures the network for the doctor."""
 
-import re
 import statistics
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from hvdtrain.cluster.checks import Finding
 from hvdtrain.cluster.topology import Topology
 from hvdtrain.cluster.world import World
 
 LARGE_BYTES = 2**24
 PAIR_BYTES = 2**22
 MAX_ROUNDS = 32
-_WITHOUT_MPI = (
-    "MPI is not in use: the ranks meet by Gloo. NCCL is as fast either way, "
-    "but CPU ranks of one node sum by TCP, where MPI would use shared memory."
-)
-
-
-def mpi_communicator(world: World) -> tuple[Any, Finding]:
-    """mpi4py's view of the job. Under Gloo it would start an MPI of its own, so it is left alone."""
-    if not world.uses_mpi:
-        return None, Finding("ok", "mpi", _WITHOUT_MPI if world.size > 1 else "MPI is not in use.")
-    fix = "Run: pip install --force-reinstall --no-binary mpi4py mpi4py"
-    try:
-        import mpi4py
-
-        mpi4py.rc.initialize = mpi4py.rc.finalize = False
-        from mpi4py import MPI
-    except ModuleNotFoundError:
-        return None, Finding("ok", "mpi", "MPI is in use. To check it more closely, run: pip install mpi4py")
-    except (ImportError, RuntimeError) as error:
-        return None, Finding("warning", "mpi", f"mpi4py does not load: {error}. {fix}")
-    loaded = sorted(set(re.findall(r"/\S*/libmpi(?:ch)?\.so\S*", Path("/proc/self/maps").read_text())))
-    if len(loaded) > 1 or not MPI.Is_initialized() or MPI.COMM_WORLD.size != world.size:
-        return None, Finding("error", "mpi", f"mpi4py and Horovod load different MPIs: {', '.join(loaded)}. {fix}")
-    version = MPI.Get_library_version().split(",")[0].strip()
-    return MPI.COMM_WORLD, Finding("ok", "mpi", f"mpi4py and Horovod both use {version} ({', '.join(loaded)}).")
 
 
 def measure_allreduce(world: World, topology: Topology) -> dict[str, float]:
