@@ -1,7 +1,8 @@
-"""The errors that are shown without a traceback, and the exit codes."""
+"""The ways that a job can end, and the errors that are shown without a traceback."""
 
 import difflib
 from collections.abc import Iterable
+from enum import StrEnum
 from pathlib import Path
 
 EXIT_FINISHED = 0
@@ -10,18 +11,43 @@ EXIT_BAD_INPUT = 2
 EXIT_STOPPED = 75
 
 
+class Status(StrEnum):
+    FINISHED = "finished"
+    STOPPED = "stopped"
+    FAILED = "failed"
+
+
+class FailureReason(StrEnum):
+    """A failed run's `stop_reason`."""
+
+    BAD_INPUT = "bad_input"
+    START_UP = "start-up"
+    DIVERGED = "diverged"
+    DRIFT = "drift"
+    OUT_OF_MEMORY = "out_of_memory"
+    SAVE_FAILED = "save_failed"
+    STALL = "stall"
+    CRASH = "crash"
+    KILLED = "killed"
+    ERROR = "error"
+
+    @property
+    def exit_code(self) -> int:
+        return EXIT_BAD_INPUT if self is FailureReason.BAD_INPUT else EXIT_FAILED
+
+
 class UserError(Exception):
     """Bad input or set-up. The message names the cause and the fix, and is shown without a traceback."""
 
-    exit_code, reason = EXIT_BAD_INPUT, "bad_input"
+    exit_code, reason = EXIT_BAD_INPUT, FailureReason.BAD_INPUT
 
 
 class JobError(UserError):
     """An error that every rank raises at the same point, so that they can end together."""
 
-    def __init__(self, message: str, exit_code: int = EXIT_BAD_INPUT, reason: str = "bad_input") -> None:
+    def __init__(self, message: str, reason: FailureReason = FailureReason.BAD_INPUT) -> None:
         super().__init__(message)
-        self.exit_code, self.reason = exit_code, reason
+        self.reason, self.exit_code = reason, reason.exit_code
 
 
 def did_you_mean(typed: str, known: Iterable[str]) -> str:

@@ -113,6 +113,12 @@ def horovod_is_running() -> bool:
     return bool(hvd and hasattr(hvd, "is_initialized") and hvd.is_initialized())
 
 
+def is_horovod_error(error: BaseException) -> bool:
+    """Whether a collective failed. It imports nothing, since a lone process may have no Horovod."""
+    exceptions = sys.modules.get("horovod.common.exceptions")
+    return exceptions is not None and isinstance(error, exceptions.HorovodInternalError)
+
+
 def disconnect(on_delay: Callable[[], object]) -> None:
     """For a process that is about to end. Horovod waits for all other ranks, which may never come."""
     if horovod_is_running():

@@ -8,7 +8,7 @@ from torch import nn
 
 from hvdtrain.cluster.world import World
 from hvdtrain.eager import eager
-from hvdtrain.errors import EXIT_FAILED, JobError
+from hvdtrain.errors import FailureReason, JobError
 
 BUCKET_BYTES = 25 * 2**20
 FIRST_LAYERS_BYTES = 2**21  # backward reaches them last, so nothing is left to overlap with their sum
@@ -152,8 +152,7 @@ class GradientSum:
                 raise JobError(
                     f"Summing gradients is broken: a 1 from each of {expected} ranks gave {lowest:g} to {highest:g}. "
                     "Run `hvdtrain install-horovod --rebuild`; if that does not help, suspect a GPU or the network.",
-                    EXIT_FAILED,
-                    "error",
+                    FailureReason.ERROR,
                 )
             bucket.flat.zero_()
 

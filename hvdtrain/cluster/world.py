@@ -92,8 +92,8 @@ class World:
         failed = int(self.sum(torch.tensor([int(error is not None)]), f"{name}.failed"))
         if failed:
             reports = self.gather((error, socket.gethostname()), name)
-            rank, ((message, *kind), host) = next((rank, report) for rank, report in enumerate(reports) if report[0])
-            raise JobError(message if failed == self.size else f"rank {rank} on {host}: {message}", *kind)
+            rank, ((message, reason), host) = next((rank, report) for rank, report in enumerate(reports) if report[0])
+            raise JobError(message if failed == self.size else f"rank {rank} on {host}: {message}", reason)
         return result
 
     @contextmanager
@@ -131,4 +131,4 @@ def _attempt(work: Callable[[], Any]) -> tuple[Any, Any]:
     try:
         return work(), None
     except UserError as error:
-        return None, (str(error), error.exit_code, error.reason)
+        return None, (str(error), error.reason)

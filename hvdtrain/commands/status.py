@@ -7,11 +7,13 @@ from typing import Any
 from hvdtrain.cluster.supervision import blame
 from hvdtrain.cluster.supervision.stopping import StopSignals
 from hvdtrain.commands.arguments import Parser, path
-from hvdtrain.errors import UserError, missing_path
+from hvdtrain.errors import FailureReason, Status, UserError, missing_path
 from hvdtrain.files import read_json, to_json
 from hvdtrain.runs.console import format_duration
 from hvdtrain.runs.folder import Attempt, RunFolder
 from hvdtrain.runs.lease import EXPIRY_SECONDS, has_ended, read_lease
+
+RUNNING, DEAD = "running", "dead"  # of a job that has written no Status
 
 
 def main(arguments: Sequence[str], signals: StopSignals) -> int:
@@ -34,11 +36,11 @@ def inspect(run: RunFolder) -> dict[str, Any]:
     age = time.time() - lease.get("renewed", time.time())
     alive = not has_ended(attempt) and age < EXPIRY_SECONDS
     last_stop = summary.get("message")
-    state = "running" if alive else summary.get("status", "failed")
+    state = RUNNING if alive else summary.get("status", Status.FAILED)
     if not alive and attempt.number and not lease.get("ended") and not attempt.summary():
-        state, last_stop = "dead", post_mortem(attempt).message
+        state, last_stop = DEAD, post_mortem(attempt).message
     saved = sorted(run.checkpoints.glob("step-*.pt"))
-    progress = lease if state in ("running", "dead") else summary
+    progress = lease if state in (RUNNING, DEAD) else summary
     return {
         "status": state,
         "step": progress.get("step", summary.get("step")),
@@ -50,7 +52,7 @@ def inspect(run: RunFolder) -> dict[str, Any]:
         "checkpoint": saved[-1].name if saved else None,
         "val_top1": progress.get("val_top1", summary.get("val_top1")),
         "val_warning": progress.get("val_warning", summary.get("val_warning")),
-        "stop_reason": "killed" if state == "dead" else summary.get("stop_reason"),
+        "stop_reason": FailureReason.KILLED if state == DEAD else summary.get("stop_reason"),
         "last_stop": last_stop,
     }
 
@@ -59,12 +61,12 @@ def post_mortem(attempt: Attempt) -> blame.Failure:
     """For a job that ended before any rank could report."""
     hosts = read_json(attempt.folder / "ranks.json").get("hosts", [])
     message = "The job was killed before it could report: by its launcher, Slurm, the kernel, or a node going down."
-    return blame.crashed(attempt.folder, hosts) or blame.Failure(message, "killed")
+    return blame.crashed(attempt.folder, hosts) or blame.Failure(message, FailureReason.KILLED)
 
 
 def describe(status: dict[str, Any]) -> str:
     lines = {"status": status["status"]}
-    if status["status"] == "running":
+    if status["status"] == RUNNING:
         job = f", Slurm job {status['slurm_job']}" if status["slurm_job"] else ""
         lines["status"] = f"running (alive {status['seconds_since_sign_of_life']} s ago on {status['host']}{job})"
     if status["step"] is not None and status["last_step"]:

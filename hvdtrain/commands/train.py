@@ -7,7 +7,7 @@ from hvdtrain.cluster.launcher import detect
 from hvdtrain.cluster.supervision.stopping import StopSignals
 from hvdtrain.config import Config
 from hvdtrain.config.flags import config_from_flags, settings_help
-from hvdtrain.errors import EXIT_FINISHED, EXIT_STOPPED, JobError
+from hvdtrain.errors import EXIT_FINISHED, EXIT_STOPPED, JobError, Status
 
 USAGE = "usage: hvdtrain train --config FILE [--setting VALUE ...]"
 EXITS = "exit codes: 0 finished, 2 bad input or set-up, 75 stopped with a checkpoint, 1 anything else"
@@ -31,7 +31,7 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
             from hvdtrain.training import run
 
             summary = run.train(job, config, name, run.Supplied())
-            code = EXIT_STOPPED if summary["status"] == "stopped" else EXIT_FINISHED
+            code = EXIT_STOPPED if summary["status"] == Status.STOPPED else EXIT_FINISHED
     except JobError as error:
         code = error.exit_code
     exit_job(code)

@@ -7,7 +7,7 @@ from typing import Any
 from hvdtrain.cluster.supervision.batch_script import Note
 from hvdtrain.cluster.supervision.blame import Failure
 from hvdtrain.config import Config
-from hvdtrain.errors import UserError, unwritable_run_dir
+from hvdtrain.errors import FailureReason, Status, UserError, unwritable_run_dir
 from hvdtrain.files import write_json
 from hvdtrain.job.lifecycle import Job
 from hvdtrain.runs import checkpoints
@@ -35,8 +35,8 @@ class AttemptRecord:
         """From here on, however the job ends, its summary says how far it came."""
         self._standing, self._job.pulse.step = standing, step
 
-    def summarise(self, status: str, stop_reason: str, message: str, **more: Any) -> dict[str, Any]:
-        summary = {"status": status, "stop_reason": stop_reason, "message": message} | self.facts
+    def summarise(self, status: Status, stop_reason: str, message: str, **more: Any) -> dict[str, Any]:
+        summary = {"status": str(status), "stop_reason": str(stop_reason), "message": message} | self.facts
         return self.attempt.write_summary(summary | (self._standing() if self._standing else {}) | more)
 
     def _lock(self, config: Config, name: str) -> tuple[Path, int]:
@@ -66,7 +66,7 @@ class AttemptRecord:
     def _on_failure(self, failure: Failure) -> None:
         self._job.console.close_bar()
         # A command that was refused has not touched the run, so the run's own summary stands.
-        if self._standing or failure.reason != "bad_input" or not self.run.summary.exists():
+        if self._standing or failure.reason is not FailureReason.BAD_INPUT or not self.run.summary.exists():
             self.summarise(**failure.summary_fields())
         with (self.run.logs / "train.log").open("a", errors="backslashreplace") as log:
             log.write(f"{failure.details}\nerror: {failure.message}\n".lstrip())

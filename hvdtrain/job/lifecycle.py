@@ -76,7 +76,7 @@ def start_job(config: Config, signals: StopSignals, with_workers: bool = True, q
         except JobError as error:
             console.close_bar()
             if world.is_root:
-                watchdog.report(Failure(str(error), error.reason, exit_code=error.exit_code))
+                watchdog.report(Failure(str(error), error.reason))
             _end_together(world, watchdog)
             raise
         except Exception as error:
@@ -85,7 +85,7 @@ def start_job(config: Config, signals: StopSignals, with_workers: bool = True, q
                 watchdog.fail_with(error)
             failure = watchdog.describe(error)
             watchdog.report(failure)
-            raise JobError(failure.message, failure.exit_code) from error
+            raise JobError(failure.message, failure.reason) from error
         _end_together(world, watchdog)
 
 

@@ -4,7 +4,7 @@ import torch
 
 from hvdtrain.cluster import resources
 from hvdtrain.data.plan import even_passes
-from hvdtrain.errors import EXIT_FAILED, JobError
+from hvdtrain.errors import FailureReason, JobError
 from hvdtrain.job.lifecycle import Job
 
 
@@ -27,7 +27,7 @@ def note_out_of_memory(job: Job, words_here: str, where: str, next_size: int | N
     resources.keep_freed_memory(False)
     if next_size is None:
         fix = "Free some, or run fewer ranks on a node, and run the same command again"
-        raise OutOfMemory(f"{what}, even with the smallest pass. {fix}.", EXIT_FAILED, "out_of_memory")
+        raise OutOfMemory(f"{what}, even with the smallest pass. {fix}.", FailureReason.OUT_OF_MEMORY)
     job.console.say(f"{what}. All ranks repeat that work with batch size {next_size}.")
     return next_size
 

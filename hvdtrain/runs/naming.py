@@ -10,6 +10,7 @@ from hvdtrain.config import Config
 from hvdtrain.config.loading import FROM_ENVIRONMENT, read_file
 from hvdtrain.config.presets import Presets, stored_settings
 from hvdtrain.config.schema import RECIPE, SETTINGS
+from hvdtrain.errors import Status
 from hvdtrain.files import read_json
 from hvdtrain.runs.folder import RunFolder
 from hvdtrain.runs.lease import read_lease
@@ -57,7 +58,7 @@ def _awaits_requeue(run: RunFolder) -> bool:
     last, ours = read_lease(run.latest_attempt()).get("slurm", ""), slurm_owner()
     if last.rpartition(".")[0] != ours.rpartition(".")[0]:
         return True
-    return last != ours and read_json(run.summary).get("status") != "finished"
+    return last != ours and read_json(run.summary).get("status") != Status.FINISHED
 
 
 def _make_new(runs: Path, stem: str) -> Path:

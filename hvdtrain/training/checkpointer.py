@@ -10,7 +10,7 @@ import torch
 from hvdtrain.cluster.resources import return_freed_memory
 from hvdtrain.cluster.supervision.batch_script import Note
 from hvdtrain.cluster.supervision.pulse import Phase
-from hvdtrain.errors import EXIT_FAILED, JobError, UserError
+from hvdtrain.errors import EXIT_FAILED, FailureReason, JobError, UserError
 from hvdtrain.job.devices import is_out_of_memory
 from hvdtrain.job.lifecycle import Job
 from hvdtrain.models.card import write_weights
@@ -23,7 +23,7 @@ from hvdtrain.training.sync import Agreement
 
 
 class SaveFailed(UserError):
-    exit_code, reason = EXIT_FAILED, "save_failed"
+    exit_code, reason = EXIT_FAILED, FailureReason.SAVE_FAILED
 
 
 class Checkpointer:
@@ -116,8 +116,7 @@ def diverged(step: int) -> JobError:
     return JobError(
         f"The loss or the weights are not finite at step {step}, so training has diverged; no checkpoint was replaced. "
         "Lower --lr, or use --clip-grad-norm or --warmup-epochs, in a new --run-dir.",
-        EXIT_FAILED,
-        "diverged",
+        FailureReason.DIVERGED,
     )
 
 

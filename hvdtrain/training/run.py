@@ -14,7 +14,7 @@ from hvdtrain.config.presets import Presets
 from hvdtrain.data.loader import Batch, Loader
 from hvdtrain.data.plan import StepPlan
 from hvdtrain.data.sources import Dataset
-from hvdtrain.errors import EXIT_FINISHED, EXIT_STOPPED
+from hvdtrain.errors import EXIT_FINISHED, EXIT_STOPPED, Status
 from hvdtrain.evaluation.validation import Validator
 from hvdtrain.files import read_json
 from hvdtrain.job import datasets, devices, unseen
@@ -121,7 +121,7 @@ def _check_own_code(job: Job, config: Config, supplied: Supplied, dataset: Datas
 
 def _summary_if_finished(record: AttemptRecord, schedule: Schedule, state: RunState) -> dict[str, Any] | None:
     summary = read_json(record.run.summary)
-    finished = summary.get("status") == "finished" and summary["step"] == state.step >= schedule.last_step
+    finished = summary.get("status") == Status.FINISHED and summary["step"] == state.step >= schedule.last_step
     return summary if finished and record.run.weights.exists() else None
 
 
@@ -177,8 +177,8 @@ def _conclude(job: Job, record: AttemptRecord, loop: Loop, stop_reason: StopReas
         message = f"Finished at step {state.step}: top-1 {top1:.2f}% on {record.facts['dataset']}{_counts(state)}."
         message = f"{message} {state.validation.get('val_warning', '')}".rstrip()
     reason = stop_reason or ("max_steps" if state.step < loop.schedule.total_steps else "completed")
-    status = "stopped" if stop_reason else "finished"
-    summary = record.summarise(status, str(reason), message, **agreement.summary_fields())
+    status = Status.STOPPED if stop_reason else Status.FINISHED
+    summary = record.summarise(status, reason, message, **agreement.summary_fields())
     Note.EXIT_CODE.leave(EXIT_STOPPED if stop_reason else EXIT_FINISHED)  # before any rank can leave
     job.console.say(message)
     job.console.say(agreement.describe(job.world.size))

@@ -12,7 +12,7 @@ from hvdtrain.cluster.gradients import GradientSum, WireFormat
 from hvdtrain.cluster.supervision.pulse import Phase
 from hvdtrain.cluster.world import POLL_SECONDS, World
 from hvdtrain.config import Config
-from hvdtrain.errors import EXIT_FAILED, JobError
+from hvdtrain.errors import FailureReason, JobError
 from hvdtrain.job import votes
 from hvdtrain.job.devices import Marker
 from hvdtrain.job.votes import Votes
@@ -73,8 +73,7 @@ class Sync:
                 f"The ranks' weights have drifted apart: rank {', '.join(odd[:8])} differs from rank "
                 f"{checksums.index(usual)}. Nothing was saved, so the same command resumes from the last good "
                 "checkpoint. Suspect faulty hardware, unlike nodes, or a model that changes its own weights.",
-                EXIT_FAILED,
-                "drift",
+                FailureReason.DRIFT,
             )
         return Agreement(checksum=checksums[0])
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hvdtrain.cluster.supervision.pulse import Phase
-from hvdtrain.errors import EXIT_FAILED
+from hvdtrain.errors import FailureReason, Status
 
 Reports = dict[int, dict[str, Any]]
 
@@ -15,15 +15,14 @@ Reports = dict[int, dict[str, Any]]
 @dataclass(frozen=True)
 class Failure:
     message: str
-    reason: str = "error"
+    reason: FailureReason = FailureReason.ERROR
     rank: int | None = None
     host: str | None = None
     details: str = ""  # a traceback or a stack, shown before the message
-    exit_code: int = EXIT_FAILED
 
     def summary_fields(self) -> dict[str, Any]:
         error = {"message": self.message, "rank": self.rank, "host": self.host}
-        return {"status": "failed", "stop_reason": self.reason, "message": self.message, "error": error}
+        return {"status": Status.FAILED, "stop_reason": self.reason, "message": self.message, "error": error}
 
 
 def crash_file(folder: Path, rank: int) -> Path:
@@ -39,7 +38,8 @@ def crashed(folder: Path, hosts: Sequence[str]) -> Failure | None:
             continue
         if kind := re.search(r"Fatal Python error: (.+)", dump):
             stack = re.search(r"Current thread.*?(?=\n\n|\Z)", dump, re.DOTALL)
-            return Failure(f"rank {rank} on {host} crashed: {kind[1]}.", "crash", rank, host, stack[0] if stack else "")
+            message = f"rank {rank} on {host} crashed: {kind[1]}."
+            return Failure(message, FailureReason.CRASH, rank, host, stack[0] if stack else "")
     return None
 
 
@@ -47,7 +47,7 @@ def killed(rank: int, host: str, after_sigterm: bool) -> Failure:
     why = "The kernel's out-of-memory killer is the usual cause: see dmesg or sacct, and try --memory-limit."
     if after_sigterm:
         why = "The launcher was told to end the job, and left no time to save."
-    return Failure(f"rank {rank} on {host} was killed. {why}", "killed", rank, host)
+    return Failure(f"rank {rank} on {host} was killed. {why}", FailureReason.KILLED, rank, host)
 
 
 def stalled(reports: Reports, hosts: Sequence[str], seconds: float) -> Failure:
@@ -58,15 +58,15 @@ def stalled(reports: Reports, hosts: Sequence[str], seconds: float) -> Failure:
     if elsewhere:
         rank, report = elsewhere[0], reports[elsewhere[0]]
         message = f"{opening}: rank {rank} on {hosts[rank]} is stuck in {report['phase']} at step {report['step']}."
-        return Failure(message + _others(elsewhere + silent), "stall", rank, hosts[rank], report["stack"])
+        return Failure(message + _others(elsewhere + silent), FailureReason.STALL, rank, hosts[rank], report["stack"])
     if silent:
         rank = silent[0]
         message = f"{opening}: rank {rank} on {hosts[rank]} does not answer: it is frozen, gone, or cut off."
-        return Failure(message + _others(silent), "stall", rank, hosts[rank])
+        return Failure(message + _others(silent), FailureReason.STALL, rank, hosts[rank])
     links = ", ".join(dict.fromkeys(f"{report['host']} by {report['interface']}" for report in reports.values()))
     cause = f"every rank is waiting in a collective, so suspect the network ({links})"
     message = f"{opening}: {cause}. Run hvdtrain doctor."
-    return Failure(message, "stall", details=next(iter(reports.values()))["stack"])
+    return Failure(message, FailureReason.STALL, details=next(iter(reports.values()))["stack"])
 
 
 def lost(reports: Reports, hosts: Sequence[str], echo: str) -> Failure:
@@ -76,27 +76,29 @@ def lost(reports: Reports, hosts: Sequence[str], echo: str) -> Failure:
         return Failure(f"Communication failed, although every rank is alive. {advice}", details=echo)
     rank = silent[0]
     message = f"rank {rank} on {hosts[rank]} is gone, and left no report: it was killed, or its node is down."
-    return Failure(message + _others(silent), "killed", rank, hosts[rank])
+    return Failure(message + _others(silent), FailureReason.KILLED, rank, hosts[rank])
 
 
 def unconnected(reports: Reports, hosts: Sequence[str], what: str) -> Failure:
     lines = [f"  rank {rank} on {each['host']} tried {each['interface']}" for rank, each in sorted(reports.items())]
+    details = "\n".join(lines[:16])
     late = [rank for rank in range(len(hosts)) if rank not in reports or reports[rank]["phase"] != Phase.CONNECTING]
     if late:
         rank = late[0]
         host = reports[rank]["host"] if rank in reports else hosts[rank]
         advice = f"rank {rank} on {host} never arrived.{_others(late)} "
         advice += "Check that it starts and shares this folder, or raise --start-timeout."
-        return Failure(f"The ranks {what}: {advice}", "start-up", rank, host, "\n".join(lines[:16]))
+        return Failure(f"The ranks {what}: {advice}", FailureReason.START_UP, rank, host, details)
     tried = ", ".join(list(dict.fromkeys(f"{each['host']} by {each['interface']}" for each in reports.values()))[:8])
     advice = "Pass --interface with a name or subnet by which all nodes reach each other, and check the firewall."
-    return Failure(f"The ranks {what}. Tried: {tried}. {advice}", "start-up", details="\n".join(lines[:16]))
+    return Failure(f"The ranks {what}. Tried: {tried}. {advice}", FailureReason.START_UP, details=details)
 
 
 def nccl_failed(rank: int, host: str, what: str, warnings: list[str]) -> Failure:
     message = f"NCCL failed: {what.rstrip('.')}.{quote_nccl(rank, host, warnings)}"
     advice = "Run hvdtrain doctor on these nodes; NCCL_DEBUG=INFO shows more."
-    return Failure(f"{message} {advice}", "error", rank, host, "\n".join(f"NCCL WARN {each}" for each in warnings))
+    details = "\n".join(f"NCCL WARN {each}" for each in warnings)
+    return Failure(f"{message} {advice}", FailureReason.ERROR, rank, host, details)
 
 
 def with_nccl_warnings(failure: Failure, reports: Reports) -> Failure:

@@ -16,6 +16,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
+from hvdtrain.cluster.connect import is_horovod_error
 from hvdtrain.cluster.launcher import Launch
 from hvdtrain.cluster.network import nccl_log
 from hvdtrain.cluster.supervision import blame
@@ -24,7 +25,7 @@ from hvdtrain.cluster.supervision.blame import Failure
 from hvdtrain.cluster.supervision.pulse import Phase, Pulse
 from hvdtrain.cluster.supervision.stopping import StopSignals, leave, say_error
 from hvdtrain.config import Config
-from hvdtrain.errors import EXIT_FAILED, UserError
+from hvdtrain.errors import EXIT_FAILED, FailureReason, UserError
 from hvdtrain.files import read_json, write_json
 
 if TYPE_CHECKING:
@@ -105,22 +106,22 @@ class Watchdog:
         if failure.details:
             print(failure.details.rstrip(), file=sys.stderr)
         say_error(failure.message)
-        Note.EXIT_CODE.leave(failure.exit_code)
+        Note.EXIT_CODE.leave(failure.reason.exit_code)
 
     def describe(self, error: BaseException) -> Failure:
         rank, host = self.launch.rank, socket.gethostname()
         if isinstance(error, UserError):
-            return Failure(f"rank {rank} on {host}: {error}", error.reason, rank, host, exit_code=error.exit_code)
+            return Failure(f"rank {rank} on {host}: {error}", error.reason, rank, host)
         where = f"rank {rank} on {host} failed in {self.pulse.phase} at step {self.pulse.step}"
         details = "".join(traceback.format_exception(error))
-        return Failure(f"{where}: {type(error).__name__}: {error}", "error", rank, host, details)
+        return Failure(f"{where}: {type(error).__name__}: {error}", FailureReason.ERROR, rank, host, details)
 
     def fail_with(self, error: BaseException) -> NoReturn:
         """For an exception that only this rank may know of."""
         with self._failing:
             if not self._connected and self.pulse.phase == Phase.CONNECTING:
                 self.fail(blame.unconnected(self._roll_call(), self._hosts, f"could not connect ({error})"))
-            if type(error).__name__ != "HorovodInternalError":
+            if not is_horovod_error(error):
                 self.fail(self.describe(error))
             # "Horovod has been shut down" is the echo of a failure elsewhere.
             cause = self._neighbour_death(wait=0.2) or blame.crashed(self._folder, self._hosts)
@@ -145,14 +146,15 @@ class Watchdog:
                 pass  # better said twice than never
             self.report(failure)
             with suppress(OSError):
-                write_json(claim, asdict(failure), durable=False)
-            if failure.reason == "stall" and failure.rank in self._local_pids and not self.launch.ends_job_on_failure:
+                write_json(claim, asdict(failure) | {"exit_code": failure.reason.exit_code}, durable=False)
+            would_linger = failure.reason is FailureReason.STALL and not self.launch.ends_job_on_failure
+            if would_linger and failure.rank in self._local_pids:
                 with suppress(OSError):
                     os.kill(self._local_pids[failure.rank], signal.SIGKILL)
             if self._folder_is_temporary:
                 time.sleep(1)  # for the others to read the claim
                 shutil.rmtree(self._folder, ignore_errors=True)
-            leave(failure.exit_code)
+            leave(failure.reason.exit_code)
 
     def _follow(self) -> NoReturn:
         """Leaving sooner would make the launcher kill the rank that is still reporting."""
