@@ -1,6 +1,6 @@
 """Sums gradients with Horovod's DistributedOptimizer, in a few flat buckets that leave while backward runs."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from itertools import accumulate, groupby
 
 import torch
@@ -111,19 +111,15 @@ class GradientSum:
     def _watch(self, parameter: nn.Parameter, bucket: Bucket) -> None:
         if parameter not in self._watched:
             self._watched.add(parameter)
-            parameter.register_post_accumulate_grad_hook(self._hook_of(bucket))
+            parameter.register_post_accumulate_grad_hook(lambda _: self._on_gradient(bucket))
 
-    def _hook_of(self, bucket: Bucket) -> Callable[[torch.Tensor], None]:
+    def _on_gradient(self, bucket: Bucket) -> None:
         """A hook on every parameter would cost milliseconds, so a bucket watches only those that have come last."""
-
-        def on_gradient(_: torch.Tensor) -> None:
-            if (missing := bucket.missing()) is not None:
-                return self._watch(missing, bucket)
-            bucket.collect()
-            if self._is_last_pass:
-                self._send(bucket)
-
-        return on_gradient
+        if (missing := bucket.missing()) is not None:
+            return self._watch(missing, bucket)
+        bucket.collect()
+        if self._is_last_pass:
+            self._send(bucket)
 
     def _send(self, bucket: Bucket) -> None:
         self._senders[bucket]()

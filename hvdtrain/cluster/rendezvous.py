@@ -8,7 +8,7 @@ import socketserver
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from datetime import timedelta
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
@@ -164,11 +164,8 @@ def _through_file(launch: Launch, address: str, port: int, path: Path, cleanup: 
 def _ask(address: str, port: int, method: str, path: str, body: bytes | None = None) -> bytes:
     while True:
         connection = http.client.HTTPConnection(address, port, timeout=10)
-        try:
-            with suppress(OSError, http.client.HTTPException):
-                connection.request(method, path, body)
-                if (response := connection.getresponse()).status == 200:
-                    return response.read()
-        finally:
-            connection.close()
+        with closing(connection), suppress(OSError, http.client.HTTPException):
+            connection.request(method, path, body)
+            if (response := connection.getresponse()).status == 200:
+                return response.read()
         time.sleep(POLL_SECONDS)

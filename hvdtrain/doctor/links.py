@@ -1,7 +1,7 @@
 """Measures the network for the doctor."""
 
 import statistics
-import time
+import timeit
 from collections.abc import Callable
 from typing import Any
 
@@ -60,9 +60,5 @@ def _time_transfer(world: World, communicator: Any, leads: bool, target: int, so
 
 
 def _median_seconds(work: Callable[[], object], repeats: int) -> float:
-    times = []
-    for _ in range(repeats + 1):
-        began = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - began)
+    times = timeit.repeat(work, number=1, repeat=repeats + 1)
     return statistics.median(times[1:])  # the first also connects

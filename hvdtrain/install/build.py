@@ -38,7 +38,8 @@ def install_horovod(archive: Path | None, nccl: bool | None, mpi: bool | None, r
     key = tools.key(recipe=repr((source.SHA256, patches(with_cuda=tools.cuda is not None))))
     print(f"Horovod {source.VERSION} for {tools.describe()}", flush=True)
     folder = cache_dir() / "horovod" / key
-    if not rebuild and _installed_version() == f"{source.VERSION}+{key}":
+    installed = next(iter(importlib.metadata.distributions(name="horovod")), None)
+    if not rebuild and installed and installed.version == f"{source.VERSION}+{key}":
         print("This build is already installed.", flush=True)
     else:
         wheel = None if rebuild else next(folder.glob("horovod-*.whl"), None)
@@ -50,13 +51,6 @@ def install_horovod(archive: Path | None, nccl: bool | None, mpi: bool | None, r
     _prove(tools)
     if note := tools.driver_note():
         print(note)
-
-
-def _installed_version() -> str | None:
-    try:
-        return importlib.metadata.version("horovod")
-    except importlib.metadata.PackageNotFoundError:
-        return None
 
 
 def _build(archive: Path, tools: toolchain.Toolchain, key: str, folder: Path) -> Path:

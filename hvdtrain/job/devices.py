@@ -28,20 +28,11 @@ NO_ENGINE = (
 )
 
 
-class Marker:
+def mark(device: torch.device) -> torch.cuda.Event:
     """A point in the work that has been queued on a device. A CPU has no queue, and is there at once."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._event = torch.cuda.Event() if device.type == "cuda" else None
-        if self._event:
-            self._event.record()
-
-    def is_reached(self) -> bool:
-        return not self._event or self._event.query()
-
-    def wait(self) -> None:
-        if self._event:
-            self._event.synchronize()
+    event = torch.get_device_module(device).Event()
+    event.record()
+    return event
 
 
 def is_out_of_memory(error: BaseException) -> bool:

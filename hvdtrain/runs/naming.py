@@ -3,6 +3,7 @@
 import hashlib
 import os
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from hvdtrain.cluster.launcher import slurm_owner
@@ -64,9 +65,7 @@ def _awaits_requeue(run: RunFolder) -> bool:
 def _make_new(runs: Path, stem: str) -> Path:
     for copy in range(1, 10_000):
         folder = runs / (stem if copy == 1 else f"{stem}-{copy}")
-        try:
+        with suppress(FileExistsError):
             folder.mkdir()
-        except FileExistsError:
-            continue
-        break
+            break
     return folder

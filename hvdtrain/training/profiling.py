@@ -1,7 +1,7 @@
 """--profile: a torch trace of a few steps, and then Horovod's timeline of a few more, since it slows the host."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, nullcontext
 from itertools import islice
 from pathlib import Path
 
@@ -16,6 +16,10 @@ WARMUP_STEPS, PROFILED_STEPS = 3, 5
 def profiled(batches: Iterator[Batch], job: Job, folder: Path, steps: int) -> Iterator[Batch]:
     """Passes the batches on, and records from one being taken until a later one is."""
     world = job.world
+
+    def export(profiler: torch.profiler.profile) -> None:
+        profiler.export_chrome_trace(str(folder / "torch-trace.json"))
+
     with ExitStack() as profiling:
         if world.is_root:
             folder.mkdir(exist_ok=True)
@@ -23,18 +27,8 @@ def profiled(batches: Iterator[Batch], job: Job, folder: Path, steps: int) -> It
         timed_steps = min(PROFILED_STEPS, steps // 2) if world.size > 1 else 0
         traced_steps = min(PROFILED_STEPS, steps - timed_steps)
         yield from islice(batches, min(WARMUP_STEPS, steps - timed_steps - traced_steps))
-        with _torch_trace(folder / "torch-trace.json") if world.is_root else ExitStack():
+        with torch.profiler.profile(on_trace_ready=export) if world.is_root else nullcontext():
             yield from islice(batches, traced_steps)
         with world.timeline(folder / "horovod-timeline.json"):
             yield from islice(batches, timed_steps)
     yield from batches
-
-
-@contextmanager
-def _torch_trace(path: Path) -> Iterator[None]:
-    profiler = torch.profiler.profile()
-    try:
-        with profiler:
-            yield
-    finally:
-        profiler.export_chrome_trace(str(path))

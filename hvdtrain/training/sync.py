@@ -14,7 +14,7 @@ from hvdtrain.cluster.world import POLL_SECONDS, World
 from hvdtrain.config import Config
 from hvdtrain.errors import FailureReason, JobError
 from hvdtrain.job import votes
-from hvdtrain.job.devices import Marker
+from hvdtrain.job.devices import mark
 from hvdtrain.job.votes import Votes
 from hvdtrain.runs.checkpoints import LearnerState
 
@@ -97,11 +97,11 @@ class Allreduce(Sync):
 
     def finish(self, own: Votes) -> Votes:
         used_here = self._gradients.send_rest()
-        backward = Marker(self._device)
+        backward = mark(self._device)
         total, used_anywhere = votes.count(self.world, own, used_here)
         # The sums cannot come sooner than this. Counting it as work tells a slow or stuck GPU from a slow network.
         with self.world.pulse.doing(Phase.COMPUTING):
-            while not backward.is_reached():
+            while not backward.query():
                 time.sleep(POLL_SECONDS)
         self._gradients.receive(used_anywhere)
         return total

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from hvdtrain.job.devices import Marker
+from hvdtrain.job.devices import mark
 
 
 @dataclass
@@ -23,17 +23,17 @@ class Tally:
         self.non_finite_steps = 0  # in a row
         self._device = device
         self._on_host = torch.zeros(2, pin_memory=device.type == "cuda")
-        self._pending: tuple[Marker, int] | None = None
+        self._pending: tuple[torch.cuda.Event, int] | None = None
 
     def add(self, loss_and_correct: torch.Tensor, samples: int) -> None:
         self.settle()
         self._on_host.copy_(loss_and_correct, non_blocking=True)
-        self._pending = Marker(self._device), samples
+        self._pending = mark(self._device), samples
 
     def settle(self) -> None:
         if self._pending:
             (copied, samples), self._pending = self._pending, None
-            copied.wait()
+            copied.synchronize()
             loss, correct = self._on_host.tolist()
             self.sums = Sums(self.sums.loss + loss, self.sums.correct + correct, self.sums.samples + samples)
             self.non_finite_steps = 0 if math.isfinite(loss) else self.non_finite_steps + 1
