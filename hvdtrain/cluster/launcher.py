@@ -92,13 +92,17 @@ def detect(env: Mapping[str, str] = os.environ) -> Launch:
     return Launch()
 
 
-def open_mpi_version() -> str:
-    """Empty unless the mpirun on PATH is Open MPI's."""
+def output_of(*command: str) -> str:
+    """All that a program says, whether or not it succeeds. Empty where there is no such program."""
     try:
-        words = subprocess.run(["mpirun", "--version"], capture_output=True, text=True).stdout
+        return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True).stdout
     except OSError:
         return ""
-    found = re.search(r"\((?:Open MPI|OpenRTE)\) (\S+)", words)
+
+
+def open_mpi_version() -> str:
+    """Empty unless the mpirun on PATH is Open MPI's."""
+    found = re.search(r"\((?:Open MPI|OpenRTE)\) (\S+)", output_of("mpirun", "--version"))
     return found[1] if found else ""
 
 

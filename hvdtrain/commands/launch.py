@@ -17,7 +17,7 @@ from pathlib import Path
 
 from hvdtrain.cluster import spawn
 from hvdtrain.cluster.grants import srun_without_gpu_binding
-from hvdtrain.cluster.launcher import open_mpi_version
+from hvdtrain.cluster.launcher import open_mpi_version, output_of
 from hvdtrain.cluster.network.choice import MPI_DEFAULTS, choose, launcher_options
 from hvdtrain.cluster.network.node import read_node
 from hvdtrain.cluster.network.site import read_site
@@ -96,7 +96,8 @@ def _command_of(name: str, options: argparse.Namespace, config: Config) -> tuple
     if name == "mpirun":
         return _mpirun(options, config)
     if name == "horovodrun":
-        return _horovodrun(options), f"horovodrun over ssh to {options.hosts or 'this host'}"
+        line = [sys.executable, "-m", "horovod.runner.launch", "--gloo", "-np", str(_count_ranks(options))]
+        return line + _host_options(options.hosts), f"horovodrun over ssh to {options.hosts or 'this host'}"
     if options.hosts:
         raise UserError("--launcher local starts ranks on this host alone. Leave out one of --launcher and --hosts.")
     return spawn.command(_count_ranks(options)), "this host"
@@ -111,22 +112,19 @@ def _count_ranks(options: argparse.Namespace) -> int:
     return ranks
 
 
-def _horovodrun(options: argparse.Namespace) -> list[str]:
-    line = [sys.executable, "-m", "horovod.runner.launch", "--gloo", "-np", str(_count_ranks(options))]
-    if options.hosts:
-        line += ["--hostfile" if os.path.isfile(options.hosts) else "-H", options.hosts]
-    return line
+def _host_options(hosts: str | None) -> list[str]:
+    return ["--hostfile" if os.path.isfile(hosts) else "-H", hosts] if hosts else []
 
 
 def _has_slurm() -> bool:
     """A workstation may have the programs and no cluster. A cluster that is only down must still count."""
-    return bool(shutil.which("srun")) and "configuration source" not in _output("srun", "--mpi=list")
+    return bool(shutil.which("srun")) and "configuration source" not in output_of("srun", "--mpi=list")
 
 
 def _srun(options: argparse.Namespace) -> list[str]:
     if options.hosts:
         raise UserError("Slurm chooses the hosts for srun. Leave out --hosts, or add --launcher mpirun.")
-    mpi = options.mpi or ("pmix" if "pmix" in _output("srun", "--mpi=list") else "none")
+    mpi = options.mpi or ("pmix" if "pmix" in output_of("srun", "--mpi=list") else "none")
     os.environ["SLURM_KILL_BAD_EXIT"] = "1"  # tells the ranks what the flag below tells srun
     line = [*srun_without_gpu_binding(), f"--mpi={mpi}", "--kill-on-bad-exit=1", "--export=ALL"]
     line += [f"--ntasks={options.ranks}"] if options.ranks else []
@@ -143,9 +141,8 @@ def _mpirun(options: argparse.Namespace, config: Config) -> tuple[list[str], str
     ranks = options.ranks or os.environ.get("SLURM_NTASKS")
     line += ["-np", str(ranks)] if ranks else []
     several_nodes = options.hosts or os.environ.get("SLURM_JOB_NUM_NODES", "1") != "1"
-    if options.hosts:
-        line += ["--hostfile" if os.path.isfile(options.hosts) else "-H", options.hosts]
-    elif "SLURM_JOB_ID" not in os.environ:
+    line += _host_options(options.hosts)
+    if not options.hosts and "SLURM_JOB_ID" not in os.environ:
         line += ["-H", f"localhost:{_count_ranks(options)}"]
     site = read_site()
     choice = choose(read_node(), site, config.interface, not several_nodes, has_verbs=True)
@@ -156,13 +153,6 @@ def _mpirun(options: argparse.Namespace, config: Config) -> tuple[list[str], str
     line += [word for name in sorted(os.environ) if FORWARDED.fullmatch(name) for word in ("-x", name)]
     hosts = options.hosts or os.environ.get("SLURM_JOB_NODELIST", "this host")
     return line, f"mpirun from {os.uname().nodename} by {choice.interface} to {hosts}"
-
-
-def _output(*command: str) -> str:
-    try:
-        return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True).stdout
-    except OSError:
-        return ""
 
 
 def _supervise(line: list[str], signals: StopSignals, patience: float, can_save: bool) -> int:

@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from hvdtrain.cluster.launcher import open_mpi_version
+from hvdtrain.cluster.launcher import open_mpi_version, output_of
 from hvdtrain.cluster.resources import has_gpu_driver
 from hvdtrain.errors import UserError
 
@@ -84,7 +84,7 @@ def inspect(nccl: bool | None, mpi: bool | None = None) -> Toolchain:
         raise UserError(f"{gpus}, but Horovod cannot be built for them: {cuda}. To train on CPUs alone, add --no-nccl.")
     return Toolchain(
         torch=str(torch.__version__),
-        compiler=_output(_compiler(), "--version").splitlines()[0],
+        compiler=_checked_output(_compiler(), "--version").splitlines()[0],
         mpi=open_mpi if isinstance(open_mpi, OpenMpi) else None,
         why_no_mpi=open_mpi if isinstance(open_mpi, str) else "",
         cuda=cuda if isinstance(cuda, Cuda) else None,
@@ -108,7 +108,7 @@ def _find_open_mpi() -> OpenMpi | str:
     if not (version := open_mpi_version()):
         return "the mpirun on PATH is not Open MPI's" if shutil.which("mpirun") else "found no Open MPI"
     if wrapper := shutil.which("mpicxx"):
-        folders = subprocess.run([wrapper, "--showme:incdirs"], capture_output=True, text=True).stdout.split()
+        folders = output_of(wrapper, "--showme:incdirs").split()
         if any(Path(folder, "mpi.h").exists() for folder in folders):
             return OpenMpi(Path(wrapper).resolve().parent, version)
     return "Open MPI's mpicxx or its headers are missing, which libopenmpi-dev brings"
@@ -118,7 +118,7 @@ def _compiler() -> str:
     return os.environ.get("CXX") or "c++"
 
 
-def _output(*command: str | Path) -> str:
+def _checked_output(*command: str | Path) -> str:
     result = subprocess.run(command, capture_output=True, text=True)
     if result.returncode:
         raise UserError(f"`{' '.join(map(str, command))}` failed, so mend that tool first:\n{result.stderr.strip()}")
@@ -145,8 +145,7 @@ def _toolkit_homes() -> list[Path]:
     homes = [Path(named)] if named else []
     if nvcc := shutil.which("nvcc"):
         # nvcc may be a wrapper script, which misleads CMake; the real one tells where it lives.
-        plan = subprocess.run([nvcc, "--dryrun", "-E", "-x", "cu", os.devnull], capture_output=True, text=True)
-        here = re.search(r"_HERE_=(.+)", plan.stderr)
+        here = re.search(r"_HERE_=(.+)", output_of(nvcc, "--dryrun", "-E", "-x", "cu", os.devnull))
         homes.append(Path(here[1]).resolve().parent if here else Path(nvcc).resolve().parent.parent)
     homes += sorted(Path("/usr/local").glob("cuda*"), reverse=True)
     return [home for home in homes if (home / "bin/nvcc").exists()]
@@ -159,7 +158,7 @@ def _find_cuda(torch_cuda: str | None) -> Cuda | str:
     major = torch_cuda.split(".")[0]
     versions = {}
     for home in _toolkit_homes():
-        if release := re.search(r"release (\d+\.\d+)", _output(home / "bin/nvcc", "--version")):
+        if release := re.search(r"release (\d+\.\d+)", _checked_output(home / "bin/nvcc", "--version")):
             versions[home] = release[1]
     fitting = [home for home, version in versions.items() if version.split(".")[0] == major]
     if not fitting:
@@ -188,5 +187,7 @@ def _capabilities(toolkit: Path) -> str:
     """Every GPU generation that the toolkit knows from Volta on: a login node cannot see the compute nodes' GPUs."""
     if chosen := os.environ.get("HOROVOD_BUILD_CUDA_CC_LIST"):
         return chosen
-    known = {int(number) for number in re.findall(r"sm_(\d+)", _output(toolkit / "bin/nvcc", "--list-gpu-code"))}
+    known = {
+        int(number) for number in re.findall(r"sm_(\d+)", _checked_output(toolkit / "bin/nvcc", "--list-gpu-code"))
+    }
     return ",".join(str(number) for number in sorted(known) if number >= 70 and (number % 10 == 0 or number == 75))

@@ -28,9 +28,6 @@ class AttemptRecord:
         self.attempt = self.run.attempt(number)
         job.world.on_each(self._report_failures_here, "attempt")
 
-    def note(self, **facts: Any) -> None:
-        self.facts |= facts
-
     def begin_training(self, standing: Callable[[], dict[str, Any]], step: int) -> None:
         """From here on, however the job ends, its summary says how far it came."""
         self._standing, self._job.pulse.step = standing, step

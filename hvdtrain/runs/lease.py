@@ -6,12 +6,13 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from hvdtrain.cluster.launcher import slurm_owner
 from hvdtrain.cluster.supervision.watchdog import FAILURE_FILE
 from hvdtrain.errors import UserError
-from hvdtrain.files import read_json, write_json
+from hvdtrain.files import read_json, read_kernel_file, write_json
 from hvdtrain.runs.folder import Attempt, RunFolder
 
 RENEW_SECONDS = 3
@@ -104,9 +105,5 @@ def _machine() -> str:
 
 def _started_at(pid: int) -> str | None:
     """In clock ticks since boot, which tells a process from a later one with its pid."""
-    try:
-        with open(f"/proc/{pid}/stat") as file:
-            state, *rest = file.read().rpartition(")")[2].split()
-    except OSError:
-        return None
-    return None if state in "ZX" else rest[18]
+    fields = read_kernel_file(Path(f"/proc/{pid}/stat")).rpartition(")")[2].split()
+    return fields[19] if fields and fields[0] not in "ZX" else None

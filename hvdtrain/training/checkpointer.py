@@ -11,7 +11,7 @@ from hvdtrain.cluster.resources import return_freed_memory
 from hvdtrain.cluster.supervision.batch_script import Note
 from hvdtrain.cluster.supervision.pulse import Phase
 from hvdtrain.errors import EXIT_FAILED, FailureReason, JobError, UserError
-from hvdtrain.job.devices import is_out_of_memory
+from hvdtrain.job.devices import surviving_out_of_memory
 from hvdtrain.job.lifecycle import Job
 from hvdtrain.models.card import write_weights
 from hvdtrain.runs import checkpoints
@@ -67,12 +67,9 @@ class Checkpointer:
                 return
             self.wait()  # so that there is only ever one snapshot
             return_freed_memory()  # the writer's thread cannot reuse what the passes have freed
-            try:
-                snapshot = _snapshot(content) if state.roomy or learner.device.type == "cuda" else None
-            except Exception as error:
-                if not is_out_of_memory(error):
-                    raise
-                snapshot = None
+            snapshot = None
+            if state.roomy or learner.device.type == "cuda":
+                snapshot, _ = surviving_out_of_memory(lambda: _snapshot(content))
             self._pending = self._writer.submit(self._write, snapshot or content)
             if snapshot is None:  # no room for a copy, so training waits
                 wait([self._pending])

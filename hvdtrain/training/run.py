@@ -56,7 +56,8 @@ class Supplied:
 def train(job: Job, config: Config, name: str, supplied: Supplied) -> dict[str, Any]:
     """Returns the summary, on every rank."""
     world, say = job.world, job.console.say
-    check_cluster(job, config)
+    problems = list(checks.problems(config, job.launch, job.topology, job.network))
+    checks.announce(checks.merge(world, job.topology, problems, "checks"), say)
     if supplied.train_data is None:
         world.on_root(lambda: datasets.check_paths(config), "paths")
     if (model := config.model) and supplied.model is None:
@@ -74,7 +75,8 @@ def train(job: Job, config: Config, name: str, supplied: Supplied) -> dict[str, 
     dataset = datasets.open_dataset(job, config, supplied.train_data, supplied.val_data)
     dataset = unseen.for_training(dataset, config, Card(**checkpoint["card"]) if checkpoint else None)
     schedule = Schedule(config, len(dataset.train_rows))
-    record.note(**dataset_facts(dataset), global_batch_size=schedule.global_batch_size, last_step=schedule.last_step)
+    record.facts |= dataset_facts(dataset)
+    record.facts.update(global_batch_size=schedule.global_batch_size, last_step=schedule.last_step)
     state = RunState(**checkpoint["state"]) if checkpoint else RunState()
     doubts = _check_own_code(job, config, supplied, dataset, state)
     if checkpoint:
@@ -102,11 +104,6 @@ def train(job: Job, config: Config, name: str, supplied: Supplied) -> dict[str, 
         stop_reason = loop.run(batches)
     job.console.close_bar()
     return world.on_root(lambda: _conclude(job, record, loop, stop_reason), "summary")
-
-
-def check_cluster(job: Job, config: Config) -> None:
-    own = list(checks.problems(config, job.launch, job.topology, job.network))
-    checks.announce(checks.merge(job.world, job.topology, own, "checks"), job.console.say)
 
 
 def _check_own_code(job: Job, config: Config, supplied: Supplied, dataset: Dataset, state: RunState) -> list[str]:
