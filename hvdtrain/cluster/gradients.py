@@ -94,6 +94,7 @@ class GradientSum:
 
     def send_rest(self) -> list[bool]:
         """Returns whether this rank has a gradient for each parameter."""
+        self._horovod.set_backward_passes_per_step(1)  # it has counted any send that ran out of memory as made
         for bucket in reversed(self._buckets):
             bucket.collect()
             if not bucket.sent:

@@ -47,13 +47,14 @@ def test_a_bucket_keeps_each_layout_and_forgets_the_step_before():
 
 
 def test_buckets_leave_during_backward_and_their_sum_is_checked():
-    seen = watch(mpirun(2), "overlap", "broken_sum", "idle_wakings")
+    seen = watch(mpirun(2), "overlap", "broken_sum", "out_of_memory_in_sending", "idle_wakings")
     assert seen["overlap"] == {
         "eager": ["first block", "sent", "sent", "first block", "sent"],
         "by block": ["sent", "sent", "first block", "sent"],
         "whole": ["first block", "sent", "sent", "sent"],
     }
     assert "rank 1 on" in seen["broken_sum"] and "a 1 from each of 2 ranks gave 1 to 2" in seen["broken_sum"]
+    assert seen["out_of_memory_in_sending"] == ["MemoryError", 2]
     assert seen["idle_wakings"] < 400  # a second holds 1,000 of Horovod's own cycles
 
 

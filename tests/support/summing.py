@@ -13,6 +13,7 @@ from torch import nn
 from hvdtrain import Config, UserError
 from hvdtrain.cluster import connect, gradients, launcher
 from hvdtrain.cluster.supervision import pulse
+from hvdtrain.job.devices import surviving_out_of_memory
 from hvdtrain.training.compiling import compiled
 
 launch = launcher.detect()
@@ -80,6 +81,27 @@ def broken_sum():
         gradients.GradientSum(world, Blocks(), Lossy(half=False, device=torch.device("cpu")))
     except UserError as error:
         return str(error)
+
+
+def out_of_memory_in_sending():
+    """The sum of a bias's gradient, after one rank had no room for a bucket's copy on the wire."""
+
+    class Cramped(gradients.WireFormat):
+        is_full = False
+
+        def compress(self, flat):
+            if self.is_full:
+                raise MemoryError
+            return super().compress(flat)
+
+    model, wire = nn.Linear(1, 1), Cramped(half=True, device=torch.device("cpu"))
+    summing = gradients.GradientSum(world, model, wire)
+    summing.begin_pass(is_last=True)
+    wire.is_full = world.is_root
+    _, words = surviving_out_of_memory(model(torch.ones(1)).backward)
+    wire.is_full = False
+    summing.receive(summing.send_rest())
+    return [words, model.bias.grad.item()]
 
 
 def idle_wakings():
