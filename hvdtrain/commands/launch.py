@@ -62,7 +62,9 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
             return 0
         # srun may be waiting in the queue, but the others are late only if they cannot reach a host.
         patience = math.inf if name == "srun" else config.start_timeout
-        code = _supervise(line, signals, patience, can_save=command == "train")
+        # Our own launcher would only pass SIGTERM on. Its ranks die with it.
+        ending = signal.SIGKILL if name == "local" else signal.SIGTERM
+        code = _supervise(line, signals, patience, ending, can_save=command == "train")
         return _outcome(code, tried)
 
 
@@ -155,14 +157,17 @@ def _mpirun(options: argparse.Namespace, config: Config) -> tuple[list[str], str
     return line, f"mpirun from {os.uname().nodename} by {choice.interface} to {hosts}"
 
 
-def _supervise(line: list[str], signals: StopSignals, patience: float, can_save: bool) -> int:
-    """Runs the launcher to its end, or for `patience` seconds if no rank has started by then."""
+def _supervise(line: list[str], signals: StopSignals, patience: float, ending: signal.Signals, can_save: bool) -> int:
+    """Runs the launcher to its end, or for `patience` seconds if no rank has started by then.
+
+    It gets `ending` if this process dies first.
+    """
     # srun and mpirun answer SIGINT and SIGTERM by killing the ranks, so they are kept from hearing the terminal's.
     launcher = subprocess.Popen(
         line,
         stdin=subprocess.DEVNULL,
         start_new_session=True,
-        preexec_fn=lambda: spawn.end_with_parent(signal.SIGTERM),
+        preexec_fn=lambda: spawn.end_with_parent(ending),
     )
     deadline = time.monotonic() + patience
     while launcher.poll() is None:

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import signal
 import socket
 import subprocess
 from pathlib import Path
@@ -98,6 +99,15 @@ def test_a_host_with_no_launcher_at_all(photo_flags):
 def test_our_launcher_ends_the_other_ranks_and_returns_the_first_failure():
     script = 'test "$RANK/$WORLD_SIZE" = 1/3 && exit 7; exec sleep 600'
     run(*spawn.command(3), "sh", "-c", script, code=7)
+
+
+def test_quitting_our_launcher_ends_a_frozen_rank():
+    job = Job(*HVDTRAIN, "launch", "--launcher", "local", "-np", 1, "--config", "mnist.yaml", "--synthetic")
+    until(lambda: list(Path("runs").glob(".job-*/host-*")))  # from then on, it catches SIGTERM
+    job.rank(0).suspend()
+    job.process.send_signal(signal.SIGQUIT)
+    job.wait(code=None)
+    assert not job.processes()
 
 
 def test_another_mpi_s_ranks_meet_by_gloo(mnist_flags):
