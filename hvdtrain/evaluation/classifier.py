@@ -16,6 +16,7 @@ from hvdtrain.models.card import IMAGENET, Card
 from hvdtrain.models.pretrained import Pretrained, imagenet_synsets
 
 IMAGENET_CLASSES = 1000
+COMMON_SIDES = (224, 256)  # at which named models of that crop are scored, so that they compare
 MAX_CLASS_LIST_BYTES = 2**24
 SIDES = {"image_size", "val_image_size", "val_resize"}
 
@@ -79,11 +80,15 @@ def _card(source: Pretrained, config: Config) -> tuple[Card, list[str]]:
             f"prepared. Say it with {flags}; --val-resize gives a resize before the crop."
         )
     mean, std = (list(values or usual) for values, usual in zip(statistics, IMAGENET, strict=True))
-    crop, resize = _sides(source.sides, config, given)
+    is_common = source.by_name and source.sides and source.sides[0] == COMMON_SIDES[0]
+    crop, resize = _sides(COMMON_SIDES if is_common else source.sides, config, given)
     card = source.card or Card(model, ["0", "1"], 3, crop, resize, crop, mean, std)
     card = replace(card, model=model, resize=resize, crop=crop, mean=mean, std=std)
-    card = replace(card, interpolation=source.interpolation or card.interpolation)
+    if source.interpolation and (crop, resize) == source.sides:
+        card = replace(card, interpolation=source.interpolation)
     notes = [f"Images: {card.interpolation} resize to {resize}, crop of {crop}, {card.statistics}."]
+    if source.sides and (crop, resize) != source.sides:
+        notes.append(f"The weights' own are --image-size {source.sides[0]} --val-resize {source.sides[1]}.")
     if flags:
         notes.append(f"The weights do not tell all of that, so it is assumed. If it is wrong, pass {flags}.")
     return card, notes

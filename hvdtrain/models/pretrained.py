@@ -35,6 +35,7 @@ class Pretrained:
     card: Card | None = None
     step: int = 0
     part: str = ""  # which of the file's weights these are
+    by_name: bool = False  # a hub's or torchvision's, and not a path
 
     def describe(self) -> list[str]:
         doubts = self.card.doubts(self.step) if self.card else []
@@ -55,7 +56,7 @@ def fetch(name: str, model: str | None, offline: bool) -> Pretrained:
         examples = "Weights can also be named: timm/resnet50.a1_in1k, ResNet50_Weights.IMAGENET1K_V2."
         raise UserError(f"{missing_path('The model', Path(os.path.expanduser(name)))} {examples}")
     trust.check_model_name(source.model or "", model, source.origin, run if source.card else None)
-    return source
+    return replace(source, by_name=not located)
 
 
 def imagenet_synsets(table: str = "imagenet_synsets.txt") -> list[str]:
@@ -113,7 +114,7 @@ def _from_torch_file(path: Path, key: str | None) -> Pretrained:
 
 
 def _with_card(path: Path, weights: Tensors, card: Card, step: int) -> Pretrained:
-    part = f"those of step {step}" if card.average_step is None else f"the moving average at step {step}"
+    part = f"those saved at step {step}" if card.average_step is None else f"the moving average at step {step}"
     source = Pretrained(str(path), weights, card.model, card.classes, card=card, step=step, part=part)
     if not card.prepares_images:
         return source

@@ -193,6 +193,18 @@ def test_googlenet_s_weights_get_the_input_that_torchvision_gives_them(monkeypat
         torch.testing.assert_close(card.normalise(pixels[None]), expected)
 
 
+def test_named_weights_are_scored_at_the_common_sizes_until_their_own_are_asked_for(state):
+    source = pretrained.Pretrained("name", state, SMALL, sides=(224, 235), interpolation="bicubic", by_name=True)
+    common, own = (
+        classifier.load(source, config, torch.device("cpu")) for config in (load_config(), load_config(val_resize=235))
+    )
+    assert [(each.card.resize, each.card.interpolation) for each in (common, own)] == [
+        (256, "bilinear"),
+        (235, "bicubic"),
+    ]
+    assert any("--val-resize 235" in note for note in common.notes)
+
+
 def test_damaged_weights_are_refused(state):
     torch.save(state, "saved.pt")
     write_weights(Path("saved.safetensors"), state, CARD, 1)
