@@ -22,6 +22,7 @@ here=$(dirname "${script%%.sh *}")
 [[ -f $here/job.sh ]] || here=$SLURM_SUBMIT_DIR/slurm
 # shellcheck source=slurm/job.sh
 source "$here/job.sh" || exit 2
+default_recipe resnet50.yaml "$@"
 # With --mpi=none the ranks meet over Gloo, so the image's MPI need not match the cluster's. NCCL is the same either way.
 run_job srun_without_gpu_binding --mpi="${SLURM_MPI_TYPE:-none}" --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
-    apptainer exec --nv --bind "$PWD" "${IMAGE:-$project/hvdtrain.sif}" hvdtrain train --config resnet50.yaml "$@"
+    apptainer exec --nv --bind "$PWD" "${IMAGE:-$project/hvdtrain.sif}" hvdtrain train "${recipe[@]}" "$@"

@@ -14,6 +14,16 @@ hvdtrain() {
     PYTHONPATH=$project${PYTHONPATH:+:$PYTHONPATH} exec "${python:-python3}" -m hvdtrain "$@"
 }
 
+# Sets `recipe` to the flags that name the file $1, unless the other arguments name their own: the two would merge.
+default_recipe() {
+    local word
+    recipe=(--config "$1")
+    for word in "${@:2}"; do
+        # shellcheck disable=SC2034 # the templates read it
+        case $word in --config | --config=*) recipe=() ;; esac
+    done
+}
+
 # Under --gpus-per-task, srun would hide each task's GPU from the others, where NCCL cannot reach it.
 srun_without_gpu_binding() {
     if [[ ${SLURM_TRES_BIND:-} == *gpu:per_task* ]]; then # from Slurm 23.11

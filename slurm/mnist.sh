@@ -21,4 +21,5 @@ here=$(dirname "${script%%.sh *}")
 [[ -f $here/job.sh ]] || here=$SLURM_SUBMIT_DIR/slurm
 # shellcheck source=slurm/job.sh
 source "$here/job.sh" || exit 2
-run_job hvdtrain launch --config "$project/configs/mnist.yaml" "$@"
+default_recipe "$project/configs/mnist.yaml" "$@"
+run_job hvdtrain launch "${recipe[@]}" "$@"

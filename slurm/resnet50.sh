@@ -25,4 +25,5 @@ here=$(dirname "${script%%.sh *}")
 [[ -f $here/job.sh ]] || here=$SLURM_SUBMIT_DIR/slurm
 # shellcheck source=slurm/job.sh
 source "$here/job.sh" || exit 2
-run_job hvdtrain launch --config "$project/configs/resnet50.yaml" "$@"
+default_recipe "$project/configs/resnet50.yaml" "$@"
+run_job hvdtrain launch "${recipe[@]}" "$@"

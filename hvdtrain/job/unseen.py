@@ -19,7 +19,7 @@ MAX_RECORDED = 2**21  # they lie in the header of model.safetensors, which reade
 
 def for_training(dataset: Dataset, config: Config, resumed: Card | None = None) -> Dataset:
     """Holds images out where that is asked for or needed. A resumed run keeps the rows that it began with."""
-    if dataset.val_rows and not config.val_holdout:
+    if dataset.fingerprint == SYNTHETIC or (dataset.val_rows and not config.val_holdout):
         return dataset
     labels, amount = dataset.train_labels, config.val_holdout or DEFAULT_HOLDOUT
     if amount >= len(labels):

@@ -98,7 +98,8 @@ def test_a_batch_larger_than_the_data_is_lowered_with_a_notice(digits, capsys):
 
 
 def test_synthetic_data_needs_no_data_set():
-    summary = train(
-        load_config("resnet50.yaml", synthetic=True, image_size=32, global_batch_size=4, max_steps=1)
-    ).summary
+    config = load_config(
+        "resnet50.yaml", synthetic=True, val_holdout=16, image_size=32, global_batch_size=4, max_steps=1
+    )
+    summary = train(config).summary
     assert (summary["dataset"], summary["train_samples"], summary["val_samples"]) == ("synthetic", 1_281_167, 4)

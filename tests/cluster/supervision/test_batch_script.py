@@ -49,3 +49,11 @@ def test_the_script_acts_on_the_notes_and_clears_them(course, requeued):
     output = run("bash", "-c", script, SCRIPT, PYTHON, env=variables, code=75).output
     assert ("scontrol requeue 7" in output) == requeued
     assert not list(Path("runs").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("flags", "recipe"), [([], "mnist.yaml"), (["--config", "my own.yaml"], "my own.yaml"), (["--config=a"], "=a")]
+)
+def test_a_template_s_recipe_gives_way_to_the_user_s(flags, recipe):
+    script = 'source "$0"; default_recipe mnist.yaml "$@"; echo "${recipe[@]}" "$@"'
+    assert run("bash", "-c", script, SCRIPT, *flags).output.removeprefix("--config").strip() == recipe
