@@ -43,7 +43,7 @@ def test_evaluate_gives_the_logged_figure_on_any_number_of_ranks(trained):
         assert [each["samples"] for each in report["per_class"]] == [4, 4, 4]
 
 
-def test_evaluate_never_scores_on_images_that_were_trained_on(photos):
+def test_evaluate_never_scores_on_images_that_were_trained_on(photos, hvdtrain):
     data = shutil.copytree(photos / "train", Path("data"))
     train(
         load_config(
@@ -58,17 +58,17 @@ def test_evaluate_never_scores_on_images_that_were_trained_on(photos):
         )
     )
     shutil.copy("run/model.safetensors", "copy.safetensors")
-    report = json.loads(run(*HVDTRAIN, "evaluate", "copy.safetensors", "--data-dir", data, "--json").output)
+    report = json.loads(hvdtrain("evaluate", "copy.safetensors", "--data-dir", data, "--json").out)
     assert (report["val_samples"], report["val_loss"]) == (9, pytest.approx(summary()["val_loss"], rel=1e-5))
     next(data.glob("*/*")).unlink()
-    report = json.loads(run(*HVDTRAIN, "evaluate", "run", "--json").output)
+    report = json.loads(hvdtrain("evaluate", "run", "--json").out)
     assert report["val_samples"] in (8, 9) and report["val_trained_on"] == 0
 
 
-def test_evaluate_matches_classes_by_name_and_lists_the_confusions(trained, photos):
+def test_evaluate_matches_classes_by_name_and_lists_the_confusions(trained, photos, hvdtrain):
     shutil.copytree(photos / "val/n03", "some/n03")
     shutil.copytree(photos / "val/n01", "some/n02")
-    report = json.loads(run(*HVDTRAIN, "evaluate", trained, "--val-dir", "some", "--data-dir", "none", "--json").output)
+    report = json.loads(hvdtrain("evaluate", trained, "--val-dir", "some", "--data-dir", "none", "--json").out)
     assert report["per_class"] == [
         {"class": "n02", "samples": 5, "top1": 0},
         {"class": "n03", "samples": 5, "top1": 100},
