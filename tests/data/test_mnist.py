@@ -45,7 +45,7 @@ def test_jobs_that_start_together_download_once(mirror):
     assert len(requests) == 4 and folder != mnist.SAMPLE_DIR and locate(True) == folder
 
 
-@pytest.mark.parametrize("content", [None, b"<html>busy</html>", gzip.compress(b"other digits")])
+@pytest.mark.parametrize("content", [None, b"<html>busy</html>", gzip.compress(b"other digits", mtime=0)])
 def test_a_bad_download_is_not_kept(content, mirror, monkeypatch):
     path = Path("mirror/train-images-idx3-ubyte.gz")
     path.write_bytes(content) if content else path.unlink()
