@@ -3,7 +3,7 @@
 #   build     a Python environment on top of the host's, and Horovod; kept for the next time
 #   test      the GPU tests
 #   speed     ResNet-50 beside tuned PyTorch, at passes of 256 and 32, in bf16 and fp16
-#   compiled  the same with --compile
+#   compiled  the same with --compile, in bf16
 #   loading   JPEG decoding on the cores, and on the GPU
 # Without a step it runs them all. Logs and figures go to $RESULTS, by default results/ in the kit.
 # --no-gpu rehearses the steps on a simulated device and on CPUs. PYTHON names the Python that has torch.
@@ -44,8 +44,8 @@ run_step() {
     case $1 in
     build) build ;;
     test) run_tests ;;
-    speed) python -m benchmarks.device kit/images "${small[@]}" ;;
-    compiled) python -m benchmarks.device kit/images --compile "${small[@]}" ;;
+    speed) python -m benchmarks.device kit/images --rounds 2 "${small[@]}" ;;
+    compiled) python -m benchmarks.device kit/images --compile --precisions bf16 --rounds 1 "${small[@]}" ;;
     loading) python -m benchmarks.decoding kit/images ;;
     esac
 }
@@ -53,7 +53,7 @@ run_step() {
 small=()
 if [[ ${1:-} == --no-gpu ]]; then
     shift
-    generation=90 small=(--side 32 --passes 4 --precisions bf16 --steps 2 --rounds 1)
+    generation=90 small=(--side 32 --passes 4 --precisions fp32 --steps 2 --rounds 1)
 fi
 (($#)) || set -- build test speed compiled loading
 for step; do
