@@ -19,7 +19,7 @@ test-slow:
 	./run test -m slow --deselect tests/job/test_chaos.py
 
 chaos:
-	./run test -m slow -s tests/job/test_chaos.py
+	./run test -m slow -n 0 -s tests/job/test_chaos.py
 
 image-test:
 	docker/test-image.sh

@@ -102,7 +102,8 @@ def test_our_launcher_ends_the_other_ranks_and_returns_the_first_failure():
 
 
 def test_quitting_our_launcher_ends_a_frozen_rank():
-    job = Job(*HVDTRAIN, "launch", "--launcher", "local", "-np", 1, "--config", "mnist.yaml", "--synthetic")
+    launch = [*HVDTRAIN, "launch", "--launcher", "local", "-np", 1, "--config", "mnist.yaml", "--synthetic"]
+    job = Job(*launch, preexec_fn=lambda: signal.signal(signal.SIGQUIT, signal.SIG_DFL))  # `&` would ignore it
     until(lambda: list(Path("runs").glob(".job-*/host-*")))  # from then on, it catches SIGTERM
     job.rank(0).suspend()
     job.process.send_signal(signal.SIGQUIT)
