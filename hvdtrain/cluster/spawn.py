@@ -8,11 +8,13 @@ import subprocess
 import sys
 import time
 
+from hvdtrain.cluster.supervision.stopping import STOP_SIGNALS
+
 PR_SET_PDEATHSIG = 1
 GRACE_SECONDS = 5  # for the other ranks to say why one of them left
 
 
-def command(ranks: int | str) -> list[str]:
+def command(ranks: int) -> list[str]:
     return [sys.executable, "-m", "hvdtrain.cluster.spawn", str(ranks)]
 
 
@@ -28,7 +30,7 @@ def spawn(size: int, line: list[str]) -> int:
         for rank in ranks:
             rank.send_signal(number)
 
-    for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM, signal.SIGINT):
+    for number in STOP_SIGNALS:
         signal.signal(number, relay)
     shared = {"HVDTRAIN_SPAWN": secrets.token_hex(4), "WORLD_SIZE": str(size), "LOCAL_WORLD_SIZE": str(size)}
     for rank in map(str, range(size)):

@@ -136,7 +136,8 @@ def _srun(options: argparse.Namespace) -> list[str]:
 
 
 def _mpirun(options: argparse.Namespace, config: Config) -> tuple[list[str], str]:
-    if shutil.which("mpirun") and not open_mpi_version():
+    version = open_mpi_version()
+    if shutil.which("mpirun") and not version:
         fix = "Leave out --launcher, or start the ranks with it yourself."
         raise UserError(f"The mpirun on PATH is not Open MPI's. {fix}")
     line = ["mpirun", "--bind-to", "none", *(["--allow-run-as-root"] if os.geteuid() == 0 else [])]
@@ -148,7 +149,7 @@ def _mpirun(options: argparse.Namespace, config: Config) -> tuple[list[str], str
         line += ["-H", f"localhost:{_count_ranks(options)}"]
     site = read_site()
     choice = choose(read_node(), site, config.interface, not several_nodes, has_verbs=True)
-    line += launcher_options(choice, site, int(open_mpi_version().partition(".")[0] or 4))
+    line += launcher_options(choice, site, int(version.partition(".")[0] or 4))
     # Each rank would set these too; here they are in view. Interface names are left to each node.
     for name, value in choice.variables.items():
         line += ["--mca", name.removeprefix("OMPI_MCA_"), value] if name in MPI_DEFAULTS else []
