@@ -2,18 +2,20 @@
 
 import re
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from hvdtrain.config import foreign
 from hvdtrain.config.loading import find, flag, load, parse, shipped_configs
+from hvdtrain.config.options import Options
 from hvdtrain.config.schema import SETTINGS, Config
-from hvdtrain.config.values import BOOLEANS, Bytes, alternatives, choices
+from hvdtrain.config.values import BOOLEANS, Bytes, PartName, alternatives, choices
 from hvdtrain.errors import UserError
 
 PLACEHOLDERS = {int: "N", float: "X", str: "TEXT", Path: "PATH", Bytes: "SIZE", tuple[float, ...]: "X,Y"}
+PLACEHOLDERS |= {PartName: "NAME", Options: "KEY=VALUE ..."}
 
 
 def config_from_flags(arguments: Sequence[str]) -> tuple[Config, str]:
@@ -52,9 +54,17 @@ def read_flags(arguments: Sequence[str]) -> tuple[list[Path], dict[str, Any]]:
             raise UserError(f"{spelt} needs a value. If a shell variable was to give it, that variable is empty.")
         if name == "config":
             files.append(find(value))
+        elif name in SETTINGS and SETTINGS[name].type is Options:
+            for pair in [value, *_take_pairs(words)]:
+                overrides[name] = Options(overrides.get(name, {}) | parse(spelt, pair, spelt)[1])
         elif name != "local_rank":  # torch.distributed.launch adds it, and sets LOCAL_RANK too
             overrides.update([parse(spelt, _as_given(name, value), spelt)])
     return files, overrides
+
+
+def _take_pairs(words: list[str]) -> Iterator[str]:
+    while words and re.match(r"\w[\w-]*=", words[0]):
+        yield words.pop(0)
 
 
 def _as_given(name: str, value: str) -> str:
@@ -78,7 +88,7 @@ def settings_help() -> str:
             usage = f"{flag(setting.name)} {'|'.join(words + choices(setting.type))}"
             if setting.type is bool:
                 usage = f"--[no-]{flag(setting.name)[2:]}"
-            default = "" if setting.default in (None, ()) else f" [{str(setting.default).lower()}]"
+            default = "" if setting.default in (None, (), {}) else f" [{str(setting.default).lower()}]"
             lines.append(_help_line(usage, setting.metadata["help"] + default))
     return "\n".join(lines)
 

@@ -8,7 +8,8 @@ from typing import Any
 import yaml
 
 from hvdtrain.config import foreign
-from hvdtrain.config.schema import DATA_PATHS, DEFAULTS, SETTINGS, Config, Layer, Origin, checked
+from hvdtrain.config.options import Options
+from hvdtrain.config.schema import DATA_PATHS, DEFAULTS, PARTS, SETTINGS, Config, Layer, Origin, checked
 from hvdtrain.config.values import BOOLEANS
 from hvdtrain.errors import UserError, did_you_mean, missing_path
 from hvdtrain.files import read_text, shipped_dir
@@ -57,7 +58,7 @@ def merged(files: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     for written in files:
         if "lr" in written and "global_batch_size" in written:  # a rate is meant for the batch beside it
             values["reference_batch_size"] = written["global_batch_size"]
-        values = _without_replaced_data(values, written) | dict(written)
+        values = _overridden(values, written)
     return values
 
 
@@ -70,7 +71,17 @@ def resolve(defaults: Mapping[str, Any], written: Mapping[str, Any], overrides: 
         leader = setting.metadata["follows"]
         if leader in overrides and base[name]:
             values[name] = scaled(base[name], overrides[leader] / base[leader])
-    return _without_replaced_data(values, overrides) | dict(overrides)
+    return _overridden(values, overrides)
+
+
+def _overridden(values: dict[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
+    """Options add to the earlier ones, unless those were meant for another part."""
+    result = _without_replaced_data(values, later) | dict(later)
+    for part in PARTS:
+        if (name := f"{part}_options") in values:
+            is_another = values.get(part) is not None and result[part] != values[part]
+            result[name] = Options(({} if is_another else values[name]) | later.get(name, {}))
+    return result
 
 
 def _without_replaced_data(values: dict[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
@@ -146,14 +157,19 @@ def read_file(path: Path) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for key, node in document.value:
         where = f"{path}, line {key.start_mark.line + 1}"
-        items = node.value if isinstance(node, yaml.SequenceNode) else [node]
-        if not all(isinstance(item, yaml.ScalarNode) for item in [key, *items]):
-            raise UserError(f"{where}: settings are not nested. Write one unindented `key: value` a line.")
-        typed = [item.value for item in items] if isinstance(node, yaml.SequenceNode) else _unquoted(node.value)
-        name, value = parse(key.value, typed, f"{where}: {key.value}")
+        name, value = parse(key.value, _typed(key, node, where), f"{where}: {key.value}")
         if values.setdefault(name, value) != value:
             raise UserError(f"{where}: {name} is set twice, to different values. Remove one.")
     return values
+
+
+def _typed(key: yaml.Node, node: yaml.Node, where: str) -> Any:
+    if isinstance(node, yaml.MappingNode) and isinstance(key, yaml.ScalarNode) and key.value.endswith("options"):
+        return node
+    items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+    if not all(isinstance(item, yaml.ScalarNode) for item in [key, *items]):
+        raise UserError(f"{where}: settings are not nested. Write one unindented `key: value` a line.")
+    return [item.value for item in items] if isinstance(node, yaml.SequenceNode) else _unquoted(node.value)
 
 
 def _unquoted(text: str) -> str:

@@ -5,7 +5,8 @@ from dataclasses import MISSING, Field, InitVar, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
-from hvdtrain.config.values import Bytes, as_written, convert
+from hvdtrain.config.options import Options
+from hvdtrain.config.values import Bytes, PartName, as_written, convert
 from hvdtrain.errors import UserError
 
 Auto = Literal["auto"]
@@ -74,6 +75,7 @@ class Config:
     synthetic: bool = data(False, "train on random pixels, without a data set")
 
     model: str | None = network(None, "mnist_cnn, mlp, a torchvision classifier or package.module:factory")
+    model_options: Options = network(Options(), "arguments for the model's factory")
     pretrained: str | None = network(None, "start from a hub name, a torchvision weights name, a file or a run")
     freeze_backbone: bool = network(False, "train the head alone")
     dropout: float | None = network(None, "dropout rate (default: the model's own)", SHARE)
@@ -92,6 +94,8 @@ class Config:
     crop_min_area: float = images(0.08, "the smallest share of the image in such a crop", (0.001, 1))
     flip: bool = images(True, "mirror half of the training images")
     trivial_augment: bool = images(False, "TrivialAugmentWide")
+    transform: PartName | None = images(None, "package.module:factory of a PIL transform, applied after the crop")
+    transform_options: Options = images(Options(), "arguments for the transform's factory")
     random_erasing: float = images(0, "chance of erasing a rectangle", SHARE)
     repeats: int = images(1, "repeated augmentation: copies of an image in a step", POSITIVE)
     mixup: float = images(0, "mixup's alpha", COUNT)
@@ -110,11 +114,14 @@ class Config:
     lr_milestones: Numbers = recipe((), "epochs at which the step schedule divides by 10", COUNT, "epochs")
     final_lr: float = recipe(0, "where cosine, linear and quadratic end", COUNT)
     lr_by_epoch: bool = recipe(False, "change the rate once an epoch, not every step")
-    optimizer: Literal["sgd", "adam", "adamw", "lars"] = recipe("sgd", "the optimizer")
+    optimizer: PartName = recipe("sgd", "lars, lamb, muon, sgdw, any of torch.optim, or package.module:factory")
+    optimizer_options: Options = recipe(Options(), "arguments for the optimizer's factory")
     momentum: float = recipe(0.9, "momentum, or Adam's first beta", (0, 0.99999))
     nesterov: bool = recipe(False, "Nesterov momentum, for sgd")
     weight_decay: float = recipe(0, "weight decay", COUNT)
     no_decay_on: Literal["nothing", "norm", "norm_and_bias"] = recipe("norm", "what weight decay spares")
+    loss: PartName = recipe("cross_entropy", "cross_entropy, bce or package.module:factory")
+    loss_options: Options = recipe(Options(), "arguments for the loss's factory")
     label_smoothing: float = recipe(0, "label smoothing", SHARE)
     clip_grad_norm: float | None = recipe(None, "clip the whole gradient to this norm", (1e-12, None))
     ema_decay: float | None = recipe(None, "validate and publish a moving average, as torchvision does", SHARE)
@@ -205,6 +212,7 @@ class Config:
 
 SETTINGS: dict[str, Field[Any]] = {setting.name: setting for setting in fields(Config)}
 DEFAULTS: dict[str, Any] = {name: setting.default for name, setting in SETTINGS.items()}
+PARTS = ("model", "loss", "optimizer", "transform")  # each has its options in PART_options
 DATA_PATHS = ("data_dir", "train_dir", "val_dir", "val_labels", "image_root")
 DATA_COLUMNS = ("path_column", "label_column", "split_column")
 RECIPE = [name for name, setting in SETTINGS.items() if setting.metadata["recipe"]] + ["val_holdout"]

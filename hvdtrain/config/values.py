@@ -6,11 +6,13 @@ import re
 from contextlib import suppress
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Any, Literal, NewType, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, NewType, Union, get_args, get_origin
 
+from hvdtrain.config.options import Options, to_options
 from hvdtrain.errors import did_you_mean
 
 Bytes = NewType("Bytes", int)
+PartName = Annotated[str, "a shipped name, in any case, or package.module:factory"]
 
 BOOLEANS = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
 NOTHING = {"", "~", "null", "none"}
@@ -19,6 +21,7 @@ NAMES = {
     float: "a number",
     bool: "true or false",
     str: "text",
+    PartName: "a name",
     Path: "a path",
     Bytes: "a size with a unit, such as 2GiB",
 }
@@ -34,6 +37,8 @@ def choices(kind: Any) -> list[str]:
 
 def convert(value: Any, kind: Any) -> Any:
     """Raises ValueError with a message that follows the setting's name."""
+    if kind is Options:
+        return to_options(value)
     if NoneType in alternatives(kind) and str(value).strip().lower() in NOTHING:
         return None
     for option in alternatives(kind):
@@ -50,6 +55,8 @@ def as_written(value: Any) -> Any:
     """What `convert` turns back into `value`, in the types that YAML has."""
     if isinstance(value, Path):
         return str(value).replace("$", "$$")
+    if isinstance(value, Options):
+        return dict(value)
     return list(value) if isinstance(value, tuple) else value
 
 
@@ -76,6 +83,8 @@ def _convert_one(value: Any, kind: Any) -> Any:
         return Path(os.path.expanduser(literal)).absolute()
     if kind is str:
         return text
+    if kind == PartName:
+        return text if ":" in text else text.lower()
     raise ValueError
 
 

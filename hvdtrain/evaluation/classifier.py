@@ -83,7 +83,8 @@ def _card(source: Pretrained, config: Config) -> tuple[Card, list[str]]:
     is_common = source.by_name and source.sides and source.sides[0] == COMMON_SIDES[0]
     crop, resize = _sides(COMMON_SIDES if is_common else source.sides, config, given)
     card = source.card or Card(model, ["0", "1"], 3, crop, resize, crop, mean, std)
-    card = replace(card, model=model, resize=resize, crop=crop, mean=mean, std=std)
+    options = card.options_for(model) | config.model_options
+    card = replace(card, model=model, model_options=options, resize=resize, crop=crop, mean=mean, std=std)
     if source.interpolation and (crop, resize) == source.sides:
         card = replace(card, interpolation=source.interpolation)
     notes = [f"Images: {card.interpolation} resize to {resize}, crop of {crop}, {card.statistics}."]

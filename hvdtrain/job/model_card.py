@@ -1,5 +1,7 @@
 """Settles what the model is and how its input is prepared, from the config, the data and any pretrained weights."""
 
+from dataclasses import replace
+
 from hvdtrain.config import Config
 from hvdtrain.data.sources import Dataset
 from hvdtrain.models.building import OWN_MODEL, is_torchvision
@@ -23,7 +25,9 @@ def make_card(config: Config, dataset: Dataset, pretrained: Pretrained | None, o
     crop, resize = config.val_side
     side = 0 if dataset.source.ready_shape else config.image_size  # ready tensors have their own
     origin = (dataset.fingerprint, config.val_holdout, config.seed)
-    return Card(model, dataset.classes, max(channels, len(mean)), side, resize, crop, mean, std, *origin)
+    inherited = pretrained.card.options_for(model) if pretrained and pretrained.card and not own_model else {}
+    card = Card(model, dataset.classes, max(channels, len(mean)), side, resize, crop, mean, std, *origin)
+    return replace(card, model_options=inherited | config.model_options)
 
 
 def describe_start(pretrained: Pretrained, card: Card, kept_head: bool) -> list[str]:

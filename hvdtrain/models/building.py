@@ -1,23 +1,20 @@
 """Builds the model that a config names, with a head that fits the data."""
 
 import copy
-import importlib
-import os
-import sys
 from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import nn
 
-from hvdtrain.config import Config
+from hvdtrain.config import Config, parts
 from hvdtrain.config.foreign import REPLACED
 from hvdtrain.errors import UserError, did_you_mean
 from hvdtrain.models.card import Card
 from hvdtrain.models.small import SMALL_MODELS
 
 OwnModel = nn.Module | Callable[..., nn.Module]
-OWN_MODEL = "custom"
+OWN_MODEL = parts.GIVEN_IN_PYTHON
 BatchNorm = nn.modules.batchnorm._BatchNorm
 
 
@@ -37,7 +34,7 @@ def factory(name: str, channels: int, side: int) -> Callable[..., nn.Module]:
     if name == OWN_MODEL:
         raise UserError("These weights belong to a model given in Python. Name it with --model package.module:factory.")
     if ":" in name:
-        return _import_factory(name)
+        return parts.import_factory("model", name)
     import torchvision  # takes seconds, so only the models that need it pay
 
     known = torchvision.models.list_models(torchvision.models)
@@ -54,12 +51,12 @@ def factory(name: str, channels: int, side: int) -> Callable[..., nn.Module]:
 
 def construct(card: Card, seed: int, own: OwnModel | None) -> nn.Module:
     torch.default_generator.manual_seed(seed)
-    if isinstance(own, nn.Module):
-        return copy.deepcopy(own).cpu()
-    model = (own or factory(card.model, card.channels, card.image_size))(num_classes=len(card.classes))
+    shipped = {card.model: factory(card.model, card.channels, card.image_size)} if own is None else {}
+    part = parts.resolve("model", card.model, card.model_options, shipped, own)
+    model = part.make(num_classes=len(card.classes))
     if not isinstance(model, nn.Module):
-        raise UserError(f"The factory {card.model} returned {type(model).__name__}. It must return a torch.nn.Module.")
-    return model
+        raise part.mistake(f"came out as {type(model).__name__}.")
+    return copy.deepcopy(model).cpu() if model is own else model
 
 
 def build(card: Card, config: Config, own: OwnModel | None = None) -> nn.Module:
@@ -105,26 +102,6 @@ def set_training(model: nn.Module, frozen_backbone: bool) -> None:
 def smallest_pass(model: nn.Module) -> int:
     """BatchNorm cannot learn from one sample."""
     return 2 if any(isinstance(module, BatchNorm) and module.training for module in model.modules()) else 1
-
-
-def search_current_folder() -> None:
-    """For the user's modules, as `python -m` would."""
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-
-
-def _import_factory(name: str) -> Callable[..., nn.Module]:
-    module_name, _, attribute = name.partition(":")
-    search_current_folder()
-    try:
-        module = importlib.import_module(module_name)
-    except (ImportError, ValueError, TypeError) as error:
-        raise UserError(f"--model {name}: {error}. Run from the folder that holds it, or set PYTHONPATH.") from None
-    if not callable(found := getattr(module, attribute, None)):
-        raise UserError(
-            f"--model {name}: {module_name} has no function {attribute}.{did_you_mean(attribute, dir(module))}"
-        )
-    return found
 
 
 @torch.no_grad()

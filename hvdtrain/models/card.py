@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import safetensors.torch
 import torch
 
+from hvdtrain.config.parts import GIVEN_IN_PYTHON
 from hvdtrain.errors import UserError
 from hvdtrain.files import atomic_write
 
@@ -40,6 +41,7 @@ class Card:
     trained_on_more: bool = False  # on images of these classes that trained_images lacks
     interpolation: str = "bilinear"
     average_step: int | None = None  # for a moving average: the mean step of the weights in it
+    model_options: dict[str, Any] = field(default_factory=dict)  # for the model's factory
 
     def normalise(self, images: torch.Tensor) -> torch.Tensor:
         """Samples x height x width x channels, as the loader makes them, to the model's input."""
@@ -52,6 +54,10 @@ class Card:
             )  # type: ignore[assignment]
         mean, std = _constants(tuple(self.mean), tuple(self.std), images.device)
         return images.expand(-1, self.channels, -1, -1).to(torch.float32, copy=True).sub_(mean).div_(std)
+
+    def options_for(self, model: str) -> dict[str, Any]:
+        """Those that rebuild these weights' model; none for another. An object may since have been given a name."""
+        return self.model_options if self.model in (model, GIVEN_IN_PYTHON) else {}
 
     @property
     def prepares_images(self) -> bool:

@@ -6,9 +6,9 @@ import shlex
 import sys
 from pathlib import Path
 
+from hvdtrain.config.parts import search_current_folder
 from hvdtrain.errors import UserError
 from hvdtrain.files import read_json
-from hvdtrain.models.building import search_current_folder
 from hvdtrain.runs.folder import RunFolder
 
 

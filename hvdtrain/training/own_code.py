@@ -5,6 +5,7 @@ import re
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -22,6 +23,7 @@ def fingerprints(config: Config, own: building.OwnModel | None, num_classes: int
     if own is not None or ":" in (config.model or ""):
         # The model's code does not depend on the rest of the card.
         card = Card(config.model or building.OWN_MODEL, [""] * num_classes, 0, 0, 0, 0, [], [])
+        card = replace(card, model_options=config.model_options)
         parts["model"] = own if isinstance(own, nn.Module) else building.construct(card, config.seed, own)
     return {name: _fingerprint(part) for name, part in parts.items() if part is not None or datasets[0] is not None}
 

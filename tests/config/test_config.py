@@ -167,3 +167,28 @@ def test_a_dollar_sign_in_a_flag_stays_one(monkeypatch):
     assert list(map(str, paths)) == ["/far/$PLACE", "/a$PLACE", "/$$/${PLACE}", "/far"]
     RunFolder(Path()).write_config(config)
     assert load_config("config.yaml", run_dir=config.run_dir) == config
+
+
+def test_options_are_typed_alike_in_a_file_and_a_flag_and_survive_a_run_s_config():
+    Path("mine.yaml").write_text(
+        "loss_options:\n  a: 1e-4\n  b: [0.9, 2]\n  c: '7'\n  d: None\n  e: true\n  f: x=y, z\n"
+    )
+    typed = ["a=1e-4", "b=0.9,2", "--loss-options", "c='7'", "d=None", "--loss-options=e=true", "f=x=y, z"]
+    config = config_from_flags(["--loss-options", *typed, "--config", "mnist"])[0]
+    expected = {"a": 0.0001, "b": [0.9, 2], "c": "7", "d": None, "e": True, "f": "x=y, z"}
+    assert repr(config.loss_options) == repr(load_config("mine.yaml").loss_options) == repr(expected)
+    RunFolder(Path()).write_config(config)
+    assert {load_config("config.yaml")} == {config}
+
+
+def test_options_add_up_until_another_part_is_named():
+    Path("mine.yaml").write_text("optimizer: RMSprop\noptimizer_options: {alpha: 0.9, eps: 1}\n")
+    start = "--config mnist --config mine.yaml --optimizer-options eps=2"
+    assert flags(f"{start} --optimizer rmsprop").optimizer_options == {"alpha": 0.9, "eps": 2}
+    assert flags(f"{start} --optimizer my.Module:make").optimizer_options == {"eps": 2}
+
+
+@pytest.mark.parametrize("options", ["gamma", {"a b": 1}, {"a": [[1]]}, {"a": float("nan")}, {"a": object()}, "a=[1"])
+def test_options_that_a_run_could_not_store_are_refused(options):
+    with pytest.raises(UserError, match=r"^loss_options "):
+        load_config(loss_options=options)

@@ -1,0 +1,91 @@
+"""The options of a part: plain values by name, from a YAML mapping, from KEY=VALUE, or from Python."""
+
+import math
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import yaml
+
+MAX_OPTIONS = 100
+NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
+TYPED_TAGS = tuple(f"tag:yaml.org,2002:{kind}" for kind in ("int", "float", "bool", "null"))
+PLAIN_VALUES = "a number, text, true, false, null or a list of those"
+
+
+class Options(dict[str, Any]):
+    """Hashable, as every value of a Config is."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self))
+
+
+def to_options(typed: Any) -> Options:
+    """Raises ValueError with a message that follows the setting's name."""
+    if isinstance(typed, yaml.MappingNode):
+        _check_count(typed.value)
+        pairs = [(key.value, _from_yaml(node)) for key, node in typed.value]
+    elif isinstance(typed, Mapping):
+        _check_count(typed)
+        pairs = list(typed.items())
+    elif typed in (None, "", "~", "null"):
+        pairs = []
+    elif isinstance(typed, str) and "=" in typed:
+        key, _, text = typed.partition("=")
+        pairs = [(key, _from_flag(text))]
+    else:
+        raise ValueError(f"must be KEY=VALUE, or in a file {{KEY: VALUE, ...}}, not {typed!r}.")
+    options = Options()
+    for key, value in pairs:
+        if not isinstance(key, str) or not (name := key.strip().replace("-", "_")).isidentifier():
+            raise ValueError(f"has the key {key!r:.80}, which cannot be the name of an argument.")
+        if name in options:
+            raise ValueError(f"sets {name} twice. Remove one.")
+        is_list = isinstance(value, list | tuple)
+        options[name] = [_plain(name, item) for item in value] if is_list else _plain(name, value)
+    return options
+
+
+def _check_count(options: Any) -> None:
+    if len(options) > MAX_OPTIONS:
+        raise ValueError(f"holds {len(options):,} options, over the limit of {MAX_OPTIONS}.")
+
+
+def _from_flag(text: str) -> Any:
+    if re.fullmatch(f"{NUMBER}(, *{NUMBER})+", text):
+        text = f"[{text}]"
+    if not text.startswith(("[", "'", '"')):
+        return _guess(text) if text else text
+    try:
+        return _from_yaml(yaml.compose(text, yaml.BaseLoader))
+    except (yaml.YAMLError, RecursionError):
+        raise ValueError(f"has the value {text!r:.80}, whose quotes or brackets do not close.") from None
+
+
+def _from_yaml(node: yaml.Node, in_list: bool = False) -> Any:
+    if isinstance(node, yaml.ScalarNode):
+        return node.value if node.style else _guess(node.value)
+    if isinstance(node, yaml.SequenceNode) and not in_list:
+        return [_from_yaml(item, in_list=True) for item in node.value]
+    raise ValueError(f"is nested too deeply. Each value is {PLAIN_VALUES}.")
+
+
+def _guess(text: str) -> Any:
+    tag = yaml.resolver.Resolver().resolve(yaml.ScalarNode, text, (True, False))
+    return yaml.safe_load(text) if tag in TYPED_TAGS else text
+
+
+def _plain(name: str, value: Any) -> Any:
+    """What a run's config.yaml and its checkpoints give back unchanged."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, str):  # YAML takes 1e-4 and None for text, so it would not keep quotes around them
+        if re.fullmatch(NUMBER, value) and _guess(value) == value:
+            return _plain(name, float(value))
+        return None if value == "None" else str(value)
+    if value is None or type(value) in (bool, int):
+        return value
+    if isinstance(value, float) and math.isfinite(value):
+        return float(value)
+    raise ValueError(f"gives {name} the value {value!r:.80}. A run stores its options, so each is {PLAIN_VALUES}.")
