@@ -1,4 +1,4 @@
-"""Starts training, or another command, on several ranks. A stop signal to it makes the ranks save and stop."""
+"""Starts training, or another command, on several ranks, and again after a fault. A stop signal makes them save."""
 
 import argparse
 import math
@@ -25,12 +25,11 @@ from hvdtrain.cluster.supervision import batch_script
 from hvdtrain.cluster.supervision.batch_script import Note
 from hvdtrain.cluster.supervision.stopping import StopSignals, say_error
 from hvdtrain.commands.arguments import Parser, positive
-from hvdtrain.commands.status import post_mortem
 from hvdtrain.config import Config, load_config
 from hvdtrain.config.flags import config_from_flags
 from hvdtrain.errors import EXIT_FAILED, UserError, unwritable_run_dir
-from hvdtrain.files import read_json, read_text
-from hvdtrain.runs.folder import RunFolder
+from hvdtrain.files import read_text
+from hvdtrain.runs import post_mortem, restarts
 
 LAUNCHERS = ("srun", "mpirun", "local", "horovodrun")
 MAX_HOSTFILE_BYTES = 2**20
@@ -52,20 +51,34 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     name = options.launcher or _default_launcher(options)
     if name in ("srun", "mpirun") and not shutil.which(name) and not options.dry_run:
         raise UserError(f"{name} is not on PATH. Load its module, or choose another --launcher.")
+    restarts.budget()  # refused now, and not at the first fault
+    restarts_here = command == "train" and not config.dry_run and restarts.RETRY_VARIABLE not in os.environ
     with ExitStack() as cleanup:
         if not options.dry_run and not batch_script.folder():
             os.environ[batch_script.FOLDER_VARIABLE] = cleanup.enter_context(_temporary_job_dir(config))
-        launcher, tried = _command_of(name, options, config)
-        line = [*launcher, sys.executable, "-m", "hvdtrain", command, *flags]
-        print(shlex.join(line), file=sys.stdout if options.dry_run else sys.stderr, flush=True)
-        if options.dry_run:
-            return 0
-        # srun may be waiting in the queue, but the others are late only if they cannot reach a host.
-        patience = math.inf if name == "srun" else config.start_timeout
-        # Our own launcher would only pass SIGTERM on. Its ranks die with it.
-        ending = signal.SIGKILL if name == "local" else signal.SIGTERM
-        code = _supervise(line, signals, patience, ending, can_save=command == "train")
-        return _outcome(code, tried)
+        history = restarts.History()
+        while True:
+            code = _start(name, options, config, [command, *flags], signals)
+            if options.dry_run or not restarts_here or signals.received:
+                return code
+            if not (variables := restarts.next_start(code, history)):
+                return code
+            os.environ.update(variables)
+
+
+def _start(name: str, options: argparse.Namespace, config: Config, command: list[str], signals: StopSignals) -> int:
+    """Runs the ranks once, and gives their exit code."""
+    launcher, tried = _command_of(name, options, config)
+    line = [*launcher, sys.executable, "-m", "hvdtrain", *command]
+    print(shlex.join(line), file=sys.stdout if options.dry_run else sys.stderr, flush=True)
+    if options.dry_run:
+        return 0
+    # srun may be waiting in the queue, but the others are late only if they cannot reach a host.
+    patience = math.inf if name == "srun" else config.start_timeout
+    # Our own launcher would only pass SIGTERM on. Its ranks die with it.
+    ending = signal.SIGKILL if name == "local" else signal.SIGTERM
+    code = _supervise(line, signals, patience, ending, can_save=command[0] == "train")
+    return _outcome(code, tried)
 
 
 def _interface_only(flags: list[str]) -> Config:
@@ -194,16 +207,11 @@ def _outcome(launcher_code: int, tried_by_launcher: str) -> int:
     """The ranks' own exit code. If none lived to report, this does it for them."""
     if (code := Note.EXIT_CODE.read()) or launcher_code == 0:
         return int(code or 0)
-    if not (run_dir := Note.RUN_DIR.read()):
+    if not post_mortem.noted_attempt():
         hosts = [f"{host} by {Note.HOST.read(host)}" for host in batch_script.started_hosts()]
         what = "The ranks ended before they had connected" if hosts else "No rank started"
         advice = "Read the launcher's words above. If nodes cannot reach each other, choose another --interface."
         say_error(f"{what}. Tried: {', '.join(hosts[:8]) or tried_by_launcher}. {advice}")
         return EXIT_FAILED
-    attempt = RunFolder(Path(run_dir)).latest_attempt()
-    failure = post_mortem(attempt)
-    if not attempt.summary():
-        with suppress(OSError):
-            attempt.write_summary(read_json(attempt.run.summary) | failure.summary_fields())
-        say_error(failure.message)
+    post_mortem.settle()
     return EXIT_FAILED

@@ -4,14 +4,14 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from hvdtrain.cluster.supervision import blame
 from hvdtrain.cluster.supervision.stopping import StopSignals
 from hvdtrain.commands.arguments import Parser, path
 from hvdtrain.errors import FailureReason, Status, UserError, missing_path
 from hvdtrain.files import read_json, to_json
 from hvdtrain.runs.console import format_duration
-from hvdtrain.runs.folder import Attempt, RunFolder
+from hvdtrain.runs.folder import RunFolder
 from hvdtrain.runs.lease import EXPIRY_SECONDS, has_ended, read_lease
+from hvdtrain.runs.post_mortem import cause_of_death
 
 RUNNING, DEAD = "running", "dead"  # of a job that has written no Status
 
@@ -38,7 +38,7 @@ def inspect(run: RunFolder) -> dict[str, Any]:
     last_stop = summary.get("message")
     state = RUNNING if alive else summary.get("status", Status.FAILED)
     if not alive and attempt.number and not lease.get("ended") and not attempt.summary():
-        state, last_stop = DEAD, post_mortem(attempt).message
+        state, last_stop = DEAD, cause_of_death(attempt).message
     saved = sorted(run.checkpoints.glob("step-*.pt"))
     progress = lease if state in (RUNNING, DEAD) else summary
     return {
@@ -55,13 +55,6 @@ def inspect(run: RunFolder) -> dict[str, Any]:
         "stop_reason": FailureReason.KILLED if state == DEAD else summary.get("stop_reason"),
         "last_stop": last_stop,
     }
-
-
-def post_mortem(attempt: Attempt) -> blame.Failure:
-    """For a job that ended before any rank could report."""
-    hosts = read_json(attempt.folder / "ranks.json").get("hosts", [])
-    message = "The job was killed before it could report: by its launcher, Slurm, the kernel, or a node going down."
-    return blame.crashed(attempt.folder, hosts) or blame.Failure(message, FailureReason.KILLED)
 
 
 def describe(status: dict[str, Any]) -> str:

@@ -50,7 +50,7 @@ class AttemptRecord:
         job.console.log_to(run.logs / "train.log")
         checkpoints.remove_unfinished(run)
         write_json(lease.attempt.folder / "ranks.json", {"hosts": job.topology.hosts}, durable=False)
-        Note.RUN_DIR.leave(run.path)
+        Note.ATTEMPT.leave(lease.attempt.folder)
         return run.path, lease.attempt.number
 
     def _report_failures_here(self) -> None:

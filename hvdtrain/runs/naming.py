@@ -15,6 +15,7 @@ from hvdtrain.errors import Status
 from hvdtrain.files import read_json
 from hvdtrain.runs.folder import RunFolder
 from hvdtrain.runs.lease import read_lease
+from hvdtrain.runs.restarts import RUN_VARIABLE
 
 # The settings that tell two commands of one Slurm job apart.
 TELLING = [
@@ -26,6 +27,8 @@ TELLING = [
 
 def default_run_dir(config: Config, name: str) -> Path:
     """Under Slurm, the same for every requeue of one command; elsewhere, new each time."""
+    if restarted := os.environ.get(RUN_VARIABLE):
+        return Path(restarted)
     runs = Path("runs").absolute()
     runs.mkdir(exist_ok=True)
     if not (job := os.environ.get("SLURM_JOB_ID")):

@@ -71,7 +71,7 @@ def test_a_forced_wrong_interface_under_gloo(hosts, mnist_flags):
 
 
 def test_a_crash_on_the_other_host_is_named(hosts, photo_flags):
-    job = run(*hosts.launch(PYTHON), *photo_flags, env={"FAULT": "segfault 1 8"}, code=1)
+    job = run(*hosts.launch(PYTHON), *photo_flags, env={"FAULT": "segfault 1 8", "HVDTRAIN_MAX_RETRIES": 0}, code=1)
     assert job.errors == ["rank 1 on host2 crashed: Segmentation fault."]
     assert summary()["error"]["host"] == "host2"
 

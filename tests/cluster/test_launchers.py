@@ -92,7 +92,8 @@ def test_a_host_with_no_launcher_at_all(photo_flags):
     bare = {"PATH": samples.path_with("sh")}
     job = run(*HVDTRAIN, "launch", "-np", 2, *photo_flags, "--max-steps", 2, env=bare)
     assert job.output.count(" Gloo\n") == 2 and summary()["world_size"] == 2
-    job = run(*HVDTRAIN, "launch", "-np", 2, *photo_flags, env=bare | {"FAULT": "SIGKILL 1 8"}, code=1)
+    fault = {"FAULT": "SIGKILL 1 8", "HVDTRAIN_MAX_RETRIES": 0}
+    job = run(*HVDTRAIN, "launch", "-np", 2, *photo_flags, env=bare | fault, code=1)
     assert len(job.errors) == 1 and "rank 1 on" in job.errors[0] and "was killed" in job.errors[0]
 
 

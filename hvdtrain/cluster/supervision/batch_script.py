@@ -14,7 +14,7 @@ class Note(StrEnum):
     STOP_SIGNAL = "stop-signal"  # to the ranks, as is the next
     STOP_TIME_LIMIT = "stop-time_limit"
     HOST = "host-"  # followed by the name of a node that has started; holds its interface
-    RUN_DIR = "run-dir"
+    ATTEMPT = "run-dir"  # holds this start's folder in logs/; older scripts clear it by this name
     ADVANCED = "advanced"  # a new step has been saved, so a requeue would not go round in circles
     OUT_OF_TIME = "out-of-time"
     EXIT_CODE = "exit-code"  # srun's own is the highest of any task, so one killed rank would hide the true one
@@ -37,3 +37,11 @@ def folder() -> Path | None:
 def started_hosts() -> list[str]:
     place = folder()
     return sorted(path.name.removeprefix(Note.HOST) for path in place.glob(f"{Note.HOST}*")) if place else []
+
+
+def clear_notes_of_ranks() -> None:
+    """Before they start again."""
+    if place := folder():
+        hosts = [f"{Note.HOST}{host}" for host in started_hosts()]
+        for name in (Note.ATTEMPT, Note.ADVANCED, Note.OUT_OF_TIME, Note.EXIT_CODE, *hosts):
+            (place / name).unlink(missing_ok=True)

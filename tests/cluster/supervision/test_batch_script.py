@@ -21,7 +21,7 @@ def ask(number, note):
         time.sleep(0.01)
 
 Note.HOST.leave("eth0", suffix="node1")
-Note.RUN_DIR.leave("run")
+Note.ATTEMPT.leave("run/logs/attempt-0001")
 {}
 Note.OUT_OF_TIME.leave(3)
 Note.EXIT_CODE.leave(75)
