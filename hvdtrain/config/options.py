@@ -63,7 +63,7 @@ def _from_flag(text: str) -> Any:
         raise ValueError(f"has the value {text!r:.80}, whose quotes or brackets do not close.") from None
 
 
-def _from_yaml(node: yaml.Node, in_list: bool = False) -> Any:
+def _from_yaml(node: yaml.Node | None, in_list: bool = False) -> Any:
     if isinstance(node, yaml.ScalarNode):
         return node.value if node.style else _guess(node.value)
     if isinstance(node, yaml.SequenceNode) and not in_list:
