@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 import webdataset
 
 from hvdtrain import load_config, train
@@ -37,6 +38,11 @@ def test_a_run_resumes(name, hvdtrain):
     assert "Resuming" in hvdtrain("train", *COMMANDS[name]).out
     assert_ended_as_the_release_did(name)
     assert metrics(folder_of(name))[: len(logged)] == logged
+
+
+def test_a_finished_run_gets_its_best_weights(hvdtrain):
+    assert "already finished" in hvdtrain("train", *COMMANDS["finetuned"], "--max-steps", 3).out
+    assert_same(safetensors.torch.load_file("runs/finetuned/best.safetensors"), weights("runs/finetuned"))
 
 
 def test_a_gossip_run_resumes():

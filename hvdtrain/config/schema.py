@@ -100,6 +100,7 @@ class Config:
     repeats: int = images(1, "repeated augmentation: copies of an image in a step", POSITIVE)
     mixup: float = images(0, "mixup's alpha", COUNT)
     cutmix: float = images(0, "CutMix's alpha", COUNT)
+    test_views: Literal["one", "mirror", "mirror_shift"] = images("one", "test on the mean score of 1, 2 or 6 views")
 
     epochs: int = recipe(90, "passes over the data; warm-up and milestones scale with this flag", POSITIVE)
     schedule_epochs: int | None = recipe(None, "epochs past these keep the final rate", POSITIVE)
@@ -126,6 +127,8 @@ class Config:
     clip_grad_norm: float | None = recipe(None, "clip the whole gradient to this norm", (1e-12, None))
     ema_decay: float | None = recipe(None, "validate and publish a moving average, as torchvision does", SHARE)
     ema_steps: int = recipe(32, "steps between updates of that average", POSITIVE)
+    best_by: str = recipe("val_top1", "the validation figure that chooses best.safetensors; min: or max: may lead")
+    patience: int | None = recipe(None, "finish after this many validations without a better one", POSITIVE)
     seed: int = recipe(0, "seeds weights, order, augmentation and dropout", (0, 2**32 - 1))
     precision: Auto | Literal["fp32", "fp16", "bf16"] = recipe("auto", "auto: bf16 or fp16 on a GPU, else fp32")
     sync: Literal["allreduce", "gossip"] = recipe("allreduce", "how ranks combine their work")
@@ -148,6 +151,7 @@ class Config:
 
     run_dir: Path | None = run(None, "where the run lives; it resumes from there (default: new, under runs/)")
     max_steps: int | None = run(None, "validate, save and exit after this step", COUNT)
+    val_epochs: int = run(1, "validate every so many epochs, and at the end", POSITIVE)
     time_limit_minutes: float | None = run(None, "save and exit 75 after this long", COUNT)
     checkpoint_minutes: float = run(5, "save this often; 0 turns the timer off", COUNT)
     checkpoint_steps: int | None = run(None, "also save every so many steps", COUNT)

@@ -10,6 +10,7 @@ from torch import nn
 from hvdtrain.cluster.checks import idle_gpus
 from hvdtrain.config import Config
 from hvdtrain.errors import UserError, missing_path
+from hvdtrain.evaluation.views import VIEWS
 from hvdtrain.files import read_text
 from hvdtrain.models import building, fitting
 from hvdtrain.models.card import IMAGENET, Card
@@ -87,7 +88,11 @@ def _card(source: Pretrained, config: Config) -> tuple[Card, list[str]]:
     card = replace(card, model=model, model_options=options, resize=resize, crop=crop, mean=mean, std=std)
     if source.interpolation and (crop, resize) == source.sides:
         card = replace(card, interpolation=source.interpolation)
+    if "test_views" in given:
+        card = replace(card, test_views=config.test_views)
     notes = [f"Images: {card.interpolation} resize to {resize}, crop of {crop}, {card.statistics}."]
+    if (views := len(VIEWS[card.test_views])) > 1:
+        notes.append(f"Scores are averaged over {views} views of each image: --test-views {card.test_views}.")
     if source.sides and (crop, resize) != source.sides:
         notes.append(f"The weights' own are --image-size {source.sides[0]} --val-resize {source.sides[1]}.")
     if flags:

@@ -11,7 +11,8 @@ from hvdtrain.data.sources import Dataset
 from hvdtrain.errors import JobError
 from hvdtrain.evaluation import classifier
 from hvdtrain.evaluation.classes import match_classes
-from hvdtrain.evaluation.validation import NO_ANSWER, Validator
+from hvdtrain.evaluation.scoring import NO_ANSWER, Scorer
+from hvdtrain.evaluation.validation import Validator
 from hvdtrain.job import datasets, devices, unseen
 from hvdtrain.job.lifecycle import Job
 from hvdtrain.job.unreadable import SkippedImages
@@ -41,16 +42,19 @@ def evaluate(job: Job, config: Config, name: str, classes: Path | None, among_da
     doubts = [note for note in notes if note.startswith("WARNING")]
     label_map = torch.tensor(outputs)
     if among_data:
-        model.register_forward_hook(lambda module, images, scores: scores[:, outputs])
         label_map, names = torch.arange(len(outputs)), [names[number] for number in outputs]
 
     skipped_rows: list[int] = []
     skipped = SkippedImages(job, skipped_rows, len(dataset.val_rows), config.max_skipped_share)
     batch_size = config.val_batch_size or (BATCH_SIZE if config.batch_size == "auto" else config.batch_size)
     loader = datasets.make_loader(job, config, dataset, card)
-    validator = Validator(job, config, card, loader, dataset.val_rows, skipped, batch_size, label_map)
+    scorer = Scorer(job, config, card, loader, batch_size, label_map, outputs if among_data else None)
+    validator, own_pairs = Validator(scorer, dataset.val_rows, skipped), Counter[tuple[int, int]]()
+    validator.after_round = lambda answers: own_pairs.update(
+        pair for pair in zip(answers.labels.tolist(), answers.guesses[:, 0].tolist(), strict=True) if pair[0] >= 0
+    )
     validator.overlap = unseen.overlap(unseen.recall(card, dataset), dataset)
-    figures, own_pairs = validator.run(model, Votes, doubts)
+    figures, _ = validator.run(model, Votes, doubts)
     pairs = sum(world.gather(own_pairs, "pairs"), Counter[tuple[int, int]]())
     facts = {"model": source.origin, "dataset": dataset.name, **figures, "skipped_images": len(skipped_rows)}
     return facts | {"notes": [note for note in notes if note not in doubts]} | _by_class(pairs, names)

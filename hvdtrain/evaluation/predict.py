@@ -11,6 +11,7 @@ from hvdtrain.config import Config
 from hvdtrain.data.augment import central_crop
 from hvdtrain.data.decoding import Picture, UnreadableImage, read_bytes
 from hvdtrain.evaluation import classifier
+from hvdtrain.evaluation.views import Viewed
 from hvdtrain.models import pretrained
 
 
@@ -25,7 +26,7 @@ def predict(
     device = pick_device(config.device, 0, torch.cuda.device_count() if torch.cuda.is_available() else 0)
     source = pretrained.fetch(weights, config.model, config.offline)
     loaded = classifier.load(source, config, device, classes)
-    model, card = loaded.model, loaded.card
+    model, card = Viewed(loaded.model, loaded.card.test_views), loaded.card
     for note in loaded.notes:
         if not source.card or note.startswith("WARNING"):  # nothing is assumed about weights with a card
             tell(note)

@@ -27,7 +27,7 @@ def make_card(config: Config, dataset: Dataset, pretrained: Pretrained | None, o
     origin = (dataset.fingerprint, config.val_holdout, config.seed)
     inherited = pretrained.card.options_for(model) if pretrained and pretrained.card and not own_model else {}
     card = Card(model, dataset.classes, max(channels, len(mean)), side, resize, crop, mean, std, *origin)
-    return replace(card, model_options=inherited | config.model_options)
+    return replace(card, model_options=inherited | config.model_options, test_views=config.test_views)
 
 
 def describe_start(pretrained: Pretrained, card: Card, kept_head: bool) -> list[str]:

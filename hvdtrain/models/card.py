@@ -42,6 +42,7 @@ class Card:
     interpolation: str = "bilinear"
     average_step: int | None = None  # for a moving average: the mean step of the weights in it
     model_options: dict[str, Any] = field(default_factory=dict)  # for the model's factory
+    test_views: str = "one"  # of each image, over which the scores are averaged
 
     def normalise(self, images: torch.Tensor) -> torch.Tensor:
         """Samples x height x width x channels, as the loader makes them, to the model's input."""
@@ -109,6 +110,15 @@ def read_weights(path: Path) -> tuple[dict[str, torch.Tensor], Card | None, int]
             "If you changed them on purpose, drop crc32 from its metadata."
         )
     return weights, card, int(metadata.get("step", 0))
+
+
+def step_of(path: Path) -> int | None:
+    """Of a file of ours; None where it is absent or unreadable."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            return int((file.metadata() or {})["step"])
+    except (OSError, KeyError, safetensors.SafetensorError):
+        return None
 
 
 def _unshared(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:

@@ -24,6 +24,7 @@ class RunFolder:
         self.summary = path / "summary.json"
         self.metrics = path / "metrics.jsonl"
         self.weights = path / "model.safetensors"
+        self.best_weights = path / "best.safetensors"
         self.stop_file = path / "STOP"
         self.checkpoints = path / "checkpoints"
         self.tensorboard = path / "tensorboard"

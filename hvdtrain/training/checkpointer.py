@@ -17,6 +17,7 @@ from hvdtrain.models.card import write_weights
 from hvdtrain.runs import checkpoints
 from hvdtrain.runs.checkpoints import Checkpoint
 from hvdtrain.runs.folder import Attempt
+from hvdtrain.training import best
 from hvdtrain.training.learner import Learner
 from hvdtrain.training.state import RunState
 from hvdtrain.training.sync import Agreement
@@ -96,6 +97,7 @@ class Checkpointer:
             content.update({"model": {}, "ema": None, "optimizer": {}, "ranks": []})
             write_weights(run.weights, weights, self._learner.card_at(step), step)
             del weights
+            best.publish(run, best_step, step)
             return_freed_memory()  # or the holes that snapshots leave would add up
             checkpoints.prune(run, self._learner.config.keep_checkpoints, best_step)
         except OSError as error:

@@ -8,12 +8,14 @@ import torch
 
 from hvdtrain.cluster.supervision.pulse import Phase
 from hvdtrain.data.loader import Batch
-from hvdtrain.evaluation.validation import Interrupted, Validator
+from hvdtrain.evaluation.scoring import Interrupted
+from hvdtrain.evaluation.validation import Validator
 from hvdtrain.job import votes
 from hvdtrain.job.lifecycle import Job
 from hvdtrain.job.shrinking import OutOfMemory, note_out_of_memory, smaller
 from hvdtrain.job.unreadable import SkippedImages
 from hvdtrain.job.votes import Ballot, StopReason, Votes
+from hvdtrain.training import best
 from hvdtrain.training.checkpointer import Checkpointer, diverged
 from hvdtrain.training.learner import Learner, Outcome
 from hvdtrain.training.reporter import Reporter
@@ -41,9 +43,9 @@ class Loop:
             while not stop_reason:
                 if self._validation_due():
                     self._validate()
-                    if state.step < self.schedule.last_step:
+                    if not self._is_finished():
                         self._save_unless_in_doubt()
-                if state.step >= self.schedule.last_step:
+                if self._is_finished():
                     break
                 decided = self._step(batches)
                 if decided.log or _every(config.log_steps, state.step):
@@ -90,10 +92,12 @@ class Loop:
         state.batch_size = note_out_of_memory(self.job, words_here, f"in step {state.step + 1}", size)
         state.roomy = False
 
+    def _is_finished(self) -> bool:
+        return self.state.is_finished(self.schedule.last_step)
+
     def _validation_due(self) -> bool:
         step = self.state.step
-        at_end = step >= self.schedule.last_step or (step > 0 and step % self.schedule.steps_per_epoch == 0)
-        return at_end and self.state.validated_step != step
+        return (self._is_finished() or self.schedule.validates_at(step)) and self.state.validated_step != step
 
     def _validate(self) -> None:
         state = self.state
@@ -103,17 +107,17 @@ class Loop:
         state.validation, _ = self.validator.run(self.learner.published(), self.ballot.cast, doubts)
         self.learner.resume_training()
         state.validated_step = state.step
-        if state.best_top1 is None or state.validation["val_top1"] > state.best_top1:
-            state.best_step, state.best_top1 = state.step, state.validation["val_top1"]
         self.reporter.log_epoch(state.validation | agreement.figures())
+        best.weigh(state, self.schedule.config, self.schedule.validates_at(state.step), self.job.console.say)
 
     def _log(self) -> None:
         self.reporter.log_training()
         self.ballot.last_log = time.monotonic()
 
     def _save_unless_in_doubt(self) -> None:
-        """Not while a loss is non-finite; and not just before validation, which saves."""
-        if not self._ranks_non_finite_for(1) and not self._validation_due():
+        """Not while a loss is non-finite, unless the weights have just proved best; and not just before validation."""
+        in_doubt = self._ranks_non_finite_for(1) and self.state.best_step != self.state.step
+        if not in_doubt and not self._validation_due():
             self._save()
 
     def _ranks_non_finite_for(self, steps: int) -> int:

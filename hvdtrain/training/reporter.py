@@ -94,7 +94,8 @@ class Reporter:
             return
         job.console.say(
             f"epoch {self._epoch()}  step {self._state.step}  validation: top-1 {figures['val_top1']:.2f}%  "
-            f"top-5 {figures['val_top5']:.2f}%  loss {figures['val_loss']:.4f}"
+            f"top-5 {figures['val_top5']:.2f}%  loss {figures['val_loss']:.4f}  "
+            f"balanced {figures['val_balanced_accuracy']:.2f}%  macro F1 {figures['val_macro_f1']:.2f}%"
         )
         if "val_warning" in figures:
             job.console.say(f"  {figures['val_warning']}")

@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Generator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from hvdtrain.data.loader import Batch, Loader
 from hvdtrain.data.plan import StepPlan
 from hvdtrain.data.sources import Dataset
 from hvdtrain.errors import EXIT_FINISHED, EXIT_STOPPED, Status
+from hvdtrain.evaluation.scoring import Scorer
 from hvdtrain.evaluation.validation import Validator
 from hvdtrain.files import read_json
 from hvdtrain.job import datasets, devices, unseen
@@ -26,7 +27,7 @@ from hvdtrain.models import building, trust
 from hvdtrain.models.card import Card
 from hvdtrain.runs import checkpoints
 from hvdtrain.runs.metrics import Metrics
-from hvdtrain.training import own_code
+from hvdtrain.training import best, own_code
 from hvdtrain.training.checkpointer import Checkpointer
 from hvdtrain.training.learner import Learner
 from hvdtrain.training.learner_setup import make_learner
@@ -62,6 +63,7 @@ def train(job: Job, config: Config, name: str, supplied: Supplied) -> dict[str, 
         world.on_root(lambda: datasets.check_paths(config), "paths")
     if (model := config.model) and supplied.model is None:
         world.on_each(lambda: building.factory(model, 1, 1), "model.name")
+    best.check_figure(config, has_hooks=False)
     record = AttemptRecord(job, config, name)
     with job.pulse.doing("loading the checkpoint"):
         checkpoint = world.on_root(lambda: checkpoints.load_latest(record.run, say), "checkpoint")
@@ -77,12 +79,14 @@ def train(job: Job, config: Config, name: str, supplied: Supplied) -> dict[str, 
     schedule = Schedule(config, len(dataset.train_rows))
     record.facts |= dataset_facts(dataset)
     record.facts.update(global_batch_size=schedule.global_batch_size, last_step=schedule.last_step)
+    record.facts["best_by"] = best.Criterion.of(config.best_by).figure
     state = RunState(**checkpoint["state"]) if checkpoint else RunState()
     doubts = _check_own_code(job, config, supplied, dataset, state)
     if checkpoint:
         check_same_data(dataset, checkpoint, record.run.path)
         if summary := world.on_root(lambda: _summary_if_finished(record, schedule, state), "finished"):
-            more = "Raise or drop --max-steps" if state.step < schedule.total_steps else "Choose a new --run-dir"
+            is_paused = state.step < schedule.total_steps and not state.ended_by
+            more = "Raise or drop --max-steps" if is_paused else "Choose a new --run-dir"
             say(f"This run is already finished, at step {state.step}. {more} to train more.")
             warnings = " ".join(dict.fromkeys([summary.get("val_warning", ""), *doubts])).strip()
             return summary | ({"val_warning": warnings} if doubts else {})
@@ -118,8 +122,12 @@ def _check_own_code(job: Job, config: Config, supplied: Supplied, dataset: Datas
 
 def _summary_if_finished(record: AttemptRecord, schedule: Schedule, state: RunState) -> dict[str, Any] | None:
     summary = read_json(record.run.summary)
-    finished = summary.get("status") == Status.FINISHED and summary["step"] == state.step >= schedule.last_step
-    return summary if finished and record.run.weights.exists() else None
+    says_so = summary.get("status") == Status.FINISHED and summary["step"] == state.step
+    if not (says_so and state.is_finished(schedule.last_step) and record.run.weights.exists()):
+        return None
+    with suppress(OSError):  # the best checkpoint serves as well
+        best.publish(record.run, state.best_step)
+    return summary
 
 
 def _make_loop(
@@ -134,7 +142,7 @@ def _make_loop(
     samples = len(dataset.train_rows) + len(dataset.val_rows)
     skipped = SkippedImages(job, state.skipped_rows, samples, config.max_skipped_share)
     val_batch_size = config.val_batch_size or state.batch_size
-    validator = Validator(job, config, learner.card, loader, dataset.val_rows, skipped, val_batch_size)
+    validator = Validator(Scorer(job, config, learner.card, loader, val_batch_size), dataset.val_rows, skipped)
     validator.overlap = unseen.overlap(learner.card, dataset)
     if remark := unseen.remark(validator.overlap):
         job.console.say(remark)
@@ -173,12 +181,13 @@ def _conclude(job: Job, record: AttemptRecord, loop: Loop, stop_reason: StopReas
         top1 = state.validation["val_top1"]
         message = f"Finished at step {state.step}: top-1 {top1:.2f}% on {record.facts['dataset']}{_counts(state)}."
         message = f"{message} {state.validation.get('val_warning', '')}".rstrip()
-    reason = stop_reason or ("max_steps" if state.step < loop.schedule.total_steps else "completed")
+    reason = stop_reason or state.ended_by or ("max_steps" if state.step < loop.schedule.total_steps else "completed")
     status = Status.STOPPED if stop_reason else Status.FINISHED
     summary = record.summarise(status, reason, message, **agreement.summary_fields())
     Note.EXIT_CODE.leave(EXIT_STOPPED if stop_reason else EXIT_FINISHED)  # before any rank can leave
     job.console.say(message)
     job.console.say(agreement.describe(job.world.size))
+    job.console.say(best.describe(state, loop.schedule.config, run))
     job.console.say(f"Model: {run.weights}\nPlots: tensorboard --logdir {shlex.quote(str(run.tensorboard))}")
     return summary
 

@@ -42,6 +42,10 @@ class Schedule:
         reference = self.config.reference_batch_size or self.config.global_batch_size
         return self.config.lr * (self.global_batch_size / reference if self.config.scale_lr else 1)
 
+    def validates_at(self, step: int) -> bool:
+        """Regularly. A run is also validated wherever it ends."""
+        return step > 0 and step % (self.config.val_epochs * self.steps_per_epoch) == 0
+
     def largest_slice(self, ranks: int) -> int:
         return -(-self.global_batch_size // ranks)
 

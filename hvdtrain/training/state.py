@@ -15,7 +15,11 @@ class RunState:
     validated_step: int | None = None
     validation: dict[str, Any] = field(default_factory=dict)
     best_step: int | None = None
-    best_top1: float | None = None
+    best_top1: float | None = None  # at that step
+    best_value: float | None = None  # of --best-by, at that step
+    best_regular_value: float | None = None  # the same without the validations that --max-steps adds
+    stale_validations: int = 0  # since that one
+    ended_by: str = ""  # what finished the run ahead of its schedule, for good
     skipped_rows: list[int] = field(default_factory=list)
     metrics_bytes: int = 0
     images_per_second: float | None = None
@@ -25,8 +29,16 @@ class RunState:
     roomy: bool = False
     own_code: dict[str, str] = field(default_factory=dict)  # its fingerprints when the run began
 
+    def __post_init__(self) -> None:
+        if self.best_value is None:  # older runs went by top-1
+            self.best_value = self.best_regular_value = self.best_top1
+
+    def is_finished(self, last_step: int) -> bool:
+        return bool(self.ended_by) or self.step >= last_step
+
     def summary_fields(self, run: RunFolder) -> dict[str, Any]:
         best = None if self.best_step is None else path_for(run, self.best_step).name
         fields = {"step": self.step, "batch_size": self.batch_size, "skipped_images": len(self.skipped_rows)}
         scores = {**self.validation, "validated_step": self.validated_step, "best_top1": self.best_top1}
+        scores |= {"best_step": self.best_step, "best_value": self.best_value}
         return {**fields, **scores, "best_checkpoint": best, "images_per_second": self.images_per_second}

@@ -1,0 +1,96 @@
+"""--best-by, --patience, --val-epochs and best.safetensors."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+from hvdtrain import UserError, load_config, train
+from hvdtrain.models.card import read_weights
+from hvdtrain.training.best import Criterion
+from tests.support.jobs import assert_same, metrics, saved_steps, summary, weights
+
+# By step: how many of the ten digits the model gets right in validation, and how sure it is.
+SCRIPT = {2: (5, 2.0), 4: (8, 30.0), 5: (9, 30.0), 6: (7, 3.0), 8: (8, 30.0), 10: (6, 1.0), 12: (10, 9.0)}
+
+
+class Scripted(nn.Linear):
+    def __init__(self, num_classes):
+        super().__init__(784, num_classes)
+        self.register_buffer("steps", torch.tensor(0))
+
+    def forward(self, images):
+        if self.training:
+            self.steps += 1
+            return super().forward(images.flatten(1))
+        known, sureness = SCRIPT.get(int(self.steps), (1, 1.0))
+        digits = images[:, 0, 4:24:2].mean(2).argmax(1)
+        return sureness * nn.functional.one_hot(digits.where(digits < known, 0), 10)
+
+
+@pytest.fixture
+def scripted(digits):
+    """Six epochs of two steps."""
+    fixed = {"data_dir": digits, "global_batch_size": 320, "batch_size": 320, "epochs": 6, "keep_checkpoints": 2}
+    return lambda **settings: train(load_config("mnist.yaml", **fixed | {"run_dir": "run"} | settings), model=Scripted)
+
+
+def best_steps(folder="run"):
+    """As the summary, the file's metadata and its weights have it."""
+    tensors, _, step = read_weights(Path(folder, "best.safetensors"))
+    return {summary(folder)["best_step"], step, int(tensors["steps"])}
+
+
+@pytest.mark.parametrize(
+    ("best_by", "figure", "step"),
+    [("val_top1", "val_top1", 4), ("loss", "val_loss", 6), ("min:val_macro_f1", "val_macro_f1", 2)],
+)
+def test_the_best_weights_outlast_resumes(best_by, figure, step, scripted):
+    for last in (2, 6, 10):
+        scripted(best_by=best_by, max_steps=last)
+    (logged,) = (line for line in metrics(having=figure) if line["step"] == step)
+    assert best_steps() == {step} and step in saved_steps() and weights()["steps"] == 10
+    assert [summary()[f"best_{key}"] for key in ("by", "value", "top1")] == [figure, logged[figure], logged["val_top1"]]
+
+
+def test_patience_ends_a_run_for_good_wherever_it_paused(scripted, capsys):
+    whole = scripted(patience=2, run_dir="whole").summary
+    assert (whole["status"], whole["stop_reason"], whole["step"]) == ("finished", "patience", 8)
+    for last in (3, 5, 6, 7):
+        assert scripted(patience=2, max_steps=last).summary["stop_reason"] == "max_steps"
+    assert scripted(patience=2).summary["step"] == 8 and best_steps() == {5}
+    assert_same(weights(), weights("whole"))
+    assert "Ended by --patience 2" in capsys.readouterr().out
+    scripted(patience=2)
+    assert "already finished, at step 8. Choose a new --run-dir" in capsys.readouterr().out
+    Path("run/summary.json").unlink()  # as after a kill just past the last save
+    assert (scripted(patience=2).summary["step"], summary()["stop_reason"]) == (8, "patience")
+
+
+def test_validating_every_few_epochs_changes_no_weight(scripted):
+    scripted(val_epochs=4)
+    assert [line["step"] for line in metrics(having="val_top1")] == [8, 12]
+    assert_same(weights(), weights(scripted(run_dir="each").run_dir))
+
+
+def test_an_unknown_figure_is_refused_before_a_run_is_made(scripted):
+    with pytest.raises(UserError, match="Did you mean val_macro_f1"):
+        scripted(best_by="val_macro_f")
+    assert not Path("run").exists()
+
+
+def test_a_figure_that_is_not_finite_is_never_the_best():
+    assert not any(Criterion.of(name).beats(float("nan"), None) for name in ("loss", "top1"))
+    assert Criterion.of("teacher_error") == Criterion("teacher_error", is_lower_better=True)
+
+
+@pytest.mark.parametrize("last", [4, 10], ids=["finished", "resumed"])
+def test_a_missing_or_outdated_file_is_made_from_the_best_checkpoint(last, scripted):
+    scripted(max_steps=2)
+    shutil.copy("run/best.safetensors", "outdated")
+    scripted(max_steps=4)
+    shutil.copy("outdated", "run/best.safetensors")
+    scripted(max_steps=last)
+    assert best_steps() == {4}
