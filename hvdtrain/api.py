@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from hvdtrain.cluster.supervision import streams
 from hvdtrain.cluster.supervision.stopping import StopSignals
 from hvdtrain.config import Config
 from hvdtrain.errors import UserError
@@ -27,6 +28,7 @@ def train(config: Config, *, model: Any = None, train_data: Any = None, val_data
 
     if config.dry_run or (train_data is None and val_data is not None):
         raise UserError("dry_run is for the command line." if config.dry_run else "val_data needs train_data.")
+    streams.replace_closed()
     signals = StopSignals()
     try:
         with start_job(config, signals) as job:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from hvdtrain.cluster.launcher import Launch, detect
+from hvdtrain.cluster.supervision import streams
 from hvdtrain.cluster.supervision.stopping import StopSignals, fail_unconnected, leave
 from hvdtrain.errors import EXIT_BAD_INPUT, UserError, did_you_mean
 
@@ -28,6 +29,7 @@ USAGE = "usage: hvdtrain COMMAND [--help] ...\n\n" + "\n".join(f"  {name:17}{tex
 
 def main(arguments: Sequence[str] | None = None) -> None:
     signals = StopSignals()  # first of all: a stop signal during the imports would kill the job
+    streams.replace_closed()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a file's name need not fit the locale
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]

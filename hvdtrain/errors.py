@@ -1,6 +1,7 @@
 """The ways that a job can end, and the errors that are shown without a traceback."""
 
 import difflib
+import errno
 from collections.abc import Iterable
 from enum import StrEnum
 from pathlib import Path
@@ -59,6 +60,14 @@ def did_you_mean(typed: str, known: Iterable[str]) -> str:
 
 def unwritable_run_dir(folder: Path, error: OSError) -> UserError:
     return UserError(f"Cannot write to {folder}: {error.strerror}. Choose another --run-dir.")
+
+
+def lack_of_room(error: BaseException) -> UserError | None:
+    """A full disk is no bug, wherever it is met."""
+    if not isinstance(error, OSError) or error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return None
+    message = f"Cannot write {error.filename or 'a file'}: {error.strerror}. Make room, and run the same command again."
+    return JobError(message, FailureReason.SAVE_FAILED)
 
 
 def missing_path(what: str, path: Path) -> UserError:

@@ -5,7 +5,7 @@ import math
 import os
 import secrets
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -13,6 +13,8 @@ from typing import Any, BinaryIO
 from hvdtrain.errors import UserError
 
 PARTIAL_SUFFIX = ".partial"
+
+_guards: dict[Path, Callable[[], None]] = {}
 
 
 def cache_dir() -> Path:
@@ -38,16 +40,39 @@ def shipped_dir(name: str) -> Path:
 
 
 @contextmanager
+def guarding(folder: Path, guard: Callable[[], None]) -> Iterator[None]:
+    """Calls `guard` before any thread writes under `folder`. It prevents the write by not returning."""
+    _guards[folder] = guard
+    try:
+        yield
+    finally:
+        _guards.pop(folder, None)
+
+
+def before_writing(path: Path) -> None:
+    """For any change to a run folder that does not go through `atomic_write`."""
+    for folder, guard in list(_guards.items()):
+        if path.is_relative_to(folder):
+            guard()
+
+
+@contextmanager
 def atomic_write(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
     """Writes under a hidden name, and gives the file its real one only once it is whole."""
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
+    before_writing(path)
     try:
         with partial.open("w+b") as file:
             yield file
             file.flush()
             if durable:
                 os.fsync(file.fileno())
+        before_writing(path)
         os.replace(partial, path)
+    except OSError as error:
+        if error.errno and not error.filename:  # a failed write does not say where
+            error.filename = str(path)
+        raise
     finally:
         partial.unlink(missing_ok=True)
 

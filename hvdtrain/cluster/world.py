@@ -113,8 +113,8 @@ class World:
 
     def _call(self, operation: str, tensor: torch.Tensor, name: str, **options: Any) -> torch.Tensor:
         if not self.hvd:
-            self.pulse.beat()
-            return tensor
+            with self.pulse.collective():
+                return tensor
         return self._wait(getattr(self.hvd, f"{operation}_async")(tensor, name=name, **options))
 
     def _wait(self, handle: int) -> Any:

@@ -21,7 +21,7 @@ from hvdtrain.cluster.launcher import open_mpi_version, output_of
 from hvdtrain.cluster.network.choice import MPI_DEFAULTS, choose, launcher_options
 from hvdtrain.cluster.network.node import read_node
 from hvdtrain.cluster.network.site import read_site
-from hvdtrain.cluster.supervision import batch_script
+from hvdtrain.cluster.supervision import batch_script, streams
 from hvdtrain.cluster.supervision.batch_script import Note
 from hvdtrain.cluster.supervision.stopping import StopSignals, say_error
 from hvdtrain.commands.arguments import Parser, positive
@@ -54,6 +54,9 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     restarts.budget()  # refused now, and not at the first fault
     restarts_here = command == "train" and not config.dry_run and restarts.RETRY_VARIABLE not in os.environ
     with ExitStack() as cleanup:
+        if not options.dry_run:
+            streams.forgive_failed_writes()
+            cleanup.enter_context(streams.shielding_children())
         if not options.dry_run and not batch_script.folder():
             os.environ[batch_script.FOLDER_VARIABLE] = cleanup.enter_context(_temporary_job_dir(config))
         history = restarts.History()

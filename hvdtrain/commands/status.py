@@ -10,7 +10,7 @@ from hvdtrain.errors import FailureReason, Status, UserError, missing_path
 from hvdtrain.files import read_json, to_json
 from hvdtrain.runs.console import format_duration
 from hvdtrain.runs.folder import RunFolder
-from hvdtrain.runs.lease import EXPIRY_SECONDS, has_ended, read_lease
+from hvdtrain.runs.lease import is_alive, read_lease
 from hvdtrain.runs.post_mortem import cause_of_death
 
 RUNNING, DEAD = "running", "dead"  # of a job that has written no Status
@@ -34,7 +34,7 @@ def inspect(run: RunFolder) -> dict[str, Any]:
         raise UserError(f"{run.path} holds no run. Name the folder that has config.yaml and checkpoints/ in it.")
     lease = read_lease(attempt)
     age = time.time() - lease.get("renewed", time.time())
-    alive = not has_ended(attempt) and age < EXPIRY_SECONDS
+    alive = is_alive(attempt)
     last_stop = summary.get("message")
     state = RUNNING if alive else summary.get("status", Status.FAILED)
     if not alive and attempt.number and not lease.get("ended") and not attempt.summary():

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from hvdtrain.cluster.launcher import detect
+from hvdtrain.cluster.supervision import streams
 from hvdtrain.cluster.supervision.stopping import StopSignals
 from hvdtrain.config import Config
 from hvdtrain.config.flags import config_from_flags, settings_help
@@ -26,6 +27,7 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
         return EXIT_FINISHED
     from hvdtrain.job.lifecycle import exit_job, start_job
 
+    streams.forgive_failed_writes()
     try:
         with start_job(config, signals) as job:
             from hvdtrain.training import run

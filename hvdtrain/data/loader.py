@@ -3,7 +3,7 @@
 import math
 import queue
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
@@ -32,6 +32,7 @@ class Loader:
 
     def __init__(self, reader: Reader, processes: int, threads: int, pin_memory: bool = False) -> None:
         self.reader, self.processes, self._pin_memory = reader, processes, pin_memory
+        self.on_progress: Callable[[], None] = lambda: None  # for each chunk, on the thread that takes the batch
         pickled = cloudpickle.dumps(reader) if processes else b""
         self._makers: list[Worker | Maker] = [
             Worker(pickled, lanes(reader)) if processes else Maker(reader) for _ in range(processes or threads)
@@ -48,9 +49,9 @@ class Loader:
             for share in shares:
                 pending.append(self._begin(share))
                 while len(pending) > self.batches_ahead(len(share.rows), share.side):
-                    yield _finish(*pending.popleft())
+                    yield self._finish(*pending.popleft())
             while pending:
-                yield _finish(*pending.popleft())
+                yield self._finish(*pending.popleft())
         finally:
             for _, chunks in pending:
                 for chunk in chunks:
@@ -85,7 +86,8 @@ class Loader:
         finally:
             self._idle.put(lane)
 
-
-def _finish(batch: Batch, chunks: list[Future[list[Skipped]]]) -> Batch:
-    batch.skipped = [image for chunk in chunks for image in chunk.result()]
-    return batch
+    def _finish(self, batch: Batch, chunks: list[Future[list[Skipped]]]) -> Batch:
+        for chunk in chunks:
+            batch.skipped += chunk.result()
+            self.on_progress()
+        return batch

@@ -1,7 +1,7 @@
 """What a data set from Python tells about its images without decoding them."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,7 +34,7 @@ def pair(item: Any) -> tuple[Any, int]:
     return (image.get("bytes") or image.get("path") if isinstance(image, Mapping) else image), number
 
 
-def labels(data: Any) -> np.ndarray:
+def labels(data: Any, on_progress: Callable[[], None] = lambda: None) -> np.ndarray:
     """Those that the data set lists, if a few items bear them out. Otherwise every item is read."""
     listed = [(_listed_labels(base), rows) for base, rows in _parts(data)]
     if all(own is not None for own, _ in listed):
@@ -42,7 +42,11 @@ def labels(data: Any) -> np.ndarray:
         checked = np.linspace(0, len(data) - 1, CHECKED_ROWS, dtype=int).tolist()
         if len(found) == len(data) and found.min() >= 0 and all(pair(data[row])[1] == found[row] for row in checked):
             return found.astype(np.int32)
-    return np.array([pair(data[row])[1] for row in range(len(data))], np.int32)
+    read = np.empty(len(data), np.int32)
+    for row in range(len(data)):
+        read[row] = pair(data[row])[1]
+        on_progress()
+    return read
 
 
 def classes(data: Any, train_labels: np.ndarray) -> list[str]:

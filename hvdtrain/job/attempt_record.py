@@ -1,17 +1,19 @@
 """This start of the run, as the run folder records it: its lock, its log, and the summary that it ends with."""
 
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from hvdtrain.cluster.supervision.batch_script import Note
 from hvdtrain.cluster.supervision.blame import Failure
+from hvdtrain.cluster.supervision.stopping import fail_unconnected
 from hvdtrain.config import Config
-from hvdtrain.errors import FailureReason, Status, UserError, unwritable_run_dir
-from hvdtrain.files import write_json
+from hvdtrain.errors import EXIT_BAD_INPUT, FailureReason, Status, UserError, unwritable_run_dir
+from hvdtrain.files import before_writing, guarding, write_json
 from hvdtrain.job.lifecycle import Job
 from hvdtrain.runs import checkpoints
-from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runs.folder import Attempt, RunFolder
 from hvdtrain.runs.lease import EXPIRY_SECONDS, Lease
 from hvdtrain.runs.naming import default_run_dir
 
@@ -23,9 +25,10 @@ class AttemptRecord:
         self.facts: dict[str, Any] = {"world_size": job.world.size}
         self._standing: Callable[[], dict[str, Any]] | None = None
         with job.pulse.doing("locking the run folder"), job.watchdog.allowing(EXPIRY_SECONDS):
-            path, number = job.world.on_root(lambda: self._lock(config, name), "run-folder")
-        self.run = RunFolder(path)
-        self.attempt = self.run.attempt(number)
+            self.attempt = job.world.on_root(lambda: self._lock(config, name), "run-folder")
+        self.run = self.attempt.run
+        self._speaking, self._is_leaving = threading.RLock(), False
+        job.cleanup.enter_context(guarding(self.run.path, self._leave_unless_owner))
         job.world.on_each(self._report_failures_here, "attempt")
 
     def begin_training(self, standing: Callable[[], dict[str, Any]], step: int) -> None:
@@ -36,7 +39,7 @@ class AttemptRecord:
         summary = {"status": str(status), "stop_reason": str(stop_reason), "message": message} | self.facts
         return self.attempt.write_summary(summary | (self._standing() if self._standing else {}) | more)
 
-    def _lock(self, config: Config, name: str) -> tuple[Path, int]:
+    def _lock(self, config: Config, name: str) -> Attempt:
         job = self._job
         try:
             run = RunFolder(config.run_dir or default_run_dir(config, name))
@@ -45,13 +48,28 @@ class AttemptRecord:
         lease = Lease(run, job.console.say)
         job.cleanup.callback(lease.release)
         lease.progress = self.progress
-        lost = Failure(f"Another job took over {run.path} while this one was frozen.")
-        lease.on_lost = lambda: job.watchdog.fail(lost)
+        lease.on_lost = lambda: before_writing(run.path)
         job.console.log_to(run.logs / "train.log")
         checkpoints.remove_unfinished(run)
         write_json(lease.attempt.folder / "ranks.json", {"hosts": job.topology.hosts}, durable=False)
         Note.ATTEMPT.leave(lease.attempt.folder)
-        return run.path, lease.attempt.number
+        return lease.attempt
+
+    def _leave_unless_owner(self) -> None:
+        """Comes before every write to the run folder, on any rank. The exit code is one that nothing restarts."""
+        if self.attempt.owns_run():
+            return
+        with self._speaking:  # other threads wait here for the end
+            if self._is_leaving:
+                return  # for the note to the batch script, whose folder may lie in the run's
+            self._is_leaving = True
+            what = f"{self.run.path} was moved, removed or replaced"
+            if self.attempt.has_successor():
+                what = f"Another job took over {self.run.path}"
+            self._job.console.close_bar()
+            advice = "To go on from the last checkpoint, run again with the --run-dir that holds it."
+            message = f"{what} while this job was using it, so this job writes nothing more. {advice}"
+            fail_unconnected(self._job.launch, self._job.signals, message, EXIT_BAD_INPUT)
 
     def _report_failures_here(self) -> None:
         try:
@@ -61,6 +79,7 @@ class AttemptRecord:
             raise unwritable_run_dir(self.run.path, error) from None
 
     def _on_failure(self, failure: Failure) -> None:
+        self._leave_unless_owner()
         self._job.console.close_bar()
         # A command that was refused has not touched the run, so the run's own summary stands.
         if self._standing or failure.reason is not FailureReason.BAD_INPUT or not self.run.summary.exists():

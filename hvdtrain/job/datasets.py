@@ -84,7 +84,7 @@ def find_index(config: Config, tell: Any, on_progress: Any, classes: tuple[str, 
 
 def open_index(job: Job, config: Config, classes: tuple[str, ...] = ()) -> Index:
     def on_progress(files: int) -> None:
-        job.pulse.beat_for_all()
+        job.pulse.beat()
         if files % 256 == 255:
             job.console.busy(f"Indexing the data: {files:,} files so far")
 
@@ -105,6 +105,7 @@ def make_loader(job: Job, config: Config, dataset: Dataset, card: Card) -> Loade
     useful = min(MAX_WORKERS, max(1, spare))
     processes = (useful if config.num_workers == "auto" else config.num_workers) if job.has_forkserver else 0
     loader = Loader(make_reader(config, dataset, card), processes, useful, config.pin_memory and on_gpu)
+    loader.on_progress = job.pulse.beat
     job.cleanup.callback(loader.close)
     return loader
 
@@ -125,7 +126,7 @@ def make_reader(config: Config, dataset: Dataset, card: Card) -> Reader:
 
 def _identify(job: Job, identify: Callable[[identities.Progress], Any]) -> Any:
     def on_progress(images: int) -> None:
-        job.pulse.beat_for_all()
+        job.pulse.beat()
         job.console.busy(f"Looking for copies: {images:,} images so far")
 
     with job.pulse.doing("indexing"):
@@ -134,7 +135,8 @@ def _identify(job: Job, identify: Callable[[identities.Progress], Any]) -> Any:
 
 def _wrap(job: Job, train_data: Any, val_data: Any) -> Dataset:
     splits = [train_data] if val_data is None else [train_data, val_data]
-    source, labels = job.world.on_each(lambda: (Wrapped(train_data, val_data), supplied.labels(train_data)), "wrap")
+    source = job.world.on_each(lambda: Wrapped(train_data, val_data), "wrap")
+    labels = job.world.on_each(lambda: supplied.labels(train_data, job.pulse.beat), "labels")
     known, by_content = _identify(job, lambda on_progress: supplied.identify(splits, on_progress))
     name, fingerprint = type(train_data).__name__, f"{zlib.crc32(labels.tobytes()):08x}"
     rows = range(len(labels)), range(len(labels), sum(map(len, splits)))
@@ -161,7 +163,7 @@ def _check_mounted(index: Index) -> None:
 
 def _stage(job: Job, index: Index, stage_dir: Path) -> Index:
     def on_progress() -> None:
-        job.pulse.beat_for_all()
+        job.pulse.beat()
         job.console.busy(f"Staging the data in {stage_dir}")
 
     leads = job.topology.neighbours[0] == job.world.rank

@@ -66,7 +66,7 @@ class Ballot:
 
     def __init__(self, world: World, signals: StopSignals, config: Config, stop_file: Path | None) -> None:
         self._world, self._signals, self._config, self._stop_file = world, signals, config, stop_file
-        self._deadline = deadline(signals.started, config.time_limit_minutes)
+        self._allowed_seconds = deadline(signals.started, config.time_limit_minutes) - signals.started
         self.last_save = self.last_log = self._last_cast = time.monotonic()
         self._last_look = -STOP_FILE_SECONDS
         self._asked: StopReason | None = None
@@ -82,7 +82,8 @@ class Ballot:
             self._asked = self._asked or self._read_stop_files()
         votes.stop_file = int(self._asked is StopReason.STOP_FILE)
         votes.signal |= self._asked is StopReason.SIGNAL
-        votes.time_limit = int(self._asked is StopReason.TIME_LIMIT or time.time() + one_more_step > self._deadline)
+        is_late = self._signals.seconds_since_start() + one_more_step > self._allowed_seconds
+        votes.time_limit = int(self._asked is StopReason.TIME_LIMIT or is_late)
         votes.save = int(0 < minutes * 60 <= now - self.last_save)
         votes.log = int(not self._config.log_steps and now - self.last_log >= LOG_SECONDS)
         return votes

@@ -11,7 +11,7 @@ from typing import IO, Any, TypedDict
 import torch
 
 from hvdtrain.errors import UserError
-from hvdtrain.files import PARTIAL_SUFFIX, atomic_write
+from hvdtrain.files import PARTIAL_SUFFIX, atomic_write, before_writing
 from hvdtrain.runs.folder import RunFolder
 
 FORMAT_VERSION = 1
@@ -80,6 +80,7 @@ def load_latest(run: RunFolder, tell: Callable[[str], None]) -> Checkpoint | Non
             )
         return None
     for damaged in found[found.index(good) + 1 :]:
+        before_writing(damaged)
         damaged.replace(f"{damaged}{SET_ASIDE}")
         tell(f"WARNING: {damaged} is damaged. Set it aside as {damaged.name}{SET_ASIDE}, and went back to {good.name}.")
     content = torch.load(good, map_location="cpu", weights_only=True)
@@ -91,6 +92,7 @@ def load_latest(run: RunFolder, tell: Callable[[str], None]) -> Checkpoint | Non
 def prune(run: RunFolder, keep: int, best_step: int | None) -> None:
     for path in oldest_first(run)[:-keep]:
         if best_step is None or path != path_for(run, best_step):
+            before_writing(path)
             path.unlink(missing_ok=True)
 
 

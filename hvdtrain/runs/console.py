@@ -9,6 +9,8 @@ from typing import Any, TextIO
 
 from tqdm import tqdm
 
+from hvdtrain.files import before_writing
+
 tqdm.set_lock(threading.RLock())  # its default is a semaphore between processes, which can start one
 tqdm.monitor_interval = 0
 
@@ -42,6 +44,7 @@ class Console:
         """To the run's log alone."""
         self._unlogged.append(text)
         if self._log:
+            before_writing(self._log)
             with suppress(OSError), self._log.open("a", errors="backslashreplace") as log:
                 log.writelines(self._unlogged)
             self._unlogged.clear()
@@ -54,7 +57,9 @@ class Console:
             self.say(text)
 
     def advance(self, done: int, total: int, label: str, note: str, unit: str = "step") -> None:
-        if self._width:
+        if not self._width:
+            return
+        with suppress(OSError):
             if self._bar is None:
                 self._bar = tqdm(
                     desc=label, total=total, initial=done, file=self._stream, ncols=self._width, unit=unit, leave=False
@@ -65,7 +70,8 @@ class Console:
 
     def close_bar(self) -> None:
         if self._bar is not None:
-            self._bar.close()
+            with suppress(OSError):
+                self._bar.close()
             self._bar = None
 
 

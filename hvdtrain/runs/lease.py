@@ -1,6 +1,7 @@
 """The run's lock. On NFS and Lustre flock may not reach other nodes, so it is a lease that rank 0 renews."""
 
 import os
+import secrets
 import socket
 import threading
 import time
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from hvdtrain.cluster.launcher import slurm_owner
+from hvdtrain.cluster.supervision.pulse import Stopwatch
 from hvdtrain.cluster.supervision.watchdog import FAILURE_FILE
 from hvdtrain.errors import UserError
 from hvdtrain.files import read_json, read_kernel_file, write_json
@@ -28,12 +30,30 @@ def has_ended(attempt: Attempt) -> bool:
     if attempt.number == 0 or (attempt.folder / FAILURE_FILE).exists():
         return True
     lease = read_lease(attempt)
-    if lease.get("ended") or time.time() - lease.get("renewed", attempt.folder.stat().st_mtime) > 2 * EXPIRY_SECONDS:
+    if lease.get("ended"):
         return True
     theirs, ours = lease.get("slurm", ""), slurm_owner()
     if theirs and theirs != ours and theirs.partition(".")[0] == ours.partition(".")[0]:
         return True
     return lease.get("machine") == _machine() and _started_at(lease["pid"]) != lease["started"]
+
+
+def is_alive(attempt: Attempt) -> bool:
+    """For a report, which cannot wait for the lease to run out. A date that looks old may be another clock's."""
+    if has_ended(attempt):
+        return False
+    looks_recent = abs(time.time() - read_lease(attempt).get("renewed", time.time())) < EXPIRY_SECONDS
+    return looks_recent or bool(_next_renewal(attempt, 2 * RENEW_SECONDS))
+
+
+def _next_renewal(attempt: Attempt, seconds: float) -> dict[str, Any]:
+    """Empty if none comes. Watching for one needs no two clocks to agree."""
+    first_seen, waited = read_lease(attempt), Stopwatch()
+    while not has_ended(attempt) and waited.read() < seconds:
+        time.sleep(0.25)
+        if (lease := read_lease(attempt)) and lease != first_seen and not lease["ended"]:
+            return lease
+    return {}
 
 
 class Lease:
@@ -61,34 +81,34 @@ class Lease:
 
     def release(self) -> None:
         self._released.set()
-        with suppress(OSError):
-            self._renew()
+        if self.attempt.owns_run():
+            with suppress(OSError):
+                self.attempt.spare.unlink(missing_ok=True)
+                self._renew()
 
     def _take(self, run: RunFolder, tell: Callable[[str], None]) -> Attempt:
         while True:
-            previous, began = run.latest_attempt(), time.monotonic()
-            first_seen, told = read_lease(previous), False
-            # Watching for a renewal needs no two clocks to agree.
-            while not has_ended(previous) and time.monotonic() - began < EXPIRY_SECONDS:
-                if (lease := read_lease(previous)) and lease != first_seen and not lease["ended"]:
-                    job = f", Slurm job {lease['slurm'].partition('.')[0]}" if lease["slurm"] else ""
-                    raise UserError(
-                        f"{run.path} is in use by a live job (pid {lease['pid']} on {lease['host']}{job}). "
-                        f"Choose another --run-dir, or stop that job: touch {run.stop_file}"
-                    )
-                if not told and time.monotonic() - began > 2 * RENEW_SECONDS:
-                    told = True
-                    tell(f"The last job in {run.path} has gone quiet. Waiting up to {EXPIRY_SECONDS} s to be sure.")
-                time.sleep(0.25)
-            attempt = run.attempt(previous.number + 1)
+            previous = run.latest_attempt()
+            lease = _next_renewal(previous, 2 * RENEW_SECONDS)
+            if not lease and not has_ended(previous):
+                tell(f"The last job in {run.path} has gone quiet. Waiting up to {EXPIRY_SECONDS} s to be sure.")
+                lease = _next_renewal(previous, EXPIRY_SECONDS - 2 * RENEW_SECONDS)
+            if lease:
+                job = f", Slurm job {lease['slurm'].partition('.')[0]}" if lease["slurm"] else ""
+                raise UserError(
+                    f"{run.path} is in use by a live job (pid {lease['pid']} on {lease['host']}{job}). "
+                    f"Choose another --run-dir, or stop that job: touch {run.stop_file}"
+                )
+            attempt = Attempt(run, previous.number + 1, secrets.token_hex(8))
             with suppress(FileExistsError):
-                attempt.folder.mkdir()
+                attempt.claim()
                 return attempt
 
     def _keep(self) -> None:
         while not self._released.wait(RENEW_SECONDS):
             if not self.attempt.owns_run():
                 self.on_lost()
+                continue
             with suppress(OSError):  # a full disk is reported by the next checkpoint
                 self._renew()
 

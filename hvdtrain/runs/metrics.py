@@ -5,6 +5,7 @@ import json
 import math
 import socket
 import time
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,36 @@ from tensorboard.compat.proto.summary_pb2 import Summary, SummaryMetadata
 from tensorboard.compat.proto.tensor_pb2 import TensorProto
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from hvdtrain.files import before_writing
 from hvdtrain.runs.folder import Attempt
 
 GRID_COLUMNS = 8
+
+
+class _Records(io.FileIO):
+    """A file that grows by whole records, even as the disk fills."""
+
+    def __init__(self, path: Path) -> None:
+        before_writing(path)
+        super().__init__(path, "a")
+        self._path = path
+
+    def write(self, record: Any) -> int:
+        before_writing(self._path)
+        start, written = self.tell(), 0
+        try:
+            while written < len(record):
+                written += super().write(record[written:])
+        except OSError as error:
+            self.cut(start)
+            error.filename = str(self._path)
+            raise
+        return written
+
+    def cut(self, length: int) -> None:
+        if self.tell() > length:
+            self.truncate(length)
+            self.seek(length)
 
 
 class Metrics:
@@ -24,12 +52,10 @@ class Metrics:
 
     def __init__(self, attempt: Attempt, step: int, kept_bytes: int) -> None:
         """Forgets what an earlier attempt logged after the checkpoint that this one starts from."""
-        self._lines = attempt.run.metrics.open("ab", buffering=0)
-        if self._lines.tell() > kept_bytes:
-            self._lines.truncate(kept_bytes)
-            self._lines.seek(kept_bytes)
+        self._lines = _Records(attempt.run.metrics)
+        self._lines.cut(kept_bytes)
         name = f"events.out.tfevents.{int(time.time())}.{attempt.number:04d}.{socket.gethostname()}"
-        self._events = RecordWriter((attempt.run.tensorboard / name).open("wb", buffering=0))
+        self._events = RecordWriter(_Records(attempt.run.tensorboard / name))
         self._event(0, file_version="brain.Event:2")
         self._event(step + 1 if step else 0, session_log=SessionLog(status=SessionLog.START))
 

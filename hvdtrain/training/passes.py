@@ -50,7 +50,7 @@ def _choose(job: Job, make_model: Callable[[], nn.Module], card: Card, schedule:
     limit = config.memory_limit
     memory = GpuMemory(limit, job.topology) if on_gpu else CpuMemory(limit, job.topology, loader)
     world.barrier("measured")
-    arguments = (make_model, card, schedule, loader, memory, wanted, world.size, job.pulse.beat_for_all)
+    arguments = (make_model, card, schedule, loader, memory, wanted, world.size, job.pulse.beat)
     fits = world.gather(world.on_each(lambda: probe(*arguments), "probe"), "fits")
     gc.collect()  # the throwaway model
     torch.cuda.empty_cache()

@@ -1,13 +1,18 @@
 """What this rank is doing: read by the watchdog, and summed for the report on where the time goes."""
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from enum import StrEnum
 from pathlib import Path
+from typing import Any
 
-from hvdtrain.files import read_json, write_json
+from hvdtrain.files import before_writing, read_json, write_json
+
+LONGEST_GAP_SECONDS = 1
+LOOK_SECONDS = 1
 
 
 class Phase(StrEnum):
@@ -21,33 +26,59 @@ class Phase(StrEnum):
     SAVING = "saving"
 
 
+class Stopwatch:
+    """Counts only while the process runs. Read it often: a long gap between readings is taken for a suspension."""
+
+    def __init__(self) -> None:
+        self._seconds, self._last_read = 0.0, time.monotonic()
+
+    def read(self) -> float:
+        now = time.monotonic()
+        self._seconds += min(now - self._last_read, LONGEST_GAP_SECONDS)
+        self._last_read = now
+        return self._seconds
+
+
 class Pulse:
     def __init__(self) -> None:
         self.phase = "starting"
         self.step = 0
         self.in_collective = False
-        self.last_beat = time.monotonic()
+        self.last_beat = self._phase_began = self._last_heard = self._last_look = time.monotonic()
         self.seconds: defaultdict[str, float] = defaultdict(float)
-        self.progress_file: Path | None = None
-        self._phase_began = time.monotonic()
-        self._announced = 0.0
+        self._quiet, self._quiet_since = Stopwatch(), self.last_beat
+        self._progress_file: Path | None = None
+        self._announce_seconds = math.inf
+        self._announcement: dict[str, Any] = {}
+
+    def share_in(self, folder: Path, stall_timeout: float) -> None:
+        """A rank that works long between two collectives then says so there, to those that wait for it."""
+        self._progress_file, self._announce_seconds = folder / "progress.json", stall_timeout / 10
 
     def beat(self) -> None:
         self.last_beat = time.monotonic()
-
-    def beat_for_all(self) -> None:
-        """Progress in a long phase, such as indexing, that other ranks may be waiting for."""
-        self.beat()
-        if self.progress_file and self.last_beat - self._announced > 0.5:
-            self._announced = self.last_beat
+        if self._progress_file and self.last_beat - self._last_heard > self._announce_seconds:
+            self._last_heard = self.last_beat
+            before_writing(self._progress_file)
             with suppress(OSError):
-                write_json(self.progress_file, {"time": time.time(), "phase": self.phase}, durable=False)
+                self._progress_file.parent.mkdir(parents=True, exist_ok=True)
+                write_json(self._progress_file, {"beat": self.last_beat, "phase": self.phase}, durable=False)
 
     def stalled_for(self, seconds: float) -> bool:
-        if time.monotonic() - self.last_beat < seconds:
+        """For one thread, which asks several times a second."""
+        if self._quiet_since != self.last_beat or self._another_advanced():
+            self._quiet, self._quiet_since = Stopwatch(), self.last_beat
+        return self._quiet.read() >= seconds
+
+    def _another_advanced(self) -> bool:
+        """Goes by a change in the file, since the time in it is another host's."""
+        now = time.monotonic()
+        is_due = now - max(self._last_look, self.last_beat) > min(self._announce_seconds, LOOK_SECONDS)
+        if not (self._progress_file and self.in_collective and is_due):
             return False
-        announced = read_json(self.progress_file).get("time", 0) if self.progress_file and self.in_collective else 0
-        return bool(time.time() - announced >= seconds)
+        previous, self._last_look = self._announcement, now
+        self._announcement = read_json(self._progress_file) or previous
+        return self._announcement != previous
 
     @contextmanager
     def doing(self, phase: str) -> Iterator[None]:
@@ -60,7 +91,7 @@ class Pulse:
         self.in_collective = True
         yield
         self.in_collective = False
-        self.beat()
+        self.last_beat = self._last_heard = time.monotonic()
 
     def _switch(self, phase: str) -> str:
         now, previous = time.monotonic(), self.phase

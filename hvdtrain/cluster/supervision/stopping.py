@@ -24,10 +24,14 @@ class StopSignals:
     def __init__(self) -> None:
         self.received = 0
         self.started = time.time()
+        self._started_monotonic = time.monotonic()
         self._previous = {}
         for number in STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ():
             self._previous[number] = signal.signal(number, self._note)
             signal.siginterrupt(number, False)  # MPI and Gloo do not all expect EINTR
+
+    def seconds_since_start(self) -> float:
+        return time.monotonic() - self._started_monotonic
 
     def _note(self, number: int, _: FrameType | None) -> None:
         self.received = number
@@ -47,10 +51,11 @@ def stop_signals_blocked() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, previous)
 
 
-def say_error(message: str) -> None:
-    with suppress(OSError):
+def say_error(message: str, details: str = "") -> None:
+    with suppress(OSError, ValueError):
         sys.stdout.flush()
-        print(f"hvdtrain: error: {message}", file=sys.stderr, flush=True)
+    with suppress(OSError, ValueError):
+        print(f"{details.rstrip()}\nhvdtrain: error: {message}".lstrip("\n"), file=sys.stderr, flush=True)
 
 
 def fail_unconnected(launch: Launch, signals: StopSignals, message: str, code: int) -> NoReturn:

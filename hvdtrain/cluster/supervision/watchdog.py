@@ -25,8 +25,8 @@ from hvdtrain.cluster.supervision.blame import Failure
 from hvdtrain.cluster.supervision.pulse import Phase, Pulse
 from hvdtrain.cluster.supervision.stopping import StopSignals, leave, say_error
 from hvdtrain.config import Config
-from hvdtrain.errors import EXIT_FAILED, FailureReason, UserError
-from hvdtrain.files import read_json, write_json
+from hvdtrain.errors import EXIT_FAILED, FailureReason, UserError, lack_of_room
+from hvdtrain.files import before_writing, read_json, write_json
 
 if TYPE_CHECKING:
     from hvdtrain.cluster.topology import Topology
@@ -58,11 +58,14 @@ class Watchdog:
         self._failing = threading.RLock()
         if launch.rank == 0:
             shutil.rmtree(folder, ignore_errors=True)  # an earlier launch may have had the same token
+        self._earlier_reports = self._read_reports()
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
 
     def watch_ranks(self, topology: "Topology") -> None:
         """Each rank watches the next on its node, which is quicker than a launcher at killing the survivors."""
         self._connected, self._timeout = True, self._stall_timeout + IMPORT_SECONDS
+        if self.launch.size > 1:
+            self.pulse.share_in(self._folder, self._stall_timeout)
         self._hosts, members = topology.hosts, topology.members
         visible = [rank for rank in topology.neighbours if members[rank].pid_namespace == topology.me.pid_namespace]
         self._local_pids = {rank: members[rank].pid for rank in visible if rank != topology.rank}
@@ -79,7 +82,7 @@ class Watchdog:
         self._crash_file = blame.crash_file(folder, self.launch.rank).open("w")
         faulthandler.enable(self._crash_file)
         self._folder, self._on_failure, self._folder_is_temporary = folder, on_failure, False
-        self.pulse.progress_file = folder / "progress.json"
+        self.pulse.share_in(folder, self._stall_timeout)
 
     @contextmanager
     def allowing(self, seconds: float) -> Iterator[None]:
@@ -99,17 +102,18 @@ class Watchdog:
             faulthandler.disable()
             self._crash_file.close()
             Path(self._crash_file.name).unlink(missing_ok=True)
+        elif self.launch.rank == 0:
+            shutil.rmtree(self._folder, ignore_errors=True)
 
     def report(self, failure: Failure) -> None:
         with suppress(Exception):  # a full disk must not hide the message
             self._on_failure(failure)
-        if failure.details:
-            print(failure.details.rstrip(), file=sys.stderr)
-        say_error(failure.message)
+        say_error(failure.message, failure.details)
         Note.EXIT_CODE.leave(failure.reason.exit_code)
 
     def describe(self, error: BaseException) -> Failure:
         rank, host = self.launch.rank, socket.gethostname()
+        error = lack_of_room(error) or error
         if isinstance(error, UserError):
             return Failure(f"rank {rank} on {host}: {error}", error.reason, rank, host)
         where = f"rank {rank} on {host} failed in {self.pulse.phase} at step {self.pulse.step}"
@@ -137,6 +141,7 @@ class Watchdog:
         with self._failing:
             self._nccl.read()
             claim = self._folder / FAILURE_FILE
+            before_writing(claim)
             try:
                 self._folder.mkdir(parents=True, exist_ok=True)
                 claim.touch(exist_ok=False)
@@ -233,6 +238,7 @@ class Watchdog:
             "nccl": self._nccl_warnings(),
             "time": time.time(),
         }
+        before_writing(self._folder)
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             write_json(self._folder / f"rank-{self.launch.rank}.json", own, durable=False)
@@ -244,6 +250,11 @@ class Watchdog:
             if (self._folder / FAILURE_FILE).exists():
                 self._follow()
             time.sleep(TICK_SECONDS)
-        found = {int(path.stem.removeprefix("rank-")): read_json(path) for path in self._folder.glob("rank-*.json")}
-        fresh = {rank: report for rank, report in found.items() if report.get("time", 0) > self.signals.started}
+        found = self._read_reports()
+        fresh = {rank: report for rank, report in found.items() if report and report != self._earlier_reports.get(rank)}
         return fresh | {self.launch.rank: own}
+
+    def _read_reports(self) -> blame.Reports:
+        with suppress(OSError):
+            return {int(path.stem.removeprefix("rank-")): read_json(path) for path in self._folder.glob("rank-*.json")}
+        return {}

@@ -1,0 +1,67 @@
+"""Only a job that makes no progress while it runs is stuck, and no wall clock has a say."""
+
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+
+from hvdtrain import load_config
+from hvdtrain.cluster.launcher import Launch
+from hvdtrain.cluster.supervision import watchdog
+from hvdtrain.cluster.supervision.pulse import Pulse
+from hvdtrain.cluster.supervision.stopping import StopSignals
+from hvdtrain.data import supplied
+from hvdtrain.data.augment import Augmentation
+from hvdtrain.data.loader import Loader
+from hvdtrain.data.plan import Slice
+from hvdtrain.data.reader import CHUNK_IMAGES, Reader
+from hvdtrain.data.sources import Noise
+from hvdtrain.files import read_json, write_json
+from hvdtrain.job.votes import Ballot
+from tests.support.jobs import until
+
+
+def test_a_rank_waits_for_another_as_long_as_that_one_advances():
+    waiting, working = Pulse(), Pulse()
+    for pulse in (waiting, working):
+        pulse.share_in(Path("shared"), stall_timeout=0.5)
+    working.beat()
+    assert not Path("shared").exists()  # ordinary steps write nothing
+    with waiting.collective():
+        for _ in range(20):
+            time.sleep(0.06)
+            working.beat()
+            assert not waiting.stalled_for(0.5)
+        until(lambda: waiting.stalled_for(0.5), 10)
+
+
+def test_reading_counts_as_progress_before_the_whole_is_read():
+    beats, plain = [], Augmentation(resize_ratio=1)
+    loader = Loader(Reader(Noise(8, 3, 2), range(1), 0, plain, plain), processes=0, threads=1)
+    loader.on_progress = lambda: beats.append("chunk")
+    next(loader.batches([Slice(np.arange(3 * CHUNK_IMAGES), 8, None, 0)]))
+    loader.close()
+    supplied.labels([(torch.zeros(1), 0)] * 5, lambda: beats.append("item"))
+    assert beats == ["chunk"] * 3 + ["item"] * 5
+
+
+def test_a_roll_call_hears_a_rank_whose_clock_is_behind_but_not_an_earlier_launch():
+    folder, signals = Path("shared"), StopSignals()
+    signals.restore()
+    folder.mkdir()
+    write_json(folder / "rank-0.json", {"time": time.time() + 3600})
+    dog = watchdog.Watchdog(Launch(rank=1, size=3), Pulse(), signals, folder, load_config(), "lo")
+    write_json(folder / "rank-2.json", {"time": time.time() - 3600})
+    reports = dog._roll_call()
+    dog.close()
+    assert sorted(reports) == [1, 2] and reports[2] == read_json(folder / "rank-2.json")
+
+
+def test_a_clock_that_jumps_does_not_use_up_the_time_limit(monkeypatch):
+    signals = StopSignals()
+    signals.restore()
+    ballot = Ballot(SimpleNamespace(is_root=True), signals, load_config(time_limit_minutes=10), None)
+    monkeypatch.setattr(time, "time", lambda: signals.started + 3600)
+    assert not ballot.cast().time_limit
