@@ -20,6 +20,7 @@ COMMANDS = {
     "inspect": "say how a data set is read, and what is left out",
     "evaluate": "score a model on a validation split",
     "predict": "classify images",
+    "compare": "set runs side by side: their settings, figures and curves",
     "pack": "write a data set as WebDataset shards",
     "init": "write the Slurm scripts and the configs into a folder",
     "install-horovod": "build Horovod for the installed torch",

@@ -1,0 +1,172 @@
+"""Prints the settings in which runs differ, with their best and last figures, their time and their status."""
+
+import csv
+import io
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from hvdtrain import extras
+from hvdtrain.cluster.supervision.stopping import StopSignals
+from hvdtrain.commands import status
+from hvdtrain.commands.arguments import Parser, path
+from hvdtrain.errors import UserError, missing_path
+from hvdtrain.files import atomic_write
+from hvdtrain.runs import curves
+from hvdtrain.runs.comparison import Compared, Comparison, Row
+from hvdtrain.runs.console import format_duration
+from hvdtrain.runs.folder import RunFolder
+from hvdtrain.spreadsheet import as_text
+
+STDOUT = "-"
+MOST_SETTING_COLUMNS = 5
+
+
+def main(arguments: Sequence[str], signals: StopSignals) -> int:
+    parser = Parser("compare", __doc__)
+    parser.add_argument("runs", metavar="RUN", nargs="+", type=path, help="run folders, or folders of them")
+    parser.add_argument("--csv", metavar="FILE", nargs="?", const=STDOUT, help="write the table as CSV, or print it so")
+    parser.add_argument("--plot", metavar="FILE", type=path, help="draw the curves into a .png, .svg or .pdf")
+    options = parser.parse(arguments)
+    if options.csv and os.path.isdir(options.csv):
+        raise UserError(f"--csv {options.csv} is a folder. Name a file after --csv, or put --csv last to print it.")
+    if options.plot:
+        if _format_of(options.plot) not in curves.FORMATS:
+            raise UserError(f"--plot {options.plot} must end in .png, .svg or .pdf.")
+        extras.require("report", "--plot")
+    if not (runs := list(_readable(options.runs))):
+        raise UserError("There is no run to compare. Name folders that have config.yaml and checkpoints/ in them.")
+    comparison = Comparison(runs)
+    print(_as_csv(comparison) if options.csv == STDOUT else _as_table(comparison), end="", flush=True)
+    for doubt in comparison.doubts():
+        _tell(doubt)
+    if options.csv not in (None, STDOUT):
+        _write(path(options.csv), _as_csv(comparison).encode(errors="backslashreplace"))
+    if options.plot:
+        _write(options.plot, _as_plot(comparison, _format_of(options.plot)))
+    return 0
+
+
+def _readable(given: list[Path]) -> Iterator[Compared]:
+    folders = {os.path.realpath(folder): folder for place in given for folder in _runs_at(place)}
+    for folder in folders.values():
+        try:
+            if not folder.exists():
+                raise missing_path("The run folder", folder)
+            run = RunFolder(Path(os.path.normpath(folder)))
+            yield Compared.read(run, status.inspect(run)["status"])
+        except UserError as error:
+            _tell(f"Passed over {folder}: {error}")
+        except (OSError, TypeError, AttributeError, KeyError) as error:  # another program's files, under our names
+            _tell(f"Passed over {folder}: its files are damaged, or are not hvdtrain's ({error}).")
+
+
+def _runs_at(place: Path) -> list[Path]:
+    """The folders in it, if it is no run but holds some. Those of a sweep come in the order of their numbers."""
+
+    def is_run(folder: Path) -> bool:
+        return any(os.path.exists(folder / name) for name in ("summary.json", "logs/attempt-0001"))
+
+    inside = [] if is_run(place) else [each for each in place.glob("[!.]*") if os.path.isdir(each)]
+    inside.sort(key=lambda each: each.name.zfill(9) if each.name.isdecimal() else each.name)
+    return inside if any(map(is_run, inside)) else [place]
+
+
+def _as_table(comparison: Comparison) -> str:
+    """Where many settings differ, they get a table of their own, with a line for each."""
+    apart = comparison.differing if len(comparison.differing) > MOST_SETTING_COLUMNS else []
+
+    def cells(row: Row) -> dict[str, str]:
+        shown = (name for name in row if name not in apart)
+        return {name: _show(row[name], "" if name in comparison.differing else name) for name in shown}
+
+    def spread(means: Row, deviations: Row) -> dict[str, str]:
+        mean, deviation = cells(means), cells(deviations)
+        labels = ("run", *comparison.differing)
+        figures = {
+            name: f"{mean[name]} ± {deviation[name]}" for name in mean if name not in (*labels, "status", "epoch")
+        }
+        return {name: mean[name] for name in labels if name in mean} | figures
+
+    tables = []
+    if apart:
+        runs = comparison.runs.items()
+        tables += [_aligned([{"": each} | {name: _show(run.settings[each]) for name, run in runs} for each in apart])]
+    tables += [_aligned([cells(row) for row in comparison.rows()])]
+    if spreads := [spread(*pair) for pair in comparison.over_seeds()]:
+        tables += [f"Over seeds, as mean ± standard deviation:\n{_aligned(spreads)}"]
+    return "\n".join(tables)
+
+
+def _aligned(rows: list[dict[str, str]]) -> str:
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    lines = [["time" if name == "seconds" else _printable(name) for name in names]]
+    lines += [[row.get(name, "-") for name in names] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "".join("  ".join(map(str.ljust, line, widths)).rstrip() + "\n" for line in lines)
+
+
+def _show(value: Any, figure: str = "") -> str:
+    if value is None:
+        return "-"
+    if not isinstance(value, int | float) or not figure:
+        return _printable(_as_typed(value))
+    if figure == "seconds":
+        return format_duration(value)
+    return f"{round(value, 2):g}" if figure.endswith("epoch") else f"{value:.{2 if 'top' in figure else 4}f}"
+
+
+def _as_typed(value: Any) -> str:
+    """As a flag takes it."""
+    if isinstance(value, Mapping):
+        return ",".join(f"{name}={item}" for name, item in value.items())
+    if isinstance(value, tuple):
+        return ",".join(map(_as_typed, value))
+    return (
+        f"{value:.10g}" if isinstance(value, float) else str(value).lower() if isinstance(value, bool) else str(value)
+    )
+
+
+def _printable(text: str) -> str:
+    """A name may hold a line break, a terminal's escape, or bytes that are no characters."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def _as_csv(comparison: Comparison) -> str:
+    def cell(value: Any) -> Any:
+        return value if value is None or type(value) in (int, float) else as_text(_as_typed(value))
+
+    rows, text = comparison.rows(), io.StringIO()
+    rows += [row for pair in comparison.over_seeds() for row in pair]
+    writer = csv.DictWriter(text, list(rows[0]))
+    writer.writeheader()
+    writer.writerows({name: cell(value) for name, value in row.items()} for row in rows)
+    return text.getvalue()
+
+
+def _as_plot(comparison: Comparison, file_format: str) -> bytes:
+    labelled = {}
+    for name, run in comparison.runs.items():
+        settings = "  ".join(f"{setting} {_show(value)}" for setting, value in comparison.settings_of(run).items())
+        fits = 0 < len(comparison.differing) <= MOST_SETTING_COLUMNS
+        labelled[_printable(name) + (f":  {settings}" if fits else "")] = run.lines
+    return curves.draw_curves(labelled, file_format)
+
+
+def _format_of(file: Path) -> str:
+    return file.suffix.lower().removeprefix(".")
+
+
+def _write(file: Path, content: bytes) -> None:
+    try:
+        with atomic_write(file) as output:
+            output.write(content)
+    except OSError as error:
+        raise UserError(f"Cannot write {file}: {error.strerror}. Choose another file.") from None
+    _tell(f"Wrote {file}")
+
+
+def _tell(text: str) -> None:
+    print(_printable(text), file=sys.stderr)

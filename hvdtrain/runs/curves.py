@@ -1,0 +1,55 @@
+"""The learning curves of one run or several, as a picture."""
+
+import io
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from hvdtrain import extras
+from hvdtrain.runs.history import Line, curve
+
+TITLES = {
+    "train_loss": "training loss",
+    "val_loss": "validation loss",
+    "val_top1": "validation top-1, %",
+    "lr": "learning rate",
+}
+FORMATS = ("png", "svg", "pdf")
+STYLE = {
+    "text.parse_math": False,  # a dollar sign in a name is a dollar sign
+    "text.usetex": False,
+    "svg.fonttype": "none",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "grid.alpha": 0.3,
+}
+COLOURS, DASHES = 10, ("-", "--", ":", "-.")
+MOST_MARKERS = 30
+LEGEND_ROW_INCHES = 0.22
+
+
+def draw_curves(runs: Mapping[str, list[Line]], file_format: str, purpose: str = "--plot") -> bytes:
+    """`runs` are the lines of each run's metrics, by the name that the legend gives it. One run has no legend."""
+    matplotlib, picture = extras.load("matplotlib", purpose), io.BytesIO()
+    legend_rows = len(runs) if len(runs) > 1 else 0
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        size = (9, 6 + LEGEND_ROW_INCHES * legend_rows)
+        figure = extras.load("matplotlib.figure", purpose).Figure(size, layout="constrained")
+        for axes, (name, title) in zip(figure.subplots(2, 2, sharex=True).flat, TITLES.items(), strict=True):
+            drawn = [_draw(axes, number, *curve(lines, name)) for number, lines in enumerate(runs.values())]
+            axes.set_title(title, loc="left")
+            if axes.get_subplotspec().is_last_row():
+                axes.set_xlabel("epoch")
+        if legend_rows:
+            legend = figure.legend(drawn, [" "] * len(runs), loc="outside lower left", frameon=False)
+            for text, name in zip(legend.get_texts(), runs, strict=True):
+                text.set_text(name)  # given as a label, one that begins with an underscore would be hidden
+        figure.savefig(picture, format=file_format, dpi=120, bbox_inches="tight")
+    return picture.getvalue()
+
+
+def _draw(axes: Any, number: int, epochs: list[float], values: list[float]) -> Any:
+    dashes, marker = DASHES[number // COLOURS % len(DASHES)], "." if len(epochs) <= MOST_MARKERS else ""
+    return axes.plot(epochs, values, color=f"C{number % COLOURS}", linestyle=dashes, marker=marker)[0]

@@ -1,0 +1,43 @@
+"""Reads metrics.jsonl, of any release, while its run may still be writing it."""
+
+import json
+import math
+from typing import Any
+
+from hvdtrain.errors import UserError
+from hvdtrain.runs.folder import RunFolder
+
+Line = dict[str, Any]
+
+
+def read_metrics(run: RunFolder, strict: bool = False) -> list[Line]:
+    """Its whole lines. A damaged one is passed over, or refused if `strict`."""
+    try:
+        *whole, _unfinished = run.metrics.read_bytes().split(b"\n")
+    except FileNotFoundError:
+        return []
+    except OSError as error:
+        raise UserError(f"Cannot read {run.metrics}: {error.strerror}.") from None
+    lines = [parse_line(raw) for raw in whole]
+    if strict and None in lines:
+        raise UserError(f"Line {lines.index(None) + 1} of {run.metrics} is damaged.")
+    return [line for line in lines if line]
+
+
+def parse_line(raw: bytes) -> Line | None:
+    try:
+        line = json.loads(raw)
+    except (ValueError, RecursionError):
+        return None
+    return line if isinstance(line, dict) and isinstance(line.get("step"), int) else None
+
+
+def numbers(line: Line) -> dict[str, float]:
+    """Without its texts, and without the figures that were not finite."""
+    return {name: value for name, value in line.items() if isinstance(value, int | float) and math.isfinite(value)}
+
+
+def curve(lines: list[Line], figure: str) -> tuple[list[float], list[float]]:
+    """The epochs at which `figure` was logged, and its values."""
+    having = [line for line in map(numbers, lines) if figure in line and "epoch" in line]
+    return [line["epoch"] for line in having], [line[figure] for line in having]
