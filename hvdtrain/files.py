@@ -5,7 +5,7 @@ import math
 import os
 import secrets
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -75,6 +75,25 @@ def atomic_write(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
         raise
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def writing(path: Path, flag: str) -> Iterator[None]:
+    """For a file that the user has named with `flag`."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}. Choose another {flag}.") from None
+
+
+def check_output(path: Path, flag: str, inputs: Iterable[Path] = ()) -> None:
+    """Before the work, so that none is wasted, and so that no input or device is replaced."""
+    with writing(path, flag):
+        if path.exists() and (not path.is_file() or path.parent == Path("/dev")):
+            raise UserError(f"{flag} {path} is not a plain file. Name a file to write.")
+        if path.exists() and any(each.exists() and path.samefile(each) for each in inputs):
+            raise UserError(f"{flag} {path} is also read by this command. Choose another name.")
+        tempfile.TemporaryFile(dir=path.parent).close()
 
 
 def write_text(path: Path, text: str, durable: bool = True) -> None:

@@ -41,6 +41,8 @@ def test_a_run_resumes(name, hvdtrain):
 
 
 def test_a_finished_run_gets_its_best_weights(hvdtrain):
+    printed = hvdtrain("evaluate", "runs/finetuned/best.safetensors", "--data-dir", "flowers", "--json")
+    assert_scores(printed, "finetuned/evaluated.json")
     assert "already finished" in hvdtrain("train", *COMMANDS["finetuned"], "--max-steps", 3).out
     assert_same(safetensors.torch.load_file("runs/finetuned/best.safetensors"), weights("runs/finetuned"))
 

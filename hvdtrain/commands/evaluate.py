@@ -1,5 +1,6 @@
 """Scores a model on a validation split, on any number of ranks."""
 
+import argparse
 import os
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,9 +12,9 @@ from hvdtrain.commands.arguments import CLASSES_HELP, Parser, path
 from hvdtrain.config import Config
 from hvdtrain.config.flags import read_flags
 from hvdtrain.config.loading import combine, load, read_file
-from hvdtrain.config.schema import SETTINGS, Layer
+from hvdtrain.config.schema import DATA_PATHS, SETTINGS, Layer
 from hvdtrain.errors import JobError, UserError
-from hvdtrain.files import to_json, write_json
+from hvdtrain.files import check_output, to_json, write_json, writing
 from hvdtrain.runs.folder import RunFolder
 
 SHOWN_CLASSES = 20
@@ -26,6 +27,7 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     parser = Parser("evaluate MODEL", __doc__, epilog)
     parser.add_argument("--json", action="store_true", help="print JSON, with every class")
     parser.add_argument("--output", type=path, help="write that JSON to a file")
+    parser.add_argument("--predictions", type=path, metavar="FILE.csv", help="write a row for each image")
     parser.add_argument("--classes", type=path, help=CLASSES_HELP)
     parser.add_argument("--among-data-classes", action="store_true", help="let the model choose among those only")
     options, flags = parser.parse_known_args(arguments)
@@ -37,8 +39,9 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
         with start_job(config, signals, quiet=options.json) as job:
             from hvdtrain.evaluation.evaluate import evaluate
 
-            report = evaluate(job, config, name, options.classes, options.among_data_classes)
-            job.world.on_root(lambda: _show(report, options.json, options.output), "shown")
+            job.world.on_root(lambda: _check_outputs(options, config), "outputs")
+            found = evaluate(job, config, name, options.classes, options.among_data_classes, options.predictions)
+            job.world.on_root(lambda: _show(found.facts, options.json, options.output), "shown")
     except JobError as error:
         exit_job(error.exit_code)
     exit_job(0)
@@ -52,7 +55,7 @@ def settings_for(name: str | None, flags: Sequence[str]) -> tuple[Config, str]:
             "Name the model first: a run folder, a file of weights, or a name such as timm/resnet50.a1_in1k."
         )
     place = Path(os.path.expanduser(name))
-    run = RunFolder.holding(place) if place.exists() or "#" in place.name else None
+    run = RunFolder.holding(place) if place.exists() or "#" in place.name or place.stem == "best" else None
     if files or not run:
         return load(files, overrides), str(name)
     # The weights name their own model. Taken from here, it would pass for the user's choice.
@@ -64,14 +67,18 @@ def settings_for(name: str | None, flags: Sequence[str]) -> tuple[Config, str]:
     return combine([Layer(written)], overrides), str(name)
 
 
+def _check_outputs(options: argparse.Namespace, config: Config) -> None:
+    inputs = [given for name in DATA_PATHS if (given := getattr(config, name))]
+    if options.predictions:
+        check_output(options.predictions, "--predictions", inputs)
+
+
 def _show(report: dict[str, Any], as_json: bool, output: Path | None) -> None:
     with suppress(BrokenPipeError):  # piped into head
         print(to_json(report) if as_json else _describe(report), flush=True)
-    try:
-        if output:
+    if output:
+        with writing(output, "--output"):
             write_json(output, report)
-    except OSError as error:
-        raise UserError(f"Cannot write {output}: {error.strerror}. Choose another --output.") from None
 
 
 def _describe(report: dict[str, Any]) -> str:
@@ -82,6 +89,9 @@ def _describe(report: dict[str, Any]) -> str:
     lines = [
         f"{report['model']} on {report['val_samples']:,} images of {report['dataset']}{skipped}:",
         f"top-1 {report['val_top1']:.2f}%  top-5 {report['val_top5']:.2f}%  loss {report['val_loss']:.4f}",
+        "95% interval of top-1: {:.2f}% to {:.2f}%".format(*report["val_top1_interval"]),
+        f"balanced accuracy {report['val_balanced_accuracy']:.2f}%  macro F1 {report['val_macro_f1']:.2f}%  "
+        f"calibration error {report['val_calibration_error']:.2f}%",
         *filter(None, [remark(report).replace(" WARNING", "\nWARNING")]),
         *report["notes"],
         "",
@@ -90,8 +100,8 @@ def _describe(report: dict[str, Any]) -> str:
         lines.append(f"The {SHOWN_CLASSES} worst of {len(classes)} classes; --json gives all:")
         classes = sorted(classes, key=lambda each: each["top1"])[:SHOWN_CLASSES]
     lines += [
-        "  top-1  images  class",
-        *(f"{each['top1']:6.1f}%{each['samples']:8}  {each['class']}" for each in classes),
+        " recall precision     F1  images  class",
+        *("{recall:6.1f}%{precision:9.1f}%{f1:6.1f}%{samples:8}  {class}".format_map(each) for each in classes),
     ]
     if report["most_confused"]:
         lines += ["", "Most confused:"]

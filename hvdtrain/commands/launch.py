@@ -38,7 +38,8 @@ FORWARDED = re.compile(r"(NCCL|UCX|HOROVOD|HVDTRAIN|HF|FI|TORCH|PYTORCH|XDG|OMP)
 
 
 def main(arguments: Sequence[str], signals: StopSignals) -> int:
-    parser = Parser("launch", __doc__, "Other arguments go to `hvdtrain train`; or begin them with doctor or evaluate.")
+    epilog = "Other arguments go to `hvdtrain train`; or begin them with doctor, evaluate or predict."
+    parser = Parser("launch", __doc__, epilog)
     parser.add_argument("--launcher", choices=LAUNCHERS, help="default: the first of these that fits this machine")
     parser.add_argument("-n", "-np", "--ranks", type=positive, help="default: the allocation's tasks, or one a slot")
     parser.add_argument("-H", "--hosts", help="without Slurm: node1:8,node2:8, or a hostfile")
@@ -46,7 +47,7 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     parser.add_argument("--dry-run", action="store_true", help="print the command, and start nothing")
     options, rest = parser.parse_known_args(arguments)
     rest = [word for word in rest if word != "--"]
-    command, *flags = rest if rest[:1] in (["train"], ["doctor"], ["evaluate"]) else ["train", *rest]
+    command, *flags = rest if rest[:1] in (["train"], ["doctor"], ["evaluate"], ["predict"]) else ["train", *rest]
     config = config_from_flags(flags)[0] if command == "train" else _interface_only(flags)
     name = options.launcher or _default_launcher(options)
     if name in ("srun", "mpirun") and not shutil.which(name) and not options.dry_run:

@@ -1,64 +1,139 @@
-"""Prints the likeliest classes of images, with their probabilities."""
+"""Gives the likeliest classes of images, with their probabilities, on any number of ranks."""
 
-import os
+import argparse
+import shutil
+import signal
 import sys
+import tempfile
+import textwrap
+import zlib
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, TextIO
 
-from hvdtrain.cluster.supervision.stopping import StopSignals, say_error
+from hvdtrain.cluster.launcher import detect
+from hvdtrain.cluster.supervision.stopping import StopSignals, leave, say_error
 from hvdtrain.commands.arguments import CLASSES_HELP, Parser, path, positive
-from hvdtrain.config import load_config
-from hvdtrain.data.formats.scanning import Scanner
-from hvdtrain.errors import EXIT_BAD_INPUT, UserError, missing_path
-from hvdtrain.files import to_json
+from hvdtrain.config import Config, load_config
+from hvdtrain.errors import EXIT_BAD_INPUT, JobError, missing_path
+from hvdtrain.files import check_output, to_json
 
-SETTINGS = ("model", "device", "offline", "image_size", "val_resize", "mean", "std")
+if TYPE_CHECKING:
+    from hvdtrain.evaluation.predictions import Prediction
+    from hvdtrain.job.lifecycle import Job
+
+SHOWN_CLASSES = 3
+UNLIMITED_SECONDS = 1e9
+SETTINGS = {
+    "--model": "the architecture, where the weights do not name it",
+    "--image-size --val-image-size": "the side of the crop, if not the weights' own",
+    "--val-resize": "the shorter side before that crop",
+    "--mean": "the channels' means, if not the weights' own",
+    "--std": "the channels' deviations",
+    "--test-views": "one, mirror or mirror_shift, if not the weights' own",
+    "--path-column": "a table's column of image paths: its heading, or its number from 1",
+    "--label-column": "its column of labels, if it has one",
+    "--image-root": "the folder that its paths start from",
+    "--device": "auto, cpu or cuda",
+    "--precision": "fp32, or fp16 or bf16 for speed [fp32]",
+    "--batch-size": "the most images in one pass [32]",
+    "--num-workers": "loader processes",
+    "--interface": "network interface or subnet for several ranks",
+    "--stall-timeout": "end several ranks after this many seconds without progress [600]",
+}
 
 
 def main(arguments: Sequence[str], signals: StopSignals) -> int:
     parser = Parser("predict", __doc__)
     parser.add_argument("weights", metavar="RUN", help="a run folder, a file or a name, as for --pretrained")
-    parser.add_argument("images", nargs="+", type=Path, help="image files, or folders of them")
-    parser.add_argument("--top", type=positive, default=3, help="classes to show for each image [3]")
+    parser.add_argument("images", nargs="+", type=Path, help="image files; or folders, packs, tars or tables of them")
+    parser.add_argument("--top", type=positive, help="classes to give for each image [3; in the CSV file, 1]")
     parser.add_argument("--json", action="store_true", help="print JSON")
-    parser.add_argument("--model", help="the architecture, where the weights do not name it")
+    parser.add_argument("--predictions", type=path, metavar="FILE.csv", help="write a row for each image")
     parser.add_argument("--classes", type=path, help=CLASSES_HELP)
-    parser.add_argument("--image-size", "--val-image-size", help="the side of the crop, if not the weights' own")
-    parser.add_argument("--val-resize", help="the shorter side before that crop")
-    parser.add_argument("--mean", help="the channels' means, if not the weights' own")
-    parser.add_argument("--std", help="the channels' deviations")
-    parser.add_argument("--device", default="auto", help="auto, cpu or cuda")
-    parser.add_argument("--offline", action="store_true", help="download nothing")
+    names = [parser.add_argument(*flags.split(), help=meaning).dest for flags, meaning in SETTINGS.items()]
+    names.append(parser.add_argument("--offline", action="store_true", help="download nothing").dest)
     options = parser.parse(arguments)
-    config = load_config(**{name: value for name in SETTINGS if (value := getattr(options, name))})
-    files, results = list(_files(options.images)), []
-    from hvdtrain.evaluation.predict import predict
-
-    for result in predict(options.weights, files, config, options.top, options.classes, _tell):
-        results.append(result)
-        if "error" in result:
-            say_error(f"{result['image']} is left out: {result['error']}")
-        elif not options.json:
-            guesses = (
-                f"{each['probability']:7.2%}  {each['class']} {each.get('name', '')}" for each in result["predictions"]
-            )
-            print(result["image"], *(guess.rstrip() for guess in guesses), sep="\n  ")
-    if options.json:
-        print(to_json(results))
-    return EXIT_BAD_INPUT if any("error" in result for result in results) else 0
-
-
-def _tell(note: str) -> None:
-    print(note, file=sys.stderr)
-
-
-def _files(given: list[Path]) -> Iterator[str]:
-    for place in given:
+    given = {name: value for name in names if (value := getattr(options, name))}
+    alone = {"stall_timeout": UNLIMITED_SECONDS} if detect().size == 1 else {}  # it may wait for a pager or a download
+    config = load_config(**{"precision": "fp32"} | alone | given)
+    for place in options.images:
         if not place.exists():
             raise missing_path("The image", place)
-        if not place.is_dir():
-            yield str(place)
-        elif found := list(Scanner().images_below(place, "")):
-            yield from (os.path.join(entry.container, entry.name) for entry in found)
-        else:
-            raise UserError(f"There are no images in {place}.")
+    from hvdtrain.job.lifecycle import exit_job, start_job
+
+    try:
+        # JSON is kept back until the end, so that no message lands in the middle of it.
+        with start_job(config, signals, quiet=True) as job, tempfile.TemporaryFile("w+") as kept_back:
+            errors = _predict(job, config, options, Printer(options, kept_back))
+    except JobError as error:
+        exit_job(error.exit_code)
+    exit_job(EXIT_BAD_INPUT if errors else 0)
+
+
+def _predict(job: "Job", config: Config, options: argparse.Namespace, printer: "Printer") -> int:
+    from hvdtrain.evaluation.predict import Predictor
+    from hvdtrain.evaluation.predictions import FLAG, CsvFile
+
+    world = job.world
+    if len(set(world.gather(zlib.crc32(repr(options.images).encode()), "command"))) > 1:
+        raise JobError("The ranks share the images, so all must get the same command. Name every image in it.")
+    if options.predictions:
+        world.on_root(lambda: check_output(options.predictions, FLAG, options.images), "outputs")
+    predictor = Predictor(job, config, options.weights, options.classes, options.top or SHOWN_CLASSES)
+    if world.is_root:
+        print(*predictor.notes, sep="\n", file=sys.stderr)
+
+    def take_in(predictions: list["Prediction"]) -> None:
+        table.add(predictions)
+        printer.add(predictions)
+
+    with CsvFile(world, options.predictions, predictor.top if options.top else 1) as table:
+        predictor.run(options.images, take_in)
+    return world.on_root(printer.finish, "printed")
+
+
+class Printer:
+    def __init__(self, options: argparse.Namespace, kept_back: TextIO) -> None:
+        self._as_json, self._file, self._kept_back = options.json, options.predictions, kept_back
+        self._images = self._errors = 0
+
+    def add(self, predictions: list["Prediction"]) -> None:
+        from hvdtrain.evaluation.predict import as_json
+
+        for result in map(as_json, predictions):
+            if "error" in result:
+                say_error(f"{result['image']} is left out: {result['error']}")
+            if self._as_json:
+                self._kept_back.write((",\n" if self._images else "[\n") + textwrap.indent(to_json(result), "  "))
+            elif "error" not in result and not self._file:
+                with _until_unread():
+                    print(result["image"], *map(_describe, result["predictions"]), sep="\n  ")
+            self._images += 1
+            self._errors += "error" in result
+
+    def finish(self) -> int:
+        """How many images got no answer."""
+        if self._file:
+            print(f"Wrote {self._images:,} rows to {self._file}", file=sys.stderr)
+        with _until_unread():
+            if self._as_json:
+                self._kept_back.write("\n]\n")
+                self._kept_back.seek(0)
+                shutil.copyfileobj(self._kept_back, sys.stdout)
+            sys.stdout.flush()
+        return self._errors
+
+
+@contextmanager
+def _until_unread() -> Iterator[None]:
+    """Piped into head, it ends quietly, and the launcher ends any other ranks."""
+    try:
+        yield
+    except BrokenPipeError:
+        leave(128 + signal.SIGPIPE)
+
+
+def _describe(guess: dict[str, Any]) -> str:
+    return f"{guess['probability']:7.2%}  {guess['class']} {guess.get('name', '')}".rstrip()

@@ -66,8 +66,8 @@ class Loader:
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
-        for maker in self._makers:
-            maker.close()
+        while self._makers:
+            self._makers.pop().close()
 
     def _begin(self, share: Slice) -> tuple[Batch, list[Future[list[Skipped]]]]:
         shape, dtype = self.reader.image_format(share.side)

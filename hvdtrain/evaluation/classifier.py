@@ -11,13 +11,18 @@ from hvdtrain.cluster.checks import idle_gpus
 from hvdtrain.config import Config
 from hvdtrain.errors import UserError, missing_path
 from hvdtrain.evaluation.views import VIEWS
-from hvdtrain.files import read_text
-from hvdtrain.models import building, fitting
-from hvdtrain.models.card import IMAGENET, Card
+from hvdtrain.files import read_json, read_text
+from hvdtrain.job import devices
+from hvdtrain.job.lifecycle import Job
+from hvdtrain.models import building, fitting, pretrained
+from hvdtrain.models.card import IMAGENET, Card, step_of
 from hvdtrain.models.pretrained import Pretrained, imagenet_synsets
+from hvdtrain.runs import checkpoints
+from hvdtrain.runs.folder import RunFolder
 
 IMAGENET_CLASSES = 1000
 COMMON_SIDES = (224, 256)  # at which named models of that crop are scored, so that they compare
+PASS_SIZE = 32
 MAX_CLASS_LIST_BYTES = 2**24
 SIDES = {"image_size", "val_image_size", "val_resize"}
 
@@ -28,6 +33,18 @@ class Classifier:
     card: Card
     names_classes: bool  # if not, the card's classes are the numbers of the outputs
     notes: list[str]  # what a result rests on; doubts begin with WARNING
+
+
+def load_on_ranks(job: Job, config: Config, name: str, classes: Path | None) -> tuple[Pretrained, Classifier]:
+    world, device = job.world, job.topology.device
+    source = world.on_root(lambda: pretrained.fetch(name, config.model, config.offline), "weights")
+    torch.set_num_threads(job.topology.cores if config.threads == "auto" else config.threads)
+    world.on_each(lambda: devices.configure(config, device), "device.ready")
+    return source, world.on_each(lambda: load(source, config, device, classes), "model")
+
+
+def pass_size(config: Config) -> int:
+    return config.val_batch_size or (PASS_SIZE if config.batch_size == "auto" else config.batch_size)
 
 
 def load(source: Pretrained, config: Config, device: torch.device, classes: Path | None = None) -> Classifier:
@@ -48,10 +65,22 @@ def load(source: Pretrained, config: Config, device: torch.device, classes: Path
             f"{source.origin} has no head that fits {card.model} with {len(card.classes)} classes. "
             "Build the model with its own head, and pass --model package.module:factory."
         )
-    notes = [*source.describe(), *fitted, *notes]
+    notes = [*source.describe(), *which_weights(source), *fitted, *notes]
     if device.type == "cpu":
         notes += [f"WARNING: {finding}" for finding in idle_gpus(config)]
     return Classifier(building.place(model, device, config.channels_last).eval(), card, bool(names), notes)
+
+
+def which_weights(source: Pretrained) -> list[str]:
+    """A run folder stands for its latest weights, so this says where its best are."""
+    run = RunFolder.holding(Path(source.origin)) if source.card else None
+    if not run or not (best := run.find_best()):
+        return []
+    step = step_of(best) if best == run.best_weights else checkpoints.step_of(best)
+    figure = read_json(run.summary).get("best_by", "val_top1")
+    if step == source.step:
+        return [f"They are the run's best by {figure}."]
+    return [f"The run's best by {figure} are those of step {step}. To take them, name {run.best_weights}."]
 
 
 def read_classes(path: Path) -> list[str]:

@@ -1,38 +1,49 @@
 """A trained or pretrained model scored class by class, with what the figure rests on."""
 
-from collections import Counter
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from hvdtrain.config import Config
-from hvdtrain.data.sources import Dataset
+from hvdtrain.data.sources import Dataset, Source
 from hvdtrain.errors import JobError
 from hvdtrain.evaluation import classifier
 from hvdtrain.evaluation.classes import match_classes
-from hvdtrain.evaluation.scoring import NO_ANSWER, Scorer
+from hvdtrain.evaluation.figures import Totals
+from hvdtrain.evaluation.mistakes import Mistakes
+from hvdtrain.evaluation.predictions import CsvFile, class_name, in_words
+from hvdtrain.evaluation.scoring import Answers, Scorer
 from hvdtrain.evaluation.validation import Validator
-from hvdtrain.job import datasets, devices, unseen
+from hvdtrain.job import datasets, unseen
 from hvdtrain.job.lifecycle import Job
 from hvdtrain.job.unreadable import SkippedImages
 from hvdtrain.job.votes import Votes
-from hvdtrain.models import pretrained
 from hvdtrain.models.card import Card
 
-BATCH_SIZE = 32
 CONFUSED_PAIRS = 10
 DATA = {"data_dir", "train_dir", "val_dir"}
 
 
-def evaluate(job: Job, config: Config, name: str, classes: Path | None, among_data: bool) -> dict[str, Any]:
+@dataclass(frozen=True)
+class Evaluation:
+    """Only rank 0's has the mistakes."""
+
+    facts: dict[str, Any]  # as --json prints them
+    classes: list[str]
+    totals: Totals
+    mistakes: Mistakes
+    source: Source
+
+
+def evaluate(
+    job: Job, config: Config, name: str, classes: Path | None, among_data: bool, predictions: Path | None = None
+) -> Evaluation:
     """`among_data` lets the model choose only among the data's classes."""
-    world, device = job.world, job.topology.device
+    world = job.world
     world.on_root(lambda: datasets.check_paths(config, may_lack_training=True), "paths")
-    source = world.on_root(lambda: pretrained.fetch(name, config.model, config.offline), "weights")
-    torch.set_num_threads(job.topology.cores if config.threads == "auto" else config.threads)
-    world.on_each(lambda: devices.configure(config, device), "device.ready")
-    loaded = world.on_each(lambda: classifier.load(source, config, device, classes), "model")
+    source, loaded = classifier.load_on_ranks(job, config, name, classes)
     model, card = loaded.model, loaded.card
     dataset = _dataset(job, config, card, set(config.origin.overrides))
     outputs, notes = match_classes(dataset.classes, card.classes, loaded.names_classes)
@@ -46,18 +57,22 @@ def evaluate(job: Job, config: Config, name: str, classes: Path | None, among_da
 
     skipped_rows: list[int] = []
     skipped = SkippedImages(job, skipped_rows, len(dataset.val_rows), config.max_skipped_share)
-    batch_size = config.val_batch_size or (BATCH_SIZE if config.batch_size == "auto" else config.batch_size)
-    loader = datasets.make_loader(job, config, dataset, card)
-    scorer = Scorer(job, config, card, loader, batch_size, label_map, outputs if among_data else None)
-    validator, own_pairs = Validator(scorer, dataset.val_rows, skipped), Counter[tuple[int, int]]()
-    validator.after_round = lambda answers: own_pairs.update(
-        pair for pair in zip(answers.labels.tolist(), answers.guesses[:, 0].tolist(), strict=True) if pair[0] >= 0
-    )
-    validator.overlap = unseen.overlap(unseen.recall(card, dataset), dataset)
-    figures, _ = validator.run(model, Votes, doubts)
-    pairs = sum(world.gather(own_pairs, "pairs"), Counter[tuple[int, int]]())
-    facts = {"model": source.origin, "dataset": dataset.name, **figures, "skipped_images": len(skipped_rows)}
-    return facts | {"notes": [note for note in notes if note not in doubts]} | _by_class(pairs, names)
+    loader, pass_size = datasets.make_loader(job, config, dataset, card), classifier.pass_size(config)
+    scorer = Scorer(job, config, card, loader, pass_size, label_map, outputs if among_data else None)
+    overlap = unseen.overlap(unseen.recall(card, dataset), dataset)
+    mistakes, labels = Mistakes(), [names[number] for number in label_map.tolist()]
+
+    def take_in(shares: list[Answers]) -> None:
+        mistakes.add(shares)
+        table.add(in_words(shares, dataset.source, labels, names))
+
+    validator = Validator(scorer, dataset.val_rows, skipped, overlap, after_round=scorer.on_root(take_in))
+    with CsvFile(world, predictions) as table:
+        figures, totals = validator.run(model, Votes, doubts)
+    facts = {"model": source.origin, "step": source.step if source.card else None, "dataset": dataset.name, **figures}
+    facts |= {"val_top1_interval": totals.top1_interval(), "skipped_images": len(skipped_rows)}
+    facts |= {"notes": [note for note in notes if note not in doubts]} | _by_class(totals, mistakes, names)
+    return Evaluation(facts, names, totals, mistakes, dataset.source)
 
 
 def _scope(config: Config, in_data: int, in_model: int, among_data: bool) -> list[str]:
@@ -84,23 +99,16 @@ def _dataset(job: Job, config: Config, card: Card, overridden: set[str]) -> Data
     return unseen.for_evaluation(dataset, card, val_holdout)
 
 
-def _by_class(pairs: Counter[tuple[int, int]], classes: list[str]) -> dict[str, Any]:
-    def name(number: int) -> str:
-        return classes[number] if number < len(classes) else str(number)
-
-    samples = Counter[int]()
-    for (label, _), count in pairs.items():
-        samples[label] += count
-    mistakes = sorted(
-        (pair for pair in pairs if pair[1] not in (pair[0], NO_ANSWER)), key=lambda pair: (-pairs[pair], pair)
-    )
+def _by_class(totals: Totals, mistakes: Mistakes, classes: list[str]) -> dict[str, Any]:
+    shares = {"top1": totals.recall, "precision": totals.precision, "recall": totals.recall, "f1": totals.f1}
     return {
         "per_class": [
-            {"class": name(label), "samples": count, "top1": 100 * pairs[label, label] / count}
-            for label, count in sorted(samples.items())
+            {"class": classes[number], "samples": int(totals.samples[number])}
+            | {name: float(values[number]) for name, values in shares.items()}
+            for number in totals.samples.nonzero()[0]
         ],
         "most_confused": [
-            {"class": name(label), "predicted": name(predicted), "count": pairs[label, predicted]}
-            for label, predicted in mistakes[:CONFUSED_PAIRS]
+            {"class": classes[label], "predicted": class_name(guess, classes), "count": mistakes.pairs[label, guess]}
+            for label, guess in mistakes.commonest()[:CONFUSED_PAIRS]
         ],
     }

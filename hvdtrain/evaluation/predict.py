@@ -1,55 +1,81 @@
-"""The likeliest classes of image files, one at a time and in one process."""
+"""The likeliest classes of images, which all ranks share and rank 0 receives round by round, in order."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from hvdtrain.cluster.topology import pick_device
 from hvdtrain.config import Config
-from hvdtrain.data.augment import central_crop
-from hvdtrain.data.decoding import Picture, UnreadableImage, read_bytes
+from hvdtrain.data import listing
+from hvdtrain.data.formats.reading import Request
+from hvdtrain.data.formats.scanning import Scanner
+from hvdtrain.data.index import Index
+from hvdtrain.data.sources import Dataset
 from hvdtrain.evaluation import classifier
-from hvdtrain.evaluation.views import Viewed
+from hvdtrain.evaluation.predictions import Prediction, in_words
+from hvdtrain.evaluation.scoring import Scorer
+from hvdtrain.job import datasets
+from hvdtrain.job.lifecycle import Job
 from hvdtrain.models import pretrained
 
+UNNAMED = "The weights name no classes, so these are the numbers of their outputs. --classes names them."
 
-def predict(
-    weights: str,
-    files: list[str],
-    config: Config,
-    top: int,
-    classes: Path | None = None,
-    tell: Callable[[str], None] = print,
-) -> Iterator[dict[str, Any]]:
-    device = pick_device(config.device, 0, torch.cuda.device_count() if torch.cuda.is_available() else 0)
-    source = pretrained.fetch(weights, config.model, config.offline)
-    loaded = classifier.load(source, config, device, classes)
-    model, card = Viewed(loaded.model, loaded.card.test_views), loaded.card
-    for note in loaded.notes:
-        if not source.card or note.startswith("WARNING"):  # nothing is assumed about weights with a card
-            tell(note)
-    if not loaded.names_classes:
-        tell("The weights name no classes, so these are the numbers of their outputs. --classes names them.")
-    names = dict(line.split("\t") for line in pretrained.imagenet_synsets("imagenet_synset_to_lemma.txt"))
 
-    def guess(number: int, probability: float) -> dict[str, Any]:
-        label = card.classes[number]
-        name = {"name": names[label].split(",")[0]} if label in names else {}
-        return {"class": label, "probability": probability} | name
+class Predictor:
+    def __init__(self, job: Job, config: Config, weights: str, classes: Path | None, top: int) -> None:
+        source, loaded = classifier.load_on_ranks(job, config, weights, classes)
+        self._job, self._config, self._model, self._card = job, config, loaded.model, loaded.card
+        self.top = min(top, len(loaded.card.classes))
+        self.notes = [f"Model: {source.origin}", *loaded.notes, *([] if loaded.names_classes else [UNNAMED])]
 
-    for file in files:
-        try:
-            pixels = central_crop(Picture(read_bytes(file)).exact(), card.crop, card.resize, card.interpolation)
-        except UnreadableImage as error:
-            yield {"image": file, "error": str(error)}
-            continue
-        with torch.no_grad():
-            scores = model(card.normalise(torch.from_numpy(pixels)[None].to(device)))[0, : len(card.classes)]
-        probabilities = scores.softmax(0)
-        if not probabilities.isfinite().all():
-            yield {"image": file, "error": "the model's scores for it are not finite"}
-            continue
-        best = probabilities.topk(min(top, len(card.classes)))
-        yield {"image": file, "predictions": list(map(guess, best.indices.tolist(), best.values.tolist()))}
+    def run(self, places: list[Path], take_in: Callable[[list[Prediction]], None]) -> None:
+        """Only rank 0 calls `take_in`."""
+        job = self._job
+        with job.pulse.doing("indexing"):
+            listed = job.world.on_root(lambda: self._list(places), "listed")
+        for path, is_data_set in listed:
+            if is_data_set:
+                index = datasets.open_index(job, replace(self._config, data_dir=path), tuple(self._card.classes))
+            else:
+                index = Index(datasets.reach_every_node(job, path))
+                job.cleanup.callback(index.path.unlink, missing_ok=True)
+            with job.pulse.doing("predicting"):
+                self._predict(index, take_in)
+
+    def _list(self, places: list[Path]) -> list[tuple[Path, bool]]:
+        """The path of an index, or of a data set that needs one."""
+        config, scanner = self._config, Scanner(lambda files: self._job.pulse.beat())
+        of_tables = {name: getattr(config, name) for name in ("path_column", "label_column", "image_root")}
+        request = Request(classes=tuple(self._card.classes), **of_tables)
+        listed = listing.list_images(scanner, places, request)
+        return [(each, True) if isinstance(each, Path) else (listing.store(each), False) for each in listed]
+
+    def _predict(self, index: Index, take_in: Callable[[list[Prediction]], None]) -> None:
+        job, config, classes, rows = self._job, self._config, self._card.classes, range(len(index.labels))
+        loader = datasets.make_loader(job, config, Dataset("", "", index.classes, index, range(0), rows), self._card)
+        unscored = torch.zeros(len(index.classes), dtype=torch.int64)  # the labels need not be the model's
+        outputs = slice(len(classes))
+        scorer = Scorer(job, config, self._card, loader, classifier.pass_size(config), unscored, outputs, self.top)
+        hand_over = scorer.on_root(lambda shares: take_in(list(in_words(shares, index, index.classes, classes))))
+        for _, answers in scorer.rounds(self._model, rows):
+            hand_over(answers)
+        loader.close()
+
+
+def as_json(prediction: Prediction) -> dict[str, Any]:
+    if prediction.error:
+        return {"image": prediction.path, "error": prediction.error}
+    return {"image": prediction.path, "predictions": [_guess(*guess) for guess in prediction.guesses]}
+
+
+def _guess(label: str, probability: float) -> dict[str, Any]:
+    name = _imagenet_names().get(label)
+    return {"class": label, "probability": probability} | ({"name": name.split(",")[0]} if name else {})
+
+
+@cache
+def _imagenet_names() -> dict[str, str]:
+    return dict(line.split("\t") for line in pretrained.imagenet_synsets("imagenet_synset_to_lemma.txt"))

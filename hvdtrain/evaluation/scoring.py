@@ -55,7 +55,7 @@ class Scorer:
     loader: Loader
     batch_size: int
     label_map: torch.Tensor | None = None  # from the data's classes to the model's, where they differ
-    outputs: list[int] | None = None  # the model's that may be chosen, if not all. Classes are then places in this
+    outputs: list[int] | slice | None = None  # those to choose among, if not all; classes then count among them
     top: int = 1  # at most the number of classes
 
     def rounds(
@@ -71,6 +71,15 @@ class Scorer:
             unreadable = {image.row: image.reason for image in batch.skipped}
             whole = labels.astype(int), losses, in_top5.astype(bool), guesses.astype(int)
             yield batch, Answers(share.rows, *whole, probabilities, unreadable)
+
+    def on_root(self, take_in: Callable[[list[Answers]], None]) -> Callable[[Answers], None]:
+        """A function that every rank calls with its answers, and that hands the whole round's to rank 0."""
+
+        def gather(answers: Answers) -> None:
+            shares = self.job.world.gather(answers, "answers")
+            self.job.world.on_root(lambda: take_in(shares), "answers.taken")
+
+        return gather
 
     def _slices(self, rows: Rows) -> Iterator[Slice]:
         world, side = self.job.world, self.card.crop

@@ -30,7 +30,7 @@ class Validator:
         self, model: nn.Module, ballot: Callable[[], Votes], doubts: Sequence[str] = ()
     ) -> tuple[dict[str, Any], Totals]:
         """The same on every rank. `doubts` are about `model`."""
-        job, totals = self.scorer.job, Totals(len(self.scorer.outputs or self.scorer.card.classes))
+        job, totals = self.scorer.job, Totals(len(self.scorer.card.classes))
         with job.pulse.doing("validation"):
             for batch, answers in self.scorer.rounds(model, self.rows, ballot):
                 self.skipped.note(batch.skipped)

@@ -90,7 +90,7 @@ def open_index(job: Job, config: Config, classes: tuple[str, ...] = ()) -> Index
 
     with job.pulse.doing("indexing"):
         path = job.world.on_root(lambda: find_index(config, job.console.say, on_progress, classes).path, "index")
-        index = Index(_reach_every_node(job, path))
+        index = Index(reach_every_node(job, path))
     if index.pixels is None:
         job.world.on_each(lambda: _check_mounted(index), "mounted")
         if config.stage_dir:
@@ -143,7 +143,7 @@ def _wrap(job: Job, train_data: Any, val_data: Any) -> Dataset:
     return Dataset(name, fingerprint, supplied.classes(train_data, labels), source, *rows, labels, known, by_content)
 
 
-def _reach_every_node(job: Job, path: Path) -> Path:
+def reach_every_node(job: Job, path: Path) -> Path:
     """Where a node cannot see rank 0's cache, its first rank stores a copy in its own."""
     world, leads = job.world, job.topology.neighbours[0] == job.world.rank
     own = index_dir() / path.name

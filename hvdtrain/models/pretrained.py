@@ -73,6 +73,8 @@ def _locate(name: str) -> tuple[Path, str | None] | None:
         return files[0], None
     if path.exists():
         return path, None
+    if (run := RunFolder.holding(path)) and path.name == run.best_weights.name and (best := run.find_best()):
+        return best, None
     file, _, key = str(path).rpartition("#")
     return (Path(file), key) if os.path.isfile(file) else None
 

@@ -42,6 +42,10 @@ def path_for(run: RunFolder, step: int) -> Path:
     return run.checkpoints / f"step-{step:09d}.pt"
 
 
+def step_of(path: Path) -> int:
+    return int(path.stem.removeprefix("step-"))
+
+
 def oldest_first(run: RunFolder) -> list[Path]:
     return sorted(path for path in run.checkpoints.glob("step-*.pt") if re.fullmatch(r"step-\d{9}", path.stem))
 

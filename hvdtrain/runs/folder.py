@@ -43,6 +43,11 @@ class RunFolder:
         run = cls(folder.parent if folder.name == "checkpoints" else folder)
         return run if run.config.is_file() and run.checkpoints.is_dir() else None
 
+    def find_best(self) -> Path | None:
+        """best.safetensors; or for a run of release 0.1.0, which wrote none, its best checkpoint."""
+        checkpoint = self.checkpoints / Path(str(read_json(self.summary).get("best_checkpoint"))).name
+        return next((file for file in (self.best_weights, checkpoint) if file.is_file()), None)
+
     def attempt(self, number: int) -> "Attempt":
         return Attempt(self, number)
 

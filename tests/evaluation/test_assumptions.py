@@ -14,8 +14,8 @@ from torchvision import datasets, transforms
 
 from hvdtrain import UserError, load_config, train
 from hvdtrain.evaluation.classes import match_classes
-from hvdtrain.evaluation.predict import predict
 from tests.support.jobs import assert_same, summary, weights
+from tests.support.using import predict
 
 NUMBERS = [str(number) for number in range(12)]
 MODEL = ["--model", "tests.evaluation.test_assumptions:constant", "--image-size", 8]

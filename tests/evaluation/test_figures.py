@@ -1,7 +1,5 @@
 """The figures against scikit-learn and SciPy, and the test views against NumPy."""
 
-import json
-
 import numpy as np
 import pytest
 import scipy.special
@@ -17,6 +15,7 @@ from hvdtrain.evaluation.scoring import NO_ANSWER, Answers
 from hvdtrain.evaluation.views import Viewed
 from tests.support import models, samples
 from tests.support.jobs import summary, weights
+from tests.support.using import evaluation, predict
 
 
 def totals_of(classes, labels, guesses, confidence, rounds=3):
@@ -70,7 +69,7 @@ def test_views_average_the_scores(views):
     np.testing.assert_allclose(Viewed(model, views)(images).detach(), averaged(model, images.numpy(), views), atol=1e-6)
 
 
-def test_training_evaluate_and_predict_take_the_same_views(digits, hvdtrain):
+def test_training_evaluate_and_predict_take_the_same_views(digits):
     small = {"model": "tests.support.models:tiny", "global_batch_size": 64, "batch_size": 64, "mean": 0, "std": 1}
     train(load_config("mnist.yaml", data_dir=digits, test_views="mirror_shift", max_steps=9, run_dir="run", **small))
     model, (images, labels) = models.tiny(10).eval(), samples.digit_arrays(101, seed=101)
@@ -80,12 +79,11 @@ def test_training_evaluate_and_predict_take_the_same_views(digits, hvdtrain):
         return scipy.special.softmax(averaged(model, images[:, None].astype(np.float32) / 255, views), axis=1)
 
     def loss(*flags):
-        command = ["evaluate", "run/model.safetensors", "--data-dir", digits, "--json", *flags]
-        return json.loads(hvdtrain(*command).out)["val_loss"]
+        return evaluation("run", *flags).facts["val_loss"]
 
     six, one = (metrics.log_loss(labels, probabilities(views)) for views in ("mirror_shift", "one"))
     assert six != pytest.approx(one, rel=1e-4)
     assert [summary()["val_loss"], loss(), loss("--test-views", "one")] == pytest.approx([six, six, one], rel=1e-5)
     Image.fromarray(images[0]).save("digit.png")
-    (predicted,) = json.loads(hvdtrain("predict", "run", "digit.png", "--json").out)
+    (predicted,) = predict("run", ["digit.png"], load_config(), 1)
     assert predicted["predictions"][0]["probability"] == pytest.approx(probabilities("mirror_shift")[0].max(), rel=1e-5)

@@ -1,5 +1,6 @@
 """After training: evaluate, predict, fine-tune; and bringing your own model and data."""
 
+import csv
 import json
 import shutil
 from pathlib import Path
@@ -34,13 +35,32 @@ def trained(photos, tmp_path_factory):
     return folder / "run"
 
 
+def read_csv(name):
+    with open(name, newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def assert_same_rows(first, second):
+    for one, other in zip(first, second, strict=True):
+        assert one == other | {"probability": one["probability"]}
+        assert float(one["probability"] or 0) == pytest.approx(float(other["probability"] or 0), abs=1e-4)
+
+
 def test_evaluate_gives_the_logged_figure_on_any_number_of_ranks(trained):
+    tables = []
     for launcher in ([], mpirun(3)):
-        assert "top-1" in run(*launcher, *HVDTRAIN, "evaluate", trained, "--output", "report.json").output
+        outputs = ["--output", "report.json", "--predictions", "each.csv"]
+        assert "top-1" in run(*launcher, *HVDTRAIN, "evaluate", trained, *outputs).output
         report = json.loads(Path("report.json").read_text())
         assert (report["val_top1"], report["val_samples"]) == (summary(trained)["val_top1"], 12)
         assert report["val_loss"] == pytest.approx(summary(trained)["val_loss"], rel=1e-4)
         assert [each["samples"] for each in report["per_class"]] == [4, 4, 4]
+        for figure in ("val_balanced_accuracy", "val_macro_f1"):
+            assert report[figure] == summary(trained)[figure]
+        tables.append(read_csv("each.csv"))
+    assert_same_rows(*tables)
+    assert len({row["path"] for row in tables[0]}) == 12
+    assert all(Path(row["path"]).parent.name == row["label"] for row in tables[0])
 
 
 def test_evaluate_never_scores_on_images_that_were_trained_on(photos, hvdtrain):
@@ -70,8 +90,8 @@ def test_evaluate_matches_classes_by_name_and_lists_the_confusions(trained, phot
     shutil.copytree(photos / "val/n01", "some/n02")
     report = json.loads(hvdtrain("evaluate", trained, "--val-dir", "some", "--data-dir", "none", "--json").out)
     assert report["per_class"] == [
-        {"class": "n02", "samples": 5, "top1": 0},
-        {"class": "n03", "samples": 5, "top1": 100},
+        {"class": "n02", "samples": 5, "top1": 0, "precision": 0, "recall": 0, "f1": 0},
+        {"class": "n03", "samples": 5, "top1": 100, "precision": 100, "recall": 100, "f1": 100},
     ]
     assert report["most_confused"] == [{"class": "n02", "predicted": "n01", "count": 5}]
 
@@ -96,6 +116,32 @@ def test_predict_agrees_with_stock_torchvision_given_only_the_file(trained, phot
         assert {each["class"]: each["probability"] for each in result["predictions"]} == pytest.approx(
             expected, abs=0.01
         )
+
+
+def test_predict_on_several_ranks_writes_the_rows_that_evaluate_does(trained, photos, hvdtrain):
+    shutil.copytree(photos / "val", "val")
+    Path("val/n02/cut.jpg").write_bytes(b"")
+    hvdtrain("evaluate", trained, "--val-dir", "val", "--predictions", "evaluated.csv")
+    command = ["predict", trained, Path("val").absolute(), "--predictions", "predicted.csv"]
+    job = run(*HVDTRAIN, "launch", "-np", 2, *command, code=2)
+    assert len(job.errors) == 1 and job.output.count("Weights: those saved at step 30") == 1
+    rows = read_csv("predicted.csv")
+    assert_same_rows(rows, read_csv("evaluated.csv"))
+    assert len(rows) == 16 and list(rows[10].values())[1:] == ["n02", "", "", "an empty file"]
+
+
+def test_names_stay_text_in_the_csv_file_and_no_input_is_replaced(trained, photos, hvdtrain):
+    names = ["=1+1.jpg", '@a,"b"\n.jpg', "\udcff.jpg"]
+    for name in names:
+        shutil.copy(next(photos.glob("val/n01/*")), name)
+    Path("classes.txt").write_text("=cmd()\n+2\n-x")
+    hvdtrain("predict", trained, *names, "--classes", "classes.txt", "--top", 9, "--predictions", "out.csv")
+    rows = read_csv("out.csv")
+    assert [row["path"] for row in rows] == ["'=1+1.jpg", '\'@a,"b"\n.jpg', "\\udcff.jpg"]
+    assert {rows[0][f"predicted{place}"] for place in ("", "_2", "_3")} == {"'=cmd()", "'+2", "'-x"}
+    assert "also read" in hvdtrain("predict", trained, "out.csv", "--predictions", "out.csv", code=2).err
+    assert "Cannot write" in hvdtrain("evaluate", trained, "--predictions", "absent/out.csv", code=2).err
+    assert read_csv("out.csv") == rows
 
 
 def test_the_head_is_kept_for_the_same_classes_and_replaced_for_others(trained, photos):

@@ -18,11 +18,11 @@ from torch import nn
 
 from hvdtrain import UserError, load_config
 from hvdtrain.evaluation import classifier
-from hvdtrain.evaluation.predict import predict
 from hvdtrain.models import fitting, pretrained
 from hvdtrain.models.card import Card, write_weights
 from tests.support import models
 from tests.support.jobs import assert_same
+from tests.support.using import predict
 
 SMALL = "tests.support.models:convolutional"
 CARD = Card(SMALL, ["a", "b", "c"], 3, 32, 32, 32, [0.5] * 3, [0.5] * 3)

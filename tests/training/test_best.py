@@ -11,6 +11,7 @@ from hvdtrain import UserError, load_config, train
 from hvdtrain.models.card import read_weights
 from hvdtrain.training.best import Criterion
 from tests.support.jobs import assert_same, metrics, saved_steps, summary, weights
+from tests.support.using import evaluation
 
 # By step: how many of the ten digits the model gets right in validation, and how sure it is.
 SCRIPT = {2: (5, 2.0), 4: (8, 30.0), 5: (9, 30.0), 6: (7, 3.0), 8: (8, 30.0), 10: (6, 1.0), 12: (10, 9.0)}
@@ -67,6 +68,19 @@ def test_patience_ends_a_run_for_good_wherever_it_paused(scripted, capsys):
     assert "already finished, at step 8. Choose a new --run-dir" in capsys.readouterr().out
     Path("run/summary.json").unlink()  # as after a kill just past the last save
     assert (scripted(patience=2).summary["step"], summary()["stop_reason"]) == (8, "patience")
+
+
+def test_a_run_folder_stands_for_its_latest_weights_and_says_where_the_best_are(scripted):
+    scripted(max_steps=10)
+    model = ["--model", f"{__name__}:Scripted"]
+    latest, best = (evaluation(name, *model).facts for name in ("run", "run/best.safetensors"))
+    assert (latest["step"], latest["val_top1"]) == (10, summary()["val_top1"])
+    assert (best["step"], best["val_top1"]) == (4, summary()["best_top1"])
+    assert (
+        "best by val_top1 are those of step 4" in latest["notes"][1] and "They are the run's best" in best["notes"][1]
+    )
+    Path("run/best.safetensors").unlink()  # release 0.1.0 wrote none
+    assert evaluation("run/best.safetensors", *model).facts["val_loss"] == best["val_loss"]
 
 
 def test_validating_every_few_epochs_changes_no_weight(scripted):

@@ -11,11 +11,11 @@ import torch
 
 from hvdtrain import UserError, load_config, train
 from hvdtrain.cluster.topology import Member, describe_backend, pick_device
-from hvdtrain.evaluation.predict import predict
 from tests.support import gpus, jobs, models, reference
 from tests.support.gpus import ON_GPU, WITH_OWN_GPU
 from tests.support.jobs import PROJECT, TRAIN, assert_same, metrics, run, summary, train_many, weights
 from tests.support.reference import cnn
+from tests.support.using import predict
 
 NO_TF32 = {"NVIDIA_TF32_OVERRIDE": 0}  # so that fp32 can be held to the CPU's result
 ONE_AND_TWO = pytest.mark.parametrize("ranks", [1, 2])

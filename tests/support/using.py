@@ -1,0 +1,37 @@
+"""`hvdtrain evaluate` and `predict`, in this process."""
+
+from contextlib import contextmanager
+from pathlib import Path
+
+from hvdtrain.cluster.supervision.stopping import StopSignals
+from hvdtrain.commands.evaluate import settings_for
+from hvdtrain.evaluation.evaluate import evaluate
+from hvdtrain.evaluation.predict import Predictor, as_json
+from hvdtrain.job.lifecycle import start_job
+
+
+@contextmanager
+def _job(config):
+    signals = StopSignals()
+    try:
+        with start_job(config, signals) as job:
+            yield job
+    finally:
+        signals.restore()
+
+
+def evaluation(weights, *flags):
+    config, name = settings_for(str(weights), list(map(str, flags)))
+    with _job(config) as job:
+        return evaluate(job, config, name, None, False)
+
+
+def predictions(weights, places, config, top, classes=None):
+    found = []
+    with _job(config) as job:
+        Predictor(job, config, str(weights), classes, top).run(list(map(Path, places)), found.extend)
+    return found
+
+
+def predict(*arguments, **options):
+    return map(as_json, predictions(*arguments, **options))
