@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import yaml
 from hvdtrain.config import foreign
 from hvdtrain.config.options import Options
 from hvdtrain.config.schema import DATA_PATHS, DEFAULTS, PARTS, SETTINGS, Config, Layer, Origin, checked
-from hvdtrain.config.values import BOOLEANS
+from hvdtrain.config.values import BOOLEANS, expanded
 from hvdtrain.errors import UserError, did_you_mean, missing_path
 from hvdtrain.files import read_text, shipped_dir
 
@@ -39,13 +40,37 @@ def load_config(file: str | os.PathLike[str] | None = None, /, **overrides: Any)
 
 def load(files: Sequence[Path], overrides: Mapping[str, Any]) -> Config:
     """Later files win. A recipe is whole, so one that has a shipped name replaces an earlier such one."""
-    replaced = [place for place, file in enumerate(files) if file.stem in SHIPPED_RECIPES][:-1]
-    return combine([_layer(file) for place, file in enumerate(files) if place not in replaced], overrides)
+    lineages = [_lineage(file) for file in files]
+    with_recipe = [lineage for lineage in lineages if any(file.name in SHIPPED_RECIPES for file in lineage)]
+    applied: list[_File] = []
+    for *bases, named in lineages:
+        applied += [base for base in bases if base not in applied]  # again, it would undo the files between
+        applied.append(named)
+    kept = [file for file in applied if file.name not in SHIPPED_RECIPES or file in with_recipe[-1]]
+    return combine([file.layer for file in kept], overrides)
 
 
-def _layer(file: Path) -> Layer:
-    is_shipped = file.stem in SHIPPED_RECIPES and file.resolve() in map(Path.resolve, shipped_configs())
-    return Layer(read_file(file), file.stem if is_shipped else "")
+@dataclass(frozen=True)
+class _File:
+    path: Path  # with its links resolved
+    name: str = field(compare=False)
+    layer: Layer = field(compare=False)
+
+
+def _lineage(path: Path) -> list[_File]:
+    """All that it extends, from the furthest, and then itself."""
+    files: list[_File] = []
+    while True:
+        written, base = _read(path)
+        is_shipped = path.stem in SHIPPED_RECIPES and path.resolve() in map(Path.resolve, shipped_configs())
+        file = _File(path.resolve(), path.stem, Layer(written, path.stem if is_shipped else ""))
+        if file in files:
+            circle = " extends ".join(str(each.path) for each in [*files[files.index(file) :], file])
+            raise UserError(f"{circle}, which is a circle. Remove one; for a shipped recipe, leave off the .yaml.")
+        files.append(file)
+        if base is None:
+            return files[::-1]
+        path = find(expanded(base), extended_by=path)
 
 
 def combine(layers: Sequence[Layer], overrides: Mapping[str, Any]) -> Config:
@@ -110,7 +135,7 @@ def parse(key: str, typed: Any, spelt: str) -> tuple[str, Any]:
             known = ["--config", *(flag(name) for name in SETTINGS)]
             known += [flag(f"no_{name}") for name, setting in SETTINGS.items() if setting.type is bool]
         else:
-            known = list(SETTINGS)
+            known = [*SETTINGS, *(["extends"] if name != "extends" else [])]
         hint = " Did you mean lr?" if name == "learning_rate" else did_you_mean(key, known)
         raise UserError(f"{spelt} is not a setting.{hint or ' `hvdtrain train --help` lists them.'}")
     try:
@@ -127,24 +152,33 @@ def shipped_configs() -> list[Path]:
     return sorted(shipped_dir("configs").glob("*.yaml"))
 
 
-def find(file: str | os.PathLike[str]) -> Path:
-    path = Path(os.path.expanduser(file))
+def find(file: str | os.PathLike[str], extended_by: Path | None = None) -> Path:
+    typed = Path(os.path.expanduser(file))
+    path = extended_by.parent / typed if extended_by else typed
     if (path / "config.yaml").is_file():
         return path / "config.yaml"
     if path.exists() and not path.is_dir():
         return path
-    if path.parent not in (Path(), Path("configs")):
-        raise missing_path("--config", path)
+    if typed.parent not in (Path(), Path("configs")):
+        raise missing_path(f"{extended_by}: its base" if extended_by else "--config", path)
     shipped = {config.name: config for config in shipped_configs()}
     name = path.name.removesuffix(".yaml").removesuffix(".yml") + ".yaml"
     if name not in shipped:
         hint = did_you_mean(name, [*shipped, *(nearby.name for nearby in path.parent.glob("*.y*ml"))])
-        raise UserError(f"There is no config {path}.{hint} Shipped configs: {', '.join(shipped)}.")
+        wanted = f"{path} for {extended_by} to extend" if extended_by else path
+        raise UserError(f"There is no config {wanted}.{hint} Shipped configs: {', '.join(shipped)}.")
     return shipped[name]
 
 
 def read_file(path: Path) -> dict[str, Any]:
-    """Scalars stay text until their setting converts them, so YAML's guesses (1e-4 as a string) play no part."""
+    return _read(path)[0]
+
+
+def _read(path: Path) -> tuple[dict[str, Any], str | None]:
+    """Its own settings, and what it extends.
+
+    Scalars stay text until their setting converts them, so YAML's guesses (1e-4 as a string) play no part.
+    """
     try:
         document = yaml.compose(read_text(path, MAX_CONFIG_BYTES).translate(PLAIN), yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError) as error:
@@ -155,12 +189,17 @@ def read_file(path: Path) -> dict[str, Any]:
     if not isinstance(document, yaml.MappingNode):
         raise UserError(f"{path} holds no settings. Write one `key: value` a line, with a space after the colon.")
     values: dict[str, Any] = {}
+    base = None
     for key, node in document.value:
         where = f"{path}, line {key.start_mark.line + 1}"
+        if str(key.value).lower() == "extends":
+            if base or not isinstance(node, yaml.ScalarNode) or not (base := _unquoted(node.value).strip()):
+                raise UserError(f"{where}: a file extends one recipe or file. To merge more, repeat --config.")
+            continue
         name, value = parse(key.value, _typed(key, node, where), f"{where}: {key.value}")
         if values.setdefault(name, value) != value:
             raise UserError(f"{where}: {name} is set twice, to different values. Remove one.")
-    return values
+    return values, base
 
 
 def _typed(key: yaml.Node, node: yaml.Node, where: str) -> Any:

@@ -1,5 +1,6 @@
 """The settings. Each is a YAML key and a flag; `--help` is made from this file."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import MISSING, Field, InitVar, dataclass, field, fields
 from pathlib import Path
@@ -37,6 +38,8 @@ machine = _group("hardware", recipe=False)
 run = _group("run", recipe=False)
 
 POSITIVE, COUNT, SHARE = (1, None), (0, None), (0, 1)
+# timm passes over a part that it cannot read.
+RAND_AUGMENT = r"rand(-(m\d\d?|mmax\d\d?|mstd\d+(\.\d+)?|n[1-9]|p(0|0\.\d+|1|1\.0)|inc[01]|t(weights|3aw?)))*"
 
 
 @dataclass(frozen=True)
@@ -90,14 +93,17 @@ class Config:
     resize_epochs: Numbers = images((), "the two epochs between which the side grows", COUNT, "epochs")
     mean: Numbers | None = images(None, "channel means (default: the pretrained model's, or ImageNet's)")
     std: Numbers | None = images(None, "channel deviations", (1e-6, None))
+    interpolation: Literal["bilinear", "bicubic"] | None = images(None, "default: a timm model's own, or bilinear")
     random_crop: bool = images(True, "train on crops of random area and aspect")
     crop_min_area: float = images(0.08, "the smallest share of the image in such a crop", (0.001, 1))
     flip: bool = images(True, "mirror half of the training images")
     trivial_augment: bool = images(False, "TrivialAugmentWide")
+    rand_augment: str | None = images(None, "RandAugment, by timm's policy, such as rand-m7-mstd0.5-inc1")
     transform: PartName | None = images(None, "package.module:factory of a PIL transform, applied after the crop")
     transform_options: Options = images(Options(), "arguments for the transform's factory")
     random_erasing: float = images(0, "chance of erasing a rectangle", SHARE)
     repeats: int = images(1, "repeated augmentation: copies of an image in a step", POSITIVE)
+    balanced_sampling: bool = images(False, "train on every class equally often, for long tails")
     mixup: float = images(0, "mixup's alpha", COUNT)
     cutmix: float = images(0, "CutMix's alpha", COUNT)
     test_views: Literal["one", "mirror", "mirror_shift"] = images("one", "test on the mean score of 1, 2 or 6 views")
@@ -190,6 +196,11 @@ class Config:
             ),
             (means != deviations or means not in (0, 1, 3), "mean and std need one value each, or three each."),
             (self.val_side[1] < self.val_side[0], "val_resize must be at least the size of the validation crop."),
+            (
+                self.rand_augment and not re.fullmatch(RAND_AUGMENT, self.rand_augment),
+                f"rand_augment must be a policy such as rand-m7-mstd0.5-inc1, not {self.rand_augment!r}. After rand "
+                "may come -mN, -mstdX, -mmaxN, -nN (to 9), -pX (to 1), -inc1, and -tweights, -t3a or -t3aw.",
+            ),
             (self.data_dir and self.train_dir, "Give either --data-dir or --train-dir, not both."),
             (self.val_dir and self.val_holdout, "Give either --val-dir or --val-holdout, not both."),
             (self.freeze_backbone and not self.pretrained, "freeze_backbone needs --pretrained weights to freeze."),

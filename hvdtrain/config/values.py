@@ -60,6 +60,11 @@ def as_written(value: Any) -> Any:
     return list(value) if isinstance(value, tuple) else value
 
 
+def expanded(path: str) -> str:
+    """In text, $NAME is a variable and $$ is a dollar sign."""
+    return "$".join(map(os.path.expandvars, path.split("$$")))
+
+
 def _convert_one(value: Any, kind: Any) -> Any:
     if get_origin(kind) is tuple:
         items = value if isinstance(value, list | tuple) else re.findall(r"[^\s,\[\]()]+", str(value))
@@ -78,8 +83,7 @@ def _convert_one(value: Any, kind: Any) -> Any:
     if kind is Bytes:
         return _bytes(text)
     if kind is Path:
-        # In text, $NAME is a variable and $$ is a dollar sign. A Path is taken as it is.
-        literal = text if isinstance(value, Path) else "$".join(map(os.path.expandvars, text.split("$$")))
+        literal = text if isinstance(value, Path) else expanded(text)
         return Path(os.path.expanduser(literal)).absolute()
     if kind is str:
         return text

@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 
 from hvdtrain.data.decoding import Picture
+from hvdtrain.data.rand_augment import rand_augment
 
 Box = tuple[int, int, int, int]  # top, left, height, width
 CROP_ASPECTS = (math.log(3 / 4), math.log(4 / 3))
@@ -38,11 +39,12 @@ class Augmentation:
     trivial_augment: bool = False
     random_erasing: float = 0
     erase_colour: tuple[int, ...] = (0,)
-    interpolation: str = "bilinear"  # before the central crop
+    interpolation: str = "bilinear"
+    rand_augment: str | None = None
 
     @property
     def is_random(self) -> bool:
-        return self.random_crop or self.flip or self.trivial_augment or self.random_erasing > 0
+        return any([self.random_crop, self.flip, self.trivial_augment, self.rand_augment, self.random_erasing])
 
     def apply(self, picture: Picture, side: int, random: Random, out: np.ndarray) -> None:
         flipped = self.flip and random.random() < 0.5
@@ -50,12 +52,14 @@ class Augmentation:
             box = crop_box(picture.height, picture.width, self.crop_min_area, random)
             pixels, factor = picture.quick(may_shrink_by=min(box[2:]) / side, rows=box[0] + box[2])
             top, left, height, width = (number // factor for number in box)
-            pixels = resize(pixels[top : top + height, left : left + width], side, side, flipped)
+            pixels = resize(pixels[top : top + height, left : left + width], side, side, flipped, self.interpolation)
         else:
             pixels = central_crop(picture.exact(), side, round(side * self.resize_ratio), self.interpolation)
             pixels = pixels[:, ::-1] if flipped else pixels
         if self.trivial_augment:
             pixels = apply_operation(pixels, *draw_operation(random))
+        if self.rand_augment:
+            pixels = rand_augment(pixels, self.rand_augment, self.erase_colour, self.interpolation, random)
         out[...] = pixels
         if random.random() < self.random_erasing:
             top, left, height, width = erase_box(side, random)

@@ -20,9 +20,14 @@ class Slice:
 
 
 class StepPlan:
-    def __init__(self, rows: Rows, global_batch_size: int, seed: int, repeats: int = 1) -> None:
+    """With `balance_by`, which has a label at each row's number, an epoch holds as much of one class as of another."""
+
+    def __init__(
+        self, rows: Rows, global_batch_size: int, seed: int, repeats: int = 1, balance_by: np.ndarray | None = None
+    ) -> None:
         self.rows, self.global_batch_size, self.seed, self.repeats = rows, global_batch_size, seed, repeats
         self.steps_per_epoch = len(rows) // global_batch_size
+        self._labels = None if balance_by is None else balance_by[take(rows, np.arange(len(rows)))]
         self._epoch, self._order = -1, np.empty(0, np.int32)
         # Copies of an image lie far apart in a step, so that they go to different ranks and are not mixed together.
         self._spread = np.argsort(np.arange(global_batch_size) % repeats, kind="stable")
@@ -32,10 +37,22 @@ class StepPlan:
         if epoch != self._epoch:
             self._epoch, self._order = epoch, np.arange(len(self.rows), dtype=np.int32)
             # RandomState's stream is frozen, so a run resumes in the same order under any later NumPy.
-            np.random.RandomState([self.seed, epoch]).shuffle(self._order)
+            random = np.random.RandomState([self.seed, epoch])
+            random.shuffle(self._order)
+            if self._labels is not None:
+                self._order = _balanced(self._order, self._labels, random)
         first, own = within * self.global_batch_size, share(self.global_batch_size, rank, size)
         chosen = self._order[(first + self._spread[own]) // self.repeats]
         return Slice(take(self.rows, chosen), side, epoch, first + own.start)
+
+
+def _balanced(order: np.ndarray, labels: np.ndarray, random: np.random.RandomState) -> np.ndarray:
+    """The classes take turns to fill an order of the same length. One repeats an image only when it has no other."""
+    by_class = order[np.argsort(labels[order], kind="stable")]
+    _, starts, counts = np.unique(labels[by_class], return_index=True, return_counts=True)
+    rounds, turns = np.divmod(np.arange(len(order)), len(counts))
+    classes = random.permutation(len(counts))[turns]
+    return random.permutation(by_class[starts[classes] + rounds % counts[classes]])
 
 
 def validation_slices(rows: Rows, per_rank: int, rank: int, size: int, side: int) -> Iterator[Slice]:

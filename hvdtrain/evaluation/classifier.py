@@ -117,6 +117,8 @@ def _card(source: Pretrained, config: Config) -> tuple[Card, list[str]]:
     card = replace(card, model=model, model_options=options, resize=resize, crop=crop, mean=mean, std=std)
     if source.interpolation and (crop, resize) == source.sides:
         card = replace(card, interpolation=source.interpolation)
+    if config.interpolation and "interpolation" in given:
+        card = replace(card, interpolation=config.interpolation)
     if "test_views" in given:
         card = replace(card, test_views=config.test_views)
     notes = [f"Images: {card.interpolation} resize to {resize}, crop of {crop}, {card.statistics}."]

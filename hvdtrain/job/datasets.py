@@ -3,6 +3,7 @@
 import os
 import zlib
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -112,12 +113,13 @@ def make_loader(job: Job, config: Config, dataset: Dataset, card: Card) -> Loade
 
 def make_reader(config: Config, dataset: Dataset, card: Card) -> Reader:
     plain = Augmentation(resize_ratio=card.resize / card.crop, interpolation=card.interpolation)
-    training = Augmentation(
-        resize_ratio=plain.resize_ratio,
+    training = replace(
+        plain,
         random_crop=config.random_crop,
         crop_min_area=config.crop_min_area,
         flip=config.flip,
         trivial_augment=config.trivial_augment,
+        rand_augment=config.rand_augment,
         random_erasing=config.random_erasing,
         erase_colour=tuple(round(255 * mean) for mean in card.mean),
     )

@@ -27,7 +27,8 @@ def make_card(config: Config, dataset: Dataset, pretrained: Pretrained | None, o
     origin = (dataset.fingerprint, config.val_holdout, config.seed)
     inherited = pretrained.card.options_for(model) if pretrained and pretrained.card and not own_model else {}
     card = Card(model, dataset.classes, max(channels, len(mean)), side, resize, crop, mean, std, *origin)
-    return replace(card, model_options=inherited | config.model_options, test_views=config.test_views)
+    card = replace(card, test_views=config.test_views)
+    return replace(card, model_options=inherited | config.model_options, interpolation=config.interpolation or "bilinear")
 
 
 def describe_start(pretrained: Pretrained, card: Card, kept_head: bool) -> list[str]:

@@ -163,7 +163,8 @@ def _batches(
     job: Job, record: AttemptRecord, schedule: Schedule, dataset: Dataset, loader: Loader, first: int
 ) -> Generator[Batch, None, None]:
     config, steps = schedule.config, range(first, schedule.last_step)
-    plan = StepPlan(dataset.train_rows, schedule.global_batch_size, config.seed, config.repeats)
+    labels = dataset.train_labels if config.balanced_sampling and len(dataset.train_labels) else None  # noise has none
+    plan = StepPlan(dataset.train_rows, schedule.global_batch_size, config.seed, config.repeats, labels)
     slices = (plan.slice(step, job.world.rank, job.world.size, schedule.image_size(step)) for step in steps)
     batches = devices.copied_ahead(loader.batches(slices), job.topology.device)
     yield from profiled(batches, job, record.run.path / "profile", len(steps)) if config.profile else batches

@@ -45,6 +45,7 @@ def test_yaml_as_people_type_it(typed, monkeypatch):
         ("epochs: 1\nbatchsize: 3", "line 2: batchsize is not a setting. Did you mean batch_size?"),
         ("precision: fp61", "Did you mean fp16?"),
         ("lr: 0,1", "decimals with a point"),
+        ("rand_augment: rand-m7-mstd.5", "must be a policy such as"),
         ("lr: nan", "must be a number"),
         ("epochs: 2.5", "must be a whole number"),
         ("epochs: 0", "must be at least 1"),
@@ -192,3 +193,57 @@ def test_options_add_up_until_another_part_is_named():
 def test_options_that_a_run_could_not_store_are_refused(options):
     with pytest.raises(UserError, match=r"^loss_options "):
         load_config(loss_options=options)
+
+
+def write(**files):
+    for name, text in files.items():
+        path = Path(name.replace("_", "/") + ".yaml")
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(text)
+
+
+def test_a_file_extends_a_recipe_or_a_file_beside_it():
+    write(base="seed: 9\n", lab_base="extends: resnet50.yaml\nseed: 1\nmixup: 0.1\n")
+    write(lab_mine="mixup: 0.3\nextends: base.yaml\nglobal_batch_size: 512\n")
+    assert load_config("lab/mine.yaml") == load_config("resnet50", seed=1, mixup=0.3, global_batch_size=512)
+
+
+def test_a_base_is_applied_once_and_a_recipe_is_still_whole():
+    write(a="extends: resnet50\nmomentum: 0.5\n", b="extends: resnet50\nseed: 2\n", mnist="extends: mnist\nseed: 3\n")
+    assert flags("--config a.yaml --config b.yaml") == load_config("resnet50", momentum=0.5, seed=2)
+    assert flags("--config resnet50-v2 --config b.yaml") == load_config("resnet50", seed=2)
+    assert flags("--config mnist.yaml") == load_config("mnist", seed=3)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("extends: other.yaml", r"other.yaml extends \S+mine.yaml, which is a circle"),
+        ("extends: mine.yaml", "which is a circle"),
+        ("extends: resnet5", "no config resnet5 for mine.yaml to extend. Did you mean resnet50.yaml"),
+        ("extends: far/base.yaml", "mine.yaml: its base far/base.yaml does not exist"),
+        ("extends: [mnist, resnet50]", "line 1: a file extends one"),
+        ("extends: mnist\nextends: resnet50", "line 2: a file extends one"),
+        ("extends:", "line 1: a file extends one"),
+        ("extend: mnist", "Did you mean extends"),
+    ],
+)
+def test_a_mistake_in_extends_is_named(text, message):
+    write(mine=text, other="extends: ./mine.yaml")
+    with pytest.raises(UserError, match=message):
+        load_config("mine.yaml")
+
+
+def test_a_run_keeps_the_recipe_that_its_file_extends():
+    write(mine="extends: mnist\nseed: 1\n")
+    config, run = load_config("mine.yaml"), RunFolder(Path())
+    run.write_presets(config)
+    run.presets.write_text(run.presets.read_text().replace("mnist_cnn", "mlp"))
+    replayed = Presets.read(run.presets).replay(config)
+    assert (replayed["model"], replayed["seed"]) == ("mlp", 1)
+
+
+@pytest.mark.parametrize("path", shipped_configs(), ids=lambda path: path.name)
+def test_a_shipped_recipe_extends_nothing(path):
+    """A run stores each recipe under its name, which would not hold a base that a later release gave it."""
+    assert len(load_config(path).origin.layers) == 1
