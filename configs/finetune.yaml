@@ -3,7 +3,6 @@
 # Source: none; these are cautious defaults for a few hundred to a few thousand images in class folders.
 # Published: no result. Any --pretrained model will do, and brings its own architecture.
 pretrained: timm/resnet50.a1_in1k
-image_size: 224
 crop_min_area: 0.5
 
 epochs: 10

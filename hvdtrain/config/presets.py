@@ -19,8 +19,10 @@ class Presets:
     merges_files: bool = True  # the first release read only the last --config
 
     @classmethod
-    def behind(cls, config: Config) -> "Presets":
-        return cls(DEFAULTS, {layer.recipe: layer.written for layer in config.origin.layers if layer.recipe})
+    def behind(cls, config: Config, **defaults: Any) -> "Presets":
+        """`defaults` are those that the run has in place of the release's."""
+        recipes = {layer.recipe: layer.written for layer in config.origin.layers if layer.recipe}
+        return cls(DEFAULTS | defaults, recipes)
 
     @classmethod
     def read(cls, path: Path) -> "Presets":

@@ -77,16 +77,17 @@ class Config:
     stage_dir: Path | None = data(None, "copy the data here first, once a node")
     synthetic: bool = data(False, "train on random pixels, without a data set")
 
-    model: str | None = network(None, "mnist_cnn, mlp, a torchvision classifier or package.module:factory")
+    model: str | None = network(None, "mnist_cnn, mlp, a name in torchvision or timm, or package.module:factory")
     model_options: Options = network(Options(), "arguments for the model's factory")
     pretrained: str | None = network(None, "start from a hub name, a torchvision weights name, a file or a run")
     freeze_backbone: bool = network(False, "train the head alone")
     dropout: float | None = network(None, "dropout rate (default: the model's own)", SHARE)
+    drop_path: float | None = network(None, "stochastic depth of the last block (default: the model's own)", (0, 0.99))
     init: Literal["default", "he_fan_in"] = network("default", "how convolutions are initialised")
     head_std: float | None = network(None, "draw the head's weights from a normal with this deviation", COUNT)
     zero_gamma: bool = network(False, "start each residual block's last BatchNorm at zero")
 
-    image_size: int = images(224, "side of a training image, in pixels", (1, 4096))
+    image_size: int = images(224, "side of a training image; timm's weights bring their own", (1, 4096))
     val_image_size: int | None = images(None, "side of the validation crop", (1, 4096), "image_size")
     val_resize: int | None = images(None, "shorter side before that crop", (1, 8192), "image_size")
     start_image_size: int | None = images(None, "progressive resizing starts at this side", (1, 4096), "image_size")
@@ -219,6 +220,13 @@ class Config:
         """The validation crop, and the shorter side that it is cut from."""
         crop = self.val_image_size or self.image_size
         return crop, self.val_resize or (round(crop * 256 / 224) if self.random_crop else crop)
+
+    @property
+    def leaves_size_to_weights(self) -> bool:
+        """Whether pretrained weights may choose image_size."""
+        said = "image_size" in {**self.origin.written, **self.origin.overrides}
+        sizes = (self.image_size, self.val_image_size, self.val_resize, self.start_image_size)
+        return bool(self.pretrained) and not said and sizes == (DEFAULTS["image_size"], None, None, None)
 
     def as_dict(self) -> dict[str, Any]:
         """Plain types only, as YAML and checkpoints hold them."""

@@ -40,6 +40,7 @@ class Augmentation:
     random_erasing: float = 0
     erase_colour: tuple[int, ...] = (0,)
     interpolation: str = "bilinear"
+    squash: bool = False
     rand_augment: str | None = None
 
     @property
@@ -54,7 +55,8 @@ class Augmentation:
             top, left, height, width = (number // factor for number in box)
             pixels = resize(pixels[top : top + height, left : left + width], side, side, flipped, self.interpolation)
         else:
-            pixels = central_crop(picture.exact(), side, round(side * self.resize_ratio), self.interpolation)
+            shorter_side = round(side * self.resize_ratio)
+            pixels = central_crop(picture.exact(), side, shorter_side, self.interpolation, self.squash)
             pixels = pixels[:, ::-1] if flipped else pixels
         if self.trivial_augment:
             pixels = apply_operation(pixels, *draw_operation(random))
@@ -75,8 +77,12 @@ def resize(pixels: np.ndarray, height: int, width: int, flipped: bool = False, m
     return (image.flip(3) if flipped else image)[0].permute(1, 2, 0).numpy()
 
 
-def central_crop(pixels: np.ndarray, side: int, shorter_side: int, interpolation: str = "bilinear") -> np.ndarray:
-    """torchvision's Resize, then CenterCrop."""
+def central_crop(
+    pixels: np.ndarray, side: int, shorter_side: int, interpolation: str = "bilinear", squash: bool = False
+) -> np.ndarray:
+    """torchvision's Resize, then CenterCrop. `squash` resizes to a square."""
+    if squash:
+        return _middle(resize(pixels, shorter_side, shorter_side, mode=interpolation), side, side)
     shorter = min(pixels.shape[:2])
     pixels = _middle(pixels, *(min(length, shorter * MAX_RESIZED_ASPECT) for length in pixels.shape[:2]))
     height, width = (int(shorter_side * length / shorter) for length in pixels.shape[:2])

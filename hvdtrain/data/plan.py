@@ -50,8 +50,8 @@ def _balanced(order: np.ndarray, labels: np.ndarray, random: np.random.RandomSta
     """The classes take turns to fill an order of the same length. One repeats an image only when it has no other."""
     by_class = order[np.argsort(labels[order], kind="stable")]
     _, starts, counts = np.unique(labels[by_class], return_index=True, return_counts=True)
-    rounds, turns = np.divmod(np.arange(len(order)), len(counts))
-    classes = random.permutation(len(counts))[turns]
+    rounds = np.arange(len(order)) // len(counts)
+    classes = np.resize(random.permutation(len(counts)), len(order))
     return random.permutation(by_class[starts[classes] + rounds % counts[classes]])
 
 

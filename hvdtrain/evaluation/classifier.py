@@ -17,6 +17,7 @@ from hvdtrain.job.lifecycle import Job
 from hvdtrain.models import building, fitting, pretrained
 from hvdtrain.models.card import IMAGENET, Card, step_of
 from hvdtrain.models.pretrained import Pretrained, imagenet_synsets
+from hvdtrain.models.timm_models import is_timm
 from hvdtrain.runs import checkpoints
 from hvdtrain.runs.folder import RunFolder
 
@@ -100,6 +101,7 @@ def _card(source: Pretrained, config: Config) -> tuple[Card, list[str]]:
     """What the user says beats what the weights say, which beats the habits of ImageNet."""
     if not (model := config.model or source.model):
         raise UserError(f"{source.origin} does not say which model it is. Name it with --model, such as resnet50.")
+    model = building.full_name(model)
     given = set(config.origin.overrides) | (set() if source.card else set(config.origin.written))
     statistics = (config.mean, config.std) if "mean" in given else (source.mean, source.std)
     unknown = {"--mean and --std": not statistics[0], "--image-size": not (source.sides or given & SIDES)}
@@ -110,18 +112,18 @@ def _card(source: Pretrained, config: Config) -> tuple[Card, list[str]]:
             f"prepared. Say it with {flags}; --val-resize gives a resize before the crop."
         )
     mean, std = (list(values or usual) for values, usual in zip(statistics, IMAGENET, strict=True))
-    is_common = source.by_name and source.sides and source.sides[0] == COMMON_SIDES[0]
+    is_common = source.by_name and source.sides and source.sides[0] == COMMON_SIDES[0] and not is_timm(model)
     crop, resize = _sides(COMMON_SIDES if is_common else source.sides, config, given)
     card = source.card or Card(model, ["0", "1"], 3, crop, resize, crop, mean, std)
-    options = card.options_for(model) | config.model_options
+    options = source.options_for(model) | config.model_options
     card = replace(card, model=model, model_options=options, resize=resize, crop=crop, mean=mean, std=std)
-    if source.interpolation and (crop, resize) == source.sides:
-        card = replace(card, interpolation=source.interpolation)
+    if (crop, resize) == source.sides or is_timm(model):
+        card = replace(card, interpolation=source.interpolation or card.interpolation, squash=source.squash)
     if config.interpolation and "interpolation" in given:
         card = replace(card, interpolation=config.interpolation)
     if "test_views" in given:
         card = replace(card, test_views=config.test_views)
-    notes = [f"Images: {card.interpolation} resize to {resize}, crop of {crop}, {card.statistics}."]
+    notes = [f"Images: {card.preprocessing}."]
     if (views := len(VIEWS[card.test_views])) > 1:
         notes.append(f"Scores are averaged over {views} views of each image: --test-views {card.test_views}.")
     if source.sides and (crop, resize) != source.sides:

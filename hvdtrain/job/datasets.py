@@ -112,7 +112,7 @@ def make_loader(job: Job, config: Config, dataset: Dataset, card: Card) -> Loade
 
 
 def make_reader(config: Config, dataset: Dataset, card: Card) -> Reader:
-    plain = Augmentation(resize_ratio=card.resize / card.crop, interpolation=card.interpolation)
+    plain = Augmentation(resize_ratio=card.resize / card.crop, interpolation=card.interpolation, squash=card.squash)
     training = replace(
         plain,
         random_crop=config.random_crop,

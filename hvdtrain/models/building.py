@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -10,16 +11,46 @@ from torch import nn
 from hvdtrain.config import Config, parts
 from hvdtrain.config.foreign import REPLACED
 from hvdtrain.errors import UserError, did_you_mean
+from hvdtrain.models import dropping, timm_models
 from hvdtrain.models.card import Card
 from hvdtrain.models.small import SMALL_MODELS
+from hvdtrain.models.timm_models import is_timm
 
 OwnModel = nn.Module | Callable[..., nn.Module]
 OWN_MODEL = parts.GIVEN_IN_PYTHON
 BatchNorm = nn.modules.batchnorm._BatchNorm
+# With these, the libraries' builders read files and URLs. Options may come from a file of weights.
+LOADING_OPTIONS = {"weights", "pretrained", "pretrained_cfg", "pretrained_cfg_overlay", "checkpoint_path", "cache_dir"}
+
+
+def is_from_library(name: str) -> bool:
+    return name not in (*SMALL_MODELS, OWN_MODEL) and ":" not in name
 
 
 def is_torchvision(name: str) -> bool:
-    return name not in (*SMALL_MODELS, OWN_MODEL) and ":" not in name
+    return is_from_library(name) and not is_timm(name)
+
+
+def full_name(name: str) -> str:
+    """A name that only timm has gets its prefix, so that it keeps its meaning if torchvision takes it up."""
+    if not is_from_library(name) or (not is_timm(name) and name in _torchvision_names()):
+        return name
+    timm_names, prefixed = timm_models.names(), timm_models.PREFIX + name.removeprefix(timm_models.PREFIX)
+    if prefixed in timm_names:
+        return prefixed
+    if prefixed.partition(".")[0] in timm_names:
+        raise UserError(f"{name} names weights, and not a model. Use --pretrained {prefixed}")
+    bare = [*SMALL_MODELS, *_torchvision_names(), *(each.removeprefix(timm_models.PREFIX) for each in timm_names)]
+    raise UserError(
+        f"There is no model {name}.{did_you_mean(name, timm_names if is_timm(name) else bare)} Choose mnist_cnn, mlp, "
+        "a classifier of torchvision or timm, or your own as package.module:factory."
+    )
+
+
+def _torchvision_names() -> list[str]:
+    import torchvision  # takes seconds, so only the models that need it pay
+
+    return torchvision.models.list_models(torchvision.models)
 
 
 def chosen_name(config: Config, own: OwnModel | None) -> str | None:
@@ -35,14 +66,10 @@ def factory(name: str, channels: int, side: int) -> Callable[..., nn.Module]:
         raise UserError("These weights belong to a model given in Python. Name it with --model package.module:factory.")
     if ":" in name:
         return parts.import_factory("model", name)
-    import torchvision  # takes seconds, so only the models that need it pay
+    if is_timm(name := full_name(name)):
+        return partial(timm_models.create, name, side)
+    import torchvision
 
-    known = torchvision.models.list_models(torchvision.models)
-    if name not in known:
-        raise UserError(
-            f"There is no model {name}.{did_you_mean(name, [*known, *SMALL_MODELS])} Choose mnist_cnn, mlp, "
-            "a torchvision classifier, or your own as package.module:factory."
-        )
     options: dict[str, object] = {"image_size": side} if name.startswith("vit_") else {}
     if name in ("googlenet", "inception_v3"):
         options = {"aux_logits": False, "init_weights": True}
@@ -50,6 +77,8 @@ def factory(name: str, channels: int, side: int) -> Callable[..., nn.Module]:
 
 
 def construct(card: Card, seed: int, own: OwnModel | None) -> nn.Module:
+    if is_from_library(card.model) and (refused := LOADING_OPTIONS & set(card.model_options)):
+        raise UserError(f"{min(refused)} cannot be an option of {card.model}. Name weights with --pretrained.")
     torch.default_generator.manual_seed(seed)
     shipped = {card.model: factory(card.model, card.channels, card.image_size)} if own is None else {}
     part = parts.resolve("model", card.model, card.model_options, shipped, own)
@@ -61,19 +90,34 @@ def construct(card: Card, seed: int, own: OwnModel | None) -> nn.Module:
 
 def build(card: Card, config: Config, own: OwnModel | None = None) -> nn.Module:
     """On the CPU, with initial weights that depend on the seed alone."""
-    model = construct(card, config.seed, own)
+    model = _construct_timm(card, config) if is_timm(card.model) else construct(card, config.seed, own)
     if any(
         isinstance(module, nn.SyncBatchNorm) or type(module).__name__ == "SyncBatchNorm" for module in model.modules()
     ):
         raise UserError(REPLACED["sync_bn"])
     _check_fit(model, card)
     _initialise(model, config)
-    if config.dropout is not None:
-        _set_dropout(model, config.dropout)
+    if config.dropout == 0 or (config.dropout and not is_timm(card.model)):
+        dropping.set_dropout(model, model.get_submodule(head_name(model)), config.dropout)
+    if config.drop_path is not None or config.dropout == 0:
+        dropping.set_drop_path(model, card.model, config.drop_path or 0)
     if config.freeze_backbone:
         model.requires_grad_(False)
-        model.get_submodule(head_name(model)).requires_grad_(True)
+        for head in head_names(model):
+            model.get_submodule(head).requires_grad_(True)
     return model
+
+
+def _construct_timm(card: Card, config: Config) -> nn.Module:
+    """timm makes the layers that drop only when it is told their rates."""
+    rates = {"drop_rate": config.dropout, "drop_path_rate": config.drop_path}
+    options = card.model_options | {name: rate for name, rate in rates.items() if rate}
+    try:
+        return construct(replace(card, model_options=options), config.seed, None)
+    except UserError as error:
+        if config.drop_path and "drop_path_rate" in str(error):
+            raise dropping.no_drop_path(card.model) from None
+        raise
 
 
 def place(model: nn.Module, device: torch.device, channels_last: bool) -> nn.Module:
@@ -86,10 +130,16 @@ def place(model: nn.Module, device: torch.device, channels_last: bool) -> nn.Mod
 
 
 def head_name(model: nn.Module) -> str:
+    return head_names(model)[0]
+
+
+def head_names(model: nn.Module) -> list[str]:
+    """The last layer; or those that timm names, of which a distilled model has two."""
     layers = [name for name, module in model.named_modules() if isinstance(module, nn.Linear | nn.Conv2d)]
     if not layers:
         raise UserError("The model has no Linear or Conv2d layer to serve as its head.")
-    return layers[-1]
+    named = getattr(model, "pretrained_cfg", {}).get("classifier") or ()
+    return [name for name in ([named] if isinstance(named, str) else named) if name in layers] or layers[-1:]
 
 
 def set_training(model: nn.Module, frozen_backbone: bool) -> None:
@@ -128,18 +178,3 @@ def _initialise(model: nn.Module, config: Config) -> None:
             nn.init.zeros_([child for child in module.children() if isinstance(child, BatchNorm)][-1].weight)
     if config.head_std is not None:
         nn.init.normal_(model.get_parameter(f"{head_name(model)}.weight"), std=config.head_std)
-
-
-def _set_dropout(model: nn.Module, rate: float) -> None:
-    """The highest rate in the model becomes `rate`, and the others keep their proportion to it."""
-    layers = [module for module in model.modules() if isinstance(module, nn.modules.dropout._DropoutNd)]
-    highest = max((layer.p for layer in layers), default=0)
-    for layer in layers:
-        layer.p = rate * layer.p / highest if highest else rate
-    if rate == 0:
-        for module in model.modules():
-            if type(module).__name__ == "StochasticDepth":
-                module.p = 0  # type: ignore[assignment]
-    elif not layers:  # a hook and not a layer, so that the weights keep torchvision's names
-        head = model.get_submodule(head_name(model))
-        head.register_forward_pre_hook(lambda module, inputs: nn.functional.dropout(inputs[0], rate, module.training))

@@ -43,6 +43,7 @@ class Card:
     average_step: int | None = None  # for a moving average: the mean step of the weights in it
     model_options: dict[str, Any] = field(default_factory=dict)  # for the model's factory
     test_views: str = "one"  # of each image, over which the scores are averaged
+    squash: bool = False  # whether both sides are resized to `resize`, and not only the shorter
 
     def normalise(self, images: torch.Tensor) -> torch.Tensor:
         """Samples x height x width x channels, as the loader makes them, to the model's input."""
@@ -68,6 +69,11 @@ class Card:
     def statistics(self) -> str:
         mean, std = (",".join(f"{value:.4g}" for value in values) for values in (self.mean, self.std))
         return f"mean {mean} and std {std}"
+
+    @property
+    def preprocessing(self) -> str:
+        resize = f"{self.resize} x {self.resize}" if self.squash else self.resize
+        return f"{self.interpolation} resize to {resize}, crop of {self.crop}, {self.statistics}"
 
     def doubts(self, step: int) -> list[str]:
         """About weights with this card that were saved at `step`."""

@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from hvdtrain.errors import UserError
-from hvdtrain.models.building import head_name
+from hvdtrain.models import timm_models
+from hvdtrain.models.building import head_name, head_names
 from hvdtrain.models.card import Card
 from hvdtrain.models.pretrained import Pretrained
 from hvdtrain.models.torch_files import Tensors, is_average
@@ -21,13 +22,17 @@ def load_into(model: nn.Module, source: Pretrained, card: Card) -> tuple[bool, l
     """Whether the head was kept, which it is only for the same classes; and what the user should know."""
     own, head = model.state_dict(), head_name(model)
     weights, notes = _renamed(source.weights, model)
-    head_keys = [name for name in own if name.rpartition(".")[0] == head]
+    heads = head_names(model)
+    head_keys = [name for name in own if name.rpartition(".")[0] in heads]
+    if timm_models.is_timm(card.model) and describe_differences(_without(weights, head_keys), _without(own, head_keys)):
+        outputs = count_outputs(model, source) or source.outputs or 0
+        if adapted := timm_models.as_timm_loads(weights, outputs, card.model, card.image_size, card.model_options):
+            weights = adapted
+            notes.append(f"timm adapted the weights to its model for images of {card.image_size} pixels.")
     keeps_head = source.classes in (None, card.classes)
     keeps_head &= all(name in weights and weights[name].shape == own[name].shape for name in head_keys)
     if not keeps_head:
-        replaced = set(_foreign_head(weights, own, head))
-        weights = {name: tensor for name, tensor in weights.items() if name not in replaced}
-        weights |= {name: own[name] for name in head_keys}
+        weights = _without(weights, _foreign_head(weights, own, head)) | {name: own[name] for name in head_keys}
     if _has_other_positions(weights, own):
         weights = _resize_positions(weights, model)
         notes.append(f"The position embeddings were resized to fit images of {card.image_size} pixels.")
@@ -59,6 +64,11 @@ def describe_differences(weights: Tensors, own: Tensors) -> str:
         ],
     }
     return "; ".join(f"{len(names)} tensors {kind}, such as {names[0]}" for kind, names in kinds.items() if names)
+
+
+def _without(weights: Tensors, names: list[str]) -> Tensors:
+    left_out = set(names)
+    return {name: tensor for name, tensor in weights.items() if name not in left_out}
 
 
 def _renamed(saved: Tensors, model: nn.Module) -> tuple[Tensors, list[str]]:

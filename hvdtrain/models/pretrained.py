@@ -3,13 +3,14 @@
 import importlib.metadata
 import os
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from hvdtrain.config.options import to_options
 from hvdtrain.errors import UserError, missing_path
 from hvdtrain.files import read_json
-from hvdtrain.models import torch_files, trust
+from hvdtrain.models import timm_models, torch_files, trust
 from hvdtrain.models.building import is_torchvision
 from hvdtrain.models.card import Card, read_weights
 from hvdtrain.models.torch_files import Tensors
@@ -18,6 +19,7 @@ from hvdtrain.runs.folder import RunFolder
 FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".tar")
 IN_A_FOLDER = ("model.safetensors", "pytorch_model.bin")
 USUAL_CROP_SHARE = 224 / 256
+CHOSEN_BY_THE_RUN = ("num_classes", "img_size", "drop_rate", "drop_path_rate")  # of timm's arguments
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,14 @@ class Pretrained:
     step: int = 0
     part: str = ""  # which of the file's weights these are
     by_name: bool = False  # a hub's or torchvision's, and not a path
+    squash: bool = False
+    outputs: int | None = None
+    options: dict[str, Any] = field(default_factory=dict)  # timm's arguments for the model
+
+    def options_for(self, model: str) -> dict[str, Any]:
+        if self.card:
+            return self.card.options_for(model)
+        return self.options if model == self.model else {}
 
     def describe(self) -> list[str]:
         doubts = self.card.doubts(self.step) if self.card else []
@@ -120,19 +130,29 @@ def _with_card(path: Path, weights: Tensors, card: Card, step: int) -> Pretraine
     source = Pretrained(str(path), weights, card.model, card.classes, card=card, step=step, part=part)
     if not card.prepares_images:
         return source
-    return replace(source, mean=card.mean, std=card.std, sides=(card.crop, card.resize))
+    source = replace(source, mean=card.mean, std=card.std, sides=(card.crop, card.resize))
+    return replace(source, interpolation=card.interpolation, squash=card.squash)
 
 
 def _with_timm_config(source: Pretrained, config: dict[str, Any]) -> Pretrained:
-    classes = config.get("label_names") or (imagenet_synsets() if config.get("num_classes") == 1000 else None)
-    source = Pretrained(source.origin, source.weights, classes=classes and [str(name) for name in classes])
-    return _with_arguments(source, config.get("pretrained_cfg", config) | {"arch": config["architecture"]})
+    outputs = config.get("num_classes")
+    classes = config.get("label_names") or (imagenet_synsets() if outputs == 1000 else None)
+    if not classes and (outputs or 0) > 10_000:
+        classes = timm_models.imagenet_classes(config["num_classes"])
+    source = Pretrained(source.origin, source.weights, classes=classes and list(map(str, classes)), outputs=outputs)
+    told = {"crop_pct": None} | config.get("pretrained_cfg", config)
+    return _with_arguments(source, told | {"arch": config["architecture"], "model_kwargs": config.get("model_args")})
 
 
 def _with_arguments(source: Pretrained, told: dict[str, Any]) -> Pretrained:
     """`told` is in the words of timm, or of torchvision's training script."""
-    if isinstance(told["arch"], str):
-        source = replace(source, model=told["arch"] if ":" in told["arch"] else told["arch"].partition(".")[0])
+    if isinstance(name := told["arch"], str):
+        source = replace(source, model=name if ":" in name else name.partition(".")[0])
+    if source.model and "crop_pct" in told:  # only timm has that word
+        given = dict(told.get("model_kwargs") or {})
+        options = to_options({key: value for key, value in given.items() if key not in CHOSEN_BY_THE_RUN})
+        source = replace(source, model=timm_models.model_for(source.model, options), options=dict(options))
+        source = replace(source, squash=told.get("crop_mode") == "squash")
     if told.get("mean") and told.get("std"):
         source = replace(source, mean=list(map(float, told["mean"])), std=list(map(float, told["std"])))
     crop = told.get("val_crop_size") or told.get("img_size") or told.get("input_size")
@@ -187,12 +207,16 @@ def _as_published(source: Pretrained, file_name: str, model: str | None) -> Pret
 def _from_hub(name: str, offline: bool) -> Pretrained:
     import huggingface_hub.utils
 
+    def download(file: str) -> Path:
+        return Path(huggingface_hub.hf_hub_download(name, file, local_files_only=offline))
+
     huggingface_hub.utils.disable_progress_bars()
     try:
-        description, weights = (
-            Path(huggingface_hub.hf_hub_download(name, file, local_files_only=offline))
-            for file in ("config.json", "model.safetensors")
-        )
+        description = download("config.json")
+        try:
+            weights = download(IN_A_FOLDER[0])
+        except huggingface_hub.utils.EntryNotFoundError:
+            weights = download(IN_A_FOLDER[1])
     except Exception as error:  # its errors have no common base
         why = "it is not on disk, and the run is offline" if offline else str(error).strip().splitlines()[0]
         raise UserError(

@@ -56,8 +56,8 @@ class RunFolder:
         numbers = [path.name.removeprefix("attempt-") for path in self.logs.glob("attempt-*")]
         return self.attempt(max((int(number) for number in numbers if number.isdecimal()), default=0))
 
-    def write_presets(self, config: Config) -> None:
-        write_json(self.presets, asdict(Presets.behind(config)))
+    def write_presets(self, config: Config, **defaults: Any) -> None:
+        write_json(self.presets, asdict(Presets.behind(config, **defaults)))
 
     def write_config(self, config: Config) -> None:
         heading = "# Every setting of this run. Pass it to --config to run it again.\n"

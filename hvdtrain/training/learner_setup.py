@@ -1,5 +1,6 @@
 """Brings the learner to where training starts: from the seed, pretrained weights, or a checkpoint."""
 
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -32,6 +33,9 @@ def make_learner(
         named = building.chosen_name(config, own)
         start = world.on_root(lambda: pretrained.fetch(name, named, config.offline), "pretrained")
     card = Card(**checkpoint["card"]) if checkpoint else make_card(config, dataset, start, own is not None)
+    if start and config.leaves_size_to_weights and card.prepares_images:
+        config = replace(config, image_size=card.image_size)
+        schedule = replace(schedule, config=config)
     card = unseen.record(card, dataset, card if checkpoint else start.card if start else None)
 
     def make_model() -> nn.Module:

@@ -11,6 +11,7 @@ from hvdtrain.config.presets import Presets, stored_settings
 from hvdtrain.config.schema import RECIPE, SETTINGS
 from hvdtrain.data.sources import Dataset
 from hvdtrain.errors import JobError
+from hvdtrain.models.timm_models import is_timm
 from hvdtrain.runs.checkpoints import Checkpoint
 from hvdtrain.training.schedule import Schedule
 
@@ -29,6 +30,8 @@ def continued_config(
 ) -> Config:
     """Today's hardware and run settings, with the run's own recipe and schedule. `presets` are the run's."""
     then = Config(**stored_settings(checkpoint["config"]))
+    if config.leaves_size_to_weights and is_timm(checkpoint["card"]["model"]):
+        config = replace(config, image_size=presets.defaults["image_size"])
     # Judged by the run's own presets, the command differs from it only in what the user has changed.
     replayed = presets.replay(config)
     if config.model == checkpoint["card"]["model"]:  # the run may have had that name from its pretrained weights

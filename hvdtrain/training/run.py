@@ -99,11 +99,13 @@ def train(job: Job, config: Config, name: str, supplied: Supplied) -> dict[str, 
     with job.pulse.doing("building the model"):
         learner, loader = make_learner(job, schedule, dataset, state, checkpoint, supplied.model)
     del checkpoint
+    if (side := learner.config.image_size) != config.image_size:  # the weights chose it, so it is the run's default
+        world.on_root(lambda: record.run.write_presets(config, image_size=side), "presets.size")
     say(f"Resuming {record.run.path} from step {state.step}." if state.step else f"The run is in {record.run.path}")
     record.begin_training(lambda: state.summary_fields(record.run), state.step)
     loop = _make_loop(job, record, learner, loader, dataset, state)
     loop.validator.doubts = doubts
-    batches = _batches(job, record, schedule, dataset, loader, state.step)
+    batches = _batches(job, record, learner.schedule, dataset, loader, state.step)
     with job.pulse.doing(Phase.TRAINING), closing(batches):
         stop_reason = loop.run(batches)
     job.console.close_bar()

@@ -1,0 +1,35 @@
+"""Sets a built model's dropout and drop path."""
+
+from torch import nn
+
+from hvdtrain.errors import UserError
+
+DROP_PATH_RATES = {"StochasticDepth": "p", "DropPath": "drop_prob"}  # torchvision's layer and timm's
+
+
+def set_dropout(model: nn.Module, head: nn.Module, rate: float) -> None:
+    """The highest rate in the model becomes `rate`, and the others keep their proportion to it."""
+    layers = [module for module in model.modules() if isinstance(module, nn.modules.dropout._DropoutNd)]
+    highest = max((layer.p for layer in layers), default=0)
+    for layer in layers:
+        layer.p = rate * layer.p / highest if highest else rate
+    if rate and not layers:  # a hook and not a layer, so that the weights keep torchvision's names
+        head.register_forward_pre_hook(lambda module, inputs: nn.functional.dropout(inputs[0], rate, module.training))
+
+
+def set_drop_path(model: nn.Module, name: str, rate: float) -> None:
+    """As for dropout. Layers that are all at zero rise evenly with depth."""
+    layers = [(layer, key) for layer in model.modules() if (key := DROP_PATH_RATES.get(type(layer).__name__))]
+    if rate and not layers:
+        raise no_drop_path(name)
+    own = [getattr(layer, key) for layer, key in layers]
+    shape = own if any(own) else range(1, len(layers) + 1)
+    for (layer, key), part in zip(layers, shape, strict=True):
+        setattr(layer, key, rate * part / max(shape))
+
+
+def no_drop_path(name: str) -> UserError:
+    return UserError(
+        f"{name} has no drop path layers. Use --drop-path 0, or a model that has them: most of timm's, such as "
+        "timm/resnet50, or torchvision's ConvNeXt, EfficientNet, Swin or MaxViT."
+    )
