@@ -1,0 +1,79 @@
+"""Writes a model for use without hvdtrain, and checks its scores against hvdtrain's own."""
+
+import logging
+import os
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+from hvdtrain import extras
+from hvdtrain.cluster.supervision.stopping import StopSignals
+from hvdtrain.commands.arguments import CLASSES_HELP, Parser, path
+from hvdtrain.config.flags import read_flags
+from hvdtrain.config.loading import load
+from hvdtrain.errors import UserError, missing_path
+from hvdtrain.files import read_json
+from hvdtrain.runs.folder import RunFolder
+
+EPILOG = """MODEL is a run folder, a file such as RUN/best.safetensors, or a name, as for --pretrained.
+TARGET is FILE.onnx, FILE.pt2, or a FOLDER for timm.create_model.
+Flags of `hvdtrain train`, such as --model, --image-size, --mean and --test-views, say what the weights do not."""
+IN_A_TIMM_FOLDER = {"config.json", "model.safetensors"}
+
+
+def main(arguments: Sequence[str], signals: StopSignals) -> int:
+    parser = Parser("export MODEL TARGET", __doc__, EPILOG)
+    parser.add_argument("--classes", type=path, help=CLASSES_HELP)
+    options, words = parser.parse_known_args(arguments)
+    if len(words) < 2 or any(word.startswith("-") for word in words[:2]):
+        parser.error("Name the model and then the target, before any flag")
+    name, typed, *flags = words
+    files, overrides = read_flags(flags)
+    config, target = load(files, overrides | {"device": "cpu", "channels_last": False}), path(typed)
+    kind = _kind_of(target, is_folder=typed.endswith("/") or os.path.isdir(target))
+    import torch
+
+    from hvdtrain.evaluation import classifier, export
+    from hvdtrain.models import pretrained
+
+    source = pretrained.fetch(name, config.model, config.offline)
+    loaded = classifier.load(source, config, torch.device("cpu"), options.classes)
+    card, form = loaded.card, export.FORMATS[kind]
+    print(*loaded.notes, *_about_the_best(name, source.step), sep="\n", flush=True)
+    if card.test_views != "one" and not form.has_views:
+        print("WARNING: timm scores one view of each image, so its figures will differ from the run's.")
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"):  # the exporters' own deprecations
+        difference = export.export(loaded.model, card, form, target)
+    sizes = " and ".join(map(str, export.CHECKED_BATCHES))
+    print(f"Checked with {form.loader}, on batches of {sizes}: the scores differ from hvdtrain's by {difference:.1g}.")
+    if kind == "timm":
+        print(f"Wrote {target}. Load it with timm.create_model({f'local-dir:{target}'!r}, pretrained=True).")
+    else:
+        print(f"Wrote {target}. Its input is {export.description(card)['input']}.")
+    return 0
+
+
+def _kind_of(target: Path, is_folder: bool) -> str:
+    """Refuses at once what would fail, or overwrite something else, at the end."""
+    if not os.path.isdir(target.parent):
+        raise missing_path("The folder", target.parent)
+    ending = target.suffix.lower().removeprefix(".")
+    if not is_folder and ending in ("onnx", "pt2"):
+        if ending == "onnx":
+            extras.require("onnx", "ONNX")
+        return ending
+    if not is_folder and (ending or os.path.lexists(target)):
+        raise UserError(f"Cannot export to {target}. Name FILE.onnx, FILE.pt2, or a FOLDER/ for timm.")
+    inside = {entry.name for entry in target.glob("*")}
+    if inside and (inside != IN_A_TIMM_FOLDER or "exported_by" not in read_json(target / "config.json")):
+        raise UserError(f"{target} holds other files than an earlier export. Name a new folder.")
+    return "timm"
+
+
+def _about_the_best(name: str, step: int) -> list[str]:
+    run = RunFolder(path(name))
+    best_step = read_json(run.summary).get("best_step")
+    return (
+        [f"The run's best are those of step {best_step}: {run.best_weights}"] if best_step not in (None, step) else []
+    )

@@ -1,0 +1,201 @@
+"""Writes a model for use without hvdtrain. It gets its name only once another loader has given our scores from it."""
+
+import json
+import math
+import os
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import nn
+
+from hvdtrain import extras
+from hvdtrain.errors import UserError
+from hvdtrain.evaluation.views import Viewed
+from hvdtrain.files import write_json
+from hvdtrain.models import timm_models
+from hvdtrain.models.card import Card
+
+Scorer = Callable[[torch.Tensor], torch.Tensor]  # from samples x channels x height x width, between 0 and 1
+TRACED_BATCH, CHECKED_BATCHES = 2, (1, 5)
+TOLERANCE = 1e-3  # of the largest score
+DESCRIPTION_FILE = "hvdtrain.json"  # inside a .pt2
+
+
+class Deployed(nn.Module):
+    """The model with its normalisation and its test views."""
+
+    mean: torch.Tensor
+    std: torch.Tensor
+
+    def __init__(self, model: nn.Module, card: Card) -> None:
+        super().__init__()
+        self.viewed = Viewed(model, card.test_views, slice(len(card.classes)))
+        self.register_buffer("mean", torch.tensor(card.mean).view(-1, 1, 1))
+        self.register_buffer("std", torch.tensor(card.std).view(-1, 1, 1))
+        self.eval()
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        return self.viewed((images - self.mean) / self.std)
+
+
+def description(card: Card) -> dict[str, Any]:
+    """All that its user must know, stored inside the file."""
+    return {
+        "model": card.model,
+        "classes": card.classes,
+        "input": f"float32, batch x {card.channels} x {card.crop} x {card.crop}, from 0 to 1; it is normalised inside",
+        "resize": [card.resize] * 2 if card.squash else card.resize,
+        "crop": card.crop,
+        "interpolation": card.interpolation,
+        "mean": card.mean,
+        "std": card.std,
+        "test_views": card.test_views,
+    }
+
+
+def _traced(model: nn.Module, card: Card) -> torch.export.ExportedProgram:
+    example = torch.rand(TRACED_BATCH, card.channels, card.crop, card.crop)
+    free_batch = {"images": {0: torch.export.Dim.DYNAMIC}}
+    return torch.export.export(Deployed(model, card), (example,), dynamic_shapes=free_batch)
+
+
+def _write_pt2(model: nn.Module, card: Card, path: Path) -> None:
+    torch.export.save(_traced(model, card), path, extra_files={DESCRIPTION_FILE: json.dumps(description(card))})
+
+
+def _open_pt2(path: Path) -> Scorer:
+    return torch.export.load(path).module()
+
+
+def _write_onnx(model: nn.Module, card: Card, path: Path) -> None:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # before anything imports the runtime
+    names: dict[str, Any] = {"input_names": ["images"], "output_names": ["scores"], "dynamic_shapes": ({0: "batch"},)}
+    program = torch.onnx.export(_traced(model, card), dynamo=True, verbose=False, **names)
+    assert program
+    for name, value in description(card).items():
+        program.model.metadata_props[name] = value if isinstance(value, str) else json.dumps(value)
+    for node in program.model.graph:
+        node.metadata_props.clear()  # stack traces, with the paths of this machine
+    program.save(path)  # weights that one file cannot hold go into a second
+
+
+def _open_onnx(path: Path) -> Scorer:
+    runtime = extras.load("onnxruntime", "ONNX")
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()  # or it would pin threads to cores that are not the job's
+    session = runtime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+    return lambda images: torch.from_numpy(session.run(None, {"images": images.numpy()})[0])
+
+
+def _write_timm(model: nn.Module, card: Card, path: Path) -> None:
+    import timm
+
+    name = card.model.removeprefix(timm_models.PREFIX)
+    if not timm.is_model(name):
+        raise UserError(f"timm has no {card.model}, so it could not load the folder. Export to .onnx or .pt2.")
+    is_fixed = bool(getattr(timm.models.get_pretrained_cfg(name), "fixed_input_size", False))
+    share = card.crop / card.resize
+    preparation = {
+        "input_size": [card.channels, card.crop, card.crop],
+        "fixed_input_size": is_fixed,
+        "crop_pct": share if int(card.crop / share) == card.resize else math.nextafter(share, 0),  # timm rounds down
+        "crop_mode": "squash" if card.squash else "center",
+        "interpolation": card.interpolation,
+        "mean": card.mean,
+        "std": card.std,
+    }
+    layers = getattr(model, "pretrained_cfg", None) or vars(timm.models.get_pretrained_cfg(name) or object)
+    config = {
+        "architecture": name,
+        "exported_by": "hvdtrain",
+        "num_classes": len(card.classes),
+        "label_names": card.classes,
+        "model_args": ({"img_size": card.image_size} if is_fixed else {}) | card.model_options,
+        "pretrained_cfg": preparation | {key: layers.get(key) for key in ("first_conv", "classifier")},
+    }
+    path.mkdir()
+    write_json(path / "config.json", config)
+    weights = {key: tensor.clone().contiguous() for key, tensor in model.state_dict().items()}
+    (path / "model.safetensors").write_bytes(safetensors.torch.save(weights, {"format": "pt"}))
+
+
+def _open_timm(path: Path) -> Scorer:
+    import timm
+
+    model = timm.create_model(f"local-dir:{path}", pretrained=True).eval()
+    told = timm.data.resolve_model_data_config(model)
+    mean, std = (torch.tensor(told[name]).view(-1, 1, 1) for name in ("mean", "std"))
+    return lambda images: model((images - mean) / std)
+
+
+@dataclass(frozen=True)
+class Format:
+    loader: str
+    write: Callable[[nn.Module, Card, Path], None]
+    open: Callable[[Path], Scorer]
+    has_views: bool = True
+
+
+FORMATS = {
+    "onnx": Format("ONNX Runtime", _write_onnx, _open_onnx),
+    "pt2": Format("torch.export.load", _write_pt2, _open_pt2),
+    "timm": Format("timm.create_model", _write_timm, _open_timm, has_views=False),
+}
+
+
+@torch.no_grad()
+def export(model: nn.Module, card: Card, form: Format, target: Path) -> float:
+    """Returns the largest difference between the export's scores and ours."""
+    try:
+        with tempfile.TemporaryDirectory(prefix=".export-", dir=target.parent) as scratch:
+            draft = Path(scratch, "folder" if form is FORMATS["timm"] else target.name)
+            form.write(model, card, draft)
+            ours = Viewed(model, card.test_views if form.has_views else "one", slice(len(card.classes)))
+            difference = _check(form, form.open(draft), ours, card)
+            destination = target if draft.is_dir() else target.parent
+            destination.mkdir(exist_ok=True)
+            for file in list(draft.iterdir() if draft.is_dir() else draft.parent.iterdir()):
+                file.replace(destination / file.name)
+    except UserError:
+        raise
+    except OSError as error:
+        raise UserError(f"Cannot write {target}: {error.strerror}. Choose another place.") from None
+    except Exception as error:  # tracers and loaders raise many kinds
+        while error.__cause__:
+            error = error.__cause__  # type: ignore[assignment]
+        words = " ".join(str(error).split())[:300]
+        raise UserError(
+            f"{card.model} cannot be exported for {form.loader}: {type(error).__name__}: {words}\n"
+            "Nothing was written. Try another format; a traced model must not branch on its values or its batch."
+        ) from None
+    return difference
+
+
+def _check(form: Format, exported: Scorer, ours: nn.Module, card: Card) -> float:
+    largest, generator = 0.0, torch.Generator().manual_seed(0)
+    for batch in CHECKED_BATCHES:
+        pixels = _test_images(batch, card, generator)
+        expected = ours(card.normalise(pixels.permute(0, 2, 3, 1)))
+        if not expected.isfinite().all():
+            raise UserError("The model's own scores are not finite, so nothing was written. Take other weights.")
+        found = exported(pixels / 255)
+        difference = float((found - expected).abs().max()) if found.shape == expected.shape else math.inf
+        if not difference <= TOLERANCE * float(expected.abs().max()):
+            raise UserError(
+                f"In {form.loader}, the scores of {card.model} differ from hvdtrain's by {difference:.3g}, so nothing "
+                "was written. Try another format, and check that the model draws no random numbers in eval mode."
+            )
+        largest = max(largest, difference)
+    return largest
+
+
+def _test_images(batch: int, card: Card, generator: torch.Generator) -> torch.Tensor:
+    """Blotches with grain. A network answers all pure noise alike."""
+    blotches = torch.rand(batch, card.channels, 4, 4, generator=generator)
+    smooth = nn.functional.interpolate(blotches, card.crop, mode="bilinear")
+    return (204 * smooth + 51 * torch.rand(smooth.shape, generator=generator)).to(torch.uint8)
