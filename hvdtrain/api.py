@@ -31,7 +31,7 @@ def train(config: Config, *, model: Any = None, train_data: Any = None, val_data
     streams.replace_closed()
     signals = StopSignals()
     try:
-        with start_job(config, signals) as job:
+        with start_job(config, signals, trains=True) as job:
             from hvdtrain.training import run
 
             summary = run.train(job, config, "run", run.Supplied(model, train_data, val_data))

@@ -28,13 +28,17 @@ def isolated(request, tmp_path, tmp_path_factory, monkeypatch):
     """Each test has its own folder and environment, reaches no network, and leaves no process."""
     before = dict(os.environ)
     for name in before:
-        if name.startswith(("SLURM_", "OMPI_", "NCCL_", "HOROVOD_", "HVDTRAIN_", "PMIX_")):
+        if name.startswith(("SLURM_", "OMPI_", "NCCL_", "HOROVOD_", "HVDTRAIN_", "PMIX_", "MLFLOW_", "WANDB_")):
             del os.environ[name]
     os.environ.update(
         HVDTRAIN_OFFLINE="1",
         HVDTRAIN_CACHE=str(tmp_path_factory.mktemp("cache")),
         PYTHONPATH=str(jobs.PROJECT),
         PATH=f"{Path(jobs.PYTHON).parent}{os.pathsep}{os.environ['PATH']}",
+        MLFLOW_DISABLE_TELEMETRY="true",
+        ORT_DISABLE_TELEMETRY="1",
+        WANDB_ERROR_REPORTING="false",
+        WANDB_MODE="offline",
         OMPI_ALLOW_RUN_AS_ROOT="1",
         OMPI_ALLOW_RUN_AS_ROOT_CONFIRM="1",
     )

@@ -29,7 +29,7 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
 
     streams.forgive_failed_writes()
     try:
-        with start_job(config, signals) as job:
+        with start_job(config, signals, trains=True) as job:
             from hvdtrain.training import run
 
             summary = run.train(job, config, name, run.Supplied())

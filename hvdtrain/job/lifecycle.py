@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
@@ -23,6 +23,7 @@ from hvdtrain.config import Config
 from hvdtrain.data.workers import start_forkserver
 from hvdtrain.errors import JobError, UserError
 from hvdtrain.runs.console import Console
+from hvdtrain.runs.tracking.beside import Beside
 
 if TYPE_CHECKING:  # torch is imported only once the forkserver is importing its own
     from hvdtrain.cluster.topology import Topology
@@ -43,19 +44,23 @@ class Job:
     console: Console
     cleanup: ExitStack  # unwound after any failure has been recorded
     has_forkserver: bool
+    tracker: Beside
 
 
 @contextmanager
-def start_job(config: Config, signals: StopSignals, with_workers: bool = True, quiet: bool = False) -> Iterator[Job]:
+def start_job(
+    config: Config, signals: StopSignals, with_workers: bool = True, quiet: bool = False, trains: bool = False
+) -> Iterator[Job]:
     """A JobError comes out on every rank, already reported. Any other error on one of many ranks ends the process."""
     launch, pulse = detect(), Pulse()
     network = prepare_environment(config, launch)
-    wants_workers = with_workers and _wants_workers(config)
-    has_forkserver = wants_workers and start_forkserver(stop_signals_blocked, horovod_is_running())
+    needs_forkserver = with_workers and wants_workers(config)
+    has_forkserver = needs_forkserver and start_forkserver(stop_signals_blocked, horovod_is_running())
     if launch.local_rank == 0:
         Note.HOST.leave(network.interface, suffix=os.uname().nodename)
     meeting_place = (config.run_dir or Path("runs").absolute()) / f".start-{launch.token or os.getpid()}"
     with ExitStack() as cleanup:
+        tracker = cleanup.enter_context(closing(Beside(config.track if trains and launch.rank == 0 else None)))
         if launch.size > 1:
             cleanup.enter_context(nccl_log.of_this_process().capturing(read_site().settings))
         watchdog = Watchdog(launch, pulse, signals, meeting_place, config, str(network.interface))
@@ -72,7 +77,9 @@ def start_job(config: Config, signals: StopSignals, with_workers: bool = True, q
 
             topology = survey(world, config.device, network)
             watchdog.watch_ranks(topology)
-            yield Job(launch, network, world, topology, pulse, watchdog, signals, console, cleanup, has_forkserver)
+            yield Job(
+                launch, network, world, topology, pulse, watchdog, signals, console, cleanup, has_forkserver, tracker
+            )
         except JobError as error:
             console.close_bar()
             if world.is_root:
@@ -96,7 +103,7 @@ def _console(config: Config, speaks: bool, quiet: bool) -> Console:
     return Console(speaks=speaks, width=width, stream=sys.stderr if quiet else sys.stdout)
 
 
-def _wants_workers(config: Config) -> bool:
+def wants_workers(config: Config) -> bool:
     """Decoding threads would slow the launching of GPU kernels. On a CPU they cost nothing, and save a process."""
     if config.num_workers != "auto":
         return config.num_workers > 0

@@ -27,6 +27,7 @@ from hvdtrain.models import building, trust
 from hvdtrain.models.card import Card
 from hvdtrain.runs import checkpoints
 from hvdtrain.runs.metrics import Metrics
+from hvdtrain.runs.tracking.beside import LAST_SECONDS
 from hvdtrain.training import best, own_code
 from hvdtrain.training.checkpointer import Checkpointer
 from hvdtrain.training.learner import Learner
@@ -64,6 +65,7 @@ def train(job: Job, config: Config, name: str, supplied: Supplied) -> dict[str, 
     if (model := config.model) and supplied.model is None:
         world.on_each(lambda: building.factory(model, 1, 1), "model.name")
     best.check_figure(config, has_hooks=False)
+    world.on_root(job.tracker.check, "tracker")
     record = AttemptRecord(job, config, name)
     with job.pulse.doing("loading the checkpoint"):
         checkpoint = world.on_root(lambda: checkpoints.load_latest(record.run, say), "checkpoint")
@@ -105,11 +107,13 @@ def train(job: Job, config: Config, name: str, supplied: Supplied) -> dict[str, 
     record.begin_training(lambda: state.summary_fields(record.run), state.step)
     loop = _make_loop(job, record, learner, loader, dataset, state)
     loop.validator.doubts = doubts
+    job.tracker.follow(record.attempt)
     batches = _batches(job, record, learner.schedule, dataset, loader, state.step)
     with job.pulse.doing(Phase.TRAINING), closing(batches):
         stop_reason = loop.run(batches)
     job.console.close_bar()
-    return world.on_root(lambda: _conclude(job, record, loop, stop_reason), "summary")
+    with job.watchdog.allowing(LAST_SECONDS):
+        return world.on_root(lambda: _conclude(job, record, loop, stop_reason), "summary")
 
 
 def _check_own_code(job: Job, config: Config, supplied: Supplied, dataset: Dataset, state: RunState) -> list[str]:
@@ -192,6 +196,7 @@ def _conclude(job: Job, record: AttemptRecord, loop: Loop, stop_reason: StopReas
     job.console.say(agreement.describe(job.world.size))
     job.console.say(best.describe(state, loop.schedule.config, run))
     job.console.say(f"Model: {run.weights}\nPlots: tensorboard --logdir {shlex.quote(str(run.tensorboard))}")
+    job.tracker.finish(record.attempt, status, job.console.say)
     return summary
 
 

@@ -1,0 +1,56 @@
+"""Sends runs to MLflow or Weights & Biases from their folders. A run that is already there gets what it lacks."""
+
+import time
+from collections.abc import Sequence
+
+from hvdtrain import extras
+from hvdtrain.cluster.supervision.stopping import StopSignals, say_error
+from hvdtrain.commands.arguments import Parser, path
+from hvdtrain.errors import EXIT_BAD_INPUT, Status, UserError, missing_path
+from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runs.lease import is_alive
+from hvdtrain.runs.tracking.follower import POLL_SECONDS, Follower
+from hvdtrain.runs.tracking.trackers import TRACKERS
+
+EPILOG = """The tracker's own variables say where: MLFLOW_TRACKING_URI and MLFLOW_EXPERIMENT_NAME,
+or WANDB_PROJECT, WANDB_ENTITY and WANDB_MODE."""
+
+
+def main(arguments: Sequence[str], signals: StopSignals) -> int:
+    parser = Parser("track", __doc__, EPILOG)
+    parser.add_argument("runs", metavar="RUN", nargs="+", type=path, help="run folders")
+    parser.add_argument("--to", choices=TRACKERS, required=True)
+    parser.add_argument("--follow", action="store_true", help="go on, through requeues, until the runs have finished")
+    options = parser.parse(arguments)
+    extras.require(options.to, f"--to {options.to}")
+    runs = [RunFolder(folder) for folder in dict.fromkeys(options.runs)]
+    for run in runs:
+        if not run.path.is_dir():
+            raise missing_path("The run folder", run.path)
+        if not (run.config.is_file() and run.logs.is_dir()):
+            raise UserError(f"{run.path} holds no run. Name the folder that has config.yaml and logs/ in it.")
+    unsent = {Follower(run, options.to): -1 for run in runs}
+    while True:
+        for follower in list(unsent):
+            try:
+                _advance(follower, unsent, options.follow)
+            except Exception as error:  # the trackers' errors have no common base
+                again = "Trying again." if options.follow else "Mend that, and run this again."
+                say_error(f"{follower.run.path} is not in {options.to}: {str(error).rstrip('.')}. {again}")
+        if not (options.follow and unsent):
+            return EXIT_BAD_INPUT if unsent else 0
+        time.sleep(POLL_SECONDS)
+
+
+def _advance(follower: Follower, unsent: dict[Follower, int], follows: bool) -> None:
+    """`unsent` holds, for each run, the last attempt whose end the tracker knows."""
+    attempt = follower.run.latest_attempt()
+    alive = is_alive(attempt)
+    if alive and follows:
+        follower.catch_up()
+    elif unsent[follower] != attempt.number:
+        status = follower.close(has_ended=not alive)
+        print(f"Sent {follower.run.path}: {status or 'running'}", flush=True)
+        unsent[follower] = attempt.number
+        if status is Status.FINISHED or not follows:
+            del unsent[follower]
