@@ -34,11 +34,13 @@ from hvdtrain.runs import post_mortem, restarts
 LAUNCHERS = ("srun", "mpirun", "local", "horovodrun")
 MAX_HOSTFILE_BYTES = 2**20
 # mpirun passes its own OMPI_ and PRTE_ variables to other hosts, but no others.
-FORWARDED = re.compile(r"(NCCL|UCX|HOROVOD|HVDTRAIN|HF|FI|TORCH|PYTORCH|XDG|OMP)_\w+|(LD_LIBRARY_|PYTHON)?PATH")
+FORWARDED = re.compile(
+    r"(NCCL|UCX|HOROVOD|HVDTRAIN|HF|FI|TORCH|PYTORCH|XDG|OMP|MLFLOW|WANDB)_\w+|(LD_LIBRARY_|PYTHON)?PATH"
+)
 
 
 def main(arguments: Sequence[str], signals: StopSignals) -> int:
-    epilog = "Other arguments go to `hvdtrain train`; or begin them with doctor, evaluate or predict."
+    epilog = "Other arguments go to `hvdtrain train`; or begin them with doctor, tune, evaluate or predict."
     parser = Parser("launch", __doc__, epilog)
     parser.add_argument("--launcher", choices=LAUNCHERS, help="default: the first of these that fits this machine")
     parser.add_argument("-n", "-np", "--ranks", type=positive, help="default: the allocation's tasks, or one a slot")
@@ -47,7 +49,9 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     parser.add_argument("--dry-run", action="store_true", help="print the command, and start nothing")
     options, rest = parser.parse_known_args(arguments)
     rest = [word for word in rest if word != "--"]
-    command, *flags = rest if rest[:1] in (["train"], ["doctor"], ["evaluate"], ["predict"]) else ["train", *rest]
+    command, *flags = (
+        rest if rest[:1] in (["train"], ["doctor"], ["evaluate"], ["predict"], ["tune"]) else ["train", *rest]
+    )
     config = config_from_flags(flags)[0] if command == "train" else _interface_only(flags)
     name = options.launcher or _default_launcher(options)
     if name in ("srun", "mpirun") and not shutil.which(name) and not options.dry_run:

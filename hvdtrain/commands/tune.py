@@ -1,0 +1,79 @@
+"""Measures this machine on this data, and prints the flags to use and an sbatch line. It leaves no run behind."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from hvdtrain.cluster.supervision.stopping import StopSignals
+from hvdtrain.commands.arguments import Parser, positive
+from hvdtrain.config import Config
+from hvdtrain.config.flags import config_from_flags
+from hvdtrain.config.loading import flag
+from hvdtrain.errors import JobError, UserError
+from hvdtrain.files import to_json
+from hvdtrain.runs.console import format_duration
+
+EPILOG = "Give it the flags of `hvdtrain train`. On several ranks: hvdtrain launch -np N tune FLAGS"
+BOTTLENECKS = {
+    "step": "the model's step. More ranks or a faster device would help, and more workers would not.",
+    "loader": "the loader. Give each rank more cores, or try `hvdtrain pack` or --stage-dir.",
+    "ranks": "ranks waiting for each other. Run `hvdtrain doctor`, or try fewer ranks or --fp16-allreduce.",
+    "validating": "validation. Validate less often with --val-epochs, or on fewer images.",
+    "saving": "saving. Save less often with --val-epochs, or put --run-dir on a faster disk.",
+}
+
+
+def main(arguments: Sequence[str], signals: StopSignals) -> int:
+    parser = Parser("tune", __doc__, EPILOG)
+    parser.add_argument("--seconds", type=positive, default=120, help="about how long to measure [120]")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    options, flags = parser.parse_known_args(arguments)
+    config, _ = config_from_flags(flags)
+    if config.dry_run:
+        raise UserError("--dry-run is for `hvdtrain train`. tune leaves no run behind as it is.")
+    run_dir = config.run_dir or Path("runs").absolute()
+    place = next(folder for folder in (run_dir, *run_dir.parents) if folder.is_dir())  # on the run's file system
+    # Loader processes can only be tried if their server starts before MPI does.
+    workers = config.num_workers if "num_workers" in config.origin.overrides else 1
+    from hvdtrain.job.lifecycle import exit_job, start_job
+
+    try:
+        with start_job(replace(config, run_dir=place, num_workers=workers), signals, quiet=options.json) as job:
+            from hvdtrain.tuning.search import Search
+
+            search = Search(job, config, options.seconds)
+            report = search.report(search.best(), place)
+            report["flags"] = [*flags, *as_flags(report["settings"], config)]
+            if job.world.is_root:
+                print(to_json(report) if options.json else describe(report, config, job.world.size), flush=True)
+    except JobError as error:
+        exit_job(error.exit_code)
+    exit_job(0)
+
+
+def as_flags(settings: dict[str, Any], config: Config) -> list[str]:
+    words = []
+    for name, value in settings.items():
+        if value != getattr(config, name) and not (name == "batch_size" and name in config.origin.overrides):
+            words += [flag(name if value else f"no_{name}")] if isinstance(value, bool) else [flag(name), str(value)]
+    return words
+
+
+def describe(report: dict[str, Any], config: Config, ranks: int) -> str:
+    seconds = {name: format_duration(value) for name, value in report["seconds"].items()}
+    total, parts = seconds.pop("total"), ", ".join(f"{name} {time}" for name, time in seconds.items())
+    options = [f"--{name}={value}" for name, value in report["sbatch"].items()]
+    start = ["train"] if ranks == 1 else ["launch", "-np", str(ranks)]
+    lines = [
+        "",
+        f"The bottleneck is {BOTTLENECKS[report['bottleneck']]}",
+        f"Flags to use: {shlex.join(as_flags(report['settings'], config)) or 'those that you gave'}",
+        f"The whole run should take {'at most ' if config.patience else ''}{total} here: {parts}.",
+    ]
+    if (share := report["timed_share_of_a_step"]) < 1:
+        lines.append(f"A step takes so long that {share:.0%} of its images stood for it, which makes this rougher.")
+    lines += ["", "Here:", f"  {shlex.join(['hvdtrain', *start, *report['flags']])}"]
+    lines += ["On nodes like these, with a margin (`hvdtrain init .` writes the script):"]
+    return "\n".join([*lines, f"  {shlex.join(['sbatch', *options, 'slurm/train.sh', *report['flags']])}"])

@@ -1,0 +1,1 @@
+"""Measures a run on this machine before it is started."""
