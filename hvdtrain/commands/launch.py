@@ -27,7 +27,7 @@ from hvdtrain.cluster.supervision.stopping import StopSignals, say_error
 from hvdtrain.commands.arguments import Parser, positive
 from hvdtrain.config import Config, load_config
 from hvdtrain.config.flags import config_from_flags
-from hvdtrain.errors import EXIT_FAILED, UserError, unwritable_run_dir
+from hvdtrain.errors import EXIT_BAD_INPUT, EXIT_FAILED, UserError, unwritable_run_dir
 from hvdtrain.files import read_text
 from hvdtrain.runs import post_mortem, restarts
 
@@ -215,6 +215,9 @@ def _outcome(launcher_code: int, tried_by_launcher: str) -> int:
     """The ranks' own exit code. If none lived to report, this does it for them."""
     if (code := Note.EXIT_CODE.read()) or launcher_code == 0:
         return int(code or 0)
+    if (notes := batch_script.folder()) and not notes.exists():  # a restart would begin at step 0
+        say_error(f"{notes.parent} was moved or removed while the job was using it, so the job has ended.")
+        return EXIT_BAD_INPUT
     if not post_mortem.noted_attempt():
         hosts = [f"{host} by {Note.HOST.read(host)}" for host in batch_script.started_hosts()]
         what = "The ranks ended before they had connected" if hosts else "No rank started"

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from hvdtrain.data.loader import Batch
+from hvdtrain.files import before_writing
 from hvdtrain.job.lifecycle import Job
 
 WARMUP_STEPS, PROFILED_STEPS = 3, 5
@@ -18,10 +19,12 @@ def profiled(batches: Iterator[Batch], job: Job, folder: Path, steps: int) -> It
     world = job.world
 
     def export(profiler: torch.profiler.profile) -> None:
+        before_writing(folder)
         profiler.export_chrome_trace(str(folder / "torch-trace.json"))
 
     with ExitStack() as profiling:
         if world.is_root:
+            before_writing(folder)
             folder.mkdir(exist_ok=True)
             profiling.callback(job.console.say, f"The profile is in {folder}; open its files at ui.perfetto.dev.")
         timed_steps = min(PROFILED_STEPS, steps // 2) if world.size > 1 else 0

@@ -131,3 +131,10 @@ def test_the_cause_is_told_and_not_a_print_that_failed_before_it(hvdtrain, mnist
     os.environ["MISHAP"] = "failing_with_stdout_full"
     ended = hvdtrain("train", *mnist_flags, *UNLUCKY, code=1)
     assert "the model is unwell" in summary()["message"] and summary()["message"] in ended.err
+
+
+def test_launch_does_not_start_afresh_in_place_of_a_folder_that_was_moved(hvdtrain, mnist_flags):
+    os.environ["MISHAP"] = "moved"
+    ended = hvdtrain("launch", "--launcher", "local", "-np", 1, *mnist_flags, *UNLUCKY, code=2)
+    assert "was moved" in ended.err and "No rank started" not in ended.err
+    assert not Path("run").exists()
