@@ -23,6 +23,7 @@ from hvdtrain.models.card import Card
 Scorer = Callable[[torch.Tensor], torch.Tensor]  # from samples x channels x height x width, between 0 and 1
 TRACED_BATCH, CHECKED_BATCHES = 2, (1, 5)
 TOLERANCE = 1e-3  # of the largest score
+NOT_TIMMS = "timm's network of that name may be another. Export to .onnx or .pt2, or train with --model timm/NAME."
 DESCRIPTION_FILE = "hvdtrain.json"  # inside a .pt2
 
 
@@ -138,13 +139,14 @@ class Format:
     loader: str
     write: Callable[[nn.Module, Card, Path], None]
     open: Callable[[Path], Scorer]
+    advice: str = "Try another format. A traced model must not draw random numbers, or branch on its values or batch."
     has_views: bool = True
 
 
 FORMATS = {
     "onnx": Format("ONNX Runtime", _write_onnx, _open_onnx),
     "pt2": Format("torch.export.load", _write_pt2, _open_pt2),
-    "timm": Format("timm.create_model", _write_timm, _open_timm, has_views=False),
+    "timm": Format("timm.create_model", _write_timm, _open_timm, NOT_TIMMS, has_views=False),
 }
 
 
@@ -171,7 +173,7 @@ def export(model: nn.Module, card: Card, form: Format, target: Path) -> float:
         words = " ".join(str(error).split())[:300]
         raise UserError(
             f"{card.model} cannot be exported for {form.loader}: {type(error).__name__}: {words}\n"
-            "Nothing was written. Try another format; a traced model must not branch on its values or its batch."
+            f"Nothing was written. {form.advice}"
         ) from None
     return difference
 
@@ -188,7 +190,7 @@ def _check(form: Format, exported: Scorer, ours: nn.Module, card: Card) -> float
         if not difference <= TOLERANCE * float(expected.abs().max()):
             raise UserError(
                 f"In {form.loader}, the scores of {card.model} differ from hvdtrain's by {difference:.3g}, so nothing "
-                "was written. Try another format, and check that the model draws no random numbers in eval mode."
+                f"was written. {form.advice}"
             )
         largest = max(largest, difference)
     return largest
