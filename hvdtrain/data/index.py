@@ -3,11 +3,11 @@
 import hashlib
 import json
 import os
+import zlib
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import asdict
-from functools import cache
-from itertools import islice
+from functools import cache, reduce
 from pathlib import Path
 from typing import Any, cast
 
@@ -17,7 +17,7 @@ from hvdtrain.data import identities, mnist
 from hvdtrain.data.decoding import MAX_IMAGE_BYTES, UnreadableImage, read_bytes
 from hvdtrain.data.formats import archives, parquet_rows
 from hvdtrain.data.formats.accounting import count_files
-from hvdtrain.data.formats.entries import CHUNK, ENCODING, Entries, labels_of
+from hvdtrain.data.formats.entries import Entries, labels_of
 from hvdtrain.data.formats.labels import sort_classes
 from hvdtrain.data.formats.reading import Images, Pixels, Request, split_of
 from hvdtrain.data.formats.recognition import recognise
@@ -27,7 +27,7 @@ from hvdtrain.errors import UserError
 from hvdtrain.files import atomic_write, cache_dir
 
 FORMAT_VERSION = 1
-READING_VERSION = 2  # raise it when the same files would be read otherwise, so that they are read again
+READING_VERSION = 3  # raise it when the same files would be read otherwise, so that they are read again
 KEPT_VERSIONS = 3  # a running job may still have an older one mapped
 DTYPES = {"U8": np.uint8, "I32": np.int32, "I64": np.int64}
 Facts = dict[str, Any]
@@ -50,6 +50,7 @@ class Index:
         self.pixels = self.arrays.get("pixels")
         self.channels = 3 if self.pixels is None else self.pixels.shape[3]
         self.classes: list[str] = self.facts["classes"]
+        self.question: str = self.facts.get("question", "")  # the user must answer it before a new run or pack
         self.train_rows = range(self.facts["train_samples"])
         self.val_rows = range(len(self.train_rows), len(self.labels))
         self.reads_files = self.pixels is None
@@ -129,9 +130,10 @@ def open_or_build(request: Request, on_progress: Callable[[int], None] = lambda 
     parts, digest = serialise(*_scan(Scanner(on_progress), request)), hashlib.sha256()
     for part in parts:
         digest.update(part)
+    checksum = _checksum(parts)
     for path in cached[KEPT_VERSIONS - 1 :]:
         path.unlink(missing_ok=True)
-    return Index(store(f"{key}-{digest.hexdigest()[:16]}.index", *parts))
+    return Index(store(f"{key}-{digest.hexdigest()[:16]}-{checksum}.index", *parts))
 
 
 def index_dir() -> Path:
@@ -140,7 +142,12 @@ def index_dir() -> Path:
 
 def is_intact(path: Path) -> bool:
     with path.open("rb") as file:
-        return path.stem.endswith(hashlib.file_digest(file, "sha256").hexdigest()[:16])
+        return path.stem.endswith(_checksum(iter(lambda: file.read(2**20), b"")))
+
+
+def _checksum(parts: Iterable[bytes | memoryview]) -> str:
+    """It shows damage as the hash in an index's name would, and is several times quicker to check at every start."""
+    return f"{reduce(lambda so_far, part: zlib.crc32(part, so_far), parts, 0):08x}"
 
 
 def store(name: str, *parts: bytes | memoryview) -> Path:
@@ -186,25 +193,24 @@ def _scan(scanner: Scanner, request: Request) -> tuple[Facts, Arrays]:
     count_files(scanner, request, entries)
     account = {"found": scanner.found, "left_out": [asdict(kind) for kind in scanner.left_out.values()]}
     said = {"name": name, "layout": reading.layout, "notices": list(dict.fromkeys(scanner.notices))}
+    said["question"] = scanner.question
     return facts | said | account | {"stamps": scanner.stamps}, arrays | reading.arrays
 
 
 def in_row_order(scanner: Scanner, classes: list[str], splits: Mapping[str, Images]) -> Entries:
     ordered = Entries(classes=classes)
     for split in (splits.get("train", []), splits.get("val", [])):
-        rows = (split if isinstance(split, Entries) else Entries(split)).in_order(classes)
-        while chunk := list(islice(rows, CHUNK)):
+        entries = split if isinstance(split, Entries) else Entries(split)
+        for rows in entries.in_order(classes):
             scanner.tick()
-            ordered.extend(chunk)
+            ordered.add_from(entries, rows)
     assert len(ordered) == sum(map(len, splits.values())), "a format gave a label that is no class, or a third split"
     return ordered
 
 
 def pack_entries(classes: list[str], entries: Entries, train_samples: int) -> tuple[Facts, Arrays]:
     arrays = entries.arrays()
-    names = enumerate(entries.names_at(np.arange(len(entries), dtype=np.int32)))
-    identity = (("/" * (row > 0) + name.rpartition("/")[2]).encode(*ENCODING) for row, name in names)
-    facts = _facts(classes, train_samples, arrays["labels"], identity)
+    facts = _facts(classes, train_samples, arrays["labels"], entries.file_names())
     return facts | {"containers": entries.container_numbers.names}, arrays
 
 

@@ -37,6 +37,8 @@ def pack(
     occupied = target.exists() and any(not name.endswith(PARTIAL_SUFFIX) for name in os.listdir(target))
     if occupied and {key: earlier.get(key) for key in manifest} != manifest:
         raise UserError(f"{target} holds other files, or a pack of other data or settings. Choose an empty folder.")
+    if index.question and not occupied:
+        raise UserError(index.question)
     target.mkdir(parents=True, exist_ok=True)
     write_json(target / PACK_MANIFEST, manifest | {"complete": False})
     (target / "index").mkdir(exist_ok=True)

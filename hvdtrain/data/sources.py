@@ -42,6 +42,7 @@ class Dataset:
     train_labels: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))  # also of rows that are held out
     identities: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))  # of every row; noise has none
     by_content: bool = False  # whether those mean anything outside this data set
+    question: str = ""  # as Index has it
 
     def identities_of(self, rows: Rows) -> np.ndarray:
         return self.identities[rows.start : rows.stop] if isinstance(rows, range) else self.identities[rows]

@@ -68,7 +68,8 @@ def synthetic(config: Config) -> Dataset:
 
 def of_index(index: Index, known: np.ndarray) -> Dataset:
     name, fingerprint, labels = index.facts["name"], index.facts["fingerprint"], index.labels[: len(index.train_rows)]
-    return Dataset(name, fingerprint, index.classes, index, index.train_rows, index.val_rows, labels, known, True)
+    rows = index.train_rows, index.val_rows
+    return Dataset(name, fingerprint, index.classes, index, *rows, labels, known, True, index.question)
 
 
 def find_index(config: Config, tell: Any, on_progress: Any, classes: tuple[str, ...] = ()) -> Index:
@@ -86,8 +87,7 @@ def find_index(config: Config, tell: Any, on_progress: Any, classes: tuple[str, 
 def open_index(job: Job, config: Config, classes: tuple[str, ...] = ()) -> Index:
     def on_progress(files: int) -> None:
         job.pulse.beat()
-        if files % 256 == 255:
-            job.console.busy(f"Indexing the data: {files:,} files so far")
+        job.console.busy(f"Indexing the data: {files:,} files so far")
 
     with job.pulse.doing("indexing"):
         path = job.world.on_root(lambda: find_index(config, job.console.say, on_progress, classes).path, "index")

@@ -14,7 +14,7 @@ from hvdtrain.config.presets import Presets
 from hvdtrain.data.loader import Batch, Loader
 from hvdtrain.data.plan import StepPlan
 from hvdtrain.data.sources import Dataset
-from hvdtrain.errors import EXIT_FINISHED, EXIT_STOPPED, Status
+from hvdtrain.errors import EXIT_FINISHED, EXIT_STOPPED, JobError, Status
 from hvdtrain.evaluation.scoring import Scorer
 from hvdtrain.evaluation.validation import Validator
 from hvdtrain.files import read_json
@@ -77,6 +77,8 @@ def train(job: Job, config: Config, name: str, supplied: Supplied) -> dict[str, 
     else:
         world.on_root(lambda: record.run.write_presets(config), "presets")
     dataset = datasets.open_dataset(job, config, supplied.train_data, supplied.val_data)
+    if dataset.question and not checkpoint:
+        raise JobError(dataset.question)
     dataset = unseen.for_training(dataset, config, Card(**checkpoint["card"]) if checkpoint else None)
     schedule = Schedule(config, len(dataset.train_rows))
     record.facts |= dataset_facts(dataset)

@@ -7,7 +7,7 @@ from itertools import accumulate, islice
 
 import numpy as np
 
-from hvdtrain.data.formats.scanning import Entry
+from hvdtrain.data.formats.scanning import LOOSE_FILE, Entry
 
 CHUNK = 4096  # entries are converted so many at a time, which is far quicker than one by one
 ENCODING = sys.getfilesystemencoding(), "surrogateescape"
@@ -44,12 +44,30 @@ class Entries:
         entries = iter(entries)
         while chunk := list(islice(entries, CHUNK)):
             labels, names, containers, offsets, sizes = zip(*chunk, strict=True)
-            encoded = [name.encode(*ENCODING) for name in names]
-            self.name_ends.extend(islice(accumulate(map(len, encoded), initial=len(self.names)), 1, None))
-            self.names += b"".join(encoded)
-            self.labels.extend(map(self.label_numbers.__getitem__, labels))
-            self.containers.extend(map(self.container_numbers.__getitem__, containers))
-            self.offsets, self.sizes = _extended(self.offsets, offsets), _extended(self.sizes, sizes)
+            self._add(labels, _encoded(names), containers, offsets, sizes)
+
+    def add_files(self, labels: Iterable[str], names: Sequence[str], folder: str) -> None:
+        count = len(names)
+        self._add(labels, _encoded(names), [folder] * count, [LOOSE_FILE] * count, [0] * count)
+
+    def add_from(self, other: "Entries", rows: np.ndarray) -> None:
+        for chunk in _chunks(rows):
+            labels, *places = other._columns(chunk)
+            self._add(labels, other._encoded_names(chunk), *places)
+
+    def _add(
+        self,
+        labels: Iterable[str],
+        names: list[bytes],
+        containers: Iterable[str],
+        offsets: Sequence[int],
+        sizes: Sequence[int],
+    ) -> None:
+        self.name_ends.extend(islice(accumulate(map(len, names), initial=len(self.names)), 1, None))
+        self.names += b"".join(names)
+        self.labels.extend(map(self.label_numbers.__getitem__, labels))
+        self.containers.extend(map(self.container_numbers.__getitem__, containers))
+        self.offsets, self.sizes = _extended(self.offsets, offsets), _extended(self.sizes, sizes)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -59,19 +77,34 @@ class Entries:
 
     def at(self, rows: np.ndarray) -> Iterator[Entry]:
         for chunk in _chunks(rows):
-            labels, containers, offsets, sizes = (
-                np.asarray(column)[chunk].tolist()
-                for column in (self.labels, self.containers, self.offsets, self.sizes)
-            )
-            labels = map(self.label_numbers.names.__getitem__, labels)
-            containers = map(self.container_numbers.names.__getitem__, containers)
-            yield from map(Entry._make, zip(labels, self.names_at(chunk), containers, offsets, sizes, strict=True))
+            labels, *places = self._columns(chunk)
+            yield from map(Entry._make, zip(labels, self.names_at(chunk), *places, strict=True))
 
     def names_at(self, rows: np.ndarray) -> Iterator[str]:
         for chunk in _chunks(rows):
-            ends = np.asarray(self.name_ends)[chunk].tolist()
-            starts = np.where(chunk > 0, np.asarray(self.name_ends)[chunk - 1], 0).tolist()
-            yield from [self.names[start:end].decode(*ENCODING) for start, end in zip(starts, ends, strict=True)]
+            yield from [name.decode(*ENCODING) for name in self._encoded_names(chunk)]
+
+    def file_names(self) -> Iterator[bytes]:
+        """Parts of one text: every name without its folders, with slashes between."""
+        for number, chunk in enumerate(_chunks(np.arange(len(self), dtype=np.int32))):
+            yield b"/" * (number > 0) + b"/".join(self._file_names(chunk))
+
+    def _columns(self, rows: np.ndarray) -> tuple[Iterable[str], Iterable[str], list[int], list[int]]:
+        """Labels, containers, offsets and sizes."""
+        labels, containers, offsets, sizes = (
+            np.asarray(column)[rows].tolist() for column in (self.labels, self.containers, self.offsets, self.sizes)
+        )
+        labels = map(self.label_numbers.names.__getitem__, labels)
+        return labels, map(self.container_numbers.names.__getitem__, containers), offsets, sizes
+
+    def _encoded_names(self, rows: np.ndarray) -> list[bytes]:
+        ends = np.asarray(self.name_ends)
+        starts = np.where(rows > 0, ends[rows - 1], 0)
+        with memoryview(self.names) as names:
+            return [names[start:end].tobytes() for start, end in zip(starts.tolist(), ends[rows].tolist(), strict=True)]
+
+    def _file_names(self, rows: np.ndarray) -> list[bytes]:
+        return [name.rpartition(b"/")[2] for name in self._encoded_names(rows)]
 
     def arrays(self) -> dict[str, np.ndarray]:
         """As an index holds them."""
@@ -87,23 +120,29 @@ class Entries:
     def rows_by_container(self) -> dict[str, np.ndarray]:
         return _groups(self.containers, self.container_numbers)
 
-    def in_order(self, classes: list[str]) -> Iterator[Entry]:
-        """By class, file name and container, so that every layout of the same images gives the same rows."""
+    def in_order(self, classes: list[str]) -> Iterator[np.ndarray]:
+        """Each class's rows by file name and container, so that every layout of the same images gives one order."""
         ranks = np.argsort(np.argsort(np.array(self.container_numbers.names, object))).astype(np.int32)
         by_label = _groups(self.labels, self.label_numbers)
         for rows in (by_label[label] for label in classes if label in by_label):
             keys = np.concatenate([self._sort_keys(chunk) for chunk in _chunks(rows)])
             order = np.lexsort((ranks[np.asarray(self.containers)[rows]], keys))
             del keys
-            yield from self.at(rows[order])
+            yield rows[order]
 
     def _sort_keys(self, rows: np.ndarray) -> np.ndarray:
-        names = (name.rpartition("/")[2] for name in self.names_at(rows))
-        return np.array([name.encode("utf-8", "surrogatepass")[:SORTED_BYTES] for name in names], bytes)
+        names = self._file_names(rows)
+        if not b"".join(names).isascii():  # by code point, whatever the locale
+            names = [name.decode(*ENCODING).encode("utf-8", "surrogatepass") for name in names]
+        return np.array(names, f"S{min(SORTED_BYTES, max(map(len, names)))}")
 
 
 def labels_of(entries: Iterable[Entry]) -> set[str]:
     return set(entries.label_numbers) if isinstance(entries, Entries) else {entry.label for entry in entries}
+
+
+def _encoded(names: Iterable[str]) -> list[bytes]:
+    return [name.encode(*ENCODING) for name in names]
 
 
 def _extended(column: "array[int]", values: Sequence[int]) -> "array[int]":

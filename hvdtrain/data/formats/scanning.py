@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,6 +34,7 @@ LEFTOVER = re.compile(
 HIDDEN = "hidden, or left by an editor or archiver"
 LOOSE_FILE = -1
 EXAMPLES = 3
+ENTRIES_A_TICK = 64
 
 
 class Entry(NamedTuple):
@@ -70,6 +72,7 @@ class Scanner:
     def __init__(self, on_progress: Callable[[int], None] = lambda _: None) -> None:
         self.stamps: dict[str, list[int]] = {}
         self.notices: list[str] = []
+        self.question = ""  # about a reading that older runs go on with, but that nothing new may start from
         self.found = Counter[str]()
         self.left_out: dict[tuple[str, str], LeftOut] = {}
         self.used: set[str] = set()  # real paths of the tables and archives that were read
@@ -97,8 +100,8 @@ class Scanner:
         if len(kind.examples) < EXAMPLES:
             kind.examples.append(example)
 
-    def tick(self) -> None:
-        self._seen += 1
+    def tick(self, count: int = 1) -> None:
+        self._seen += count
         self._on_progress(self._seen)
 
     def listing(self, folder: Path) -> tuple[list[Path], list[str]]:
@@ -111,11 +114,10 @@ class Scanner:
         folders, files, ignored = [], [], {}
         try:
             with os.scandir(folder) as found:
-                for entry in found:
-                    self.tick()
+                for entry in self._ticking(found):
                     if LEFTOVER.fullmatch(entry.name):
                         ignored[entry.name] = HIDDEN
-                    elif not _is_folder(entry):
+                    elif entry.is_file(follow_symlinks=False) or not _is_folder(entry):
                         files.append(entry.name)
                     elif entry.is_symlink() and _leads_back(folder / entry.name):
                         ignored[entry.name] = "links back up the tree"
@@ -126,12 +128,18 @@ class Scanner:
         files.sort()
         return [folder / name for name in sorted(folders)], files, ignored
 
-    def images_below(self, folder: Path, label: str) -> Iterator[Entry]:
+    def images_below(self, folder: Path) -> Iterator[tuple[Path, list[str]]]:
+        """Each folder that holds images, with their names."""
         folders, files = self.listing(folder)
-        container = str(folder)
-        yield from (Entry(label, name, container) for name in files if is_image(name))
+        if names := list(filter(is_image, files)):
+            yield folder, names
         for inner in folders:
-            yield from self.images_below(inner, label)
+            yield from self.images_below(inner)
+
+    def _ticking(self, found: Iterator[os.DirEntry[str]]) -> Iterator[os.DirEntry[str]]:
+        while batch := list(islice(found, ENTRIES_A_TICK)):
+            self.tick(len(batch))
+            yield from batch
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:

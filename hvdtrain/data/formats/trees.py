@@ -2,11 +2,12 @@
 
 import os
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
 from hvdtrain.data.formats import archives, labels
-from hvdtrain.data.formats.reading import SPLIT_WORD, Request, split_of, splits_in
+from hvdtrain.data.formats.entries import Entries
+from hvdtrain.data.formats.reading import SPLIT_WORD, Images, Request, split_of, splits_in
 from hvdtrain.data.formats.scanning import Entry, Scanner, is_image
 from hvdtrain.errors import UserError
 
@@ -15,31 +16,36 @@ NO_CLASS = re.compile(r"(val|validation|test|testing)[-_]?\d*", re.IGNORECASE)  
 Splits = dict[str, list[Entry]]
 
 
-def read_folder(scanner: Scanner, request: Request, folder: Path, split: str) -> Splits:
+def read_folder(scanner: Scanner, request: Request, folder: Path, split: str) -> Mapping[str, Images]:
     folders, files = scanner.listing(folder)
     folders = [inner for inner in folders if inner != request.val_dir]
-    loose = [Entry("", name, str(folder)) for name in files if is_image(name)]
+    loose = list(filter(is_image, files))
     if len(folders) == 1 and not loose and split_of(folders[0].name) == split_of(folder.name) != "":
         return read_folder(scanner, request, folders[0], split)  # train/train/, as unzipping leaves it
-    by_class = {inner.name: list(scanner.images_below(inner, "")) for inner in folders}
-    entries = [entry for found in by_class.values() for entry in found]
+    entries, below = Entries(), list[tuple[str, ...]]()
+
+    def add(place: Path, names: list[str]) -> None:
+        below.append(parts := place.relative_to(folder).parts)
+        entries.add_files(_labels(parts, names, request), names, str(place))
+
+    for inner in folders:
+        for place, names in scanner.images_below(inner):
+            add(place, names)
     if not entries and not loose:
         if tars := [folder / name for name in files if name.endswith(".tar")]:
             return read_tars(scanner, request, tars, split)
         if packed := [name for name in files if name.endswith(archives.COMPRESSED_SUFFIXES)]:
             raise UserError(f"{folder / packed[0]} is compressed, so it cannot be read in place. Unpack it first.")
     if entries and len(loose) > STRAY_IMAGES_ALLOWED:
-        raise UserError(
-            f"{folder} has class folders, and {len(loose)} images in none, such as {loose[0].name}. Move them."
-        )
+        raise UserError(f"{folder} has class folders, and {len(loose)} images in none, such as {loose[0]}. Move them.")
     for stray in loose if entries else []:
-        scanner.pass_over(folder / stray.name, "images in no class folder")
-    if entries and (empty := [name for name, found in by_class.items() if not found]):
+        scanner.pass_over(folder / stray, "images in no class folder")
+    if entries and (empty := sorted({inner.name for inner in folders} - {parts[0] for parts in below})):
         scanner.notices.append(f"Ignoring {len(empty)} folders without images in {folder}: {', '.join(empty[:5])}.")
-    entries = entries or loose
-    below = {each: Path(each).relative_to(folder).parts for each in {entry.container for entry in entries}}
-    _check_classes(scanner, request, folder, below.values())
-    return {split: [_labelled(entry, below[entry.container], request) for entry in entries]}
+    if loose and not entries:
+        add(folder, loose)
+    _check_classes(scanner, request, folder, below, split)
+    return {split: entries}
 
 
 def read_tars(scanner: Scanner, request: Request, paths: list[Path], split: str) -> Splits:
@@ -73,7 +79,7 @@ def _tarred_folders(
     if all(parts and split_of(parts[0]) for parts in below.values()) and max(map(len, below.values())) > 1:
         split_at = {name: split_of(parts[0]) for name, parts in below.items()}
         below = {name: parts[1:] for name, parts in below.items()}
-    _check_classes(scanner, request, Path(entries[0].container), below.values())
+    _check_classes(scanner, request, Path(entries[0].container), below.values(), split)
     splits: Splits = {}
     for entry in entries:
         folder = entry.name.rpartition("/")[0]
@@ -82,11 +88,20 @@ def _tarred_folders(
 
 
 def _labelled(entry: Entry, folders: tuple[str, ...], request: Request) -> Entry:
+    return Entry(_labels(folders, [entry.name.rpartition("/")[2]], request)[0], *entry[1:])
+
+
+def _labels(folders: tuple[str, ...], names: list[str], request: Request) -> list[str]:
+    """Of images that lie in one folder."""
     part = request.label_column if request.label_column in labels.FROM_PATH else "top-folder"
-    return Entry(labels.from_path(folders, entry.name.rpartition("/")[2], part), *entry[1:])
+    if part == "file-name":
+        return [labels.from_path(folders, name, part) for name in names]
+    return [labels.from_path(folders, "", part)] * len(names)
 
 
-def _check_classes(scanner: Scanner, request: Request, place: Path, folders: Collection[tuple[str, ...]]) -> None:
+def _check_classes(
+    scanner: Scanner, request: Request, place: Path, folders: Collection[tuple[str, ...]], split: str
+) -> None:
     """The top folders are the classes, unless they look like something else."""
     if request.label_column in labels.FROM_PATH:
         return
@@ -106,11 +121,14 @@ def _check_classes(scanner: Scanner, request: Request, place: Path, folders: Col
                 "or, if it is a class, give --label-column top-folder."
             )
     if len(inside) > 1 and (groups := [name for name, inner in inside.items() if len(inner) > 1]):
-        scanner.notices.append(
-            f"WARNING: {len(groups)} of the folders taken as classes hold several folders, as {place / min(groups)} "
-            f"does. If the {len(set(folders)):,} inner ones are the classes, give --label-column folder; "
-            "if not, --label-column top-folder ends this warning."
+        doubt = (
+            f"{len(groups)} of the {len(inside)} folders taken as classes hold several folders, as "
+            f"{place / min(groups)} does. If the {len(set(folders)):,} inner ones are the classes, give "
+            "--label-column folder; if the outer ones are, --label-column top-folder."
         )
+        scanner.notices.append(f"WARNING: {doubt}")
+        if split == "train" and all(len(parts) != 1 for parts in folders):  # no outer one holds an image itself
+            scanner.question = doubt
 
 
 def _both_splits(names: Collection[str]) -> str:

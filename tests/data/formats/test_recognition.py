@@ -224,12 +224,24 @@ def test_what_may_be_a_loss_or_a_wrong_guess_is_a_warning(files, warning):
     assert any(line.startswith("WARNING") and warning in line for line in report.short_form(read(files)))
 
 
-def test_folders_of_folders_are_a_warning_until_the_user_says_which_are_the_classes():
+def test_folders_of_folders_are_a_question_until_the_user_says_which_are_the_classes():
     files = images(PETS, "pets/{pet}/{n}.jpg") | images(PETS, "toys/{pet}/{n}.jpg")
-    assert "--label-column folder" in read(files).facts["notices"][0]
+    with pytest.raises(UserError, match=r"--label-column folder.*--label-column top-folder"):
+        packing.pack(read(files), Path("pack"), None, 90, 30, 1, int)
     assert read(files, label_column="folder").classes == ["pets/cat", "pets/dog", "toys/cat", "toys/dog"]
     outer = read(files, label_column="top-folder")
-    assert outer.classes == ["pets", "toys"] and not outer.facts["notices"]
+    assert outer.classes == ["pets", "toys"] and not outer.facts["notices"] and not outer.question
+    mixed = read({"pets/9.jpg": ""})
+    assert "--label-column folder" in mixed.facts["notices"][0] and not mixed.question
+
+
+def test_a_run_on_folders_of_folders_resumes_without_an_answer_but_does_not_start(hvdtrain):
+    write_files(Path("data"), {f"{c}/{name[-6]}/{name}": content for c, name, content in samples.photo_files("x", 4)})
+    train = ["train", "--data-dir", "data", "--model", "mlp", "--image-size", 8, "--run-dir", "run"]
+    train += ["--global-batch-size", 2, "--batch-size", 2]
+    assert "--label-column top-folder" in hvdtrain(*train, "--max-steps", 1, code=2).err
+    hvdtrain(*train, "--max-steps", 1, "--label-column", "top-folder")  # as the first release read it, unasked
+    assert "Resuming" in hvdtrain(*train, "--max-steps", 2).out
 
 
 def test_links_back_up_the_tree_add_no_image():
