@@ -143,12 +143,16 @@ class Table:
             yield Entry(label, file, folder)
 
     def _problem(self, row: Row, cells: list[str]) -> str:
+        if "\t" in row.path:
+            return " has a tab, but the other rows have another separator. Use one throughout."
         if not row.path or not row.label:
             return f": the {'label' if row.path else 'path'} is empty. Fill it, or drop the line."
         if "\n" in row.path or "\n" in row.label:
             return ": a path or label runs over several lines. Look for a stray quote."
         if self.header and any(cells[len(self.header) :]):
             return " has more cells than the header. Quote any that holds the separator."
+        if not self.header and self.label_is_guessed and any(cells[len(self.sample[0]) :]):
+            return " has more cells than the first row. Separate cells by commas, and quote any that holds one."
         if row.split and row.split not in SPLITS:
             return f": the split is {row.split!r}. Write train, val or test; or give --split-column, which may be none."
         return ""

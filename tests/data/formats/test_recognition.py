@@ -89,6 +89,10 @@ UNSPLIT = {
     | {"labels.csv": lines(PETS, "{n},{pet}", "id,breed"), "sample_submission.csv": "id,label\n1,0\n"},
     "train_images": images(PETS, "train_images/{n}.jpg")
     | {"train.csv": lines(PETS, "{n}.jpg,{pet}", "image_id,label")},
+    "a list with spaces in its paths": images(PETS, "Real World/my  {n}.jpg")
+    | {"train.txt": lines(TRAIN, "Real World/my  {n}.jpg   {pet} ") + lines(VAL, '"Real World/my  {n}.jpg" {pet}')},
+    "a list with boxes": FLAT | {"train.txt": lines(PETS, "img_{n}.jpg {pet} 0 {n} 30 39")},
+    "a licence beside classes": images(PETS, "{pet}/{n}.jpg") | {"LICENSE.txt": 'Given "AS\nIS" and "so"on\n'},
     "ids that look like headings": FLAT | {"train.csv": lines(PETS, "img_{n},{pet}")},
     "an unknown heading": FLAT | {"train.csv": lines(PETS, "img_{n},{pet}", "id,diagnosis")},
     "folders that are batches": IN_BATCHES | {"labels.csv": BATCH_TABLE, "notes.csv": "day,mood\n1,good\n"},
@@ -190,6 +194,8 @@ def labelled(*labels):
         (TWO_TABLES | {"val.csv": "img_6.jpg,、\n".encode("shift-jis")}, "not in UTF-8"),
         (IN_BATCHES | {"labels.csv": BATCH_TABLE + "that is all\n"}, "different numbers of cells"),
         (FLAT | {"train.csv": lines(PETS, "img_{n},{pet}") + "img_0,cat\n"}, "line 10: a second label"),
+        (FLAT | {"train.txt": "img_0.jpg dog\nimg_1.jpg tabby cat\n"}, "line 2 has more cells than the first"),
+        (FLAT | {"train.txt": lines(PETS, "img_{n}.jpg {pet}") + "img_1.jpg\tcat\n"}, "line 10 has a tab"),
         (labelled("shirt", "dress", "shirt dress", "hat"), "several labels for one image, such as 'shirt dress'"),
         (labelled("tabby cat", "dog", "tabby\xa0cat"), "differ only in case, spaces"),
         (labelled("1", "01", "2"), "leading zeros"),
