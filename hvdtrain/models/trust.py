@@ -8,7 +8,7 @@ from pathlib import Path
 
 from hvdtrain.config.parts import search_current_folder
 from hvdtrain.errors import UserError
-from hvdtrain.files import read_json
+from hvdtrain.files import read_json, write_json
 from hvdtrain.runs.folder import RunFolder
 
 
@@ -22,6 +22,11 @@ def check_model_name(stored: str, named: str | None, origin: object, run: RunFol
         )
 
 
+def record_start(run: RunFolder) -> None:
+    """The current folder's modules are the user's own only for a run that began there."""
+    write_json(run.origin, {"working_dir": str(Path.cwd())})
+
+
 def _is_own(run: RunFolder, package: str) -> bool:
     """Of a run that has been moved or copied, only the user's own folders may supply the code."""
     places, folder = _places(package), run.path.resolve()
@@ -30,8 +35,17 @@ def _is_own(run: RunFolder, package: str) -> bool:
         return False
     if read_json(run.summary).get("run_dir") in (str(run.path), str(folder)):
         return True
-    own_folders = {Path(each).resolve() for each in ["", sys.path[0], *os.environ.get("PYTHONPATH", "").split(":")]}
-    return bool(places) and all(place.parent in own_folders for place in places)
+    here, homes = Path.cwd(), {place.parent for place in places}
+    named = {Path(each).resolve() for each in os.environ.get("PYTHONPATH", "").split(":") if each}
+    if not homes or not homes <= {*named, here, Path(sys.path[0]).resolve()}:
+        return False
+    if here not in homes - named:
+        return True
+    if run.origin.exists():
+        return read_json(run.origin).get("working_dir") == str(here)
+    # A project that was moved with its older runs must go on working, and nothing tells it from someone else's.
+    print(f"WARNING: importing {places[0]}, which {run.path} names. It may have come with that run.", file=sys.stderr)
+    return True
 
 
 def _places(package: str) -> list[Path]:

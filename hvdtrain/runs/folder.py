@@ -35,6 +35,7 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.tensorboard = path / "tensorboard"
         self.logs = path / "logs"
+        self.origin = self.logs / "origin.json"
 
     @classmethod
     def holding(cls, weights: Path) -> "RunFolder | None":

@@ -76,6 +76,7 @@ def train(job: Job, config: Config, name: str, supplied: Supplied) -> dict[str, 
         config = continued_config(config, presets, checkpoint, record.run.path, say)
     else:
         world.on_root(lambda: record.run.write_presets(config), "presets")
+        world.on_root(lambda: trust.record_start(record.run), "origin")
     dataset = datasets.open_dataset(job, config, supplied.train_data, supplied.val_data)
     if dataset.question and not checkpoint:
         raise JobError(dataset.question)
