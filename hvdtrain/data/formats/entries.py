@@ -52,8 +52,8 @@ class Entries:
 
     def add_from(self, other: "Entries", rows: np.ndarray) -> None:
         for chunk in _chunks(rows):
-            labels, *places = other._columns(chunk)
-            self._add(labels, other._encoded_names(chunk), *places)
+            labels, containers, offsets, sizes = other._columns(chunk)
+            self._add(labels, other._encoded_names(chunk), containers, offsets, sizes)
 
     def _add(
         self,

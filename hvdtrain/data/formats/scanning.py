@@ -128,13 +128,16 @@ class Scanner:
         files.sort()
         return [folder / name for name in sorted(folders)], files, ignored
 
-    def images_below(self, folder: Path) -> Iterator[tuple[Path, list[str]]]:
+    def images_below(self, folder: Path, label: str) -> Iterator[Entry]:
+        return (Entry(label, name, str(place)) for place, names in self.image_folders(folder) for name in names)
+
+    def image_folders(self, folder: Path) -> Iterator[tuple[Path, list[str]]]:
         """Each folder that holds images, with their names."""
         folders, files = self.listing(folder)
         if names := list(filter(is_image, files)):
             yield folder, names
         for inner in folders:
-            yield from self.images_below(inner)
+            yield from self.image_folders(inner)
 
     def _ticking(self, found: Iterator[os.DirEntry[str]]) -> Iterator[os.DirEntry[str]]:
         while batch := list(islice(found, ENTRIES_A_TICK)):

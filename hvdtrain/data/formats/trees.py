@@ -29,7 +29,7 @@ def read_folder(scanner: Scanner, request: Request, folder: Path, split: str) ->
         entries.add_files(_labels(parts, names, request), names, str(place))
 
     for inner in folders:
-        for place, names in scanner.images_below(inner):
+        for place, names in scanner.image_folders(inner):
             add(place, names)
     if not entries and not loose:
         if tars := [folder / name for name in files if name.endswith(".tar")]:
