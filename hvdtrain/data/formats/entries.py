@@ -8,6 +8,7 @@ from itertools import accumulate, islice
 import numpy as np
 
 from hvdtrain.data.formats.scanning import LOOSE_FILE, Entry
+from hvdtrain.errors import UserError
 
 CHUNK = 4096  # entries are converted so many at a time, which is far quicker than one by one
 ENCODING = sys.getfilesystemencoding(), "surrogateescape"
@@ -142,7 +143,10 @@ def labels_of(entries: Iterable[Entry]) -> set[str]:
 
 
 def _encoded(names: Iterable[str]) -> list[bytes]:
-    return [name.encode(*ENCODING) for name in names]
+    try:
+        return [name.encode(*ENCODING) for name in names]
+    except UnicodeEncodeError as error:
+        raise UserError(f"No file can be named {error.object} in this locale. Set PYTHONUTF8=1.") from None
 
 
 def _extended(column: "array[int]", values: Sequence[int]) -> "array[int]":

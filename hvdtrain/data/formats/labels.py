@@ -62,10 +62,11 @@ def check_typed(scanner: Scanner, labels: Collection[str], source: Path) -> None
     """Labels that somebody typed may spell one class in two ways, hold several classes, or mean none."""
     spellings: dict[str, list[str]] = {}
     for label in labels:
-        spellings.setdefault(" ".join(label.casefold().split()).lstrip("0"), []).append(label)
+        plain = unicodedata.normalize("NFKC", label).casefold()
+        spellings.setdefault(" ".join(plain.split()).lstrip("0"), []).append(label)
     if twins := next((each for each in spellings.values() if len(each) > 1), None):
         raise UserError(
-            f"{source} has labels that differ only in case, spaces or leading zeros: {_some(twins)}. "
+            f"{source} has labels that differ only in case, spaces, width or leading zeros: {_some(twins)}. "
             "Spell each class one way."
         )
     words = {label: WORD.findall(label) for label in labels}

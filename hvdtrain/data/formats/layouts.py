@@ -58,7 +58,10 @@ def _training_classes(entries: Images, place: Path, request: Request) -> list[st
             "class; or name a table of paths and labels with --train-dir; or give --label-column file-name."
         )
     if len(names) < 2 and not request.classes:
-        raise UserError(f"{place} has only the class {min(names)}. Name the folder that holds all classes.")
+        unread = [path for path in sorted(place.glob("*")) if _is_table(path)]
+        fix = f"; or, if {unread[0].name} is to label the images, give it as --train-dir" if unread else ""
+        fix = "Give --label-column" if _is_table(place) else f"Name the folder that holds all classes{fix}"
+        raise UserError(f"{place} has only the class {min(names)}. {fix}.")
     return labels.sort_classes(names)
 
 

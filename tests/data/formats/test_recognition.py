@@ -199,6 +199,8 @@ def labelled(*labels):
         (labelled("shirt", "dress", "shirt dress", "hat"), "several labels for one image, such as 'shirt dress'"),
         (labelled("tabby cat", "dog", "tabby\xa0cat"), "differ only in case, spaces"),
         (labelled("1", "01", "2"), "leading zeros"),
+        (labelled("1", "\uff11", "2"), "width"),
+        (FLAT | {"all.csv": "path,label\n"}, "only the class images.*all.csv.*--train-dir"),
         ({"train-0.tar": shard("{n}.left.jpg", "{n}.right.jpg", "{n}.cls")}, "0.left.jpg and 0.right.jpg"),
         ({f"train-{n}-of-3.tar": shard("{n}.jpg", "{n}.cls") for n in (0, 2)}, "Only 2 of the 3 shards"),
         (FOLDERS | {"val/9a.jpg": "", "val/10b.jpg": "", "val.txt": "cat\ndog\n"}, "sort in two ways"),
