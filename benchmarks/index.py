@@ -1,4 +1,4 @@
-"""Opening a cached index of ImageNet's size, beside torchvision's ImageFolder. python -m benchmarks.index"""
+"""CPU time to open an index of ImageNet's size, beside torchvision's ImageFolder. python -m benchmarks.index"""
 
 import argparse
 import os
@@ -34,10 +34,10 @@ def leak_checks(dataset: Dataset) -> dict[str, str]:
     cases = {"with a validation split": (published, 0), "holding out 10%": (dataset, 0), "or 50,000": (dataset, 50_000)}
     results = {}
     for what, (data, val_holdout) in cases.items():
-        config, began = Config(val_holdout=min(val_holdout, rows // 2)), time.perf_counter()
+        config, began = Config(val_holdout=min(val_holdout, rows // 2)), time.process_time()
         data = unseen.for_training(data, config)
         unseen.overlap(unseen.record(Card("", data.classes, 3, 224, 256, 224, [0], [1]), data, None), data)
-        results[what] = f"{time.perf_counter() - began:.2f} s"
+        results[what] = f"{time.process_time() - began:.2f} s"
     return results
 
 
@@ -54,20 +54,20 @@ def main() -> None:
             for number in range(1, images // 1000):
                 os.link(first, f"{folder}/{folder.name}_{number}.JPEG")
         for what in ("building", "opening"):
-            began = time.perf_counter()
+            began = time.process_time()
             index = open_or_build(Request(root))
-            listed_at, known = time.perf_counter(), index.identities()
-            seconds = f"{listed_at - began:.2f} s, and their identities: {time.perf_counter() - listed_at:.2f} s"
+            listed_at, known = time.process_time(), index.identities()
+            seconds = f"{listed_at - began:.2f} s, and their identities: {time.process_time() - listed_at:.2f} s"
             print(f"{what} the index of {len(index.labels):,} images: {seconds}")
         # The files of a class are links to one, to spare the disk. The check is timed on as many distinct images.
         distinct = np.random.default_rng(0).integers(0, 2**64, len(known), np.uint64)
         for what, seconds in leak_checks(of_index(index, distinct)).items():
             print(f"the leak check, {what}: {seconds}")
         print(f"its size, mapped once a node: {index.path.stat().st_size / 1e6:.0f} MB")
-        began, before = time.perf_counter(), psutil.Process().memory_info().rss
+        began, before = time.process_time(), psutil.Process().memory_info().rss
         listed = torchvision.datasets.ImageFolder(root)
         grown = (psutil.Process().memory_info().rss - before) / 1e6
-        print(f"ImageFolder of {len(listed):,}, on every rank: {time.perf_counter() - began:.2f} s, {grown:.0f} MB")
+        print(f"ImageFolder of {len(listed):,}, on every rank: {time.process_time() - began:.2f} s, {grown:.0f} MB")
 
 
 if __name__ == "__main__":
