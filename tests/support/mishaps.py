@@ -56,6 +56,7 @@ def disk_fills():
 
 
 def suspended():
+    time.sleep(0.5)  # for the watchdog to start counting
     subprocess.Popen(f"sleep 4; kill -CONT {os.getpid()}", shell=True)
     os.kill(os.getpid(), signal.SIGSTOP)
     time.sleep(0.5)  # for the watchdog to look
