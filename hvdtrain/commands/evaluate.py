@@ -5,8 +5,9 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from hvdtrain import extras
 from hvdtrain.cluster.supervision.stopping import StopSignals
 from hvdtrain.commands.arguments import CLASSES_HELP, Parser, path
 from hvdtrain.config import Config
@@ -14,8 +15,11 @@ from hvdtrain.config.flags import read_flags
 from hvdtrain.config.loading import combine, load, read_file
 from hvdtrain.config.schema import DATA_PATHS, SETTINGS, Layer
 from hvdtrain.errors import JobError, UserError
-from hvdtrain.files import check_output, to_json, write_json, writing
+from hvdtrain.files import check_output, to_json, write_json, write_text, writing
 from hvdtrain.runs.folder import RunFolder
+
+if TYPE_CHECKING:
+    from hvdtrain.evaluation.evaluate import Evaluation
 
 SHOWN_CLASSES = 20
 # A run's own values for these suited the machine that trained it.
@@ -28,6 +32,7 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     parser.add_argument("--json", action="store_true", help="print JSON, with every class")
     parser.add_argument("--output", type=path, help="write that JSON to a file")
     parser.add_argument("--predictions", type=path, metavar="FILE.csv", help="write a row for each image")
+    parser.add_argument("--report", type=path, metavar="FILE.html", help="write a page of curves and mistakes")
     parser.add_argument("--classes", type=path, help=CLASSES_HELP)
     parser.add_argument("--among-data-classes", action="store_true", help="let the model choose among those only")
     options, flags = parser.parse_known_args(arguments)
@@ -42,6 +47,8 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
             job.world.on_root(lambda: _check_outputs(options, config), "outputs")
             found = evaluate(job, config, name, options.classes, options.among_data_classes, options.predictions)
             job.world.on_root(lambda: _show(found.facts, options.json, options.output), "shown")
+            if options.report:
+                job.world.on_root(lambda: _write_report(found, options.report), "report")
     except JobError as error:
         exit_job(error.exit_code)
     exit_job(0)
@@ -71,6 +78,20 @@ def _check_outputs(options: argparse.Namespace, config: Config) -> None:
     inputs = [given for name in DATA_PATHS if (given := getattr(config, name))]
     if options.predictions:
         check_output(options.predictions, "--predictions", inputs)
+    if options.report:
+        extras.require("report", "--report")
+        check_output(options.report, "--report", inputs)
+    written = [file for file in (options.output, options.predictions, options.report) if file]
+    if len(set(written)) < len(written):
+        raise UserError("--output, --predictions and --report each need a file of their own.")
+
+
+def _write_report(found: "Evaluation", file: Path) -> None:
+    from hvdtrain.evaluation.report import render
+
+    page = render(found)
+    with writing(file, "--report"):
+        write_text(file, page)
 
 
 def _show(report: dict[str, Any], as_json: bool, output: Path | None) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +14,10 @@ from hvdtrain.data.formats.scanning import Scanner
 from hvdtrain.data.index import Index
 from hvdtrain.data.sources import Dataset
 from hvdtrain.evaluation import classifier
-from hvdtrain.evaluation.predictions import Prediction, in_words
+from hvdtrain.evaluation.predictions import Prediction, imagenet_names, in_words
 from hvdtrain.evaluation.scoring import Scorer
 from hvdtrain.job import datasets
 from hvdtrain.job.lifecycle import Job
-from hvdtrain.models import pretrained
 
 UNNAMED = "The weights name no classes, so these are the numbers of their outputs. --classes names them."
 
@@ -72,10 +70,5 @@ def as_json(prediction: Prediction) -> dict[str, Any]:
 
 
 def _guess(label: str, probability: float) -> dict[str, Any]:
-    name = _imagenet_names().get(label)
-    return {"class": label, "probability": probability} | ({"name": name.split(",")[0]} if name else {})
-
-
-@cache
-def _imagenet_names() -> dict[str, str]:
-    return dict(line.split("\t") for line in pretrained.imagenet_synsets("imagenet_synset_to_lemma.txt"))
+    name = imagenet_names().get(label)
+    return {"class": label, "probability": probability} | ({"name": name} if name else {})

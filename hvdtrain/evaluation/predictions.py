@@ -4,6 +4,7 @@ import codecs
 import csv
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from hvdtrain.cluster.world import World
 from hvdtrain.data.sources import Source
 from hvdtrain.evaluation.scoring import Answers
 from hvdtrain.files import atomic_write, writing
+from hvdtrain.models.pretrained import imagenet_synsets
 from hvdtrain.spreadsheet import as_text
 
 FLAG = "--predictions"
@@ -37,6 +39,13 @@ def in_words(shares: list[Answers], source: Source, labels: list[str], classes: 
 def class_name(number: int, classes: list[str]) -> str:
     """A head may have more outputs than there are classes."""
     return classes[number] if number < len(classes) else str(number)
+
+
+@cache
+def imagenet_names() -> dict[str, str]:
+    """What each of its synsets is commonly called."""
+    pairs = (line.split("\t") for line in imagenet_synsets("imagenet_synset_to_lemma.txt"))
+    return {synset: words.partition(",")[0] for synset, words in pairs}
 
 
 class CsvFile:

@@ -29,15 +29,16 @@ MOST_MARKERS = 30
 LEGEND_ROW_INCHES = 0.22
 
 
-def draw_curves(runs: Mapping[str, list[Line]], file_format: str, purpose: str = "--plot") -> bytes:
+def draw_curves(runs: Mapping[str, list[Line]], file_format: str, purpose: str = "--plot", columns: int = 2) -> bytes:
     """`runs` are the lines of each run's metrics, by the name that the legend gives it. One run has no legend."""
     matplotlib, picture = extras.load("matplotlib", purpose), io.BytesIO()
     legend_rows = len(runs) if len(runs) > 1 else 0
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        size = (9, 6 + LEGEND_ROW_INCHES * legend_rows)
+        rows = len(TITLES) // columns
+        size = (3.8 * columns, 1 + 2.2 * rows + LEGEND_ROW_INCHES * legend_rows)
         figure = extras.load("matplotlib.figure", purpose).Figure(size, layout="constrained")
-        for axes, (name, title) in zip(figure.subplots(2, 2, sharex=True).flat, TITLES.items(), strict=True):
+        for axes, (name, title) in zip(figure.subplots(rows, columns, sharex=True).flat, TITLES.items(), strict=True):
             drawn = [_draw(axes, number, *curve(lines, name)) for number, lines in enumerate(runs.values())]
             axes.set_title(title, loc="left")
             if axes.get_subplotspec().is_last_row():

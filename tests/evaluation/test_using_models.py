@@ -121,7 +121,8 @@ def test_predict_agrees_with_stock_torchvision_given_only_the_file(trained, phot
 def test_predict_on_several_ranks_writes_the_rows_that_evaluate_does(trained, photos, hvdtrain):
     shutil.copytree(photos / "val", "val")
     Path("val/n02/cut.jpg").write_bytes(b"")
-    hvdtrain("evaluate", trained, "--val-dir", "val", "--predictions", "evaluated.csv")
+    hvdtrain("evaluate", trained, "--val-dir", "val", "--predictions", "evaluated.csv", "--report", "page.html")
+    assert "leaving out 1 that are unreadable" in Path("page.html").read_text()
     command = ["predict", trained, Path("val").absolute(), "--predictions", "predicted.csv"]
     job = run(*HVDTRAIN, "launch", "-np", 2, *command, code=2)
     assert len(job.errors) == 1 and job.output.count("Weights: those saved at step 30") == 1

@@ -1,0 +1,137 @@
+"""An evaluation and its run as one page, which loads nothing and runs nothing. report.html is its template."""
+
+import base64
+import io
+import os
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from hvdtrain import extras
+from hvdtrain.config import Config
+from hvdtrain.config.loading import read_file
+from hvdtrain.config.presets import stored_settings
+from hvdtrain.config.values import as_written
+from hvdtrain.data.decoding import Picture, UnreadableImage
+from hvdtrain.evaluation.evaluate import Evaluation
+from hvdtrain.evaluation.mistakes import Mistake
+from hvdtrain.evaluation.predictions import class_name, imagenet_names
+from hvdtrain.files import read_json
+from hvdtrain.runs import curves, history
+from hvdtrain.runs.console import format_duration
+from hvdtrain.runs.folder import RunFolder
+
+FLAG = "--report"
+TEMPLATE = Path(__file__).with_name("report.html")
+MATRIX_CLASSES = WORST_CLASSES = 20
+THUMBNAIL_SIDE = 192
+PHASES = {"data": "waiting for data", "compute": "computing", "ranks": "waiting for other ranks", "saving": "saving"}
+
+
+def render(found: Evaluation) -> str:
+    jinja2, facts = extras.load("jinja2", FLAG), found.facts
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    run = None if facts["step"] is None else RunFolder.holding(Path(facts["model"]))
+    found = replace(found, classes=[imagenet_names().get(name, name) for name in found.classes])
+    return environment.from_string(TEMPLATE.read_text("utf-8")).render(
+        title=run.path.name if run else os.path.basename(facts["model"]),
+        facts=facts,
+        classes=len(found.classes),
+        matrix=_matrix(found),
+        overview=_overview(found) if len(found.classes) > MATRIX_CLASSES else None,
+        worst=_worst_classes(found),
+        mistakes=[_pictured(mistake, found) for mistake in found.mistakes.surest],
+        run=_about(run) if run else None,
+    )
+
+
+def _matrix(found: Evaluation) -> list[dict[str, Any]]:
+    """Of all classes; or of those in the commonest confusions, each beside the one that it is taken for."""
+    totals, pairs, count = found.totals, found.mistakes.pairs, len(found.classes)
+    shown = list(range(count))
+    if count > MATRIX_CLASSES:
+        confused = (number for pair in found.mistakes.commonest() for number in pair if number < count)
+        shown = list(dict.fromkeys(confused))[:MATRIX_CLASSES]
+    rows = []
+    for label in shown:
+        cells = [int(totals.correct[label]) if guess == label else pairs[label, guess] for guess in shown]
+        others = int(totals.samples[label]) - sum(cells)
+        rows.append({"name": found.classes[label], "cells": cells, "others": others, "samples": sum(cells) + others})
+    return rows
+
+
+def _overview(found: Evaluation) -> str:
+    """A dot for each confusion: as pixels, most cells of a large matrix would be too small to see."""
+    figure = extras.load("matplotlib.figure", FLAG).Figure((5.2, 4.4), layout="constrained")
+    pairs, last = found.mistakes.commonest()[::-1], len(found.classes) - 1
+    labels, guesses = np.array(pairs, int).reshape(-1, 2).T
+    shares = 100 * np.array([found.mistakes.pairs[pair] for pair in pairs]) / found.totals.samples[labels]
+    axes, largest = figure.subplots(), shares.max(initial=1)
+    dots = axes.scatter(guesses, labels, 1 + 40 * shares / largest, shares, cmap="plasma_r", vmin=0, linewidths=0)
+    ends = -0.02 * last, 1.02 * last
+    axes.set(xlim=ends, ylim=ends[::-1], xlabel="predicted class, by number", ylabel="true class", aspect=1)
+    figure.colorbar(dots, label="% of the true class's images", shrink=0.8)
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png", dpi=160)
+    return _embedded(picture.getvalue(), "png")
+
+
+def _worst_classes(found: Evaluation) -> list[dict[str, Any]]:
+    taken_for = {
+        label: f"{class_name(guess, found.classes)} ({found.mistakes.pairs[label, guess]:,})"
+        for label, guess in reversed(found.mistakes.commonest())
+    }
+    scored = zip(found.totals.samples.nonzero()[0].tolist(), found.facts["per_class"], strict=True)
+    worst = sorted(scored, key=lambda pair: pair[1]["f1"])[:WORST_CLASSES]
+    return [each | {"class": found.classes[label], "taken_for": taken_for.get(label, "")} for label, each in worst]
+
+
+def _pictured(mistake: Mistake, found: Evaluation) -> dict[str, Any]:
+    picture = io.BytesIO()
+    with suppress(UnreadableImage):  # it has changed since it was scored
+        pixels = Picture(found.source.load(mistake.row)[0]).exact()
+        image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+        image.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
+        image.save(picture, "JPEG", quality=90, subsampling=0)
+    return {
+        "picture": _embedded(picture.getvalue(), "jpeg"),
+        "path": found.source.name(mistake.row),
+        "label": found.classes[mistake.label],
+        "guess": class_name(mistake.guess, found.classes),
+        "probability": mistake.probability,
+    }
+
+
+def _about(run: RunFolder) -> dict[str, Any]:
+    lines, summary = history.read_metrics(run), read_json(run.summary)
+    defaults, settings = Config().as_dict(), stored_settings(read_file(run.config))
+    written = {name: as_written(value) for name, value in settings.items()}
+    drawn = [curves.draw_curves({"": lines}, "svg", FLAG, columns) for columns in (2, 1)] if lines else []
+    numbers = history.numbers(summary)
+    return {
+        "curves": [_embedded(picture, "svg+xml") for picture in drawn],
+        "chosen": {name: value for name, value in written.items() if value != defaults[name]},
+        "others": {name: value for name, value in written.items() if value == defaults[name]},
+        "shares": _shares_of_time(lines),
+        "duration": format_duration(numbers["elapsed_seconds"]) if "elapsed_seconds" in numbers else None,
+        "numbers": numbers,
+        "message": summary.get("message"),
+    }
+
+
+def _shares_of_time(lines: list[history.Line]) -> dict[str, float]:
+    """Each validation logs those of the steps since the last."""
+    timed = [line for line in map(history.numbers, lines) if all(f"share_{phase}" in line for phase in PHASES)]
+    steps = np.diff([0, *(line["step"] for line in timed)])
+    if not steps.sum():
+        return {}
+    shares = np.average([[line[f"share_{phase}"] for phase in PHASES] for line in timed], axis=0, weights=steps)
+    return dict(zip(PHASES.values(), shares.tolist(), strict=True))
+
+
+def _embedded(picture: bytes, kind: str) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(picture).decode()}"
