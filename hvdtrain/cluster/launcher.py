@@ -4,7 +4,7 @@ import os
 import re
 import subprocess
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from pathlib import Path
 
@@ -68,7 +68,8 @@ def detect(env: Mapping[str, str] = os.environ) -> Launch:
         return launch("horovodrun --gloo", variables, "HOROVOD_GLOO_RENDEZVOUS_PORT", Meeting.HOROVOD)
     if "OMPI_COMM_WORLD_SIZE" in env:
         variables = " ".join(f"OMPI_COMM_WORLD_{part}" for part in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))
-        return launch("mpirun", variables, "PMIX_NAMESPACE", mpi=True)
+        started = launch("mpirun", variables, "PMIX_NAMESPACE", mpi=True)
+        return replace(started, uses_mpi=env.get("HOROVOD_CONTROLLER", "").lower() != "gloo")
     in_step = number("SLURM_STEP_NUM_TASKS", 1) > 1 and not _in_interactive_shell(env)
     if "WORLD_SIZE" in env and ("RANK" in env or not in_step):
         _check_exported(env)

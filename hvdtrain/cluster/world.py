@@ -68,6 +68,11 @@ class World:
         for tensor, handle in zip(tensors, handles, strict=True):
             tensor.copy_(self._wait(handle).view(tensor.dtype).view(tensor.shape))
 
+    def begin_broadcast(self, tensor: torch.Tensor, name: str) -> Callable[[], torch.Tensor]:
+        """Overwrites it with rank 0's, in the background. Call what is returned to wait for that."""
+        handle = self.hvd.broadcast_async_(tensor, root_rank=0, name=name)
+        return lambda: self._wait(handle)
+
     def exchange(self, tensor: torch.Tensor, receivers: Sequence[int], name: str) -> list[torch.Tensor]:
         """Sends a flat tensor to `receivers` only. Returns what was sent here, in the order of the senders."""
         if not self.hvd:

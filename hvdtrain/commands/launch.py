@@ -23,6 +23,7 @@ from hvdtrain.cluster.network.node import read_node
 from hvdtrain.cluster.network.site import read_site
 from hvdtrain.cluster.supervision import batch_script, streams
 from hvdtrain.cluster.supervision.batch_script import Note
+from hvdtrain.cluster.supervision.rescue import SURVIVORS_SECONDS
 from hvdtrain.cluster.supervision.stopping import StopSignals, say_error
 from hvdtrain.commands.arguments import Parser, positive
 from hvdtrain.config import Config, load_config
@@ -33,6 +34,13 @@ from hvdtrain.runs import post_mortem, restarts
 
 LAUNCHERS = ("srun", "mpirun", "local", "horovodrun")
 MAX_HOSTFILE_BYTES = 2**20
+LEAVING_SECONDS = 3
+# What keeps a launcher from killing the other ranks when one dies. They save, and then leave by themselves.
+SPARING_SURVIVORS = {
+    "srun": ["--kill-on-bad-exit=0", "--no-kill", f"--wait={SURVIVORS_SECONDS}"],
+    "mpirun": ["--enable-recovery"],
+    "horovodrun": ["sh", "-c", '"$@" || true', "sh"],
+}
 # mpirun passes its own OMPI_ and PRTE_ variables to other hosts, but no others.
 FORWARDED = re.compile(
     r"(NCCL|UCX|HOROVOD|HVDTRAIN|HF|FI|TORCH|PYTORCH|XDG|OMP|MLFLOW|WANDB)_\w+|(LD_LIBRARY_|PYTHON)?PATH"
@@ -45,7 +53,7 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     parser.add_argument("--launcher", choices=LAUNCHERS, help="default: the first of these that fits this machine")
     parser.add_argument("-n", "-np", "--ranks", type=positive, help="default: the allocation's tasks, or one a slot")
     parser.add_argument("-H", "--hosts", help="without Slurm: node1:8,node2:8, or a hostfile")
-    parser.add_argument("--mpi", help="for srun: pmix or none (default: pmix, where Slurm has it)")
+    parser.add_argument("--mpi", help="for srun: none (the default), or pmix, under which no rank outlives a fault")
     parser.add_argument("--dry-run", action="store_true", help="print the command, and start nothing")
     options, rest = parser.parse_known_args(arguments)
     rest = [word for word in rest if word != "--"]
@@ -76,7 +84,9 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
 
 def _start(name: str, options: argparse.Namespace, config: Config, command: list[str], signals: StopSignals) -> int:
     """Runs the ranks once, and gives their exit code."""
+    trains = command[0] == "train" and not config.dry_run
     launcher, tried = _command_of(name, options, config)
+    launcher += SPARING_SURVIVORS.get(name, []) if trains else []
     line = [*launcher, sys.executable, "-m", "hvdtrain", *command]
     print(shlex.join(line), file=sys.stdout if options.dry_run else sys.stderr, flush=True)
     if options.dry_run:
@@ -85,8 +95,10 @@ def _start(name: str, options: argparse.Namespace, config: Config, command: list
     patience = math.inf if name == "srun" else config.start_timeout
     # Our own launcher would only pass SIGTERM on. Its ranks die with it.
     ending = signal.SIGKILL if name == "local" else signal.SIGTERM
-    code = _supervise(line, signals, patience, ending, can_save=command[0] == "train")
-    return _outcome(code, tried)
+    code = _supervise(line, signals, patience, ending, can_save=trains)
+    if code == 0 and not trains:
+        return code
+    return _outcome(tried)  # a launcher that spares survivors also hides a death
 
 
 def _interface_only(flags: list[str]) -> Config:
@@ -147,9 +159,9 @@ def _has_slurm() -> bool:
 def _srun(options: argparse.Namespace) -> list[str]:
     if options.hosts:
         raise UserError("Slurm chooses the hosts for srun. Leave out --hosts, or add --launcher mpirun.")
-    mpi = options.mpi or ("pmix" if "pmix" in output_of("srun", "--mpi=list") else "none")
-    os.environ["SLURM_KILL_BAD_EXIT"] = "1"  # tells the ranks what the flag below tells srun
-    line = [*srun_without_gpu_binding(), f"--mpi={mpi}", "--kill-on-bad-exit=1", "--export=ALL"]
+    os.environ["SLURM_KILL_BAD_EXIT"] = "1"  # read by srun, and by the ranks
+    # Slurm's PMIx plugin kills the whole step as soon as one task dies, whatever srun was told.
+    line = [*srun_without_gpu_binding(), f"--mpi={options.mpi or 'none'}", "--export=ALL"]
     line += [f"--ntasks={options.ranks}"] if options.ranks else []
     # Slurm 22.05 and 23.02 do not pass this on from sbatch, and leave each rank one core.
     line += [f"--cpus-per-task={cpus}"] if (cpus := os.environ.get("SLURM_CPUS_PER_TASK")) else []
@@ -170,7 +182,10 @@ def _mpirun(options: argparse.Namespace, config: Config) -> tuple[list[str], str
         line += ["-H", f"localhost:{_count_ranks(options)}"]
     site = read_site()
     choice = choose(read_node(), site, config.interface, not several_nodes, has_verbs=True)
-    line += launcher_options(choice, site, int(version.partition(".")[0] or 4))
+    major = int(version.partition(".")[0] or 4)
+    line += launcher_options(choice, site, major)
+    if several_nodes and major >= 5:  # it aborts a rank whose connection breaks, before that rank can save
+        os.environ.setdefault("HOROVOD_CONTROLLER", "gloo")
     # Each rank would set these too; here they are in view. Interface names are left to each node.
     for name, value in choice.variables.items():
         line += ["--mca", name.removeprefix("OMPI_MCA_"), value] if name in MPI_DEFAULTS else []
@@ -180,7 +195,7 @@ def _mpirun(options: argparse.Namespace, config: Config) -> tuple[list[str], str
 
 
 def _supervise(line: list[str], signals: StopSignals, patience: float, ending: signal.Signals, can_save: bool) -> int:
-    """Runs the launcher to its end, or for `patience` seconds if no rank has started by then.
+    """Runs the launcher to its end, or until the ranks have failed, or for `patience` seconds if none has started.
 
     It gets `ending` if this process dies first.
     """
@@ -191,8 +206,10 @@ def _supervise(line: list[str], signals: StopSignals, patience: float, ending: s
         start_new_session=True,
         preexec_fn=lambda: spawn.end_with_parent(ending),
     )
-    deadline = time.monotonic() + patience
-    while launcher.poll() is None:
+    deadline, last_exit = time.monotonic() + patience, math.inf
+    while launcher.poll() is None and time.monotonic() < last_exit:
+        if last_exit == math.inf and Note.EXIT_CODE.read() in (str(EXIT_FAILED), str(EXIT_BAD_INPUT)):
+            last_exit = time.monotonic() + LEAVING_SECONDS  # a rank that is frozen or cut off never leaves
         if time.monotonic() > deadline:
             if not batch_script.started_hosts():
                 break
@@ -204,17 +221,17 @@ def _supervise(line: list[str], signals: StopSignals, patience: float, ending: s
             print("Asked the ranks to save and stop. Ctrl-\\ ends them at once.", flush=True)
             Note.STOP_SIGNAL.leave()
         time.sleep(0.1)
-    launcher.terminate()
+    launcher.send_signal(ending)
     with suppress(subprocess.TimeoutExpired):
         launcher.wait(10)
     launcher.kill()
     return abs(launcher.wait())
 
 
-def _outcome(launcher_code: int, tried_by_launcher: str) -> int:
+def _outcome(tried_by_launcher: str) -> int:
     """The ranks' own exit code. If none lived to report, this does it for them."""
-    if (code := Note.EXIT_CODE.read()) or launcher_code == 0:
-        return int(code or 0)
+    if code := Note.EXIT_CODE.read():
+        return int(code)
     if (notes := batch_script.folder()) and not notes.exists():  # a restart would begin at step 0
         say_error(f"{notes.parent} was moved or removed while the job was using it, so the job has ended.")
         return EXIT_BAD_INPUT

@@ -33,13 +33,19 @@ class UnreadableImage(Exception):
     """This image is bad. A failing file system is another matter, and stays an OSError."""
 
 
+class MissingImage(UnreadableImage):
+    pass
+
+
 def read_bytes(path: str, max_bytes: int = MAX_IMAGE_BYTES) -> bytes:
     try:
         with open(path, "rb", buffering=0) as file:
             if os.fstat(file.fileno()).st_size > max_bytes:
                 raise UnreadableImage(f"over the limit of {max_bytes:,} bytes")
             return file.readall()
-    except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
+    except FileNotFoundError as error:
+        raise MissingImage(error.strerror) from None
+    except (PermissionError, IsADirectoryError) as error:
         raise UnreadableImage(error.strerror) from None
 
 

@@ -14,7 +14,7 @@ from typing import Any, cast
 import numpy as np
 
 from hvdtrain.data import identities, mnist
-from hvdtrain.data.decoding import MAX_IMAGE_BYTES, UnreadableImage, read_bytes
+from hvdtrain.data.decoding import MAX_IMAGE_BYTES, MissingImage, UnreadableImage, read_bytes
 from hvdtrain.data.formats import archives, parquet_rows
 from hvdtrain.data.formats.accounting import count_files
 from hvdtrain.data.formats.entries import Entries, labels_of
@@ -65,11 +65,11 @@ class Index:
     def is_stale(self) -> bool:
         return any(stamp(path) != then for path, then in self.facts["stamps"].items())
 
-    def entry(self, row: int) -> Entry:
+    def entry(self, row: int, staged: Path | None = None) -> Entry:
         ends = self.arrays["name_ends"]
         name = os.fsdecode(self.arrays["names"][ends[row - 1] if row else 0 : ends[row]].tobytes())
         number = int(self.arrays["containers"][row])
-        container = str(self.staged / str(number)) if self.staged else self.facts["containers"][number]
+        container = str(staged / str(number)) if staged else self.facts["containers"][number]
         place = int(self.arrays["offsets"][row]), int(self.arrays["sizes"][row])
         return Entry(self.classes[self.labels[row]], name, container, *place)
 
@@ -81,15 +81,24 @@ class Index:
     def load(self, row: int, max_bytes: int = MAX_IMAGE_BYTES) -> tuple[bytes | np.ndarray, int]:
         if self.pixels is not None:
             return self.pixels[row], int(self.labels[row])
-        entry = self.entry(row)
+        if self.staged:
+            with suppress(FileNotFoundError, MissingImage):  # a cleaner has purged the copy
+                return self._read(row, self.entry(row, self.staged), max_bytes), int(self.labels[row])
+        return self._read(row, self.entry(row), max_bytes), int(self.labels[row])
+
+    def _read(self, row: int, entry: Entry, max_bytes: int) -> bytes:
         if entry.offset == LOOSE_FILE:
-            return read_bytes(os.path.join(entry.container, entry.name), max_bytes), int(self.labels[row])
+            try:
+                return read_bytes(os.path.join(entry.container, entry.name), max_bytes)
+            except MissingImage:
+                os.stat(entry.container)  # if the whole folder has gone, this is no bad image
+                raise
         if entry.size > max_bytes:
             raise UnreadableImage(f"over the limit of {max_bytes:,} bytes")
         if self._parquet_rows is not None:
-            return self._parquet.read(entry.container, self._parquet_row(row), entry.size), int(self.labels[row])
+            return self._parquet.read(entry.container, self._parquet_row(row), entry.size)
         # A missing archive is no bad image, so its error goes up as it is.
-        return self._archives.read(entry.container, entry.offset, entry.size), int(self.labels[row])
+        return self._archives.read(entry.container, entry.offset, entry.size)
 
     def identities(self, on_progress: Callable[[int], object] = int) -> np.ndarray:
         """Of every row. They are read once for each index."""

@@ -43,6 +43,6 @@ class Maker:
     def _load(self, rows: list[int]) -> dict[int, Sample]:
         samples = {}
         for row in rows:
-            with suppress(UnreadableImage):  # too large, or bad: the reader finds out which
+            with suppress(UnreadableImage, OSError):  # too large, bad, or out of reach: the reader finds out which
                 samples[row] = self._reader.source.load(row, MAX_BYTES_AHEAD)
         return samples

@@ -29,6 +29,10 @@ class OpenArchives:
                     self._kept[path] = descriptor
         try:
             return os.pread(descriptor, size, offset)
+        except OSError:
+            with open(path, "rb") as again:  # a stale handle never recovers, so the next try gets a new one
+                os.dup2(again.fileno(), descriptor, inheritable=False)
+            raise
         finally:
             if self._kept.get(path) != descriptor:
                 os.close(descriptor)

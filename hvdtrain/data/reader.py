@@ -12,6 +12,7 @@ import torch
 from hvdtrain.data.augment import Augmentation, below
 from hvdtrain.data.decoding import Picture, UnreadableImage
 from hvdtrain.data.plan import Rows, Slice
+from hvdtrain.data.retrying import patiently
 from hvdtrain.data.sources import Sample, Source
 from hvdtrain.errors import UserError
 
@@ -69,7 +70,7 @@ class Reader:
             _seed_globally(Random(f"{self.seed} {share.epoch} {position} {row}").getrandbits(32))
         for _ in range(REPLACEMENT_ATTEMPTS):
             try:
-                content, label = loaded.get(row) or self.source.load(row)
+                content, label = loaded.get(row) or self._load_patiently(row)
                 if out.dtype == np.uint8:
                     self._augmentation(share).apply(Picture(content), share.side, random, out)
                 else:
@@ -85,6 +86,9 @@ class Reader:
             f"{REPLACEMENT_ATTEMPTS} images in a row were unreadable, the last {skipped[-1].name} "
             f"({skipped[-1].reason}). Check that the data is mounted here, and run: hvdtrain doctor --check-data"
         )
+
+    def _load_patiently(self, row: int) -> Sample:
+        return patiently(lambda: self.source.load(row), lambda: self.source.name(row))
 
     def _augmentation(self, share: Slice) -> Augmentation:
         return self.validation if share.epoch is None else self.training

@@ -13,6 +13,7 @@ from hvdtrain.data.index import Index
 from hvdtrain.errors import UserError
 
 COPIERS = 8
+SAMPLE_ROWS = 1000
 BLOCK_BYTES = 2**24
 
 
@@ -29,13 +30,21 @@ def stage(index: Index, stage_dir: Path, on_progress: Callable[[], None]) -> Non
             while not _try_lock(lock):  # another job on this node is making the same copy
                 on_progress()
                 time.sleep(0.5)
-            if not (folder / "complete").exists():
+            if not (folder / "complete").exists() or _looks_purged(index, folder):
                 _copy_all(index, folder, on_progress)
                 (folder / "complete").touch()
     except OSError as error:
         raise UserError(
             f"Cannot stage the data in {stage_dir}: {error}. Make room, or leave out --stage-dir."
         ) from None
+
+
+def _looks_purged(index: Index, folder: Path) -> bool:
+    """Goes by a sample. Any other file that has gone is read from the data set itself."""
+    rows = range(0, len(index.labels), max(1, len(index.labels) // SAMPLE_ROWS)) if index.reads_files else ()
+    entries = (index.entry(row, folder) for row in rows)
+    paths = (Path(each.container, each.name if each.offset == LOOSE_FILE else "") for each in entries)
+    return not all(path.exists() for path in paths)
 
 
 def _try_lock(lock: IO[str]) -> bool:

@@ -1,12 +1,15 @@
 """This start of the run, as the run folder records it: its lock, its log, and the summary that it ends with."""
 
+import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from hvdtrain.cluster.supervision.batch_script import Note
 from hvdtrain.cluster.supervision.blame import Failure
+from hvdtrain.cluster.supervision.rescue import Rescue, Survivor
 from hvdtrain.cluster.supervision.stopping import fail_unconnected
 from hvdtrain.config import Config
 from hvdtrain.errors import EXIT_BAD_INPUT, FailureReason, Status, UserError, unwritable_run_dir
@@ -34,6 +37,11 @@ class AttemptRecord:
     def begin_training(self, standing: Callable[[], dict[str, Any]], step: int) -> None:
         """From here on, however the job ends, its summary says how far it came."""
         self._standing, self._job.pulse.step = standing, step
+
+    def rescue_by(self, survivor: Survivor) -> None:
+        """From here on, a failure costs no finished step."""
+        world = self._job.world
+        self._job.watchdog.rescue = Rescue(survivor, self.attempt.folder, world.rank, world.size, self._tell_rescue)
 
     def summarise(self, status: Status, stop_reason: str, message: str, **more: Any) -> dict[str, Any]:
         summary = {"status": str(status), "stop_reason": str(stop_reason), "message": message} | self.facts
@@ -84,5 +92,14 @@ class AttemptRecord:
         # A command that was refused has not touched the run, so the run's own summary stands.
         if self._standing or failure.reason is not FailureReason.BAD_INPUT or not self.run.summary.exists():
             self.summarise(**failure.summary_fields())
+        self._log(f"{failure.details}\nerror: {failure.message}".lstrip())
+
+    def _tell_rescue(self, outcome: str) -> None:
+        with suppress(OSError):
+            print(f"hvdtrain: {outcome}", file=sys.stderr, flush=True)
+            self._log(outcome)
+
+    def _log(self, text: str) -> None:
+        """From any rank: the console writes only on rank 0."""
         with (self.run.logs / "train.log").open("a", errors="backslashreplace") as log:
-            log.write(f"{failure.details}\nerror: {failure.message}\n".lstrip())
+            log.write(f"{text}\n")

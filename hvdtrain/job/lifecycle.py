@@ -77,6 +77,8 @@ def start_job(
 
             topology = survey(world, config.device, network)
             watchdog.watch_ranks(topology)
+            if world.size > 1 and (address := network.interface.address):
+                watchdog.ring.join(str(address.ip), world.rank, lambda own: world.gather(own, "ring"))
             yield Job(
                 launch, network, world, topology, pulse, watchdog, signals, console, cleanup, has_forkserver, tracker
             )

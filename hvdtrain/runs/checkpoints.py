@@ -6,7 +6,7 @@ import struct
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Any, TypedDict
+from typing import IO, Any, NotRequired, TypedDict
 
 import torch
 
@@ -36,6 +36,7 @@ class Checkpoint(LearnerState):
     config: dict[str, Any]  # Config's
     card: dict[str, Any]  # Card's
     data: dict[str, Any]  # by which a resume knows its data set
+    survivor: NotRequired[int]  # the rank that saved it alone, after a failure
 
 
 def path_for(run: RunFolder, step: int) -> Path:

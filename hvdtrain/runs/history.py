@@ -2,6 +2,7 @@
 
 import json
 import math
+from contextlib import suppress
 from typing import Any
 
 from hvdtrain.errors import UserError
@@ -22,6 +23,19 @@ def read_metrics(run: RunFolder, strict: bool = False) -> list[Line]:
     if strict and None in lines:
         raise UserError(f"Line {lines.index(None) + 1} of {run.metrics} is damaged.")
     return [line for line in lines if line]
+
+
+def length_until(run: RunFolder, step: int, validated_step: int | None) -> int:
+    """The bytes of the lines that a run keeps when it resumes from `step`."""
+    length = 0
+    with suppress(OSError):
+        *whole, _unfinished = run.metrics.read_bytes().split(b"\n")
+        for raw in whole:
+            line = parse_line(raw) or {"step": 0}
+            if line["step"] > step or ("val_top1" in line and line["step"] == step != validated_step):
+                break
+            length += len(raw) + 1
+    return length
 
 
 def parse_line(raw: bytes) -> Line | None:

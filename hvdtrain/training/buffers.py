@@ -1,50 +1,120 @@
-"""A model's buffers, such as BatchNorm's running statistics, as they were before a step that may not count."""
+"""A model's buffers, such as BatchNorm's running statistics: passes change them, whether or not the step counts."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 
 import torch
 from torch import nn
 
+from hvdtrain.cluster.world import World
+
+Place = tuple[nn.Module, str]  # not the tensor, since a module may replace a buffer
+
 
 class Statistics:
-    def __init__(self, model: nn.Module) -> None:
-        places: dict[torch.dtype, list[tuple[nn.Module, str]]] = {}
-        for module in model.modules():
-            for name, buffer in module.named_buffers(recurse=False):
-                places.setdefault(buffer.dtype, []).append((module, name))
-        self._groups = [_Group(each) for each in places.values()]
+    """Keeps them as they were before the step."""
 
-    @torch.no_grad()
+    def __init__(self, model: nn.Module) -> None:
+        self._groups = [_Group(places) for places in _places_by_type(model, lambda place: True)]
+        self._remembers = False
+
     def remember(self) -> None:
         for group in self._groups:
-            torch._foreach_copy_(group.before_parts, group.buffers())
+            _copy(group.before_parts, _buffers(group.places))
+        self._remembers = True
 
-    @torch.no_grad()
+    def forget(self) -> None:
+        self._remembers = False
+
+    def as_remembered(self, module: nn.Module, state: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """`state` has tensors of `module`, by name."""
+        if not self._remembers:
+            return dict(state)
+        before: dict[object, torch.Tensor] = {}
+        for group in self._groups:
+            before.update(zip(group.places, group.before_parts, strict=True))
+        owners = dict(module.named_modules(remove_duplicate=False))
+        places = {path: (owners.get(path.rpartition(".")[0]), path.rpartition(".")[2]) for path in state}
+        return dict(state) | {path: before[place].clone() for path, place in places.items() if place in before}
+
     def restore(self) -> None:
         for group in self._groups:
-            torch._foreach_copy_(group.buffers(), group.before_parts)
+            _copy(_buffers(group.places), group.before_parts)
 
-    @torch.no_grad()
     def restore_unless(self, keep: torch.Tensor) -> None:
         """The device decides, so the host need not wait to read `keep`."""
         for group in self._groups:
-            buffers = group.buffers()
-            torch._foreach_copy_(group.after_parts, buffers)
+            buffers = _buffers(group.places)
+            _copy(group.after_parts, buffers)
             torch.where(keep, group.after, group.before, out=group.after)
-            torch._foreach_copy_(buffers, group.after_parts)
+            _copy(buffers, group.after_parts)
+
+
+class SharedStatistics:
+    """Gives every rank those of rank 0, which are the run's, so that any rank can save the run."""
+
+    def __init__(self, world: World, model: nn.Module, wire: torch.device) -> None:
+        # The widest type first, so that each starts on a multiple of its width.
+        groups = sorted(_places_by_type(model, _is_saved), key=lambda places: -_buffers(places)[0].itemsize)
+        sizes = [sum(buffer.nbytes for buffer in _buffers(places)) for places in groups]
+        self._world, self._wire = world, wire
+        self._bytes = torch.empty(sum(sizes), dtype=torch.uint8, device=next(model.parameters()).device)
+        self._groups = [
+            (places, _views(raw.view(_buffers(places)[0].dtype), _buffers(places)))
+            for places, raw in zip(groups, self._bytes.split(sizes) if groups else [], strict=True)
+        ]
+        with self.travelling():  # NCCL takes its memory at the first use
+            pass
+
+    @contextmanager
+    def travelling(self) -> Iterator[None]:
+        """In one message, while the block waits for the gradients."""
+        if not len(self._bytes):
+            yield
+            return
+        for places, parts in self._groups if self._world.is_root else ():
+            _copy(parts, _buffers(places))
+        arrived = self._world.begin_broadcast(self._bytes.to(self._wire), "statistics")
+        yield
+        received = arrived()
+        if not self._world.is_root:
+            self._bytes.copy_(received)
+            for places, parts in self._groups:
+                _copy(_buffers(places), parts)
 
 
 class _Group:
-    """Buffers of one type, which one kernel can copy. It holds their modules, since a module may replace a buffer."""
+    """Buffers of one type, which one kernel can copy."""
 
-    def __init__(self, places: list[tuple[nn.Module, str]]) -> None:
-        self._places = places
-        self.before, self.before_parts = _flat_like(self.buffers())
-        self.after, self.after_parts = _flat_like(self.buffers())
-
-    def buffers(self) -> list[torch.Tensor]:
-        return [module._buffers[name] for module, name in self._places]  # type: ignore[misc]
+    def __init__(self, places: list[Place]) -> None:
+        self.places, buffers = places, _buffers(places)
+        length = sum(buffer.numel() for buffer in buffers)
+        self.before, self.after = buffers[0].new_empty(length), buffers[0].new_empty(length)
+        self.before_parts, self.after_parts = _views(self.before, buffers), _views(self.after, buffers)
 
 
-def _flat_like(tensors: list[torch.Tensor]) -> tuple[torch.Tensor, list[torch.Tensor]]:
-    sizes = [tensor.numel() for tensor in tensors]
-    flat = tensors[0].new_empty(sum(sizes))
-    return flat, [part.view(tensor.shape) for part, tensor in zip(flat.split(sizes), tensors, strict=True)]
+def _places_by_type(model: nn.Module, wanted: Callable[[Place], bool]) -> list[list[Place]]:
+    places: dict[torch.dtype, list[Place]] = {}
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            if wanted((module, name)):
+                places.setdefault(buffer.dtype, []).append((module, name))
+    return list(places.values())
+
+
+def _is_saved(place: Place) -> bool:
+    return place[1] not in place[0]._non_persistent_buffers_set
+
+
+def _buffers(places: list[Place]) -> list[torch.Tensor]:
+    return [module._buffers[name] for module, name in places]  # type: ignore[misc]
+
+
+def _views(flat: torch.Tensor, like: list[torch.Tensor]) -> list[torch.Tensor]:
+    parts = flat.split([tensor.numel() for tensor in like])
+    return [part.view(tensor.shape) for part, tensor in zip(parts, like, strict=True)]
+
+
+@torch.no_grad()
+def _copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    torch._foreach_copy_(targets, sources)

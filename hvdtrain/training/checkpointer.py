@@ -15,7 +15,7 @@ from hvdtrain.job.devices import surviving_out_of_memory
 from hvdtrain.job.lifecycle import Job
 from hvdtrain.models.card import write_weights
 from hvdtrain.runs import checkpoints
-from hvdtrain.runs.checkpoints import Checkpoint
+from hvdtrain.runs.checkpoints import Checkpoint, LearnerState
 from hvdtrain.runs.folder import Attempt
 from hvdtrain.training import best
 from hvdtrain.training.learner import Learner
@@ -50,20 +50,10 @@ class Checkpointer:
         learner, world = self._learner, self._job.world
         with self._job.pulse.doing(Phase.SAVING):
             self.agreement = self.check_health(state.step)
-            own = learner.state_dict()
-            content = Checkpoint(
-                ranks=learner.sync.states_of_ranks(own),
-                model=dict(learner.sync.agreed(learner.model).state_dict()),
-                ema=dict(learner.published().state_dict()) if learner.average else None,
-                optimizer=own["optimizer"],
-                scaler=own["scaler"],
-                step=state.step,
-                world_size=world.size,
-                state=asdict(state),
-                config=learner.config.as_dict(),
-                card=asdict(learner.card_at(state.step)),
-                data=self._data_facts,
-            )
+            content = self._content(state, own := learner.state_dict())
+            content["ranks"] = learner.sync.states_of_ranks(own)
+            content["model"] = dict(learner.sync.agreed(learner.model).state_dict())
+            content["ema"] = dict(learner.published().state_dict()) if learner.average else None
             if not world.is_root:
                 return
             self.wait()  # so that there is only ever one snapshot
@@ -75,6 +65,12 @@ class Checkpointer:
             if snapshot is None:  # no room for a copy, so training waits
                 wait([self._pending])
 
+    def save_alone(self, state: RunState) -> None:
+        """From any rank and thread, with no collective and no copy. The learner's gate must be shut."""
+        content = self._content(state, self._learner.state_dict())
+        content["survivor"] = self._job.world.rank
+        self._writer.submit(self._write, content).result()
+
     def raise_if_failed(self) -> None:
         if self._pending and self._pending.done():
             self.wait()
@@ -84,6 +80,18 @@ class Checkpointer:
         if pending:
             with self._job.pulse.doing(Phase.SAVING):
                 pending.result()
+
+    def _content(self, state: RunState, own: LearnerState) -> Checkpoint:
+        return Checkpoint(
+            **own,
+            ranks=[],
+            step=state.step,
+            world_size=self._job.world.size,
+            state=asdict(state),
+            config=self._learner.config.as_dict(),
+            card=asdict(self._learner.card_at(state.step)),
+            data=self._data_facts,
+        )
 
     def _write(self, content: Checkpoint) -> None:
         run, step = self._attempt.run, content["step"]

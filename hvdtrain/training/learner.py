@@ -20,6 +20,7 @@ from hvdtrain.models.card import Card
 from hvdtrain.runs.checkpoints import LearnerState
 from hvdtrain.training.buffers import Statistics
 from hvdtrain.training.compiling import compiled
+from hvdtrain.training.gate import Gate
 from hvdtrain.training.optimizers import MovingAverage, load_optimizer, make_optimizer
 from hvdtrain.training.schedule import Schedule
 from hvdtrain.training.sync import Sync
@@ -50,6 +51,8 @@ class Learner:
         self.resume_training()
         self.floor = smallest_pass(model)
         self.tally = Tally(self.device)
+        self.gate = Gate()
+        self.finished_step: int | None = None  # by this learner
         self._forward = compiled(model, by_block=sync.overlaps_backward) if self.config.compile else model
         self._parameters = list(model.parameters())  # walking the modules would cost half a millisecond a step
         self._statistics = Statistics(model)
@@ -61,8 +64,11 @@ class Learner:
         """Queues the step's work on the device, and returns without waiting for it."""
         pulse = self.sync.world.pulse
         with pulse.doing(Phase.COMPUTING):
-            self._statistics.remember()
+            with self.gate.changing():
+                self._statistics.remember()
             sums, ran_out = surviving_out_of_memory(lambda: self._passes(batch, step, batch_size))
+            if sums is not None and self.scaler.is_enabled():  # the weights survive an overflow, so these must too
+                self._statistics.restore_unless(sums[0].isfinite())
             self.tally.settle()  # the step's one wait, for the step before it
         own = ballot()
         own.out_of_memory = int(sums is None)
@@ -73,10 +79,10 @@ class Learner:
             self._statistics.restore()
             self._drop_gradients()
             return Outcome(votes, ran_out)
-        with pulse.doing(Phase.COMPUTING):
-            if self.scaler.is_enabled():  # the weights survive an overflow, so the statistics must too
-                self._statistics.restore_unless(sums[0].isfinite())
+        with pulse.doing(Phase.COMPUTING), self.gate.changing():
             self._update(step)
+            self._statistics.forget()
+            self.finished_step = step + 1
             self.tally.add(sums, len(batch.labels))
         return Outcome(votes)
 
@@ -122,8 +128,9 @@ class Learner:
         return replace(self.card, average_step=self.average.mean_step(step) if self.average else None)
 
     def state_dict(self) -> LearnerState:
+        """That of the last finished step, even while the passes of the next are running."""
         return {
-            "model": dict(self.model.state_dict()),
+            "model": self._statistics.as_remembered(self.model, self.model.state_dict()),
             "ema": dict(self.average.model.state_dict()) if self.average else None,
             "optimizer": self.optimizer.state_dict(),
             "scaler": self.scaler.state_dict(),

@@ -61,7 +61,9 @@ def make_learner(
         exact = len(checkpoint["ranks"]) == world.size
         learner.load_state_dict(checkpoint["ranks"][world.rank] if exact else checkpoint)
         if config.sync == "gossip" and not exact and max(checkpoint["world_size"], world.size) > 1:
-            job.console.say(f"Every rank resumes from the average of the {checkpoint['world_size']} ranks that saved.")
+            average = f"the average of the {checkpoint['world_size']} ranks that saved"
+            origin = f"the replica of rank {checkpoint['survivor']}" if "survivor" in checkpoint else average
+            job.console.say(f"Every rank resumes from {origin}.")
     size = sum(parameter.numel() for parameter in model.parameters())
     about = f"{card.model}, {size:,} parameters, {learner.objective.precision}"
     job.console.say(f"Model: {about}; loader processes a rank: {loader.processes}.")

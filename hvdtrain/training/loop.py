@@ -21,6 +21,7 @@ from hvdtrain.training.learner import Learner, Outcome
 from hvdtrain.training.reporter import Reporter
 from hvdtrain.training.schedule import Schedule
 from hvdtrain.training.state import RunState
+from hvdtrain.training.survivor import Survivor
 
 
 @dataclass
@@ -31,6 +32,7 @@ class Loop:
     learner: Learner
     validator: Validator
     checkpointer: Checkpointer
+    survivor: Survivor
     reporter: Reporter
     skipped: SkippedImages
     ballot: Ballot
@@ -63,6 +65,7 @@ class Loop:
         return stop_reason
 
     def _step(self, batches: Iterator[Batch]) -> Votes:
+        self.survivor.remember(self.state)
         with self.job.pulse.doing(Phase.LOADING_DATA):
             batch = next(batches)
         self.skipped.note(batch.skipped)

@@ -38,6 +38,7 @@ from hvdtrain.training.reporter import Reporter
 from hvdtrain.training.resume import check_same_data, continued_config, dataset_facts
 from hvdtrain.training.schedule import Schedule
 from hvdtrain.training.state import RunState
+from hvdtrain.training.survivor import Survivor
 
 STOPPED_BY = {
     StopReason.STOP_FILE: "the stop file",
@@ -155,13 +156,17 @@ def _make_loop(
     validator.overlap = unseen.overlap(learner.card, dataset)
     if remark := unseen.remark(validator.overlap):
         job.console.say(remark)
+    checkpointer = Checkpointer(job, record.attempt, learner, dataset_facts(dataset), state.step)
+    survivor = Survivor(learner, checkpointer, record.run, state)
+    record.rescue_by(survivor)
     return Loop(
         job=job,
         schedule=learner.schedule,
         state=state,
         learner=learner,
         validator=validator,
-        checkpointer=Checkpointer(job, record.attempt, learner, dataset_facts(dataset), state.step),
+        checkpointer=checkpointer,
+        survivor=survivor,
         reporter=Reporter(job, learner, state, metrics, record.progress),
         skipped=skipped,
         ballot=Ballot(job.world, job.signals, config, record.run.stop_file),

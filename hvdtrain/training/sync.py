@@ -17,6 +17,7 @@ from hvdtrain.job import votes
 from hvdtrain.job.devices import mark
 from hvdtrain.job.votes import Votes
 from hvdtrain.runs.checkpoints import LearnerState
+from hvdtrain.training.buffers import SharedStatistics
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,7 @@ class Allreduce(Sync):
         super().__init__(world, model)
         self._device = next(model.parameters()).device
         self._gradients = GradientSum(world, model, WireFormat(config.fp16_allreduce, wire))
+        self._statistics = SharedStatistics(world, model, wire)
 
     def begin_pass(self, is_last: bool) -> None:
         self._gradients.begin_pass(is_last)
@@ -98,12 +100,13 @@ class Allreduce(Sync):
     def finish(self, own: Votes) -> Votes:
         used_here = self._gradients.send_rest()
         backward = mark(self._device)
-        total, used_anywhere = votes.count(self.world, own, used_here)
-        # The sums cannot come sooner than this. Counting it as work tells a slow or stuck GPU from a slow network.
-        with self.world.pulse.doing(Phase.COMPUTING):
-            while not backward.query():
-                time.sleep(POLL_SECONDS)
-        self._gradients.receive(used_anywhere)
+        with self._statistics.travelling():
+            total, used_anywhere = votes.count(self.world, own, used_here)
+            # The sums cannot come sooner. Counting this as work tells a slow or stuck GPU from a slow network.
+            with self.world.pulse.doing(Phase.COMPUTING):
+                while not backward.query():
+                    time.sleep(POLL_SECONDS)
+            self._gradients.receive(used_anywhere)
         return total
 
 

@@ -185,7 +185,7 @@ def test_launch_prints_its_command():
     srun = run(
         *HVDTRAIN, "launch", "--launcher", "srun", "--mpi", "none", *flags, env={"SLURM_CPUS_PER_TASK": 6}
     ).output
-    assert srun.startswith("srun --mpi=none --kill-on-bad-exit=1") and "--cpus-per-task=6" in srun
+    assert srun.startswith("srun --mpi=none") and "--kill-on-bad-exit=0" in srun and "--cpus-per-task=6" in srun
     assert srun.endswith("-m hvdtrain train --config mnist.yaml --data-dir 'my data; $HOME'\n")
     line = run(
         *HVDTRAIN, "launch", "--hosts", "a:2,b:2", "--interface", "lo", *flags, env={"NCCL_DEBUG": "INFO"}

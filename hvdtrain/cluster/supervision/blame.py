@@ -20,6 +20,12 @@ class Failure:
     host: str | None = None
     details: str = ""  # a traceback or a stack, shown before the message
 
+    @classmethod
+    def from_report(cls, report: dict[str, Any]) -> "Failure":
+        """An empty one is that of a rank that died while it reported."""
+        reason = FailureReason(report.get("reason", FailureReason.ERROR))
+        return cls(report.get("message", ""), reason, report.get("rank"), report.get("host"))
+
     def summary_fields(self) -> dict[str, Any]:
         error = {"message": self.message, "rank": self.rank, "host": self.host}
         return {"status": Status.FAILED, "stop_reason": self.reason, "message": self.message, "error": error}
@@ -48,6 +54,11 @@ def killed(rank: int, host: str, after_sigterm: bool) -> Failure:
     if after_sigterm:
         why = "The launcher was told to end the job, and left no time to save."
     return Failure(f"rank {rank} on {host} was killed. {why}", FailureReason.KILLED, rank, host)
+
+
+def unreachable(rank: int, host: str) -> Failure:
+    message = f"rank {rank} on {host} is out of reach: its node is down, or cut off from the network."
+    return Failure(message, FailureReason.KILLED, rank, host)
 
 
 def stalled(reports: Reports, hosts: Sequence[str], seconds: float) -> Failure:

@@ -62,14 +62,18 @@ def fail_unconnected(launch: Launch, signals: StopSignals, message: str, code: i
     """Says it once although the ranks cannot confer: if rank 0 met it too, the launcher ends the rest unheard."""
     if launch.rank > 0 and (launch.ends_job_on_failure or launch.local_rank == 0):
         deadline = time.monotonic() + SECONDS_FOR_RANK_0_TO_SPEAK
-        while time.monotonic() < deadline and signals.received != signal.SIGTERM:
+        while not (was_said := _has_been_said(signals)) and time.monotonic() < deadline:
             time.sleep(0.05)
-        if signals.received != signal.SIGTERM:
+        if not was_said:
             say_error(f"rank {launch.rank} on {os.uname().nodename}: {message}")
     elif launch.rank == 0:
         say_error(message)
     Note.EXIT_CODE.leave(code)
     leave(code)
+
+
+def _has_been_said(signals: StopSignals) -> bool:
+    return signals.received == signal.SIGTERM or Note.EXIT_CODE.read() is not None
 
 
 def leave(code: int) -> NoReturn:

@@ -2,7 +2,6 @@
 
 import faulthandler
 import os
-import select
 import shutil
 import signal
 import socket
@@ -23,9 +22,11 @@ from hvdtrain.cluster.supervision import blame
 from hvdtrain.cluster.supervision.batch_script import Note
 from hvdtrain.cluster.supervision.blame import Failure
 from hvdtrain.cluster.supervision.pulse import Phase, Pulse
+from hvdtrain.cluster.supervision.rescue import Rescue
+from hvdtrain.cluster.supervision.ring import Loss, Ring
 from hvdtrain.cluster.supervision.stopping import StopSignals, leave, say_error
 from hvdtrain.config import Config
-from hvdtrain.errors import EXIT_FAILED, FailureReason, UserError, lack_of_room
+from hvdtrain.errors import FailureReason, UserError, lack_of_room
 from hvdtrain.files import before_writing, read_json, write_json
 
 if TYPE_CHECKING:
@@ -50,7 +51,8 @@ class Watchdog:
         self._connected = False
         self._on_failure: Callable[[Failure], None] = lambda _: None
         self._hosts = list(launch.hosts) or [socket.gethostname() if launch.on_one_node else "its node"] * launch.size
-        self._neighbour: tuple[int, int] | None = None
+        self.ring = Ring()
+        self.rescue: Rescue | None = None  # once there are steps to lose
         self._local_pids: dict[int, int] = {}
         self._folder_is_temporary = True
         self._nccl, self._passed_on = nccl_log.of_this_process(), 0.0
@@ -62,17 +64,12 @@ class Watchdog:
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
 
     def watch_ranks(self, topology: "Topology") -> None:
-        """Each rank watches the next on its node, which is quicker than a launcher at killing the survivors."""
         self._connected, self._timeout = True, self._stall_timeout + IMPORT_SECONDS
         if self.launch.size > 1:
             self.pulse.share_in(self._folder, self._stall_timeout)
         self._hosts, members = topology.hosts, topology.members
         visible = [rank for rank in topology.neighbours if members[rank].pid_namespace == topology.me.pid_namespace]
         self._local_pids = {rank: members[rank].pid for rank in visible if rank != topology.rank}
-        if self._local_pids:
-            rank = visible[(visible.index(topology.rank) + 1) % len(visible)]
-            with suppress(OSError, AttributeError):  # before Linux 5.3, or in a Python built without it
-                self._neighbour = rank, os.pidfd_open(self._local_pids[rank])
 
     def after_step(self, step: int) -> None:
         self.pulse.step, self._timeout = step, self._stall_timeout
@@ -93,10 +90,10 @@ class Watchdog:
 
     def expect_exits(self) -> None:
         """Call it before the last collective, after which a neighbour's exit is no failure."""
-        self._neighbour = None
+        self.ring.stop_watching()
 
     def close(self) -> None:
-        self._neighbour = None
+        self.ring.close()
         self._ended.set()
         if not self._folder_is_temporary:
             faulthandler.disable()
@@ -106,10 +103,16 @@ class Watchdog:
             shutil.rmtree(self._folder, ignore_errors=True)
 
     def report(self, failure: Failure) -> None:
+        """For a failure that all ranks know of. One of them calls it, while the others wait."""
+        self._speak(failure)
+        if self.rescue:
+            self.rescue.run(failure, alone=True)
+        Note.EXIT_CODE.leave(failure.reason.exit_code)
+
+    def _speak(self, failure: Failure) -> None:
         with suppress(Exception):  # a full disk must not hide the message
             self._on_failure(failure)
         say_error(failure.message, failure.details)
-        Note.EXIT_CODE.leave(failure.reason.exit_code)
 
     def describe(self, error: BaseException) -> Failure:
         rank, host = self.launch.rank, socket.gethostname()
@@ -149,13 +152,10 @@ class Watchdog:
                 self._follow()
             except OSError:
                 pass  # better said twice than never
-            self.report(failure)
+            self._speak(failure)
             with suppress(OSError):
-                write_json(claim, asdict(failure) | {"exit_code": failure.reason.exit_code}, durable=False)
-            would_linger = failure.reason is FailureReason.STALL and not self.launch.ends_job_on_failure
-            if would_linger and failure.rank in self._local_pids:
-                with suppress(OSError):
-                    os.kill(self._local_pids[failure.rank], signal.SIGKILL)
+                write_json(claim, asdict(failure), durable=False)
+            self._wind_up(failure)
             if self._folder_is_temporary:
                 time.sleep(1)  # for the others to read the claim
                 shutil.rmtree(self._folder, ignore_errors=True)
@@ -166,20 +166,26 @@ class Watchdog:
         deadline = time.monotonic() + ROLL_CALL_SECONDS
         while not (first := read_json(self._folder / FAILURE_FILE)) and time.monotonic() < deadline:
             time.sleep(0.05)
+        failure = Failure.from_report(first)
+        self._wind_up(failure)
         if self._folder_is_temporary:
             time.sleep(1.5)
-        leave(first.get("exit_code", EXIT_FAILED))
+        leave(failure.reason.exit_code)
+
+    def _wind_up(self, failure: Failure) -> None:
+        """The note comes last, since whoever reads it ends the ranks that are left."""
+        self.ring.close()
+        if self.rescue:
+            self.rescue.run(failure)
+        if failure.reason is FailureReason.STALL and failure.rank in self._local_pids:
+            with suppress(OSError):
+                os.kill(self._local_pids[failure.rank], signal.SIGKILL)  # a frozen rank would linger
+        Note.EXIT_CODE.leave(failure.reason.exit_code)
 
     def _watch(self) -> None:
-        looked_for_crash = False
         while not self._ended.is_set():
             if death := self._neighbour_death(wait=TICK_SECONDS):
                 self.fail(death)
-            # After a crash on another node, mpirun's SIGTERM is the only warning. Two ranks look, in case it hit one.
-            if self.signals.received == signal.SIGTERM and self.launch.rank < 2 and not looked_for_crash:
-                looked_for_crash = True
-                if crash := blame.crashed(self._folder, self._hosts):
-                    self.fail(crash)
             if self.pulse.stalled_for(self._timeout) and not self._ended.is_set():
                 self._on_stall()
             self._listen_to_nccl()
@@ -216,12 +222,11 @@ class Watchdog:
             self.fail(blame.crashed(self._folder, self._hosts) or stall)
 
     def _neighbour_death(self, wait: float) -> Failure | None:
-        watched, poller = self._neighbour, select.poll()
-        if watched:
-            poller.register(watched[1], select.POLLIN)
-        if not (poller.poll(wait * 1000) and watched and self._neighbour):
+        if not (loss := self.ring.wait_for_loss(wait)):
             return None
-        rank = watched[0]
+        rank = self.ring.next_rank
+        if loss is Loss.SILENT:
+            return blame.unreachable(rank, self._hosts[rank])
         after_sigterm = self.signals.received == signal.SIGTERM
         return blame.crashed(self._folder, self._hosts) or blame.killed(rank, self._hosts[rank], after_sigterm)
 

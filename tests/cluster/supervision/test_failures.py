@@ -30,6 +30,8 @@ def assert_one_cause(job, *words):
 def test_a_rank_that_dies(launcher, fault, words, photo_flags):
     job = run(*launcher(2), *TRAIN, *photo_flags, "--batch-size", 6, env={"FAULT": f"{fault} 1 3"}, code=None)
     assert_one_cause(job, f"rank 1 on {HOST}", words)
+    if fault == "raise":  # after a death, a bare launcher may kill the survivor first
+        assert saved_steps() == [2] and "Rank 0 saved step 2" in job.output
 
 
 @pytest.mark.parametrize(
@@ -40,6 +42,7 @@ def test_a_rank_that_stalls(fault, rank, words, photo_flags):
     job = run(*mpirun(2), *TRAIN, *flags, env={"FAULT": f"{fault} {rank} 3"}, code=1)
     assert_one_cause(job, f"rank {rank} on {HOST}", words)
     assert ("in strike" in job.output) == (fault == "stuck")
+    assert saved_steps() == [2] and f"Rank {1 - rank} saved step 2" in job.output
 
 
 def test_a_worker_that_is_stuck_in_a_read(photo_flags, photos):
@@ -69,8 +72,9 @@ def test_a_dead_loader_worker(photo_flags):
 def test_a_loss_that_stays_non_finite_replaces_no_checkpoint(flags, photo_flags):
     command = [*TRAIN, *photo_flags, "--batch-size", 6, "--checkpoint-steps", 1, *flags]
     assert_one_cause(run(*mpirun(2), *command, env={"FAULT": "nan 1 3"}, code=1), "diverged")
-    assert saved_steps() == [1, 2]
-    assert all(each.isfinite().all() for each in torch.load("run/checkpoints/step-000000002.pt")["model"].values())
+    assert saved_steps() == ([1, 2, 12] if flags else [1, 2])  # fp16 skips such steps, and step 12 validates as best
+    for path in Path("run/checkpoints").iterdir():
+        assert all(each.isfinite().all() for each in torch.load(path)["model"].values())
 
 
 def test_weights_that_drift_apart_are_caught_before_they_are_saved(photo_flags):

@@ -1,0 +1,72 @@
+"""After a failure, one rank saves the last finished step, and no rank leaves before it has."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Protocol
+
+from hvdtrain.cluster.supervision.blame import Failure
+from hvdtrain.errors import FailureReason
+from hvdtrain.files import before_writing, read_json, write_json
+
+RESCUE_FILE = "rescue.json"
+RESCUE_SECONDS = 180
+OFFER_SECONDS = 5  # for any rank to take the task, and so for an update that is under way to end
+HEAD_START_SECONDS = 2
+SURVIVORS_SECONDS = RESCUE_SECONDS + 20  # the most that they outlive the first rank to leave
+NOTHING_TO_SAVE = (FailureReason.DIVERGED, FailureReason.DRIFT, FailureReason.SAVE_FAILED)
+
+
+class Survivor(Protocol):
+    def has_unsaved_steps(self) -> bool: ...
+
+    def hold(self, seconds: float) -> bool:
+        """Stops training for good. False if what this rank holds is not fit to save."""
+
+    def save(self) -> str:
+        """Returns a sentence on what was saved."""
+
+
+class Rescue:
+    def __init__(self, survivor: Survivor, folder: Path, rank: int, size: int, tell: Callable[[str], None]) -> None:
+        self._survivor, self._file, self._rank, self._size = survivor, folder / RESCUE_FILE, rank, size
+        self._tell = tell
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="rescue")  # a broken GPU or mount may never answer
+        self._thread.submit(int).result()  # start it now, while there is surely memory for a stack
+
+    def run(self, failure: Failure, alone: bool = False) -> None:
+        """`alone` says that the other ranks make no offer."""
+        if failure.reason in NOTHING_TO_SAVE or not self._survivor.has_unsaved_steps():
+            return
+        alone = alone or self._size == 1
+        if failure.rank == self._rank and not alone:  # its weights are the last choice: its hardware may be at fault
+            _wait(self._file.exists, HEAD_START_SECONDS)
+        offer = self._thread.submit(self._offer)
+        _wait(lambda: offer.done() or self._is_over(), RESCUE_SECONDS)
+        if not alone and offer.done() and _wait(self._file.exists, OFFER_SECONDS):
+            _wait(self._is_over, RESCUE_SECONDS)
+
+    def _is_over(self) -> bool:
+        return bool(read_json(self._file))
+
+    def _offer(self) -> None:
+        if not self._file.exists() and self._survivor.hold(OFFER_SECONDS):
+            before_writing(self._file)
+            self._file.touch(exist_ok=False)  # raises on all ranks but the first
+            self._save()
+
+    def _save(self) -> None:
+        try:
+            outcome = self._survivor.save()
+        except Exception as error:
+            outcome = f"Rank {self._rank} could not save the last finished step: {error}"
+        self._tell(outcome)
+        write_json(self._file, {"rank": self._rank, "outcome": outcome}, durable=False)
+
+
+def _wait(condition: Callable[[], bool], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not (met := condition()) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return met

@@ -1,0 +1,52 @@
+"""Saves the last finished step from this rank alone. All ranks hold it, since none changes anything before the vote."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from hvdtrain.runs import checkpoints, history
+from hvdtrain.runs.folder import RunFolder
+from hvdtrain.training.checkpointer import Checkpointer
+from hvdtrain.training.learner import Learner
+from hvdtrain.training.state import RunState
+
+
+class Survivor:
+    def __init__(self, learner: Learner, checkpointer: Checkpointer, run: RunFolder, state: RunState) -> None:
+        self._learner, self._checkpointer, self._run = learner, checkpointer, run
+        self.remember(state)
+
+    def remember(self, state: RunState) -> None:
+        """Before each step. Whatever a validation adds later is left out, and done again after a restart."""
+        self._state = copy.copy(state)
+
+    def has_unsaved_steps(self) -> bool:
+        step = self._learner.finished_step
+        return step is not None and not checkpoints.path_for(self._run, step).exists()
+
+    def hold(self, seconds: float) -> bool:
+        if not self._learner.gate.shut(seconds):
+            return False
+        # On the host: loading a new kernel would wait for NCCL's, which waits for the dead rank.
+        return all(tensor.cpu().isfinite().all() for tensor in _tensors(self._learner.state_dict()))
+
+    def save(self) -> str:
+        step, world = self._learner.finished_step, self._learner.sync.world
+        assert step is not None
+        kept_bytes = history.length_until(self._run, step, self._state.validated_step)
+        self._checkpointer.save_alone(replace(self._state, step=step, metrics_bytes=kept_bytes))
+        saved = f"Rank {world.rank} saved step {step}, the last that was finished."
+        if self._learner.config.sync == "gossip" and world.size > 1:
+            saved += " It is that rank's own replica: what the others had not yet passed on to it is lost."
+        return saved
+
+
+def _tensors(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _tensors(item)
