@@ -17,6 +17,7 @@ from hvdtrain.cluster.launcher import detect
 
 STEPS, SAVE_STEPS, DEFAULT_SAVE_SECONDS = 30, 10, 300
 RANKS = 2
+EVERY_STEP = ("control word", "sharing BatchNorm's statistics", "logging")
 
 
 def horovod_seconds() -> float:
@@ -56,6 +57,8 @@ def observe(run_dir: str) -> None:
     # Processor time, since the rest of these calls is waiting for the other rank, which the gradients need anyway.
     for owner, name in ((votes, "count"), (votes.Ballot, "cast"), (buffers.Statistics, "remember")):
         timed(owner, name, "control word", time.thread_time)
+    for name in ("send", "receive"):
+        timed(buffers.SharedStatistics, name, "sharing BatchNorm's statistics", time.thread_time)
     for name in ("after_step", "log_training"):
         timed(reporter.Reporter, name, "logging", time.thread_time)
     timed(checkpointer.Checkpointer, "save", "snapshot")
@@ -70,7 +73,7 @@ def observe(run_dir: str) -> None:
 def report(spent: dict[str, list[float]]) -> None:
     total, save = sum(spent["step"]), (sum(spent["snapshot"]) + sum(spent["writing"])) / len(spent["writing"])
     work = {name: sum(spent[name]) / total for name in ("forward and backward", "the update", "Horovod's thread")}
-    safeguards = {name: sum(spent[name]) / total for name in ("control word", "logging")}
+    safeguards = {name: sum(spent[name]) / total for name in EVERY_STEP}
     safeguards["watchdog and lease"] = (spent["threads"][-1] - spent["threads"][0]) / total
     safeguards[f"a checkpoint of {save:.2f} s every {DEFAULT_SAVE_SECONDS} s"] = save / DEFAULT_SAVE_SECONDS
     for name, share in (work | safeguards | {"the safeguards together": sum(safeguards.values())}).items():

@@ -1,7 +1,6 @@
 """A model's buffers, such as BatchNorm's running statistics: passes change them, whether or not the step counts."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import nn
@@ -63,24 +62,22 @@ class SharedStatistics:
             (places, _views(raw.view(_buffers(places)[0].dtype), _buffers(places)))
             for places, raw in zip(groups, self._bytes.split(sizes) if groups else [], strict=True)
         ]
-        with self.travelling():  # NCCL takes its memory at the first use
-            pass
+        self._arrived: Callable[[], torch.Tensor] | None = None
+        self.send()  # NCCL takes its memory at the first use
+        self.receive()
 
-    @contextmanager
-    def travelling(self) -> Iterator[None]:
-        """In one message, while the block waits for the gradients."""
-        if not len(self._bytes):
-            yield
-            return
+    def send(self) -> None:
+        """All in one message, which travels while the ranks wait for the gradients."""
         for places, parts in self._groups if self._world.is_root else ():
             _copy(parts, _buffers(places))
-        arrived = self._world.begin_broadcast(self._bytes.to(self._wire), "statistics")
-        yield
-        received = arrived()
-        if not self._world.is_root:
-            self._bytes.copy_(received)
-            for places, parts in self._groups:
-                _copy(_buffers(places), parts)
+        if len(self._bytes):
+            self._arrived = self._world.begin_broadcast(self._bytes.to(self._wire), "statistics")
+
+    def receive(self) -> None:
+        if self._arrived:
+            self._bytes.copy_(self._arrived())
+        for places, parts in () if self._world.is_root else self._groups:
+            _copy(_buffers(places), parts)
 
 
 class _Group:

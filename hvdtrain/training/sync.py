@@ -100,13 +100,14 @@ class Allreduce(Sync):
     def finish(self, own: Votes) -> Votes:
         used_here = self._gradients.send_rest()
         backward = mark(self._device)
-        with self._statistics.travelling():
-            total, used_anywhere = votes.count(self.world, own, used_here)
-            # The sums cannot come sooner. Counting this as work tells a slow or stuck GPU from a slow network.
-            with self.world.pulse.doing(Phase.COMPUTING):
-                while not backward.query():
-                    time.sleep(POLL_SECONDS)
-            self._gradients.receive(used_anywhere)
+        self._statistics.send()
+        total, used_anywhere = votes.count(self.world, own, used_here)
+        # The sums cannot come sooner than this. Counting it as work tells a slow or stuck GPU from a slow network.
+        with self.world.pulse.doing(Phase.COMPUTING):
+            while not backward.query():
+                time.sleep(POLL_SECONDS)
+        self._gradients.receive(used_anywhere)
+        self._statistics.receive()
         return total
 
 

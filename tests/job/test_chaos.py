@@ -1,5 +1,7 @@
-"""One training, hit by fifty seeded faults, ends with the very weights of an unbroken one. Run by `make chaos`."""
+"""One training, hit by a hundred seeded faults, ends with the very weights of an unbroken one. Run by `make chaos`."""
 
+import re
+import shutil
 import signal
 import time
 from collections import Counter
@@ -9,9 +11,10 @@ from random import Random
 import pytest
 
 from hvdtrain.runs.checkpoints import is_intact
-from tests.support.jobs import TRAIN, Job, assert_same, metrics, mpirun, run, summary, until, weights
+from tests.support.jobs import HVDTRAIN, Job, assert_same, metrics, run, until, weights
 
-FAULTS = 50
+FAULTS = 100
+STALL_SECONDS = 4
 
 
 def stop_signal(job, random):
@@ -26,16 +29,34 @@ def kill_a_rank(job, random):
 
 
 def freeze_a_rank(job, random):
-    frozen = random.randrange(2)
-    job.rank(frozen).suspend()
-    assert f"rank {frozen} on" in job.wait(1).errors[0]
+    job.rank(random.randrange(2)).suspend()
+
+
+def raise_in_a_rank(job, random):
+    Path(f"raise-{random.randrange(2)}").touch()
+
+
+def take_the_data_away(job, random):
+    errors = len(job.errors)
+    Path("data").rename("away")
+    until(lambda: len(job.errors) > errors)
+    Path("away").rename("data")
 
 
 def kill_during_a_save(job, random):
     root = job.rank(0)
     while not list(Path("run/checkpoints").glob(".*.partial")):
         assert job.process.poll() is None
+        time.sleep(0.001)
     root.kill()
+
+
+def kill_the_survivor_too(job, random):
+    first, second = random.sample([job.rank(0), job.rank(1)], 2)
+    first.kill()
+    time.sleep(random.uniform(0, 0.05))
+    if second.is_running():
+        second.kill()
 
 
 def kill_everything(job, random):
@@ -52,6 +73,11 @@ def damage_the_newest_checkpoint(job, random):
     newest.write_bytes(random.choice([content, content[:place]]))
 
 
+SURVIVED = [stop_signal, kill_a_rank, freeze_a_rank, raise_in_a_rank, take_the_data_away, kill_during_a_save]
+NOT_SURVIVED = [kill_the_survivor_too, kill_everything, damage_the_newest_checkpoint]
+WEIGHTS = [2, 6, 2, 3, 1, 2, 2, 1, 1]
+
+
 def is_intact_if_there(path):
     try:
         return is_intact(path)
@@ -59,34 +85,45 @@ def is_intact_if_there(path):
         return False
 
 
+def steps_of_each_start(job):
+    return [list(map(int, re.findall(r"step (\d+)/", start))) for start in job.output.split("loader processes")[1:]]
+
+
+def training_again(job, command, starts):
+    """The job, or a new one where it has ended, once a start after those has logged a step."""
+    until(lambda: job.process.poll() is not None or any(steps_of_each_start(job)[starts:]), 300)
+    if job.process.poll() is None:
+        return job
+    assert job.process.returncode in (75, -signal.SIGKILL), job.output[-3000:]
+    return Job(*command, env={"PASS_SECONDS": 0.03}).wait_for("images/s", 300)
+
+
 @pytest.mark.slow
-def test_fifty_faults_change_nothing(photo_flags):
-    flags = [
-        *photo_flags,
-        "--config",
-        "resnet50-v2.yaml",
-        "--no-trivial-augment",
-        "--ema-steps",
-        2,
-        "--epochs",
-        150,
-        "--batch-size",
-        4,
-    ]
-    command = [*mpirun(2), *TRAIN, *flags, "--checkpoint-steps", 3, "--log-steps", 1, "--stall-timeout", 3]
-    random, struck = Random(0), Counter()
-    kinds = [stop_signal, kill_a_rank, freeze_a_rank, kill_during_a_save, kill_everything, damage_the_newest_checkpoint]
-    for _ in range(FAULTS):
-        job = Job(*command, env={"PASS_SECONDS": 0.03}).wait_for("images/s")
+def test_a_hundred_faults_change_nothing(photo_flags, photos):
+    shutil.copytree(photos, "data")
+    recipe = ["--config", "resnet50-v2.yaml", "--no-trivial-augment", "--ema-steps", 2, "--epochs", 300]
+    pace = ["--batch-size", 4, "--checkpoint-steps", 7, "--log-steps", 1, "--stall-timeout", STALL_SECONDS]
+    command = [*HVDTRAIN, "launch", "-np", 2, *photo_flags[2:], "--data-dir", "data", *recipe, *pace, "--threads", 1]
+    random, struck, lost = Random(0), Counter(), Counter()
+    job = Job(*command, env={"PASS_SECONDS": 0.03}).wait_for("images/s", 300)
+    for fault in random.choices(SURVIVED + NOT_SURVIVED, WEIGHTS, k=FAULTS):
         time.sleep(random.uniform(0, 0.4))
-        fault = random.choice(kinds)
+        before, starts = job, len(steps_of_each_start(job))
         fault(job, random)
-        assert job.wait(None).process.returncode != 0, "the run ended before its faults did"
+        job = training_again(job, command, starts)
         struck[fault.__name__] += 1
-    assert len(struck) == len(kinds)
-    print(dict(struck), "reached step", metrics()[-1]["step"])
+        if fault in SURVIVED:
+            repeated = steps_of_each_start(before)[starts - 1][-1] + 1 - steps_of_each_start(job)[-1][0]
+            assert repeated <= 1, before.output[-3000:]
+            lost[max(0, repeated)] += 1
+        print(fault.__name__, "and on from step", steps_of_each_start(job)[-1][0], flush=True)
+    assert len(struck) == len(WEIGHTS)
+    print(dict(struck), "; faults by the steps that they cost:", dict(lost))
+    stop_signal(job, random)
     run(*command)
     run(*command, "--run-dir", "whole")
     assert_same(weights(), weights("whole"))
-    assert summary()["attempt"] == FAULTS + 1
-    assert [line["step"] for line in metrics(having="lr")] == list(range(1, 601))
+    assert metrics(having="val_top1")[-1]["val_loss"] == metrics("whole", having="val_top1")[-1]["val_loss"]
+    # Rank 0 may die between a step and its line.
+    logged = [line["step"] for line in metrics(having="lr")]
+    assert logged == sorted(set(logged)) and len(logged) >= 1200 - FAULTS

@@ -24,7 +24,10 @@ OUT_OF_MEMORY_SHAPES = [
 
 
 class Faulty(nn.Sequential):
-    """FAULT="kind rank when" strikes that rank in its when-th training pass, or in validation."""
+    """FAULT="kind rank when" strikes that rank in its when-th training pass, or in validation.
+
+    A file called raise-RANK strikes once.
+    """
 
     passes = 0
 
@@ -40,6 +43,9 @@ class Faulty(nn.Sequential):
                 time.sleep(0.1)
             if kind == "nan" and self.passes >= int(when):
                 return super().forward(images) * float("nan")
+        if (order := Path(f"raise-{detect().rank}")).exists():
+            order.unlink()
+            self.strike("raise")
         time.sleep(float(os.environ.get("PASS_SECONDS", 0)))
         return super().forward(images)
 
