@@ -26,6 +26,7 @@ COMMANDS = {
     "track": "send runs to MLflow or Weights & Biases",
     "pack": "write a data set as WebDataset shards",
     "init": "write the Slurm scripts and the configs into a folder",
+    "next-start": "for the Slurm scripts: decide whether failed ranks start again, and where",
     "install-horovod": "build Horovod for the installed torch",
 }
 USAGE = "usage: hvdtrain COMMAND [--help] ...\n\n" + "\n".join(f"  {name:17}{text}" for name, text in COMMANDS.items())

@@ -35,45 +35,193 @@ srun_without_gpu_binding() {
     exec srun "$@"
 }
 
-# Runs a command to its end. Requeues at the time limit, and tries again after a crash, but never after bad input.
+# Runs a command to its end: again after a fault, on the nodes that are left, and in a new allocation where it must.
 # Signals reach the ranks as files in HVDTRAIN_JOB_DIR: srun and mpirun would die of one that came while they start.
 # hvdtrain/cluster/supervision/batch_script.py says what each file there means.
 run_job() {
-    local code child cancelled=''
+    local command=() min_nodes='' code child guard='' advanced='' cancelled='' began=$SECONDS
+    take_min_nodes "$@" || return 2
     export HVDTRAIN_JOB_DIR=${HVDTRAIN_JOB_DIR:-$PWD/runs/.job-${SLURM_JOB_ID:-$HOSTNAME-$$}}
     export HVDTRAIN_RETRY=0 SLURM_KILL_BAD_EXIT=1
     mkdir -p "$HVDTRAIN_JOB_DIR" || return 2
-    rm -f "$HVDTRAIN_JOB_DIR"/{advanced,stop-*}
+    rm -f "$HVDTRAIN_JOB_DIR"/{next-start,requeue,stop-*}
     trap 'touch "$HVDTRAIN_JOB_DIR/stop-time_limit"' USR1
     trap 'cancelled=yes; touch "$HVDTRAIN_JOB_DIR/stop-signal"' TERM INT USR2
     export_end_time
+    start_guard
+    [[ -e $HVDTRAIN_JOB_DIR/history ]] && plan_next_start
 
     while true; do
-        rm -f "$HVDTRAIN_JOB_DIR"/{exit-code,out-of-time,run-dir,host-*}
-        "$@" &
+        rm -f "$HVDTRAIN_JOB_DIR"/{exit-code,out-of-time,advanced,run-dir,host-*}
+        start_ranks "${command[@]}" &
         child=$!
         # A trapped signal ends `wait` early, and the job goes on.
         while wait "$child"; code=$?; kill -0 "$child" 2>/dev/null; do :; done
         ls "$HVDTRAIN_JOB_DIR" >/dev/null # makes NFS show what the ranks wrote
         [[ -s $HVDTRAIN_JOB_DIR/exit-code ]] && code=$(<"$HVDTRAIN_JOB_DIR/exit-code")
+        [[ -e $HVDTRAIN_JOB_DIR/advanced ]] && advanced=yes
         case $code in 0 | 2 | 75 | 126 | 127) break ;; esac
-        [[ -n $cancelled ]] && break
-        ((HVDTRAIN_RETRY++ < ${HVDTRAIN_MAX_RETRIES:-2})) || break
-        echo "hvdtrain: the job failed with exit code $code; retry $HVDTRAIN_RETRY of ${HVDTRAIN_MAX_RETRIES:-2}."
-        sleep 3 # if scancel ended the ranks, its signal to this script is on the way
-        [[ -n $cancelled ]] && break
+        # If Slurm ended the ranks, its signal to this script may still be on the way.
+        [[ -n $cancelled ]] || is_ending || is_preempted && break
+        plan_next_start --code="$code" --seconds=$((SECONDS - began)) || break
     done
 
-    local requeue=''
-    [[ -e $HVDTRAIN_JOB_DIR/out-of-time && -e $HVDTRAIN_JOB_DIR/advanced && -z $cancelled ]] && requeue=$this_job
-    rm -f "$HVDTRAIN_JOB_DIR"/{exit-code,out-of-time,advanced,run-dir,host-*,stop-*}
-    rmdir "$HVDTRAIN_JOB_DIR" 2>/dev/null
-    if [[ -n $requeue ]]; then
-        echo "hvdtrain: out of time; requeueing job $requeue."
-        scontrol requeue "$requeue" || echo "hvdtrain: Slurm refused. Submit it again with the same --run-dir."
-    fi
+    [[ -n $guard ]] && kill "$guard" 2>/dev/null
+    end_job
     return "$code"
 }
+
+# Sets `min_nodes` from that flag, and `command` to the other words.
+take_min_nodes() {
+    while (($#)); do
+        case $1 in
+            --min-nodes=*) min_nodes=${1#*=}; min_nodes=${min_nodes:-empty} ;;
+            --min-nodes) min_nodes=${2:-empty}; shift ;;
+            *) command+=("$1") ;;
+        esac
+        shift
+    done
+    local nodes=${SLURM_JOB_NUM_NODES:-0}
+    [[ -z $min_nodes ]] && return
+    [[ $min_nodes =~ ^[1-9][0-9]{0,8}$ ]] && ((min_nodes <= nodes)) && return
+    echo "hvdtrain: error: --min-nodes is $min_nodes, and the job has $nodes from Slurm. Give from 1 to that many." >&2
+    return 1
+}
+
+# Asks hvdtrain, whose rules `hvdtrain launch` follows too. Fails unless the ranks are to start.
+plan_next_start() {
+    local word ask=() flags=("$@" ${min_nodes:+"--min-nodes=$min_nodes"})
+    rm -f "$HVDTRAIN_JOB_DIR/next-start"
+    if [[ -n ${SLURM_JOB_NODELIST:-} ]]; then
+        flags+=(--nodes="$SLURM_JOB_NODELIST" --tasks="${SLURM_TASKS_PER_NODE:-}" --answering="$(answering_nodes)")
+    fi
+    for word in "${command[@]}"; do
+        ask+=("$word")
+        [[ $word == hvdtrain ]] && break
+    done
+    if [[ ${ask[0]} == srun* && $word == hvdtrain ]]; then # it may be in a container, so reach it as the ranks do
+        (side_step "${ask[0]}" --nodes=1 --ntasks=1 ${SLURMD_NODENAME:+"--nodelist=$SLURMD_NODENAME"} \
+            "${ask[@]:1}" next-start "${flags[@]}")
+    else
+        (hvdtrain next-start "${flags[@]}")
+    fi
+    ls "$HVDTRAIN_JOB_DIR" >/dev/null
+    [[ -e $HVDTRAIN_JOB_DIR/next-start ]]
+}
+
+# Call it in a subshell. It becomes the command, with the variables that were planned for it.
+start_ranks() {
+    local setting name
+    if [[ -e $HVDTRAIN_JOB_DIR/next-start ]]; then
+        export SLURM_OVERLAP=1 # a step keeps its cores until Slurm has noticed that one of its nodes is dead
+        while IFS= read -rd '' setting; do
+            name=${setting%%=*}
+            [[ $name == HVDTRAIN_* || -n ${!name:-} ]] && export "${setting?}"
+        done <"$HVDTRAIN_JOB_DIR/next-start"
+    fi
+    if [[ -n ${HVDTRAIN_NODES:-} ]]; then
+        unset SLURM_GPUS # a count for the whole job
+        [[ $1 == srun* ]] && set -- "$1" --nodelist="$HVDTRAIN_NODES" "${@:2}"
+    fi
+    become "$@"
+}
+
+# The same for an srun line that runs beside the ranks, without the job's counts of tasks and GPUs.
+side_step() {
+    unset "${!SLURM_NTASKS@}" "${!SLURM_GPUS@}" "${!SLURM_TRES@}" SLURM_NPROCS
+    export SLURM_OVERLAP=1 SLURM_KILL_BAD_EXIT=0
+    become "$@"
+}
+
+become() {
+    declare -F "$1" >/dev/null || exec "$@"
+    "$@"
+}
+
+# Prints node=host for each node that runs a task in time. Slurm itself takes minutes to notice a dead one.
+answering_nodes() {
+    local nodes node listed
+    listed=$(job_fact NodeList)
+    mapfile -t nodes < <(scontrol show hostnames "${listed:-$SLURM_JOB_NODELIST}")
+    call_nodes "${nodes[@]}" && return
+    for node in "${nodes[@]}"; do call_nodes "$node" & done
+    wait
+}
+
+call_nodes() (
+    local IFS=,
+    # shellcheck disable=SC2016 # each node expands it
+    side_step timeout --signal=KILL 15 srun --mpi=none --nodelist="$*" --nodes=$# --ntasks=$# \
+        sh -c 'echo "$SLURMD_NODENAME=$(uname -n)"' </dev/null
+) 2>/dev/null
+
+# Under --no-kill, Slurm keeps a job running although its script's node has died. The other nodes watch for that.
+start_guard() {
+    local others=$((${SLURM_JOB_NUM_NODES:-1} - 1))
+    [[ -n ${SLURMD_NODENAME:-} ]] && ((others)) || return 0
+    side_step srun --mpi=none --no-kill --exclude="$SLURMD_NODENAME" --nodes=$others --ntasks=$others --export=ALL \
+        bash -c "$(declare -f job_fact guard_node); guard_node \"\$@\"" guard "$this_job" "$SLURMD_NODENAME" \
+        </dev/null &>/dev/null &
+    guard=$!
+}
+
+# The guards take turns, so Slurm is asked every 20 s however many there are.
+guard_node() {
+    local this_job=$1 listed nodes
+    trap '' USR1 USR2
+    sleep $((20 * (SLURM_PROCID + 1)))
+    until listed=$(job_fact NodeList) && nodes=$(scontrol show hostnames "$listed") && ! grep -qxF "$2" <<<"$nodes"; do
+        sleep $((20 * SLURM_NTASKS))
+    done
+    [[ $(job_fact Requeue) == 0 ]] && exec scancel "$this_job"
+    scontrol requeue Incomplete "$this_job"
+}
+
+# Requeues the job if it should come back, and then keeps what its next start must know.
+end_job() {
+    local why=''
+    if [[ -n $this_job && $code != [02] ]] && ! is_ending; then
+        if is_preempted; then # before 24.05, Slurm would not bring back a job that left within its grace time
+            why=preempted
+        elif [[ -z $cancelled && -e $HVDTRAIN_JOB_DIR/requeue ]]; then
+            why='too few nodes'
+        elif [[ -z $cancelled && -n $advanced ]]; then
+            [[ -e $HVDTRAIN_JOB_DIR/out-of-time ]] && why='out of time'
+            [[ -e $HVDTRAIN_JOB_DIR/stop-time_limit && $code != 75 ]] && why='a fault, and no time to start again'
+        fi
+    fi
+    rm -f "$HVDTRAIN_JOB_DIR"/{exit-code,out-of-time,run-dir,next-start,requeue,host-*,stop-*}
+    if [[ -n $why ]]; then
+        echo "hvdtrain: $why; requeueing job $this_job."
+        requeue_job || echo "hvdtrain: Slurm refused. Submit it again with the same --run-dir."
+    fi
+    [[ -e $HVDTRAIN_JOB_DIR/history ]] && is_requeued && return
+    rm -f "$HVDTRAIN_JOB_DIR"/{advanced,history,left-out}
+    rmdir "$HVDTRAIN_JOB_DIR" 2>/dev/null
+}
+
+# Only a waiting job's excluded nodes can change. They stay as they are if the partition could not spare the others.
+requeue_job() (
+    trap '' TERM # which the requeue sends
+    local before excluded='' spare
+    [[ -e $HVDTRAIN_JOB_DIR/left-out ]] && excluded=$(<"$HVDTRAIN_JOB_DIR/left-out")
+    scontrol requeue Incomplete "$this_job" || return
+    [[ -n $excluded ]] || return 0
+    before=$(job_fact ExcNodeList) && excluded+=,$before
+    spare=$(sinfo --noheader --Node --partition="$SLURM_JOB_PARTITION" --format=%N | sort -u |
+        grep -cvxFf <(scontrol show hostnames "$excluded"))
+    ((spare < SLURM_JOB_NUM_NODES)) || scontrol update JobId="$this_job" ExcNodeList="$excluded" || true
+)
+
+# One field of `scontrol show job`. Fails where it has no value, or Slurm does not answer.
+job_fact() {
+    [[ -n $this_job && $(scontrol show job "$this_job" 2>/dev/null) =~ [[:space:]]$1=([^[:space:]]+) ]] || return 1
+    case ${BASH_REMATCH[1]} in None | '(null)') return 1 ;; *) echo "${BASH_REMATCH[1]}" ;; esac
+}
+
+is_preempted() { job_fact PreemptTime >/dev/null; }
+is_requeued() { (($(job_fact Restarts || echo 0) > ${SLURM_RESTART_COUNT:-0})); }
+is_ending() { [[ $(job_fact JobState || echo RUNNING) != RUNNING ]]; }
 
 # Slurm sets this itself from 23.02 on.
 export_end_time() {

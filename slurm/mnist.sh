@@ -7,6 +7,7 @@
 #SBATCH --cpus-per-task=1
 #SBATCH --time=0:20:00
 #SBATCH --requeue
+#SBATCH --no-kill
 #SBATCH --open-mode=append
 
 # module load openmpi

@@ -9,6 +9,5 @@
 # shellcheck source=slurm/job.sh
 source "$(dirname "$0")/job.sh" || exit 2
 default_recipe "$project/configs/resnet50.yaml" "$@"
-# Named here, so that a retry after a crash resumes the run.
 run_job hvdtrain launch --launcher mpirun "${recipe[@]}" \
     --run-dir "runs/mpirun-$(date +%Y%m%d-%H%M%S)" "$@"

@@ -10,6 +10,7 @@
 #SBATCH --time=4:00:00
 #SBATCH --signal=B:USR1@120
 #SBATCH --requeue
+#SBATCH --no-kill
 #SBATCH --open-mode=append
 
 # These are chosen on each node. Uncomment one to overrule it; `hvdtrain doctor` checks it.

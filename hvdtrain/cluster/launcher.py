@@ -127,6 +127,12 @@ def expand_hosts(compressed: str) -> list[str]:
     return hosts
 
 
+def expand_counts(compressed: str) -> list[int]:
+    """Slurm's 4(x2),1 as a list."""
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", compressed)
+    return [int(count) for count, nodes in runs for _ in range(int(nodes or 1))]
+
+
 def _in_interactive_shell(env: Mapping[str, str]) -> bool:
     """That of `srun --ntasks 4 --pty bash`, whose other tasks run nothing."""
     if "SLURM_PTY_PORT" not in env or env.get("SLURM_PROCID") != "0":
@@ -156,7 +162,6 @@ def _check_exported(env: Mapping[str, str]) -> None:
 def _hosts_of_step(env: Mapping[str, str]) -> tuple[str, ...]:
     if not env.get("SLURM_DISTRIBUTION", "block").startswith("block"):
         return ()
-    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", env.get("SLURM_STEP_TASKS_PER_NODE", ""))
-    counts = [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))]
+    counts = expand_counts(env.get("SLURM_STEP_TASKS_PER_NODE", ""))
     nodes = expand_hosts(env.get("SLURM_STEP_NODELIST", ""))
     return tuple(node for node, count in zip(nodes, counts, strict=False) for _ in range(count))

@@ -17,12 +17,13 @@ from pathlib import Path
 
 from hvdtrain.cluster import spawn
 from hvdtrain.cluster.grants import srun_without_gpu_binding
-from hvdtrain.cluster.launcher import open_mpi_version, output_of
+from hvdtrain.cluster.launcher import expand_counts, open_mpi_version, output_of
 from hvdtrain.cluster.network.choice import MPI_DEFAULTS, choose, launcher_options
 from hvdtrain.cluster.network.node import read_node
 from hvdtrain.cluster.network.site import read_site
 from hvdtrain.cluster.supervision import batch_script, streams
 from hvdtrain.cluster.supervision.batch_script import Note
+from hvdtrain.cluster.supervision.nodes import NODES_VARIABLE
 from hvdtrain.cluster.supervision.rescue import SURVIVORS_SECONDS
 from hvdtrain.cluster.supervision.stopping import StopSignals, say_error
 from hvdtrain.commands.arguments import Parser, positive
@@ -56,6 +57,10 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     parser.add_argument("--mpi", help="for srun: none (the default), or pmix, under which no rank outlives a fault")
     parser.add_argument("--dry-run", action="store_true", help="print the command, and start nothing")
     options, rest = parser.parse_known_args(arguments)
+    if any(word.partition("=")[0] == "--min-nodes" for word in rest):
+        raise UserError("--min-nodes is for the Slurm scripts, which can requeue. Get them with `hvdtrain init`.")
+    if options.ranks and NODES_VARIABLE in os.environ:  # the job has lost nodes
+        options.ranks = min(options.ranks, sum(expand_counts(os.environ["SLURM_TASKS_PER_NODE"])))
     rest = [word for word in rest if word != "--"]
     command, *flags = (
         rest if rest[:1] in (["train"], ["doctor"], ["evaluate"], ["predict"], ["tune"]) else ["train", *rest]
@@ -72,13 +77,14 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
             cleanup.enter_context(streams.shielding_children())
         if not options.dry_run and not batch_script.folder():
             os.environ[batch_script.FOLDER_VARIABLE] = cleanup.enter_context(_temporary_job_dir(config))
-        history = restarts.History()
+        history, began = restarts.History(), time.monotonic()
         while True:
             code = _start(name, options, config, [command, *flags], signals)
             if options.dry_run or not restarts_here or signals.received:
                 return code
-            if not (variables := restarts.next_start(code, history)):
+            if not (variables := restarts.after_exit(code, history, time.monotonic() - began)):
                 return code
+            batch_script.clear_notes_of_ranks()
             os.environ.update(variables)
 
 
@@ -163,6 +169,7 @@ def _srun(options: argparse.Namespace) -> list[str]:
     # Slurm's PMIx plugin kills the whole step as soon as one task dies, whatever srun was told.
     line = [*srun_without_gpu_binding(), f"--mpi={options.mpi or 'none'}", "--export=ALL"]
     line += [f"--ntasks={options.ranks}"] if options.ranks else []
+    line += [f"--nodelist={nodes}"] if (nodes := os.environ.get(NODES_VARIABLE)) else []
     # Slurm 22.05 and 23.02 do not pass this on from sbatch, and leave each rank one core.
     line += [f"--cpus-per-task={cpus}"] if (cpus := os.environ.get("SLURM_CPUS_PER_TASK")) else []
     return line

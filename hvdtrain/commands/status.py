@@ -1,4 +1,4 @@
-"""Says whether a run is alive, how far it is, and why it last stopped. It only reads."""
+"""Says whether a run is alive, how far it is, why it last stopped, and what it has cost. It only reads."""
 
 import time
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ from hvdtrain.cluster.supervision.stopping import StopSignals
 from hvdtrain.commands.arguments import Parser, path
 from hvdtrain.errors import FailureReason, Status, UserError, missing_path
 from hvdtrain.files import read_json, to_json
+from hvdtrain.runs import cost
 from hvdtrain.runs.console import format_duration
 from hvdtrain.runs.folder import RunFolder
 from hvdtrain.runs.lease import is_alive, read_lease
@@ -54,6 +55,7 @@ def inspect(run: RunFolder) -> dict[str, Any]:
         "val_warning": progress.get("val_warning", summary.get("val_warning")),
         "stop_reason": FailureReason.KILLED if state == DEAD else summary.get("stop_reason"),
         "last_stop": last_stop,
+        **cost.of_run(run, is_running=alive),
     }
 
 
@@ -72,4 +74,13 @@ def describe(status: dict[str, Any]) -> str:
     lines["checkpoint"] = status["checkpoint"] or "none yet"
     if status["last_stop"]:
         lines["last stop"] = f"{status['stop_reason']}: {status['last_stop']}"
-    return "\n".join(f"{name:12}{text}" for name, text in lines.items())
+    if status["elapsed_seconds"]:
+        lines["elapsed"] = f"{format_duration(status['elapsed_seconds'])}, {status['useful_share']:.0%} of it training"
+    lines |= {f"restart {number}": _describe_restart(each) for number, each in enumerate(status["restarts"], 1)}
+    return "\n".join(f"{name:11} {text}" for name, text in lines.items())
+
+
+def _describe_restart(restart: dict[str, Any]) -> str:
+    where = f" on {restart['host']}" if restart["host"] else ""
+    lost = "not known" if restart["steps_lost"] is None else restart["steps_lost"]
+    return f"{restart['cause'] or 'cause not recorded'}{where}; steps lost: {lost}"

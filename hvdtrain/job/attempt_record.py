@@ -15,7 +15,7 @@ from hvdtrain.config import Config
 from hvdtrain.errors import EXIT_BAD_INPUT, FailureReason, Status, UserError, unwritable_run_dir
 from hvdtrain.files import before_writing, guarding, write_json
 from hvdtrain.job.lifecycle import Job
-from hvdtrain.runs import checkpoints
+from hvdtrain.runs import checkpoints, cost
 from hvdtrain.runs.folder import Attempt, RunFolder
 from hvdtrain.runs.lease import EXPIRY_SECONDS, Lease
 from hvdtrain.runs.naming import default_run_dir
@@ -37,6 +37,8 @@ class AttemptRecord:
     def begin_training(self, standing: Callable[[], dict[str, Any]], step: int) -> None:
         """From here on, however the job ends, its summary says how far it came."""
         self._standing, self._job.pulse.step = standing, step
+        if self._job.world.is_root:
+            cost.record(self.attempt, first_step=step)
 
     def rescue_by(self, survivor: Survivor) -> None:
         """From here on, a failure costs no finished step."""
@@ -45,7 +47,10 @@ class AttemptRecord:
 
     def summarise(self, status: Status, stop_reason: str, message: str, **more: Any) -> dict[str, Any]:
         summary = {"status": str(status), "stop_reason": str(stop_reason), "message": message} | self.facts
-        return self.attempt.write_summary(summary | (self._standing() if self._standing else {}) | more)
+        summary |= (self._standing() if self._standing else {}) | more
+        seconds = self._job.signals.seconds_since_start()
+        cost.record_ending(self.attempt, summary, seconds, self.progress.get("step_seconds"))
+        return self.attempt.write_summary(summary | cost.of_run(self.run))
 
     def _lock(self, config: Config, name: str) -> Attempt:
         job = self._job
@@ -60,6 +65,7 @@ class AttemptRecord:
         job.console.log_to(run.logs / "train.log")
         checkpoints.remove_unfinished(run)
         write_json(lease.attempt.folder / "ranks.json", {"hosts": job.topology.hosts}, durable=False)
+        cost.record_beginning(lease.attempt, job.signals.started)
         Note.ATTEMPT.leave(lease.attempt.folder)
         return lease.attempt
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from hvdtrain.cluster.supervision.batch_script import Note
+from hvdtrain.cluster.supervision.batch_script import SPENT_VARIABLE, Note
 from hvdtrain.cluster.supervision.stopping import StopSignals
 from hvdtrain.cluster.world import World
 from hvdtrain.config import Config
@@ -58,7 +58,10 @@ def count(world: World, own: Votes, flags: Sequence[bool] = (), name: str = "vot
     word = torch.tensor([*vars(own).values(), *flags], dtype=torch.int32)
     totals = world.sum(word, name).tolist()
     length = len(vars(own))
-    return Count(Votes(*totals[:length]), totals[length:])
+    votes = Votes(*totals[:length])
+    if votes.signal and world.is_root:
+        Note.STOP_SIGNAL.leave()  # so that a fault in the last save is not answered by a restart
+    return Count(votes, totals[length:])
 
 
 class Ballot:
@@ -98,7 +101,8 @@ class Ballot:
 
 def deadline(started: float, limit_minutes: float | None) -> float:
     """When to stop: the user's budget, or early enough before Slurm's end time to save."""
-    deadlines = [float("inf") if limit_minutes is None else started + limit_minutes * 60]
+    first_started = started - float(os.environ.get(SPENT_VARIABLE, 0))
+    deadlines = [float("inf") if limit_minutes is None else first_started + limit_minutes * 60]
     if (end := os.environ.get("SLURM_JOB_END_TIME", "")).isdecimal() and int(end):
         shortest, longest = SAVE_MARGIN_SECONDS
         deadlines.append(int(end) - min(longest, max(shortest, (int(end) - started) / 10)))

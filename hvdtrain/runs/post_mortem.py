@@ -11,6 +11,7 @@ from hvdtrain.cluster.supervision.stopping import say_error
 from hvdtrain.cluster.supervision.watchdog import FAILURE_FILE
 from hvdtrain.errors import FailureReason, Status
 from hvdtrain.files import read_json, write_json
+from hvdtrain.runs import cost
 from hvdtrain.runs.folder import Attempt, RunFolder
 
 
@@ -39,7 +40,7 @@ def settle() -> Failure:
         if not reported and Note.EXIT_CODE.read() is None:
             say_error(failure.message)
         with suppress(OSError):
-            attempt.write_summary(read_json(attempt.run.summary) | failure.summary_fields())
+            attempt.write_summary(read_json(attempt.run.summary) | failure.summary_fields() | cost.of_run(attempt.run))
     if not (attempt.folder / FAILURE_FILE).exists():
         with suppress(OSError):
             write_json(attempt.folder / FAILURE_FILE, asdict(failure), durable=False)

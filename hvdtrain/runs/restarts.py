@@ -1,16 +1,16 @@
-"""Whether ranks that have ended start again. `hvdtrain launch` asks it, and so do the batch scripts."""
+"""Whether ranks that have ended start again, and where. `hvdtrain launch` asks it, and so do the batch scripts."""
 
 import os
 import sys
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from hvdtrain.cluster.supervision import batch_script
-from hvdtrain.cluster.supervision.batch_script import Note
+from hvdtrain.cluster.supervision.batch_script import SPENT_VARIABLE, Note
 from hvdtrain.cluster.supervision.blame import Failure
+from hvdtrain.cluster.supervision.nodes import Allocation
 from hvdtrain.errors import EXIT_BAD_INPUT, EXIT_FINISHED, EXIT_STOPPED, FailureReason, UserError
-from hvdtrain.runs import post_mortem
+from hvdtrain.runs import cost, post_mortem
 from hvdtrain.runs.folder import RunFolder
 
 RETRY_VARIABLE = "HVDTRAIN_RETRY"  # the number of this start; whoever sets it does the restarting
@@ -20,23 +20,18 @@ DEFAULT_BUDGET = 2
 FINAL_CODES = (EXIT_FINISHED, EXIT_BAD_INPUT, EXIT_STOPPED)
 WOULD_RECUR = (FailureReason.BAD_INPUT, FailureReason.DIVERGED, FailureReason.OUT_OF_MEMORY, FailureReason.SAVE_FAILED)
 
+Variables = dict[str, str]
+
 
 @dataclass
 class History:
-    """What one start of the ranks hands to the next."""
+    """What one start of the ranks hands to the next. Under Slurm it outlives a requeue."""
 
     restarts: int = 0
     fruitless: int = 0  # restarts in a row that saved no new step
     run_dir: str = ""
-
-    def count_start(self) -> None:
-        """Reads the notes of the start that has just ended."""
-        if attempt := post_mortem.noted_attempt():
-            self.run_dir = str(attempt.run.path)
-        if Note.ADVANCED.read() is not None:
-            self.fruitless = 0
-        elif self.restarts:
-            self.fruitless += 1
+    nodes: list[str] = field(default_factory=list)  # those of the last start; empty for all
+    blamed: list[str] = field(default_factory=list)
 
 
 def budget() -> int:
@@ -46,31 +41,79 @@ def budget() -> int:
     return int(text)
 
 
-def next_start(code: int, history: History) -> dict[str, str] | None:
-    """The variables with which to start the ranks again, after they ended with `code`. None ends the job."""
+def after_exit(code: int, history: History, seconds: float, allocation: Allocation | None = None) -> Variables | None:
+    """The variables with which to start the ranks again, or None. `seconds` have passed since their first start."""
     if code in FINAL_CODES:
         return None
-    history.count_start()
     failure = post_mortem.settle()
-    if not history.run_dir or not _may_pass(failure) or _asked_to_stop(history) or not budget():
+    _remember(history, failure, allocation)
+    # Ranks that have never met will not meet next time, unless one of their nodes has died.
+    has_a_chance = bool(history.run_dir or allocation)
+    if not has_a_chance or _would_recur(failure) or _asked_to_stop(history) or not budget():
         return None
     if history.fruitless >= budget():
         _say(f"giving up: {history.fruitless} restarts in a row saved no new step. {BUDGET_VARIABLE} allows more.")
         return None
     history.restarts += 1
+    if allocation and len(allocation.usable(history.blamed)) < allocation.min_nodes:
+        _say(f"only {allocation.describe(history.blamed)} are left, and --min-nodes is {allocation.min_nodes}.")
+        Note.REQUEUE.leave()
+        return None
     _say(f"starting the ranks again (restart {history.restarts}).")
-    batch_script.clear_notes_of_ranks()
-    return {RETRY_VARIABLE: str(history.restarts), RUN_VARIABLE: history.run_dir}
+    variables = {RETRY_VARIABLE: str(history.restarts), RUN_VARIABLE: history.run_dir, SPENT_VARIABLE: f"{seconds:.0f}"}
+    return variables | (_choose_nodes(history, allocation) if allocation else {})
 
 
-def _may_pass(failure: Failure) -> bool:
+def after_requeue(history: History, allocation: Allocation) -> Variables:
+    """Slurm may have handed back a node that was left out."""
+    history.run_dir = ""  # the script may run several commands, and begins with its first
+    if Note.ADVANCED.read() is not None:
+        history.fruitless = 0
+    if len(allocation.usable(history.blamed)) < allocation.min_nodes:
+        _say(f"the job got just {allocation.describe(history.blamed)} to trust, so it tries them all.")
+        history.nodes, history.blamed = [], [node for node in history.blamed if node not in allocation.tasks]
+        return {}
+    return _choose_nodes(history, allocation)
+
+
+def _remember(history: History, failure: Failure, allocation: Allocation | None) -> None:
+    if Note.ADVANCED.read() is not None:
+        history.fruitless = 0
+    elif history.restarts:
+        history.fruitless += 1
+    host = failure.host
+    if allocation:
+        used = history.nodes or list(allocation.tasks)
+        dead = [node for node in used if node not in allocation.answering]
+        # A dead node is the cause, whoever was named. And a lone node would be named for every fault.
+        if dead:
+            host = dead[0]
+        elif len(used) > 1 and (node := allocation.node_of(host)):
+            history.blamed.append(node)
+    if attempt := post_mortem.noted_attempt():
+        history.run_dir = str(attempt.run.path)
+        cost.record(attempt, host=host)
+    elif history.run_dir:
+        cost.record_false_start(RunFolder(Path(history.run_dir)).latest_attempt(), host)
+
+
+def _would_recur(failure: Failure) -> bool:
     attempt = post_mortem.noted_attempt()
-    return failure.reason not in WOULD_RECUR and (attempt is None or attempt.owns_run())
+    lost_the_run = attempt is not None and (attempt.has_successor() or not attempt.folder.is_dir())
+    return lost_the_run or failure.reason in WOULD_RECUR
 
 
 def _asked_to_stop(history: History) -> bool:
     noted = any(note.read() is not None for note in (Note.STOP_SIGNAL, Note.STOP_TIME_LIMIT))
     return noted or (bool(history.run_dir) and RunFolder(Path(history.run_dir)).stop_file.exists())
+
+
+def _choose_nodes(history: History, allocation: Allocation) -> Variables:
+    history.nodes = allocation.usable(history.blamed)
+    if len(history.nodes) == len(allocation.tasks):
+        return {}
+    _say(f"going on with {allocation.describe(history.blamed)}, at the same global batch.")
+    return allocation.variables(history.nodes)
 
 
 def _say(text: str) -> None:

@@ -70,12 +70,12 @@ def test_a_rank_in_a_container_sees_every_gpu_of_its_node(slurm):
     assert slurm.finish(slurm.submit(*options, PATH=f"{probe}:{os.environ['PATH']}")).count("sees 0,1,2,3.") == 8
 
 
-def test_a_crash_is_tried_again_a_bounded_number_of_times(slurm, photo_flags):
-    flags = [*photo_flags, "--batch-size", 6, "--checkpoint-steps", 2]
+def test_a_crash_that_recurs_at_once_is_tried_again_a_bounded_number_of_times(slurm, photo_flags):
+    flags = [*photo_flags, "--batch-size", 6]
     output = slurm.finish(
-        slurm.submit(*TWO_RANKS, *RESNET, *flags, FAULT="segfault 1 4", HVDTRAIN_MAX_RETRIES=1), "FAILED"
+        slurm.submit(*TWO_RANKS, *RESNET, *flags, FAULT="segfault 1 1", HVDTRAIN_MAX_RETRIES=1), "FAILED"
     )
-    assert output.count("crashed: Segmentation fault") == 2 and "from step 2" in output
+    assert output.count("crashed: Segmentation fault") == 2 and "giving up" in output
     assert summary()["error"]["rank"] == 1
 
 

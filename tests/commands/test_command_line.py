@@ -18,7 +18,7 @@ from tests.support.jobs import HVDTRAIN, PYTHON, TRAIN, Job, gloo, metrics, mpir
 COMMANDS = ["train", "launch", "status", "doctor", "evaluate", "predict", "pack", "init", "install-horovod"]
 
 
-@pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.parametrize("command", [*COMMANDS, "next-start"])
 def test_help_imports_neither_torch_nor_horovod(command):
     output = run(PYTHON, "-X", "importtime", "-m", "hvdtrain", command, "--help").output
     assert f"usage: hvdtrain {command}" in output

@@ -2,9 +2,10 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import uuid
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tests.support.jobs import until
@@ -16,6 +17,13 @@ def can_make_hosts():
 
 def ip(*words):
     subprocess.run(["ip", *words], check=True)
+
+
+def kill_all_in(namespace):
+    """It is the test's alone, so whatever runs in it was started from there."""
+    for pid in subprocess.check_output(["ip", "netns", "pids", namespace]).split():
+        with suppress(ProcessLookupError):
+            os.kill(int(pid), signal.SIGKILL)
 
 
 class Hosts:
@@ -34,6 +42,11 @@ class Hosts:
 
     def link(self, name):
         return f"eth{name.removeprefix('host')}"
+
+    def power_off(self, name):
+        """Its link goes first, so that no connection is closed."""
+        ip("-n", self.prefix + "switch", "link", "set", name, "down")
+        kill_all_in(self.prefix + name)
 
     def bytes_sent(self):
         files = [f"/sys/class/net/{self.link(name)}/statistics/tx_bytes" for name in self.names]

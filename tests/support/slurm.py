@@ -1,4 +1,4 @@
-"""A real Slurm of two nodes, in a network namespace that has only loopback."""
+"""A real Slurm, in network namespaces that reach nothing else."""
 
 import os
 import re
@@ -7,17 +7,19 @@ import socket
 import stat
 import subprocess
 import tempfile
-from contextlib import contextmanager, suppress
+import time
+import uuid
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 
-from tests.support.hosts import can_make_hosts, ip
+from tests.support.hosts import can_make_hosts, ip, kill_all_in
 from tests.support.jobs import until
 
 CONFIG = """\
 ClusterName=test
-SlurmctldHost={host}(127.0.0.1)
+SlurmctldHost={host}({address})
 SlurmUser=root
 AuthInfo=socket={home}/munge.socket,cred_expire=5
 StateSaveLocation={home}/state
@@ -32,15 +34,23 @@ TaskPlugin=task/none
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SlurmdParameters=config_overrides
-CommunicationParameters=NoInAddrAny
 SchedulerParameters=sched_interval=1,batch_sched_delay=0,bf_interval=1
 ReturnToService=2
 MailProg=/bin/true
 GresTypes=gpu
-NodeName=node1 NodeHostname={host} NodeAddr=127.0.0.1 Port=17001 CPUs=32 RealMemory=16000 Gres=gpu:4
-NodeName=node2 NodeHostname={host} NodeAddr=127.0.0.1 Port=17002 CPUs=32 RealMemory=16000 Gres=gpu:4
+{nodes}
 PartitionName=all Nodes=ALL Default=YES State=UP
 """
+NODE = "NodeName={} NodeHostname={} NodeAddr={} Port={} CPUs=32 RealMemory=16000 Gres=gpu:4\n"
+# Slurm notices a dead node in half a minute, and a job in `urgent` preempts one in `spare`.
+FAULTS = """\
+SlurmdTimeout=30
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+PartitionName=spare Nodes=ALL GraceTime=600
+PartitionName=urgent Nodes=ALL PriorityTier=2
+"""
+HOST = socket.gethostname().split(".")[0]
 
 
 def can_start_slurm():
@@ -48,8 +58,8 @@ def can_start_slurm():
 
 
 class Slurm:
-    def __init__(self, home):
-        self.prefix = ["nsenter", f"--net=/run/netns/{home.name}", "env", f"SLURM_CONF={home}/slurm.conf"]
+    def __init__(self, home, namespace):
+        self.prefix = ["nsenter", f"--net=/run/netns/{namespace}", "env", f"SLURM_CONF={home}/slurm.conf"]
 
     def __call__(self, *command, **variables):
         line = [*self.prefix, *(f"{name}={value}" for name, value in variables.items()), *map(str, command)]
@@ -66,55 +76,77 @@ class Slurm:
         return path.read_text() if path.exists() else ""
 
     def wait_for(self, job, text):
-        until(lambda: text in self.output(job) or self.ended(job), 120)
+        until(lambda: text in self.output(job) or self.ended(job) or time.sleep(0.2), 240)
         assert text in self.output(job), self.output(job)
 
     def ended(self, job):
         return self.facts(job)["JobState"] in ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT")
 
     def finish(self, job, state="COMPLETED"):
-        until(lambda: self.ended(job), 240)
+        until(lambda: self.ended(job) or time.sleep(0.5), 400)
         assert self.facts(job)["JobState"] == state, self.output(job)
         return self.output(job)
 
 
 @contextmanager
 def start_slurm():
+    """Two nodes on one host, which has only loopback."""
+    namespace = f"hvd-slurm-{uuid.uuid4().hex[:6]}"
+    ip("netns", "add", namespace)
+    try:
+        ip("-n", namespace, "link", "set", "lo", "up")
+        nodes = NODE.format("node1", HOST, "127.0.0.1", 17001) + NODE.format("node2", HOST, "127.0.0.1", 17002)
+        # Without an address other than 127.0.0.1, glibc's resolver refuses to look even that one up.
+        ip("-n", namespace, "address", "add", "127.0.0.2/8", "dev", "lo")
+        nodes += "CommunicationParameters=NoInAddrAny"
+        with _daemons([namespace], "127.0.0.1", nodes, {"node1": [], "node2": []}) as slurm:
+            yield slurm
+    finally:
+        ip("netns", "delete", namespace)
+
+
+@contextmanager
+def start_slurm_on(hosts):
+    """A node on each of these hosts, and the controller on their switch."""
+    switch, address = hosts.prefix + "switch", "10.77.0.254"
+    ip("-n", switch, "link", "set", "lo", "up")
+    ip("-n", switch, "address", "add", f"{address}/24", "dev", "bridge0")
+    nodes = "".join(NODE.format(name, name, hosts.address(name), 17001) for name in hosts.names)
+    namespaces = [switch, *(hosts.prefix + name for name in hosts.names)]
+    with _daemons(namespaces, address, nodes + FAULTS, {name: hosts.on(name) for name in hosts.names}) as slurm:
+        yield slurm
+
+
+@contextmanager
+def _daemons(namespaces, address, nodes, entering):
     home = Path(tempfile.mkdtemp(prefix="hvd-slurm-"))  # short, for the sockets' paths
     home.chmod(0o755)
-    for name in ("state", "spool-node1", "spool-node2", "tmp-node1", "tmp-node2"):
+    for name in ("state", *(f"{kind}-{node}" for kind in ("spool", "tmp") for node in entering)):
         (home / name).mkdir()
     for gpu in range(4):
         os.mknod(home / f"gpu{gpu}", stat.S_IFCHR | 0o666, os.makedev(1, 3))
     (home / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # unused, but version 2 would want systemd
     (home / "gres.conf").write_text(f"Name=gpu File={home}/gpu[0-3]\n")
-    (home / "slurm.conf").write_text(CONFIG.format(home=home, host=socket.gethostname().split(".")[0]))
+    (home / "slurm.conf").write_text(CONFIG.format(home=home, host=HOST, address=address, nodes=nodes))
     (home / "munge.key").write_bytes(os.urandom(128))
     (home / "munge.key").chmod(0o600)
-    ip("netns", "add", home.name)
-    ip("-n", home.name, "link", "set", "lo", "up")
-    # Without an address other than 127.0.0.1, glibc's resolver refuses to look even that one up.
-    ip("-n", home.name, "address", "add", "127.0.0.2/8", "dev", "lo")
-    slurm, daemons = Slurm(home), []
+    slurm, daemons = Slurm(home, namespaces[0]), []
     munge = [f"--{part}-file={home}/munge.{part}" for part in ("key", "pid", "log", "seed")]
     try:
         for command in (
             ["munged", "--foreground", "--force", f"--socket={home}/munge.socket", *munge],
             ["slurmctld", "-D"],
-            ["slurmd", "-D", "-N", "node1"],
-            ["slurmd", "-D", "-N", "node2"],
+            *([*enter, "slurmd", "-D", "-N", node] for node, enter in entering.items()),
         ):
             daemons.append(
                 psutil.Popen([*slurm.prefix, *command], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
             )
             until((home / "munge.socket").exists)
-        until(lambda: slurm("sinfo", "--noheader", "--format=%D %t").strip() == "2 idle")
+        idle = f"{len(entering)} idle"
+        until(lambda: slurm("sinfo", "--noheader", "--partition=all", "--format=%D %t").strip() == idle)
         yield slurm
     finally:
-        # The namespace is ours alone, so whatever still runs in it was started from here.
-        for pid in subprocess.check_output(["ip", "netns", "pids", home.name]).split():
-            with suppress(psutil.Error):
-                psutil.Process(int(pid)).kill()
+        for namespace in namespaces:
+            kill_all_in(namespace)
         psutil.wait_procs(daemons, timeout=10)
-        ip("netns", "delete", home.name)
         shutil.rmtree(home, ignore_errors=True)

@@ -8,6 +8,7 @@ from pathlib import Path
 from hvdtrain.files import write_text
 
 FOLDER_VARIABLE = "HVDTRAIN_JOB_DIR"
+SPENT_VARIABLE = "HVDTRAIN_SECONDS_SPENT"  # by the starts before this one; set only for a restart
 
 
 class Note(StrEnum):
@@ -18,6 +19,10 @@ class Note(StrEnum):
     ADVANCED = "advanced"  # a new step has been saved, so a requeue would not go round in circles
     OUT_OF_TIME = "out-of-time"
     EXIT_CODE = "exit-code"  # srun's own is the highest of any task, so one killed rank would hide the true one
+    NEXT_START = "next-start"  # from `hvdtrain next-start`, as are the rest; holds NAME=VALUE, each ended by a NUL
+    REQUEUE = "requeue"  # too few nodes are left
+    LEFT_OUT = "left-out"  # the nodes that a requeue should avoid
+    HISTORY = "history"  # for its own next call
 
     def leave(self, text: object = "", suffix: str = "") -> None:
         if place := folder():

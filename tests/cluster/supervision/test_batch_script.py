@@ -47,7 +47,7 @@ def test_the_script_acts_on_the_notes_and_clears_them(course, requeued):
     script = 'source "$0"; scontrol() { echo "scontrol $*"; }; run_job "$1" ranks.py'
     variables = {"SLURM_JOB_ID": 7, "SLURM_JOB_END_TIME": 1, "HVDTRAIN_MAX_RETRIES": 0}
     output = run("bash", "-c", script, SCRIPT, PYTHON, env=variables, code=75).output
-    assert ("scontrol requeue 7" in output) == requeued
+    assert ("scontrol requeue Incomplete 7" in output) == requeued
     assert not list(Path("runs").iterdir())
 
 
@@ -57,3 +57,34 @@ def test_the_script_acts_on_the_notes_and_clears_them(course, requeued):
 def test_a_template_s_recipe_gives_way_to_the_user_s(flags, recipe):
     script = 'source "$0"; default_recipe mnist.yaml "$@"; echo "${recipe[@]}" "$@"'
     assert run("bash", "-c", script, SCRIPT, *flags).output.removeprefix("--config").strip() == recipe
+
+
+FAILING = """
+from pathlib import Path
+import os, sys
+from hvdtrain.cluster.supervision.batch_script import Note
+
+start = int(os.environ["HVDTRAIN_RETRY"])
+attempt = Path(f"run/logs/attempt-{start + 1:04d}").absolute()
+attempt.mkdir(parents=True)
+Note.ATTEMPT.leave(attempt)
+if start < 3:
+    Note.ADVANCED.leave(start)
+print("started with", sys.argv[1:], os.environ.get("HVDTRAIN_RESTARTED_RUN"))
+raise SystemExit(137)
+"""
+
+
+def test_the_script_restarts_by_the_same_rules_as_launch():
+    Path("ranks.py").write_text(FAILING)
+    script = 'source "$0"; run_job "$1" ranks.py "a b"'
+    output = run("bash", "-c", script, SCRIPT, PYTHON, env={"HVDTRAIN_PYTHON": PYTHON}, code=137).output
+    assert output.count(f"started with ['a b'] {Path('run').absolute()}") == 4 and "giving up" in output
+    assert not list(Path("runs").iterdir())
+
+
+@pytest.mark.parametrize("flag", ["--min-nodes 4", "--min-nodes=0", "--min-nodes=two", "--min-nodes"])
+def test_an_impossible_fewest_nodes_is_refused(flag):
+    script = f'source "$0"; run_job touch started {flag}'
+    (error,) = run("bash", "-c", script, SCRIPT, env={"SLURM_JOB_NUM_NODES": 3}, code=2).errors
+    assert "--min-nodes" in error and not Path("started").exists()

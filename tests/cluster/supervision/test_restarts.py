@@ -26,6 +26,7 @@ case $end in
     stop-file) touch run/STOP ;;
     stop-*) touch "$HVDTRAIN_JOB_DIR/$end" ;;
     taken) mkdir run/logs/attempt-000$((start + 2)) ;;
+    removed) rm -r run ;;
     silent) ;;
     *) printf '{"message": "", "reason": "%s", "rank": 1, "host": "h"}' "$end" > "$attempt/failure.json" ;;
 esac
@@ -57,7 +58,7 @@ def launch_with(monkeypatch):
         ("unborn 0", 1, 1),
         ("+killed 75 0", 75, 2),
         ("+2 0", 2, 1),
-        *((f"+{end} 0", 1, 1) for end in ("diverged", "out_of_memory", "save_failed", "taken")),
+        *((f"+{end} 0", 1, 1) for end in ("diverged", "out_of_memory", "save_failed", "taken", "removed")),
         *((f"+{end} 0", 1, 1) for end in ("stop-file", "stop-signal", "stop-time_limit")),
     ],
 )

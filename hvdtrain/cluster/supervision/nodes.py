@@ -1,0 +1,43 @@
+"""The nodes of a Slurm job on which its ranks can start again."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+NODES_VARIABLE = "HVDTRAIN_NODES"  # for srun's --nodelist, which no variable of Slurm's stands for
+BLAMES_TO_LEAVE_OUT = 2
+
+
+@dataclass(frozen=True)
+class Allocation:
+    tasks: dict[str, int]  # of every node that the job began with
+    answering: dict[str, str]  # the host name of each node that can still run a task
+    min_nodes: int
+
+    def node_of(self, host: str | None) -> str | None:
+        """Slurm's name for it. Nodes that share a host cannot be told apart."""
+        nodes = [node for node, name in self.answering.items() if name == host]
+        return nodes[0] if len(nodes) == 1 else None
+
+    def usable(self, blamed: Sequence[str]) -> list[str]:
+        return [node for node in self.tasks if node in self.answering and node not in left_out(blamed)]
+
+    def describe(self, blamed: Sequence[str]) -> str:
+        usable = self.usable(blamed)
+        reasons = [f"{node} does not answer" for node in self.tasks if node not in self.answering]
+        reasons += [f"{node} was blamed twice" for node in left_out(blamed) if node in self.answering]
+        return f"{len(usable)} of {len(self.tasks)} nodes ({'; '.join(reasons)})"
+
+    def variables(self, nodes: Sequence[str]) -> dict[str, str]:
+        """What srun and mpirun would have been told, had the job got only these."""
+        tasks = [self.tasks[node] for node in nodes]
+        return {
+            **dict.fromkeys((NODES_VARIABLE, "SLURM_JOB_NODELIST", "SLURM_NODELIST"), ",".join(nodes)),
+            **dict.fromkeys(("SLURM_JOB_NUM_NODES", "SLURM_NNODES"), str(len(nodes))),
+            **dict.fromkeys(("SLURM_NTASKS", "SLURM_NPROCS"), str(sum(tasks))),
+            "SLURM_TASKS_PER_NODE": ",".join(map(str, tasks)),
+        }
+
+
+def left_out(blamed: Sequence[str]) -> list[str]:
+    """`blamed` names a node once for each of its faults."""
+    return sorted({node for node in blamed if blamed.count(node) >= BLAMES_TO_LEAVE_OUT})

@@ -1,0 +1,124 @@
+"""The shipped scripts on a real Slurm of three hosts, which die, fail and are taken away."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.support.hosts import make_hosts
+from tests.support.jobs import PROJECT, PYTHON, metrics, summary
+from tests.support.samples import write_files
+from tests.support.slurm import can_start_slurm, start_slurm_on
+
+THREE_NODES = ["--nodes=3", "--ntasks-per-node=1"]
+MNIST = PROJECT / "slurm/mnist.sh"
+
+# Stands for the container, and for the ranks in it. Each start does what the next word of COURSE says:
+# a host's name blames it for a crash, `wait` trains until it is stopped, and `done` finishes.
+APPTAINER = r"""#!/bin/bash
+shift 6
+[[ $1 == next-start ]] && exec "$PYTHON" -m hvdtrain "$@"
+[[ $SLURM_PROCID == 0 ]] || exit 0
+echo "$SLURM_STEP_NUM_TASKS on $SLURM_STEP_NODELIST" >> starts
+start=$(wc -l < starts); course=(- $COURSE); end=${course[start]}
+attempt=$PWD/run/logs/attempt-000$start
+mkdir -p "$attempt"; echo "$attempt" > "$HVDTRAIN_JOB_DIR/run-dir"; touch "$HVDTRAIN_JOB_DIR/advanced"
+case $end in
+    done) exit 0 ;;
+    wait) trap 'echo 75 > "$HVDTRAIN_JOB_DIR/exit-code"; exit 75' TERM; echo training; sleep 600 & wait ;;
+    *) printf '{"message": "", "reason": "crash", "rank": 0, "host": "%s"}' "$end" > "$attempt/failure.json"; exit 1 ;;
+esac
+"""
+
+
+@pytest.fixture
+def hosts():
+    if not can_start_slurm():
+        pytest.skip("needs root, iproute2, slurm-wlm and munge")
+    with make_hosts(3) as made:
+        yield made
+
+
+@pytest.fixture
+def slurm(hosts, monkeypatch):
+    monkeypatch.setenv("HVDTRAIN_PYTHON", PYTHON)
+    with start_slurm_on(hosts) as started:
+        yield started
+
+
+def submit_container(slurm, course, *options, flags=()):
+    folder = write_files(Path("bin"), {"apptainer": APPTAINER}).absolute()
+    (folder / "apptainer").chmod(0o755)
+    variables = {"PATH": f"{folder}:{os.environ['PATH']}", "PYTHON": PYTHON, "HVDTRAIN_PYTHON": "/no/python/outside"}
+    options = ["--nodes=3", "--ntasks-per-node=2", *options]
+    return slurm.submit(*options, PROJECT / "slurm/apptainer.sh", *flags, COURSE=course, **variables)
+
+
+def starts():
+    return Path("starts").read_text().splitlines()
+
+
+def test_a_node_that_is_blamed_twice_is_left_out_also_after_a_preemption(slurm):
+    job = submit_container(slurm, "host2 host3 host2 wait done", "--partition=spare")
+    slurm.wait_for(job, "training")
+    slurm.submit("--partition=urgent", "--nodes=3", "--exclusive", "--wrap=true")
+    output = slurm.finish(job)
+    assert starts() == ["6 on host[1-3]"] * 3 + ["4 on host[1,3]"] * 2
+    assert output.count("going on with 2 of 3 nodes (host2 was blamed twice), at the same global batch") == 2
+    assert "preempted; requeueing" in output and slurm.facts(job)["Restarts"] == "1"
+    assert not list(Path("runs").iterdir())
+
+
+def test_below_the_fewest_nodes_it_requeues_and_avoids_the_bad_one(slurm):
+    job = submit_container(slurm, "host1 host1 done", "--nodes=2", flags=["--min-nodes", 2])
+    assert "--min-nodes is 2" in slurm.finish(job)
+    assert starts() == ["4 on host[1-2]"] * 2 + ["4 on host[2-3]"]
+    assert slurm.facts(job)["ExcNodeList"] == "host1"
+
+
+@pytest.mark.slow
+def test_a_bad_node_is_used_again_where_there_is_no_other(slurm):
+    job = submit_container(slurm, "host2 host2 done", flags=["--min-nodes=3"])
+    assert "tries them all" in slurm.finish(job)
+    assert starts() == ["6 on host[1-3]"] * 3 and slurm.facts(job)["Restarts"] == "1"
+
+
+def train(slurm, photo_flags, *options, flags=()):
+    settings = [*photo_flags[:-2], "--log-steps", 1, "--checkpoint-steps", 2, "--threads", 1, *flags]
+    job = slurm.submit(*THREE_NODES, *options, MNIST, *settings, PASS_SECONDS=0.3)
+    slurm.wait_for(job, "step 5/")
+    return job
+
+
+def only_run():
+    (folder,) = Path("runs").iterdir()
+    assert [line["step"] for line in metrics(folder, having="val_top1")] == [4, 8, 12, 16, 20]
+    return summary(folder)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", ["srun", "mpirun"])
+def test_one_of_three_nodes_dies_and_the_job_finishes_on_two(launcher, slurm, hosts, photo_flags):
+    job = train(slurm, photo_flags, flags=["--launcher", launcher, "--stall-timeout", 15])
+    hosts.power_off("host2")
+    assert "going on with 2 of 3 nodes (host2 does not answer)" in slurm.finish(job)
+    ended = only_run()
+    assert (slurm.facts(job)["Restarts"], ended["world_size"], ended["global_batch_size"]) == ("0", 2, 12)
+    assert [restart["host"] for restart in ended["restarts"]] == ["host2"]
+
+
+@pytest.mark.slow
+def test_the_loss_of_the_script_s_own_node_requeues_and_resumes(slurm, hosts, photo_flags):
+    job = train(slurm, photo_flags, "--nodes=2")
+    hosts.power_off(slurm.facts(job)["BatchHost"])
+    output = slurm.finish(job)
+    assert slurm.facts(job)["Restarts"] == "1" and "Resuming" in output and "gone quiet" not in output
+    assert only_run()["world_size"] == 2
+
+
+@pytest.mark.slow
+def test_a_preempted_run_saves_and_comes_back(slurm, photo_flags):
+    job = train(slurm, photo_flags, "--partition=spare", "--nodes=2")
+    slurm.submit("--partition=urgent", "--nodes=3", "--exclusive", "--wrap=true")
+    slurm.finish(job)
+    assert [(each["cause"], each["steps_lost"]) for each in only_run()["restarts"]] == [("signal", 0)]
