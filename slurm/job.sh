@@ -39,7 +39,7 @@ srun_without_gpu_binding() {
 # Signals reach the ranks as files in HVDTRAIN_JOB_DIR: srun and mpirun would die of one that came while they start.
 # hvdtrain/cluster/supervision/batch_script.py says what each file there means.
 run_job() {
-    local command=() min_nodes='' code child guard='' advanced='' cancelled='' began=$SECONDS
+    local command=() min_nodes='' code guard='' advanced='' cancelled='' began=$SECONDS
     take_min_nodes "$@" || return 2
     export HVDTRAIN_JOB_DIR=${HVDTRAIN_JOB_DIR:-$PWD/runs/.job-${SLURM_JOB_ID:-$HOSTNAME-$$}}
     export HVDTRAIN_RETRY=0 SLURM_KILL_BAD_EXIT=1
@@ -53,12 +53,7 @@ run_job() {
 
     while true; do
         rm -f "$HVDTRAIN_JOB_DIR"/{exit-code,out-of-time,advanced,run-dir,host-*}
-        start_ranks "${command[@]}" &
-        child=$!
-        # A trapped signal ends `wait` early, and the job goes on.
-        while wait "$child"; code=$?; kill -0 "$child" 2>/dev/null; do :; done
-        ls "$HVDTRAIN_JOB_DIR" >/dev/null # makes NFS show what the ranks wrote
-        [[ -s $HVDTRAIN_JOB_DIR/exit-code ]] && code=$(<"$HVDTRAIN_JOB_DIR/exit-code")
+        run_ranks
         [[ -e $HVDTRAIN_JOB_DIR/advanced ]] && advanced=yes
         case $code in 0 | 2 | 75 | 126 | 127) break ;; esac
         # If Slurm ended the ranks, its signal to this script may still be on the way.
@@ -69,6 +64,37 @@ run_job() {
     [[ -n $guard ]] && kill "$guard" 2>/dev/null
     end_job
     return "$code"
+}
+
+# Runs the command once, and sets `code` to the ranks' own exit code.
+run_ranks() {
+    local child reaper='' line=("${command[@]}")
+    # As in `hvdtrain launch`: when a rank dies the others live on to save, and srun is ended once they have.
+    if [[ ${line[0]} == srun* && " ${line[*]} " == *" hvdtrain train "* ]]; then
+        line=("${line[0]}" --kill-on-bad-exit=0 --no-kill --wait=200 "${line[@]:1}")
+        reaper=wanted
+    fi
+    start_ranks "${line[@]}" &
+    child=$!
+    if [[ -n $reaper ]]; then
+        end_after_failure "$child" &>/dev/null &
+        reaper=$!
+    fi
+    # A trapped signal ends `wait` early, and the job goes on.
+    while wait "$child"; code=$?; kill -0 "$child" 2>/dev/null; do :; done
+    [[ -n $reaper ]] && kill "$reaper" 2>/dev/null
+    ls "$HVDTRAIN_JOB_DIR" >/dev/null # makes NFS show what the ranks wrote
+    if [[ -s $HVDTRAIN_JOB_DIR/exit-code ]]; then
+        code=$(<"$HVDTRAIN_JOB_DIR/exit-code")
+    elif [[ -n $reaper && $code == 0 && -e $HVDTRAIN_JOB_DIR/run-dir ]]; then
+        code=1 # such an srun does not count the tasks of a dead node as failed
+    fi
+}
+
+# A rank that is frozen or cut off never leaves.
+end_after_failure() {
+    until grep -qx '[12]' "$HVDTRAIN_JOB_DIR/exit-code"; do sleep 1; done
+    sleep 3 && kill "$1" && sleep 10 && kill -KILL "$1"
 }
 
 # Sets `min_nodes` from that flag, and `command` to the other words.

@@ -41,14 +41,14 @@ class Reporter:
 
     def after_step(self, batch: Batch) -> None:
         state, schedule, sums = self._state, self._schedule, self._tally.sums
+        done = state.step - self._first_step
+        self._progress["step_seconds"] = (self._training_seconds("start") - self._since("start")[Phase.SAVING]) / done
         if not self._metrics:
             return
-        done = state.step - self._first_step
         if done == 1 and batch.images.dtype == torch.uint8:
             self._show_samples(self._metrics, batch.images[:GRID_IMAGES].cpu().numpy())
         seconds_left = (time.monotonic() - self._began) / done * (schedule.last_step - state.step)
         self._progress.update(step=state.step, last_step=schedule.last_step, seconds_left=round(seconds_left))
-        self._progress["step_seconds"] = (self._training_seconds("start") - self._since("start")[Phase.SAVING]) / done
         if sums.samples:
             self._note = f"loss {sums.loss / sums.samples:.3f}, {self._rate_since_start():,.0f} images/s"
         self._job.console.advance(state.step, schedule.last_step, f"epoch {self._epoch()}", self._note)

@@ -24,7 +24,7 @@ start=$(wc -l < starts); course=(- $COURSE); end=${course[start]}
 attempt=$PWD/run/logs/attempt-000$start
 mkdir -p "$attempt"; echo "$attempt" > "$HVDTRAIN_JOB_DIR/run-dir"; touch "$HVDTRAIN_JOB_DIR/advanced"
 case $end in
-    done) exit 0 ;;
+    done) echo 0 > "$HVDTRAIN_JOB_DIR/exit-code" ;;
     wait) trap 'echo 75 > "$HVDTRAIN_JOB_DIR/exit-code"; exit 75' TERM; echo training; sleep 600 & wait ;;
     *) printf '{"message": "", "reason": "crash", "rank": 0, "host": "%s"}' "$end" > "$attempt/failure.json"; exit 1 ;;
 esac
@@ -46,12 +46,15 @@ def slurm(hosts, monkeypatch):
         yield started
 
 
-def submit_container(slurm, course, *options, flags=()):
-    folder = write_files(Path("bin"), {"apptainer": APPTAINER}).absolute()
+def with_apptainer(script):
+    folder = write_files(Path("bin"), {"apptainer": script}).absolute()
     (folder / "apptainer").chmod(0o755)
-    variables = {"PATH": f"{folder}:{os.environ['PATH']}", "PYTHON": PYTHON, "HVDTRAIN_PYTHON": "/no/python/outside"}
+    return {"PATH": f"{folder}:{os.environ['PATH']}", "PYTHON": PYTHON, "HVDTRAIN_PYTHON": "/no/python/outside"}
+
+
+def submit_container(slurm, course, *options, flags=()):
     options = ["--nodes=3", "--ntasks-per-node=2", *options]
-    return slurm.submit(*options, PROJECT / "slurm/apptainer.sh", *flags, COURSE=course, **variables)
+    return slurm.submit(*options, PROJECT / "slurm/apptainer.sh", *flags, COURSE=course, **with_apptainer(APPTAINER))
 
 
 def starts():
@@ -83,9 +86,9 @@ def test_a_bad_node_is_used_again_where_there_is_no_other(slurm):
     assert starts() == ["6 on host[1-3]"] * 3 and slurm.facts(job)["Restarts"] == "1"
 
 
-def train(slurm, photo_flags, *options, flags=()):
-    settings = [*photo_flags[:-2], "--log-steps", 1, "--checkpoint-steps", 2, "--threads", 1, *flags]
-    job = slurm.submit(*THREE_NODES, *options, MNIST, *settings, PASS_SECONDS=0.3)
+def train(slurm, photo_flags, *options, script=MNIST, flags=(), **variables):
+    settings = [*photo_flags[:-2], "--log-steps", 1, "--threads", 1, *flags]
+    job = slurm.submit(*THREE_NODES, *options, script, *settings, PASS_SECONDS=0.3, **variables)
     slurm.wait_for(job, "step 5/")
     return job
 
@@ -97,14 +100,18 @@ def only_run():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("launcher", ["srun", "mpirun"])
+@pytest.mark.parametrize("launcher", ["srun", "mpirun", "container"])
 def test_one_of_three_nodes_dies_and_the_job_finishes_on_two(launcher, slurm, hosts, photo_flags):
-    job = train(slurm, photo_flags, flags=["--launcher", launcher, "--stall-timeout", 15])
+    if launcher == "container":
+        variables = with_apptainer('#!/bin/bash\nshift 6; exec "$PYTHON" -m hvdtrain "$@"')
+        job = train(slurm, photo_flags, script=PROJECT / "slurm/apptainer.sh", flags=["--device", "cpu"], **variables)
+    else:
+        job = train(slurm, photo_flags, flags=["--launcher", launcher])
     hosts.power_off("host2")
     assert "going on with 2 of 3 nodes (host2 does not answer)" in slurm.finish(job)
     ended = only_run()
     assert (slurm.facts(job)["Restarts"], ended["world_size"], ended["global_batch_size"]) == ("0", 2, 12)
-    assert [restart["host"] for restart in ended["restarts"]] == ["host2"]
+    assert [(restart["host"], restart["steps_lost"]) for restart in ended["restarts"]] == [("host2", 0)]
 
 
 @pytest.mark.slow
