@@ -37,14 +37,14 @@ def test_the_mnist_script_as_shipped_with_spaces_in_its_paths(slurm, digits):
     run(*HVDTRAIN, "init", "my project")
     shutil.copytree(digits, "my digits")
     job = slurm.submit("my project/slurm/mnist.sh", "--data-dir", "my digits", HVDTRAIN_PYTHON="")
-    assert "srun --mpi=pmix" in slurm.finish(job)
+    assert "srun --mpi=none" in slurm.finish(job)
     (folder,) = Path("runs").iterdir()
     assert folder.name.startswith(f"mnist-job{job}") and summary(folder)["world_size"] == 4
 
 
-@pytest.mark.parametrize(("flags", "backend"), [(["--launcher", "mpirun"], "MPI"), (["--mpi", "none"], "Gloo")])
-def test_the_resnet_script_by_mpirun_and_by_srun_without_pmix(flags, backend, slurm, photo_flags):
-    assert backend in slurm.finish(slurm.submit(*TWO_RANKS, *RESNET, *flags, *photo_flags))
+@pytest.mark.parametrize("flags", [["--launcher", "mpirun"], ["--mpi", "pmix"]])
+def test_the_resnet_script_by_mpirun_and_by_srun_with_pmix(flags, slurm, photo_flags):
+    assert " MPI\n" in slurm.finish(slurm.submit(*TWO_RANKS, *RESNET, *flags, *photo_flags))
     assert (summary()["status"], summary()["world_size"]) == ("finished", 2)
 
 
