@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.hosts import can_make_hosts, make_hosts
-from tests.support.jobs import HVDTRAIN, PYTHON, TRAIN, Job, mpirun, run, summary
+from tests.support.jobs import HVDTRAIN, PYTHON, TRAIN, Job, mpirun, run, saved_steps, summary
 
 
 @pytest.fixture(scope="module")
@@ -74,6 +74,21 @@ def test_a_crash_on_the_other_host_is_named(hosts, photo_flags):
     job = run(*hosts.launch(PYTHON), *photo_flags, env={"FAULT": "segfault 1 8", "HVDTRAIN_MAX_RETRIES": 0}, code=1)
     assert job.errors == ["rank 1 on host2 crashed: Segmentation fault."]
     assert summary()["error"]["host"] == "host2"
+    assert f"Rank 0 saved step {saved_steps()[-1]}," in job.output
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("hosts")
+def test_a_host_that_loses_power_is_named_long_before_the_stall_timeout(photo_flags):
+    with make_hosts(2) as own:
+        flags = [*photo_flags, "--epochs", 1000, "--log-steps", 1]
+        job = Job(*own.launch(PYTHON), *flags, env={"HVDTRAIN_MAX_RETRIES": 0, "PASS_SECONDS": 0.3}).wait_for("step 2/")
+        run(*own.on("host2"), "ip", "link", "set", own.link("host2"), "down")
+        job.rank(1).kill()
+        assert job.process.wait(120) == 1
+        job.kill()
+    assert job.errors == ["rank 1 on host2 is out of reach: its node is down, or cut off from the network."]
+    assert saved_steps()[-1] == summary()["step"] >= 2
 
 
 def test_the_doctor_measures_the_hosts(hosts, photos):
