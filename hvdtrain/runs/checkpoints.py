@@ -51,7 +51,7 @@ def oldest_first(run: RunFolder) -> list[Path]:
     return sorted(path for path in run.checkpoints.glob("step-*.pt") if re.fullmatch(r"step-\d{9}", path.stem))
 
 
-def write(path: Path, content: Checkpoint, before_commit: Callable[[], None] = lambda: None) -> None:
+def write(path: Path, content: Checkpoint) -> None:
     with atomic_write(path) as file:
         try:
             torch.save({"format_version": FORMAT_VERSION, **content}, file)
@@ -60,7 +60,6 @@ def write(path: Path, content: Checkpoint, before_commit: Callable[[], None] = l
         # An archive ends with the length of its comment. torch checks none of its own checksums when it loads.
         length = file.tell() - 2
         file.write(_trailer(file, length))
-        before_commit()
 
 
 def is_intact(path: Path) -> bool:

@@ -96,7 +96,7 @@ class Checkpointer:
     def _write(self, content: Checkpoint) -> None:
         run, step = self._attempt.run, content["step"]
         try:
-            checkpoints.write(checkpoints.path_for(run, step), content, self._check_ownership)
+            checkpoints.write(checkpoints.path_for(run, step), content)
             if step > self._first_step:
                 Note.ADVANCED.leave(step)
             weights = content["ema"] or content["model"]
@@ -113,10 +113,6 @@ class Checkpointer:
                 f"Cannot save step {step} in {run.path}: {error.strerror or error}. Earlier checkpoints are unharmed. "
                 "Make room, and run the same command again."
             ) from None
-
-    def _check_ownership(self) -> None:
-        if not self._attempt.owns_run():
-            raise SaveFailed(f"Another job has taken over {self._attempt.run.path}, so this one saves nothing more.")
 
 
 def diverged(step: int) -> JobError:
