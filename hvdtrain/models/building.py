@@ -10,6 +10,7 @@ from torch import nn
 
 from hvdtrain.config import Config, parts
 from hvdtrain.config.foreign import REPLACED
+from hvdtrain.eager import import_torchvision
 from hvdtrain.errors import UserError, did_you_mean
 from hvdtrain.models import dropping, timm_models
 from hvdtrain.models.card import Card
@@ -48,9 +49,8 @@ def full_name(name: str) -> str:
 
 
 def _torchvision_names() -> list[str]:
-    import torchvision  # takes seconds, so only the models that need it pay
-
-    return torchvision.models.list_models(torchvision.models)
+    models = import_torchvision().models
+    return list(models.list_models(models))
 
 
 def chosen_name(config: Config, own: OwnModel | None) -> str | None:
@@ -68,12 +68,10 @@ def factory(name: str, channels: int, side: int) -> Callable[..., nn.Module]:
         return parts.import_factory("model", name)
     if is_timm(name := full_name(name)):
         return partial(timm_models.create, name, side)
-    import torchvision
-
     options: dict[str, object] = {"image_size": side} if name.startswith("vit_") else {}
     if name in ("googlenet", "inception_v3"):
         options = {"aux_logits": False, "init_weights": True}
-    return partial(torchvision.models.get_model, name, **options)
+    return partial(import_torchvision().models.get_model, name, **options)
 
 
 def construct(card: Card, seed: int, own: OwnModel | None) -> nn.Module:

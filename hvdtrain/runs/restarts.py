@@ -52,7 +52,7 @@ def after_exit(code: int, history: History, seconds: float, allocation: Allocati
     if not has_a_chance or _would_recur(failure) or _asked_to_stop(history) or not budget():
         return None
     if history.fruitless >= budget():
-        _say(f"giving up: {history.fruitless} restarts in a row saved no new step. {BUDGET_VARIABLE} allows more.")
+        _say(f"giving up: restarts have saved no new step, and {BUDGET_VARIABLE} allows {budget()} of those.")
         return None
     history.restarts += 1
     if allocation and len(allocation.usable(history.blamed)) < allocation.min_nodes:

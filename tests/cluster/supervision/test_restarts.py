@@ -11,7 +11,7 @@ from hvdtrain.commands import launch
 from hvdtrain.errors import UserError
 from hvdtrain.runs.folder import RunFolder
 from hvdtrain.runs.lease import has_ended
-from tests.support.jobs import HVDTRAIN, assert_same, ranks, run, summary, weights
+from tests.support.jobs import HVDTRAIN, PYTHON, assert_same, ranks, run, summary, weights
 
 # Leaves what a job would, by the next word of COURSE. A + before it means that a new step was saved.
 RANKS = r"""
@@ -93,3 +93,16 @@ def test_a_run_without_a_named_folder_outlives_more_kills_than_the_budget(photo_
     assert summary(folder)["attempt"] >= 3 and "Waiting up to" not in output
     run(*ranks(2), *HVDTRAIN, "train", *flags, "--run-dir", "whole")
     assert_same(weights(folder), weights("whole"))
+
+
+def test_a_torchvision_model_trains_and_resumes_without_importing_the_compiler(photos):
+    script = f"""
+import sys
+from hvdtrain import load_config, train
+settings = dict(data_dir={str(photos)!r}, model="squeezenet1_1", image_size=32, global_batch_size=4, run_dir="run")
+for steps in (1, 2):
+    train(load_config("resnet50.yaml", max_steps=steps, **settings))
+assert not [name for name in sys.modules if name.startswith("torch._dynamo")]
+assert sys.modules["torchvision.ops.roi_align"].is_compile_supported("cpu") and "torch._dynamo" in sys.modules
+"""
+    run(PYTHON, "-c", script)
