@@ -74,7 +74,9 @@ def test_a_run_of_the_release_is_followed_through_a_resume_that_cuts_its_metrics
     folder = Path("runs/averaged")
     file, follower = folder / "metrics.jsonl", Follower(RunFolder(folder), "wandb")
     saved = file.read_text()
-    file.write_text(saved + '{"step": 4, "train_loss": 0.9}\n{"step": 5, "train_lo')
+    file.write_text(
+        saved + json.dumps({"step": 4, "train_loss": 0.9, "note": "long " * 50}) + '\n{"step": 5, "train_lo'
+    )
     follower.catch_up()
     file.write_text(saved + '{"step": 4, "train_loss": 0.875, "lr": null}\ndamaged\n{"step": 6, "train_loss": 0.5}\n')
     follower.close(has_ended=True)
