@@ -56,7 +56,8 @@ def _readable(given: list[Path]) -> Iterator[Compared]:
             if not folder.exists():
                 raise missing_path("The run folder", folder)
             run = RunFolder(Path(os.path.normpath(folder)))
-            yield Compared.read(run, status.inspect(run)["status"])
+            standing = status.inspect(run)
+            yield Compared.read(run, standing["status"], standing["elapsed_seconds"])
         except UserError as error:
             _tell(f"Passed over {folder}: {error}")
         except (OSError, TypeError, AttributeError, KeyError) as error:  # another program's files, under our names

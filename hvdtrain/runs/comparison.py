@@ -30,16 +30,19 @@ class Compared:
     settings: dict[str, Any]
     summary: dict[str, Any]
     lines: list[Line]
+    seconds: float | None
 
     @classmethod
-    def read(cls, run: RunFolder, status: str) -> "Compared":
+    def read(cls, run: RunFolder, status: str, seconds: float | None) -> "Compared":
+        """The status and the seconds are those of `hvdtrain status`, which also knows of a start with no summary."""
         summary = read_json(run.summary)
         if run.summary.exists() and summary.get("status") not in list(Status):
             raise UserError(f"{run.summary} is damaged, or is not hvdtrain's.")
         if not run.config.exists():
             raise UserError(f"It has no config.yaml, so it never began to train. {summary.get('message', '')}".strip())
         settings = stored_settings(read_file(run.config)) | {"world_size": summary.get("world_size")}
-        return cls(run, status, settings, summary, read_metrics(run, strict=True))
+        recorded = numbers(summary).get("elapsed_seconds") if status in list(Status) else None
+        return cls(run, status, settings, summary, read_metrics(run, strict=True), recorded or seconds)
 
     def figures(self, names: Sequence[str]) -> Row:
         """The best validation is that of best.safetensors. Until the run has said which, it goes by top-1."""
@@ -50,7 +53,7 @@ class Compared:
         row = {"epoch": numbers(self.lines[-1]).get("epoch") if self.lines else None, "best_epoch": best.get("epoch")}
         for prefix, line in (("best", best), ("last", last)):
             row |= {f"{prefix}_{name.removeprefix('val_')}": line.get(name) for name in names}
-        return row | {"seconds": numbers(self.summary).get("elapsed_seconds")}
+        return row | {"seconds": self.seconds}
 
 
 class Comparison:
