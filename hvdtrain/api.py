@@ -1,5 +1,6 @@
 """Training from Python. torch is imported only when training starts."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,23 +19,37 @@ class Result:
     summary: dict[str, Any]
 
 
-def train(config: Config, *, model: Any = None, train_data: Any = None, val_data: Any = None) -> Result:
+def train(
+    config: Config,
+    *,
+    model: Any = None,
+    train_data: Any = None,
+    val_data: Any = None,
+    loss: Any = None,
+    optimizer: Any = None,
+    transform: Any = None,
+    hooks: Sequence[Any] = (),
+) -> Result:
     """Trains or resumes. Under a launcher every rank calls it, and gets the same result.
 
     `model` is a torch module, which is copied, or a function of `num_classes`. The data sets have a length,
-    and give (image, label) by number. Bad input and failed training raise UserError.
+    and give (image, label) by number. `loss` and `transform` are those parts or their factories, and `optimizer` is
+    a factory, such as a class. Bad input and failed training raise UserError.
     """
     from hvdtrain.job.lifecycle import start_job
 
     if config.dry_run or (train_data is None and val_data is not None):
         raise UserError("dry_run is for the command line." if config.dry_run else "val_data needs train_data.")
+    if not isinstance(hooks, Sequence):
+        raise UserError("hooks must be a list, such as hooks=[MyHook()].")
     streams.replace_closed()
     signals = StopSignals()
     try:
         with start_job(config, signals, trains=True) as job:
             from hvdtrain.training import run
 
-            summary = run.train(job, config, "run", run.Supplied(model, train_data, val_data))
+            supplied = run.Supplied(model, train_data, val_data, loss, optimizer, transform, hooks)
+            summary = run.train(job, config, "run", supplied)
     finally:
         signals.restore()
     return Result(summary["status"], Path(summary["run_dir"]), summary["val_top1"], summary)

@@ -49,9 +49,11 @@ def plan(config: Config, ranks: int) -> str:
     from hvdtrain.job import datasets, unseen
     from hvdtrain.models.building import factory
     from hvdtrain.training.schedule import Schedule
+    from hvdtrain.training.supplied import Supplied
 
     if config.model:
         factory(config.model, 1, 1)
+    Supplied().parts(config)
     if (config.data_dir or config.train_dir) and not config.synthetic:
         datasets.check_paths(config)
         index = datasets.find_index(config, print, lambda _: None)

@@ -22,19 +22,32 @@ CONTRACTS = {
     ),
     "optimizer": "An optimizer's factory gets the parameter groups and lr, and returns a torch.optim.Optimizer.",
     "transform": "A transform's factory gets nothing, and returns a callable from a PIL image to one of the same size.",
+    "hook": (
+        "A hook has after_step(run) or after_validation(run). To keep state, it has state_dict() and "
+        "load_state_dict(state)."
+    ),
 }
+NOT_THE_USER_S = (os.path.dirname(os.__file__), os.path.dirname(os.path.dirname(__file__)) + os.sep)
 Factory = Callable[..., Any]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Part:
-    kind: str  # its setting, and its key in CONTRACTS
+    kind: str  # its key in CONTRACTS
     name: str
     factory: Factory
     options: Mapping[str, Any]
 
+    @property
+    def is_own(self) -> bool:
+        return self.name == GIVEN_IN_PYTHON or ":" in self.name
+
+    def takes(self, name: str) -> bool:
+        return name in _parameters(self.factory)[0]
+
     def make(self, *arguments: Any, offered: Mapping[str, Any] | None = None, **keywords: Any) -> Any:
         """The factory gets the arguments, the keywords, the options, and what its signature names of `offered`."""
+        offered = offered or {}
         named, takes_any = _parameters(self.factory)
         reserved = [*keywords, *named[: len(arguments)]]
         known = [name for name in named if name not in reserved]
@@ -44,14 +57,21 @@ class Part:
             if option not in known and not takes_any:
                 listed = ", ".join(known) or "none"
                 raise self.mistake(f"has no option {option}.{did_you_mean(option, known)} Its options: {listed}.")
-        asked_for = {name: value for name, value in (offered or {}).items() if name in known}
+        bound = getattr(self.factory, "keywords", {})  # a partial's
+        asked_for = {name: value for name, value in offered.items() if name in known and name not in bound}
         with self.blamed("could not be made"):
             return self.factory(*arguments, **keywords, **{**asked_for, **self.options})
 
     def mistake(self, what: str) -> UserError:
         """`what` is a sentence without its subject."""
-        name = "given in Python" if self.name == GIVEN_IN_PYTHON else self.name
-        return UserError(f"The {self.kind} {name} {what} {CONTRACTS[self.kind]}")
+        return UserError(f"{self.title} {what} {CONTRACTS[self.kind]}")
+
+    def warning(self, what: str) -> str:
+        return f"WARNING: {self.title} {what}"
+
+    @property
+    def title(self) -> str:
+        return f"The {self.kind} {'given in Python' if self.name == GIVEN_IN_PYTHON else self.name}"
 
     @contextmanager
     def blamed(self, what: str) -> Iterator[None]:
@@ -64,14 +84,17 @@ class Part:
             raise self.mistake(f"{what}: {describe(error)}.") from error
 
 
-def resolve(kind: str, name: str, options: Mapping[str, Any], shipped: Mapping[str, Factory], own: Any = None) -> Part:
+def resolve(
+    kind: str, name: str, options: Mapping[str, Any], shipped: Mapping[str, Factory | str], own: Any = None
+) -> Part:
     """`own` is what a caller of the Python API gave in place of the name: the part itself, or its factory."""
     if own is not None:
         return _of_object(kind, own, options)
     if ":" in name:
         return Part(kind, name, import_factory(kind, name), options)
     if name in shipped:
-        return Part(kind, name, shipped[name], options)
+        found = shipped[name]  # a library's is named, so that only its use imports it
+        return Part(kind, name, import_factory(kind, found) if isinstance(found, str) else found, options)
     if name == GIVEN_IN_PYTHON:
         raise UserError(f"This {kind} was given in Python. Give it again, or name it: --{kind} package.module:factory.")
     choices = f"{', '.join(shipped)}, or " if shipped else ""
@@ -104,11 +127,14 @@ def search_current_folder() -> None:
 
 def describe(error: BaseException) -> str:
     """Its type, its words, and the last line of the user's own code that it passed through."""
-    ours = (os.path.dirname(os.path.dirname(__file__)), os.path.dirname(os.__file__), "<")
     frames = traceback.extract_tb(error.__traceback__)
-    theirs = [frame for frame in frames if not frame.filename.startswith(ours) and "-packages" not in frame.filename]
+    theirs = [frame for frame in frames if is_users_file(frame.filename)]
     where = f" ({theirs[-1].filename}, line {theirs[-1].lineno})" if theirs else ""
     return f"{type(error).__name__}: {str(error).strip().rstrip('.')}{where}"
+
+
+def is_users_file(path: str) -> bool:
+    return not path.startswith((*NOT_THE_USER_S, "<frozen")) and "-packages" not in path
 
 
 def _of_object(kind: str, own: Any, options: Mapping[str, Any]) -> Part:

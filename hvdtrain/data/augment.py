@@ -10,6 +10,7 @@ from PIL import Image
 
 from hvdtrain.data.decoding import Picture
 from hvdtrain.data.rand_augment import rand_augment
+from hvdtrain.data.transform import Transform
 
 Box = tuple[int, int, int, int]  # top, left, height, width
 CROP_ASPECTS = (math.log(3 / 4), math.log(4 / 3))
@@ -42,10 +43,12 @@ class Augmentation:
     interpolation: str = "bilinear"
     squash: bool = False
     rand_augment: str | None = None
+    transform: Transform | None = None
 
     @property
     def is_random(self) -> bool:
-        return any([self.random_crop, self.flip, self.trivial_augment, self.rand_augment, self.random_erasing])
+        policies = [self.trivial_augment, self.rand_augment, self.transform]
+        return any([self.random_crop, self.flip, self.random_erasing, *policies])
 
     def apply(self, picture: Picture, side: int, random: Random, out: np.ndarray) -> None:
         flipped = self.flip and random.random() < 0.5
@@ -63,6 +66,8 @@ class Augmentation:
         if self.rand_augment:
             pixels = rand_augment(pixels, self.rand_augment, self.erase_colour, self.interpolation, random)
         out[...] = pixels
+        if self.transform:
+            self.transform.apply(out, seed=below(2**32, random))
         if random.random() < self.random_erasing:
             top, left, height, width = erase_box(side, random)
             out[top : top + height, left : left + width] = self.erase_colour[: out.shape[2]]

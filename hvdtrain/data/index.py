@@ -53,7 +53,7 @@ class Index:
         self.question: str = self.facts.get("question", "")  # the user must answer it before a new run or pack
         self.train_rows = range(self.facts["train_samples"])
         self.val_rows = range(len(self.train_rows), len(self.labels))
-        self.reads_files = self.pixels is None
+        self.reads_files, self.draws = self.pixels is None, False
         self._archives = OpenArchives()
         self._parquet_rows = self.arrays.get(parquet_rows.TABLE)
         self._parquet = parquet_rows.RowReader(self._archives)

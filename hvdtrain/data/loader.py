@@ -59,6 +59,8 @@ class Loader:
 
     def batches_ahead(self, batch_images: int, side: int) -> int:
         """Enough to keep every maker busy, if memory allows."""
+        if self.reader.shares_generators:
+            return 0
         images = max(1, batch_images)
         chunks = math.ceil(images / self.reader.chunk_images(side))
         wanted = math.ceil(CHUNKS_AHEAD * len(self._makers) / chunks)

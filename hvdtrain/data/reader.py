@@ -2,17 +2,18 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
-from random import Random, seed
+from random import Random
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from hvdtrain.data.augment import Augmentation, below
 from hvdtrain.data.decoding import Picture, UnreadableImage
 from hvdtrain.data.plan import Rows, Slice
 from hvdtrain.data.retrying import patiently
+from hvdtrain.data.seeding import seeded
 from hvdtrain.data.sources import Sample, Source
 from hvdtrain.errors import UserError
 
@@ -35,7 +36,12 @@ class Reader:
     seed: int
     training: Augmentation
     validation: Augmentation
-    owns_process: bool = False  # and so may seed its global generators, which a user's transform draws from
+    owns_process: bool = False
+
+    @property
+    def shares_generators(self) -> bool:
+        """Whether a user's code draws from the same global generators as the step, so that the two must take turns."""
+        return not self.owns_process and (self.source.draws or self.training.transform is not None)
 
     def image_format(self, side: int) -> tuple[tuple[int, ...], str]:
         """The shape and the type of one image."""
@@ -66,11 +72,9 @@ class Reader:
     ) -> int:
         row, position = int(share.rows[place]), 0 if share.epoch is None else share.position + place
         random = Random(f"{self.seed} {share.epoch} {position}")
-        if self.owns_process and not self.source.reads_files and self.source.pixels is None:
-            _seed_globally(Random(f"{self.seed} {share.epoch} {position} {row}").getrandbits(32))
         for _ in range(REPLACEMENT_ATTEMPTS):
             try:
-                content, label = loaded.get(row) or self._load_patiently(row)
+                content, label = loaded.get(row) or self._load(row, f"{self.seed} {share.epoch} {position} {row}")
                 if out.dtype == np.uint8:
                     self._augmentation(share).apply(Picture(content), share.side, random, out)
                 else:
@@ -87,8 +91,16 @@ class Reader:
             f"({skipped[-1].reason}). Check that the data is mounted here, and run: hvdtrain doctor --check-data"
         )
 
-    def _load_patiently(self, row: int) -> Sample:
-        return patiently(lambda: self.source.load(row), lambda: self.source.name(row))
+    def _load(self, row: int, occasion: str) -> Sample:
+        source = self.source
+        may_draw = not source.reads_files and source.pixels is None
+        is_seeded = source.draws or (may_draw and self.owns_process)
+
+        def load() -> Sample:
+            with seeded(Random(occasion).getrandbits(32)) if is_seeded else nullcontext():
+                return source.load(row)
+
+        return patiently(load, lambda: source.name(row))
 
     def _augmentation(self, share: Slice) -> Augmentation:
         return self.validation if share.epoch is None else self.training
@@ -97,9 +109,3 @@ class Reader:
         pixels, augmentation = self.source.pixels, self._augmentation(share)
         unchanged = not augmentation.is_random and augmentation.resize_ratio == 1
         return unchanged and pixels is not None and pixels.shape[1:3] == (share.side, share.side)
-
-
-def _seed_globally(number: int) -> None:
-    seed(number)
-    np.random.seed(number)
-    torch.default_generator.manual_seed(number)

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,15 +12,18 @@ from PIL import Image
 from hvdtrain.data import supplied
 from hvdtrain.data.decoding import MAX_IMAGE_BYTES, read_bytes, to_rgb
 from hvdtrain.data.plan import Rows
+from hvdtrain.data.seeding import draws
 from hvdtrain.errors import UserError
 
 Sample = tuple[bytes | np.ndarray, int]
 SYNTHETIC = "synthetic"
+TRIED_ROWS = 8
 
 
 class Source(Protocol):
     channels: int = 1
     reads_files: bool = False  # such a source is safe on many threads, and heeds `max_bytes`
+    draws: bool = False  # from the global generators, as a user's random transforms do
     ready_shape: tuple[int, ...] | None = None  # of float tensors that go to the model as they are
     pixels: np.ndarray | None = None  # all images in one array, whose rows are copied with their `labels`
     labels: np.ndarray = np.empty(0)
@@ -73,9 +77,11 @@ class Wrapped(Source):
         first = np.asarray(self.load(0)[0])
         self.ready_shape = first.shape if first.dtype == np.float32 else None
         self.channels = first.shape[2] if first.ndim == 3 else 3
+        rows = np.linspace(0, len(train) + (0 if val is None else len(val)) - 1, TRIED_ROWS, dtype=int).tolist()
+        self.draws = any(draws(partial(self._item, row)) for row in rows)
 
     def load(self, row: int, max_bytes: int = MAX_IMAGE_BYTES) -> Sample:
-        image, label = supplied.pair(self.train[row] if row < len(self.train) else self.val[row - len(self.train)])
+        image, label = supplied.pair(self._item(row))
         if isinstance(image, bytes):
             return image, label
         if isinstance(image, str | os.PathLike):
@@ -91,3 +97,6 @@ class Wrapped(Source):
 
     def name(self, row: int) -> str:
         return f"item {row}"
+
+    def _item(self, row: int) -> Any:
+        return self.train[row] if row < len(self.train) else self.val[row - len(self.train)]

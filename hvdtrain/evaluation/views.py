@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from hvdtrain.models.outputs import scores_of
+
 
 class View(NamedTuple):
     weight: float
@@ -36,5 +38,5 @@ class Viewed(nn.Module):
         self.model, self._views, self._outputs = model, VIEWS[views], outputs
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
-        weighted = [view.weight * self.model(view.of(images)).float() for view in self._views]
+        weighted = [view.weight * scores_of(self.model(view.of(images))).float() for view in self._views]
         return sum(weighted[1:], weighted[0])[:, self._outputs]

@@ -18,6 +18,7 @@ from hvdtrain.data.index import Index, index_dir, is_intact, open_or_build, stor
 from hvdtrain.data.loader import Loader
 from hvdtrain.data.reader import Reader
 from hvdtrain.data.sources import Dataset, Noise, Wrapped
+from hvdtrain.data.transform import Transform
 from hvdtrain.errors import UserError, missing_path
 from hvdtrain.job.lifecycle import Job
 from hvdtrain.models.card import Card
@@ -99,19 +100,19 @@ def open_index(job: Job, config: Config, classes: tuple[str, ...] = ()) -> Index
     return index
 
 
-def make_loader(job: Job, config: Config, dataset: Dataset, card: Card) -> Loader:
+def make_loader(job: Job, config: Config, dataset: Dataset, card: Card, transform: Transform | None = None) -> Loader:
     cores, on_gpu = job.topology.cores, job.topology.device.type == "cuda"
     # On a CPU, decoding is about a hundredth of the work; on a GPU it is all that the cores have to do.
     spare = cores - min(BUSY_THREADS, cores // 2) if on_gpu else cores // 8
     useful = min(MAX_WORKERS, max(1, spare))
     processes = (useful if config.num_workers == "auto" else config.num_workers) if job.has_forkserver else 0
-    loader = Loader(make_reader(config, dataset, card), processes, useful, config.pin_memory and on_gpu)
+    loader = Loader(make_reader(config, dataset, card, transform), processes, useful, config.pin_memory and on_gpu)
     loader.on_progress = job.pulse.beat
     job.cleanup.callback(loader.close)
     return loader
 
 
-def make_reader(config: Config, dataset: Dataset, card: Card) -> Reader:
+def make_reader(config: Config, dataset: Dataset, card: Card, transform: Transform | None = None) -> Reader:
     plain = Augmentation(resize_ratio=card.resize / card.crop, interpolation=card.interpolation, squash=card.squash)
     training = replace(
         plain,
@@ -120,6 +121,7 @@ def make_reader(config: Config, dataset: Dataset, card: Card) -> Reader:
         flip=config.flip,
         trivial_augment=config.trivial_augment,
         rand_augment=config.rand_augment,
+        transform=transform,
         random_erasing=config.random_erasing,
         erase_colour=tuple(round(255 * mean) for mean in card.mean),
     )

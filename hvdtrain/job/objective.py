@@ -1,7 +1,9 @@
 """From a batch to each sample's loss: mixing, the forward pass and accuracy, for training and validation alike."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import reduce
+from typing import Any
 
 import torch
 from torch.nn.functional import cross_entropy
@@ -9,8 +11,10 @@ from torch.nn.functional import cross_entropy
 from hvdtrain.config import Config
 from hvdtrain.data.loader import Batch
 from hvdtrain.job.devices import autocast, in_memory_format, resolve_precision
+from hvdtrain.job.losses import WHOLE, Loss, Terms, one_hot
 from hvdtrain.job.mixing import Mix, partners_of
 from hvdtrain.models.card import Card
+from hvdtrain.models.outputs import in_fp32, scores_of
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,8 @@ class Scored:
     scores: torch.Tensor
     labels: torch.Tensor  # of a mixed sample, that of its larger part
     losses: torch.Tensor
+    terms: Terms = field(default_factory=dict)  # of which they are the sum, if the loss names any
+    outputs: Any = None  # all that the model gave
 
     def hits(self, top: int = 1) -> torch.Tensor:
         if top == 1:
@@ -29,23 +35,35 @@ class Scored:
 
 
 class Objective:
-    def __init__(self, config: Config, card: Card, device: torch.device, smoothing: float = 0) -> None:
+    """Without a `loss`, it is plain cross-entropy, by which any two runs compare."""
+
+    def __init__(self, config: Config, card: Card, device: torch.device, loss: Loss | None = None) -> None:
         self.precision = resolve_precision(config.precision, device)
-        self._card, self._device, self._smoothing, self._channels_last = card, device, smoothing, config.channels_last
+        self._card, self._device, self._loss, self._channels_last = card, device, loss, config.channels_last
 
     def score(self, model: Callable, batch: Batch, part: slice = slice(None), mix: Mix | None = None) -> Scored:
         images = self._card.normalise(batch.images[part].to(self._device))
-        labels = batch.labels[part].to(self._device)
+        labels = partners = batch.labels[part].to(self._device)
         if mix:
             images = mix.blend(images, self._card.normalise(partners_of(batch.images, part).to(self._device)))
+            partners = partners_of(batch.labels, part).to(self._device)
+        images, own_share = in_memory_format(images, self._channels_last), mix.own_share if mix else None
         with autocast(self.precision, self._device):
-            scores = model(in_memory_format(images, self._channels_last)).float()
-        losses = self._losses(scores, labels)
-        if not mix:
-            return Scored(scores, labels, losses)
-        partners = partners_of(batch.labels, part).to(self._device)
-        losses = mix.own_share * losses + (1 - mix.own_share) * self._losses(scores, partners)
-        return Scored(scores, labels if mix.own_share >= 0.5 else partners, losses)
+            outputs = in_fp32(model(images))
+            terms = self._terms(outputs, images, labels, partners, own_share)
+        losses = reduce(torch.add, terms.values())
+        terms.pop(WHOLE, None)
+        return Scored(scores_of(outputs), partners if mix and mix.own_share < 0.5 else labels, losses, terms, outputs)
 
-    def _losses(self, scores: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        return cross_entropy(scores, labels, reduction="none", label_smoothing=self._smoothing)
+    def _terms(
+        self, outputs: Any, images: torch.Tensor, labels: torch.Tensor, partners: torch.Tensor, share: float | None
+    ) -> Terms:
+        scores = scores_of(outputs)
+        if self._loss is None:
+            return {WHOLE: cross_entropy(scores, labels, reduction="none")}
+        if share is None:
+            return self._loss(outputs, labels, images)
+        if not self._loss.takes_class_numbers:
+            return self._loss(outputs, one_hot(partners, scores).lerp_(one_hot(labels, scores), share), images)
+        own, other = self._loss(outputs, labels, images), self._loss(outputs, partners, images)
+        return {name: share * own[name] + (1 - share) * other[name] for name in own}

@@ -14,6 +14,7 @@ from hvdtrain.eager import import_torchvision
 from hvdtrain.errors import UserError, did_you_mean
 from hvdtrain.models import dropping, timm_models
 from hvdtrain.models.card import Card
+from hvdtrain.models.outputs import scores_of
 from hvdtrain.models.small import SMALL_MODELS
 from hvdtrain.models.timm_models import is_timm
 
@@ -158,7 +159,7 @@ def _check_fit(model: nn.Module, card: Card) -> None:
     for side in {card.image_size, card.crop} if card.image_size else ():
         shape = (1, card.channels, side, side)
         try:
-            output = model.eval()(torch.zeros(shape))
+            output = scores_of(model.eval()(torch.zeros(shape)))
         except (RuntimeError, AssertionError, ValueError) as error:
             if "allocate memory" in str(error):
                 raise

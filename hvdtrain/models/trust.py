@@ -7,24 +7,34 @@ import sys
 from pathlib import Path
 
 from hvdtrain.config.parts import search_current_folder
+from hvdtrain.config.schema import PARTS, Config
 from hvdtrain.errors import UserError
 from hvdtrain.files import read_json, write_json
 from hvdtrain.runs.folder import RunFolder
 
 
-def check_model_name(stored: str, named: str | None, origin: object, run: RunFolder | None) -> None:
+def check_model_name(
+    stored: str, named: str | None, origin: object, run: RunFolder | None, kind: str = "model"
+) -> None:
     """`stored` is the model that `origin` names, and `named` is the user's choice."""
     module, is_factory, _ = stored.partition(":")
     if is_factory and not named and not (run and _is_own(run, module.partition(".")[0])):
         raise UserError(
-            f"{origin} names the Python module {module} as its model, and a file may not choose code to run. "
-            f"If you trust that module, pass --model {shlex.quote(stored)}"
+            f"{origin} names the Python module {module} as its {kind}, and a file may not choose code to run. "
+            f"If you trust that module, pass --{kind} {shlex.quote(stored)}"
         )
 
 
 def record_start(run: RunFolder) -> None:
     """The current folder's modules are the user's own only for a run that began there."""
     write_json(run.origin, {"working_dir": str(Path.cwd())})
+
+
+def check_kept_parts(asked: Config, kept: Config, run: RunFolder) -> None:
+    """A resume keeps the run's own recipe where the shipped one has changed, and so may keep a factory's name."""
+    for kind in PARTS:
+        if (stored := getattr(kept, kind)) != getattr(asked, kind):
+            check_model_name(stored or "", None, run.path, run, kind)
 
 
 def _is_own(run: RunFolder, package: str) -> bool:

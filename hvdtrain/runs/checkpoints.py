@@ -17,6 +17,7 @@ from hvdtrain.runs.folder import RunFolder
 FORMAT_VERSION = 1
 TRAILER_BYTES = 2 + len(b"crc32:00000000")
 SET_ASIDE = ".damaged"
+PLAIN_STATE = "A checkpoint holds only tensors, Python's numbers and text, and lists and dicts of them."
 
 
 class LearnerState(TypedDict):
@@ -24,6 +25,7 @@ class LearnerState(TypedDict):
     ema: dict[str, torch.Tensor] | None
     optimizer: dict[str, Any]
     scaler: dict[str, Any]
+    loss: NotRequired[dict[str, torch.Tensor]]
 
 
 class Checkpoint(LearnerState):
@@ -59,7 +61,23 @@ def write(path: Path, content: Checkpoint) -> None:
             raise error.__context__ or error from None
         # An archive ends with the length of its comment. torch checks none of its own checksums when it loads.
         length = file.tell() - 2
+        if problem := _unloadable(file):
+            raise UserError(f"The state of an optimizer or a hook holds {problem}, so it was not saved. {PLAIN_STATE}")
         file.write(_trailer(file, length))
+
+
+def unstorable(state: Any, file: IO[bytes]) -> str:
+    """Tries to save it. Names what a checkpoint could not give back, since loading one runs no code; or nothing."""
+    try:
+        torch.save(state, file)
+    except Exception as error:
+        return f"something that cannot be saved ({error})"
+    return _unloadable(file)
+
+
+def _unloadable(file: IO[bytes]) -> str:
+    file.seek(0)
+    return ", ".join(sorted(torch.serialization.get_unsafe_globals_in_checkpoint(file)))  # type: ignore[arg-type]
 
 
 def is_intact(path: Path) -> bool:

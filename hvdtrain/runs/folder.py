@@ -34,6 +34,7 @@ class RunFolder:
         self.stop_file = path / "STOP"
         self.checkpoints = path / "checkpoints"
         self.tensorboard = path / "tensorboard"
+        self.code = path / "code"
         self.logs = path / "logs"
         self.origin = self.logs / "origin.json"
 

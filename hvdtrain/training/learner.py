@@ -1,17 +1,18 @@
 """One step: passes, one meeting of the ranks, and an update that happens on all of them or on none."""
 
-import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
 from hvdtrain.cluster.supervision.pulse import Phase
 from hvdtrain.data.loader import Batch
 from hvdtrain.data.plan import even_passes
+from hvdtrain.data.seeding import seed_generators
 from hvdtrain.job.devices import surviving_out_of_memory
+from hvdtrain.job.losses import Loss
 from hvdtrain.job.mixing import draw_mix
 from hvdtrain.job.objective import Objective
 from hvdtrain.job.votes import Votes
@@ -21,10 +22,10 @@ from hvdtrain.runs.checkpoints import LearnerState
 from hvdtrain.training.buffers import Statistics
 from hvdtrain.training.compiling import compiled
 from hvdtrain.training.gate import Gate
-from hvdtrain.training.optimizers import MovingAverage, load_optimizer, make_optimizer
+from hvdtrain.training.optimizers import MovingAverage, ScheduledOptimizer
 from hvdtrain.training.schedule import Schedule
 from hvdtrain.training.sync import Sync
-from hvdtrain.training.tally import Tally
+from hvdtrain.training.tally import Figures, Tally, add_pass
 
 NON_FINITE_STEPS = 10
 
@@ -37,12 +38,25 @@ class Outcome:
     ran_out_here: str = ""  # the error's own words
 
 
+@dataclass(frozen=True)
+class Ingredients:
+    """What no setting holds: the objects that a caller gave in place of names, and the size of each class."""
+
+    loss: Any = None
+    optimizer: Any = None
+    class_counts: Sequence[int] = ()
+
+
 class Learner:
-    def __init__(self, model: nn.Module, card: Card, schedule: Schedule, sync: Sync) -> None:
+    def __init__(
+        self, model: nn.Module, card: Card, schedule: Schedule, sync: Sync, ingredients: Ingredients | None = None
+    ) -> None:
+        given = ingredients or Ingredients()
         self.model, self.card, self.schedule, self.sync = model, card, schedule, sync
         self.config, self.device = schedule.config, next(model.parameters()).device
-        self.objective = Objective(self.config, card, self.device, self.config.label_smoothing)
-        self.optimizer = make_optimizer(model, self.config)
+        self.loss = Loss(self.config, len(card.classes), self.device, given.loss, given.class_counts)
+        self.objective = Objective(self.config, card, self.device, self.loss)
+        self.optimizer = ScheduledOptimizer(model, schedule, given.optimizer)
         # fp16 on the wire loses small gradients and overflows just as fp16 arithmetic does.
         uses_fp16 = self.objective.precision == "fp16" or self.config.fp16_allreduce
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=uses_fp16)
@@ -55,7 +69,7 @@ class Learner:
         self.finished_step: int | None = None  # by this learner
         self._forward = compiled(model, by_block=sync.overlaps_backward) if self.config.compile else model
         self._parameters = list(model.parameters())  # walking the modules would cost half a millisecond a step
-        self._statistics = Statistics(model)
+        self._statistics = Statistics(nn.ModuleList([model, self.loss.module]))
 
     def resume_training(self) -> None:
         set_training(self.model, self.config.freeze_backbone)
@@ -68,7 +82,7 @@ class Learner:
                 self._statistics.remember()
             sums, ran_out = surviving_out_of_memory(lambda: self._passes(batch, step, batch_size))
             if sums is not None and self.scaler.is_enabled():  # the weights survive an overflow, so these must too
-                self._statistics.restore_unless(sums[0].isfinite())
+                self._statistics.restore_unless(sums["loss"].isfinite())
             self.tally.settle()  # the step's one wait, for the step before it
         own = ballot()
         own.out_of_memory = int(sums is None)
@@ -86,29 +100,27 @@ class Learner:
             self.tally.add(sums, len(batch.labels))
         return Outcome(votes)
 
-    def _passes(self, batch: Batch, step: int, batch_size: int) -> torch.Tensor:
+    def _passes(self, batch: Batch, step: int, batch_size: int) -> Figures:
         passes = even_passes(len(batch.labels), batch_size, self.floor)
         seed = [self.config.seed, step, self.sync.world.rank]
-        _seed_generators(seed, self.device)
+        seed_generators(seed, self.device)
         mix = draw_mix(self.config.mixup, self.config.cutmix, batch.images.shape[1], batch.images.shape[2], seed)
         divisor = self.sync.loss_divisor(len(batch.labels), self.schedule.global_batch_size)
-        sums = torch.zeros(2, device=self.device)
+        sums: Figures = {}
         for part in passes:
             self.sync.begin_pass(is_last=part is passes[-1])
             scored = self.objective.score(self._forward, batch, part, mix)
-            loss_sum, correct = scored.losses.sum(), scored.hits().sum(dtype=torch.float32)
-            self.scaler.scale(loss_sum / divisor).backward()
-            sums += torch.stack([loss_sum.detach(), correct])
+            self.scaler.scale(scored.losses.sum() / divisor).backward()
+            add_pass(sums, scored)
             self.sync.world.pulse.beat()
         return sums
 
     def _update(self, step: int) -> None:
-        for group in self.optimizer.param_groups:
-            group["lr"] = self.schedule.lr(step)
-        self.scaler.unscale_(self.optimizer)
+        self.optimizer.prepare(step)
+        self.scaler.unscale_(self.optimizer.inner)
         if self.config.clip_grad_norm:
             nn.utils.clip_grad_norm_(self._parameters, self.config.clip_grad_norm)
-        self.scaler.step(self.optimizer)
+        self.scaler.step(self.optimizer.inner)
         self.scaler.update()
         self._drop_gradients()
         self.sync.after_update(step)
@@ -134,23 +146,15 @@ class Learner:
             "ema": dict(self.average.model.state_dict()) if self.average else None,
             "optimizer": self.optimizer.state_dict(),
             "scaler": self.scaler.state_dict(),
+            "loss": self._statistics.as_remembered(self.loss.module, self.loss.changed_buffers()),
         }
 
     def load_state_dict(self, state: LearnerState) -> None:
         self.model.load_state_dict(state["model"])
-        load_optimizer(self.optimizer, state["optimizer"])
+        self.optimizer.load_state_dict(state["optimizer"])
+        self.loss.load_buffers(state.get("loss", {}), self.device)
         if self.average:
             assert state["ema"] is not None
             self.average.model.load_state_dict(state["ema"])
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
-
-
-def _seed_generators(parts: list[int], device: torch.device) -> None:
-    """Dropout, and whatever else a model draws, then depends on the seed, the step and the rank alone."""
-    seed = int(np.random.SeedSequence(parts).generate_state(1)[0])
-    torch.default_generator.manual_seed(seed)
-    if device.type == "cuda":
-        torch.cuda.manual_seed(seed)
-    random.seed(seed)
-    np.random.seed(seed)

@@ -1,13 +1,16 @@
 """Brings the learner to where training starts: from the seed, pretrained weights, or a checkpoint."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
+import numpy as np
 from torch import nn
 
 from hvdtrain.cluster import checks
+from hvdtrain.config import Config
 from hvdtrain.data.loader import Loader
 from hvdtrain.data.sources import Dataset
+from hvdtrain.data.transform import Transform, find_transform
 from hvdtrain.errors import JobError
 from hvdtrain.job import datasets, devices, unseen
 from hvdtrain.job.lifecycle import Job
@@ -16,19 +19,21 @@ from hvdtrain.models import building, fitting, pretrained
 from hvdtrain.models.card import Card
 from hvdtrain.runs.checkpoints import Checkpoint
 from hvdtrain.training.gossip import Gossip
-from hvdtrain.training.learner import Learner
+from hvdtrain.training.learner import Ingredients, Learner
 from hvdtrain.training.passes import fit_to_hardware
+from hvdtrain.training.rehearsal import rehearse
 from hvdtrain.training.schedule import Schedule
 from hvdtrain.training.state import RunState
+from hvdtrain.training.supplied import Supplied
 from hvdtrain.training.sync import Allreduce, Sync
 
 SMALL_BATCH_NORM_PASS = 16
 
 
 def make_learner(
-    job: Job, schedule: Schedule, dataset: Dataset, state: RunState, checkpoint: Checkpoint | None, own: Any
+    job: Job, schedule: Schedule, dataset: Dataset, state: RunState, checkpoint: Checkpoint | None, supplied: Supplied
 ) -> tuple[Learner, Loader]:
-    config, world, start = schedule.config, job.world, None
+    config, world, own, start = schedule.config, job.world, supplied.model, None
     if (name := config.pretrained) and not checkpoint:
         named = building.chosen_name(config, own)
         start = world.on_root(lambda: pretrained.fetch(name, named, config.offline), "pretrained")
@@ -41,9 +46,12 @@ def make_learner(
     def make_model() -> nn.Module:
         return building.place(building.build(card, config, own), job.topology.device, config.channels_last)
 
-    loader = datasets.make_loader(job, config, dataset, card)
+    loader = _make_loader(job, config, dataset, card, supplied)
     world.on_each(lambda: devices.configure(config, job.topology.device), "device.ready")
-    fit_to_hardware(job, state, make_model, card, schedule, loader)
+    ingredients = Ingredients(supplied.loss, supplied.optimizer, _class_counts(dataset))
+    image = loader.reader.image_format(config.image_size)
+    _warn(job, lambda: rehearse(make_model, card, schedule, ingredients, image), "rehearsal")
+    fit_to_hardware(job, state, make_model, card, schedule, ingredients, loader)
     model = world.on_each(make_model, "model")
     if start:
         kept_head, notes = world.on_each(lambda: fitting.load_into(model, start, card), "weights")
@@ -55,11 +63,12 @@ def make_learner(
     combine = Gossip if config.sync == "gossip" else Allreduce
     sync = combine(world, model, config, job.topology.wire) if world.size > 1 else Sync(world, model)
     checks.announce(checks.fabric(config, world, job.topology, job.network), job.console.say)
-    learner = Learner(model, card, schedule, sync)
+    learner = world.on_each(lambda: Learner(model, card, schedule, sync, ingredients), "learner")
     _check_slices(job, learner, state)
     if checkpoint:
         exact = len(checkpoint["ranks"]) == world.size
-        learner.load_state_dict(checkpoint["ranks"][world.rank] if exact else checkpoint)
+        saved = checkpoint["ranks"][world.rank] if exact else checkpoint
+        world.on_each(lambda: learner.load_state_dict(saved), "resumed")
         if config.sync == "gossip" and not exact and max(checkpoint["world_size"], world.size) > 1:
             average = f"the average of the {checkpoint['world_size']} ranks that saved"
             origin = f"the replica of rank {checkpoint['survivor']}" if "survivor" in checkpoint else average
@@ -68,6 +77,30 @@ def make_learner(
     about = f"{card.model}, {size:,} parameters, {learner.objective.precision}"
     job.console.say(f"Model: {about}; loader processes a rank: {loader.processes}.")
     return learner, loader
+
+
+def _make_loader(job: Job, config: Config, dataset: Dataset, card: Card, supplied: Supplied) -> Loader:
+    if not (part := find_transform(config, supplied.transform)):
+        return datasets.make_loader(job, config, dataset, card)
+    if dataset.source.ready_shape:
+        raise JobError(str(part.mistake("has no image to work on: the data set gives float tensors.")))
+    transform = job.world.on_each(lambda: Transform(part, config), "transform")
+    shape = (config.image_size, config.image_size, dataset.source.channels)
+    _warn(job, lambda: list(transform.rehearse(shape, job.has_forkserver)), "transform.rehearsal")
+    return datasets.make_loader(job, config, dataset, card, transform)
+
+
+def _class_counts(dataset: Dataset) -> list[int]:
+    """Of the images that are trained on. Noise has the same number in each."""
+    if not len(dataset.train_labels):
+        return [1] * len(dataset.classes)
+    labels = dataset.train_labels[np.asarray(dataset.train_rows)]
+    return np.bincount(labels, minlength=len(dataset.classes)).tolist()
+
+
+def _warn(job: Job, trial: Callable[[], list[str]], name: str) -> None:
+    for warning in job.world.on_each(trial, name):
+        job.console.say(warning)
 
 
 def _check_slices(job: Job, learner: Learner, state: RunState) -> None:

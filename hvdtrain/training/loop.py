@@ -17,6 +17,7 @@ from hvdtrain.job.unreadable import SkippedImages
 from hvdtrain.job.votes import Ballot, StopReason, Votes
 from hvdtrain.training import best
 from hvdtrain.training.checkpointer import Checkpointer, diverged
+from hvdtrain.training.hooks import Hooks
 from hvdtrain.training.learner import Learner, Outcome
 from hvdtrain.training.reporter import Reporter
 from hvdtrain.training.schedule import Schedule
@@ -36,6 +37,7 @@ class Loop:
     reporter: Reporter
     skipped: SkippedImages
     ballot: Ballot
+    hooks: Hooks
 
     def run(self, batches: Iterator[Batch]) -> StopReason | None:
         """Returns why it stopped early, if it did. Either way the run has been saved."""
@@ -50,6 +52,7 @@ class Loop:
                 if self._is_finished():
                     break
                 decided = self._step(batches)
+                self.hooks.after_step()
                 if decided.log or _every(config.log_steps, state.step):
                     self._log()
                 stop_reason = decided.stop_reason
@@ -110,6 +113,7 @@ class Loop:
         state.validation, _ = self.validator.run(self.learner.published(), self.ballot.cast, doubts)
         self.learner.resume_training()
         state.validated_step = state.step
+        self.hooks.after_validation()
         self.reporter.log_epoch(state.validation | agreement.figures())
         best.weigh(state, self.schedule.config, self.schedule.validates_at(state.step), self.job.console.say)
 

@@ -1,31 +1,68 @@
-"""Fingerprints of the user's Python, which no setting describes, so that a resume can say that it has changed."""
+"""The user's Python, which no setting describes. A run keeps its source, and a resume can say that it has changed."""
 
 import inspect
 import re
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from types import CodeType
 from typing import Any
 
 from torch import nn
 
 from hvdtrain.config import Config
+from hvdtrain.config.parts import is_users_file
+from hvdtrain.errors import unwritable_run_dir
+from hvdtrain.files import write_text
 from hvdtrain.models import building
 from hvdtrain.models.card import Card
+from hvdtrain.training.supplied import Supplied
 
 LIBRARIES = ("torch", "torchvision", "builtins")
+MAX_DEPTH = 20
+Plain = int | float | str
 
 
-def fingerprints(config: Config, own: building.OwnModel | None, num_classes: int, *datasets: Any) -> dict[str, str]:
-    """`datasets` are those for training and validation, or None."""
-    parts = dict(zip(("training transform", "validation transform"), map(_transform, datasets), strict=True))
-    if own is not None or ":" in (config.model or ""):
+@dataclass(frozen=True)
+class Code:
+    fingerprint: str
+    source: str  # without the values around it, which may be secrets
+
+
+def survey(config: Config, supplied: Supplied, num_classes: int) -> dict[str, Code]:
+    of_hooks = _code_of([type(hook) for hook in supplied.hooks]).source
+    found = {"hooks": Code(_hash(of_hooks), of_hooks)}  # the values around them are their state
+    for part in supplied.parts(config):
+        if part.is_own:
+            given = getattr(supplied, part.kind)
+            found[part.kind] = _code_of(part.factory if given is None else given)
+    for name, data in (("training transform", supplied.train_data), ("validation transform", supplied.val_data)):
+        if supplied.train_data is not None:
+            found[name] = Code(_fingerprint(_transform(data)), _code_of(_transform(data)).source)
+    if (own := supplied.model) is not None or ":" in (config.model or ""):
         # The model's code does not depend on the rest of the card.
         card = Card(config.model or building.OWN_MODEL, [""] * num_classes, 0, 0, 0, 0, [], [])
         card = replace(card, model_options=config.model_options)
-        parts["model"] = own if isinstance(own, nn.Module) else building.construct(card, config.seed, own)
-    return {name: _fingerprint(part) for name, part in parts.items() if part is not None or datasets[0] is not None}
+        model = own if isinstance(own, nn.Module) else building.construct(card, config.seed, own)
+        maker = building.factory(card.model, 0, 0) if own is None else own
+        found["model"] = Code(_fingerprint(model), _code_of([maker, model]).source)
+    return found
+
+
+def record(found: dict[str, Code], folder: Path) -> dict[str, str]:
+    """Keeps each version of each part's source, and returns the fingerprints."""
+    for name, code in found.items():
+        path = folder / f"{name.replace(' ', '-')}-{code.fingerprint}.py"
+        try:
+            if code.source and not path.exists():
+                folder.mkdir(exist_ok=True)
+                write_text(path, code.source, durable=False)
+        except OSError as error:
+            raise unwritable_run_dir(folder, error) from None
+    return {name: code.fingerprint for name, code in found.items()}
 
 
 def doubts(then: dict[str, str], now: dict[str, str]) -> list[str]:
@@ -37,14 +74,88 @@ def doubts(then: dict[str, str], now: dict[str, str]) -> list[str]:
     ]
 
 
+def _code_of(thing: Any) -> Code:
+    sources, values = [], []
+    for each in _reachable(thing, {}):
+        if isinstance(each, Plain):
+            values.append(repr(each))
+        elif not (inspect.isclass(each) or inspect.isroutine(each)):
+            continue
+        elif each is thing or _is_users(each):
+            with suppress(OSError, TypeError):  # typed at a prompt
+                sources.append(inspect.getsource(each))
+        else:
+            values.append(getattr(each, "__name__", ""))
+    source = "\n\n".join(dict.fromkeys(sources))
+    return Code(_hash(source + repr(values)), source)
+
+
+def _reachable(thing: Any, seen: dict[int, Any], depth: int = 0) -> Iterator[Any]:
+    if isinstance(thing, Plain):
+        yield thing
+    elif id(thing) not in seen and depth < MAX_DEPTH:
+        seen[id(thing)] = thing
+        yield thing
+        for each in _referred_to(thing):
+            yield from _reachable(each, seen, depth + 1)
+
+
+def _referred_to(thing: Any) -> list[Any]:
+    if isinstance(thing, list | tuple):
+        return list(thing[:1000])
+    if isinstance(thing, partial):
+        return [thing.func, *thing.args, *thing.keywords.items()]
+    if inspect.ismethod(thing):
+        return [thing.__func__, thing.__self__]
+    if inspect.isfunction(thing):
+        return _used_by(inspect.unwrap(thing)) if _is_users(thing) else []
+    if inspect.isclass(thing):
+        methods = [getattr(each, "__func__", each) for each in vars(thing).values()]
+        return [*thing.__bases__, *filter(inspect.isfunction, methods)] if _is_users(thing) else []
+    if inspect.ismodule(thing) or not (callable(thing) or _is_users(type(thing))):
+        return []
+    public = [value for name, value in getattr(thing, "__dict__", {}).items() if name[0] != "_" and name != "training"]
+    return [type(thing), *public, *(thing.children() if isinstance(thing, nn.Module) else ())]
+
+
+def _used_by(function: Any) -> list[Any]:
+    """Its defaults, its closure, and the helpers and constants that it names, also as module.name."""
+    names, used = list(_names(function.__code__)), [*(function.__defaults__ or ())]
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # not yet filled
+            used.append(cell.cell_contents)
+    used += [function.__globals__[name] for name in names if name in function.__globals__]
+    for module in [each for each in used if inspect.ismodule(each) and _is_users(each)]:
+        used += [vars(module)[name] for name in names if name in vars(module)]
+    return [each for each in used if not isinstance(each, list)]  # those are filled as the program runs
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        yield from _names(inner) if isinstance(inner, CodeType) else ()
+
+
+def _is_users(code: Any) -> bool:
+    try:
+        file = inspect.getfile(inspect.unwrap(code) if inspect.isfunction(code) else code)
+    except (OSError, TypeError):
+        return False
+    return is_users_file(file)
+
+
+def _hash(text: str) -> str:
+    return f"{zlib.crc32(text.encode(errors='replace')):08x}"
+
+
 def _transform(dataset: Any) -> Any:
     inner = getattr(dataset, "dataset", None)  # a Subset's
     return getattr(dataset, "transform", None) or getattr(inner, "transform", None)
 
 
 def _fingerprint(thing: Any) -> str:
-    text = re.sub(r" at 0x[0-9a-f]+", "", repr(thing)) + "".join(dict.fromkeys(_sources(thing)))
-    return f"{zlib.crc32(text.encode(errors='replace')):08x}"
+    """Of a model or a data set's transform. Older runs hold these, so the rule must stay."""
+    return _hash(re.sub(r" at 0x[0-9a-f]+", "", repr(thing)) + "".join(dict.fromkeys(_sources(thing))))
 
 
 def _sources(thing: Any) -> Iterator[str]:

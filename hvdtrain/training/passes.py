@@ -11,13 +11,20 @@ from hvdtrain.config import Config
 from hvdtrain.data.loader import Loader
 from hvdtrain.job.lifecycle import Job
 from hvdtrain.models.card import Card
+from hvdtrain.training.learner import Ingredients
 from hvdtrain.training.probe import CpuMemory, Fit, GpuMemory, probe
 from hvdtrain.training.schedule import Schedule
 from hvdtrain.training.state import RunState
 
 
 def fit_to_hardware(
-    job: Job, state: RunState, make_model: Callable[[], nn.Module], card: Card, schedule: Schedule, loader: Loader
+    job: Job,
+    state: RunState,
+    make_model: Callable[[], nn.Module],
+    card: Card,
+    schedule: Schedule,
+    ingredients: Ingredients,
+    loader: Loader,
 ) -> None:
     """Sets the thread count and the pass size. On the hardware that a run left, it keeps those that it had."""
     config, world = schedule.config, job.world
@@ -34,13 +41,20 @@ def fit_to_hardware(
         state.threads = (1 if on_gpu else cores) if config.threads == "auto" else config.threads
         torch.set_num_threads(state.threads)
         with job.pulse.doing("probing memory"):
-            fit = _choose(job, make_model, card, schedule, loader)
+            fit = _choose(job, make_model, card, schedule, ingredients, loader)
         state.hardware, state.batch_size, state.roomy = hardware, fit.batch_size, fit.roomy
         job.console.say(f"Batch size {fit.batch_size} a pass: {fit.why}.")
     resources.keep_freed_memory(state.roomy)
 
 
-def _choose(job: Job, make_model: Callable[[], nn.Module], card: Card, schedule: Schedule, loader: Loader) -> Fit:
+def _choose(
+    job: Job,
+    make_model: Callable[[], nn.Module],
+    card: Card,
+    schedule: Schedule,
+    ingredients: Ingredients,
+    loader: Loader,
+) -> Fit:
     config, world = schedule.config, job.world
     wanted, why = _wanted(config, schedule.largest_slice(world.size))
     if config.batch_size != "auto" and not config.memory_limit:
@@ -50,7 +64,7 @@ def _choose(job: Job, make_model: Callable[[], nn.Module], card: Card, schedule:
     limit = config.memory_limit
     memory = GpuMemory(limit, job.topology) if on_gpu else CpuMemory(limit, job.topology, loader)
     world.barrier("measured")
-    arguments = (make_model, card, schedule, loader, memory, wanted, world.size, job.pulse.beat)
+    arguments = (make_model, card, schedule, ingredients, loader, memory, wanted, world.size, job.pulse.beat)
     fits = world.gather(world.on_each(lambda: probe(*arguments), "probe"), "fits")
     gc.collect()  # the throwaway model
     torch.cuda.empty_cache()

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import psutil
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from hvdtrain.cluster import resources
 from hvdtrain.cluster.gradients import BUCKET_BYTES
@@ -16,13 +17,16 @@ from hvdtrain.cluster.world import World
 from hvdtrain.config.values import format_bytes
 from hvdtrain.data.loader import Batch, Loader
 from hvdtrain.errors import UserError
+from hvdtrain.job.devices import surviving_out_of_memory
 from hvdtrain.models.card import Card
-from hvdtrain.training.learner import Learner, Outcome
+from hvdtrain.training.learner import Ingredients, Learner, Outcome
+from hvdtrain.training.optimizers import ScheduledOptimizer
 from hvdtrain.training.schedule import Schedule
 from hvdtrain.training.sync import Sync
 
 HEADROOM = 0.1
 CPU_SECONDS = 2
+OWN_OPTIMIZER_STEPS = 6
 GOSSIP_COPIES = 8  # its own, and one sent to and one received from each of a few peers
 WORKER_BYTES = 2**26
 UNSEEN_BYTES = 2**25  # logs, buffers of MPI, and the allocator's own waste
@@ -90,6 +94,7 @@ def probe(
     make_model: Callable[[], nn.Module],
     card: Card,
     schedule: Schedule,
+    ingredients: Ingredients,
     loader: Loader,
     memory: CpuMemory | GpuMemory,
     wanted: int,
@@ -101,16 +106,22 @@ def probe(
     shape, dtype = loader.reader.image_format(config.image_size)  # the largest size of a progressive recipe
     weight_bytes = sum(tensor.nbytes for tensor in model.state_dict().values())
     slice_bytes = schedule.largest_slice(ranks) * torch.empty(shape, dtype=getattr(torch, dtype)).nbytes
-    copies = 1 + (2 if config.optimizer.startswith("adam") else 1) + (config.ema_decay is not None)
     on_gpu = isinstance(memory, GpuMemory)
     ahead = loader.batches_ahead(schedule.largest_slice(ranks), config.image_size)
     batch_bytes = (3 if on_gpu else ahead + 2) * slice_bytes  # the one in use, and those made ahead
     reserve = batch_bytes + _reserve(weight_bytes, ranks, config.sync == "gossip", on_gpu)
-    budget, saving = memory.room - reserve, (copies + (1 if on_gpu else 3)) * weight_bytes
-    if saving > budget:
-        raise _too_small(memory, saving + reserve, "its weights and their state", batch_bytes)
-    learner = Learner(model, card, Schedule(config, schedule.train_samples), Sync(World(Pulse()), model))
+    budget = memory.room - reserve
 
+    def room_to_save(state_bytes: float) -> float:
+        saving = (1 + (config.ema_decay is not None) + (1 if on_gpu else 3)) * weight_bytes + state_bytes
+        if saving > budget:
+            raise _too_small(memory, saving + reserve, "its weights and their state", batch_bytes)
+        return saving
+
+    room_to_save(weight_bytes)  # a guess, before the optimizer is let make any
+    learner = Learner(model, card, Schedule(config, schedule.train_samples), Sync(World(Pulse()), model), ingredients)
+    state_bytes, _ = surviving_out_of_memory(lambda: _make_state(learner.optimizer))
+    saving = room_to_save(float("inf") if state_bytes is None else state_bytes)
     outcomes: list[Outcome] = []
 
     def trial(size: int) -> float:
@@ -122,8 +133,6 @@ def probe(
         peak = memory.measure(lambda: outcomes.append(learner.step(batch, 0, size)))
         return float("inf") if outcomes[-1].ran_out_here else peak
 
-    if config.optimizer.startswith("adam"):
-        trial(learner.floor)  # Adam makes its state in its first step
     size, need = search(trial, learner.floor, wanted, budget, verify=on_gpu)
     if not size:
         words = f" ({outcomes[-1].ran_out_here})" if outcomes[-1].ran_out_here else ""
@@ -131,6 +140,13 @@ def probe(
     needed, there = format_bytes(memory.used + need + reserve), format_bytes(memory.used + memory.room)
     total = f"{needed} of {there} ({memory.source})"
     return Fit(size, f"needs about {total}", roomy=2 * (need + reserve) + saving < memory.room)
+
+
+def _make_state(optimizer: ScheduledOptimizer) -> int:
+    """Its bytes. Most optimizers make it in their first step, and one that wraps another may take a few."""
+    for step in range(OWN_OPTIMIZER_STEPS if optimizer.part.is_own else 0 if optimizer.inner.state else 1):
+        optimizer.step_without_data(step)
+    return sum(each.nbytes for each in tree_leaves(optimizer.state_dict()) if isinstance(each, torch.Tensor))
 
 
 def search(trial: Callable[[int], float], floor: int, wanted: int, budget: float, verify: bool) -> tuple[int, float]:

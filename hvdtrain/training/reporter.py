@@ -61,12 +61,16 @@ class Reporter:
             return
         self._state.images_per_second = self._rate_since_start()
         busy = self._busy_seconds("slow")
-        own = torch.tensor([sums.loss, sums.correct, sums.samples, busy], dtype=torch.float64)
-        loss, correct, samples, all_busy = job.world.sum(own, "line").tolist()
+        own = torch.tensor([sums.loss, sums.correct, sums.samples, busy, len(sums.terms)], dtype=torch.float64)
+        loss, correct, samples, all_busy, has_terms = job.world.sum(own, "line").tolist()
+        terms = Counter[str]()
+        for of_rank in job.world.gather(sums.terms, "terms") if has_terms else ():
+            terms.update(of_rank)
         on_gpu = job.topology.device.type == "cuda"
         values = {
             "epoch": step / self._schedule.steps_per_epoch,
             "train_loss": loss / samples,
+            **{f"train_{name}": total / samples for name, total in terms.items()},
             "train_top1": 100 * correct / samples,
             "lr": self._schedule.lr(step - 1),
             "images_per_second": samples / self._training_seconds("line"),
@@ -75,9 +79,10 @@ class Reporter:
         self._marks["line"] = Counter(job.pulse.seconds)
         if self._metrics:
             self._metrics.log(step, values)
+            named = "".join(f"{name.removeprefix('loss_')} {total / samples:.4f}  " for name, total in terms.items())
             job.console.say(
                 f"epoch {self._epoch()}  step {step}/{self._schedule.last_step}  loss {values['train_loss']:.4f}  "
-                f"lr {values['lr']:.3g}  {values['images_per_second']:,.1f} images/s  "
+                f"{named}lr {values['lr']:.3g}  {values['images_per_second']:,.1f} images/s  "
                 f"{format_duration(self._progress['seconds_left'])} left",
                 on_terminal=False,
             )
@@ -112,7 +117,11 @@ class Reporter:
                 crowded = worst == "ranks" and job.topology.is_crowded
                 advice = "There are more ranks than cores, so they take turns." if crowded else ADVICE[worst]
                 job.console.say(f"  {advice}")
-        self._metrics.log(self._state.step, {"epoch": self._state.step / self._schedule.steps_per_epoch} | figures)
+        self.log_figures(figures)
+
+    def log_figures(self, figures: dict[str, float]) -> None:
+        if self._metrics:
+            self._metrics.log(self._state.step, {"epoch": self._state.step / self._schedule.steps_per_epoch} | figures)
 
     def note_position(self) -> None:
         """Before a checkpoint: a resume cuts the metrics back to here."""

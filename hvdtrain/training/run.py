@@ -1,9 +1,8 @@
 """Puts a run together, in the order that lets a mistake cost least, and says how it ended."""
 
 import shlex
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass
 from typing import Any
 
 from hvdtrain.cluster import checks
@@ -30,6 +29,7 @@ from hvdtrain.runs.metrics import Metrics
 from hvdtrain.runs.tracking.beside import LAST_SECONDS
 from hvdtrain.training import best, own_code
 from hvdtrain.training.checkpointer import Checkpointer
+from hvdtrain.training.hooks import Hooks, check_hooks
 from hvdtrain.training.learner import Learner
 from hvdtrain.training.learner_setup import make_learner
 from hvdtrain.training.loop import Loop
@@ -38,6 +38,7 @@ from hvdtrain.training.reporter import Reporter
 from hvdtrain.training.resume import check_same_data, continued_config, dataset_facts
 from hvdtrain.training.schedule import Schedule
 from hvdtrain.training.state import RunState
+from hvdtrain.training.supplied import Supplied
 from hvdtrain.training.survivor import Survivor
 
 STOPPED_BY = {
@@ -45,15 +46,6 @@ STOPPED_BY = {
     StopReason.TIME_LIMIT: "the time limit",
     StopReason.SIGNAL: "a signal",
 }
-
-
-@dataclass(frozen=True)
-class Supplied:
-    """What a caller of the Python API brings in place of settings."""
-
-    model: building.OwnModel | None = None
-    train_data: Any = None
-    val_data: Any = None
 
 
 def train(job: Job, config: Config, name: str, supplied: Supplied) -> dict[str, Any]:
@@ -65,7 +57,9 @@ def train(job: Job, config: Config, name: str, supplied: Supplied) -> dict[str, 
         world.on_root(lambda: datasets.check_paths(config), "paths")
     if (model := config.model) and supplied.model is None:
         world.on_each(lambda: building.factory(model, 1, 1), "model.name")
-    best.check_figure(config, has_hooks=False)
+    config = supplied.named_in(config)
+    world.on_each(lambda: (supplied.parts(config), check_hooks(supplied.hooks)), "parts")
+    best.check_figure(config, has_hooks=bool(supplied.hooks))
     world.on_root(job.tracker.check, "tracker")
     record = AttemptRecord(job, config, name)
     with job.pulse.doing("loading the checkpoint"):
@@ -74,7 +68,8 @@ def train(job: Job, config: Config, name: str, supplied: Supplied) -> dict[str, 
         stored, named = checkpoint["card"]["model"], building.chosen_name(config, supplied.model)
         world.on_root(lambda: trust.check_model_name(stored, named, record.run.path, record.run), "trust")
         presets = world.on_root(lambda: Presets.read(record.run.presets), "presets")
-        config = continued_config(config, presets, checkpoint, record.run.path, say)
+        asked, config = config, continued_config(config, presets, checkpoint, record.run.path, say)
+        world.on_root(lambda: trust.check_kept_parts(asked, config, record.run), "trust.parts")
     else:
         world.on_root(lambda: record.run.write_presets(config), "presets")
         world.on_root(lambda: trust.record_start(record.run), "origin")
@@ -87,7 +82,7 @@ def train(job: Job, config: Config, name: str, supplied: Supplied) -> dict[str, 
     record.facts.update(global_batch_size=schedule.global_batch_size, last_step=schedule.last_step)
     record.facts["best_by"] = best.Criterion.of(config.best_by).figure
     state = RunState(**checkpoint["state"]) if checkpoint else RunState()
-    doubts = _check_own_code(job, config, supplied, dataset, state)
+    doubts = _check_own_code(job, record, config, supplied, dataset, state)
     if checkpoint:
         check_same_data(dataset, checkpoint, record.run.path)
         if summary := world.on_root(lambda: _summary_if_finished(record, schedule, state), "finished"):
@@ -103,13 +98,13 @@ def train(job: Job, config: Config, name: str, supplied: Supplied) -> dict[str, 
     say("\n".join(schedule.describe(world.size)))
 
     with job.pulse.doing("building the model"):
-        learner, loader = make_learner(job, schedule, dataset, state, checkpoint, supplied.model)
+        learner, loader = make_learner(job, schedule, dataset, state, checkpoint, supplied)
     del checkpoint
     if (side := learner.config.image_size) != config.image_size:  # the weights chose it, so it is the run's default
         world.on_root(lambda: record.run.write_presets(config, image_size=side), "presets.size")
     say(f"Resuming {record.run.path} from step {state.step}." if state.step else f"The run is in {record.run.path}")
     record.begin_training(lambda: state.summary_fields(record.run), state.step)
-    loop = _make_loop(job, record, learner, loader, dataset, state)
+    loop = _make_loop(job, record, learner, loader, dataset, state, supplied.hooks)
     loop.validator.doubts = doubts
     job.tracker.follow(record.attempt)
     batches = _batches(job, record, learner.schedule, dataset, loader, state.step)
@@ -120,9 +115,13 @@ def train(job: Job, config: Config, name: str, supplied: Supplied) -> dict[str, 
         return world.on_root(lambda: _conclude(job, record, loop, stop_reason), "summary")
 
 
-def _check_own_code(job: Job, config: Config, supplied: Supplied, dataset: Dataset, state: RunState) -> list[str]:
-    parts = (supplied.model, len(dataset.classes), supplied.train_data, supplied.val_data)
-    now = job.world.on_root(lambda: own_code.fingerprints(config, *parts), "own-code")
+def _check_own_code(
+    job: Job, record: AttemptRecord, config: Config, supplied: Supplied, dataset: Dataset, state: RunState
+) -> list[str]:
+    def fingerprints() -> dict[str, str]:
+        return own_code.record(own_code.survey(config, supplied, len(dataset.classes)), record.run.code)
+
+    now = job.world.on_root(fingerprints, "own-code")
     state.own_code = now | state.own_code
     doubts = own_code.doubts(state.own_code, now)
     for doubt in doubts:
@@ -141,7 +140,13 @@ def _summary_if_finished(record: AttemptRecord, schedule: Schedule, state: RunSt
 
 
 def _make_loop(
-    job: Job, record: AttemptRecord, learner: Learner, loader: Loader, dataset: Dataset, state: RunState
+    job: Job,
+    record: AttemptRecord,
+    learner: Learner,
+    loader: Loader,
+    dataset: Dataset,
+    state: RunState,
+    hooks: Sequence[Any],
 ) -> Loop:
     config, metrics = learner.config, None
     if job.world.is_root:
@@ -159,6 +164,7 @@ def _make_loop(
     checkpointer = Checkpointer(job, record.attempt, learner, dataset_facts(dataset), state.step)
     survivor = Survivor(learner, checkpointer, record.run, state)
     record.rescue_by(survivor)
+    reporter = Reporter(job, learner, state, metrics, record.progress)
     return Loop(
         job=job,
         schedule=learner.schedule,
@@ -167,9 +173,10 @@ def _make_loop(
         validator=validator,
         checkpointer=checkpointer,
         survivor=survivor,
-        reporter=Reporter(job, learner, state, metrics, record.progress),
+        reporter=reporter,
         skipped=skipped,
         ballot=Ballot(job.world, job.signals, config, record.run.stop_file),
+        hooks=job.world.on_each(lambda: Hooks(hooks, job, state, learner, reporter), "hooks"),
     )
 
 

@@ -28,6 +28,7 @@ class RunState:
     threads: int = 1
     roomy: bool = False
     own_code: dict[str, str] = field(default_factory=dict)  # its fingerprints when the run began
+    hooks: dict[str, Any] = field(default_factory=dict)  # the state of each
 
     def __post_init__(self) -> None:
         if self.best_value is None:  # older runs went by top-1

@@ -1,16 +1,18 @@
-"""Runs on every rank: trains each of a list of settings. `own_model` names a test model, with its arguments."""
+"""Runs on every rank: trains each of a list of settings. `own_model` and `own_hook` are a name and arguments."""
 
 import json
 import sys
 from functools import partial
 
 import hvdtrain
-from tests.support import models
+from tests.support import models, parts
 
 for settings in json.loads(sys.argv[1]):
     name, arguments = settings.pop("own_model", (None, {}))
+    hook, hook_arguments = settings.pop("own_hook", (None, {}))
+    hooks = [getattr(parts, hook)(**hook_arguments)] if hook else []
     config = hvdtrain.load_config(settings.pop("config", "mnist.yaml"), **settings)
     try:
-        hvdtrain.train(config, model=partial(getattr(models, name), **arguments) if name else None)
+        hvdtrain.train(config, model=partial(getattr(models, name), **arguments) if name else None, hooks=hooks)
     except hvdtrain.UserError:
         print(f"raised in {config.run_dir.name}", flush=True)

@@ -19,7 +19,7 @@ from hvdtrain.job.mixing import draw_mix
 from hvdtrain.models.building import build
 from hvdtrain.models.card import Card
 from hvdtrain.training.learner import Learner
-from hvdtrain.training.optimizers import MovingAverage, make_optimizer
+from hvdtrain.training.optimizers import MovingAverage, ScheduledOptimizer
 from hvdtrain.training.schedule import Schedule
 from hvdtrain.training.sync import Sync
 from tests.support.jobs import assert_same
@@ -37,6 +37,10 @@ LANDMARKS = {
     "resnet50-fast": (312, (512, 16), {0: 1.7e-4, 2: 1.7, 17: 0.85, 32: 0}),
     "resnet50-lars": (156, (64, 32), {0: 17 / 780, 5: 17, 24.5: 4.250075, 44: 1e-4}),
 }
+
+
+def make_optimizer(model, config):
+    return ScheduledOptimizer(model, Schedule(config, IMAGENET)).inner
 
 
 def card(model="resnet50", classes=7, side=32):

@@ -1,0 +1,36 @@
+"""What a user brings to a run besides settings: objects from Python, and factories by name."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from hvdtrain.config import Config
+from hvdtrain.config.parts import GIVEN_IN_PYTHON, Part
+from hvdtrain.data.transform import find_transform
+from hvdtrain.job.losses import find_loss
+from hvdtrain.models.building import OwnModel
+from hvdtrain.training.optimizers import find_optimizer
+
+
+@dataclass(frozen=True)
+class Supplied:
+    """What a caller of the Python API brings in place of settings."""
+
+    model: OwnModel | None = None
+    train_data: Any = None
+    val_data: Any = None
+    loss: Any = None
+    optimizer: Any = None
+    transform: Any = None
+    hooks: Sequence[Any] = ()
+
+    def named_in(self, config: Config) -> Config:
+        """So that the run's config does not claim a shipped part, and a resume without the object is refused."""
+        given = {"loss": self.loss, "optimizer": self.optimizer, "transform": self.transform}
+        names: dict[str, Any] = {kind: GIVEN_IN_PYTHON for kind, own in given.items() if own is not None}
+        return replace(config, **names)
+
+    def parts(self, config: Config) -> list[Part]:
+        """The loss, the optimizer and any transform: found, and not yet made."""
+        transform = find_transform(config, self.transform)
+        return [find_loss(config, self.loss), find_optimizer(config, self.optimizer), *filter(None, [transform])]

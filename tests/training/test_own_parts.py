@@ -1,0 +1,288 @@
+"""A researcher's own loss, optimizer, transform and hooks keep the run's guarantees, or are told which they lose."""
+
+import json
+import os
+import random
+import re
+import shutil
+import sys
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch import nn
+from torch.nn.functional import cross_entropy
+
+from hvdtrain import UserError, load_config, train
+from hvdtrain.runs import checkpoints
+from tests.support import parts, reference
+from tests.support.jobs import assert_same, metrics, saved_steps, summary, train_many, weights
+from tests.support.samples import digit_arrays
+
+OWN = {
+    "model": "tests.support.parts:TwoHeads",
+    "loss": "tests.support.parts:Taught",
+    "optimizer": "tests.support.parts:NoisyMomentum",
+    "transform": "tests.support.parts:jitter",
+    "model_options": {"width": 12},
+    "loss_options": {"share": 0.25},
+    "optimizer_options": {"noise": 0.01},
+    "transform_options": {"degrees": 20},
+}
+SHORT = reference.SETTINGS | {"model": OWN["model"], "label_smoothing": 0, "batch_size": 50, "max_steps": 6}
+
+
+@pytest.fixture
+def fit(digits):
+    def fit(run_dir="run", settings=(), **objects):
+        return train(load_config("mnist.yaml", **SHORT | dict(settings), data_dir=digits, run_dir=run_dir), **objects)
+
+    return fit
+
+
+def as_flags(settings):
+    for name, value in settings.items():
+        yield f"--{name}"
+        yield from (f"{key}={each}" for key, each in value.items()) if isinstance(value, dict) else [value]
+
+
+def per_sample(outputs, labels, images):
+    return cross_entropy(outputs[0], labels, reduction="none")
+
+
+def test_the_weights_are_the_same_on_any_ranks_passes_and_workers_and_across_a_kill(fit, digits, hvdtrain):
+    settings = SHORT | OWN | {"data_dir": digits, "max_steps": 14, "checkpoint_steps": 4}
+    command = ["train", "--config", "mnist.yaml", *as_flags(settings)]
+    assert "WARNING: The " not in hvdtrain(*command, "--run-dir", "plain").out
+    os.environ["KILL_AT"] = "11"
+    hvdtrain(*command, "--run-dir", "killed", code=-9)
+    del os.environ["KILL_AT"]
+    assert saved_steps("killed")[-1] in (4, 8)
+    shutil.copytree("killed", "moved-to-three")
+    hvdtrain(*command, "--run-dir", "killed", "--num-workers", 2)
+    assert_same(weights("killed"), weights("plain"))
+
+    hvdtrain(*command, "--run-dir", "passes", "--batch-size", 7)
+    hooked = {"run_dir": "hooked", "own_hook": ("Counting", {"stop_at": 13, "rank": 2}), "best_by": "earliness"}
+    runs = [{"run_dir": "three", "batch_size": 5}, {"run_dir": "moved-to-three"}, hooked]
+    train_many(3, [settings | run for run in runs])
+    for run in ("passes", "three", "moved-to-three"):
+        assert_same(weights(run), weights("plain"), 1e-5)
+    assert summary("three")["world_size"] == 3
+    for term in ("train_loss_hard", "train_loss_soft"):
+        one, three = ([line[term] for line in metrics(run, having=term)] for run in ("plain", "three"))
+        assert one and one == pytest.approx(three, abs=1e-5)
+    assert [summary("hooked")[key] for key in ("step", "stop_reason", "best_step")] == [13, "hook", 12]
+
+    hvdtrain(*command, "--run-dir", "straighter", "--transform-options", "degrees=1")
+    assert (weights("straighter")["head.weight"] - weights("plain")["head.weight"]).abs().max() > 1e-3
+
+
+def test_the_maths_is_that_of_a_plain_loop(fit):
+    loss = parts.Taught(10)
+    fit(loss=loss, optimizer=parts.NoisyMomentum)
+    model = reference.seeded(partial(parts.TwoHeads, 10))
+    optimizer = parts.NoisyMomentum([{"params": model.parameters()}], 1, 0.9, model)
+    assert loss.training and all(each.requires_grad for each in loss.parameters())  # the run took a copy
+    for step, (inputs, labels) in enumerate(reference.batches(6)):
+        for group, ratio in zip(optimizer.param_groups, (1, 2), strict=True):
+            group["lr"] = ratio * reference.rate(step)
+        optimizer.zero_grad()
+        sum(loss.eval()(model(inputs), labels, inputs).values()).mean().backward()
+        optimizer.step()
+    assert_same(weights(), model.state_dict(), 1e-5)
+    line = metrics(having="train_loss")[-1]
+    assert line["train_loss"] == pytest.approx(line["train_loss_hard"] + line["train_loss_soft"])
+    assert torch.load("run/checkpoints/step-000000006.pt")["loss"] == {}
+    with pytest.raises(UserError, match="loss was custom, and is now cross_entropy"):
+        fit(optimizer=parts.NoisyMomentum)
+
+
+def test_mixing_gives_a_loss_probabilities(fit):
+    mixed = {"mixup": 1, "cutmix": 1, "batch_size": 20}
+    fit("shipped", mixed)
+    fit("own", mixed, loss=per_sample)
+    assert_same(weights("own"), weights("shipped"), 1e-6)
+    with pytest.raises(UserError, match="failed on labels that are probabilities"):
+        fit("run", mixed, loss=lambda outputs, labels, images: -outputs[0].gather(1, labels[:, None])[:, 0])
+
+
+class RandomDigits:
+    targets = digit_arrays(100, seed=1)[1]
+    images = digit_arrays(100, seed=1)[0]
+
+    def __len__(self):
+        return len(self.images)
+
+    def __getitem__(self, row):
+        return parts.jitter()(Image.fromarray(self.images[row])), self.targets[row]
+
+
+def test_a_data_set_s_random_transform_resumes_exactly_on_threads_beside_dropout(fit):
+    settings = {"model_options": {"dropout": 0.5}, "global_batch_size": 10, "max_steps": 12}
+    fit("whole", settings, train_data=RandomDigits())
+    for steps in (5, 12):
+        fit("resumed", settings | {"max_steps": steps}, train_data=RandomDigits())
+    assert_same(weights("resumed"), weights("whole"))
+
+
+class Forgetful(torch.optim.SGD):
+    steps = 0
+
+    def step(self):
+        self.steps += 1
+        return super().step() if self.steps % 2 else None
+
+
+class Unsaveable(torch.optim.SGD):
+    def step(self):
+        self.param_groups[0]["norm"] = np.float64(1)
+
+
+class Centred(nn.Module):
+    def __init__(self, num_classes):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(num_classes))
+
+    def forward(self, outputs, labels, images):
+        self.centre = self.centre.lerp(outputs[0].detach().mean(0), 0.1)
+        return cross_entropy(outputs[0] - self.centre, labels, reduction="none")
+
+
+def unwell(num_classes):
+    raise KeyError("teacher")
+
+
+MISTAKES = [
+    ({"loss": lambda outputs, labels, _: cross_entropy(outputs[0], labels)}, {}, "is already averaged"),
+    ({"loss": lambda outputs, *_: {"a": outputs[0]}}, {}, "as its term a, the shape (5, 10) for 5 samples"),
+    ({"loss": lambda outputs, *_: outputs[0].detach().sum(1)}, {}, "has no gradient"),
+    ({"loss": lambda outputs, *_: None}, {}, "gives NoneType"),
+    ({"loss": nn.CrossEntropyLoss()}, {}, "failed: TypeError"),
+    ({"loss": unwell}, {}, f"could not be made: KeyError: 'teacher' ({__file__}, line"),
+    ({"loss": per_sample}, {"loss_options": {"gamma": 2}}, "is already made"),
+    ({}, {"loss": "nowhere:focal"}, "--loss nowhere:focal: No module named 'nowhere'"),
+    ({}, {"loss": "tests.support.parts:Tought"}, "has no function Tought. Did you mean Taught?"),
+    ({}, {"loss": OWN["loss"], "loss_options": {"shar": 1}}, "Taught has no option shar. Did you mean share?"),
+    ({}, {"loss_options": {"class_weights": [1, 2]}}, "class_weights must be balanced, or 10 numbers"),
+    ({}, {"model_options": {"layers": 2}}, "TwoHeads has no option layers. Its options: width, dropout."),
+    ({}, {"optimizer": "lbfgs"}, "needs a closure"),
+    ({}, {"optimizer": "sparseadam", "weight_decay": 0}, "failed in its step"),
+    ({}, {"optimizer": "rprop"}, "has no weight decay"),
+    ({}, {"optimizer_options": {"weight_decay": 1}}, "Use --weight-decay"),
+    ({}, {"optimizer_options": {"lr": 1}}, "gets lr from the run"),
+    ({"optimizer": lambda groups, lr: None}, {}, "came out as NoneType"),
+    ({"optimizer": torch.optim.SGD(nn.Linear(1, 1).parameters())}, {}, "functools.partial(SGD, ...)"),
+    ({"optimizer": lambda groups, lr: torch.optim.SGD(nn.Linear(1, 1).parameters())}, {}, "not the model's"),
+    ({"optimizer": Unsaveable}, {}, "numpy"),
+    ({"transform": lambda image: np.asarray(image)}, {}, "gives ndarray"),
+    ({"transform": lambda image: image.resize((9, 9))}, {}, "(28, 28) into one of (9, 9)"),
+    ({"transform": lambda image: 1 / 0}, {}, "failed on an image: ZeroDivisionError"),
+    ({"hooks": [parts.Counting]}, {}, "Pass an instance"),
+    ({"hooks": [print]}, {}, "would never be called"),
+]
+
+
+@pytest.mark.parametrize(("objects", "settings", "message"), MISTAKES, ids=[case[2][:24] for case in MISTAKES])
+def test_a_mistake_names_the_part_and_its_contract_before_the_first_step(fit, objects, settings, message):
+    kind = next(iter(objects or settings)).removesuffix("_options").removesuffix("hooks") or "hook"
+    with pytest.raises(UserError, match=re.escape(message)) as raised:
+        fit("run", settings | {"batch_size": "auto"}, **objects)
+    assert re.match(f"(The |--){kind} .* An? {kind}('s factory gets| has)", str(raised.value), re.DOTALL)
+    assert raised.value.exit_code == 2 and not Path("run/metrics.jsonl").exists()
+
+
+def over_pairs(outputs, labels, images):
+    features = nn.functional.normalize(outputs[1])
+    return {"plain": per_sample(outputs, labels, images), "pairs": (features @ features.T).logsumexp(1)}
+
+
+@pytest.mark.parametrize(
+    ("objects", "warning"),
+    [
+        ({"loss": over_pairs}, "depends on the others in its pass (in pairs), so the run loses the guarantee of"),
+        ({"loss": lambda outputs, *rest: per_sample(outputs, *rest) * random.random()}, "draws random numbers"),
+        ({"loss": Centred}, "keeps state that each rank changes"),
+        ({"optimizer": Forgetful}, "loses exact resume"),
+        ({"optimizer": lambda groups, lr: torch.optim.SGD(groups[0]["params"][1:], lr)}, "such as body.1.weight"),
+        ({"transform": lambda image: image.rotate(np.random.default_rng().uniform(0, 90))}, "two results from one"),
+    ],
+)
+def test_a_part_is_told_which_guarantee_it_loses(fit, objects, warning):
+    assert fit("run", {"max_steps": 1}, **objects).status == "finished"
+    told = [line for line in Path("run/logs/train.log").read_text().splitlines() if "WARNING: The " in line]
+    assert len(told) == 1 and warning in told[0]
+
+
+def test_a_loss_s_buffers_are_saved(fit):
+    fit("whole", loss=Centred)
+    for steps in (3, 6):
+        fit("resumed", {"max_steps": steps}, loss=Centred)
+    assert_same(weights("resumed"), weights("whole"))
+
+
+def test_a_hook_logs_keeps_its_state_and_ends_the_run(fit):
+    fit("run", {"max_steps": 3}, hooks=[parts.Counting()])
+    hook = parts.Counting(stop_at=5)
+    result = fit(hooks=[hook])
+    assert hook.steps == [line["seen"] for line in metrics(having="seen")] == [1, 2, 3, 4, 5]
+    assert (result.status, result.summary["stop_reason"], result.summary["earliness"]) == ("finished", "hook", -5)
+    assert fit(hooks=[parts.Counting()]).summary["step"] == 5
+
+
+def test_state_that_could_not_be_loaded_replaces_no_checkpoint(fit):
+    class Spoiling(parts.Counting):
+        def after_step(self, run):
+            self.steps.append(np.float64(1) if run.step > 3 else 1)
+
+    with pytest.raises(UserError, match=r"holds numpy.*so it was not saved"):
+        fit("run", {"checkpoint_steps": 2}, hooks=[Spoiling()])
+    assert saved_steps() == [2]
+
+
+MINE = """
+from torch.nn.functional import cross_entropy
+TOKEN = "secret"
+def helper(scores):
+    return scores * 2 if TOKEN else scores
+def make(num_classes):
+    return lambda outputs, labels, images: cross_entropy(helper(outputs[0]), labels, reduction="none")
+open("imported", "w").close()
+"""
+
+
+def test_a_run_keeps_the_source_and_says_when_it_has_changed(digits, hvdtrain):
+    command = ["train", "--config", "mnist.yaml", *as_flags(SHORT), "--data-dir", digits, "--run-dir", "run"]
+    told = []
+    for steps, source in enumerate([MINE, f"# a remark\n{MINE}", MINE.replace("* 2", "* 2.5")], 1):
+        Path("mine.py").write_text(source)
+        told.append(
+            "code of the loss has changed" in hvdtrain(*command, "--loss", "mine:make", "--max-steps", steps).out
+        )
+    assert told == [False, False, True] and "code of the loss" in summary()["val_warning"]
+    kept = [path.read_text() for path in Path("run/code").glob("loss-*.py")]
+    assert sorted("* 2.5" in source for source in kept) == [False, True] and "secret" not in "".join(kept)
+    assert "class TwoHeads" in next(Path("run/code").glob("model-*.py")).read_text()
+
+
+@pytest.mark.parametrize("kind", ["loss", "optimizer", "transform"])
+def test_a_run_s_files_choose_no_code(fit, kind, hvdtrain, monkeypatch):
+    fit("run", {"max_steps": 1})
+    Path("run/theirs.py").write_text(MINE)
+    monkeypatch.syspath_prepend("run")
+    os.environ["PYTHONPATH"] += f":{Path('run').absolute()}"
+    config = Path("run/config.yaml")
+    config.write_text(re.sub(f"(?m)^{kind}: .*", f"{kind}: theirs:make", config.read_text()))
+    assert "top-1" in hvdtrain("evaluate", "run").out
+
+    path, presets = Path("run/checkpoints/step-000000001.pt"), json.loads(Path("run/presets.json").read_text())
+    saved = torch.load(path)
+    saved["config"][kind] = presets["recipes"]["mnist"][kind] = "theirs:make"
+    checkpoints.write(path, saved)
+    Path("run/presets.json").write_text(json.dumps(presets))
+    with pytest.raises(UserError, match=f"may not choose code to run.*--{kind} theirs:make"):
+        fit()
+    assert "theirs" not in sys.modules and not Path("imported").exists()
