@@ -47,7 +47,7 @@ class Transform:
             raise self.part.mistake(f"turns an image of {image.size} into one of {changed.size}.")
         pixels[...] = np.asarray(changed.convert(image.mode)).reshape(pixels.shape)
 
-    def rehearse(self, shape: tuple[int, ...], in_workers: bool) -> Iterator[str]:
+    def check(self, shape: tuple[int, ...], in_workers: bool) -> Iterator[str]:
         """Raises for a broken contract, and gives a warning for a guarantee that is lost."""
         if in_workers:
             with self.part.blamed("cannot be sent to the loader processes, which --num-workers 0 does without"):

@@ -23,7 +23,8 @@ MOMENTS = ("after_step", "after_validation")
 RUN_S_OWN_NAMES = {
     *SUMMARY_KEYS.split(),
     *validation_figures.NAMES,
-    *["epoch", "lr", "train_loss", "train_top1", "memory_mib", "last_step", "attempt", "run_dir", "val_warning"],
+    *["epoch", "lr", "train_loss", "train_top1", "memory_mib", "last_step", "attempt", "run_dir"],
+    *["val_skipped", "val_trained_on", "val_warning"],
 }
 
 

@@ -20,8 +20,8 @@ from hvdtrain.models.card import Card
 from hvdtrain.runs.checkpoints import Checkpoint
 from hvdtrain.training.gossip import Gossip
 from hvdtrain.training.learner import Ingredients, Learner
+from hvdtrain.training.part_checks import check_parts
 from hvdtrain.training.passes import fit_to_hardware
-from hvdtrain.training.rehearsal import rehearse
 from hvdtrain.training.schedule import Schedule
 from hvdtrain.training.state import RunState
 from hvdtrain.training.supplied import Supplied
@@ -50,7 +50,7 @@ def make_learner(
     world.on_each(lambda: devices.configure(config, job.topology.device), "device.ready")
     ingredients = Ingredients(supplied.loss, supplied.optimizer, _class_counts(dataset))
     image = loader.reader.image_format(config.image_size)
-    _warn(job, lambda: rehearse(make_model, card, schedule, ingredients, image), "rehearsal")
+    _warn(job, lambda: check_parts(make_model, card, schedule, ingredients, image), "parts.check")
     fit_to_hardware(job, state, make_model, card, schedule, ingredients, loader)
     model = world.on_each(make_model, "model")
     if start:
@@ -86,7 +86,7 @@ def _make_loader(job: Job, config: Config, dataset: Dataset, card: Card, supplie
         raise JobError(str(part.mistake("has no image to work on: the data set gives float tensors.")))
     transform = job.world.on_each(lambda: Transform(part, config), "transform")
     shape = (config.image_size, config.image_size, dataset.source.channels)
-    _warn(job, lambda: list(transform.rehearse(shape, job.has_forkserver)), "transform.rehearsal")
+    _warn(job, lambda: list(transform.check(shape, job.has_forkserver)), "transform.check")
     return datasets.make_loader(job, config, dataset, card, transform)
 
 

@@ -30,6 +30,7 @@ from hvdtrain.training.checkpointer import Checkpointer
 from hvdtrain.training.learner_setup import make_learner
 from hvdtrain.training.schedule import Schedule
 from hvdtrain.training.state import RunState
+from hvdtrain.training.supplied import Supplied
 
 FIRST_SAMPLES = 8  # for each rank
 WARM_UP_SHARE = 0.2
@@ -54,7 +55,7 @@ class Rehearsal:
         self.samples = samples or schedule.global_batch_size  # in a timed step
         self._steps, self._done = steps, 0
         with job.pulse.doing("building the model"):
-            self.learner, self.loader = make_learner(self.job, schedule, dataset, self.state, None, None)
+            self.learner, self.loader = make_learner(self.job, schedule, dataset, self.state, None, Supplied())
         self.schedule = self.learner.schedule  # pretrained weights may have chosen the image size
 
     def close(self) -> None:

@@ -98,6 +98,21 @@ def test_every_precision_agrees_with_a_plain_loop(ranks, digits):
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
+def test_a_user_s_parts_give_the_cpu_s_weights(digits):
+    own = {"model": "TwoHeads", "loss": "Taught", "optimizer": "NoisyMomentum", "transform": "jitter"}
+    base = DIGITS | {kind: f"tests.support.parts:{name}" for kind, name in own.items()}
+    base |= {"data_dir": digits, "label_smoothing": 0, "mixup": 1}
+    half = base | {"precision": "fp16"}
+    shipped = half | {"loss": "bce", "loss_options": {"class_weights": "balanced"}, "optimizer": "lamb"}
+    job = train_on_gpus(1, [("run", base | {"max_steps": 4}), ("run", base), ("half", half), ("shipped", shipped)])
+    assert "WARNING: The " not in job.output
+    train(load_config("mnist.yaml", **base, device="cpu", run_dir="cpu"))
+    assert_same(weights(), weights("cpu"), 1e-4)
+    assert_same(weights("half"), weights("cpu"), 1e-2)
+
+
+@pytest.mark.gpu
 @ONE_AND_TWO
 def test_a_deterministic_run_resumes_bit_for_bit(ranks, photos):
     base = PHOTOS | {"data_dir": photos, "deterministic": True, "precision": "fp16", "ema_steps": 1}

@@ -30,7 +30,7 @@ WELL_TRIED = ("sgd", "adam", "adamw", "lars")
 ImageFormat = tuple[tuple[int, ...], str]
 
 
-def rehearse(
+def check_parts(
     make_model: Callable[[], nn.Module], card: Card, schedule: Schedule, ingredients: Ingredients, image: ImageFormat
 ) -> list[str]:
     """Running out of memory is left for the probe to explain."""
