@@ -59,7 +59,7 @@ class Loader:
 
     def batches_ahead(self, batch_images: int, side: int) -> int:
         """Enough to keep every maker busy, if memory allows."""
-        if self.reader.shares_generators:
+        if self.reader.draws and not self.processes:  # threads share those generators with the step, so they take turns
             return 0
         images = max(1, batch_images)
         chunks = math.ceil(images / self.reader.chunk_images(side))

@@ -39,9 +39,9 @@ class Reader:
     owns_process: bool = False
 
     @property
-    def shares_generators(self) -> bool:
-        """Whether a user's code draws from the same global generators as the step, so that the two must take turns."""
-        return not self.owns_process and (self.source.draws or self.training.transform is not None)
+    def draws(self) -> bool:
+        """Whether a user's code in it draws from the global generators."""
+        return self.source.draws or self.training.transform is not None
 
     def image_format(self, side: int) -> tuple[tuple[int, ...], str]:
         """The shape and the type of one image."""

@@ -82,8 +82,8 @@ def find_optimizer(config: Config, own: Any = None) -> Part:
             f"Pass the class, or functools.partial({type(own).__name__}, ...)."
         )
     part = parts.resolve("optimizer", config.optimizer, config.optimizer_options, _shipped(), own)
-    if "weight_decay" in part.options:
-        raise part.mistake("gets its weight decay with each group. Use --weight-decay.")
+    if {"lr", "weight_decay"} & {*part.options, *getattr(own, "keywords", ())}:
+        raise part.mistake("gets its rate and its weight decay with each group. Use --lr and --weight-decay.")
     if _needs_closure(part.factory):
         raise part.mistake("needs a closure, and a step has one backward over the global batch. Choose another.")
     if part.is_own:

@@ -1,5 +1,6 @@
 """Tries a loss and an optimizer on a throwaway model: a mistake is an error, and a lost guarantee is a warning."""
 
+import inspect
 import io
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -120,15 +121,19 @@ def _outputs(model: nn.Module, objective: Objective, batch: Batch) -> Any:
 def _try_optimizer(model: nn.Module, schedule: Schedule, own: Any) -> Iterator[str]:
     optimizer = ScheduledOptimizer(model, schedule, own)
     part = optimizer.part
-    optimizer.step_without_data(0)
     if not part.is_own:
-        return
+        return optimizer.step_without_data(0)
+    for setting, value in _overruled(optimizer.inner, schedule):
+        flag = setting.replace("_", "-")
+        yield part.warning(
+            f"has its own {setting} of {value}, which does nothing: each group brings one. Use --{flag}."
+        )
     held = {parameter for group in optimizer.inner.param_groups for parameter in group["params"]}
     if not held <= set(model.parameters()):
         raise part.mistake("holds parameters that are not the model's. Use those of the groups that it gets.")
     if left_out := [name for name, each in model.named_parameters() if each.requires_grad and each not in held]:
         yield part.warning(f"leaves out {len(left_out)} of the model's tensors, such as {left_out[0]}: they stay put.")
-    _take_steps(optimizer, range(1, STEPS))
+    _take_steps(optimizer, range(STEPS))
     saved = io.BytesIO()
     if problem := unstorable([model.state_dict(), optimizer.state_dict()], saved):
         raise part.mistake(f"has {problem} in its state_dict(). {PLAIN_STATE}")
@@ -148,6 +153,16 @@ def _try_optimizer(model: nn.Module, schedule: Schedule, own: Any) -> Iterator[s
             "takes other steps after a save and a load, so the run loses exact resume. "
             "Keep all that it remembers in its state_dict()."
         )
+
+
+def _overruled(optimizer: torch.optim.Optimizer, schedule: Schedule) -> Iterator[tuple[str, Any]]:
+    """What the factory chose for the whole optimizer, and no group has."""
+    usual = inspect.signature(type(optimizer)).parameters
+    for name, ours in (("lr", schedule.peak_lr or 1), ("weight_decay", schedule.config.weight_decay)):
+        value = optimizer.defaults.get(name)
+        harmless = [None, ours, getattr(usual.get(name), "default", None)]
+        if value not in harmless + [group.get(name) for group in optimizer.param_groups]:
+            yield name, value
 
 
 def _take_steps(optimizer: ScheduledOptimizer, steps: range) -> None:
