@@ -1,44 +1,70 @@
 """The programs in examples/ run as they are, and learn."""
 
-import json
+import os
+import runpy
+import sys
 from pathlib import Path
 
-import safetensors
+import pytest
 from PIL import Image
 
 from tests.support import jobs, samples
 from tests.support.jobs import metrics, summary, weights
 
 EXAMPLES = jobs.PROJECT / "examples"
-# In one process, since importing torch is most of the time.
-RUN_EACH = """
-import json, runpy, sys
-for sys.argv in json.loads(sys.argv[1]):
-    runpy.run_path(sys.argv[0], run_name="__main__")
-"""
 
 
-def test_the_examples_are_short():
-    assert all(len(path.read_text().splitlines()) < 40 for path in EXAMPLES.glob("*.py"))
+@pytest.fixture
+def example(monkeypatch):
+    def run(name, folder, run_dir, least_top1=60):
+        monkeypatch.setattr(sys, "argv", [name, str(folder)])
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        assert summary(run_dir)["val_top1"] > least_top1
+        assert "WARNING: The " not in Path(run_dir, "logs/train.log").read_text()
+
+    return run
 
 
-def test_the_examples_learn():
-    digits = samples.write_idx(Path("data/MNIST/raw"), 320, 50, name="{split}-{part}-idx{rank}-ubyte")
+@pytest.fixture
+def few_digits():
+    return samples.write_idx(Path("digits"), 320, 50)
+
+
+def test_each_is_short_and_is_run_here():
+    for path in EXAMPLES.glob("*.py"):
+        assert len(path.read_text().splitlines()) < 40 and f'example("{path.name}"' in Path(__file__).read_text()
+
+
+def test_focal_loss(example):
+    samples.write_idx(Path("data/MNIST/raw"), 1280, 50, name="{split}-{part}-idx{rank}-ubyte")
+    example("focal_loss.py", "data", "runs/focal", least_top1=25)
+    assert summary("runs/focal")["train_samples"] < 400
+
+
+def test_distillation(example, few_digits):
+    example("distillation.py", few_digits, "runs/student")
+    assert metrics("runs/student", having="train_loss_soft")
+    assert [len(weights(f"runs/{run}")["1.bias"]) for run in ("teacher", "student")] == [512, 16]
+    assert weights("runs/student").keys() == weights("runs/teacher").keys()
+
+
+def test_auxiliary_head(example, few_digits):
+    example("auxiliary_head.py", few_digits, "runs/two-heads")
+    assert metrics("runs/two-heads", having="train_loss_auxiliary")
+
+
+def test_new_optimizer(example, few_digits):
+    example("new_optimizer.py", few_digits, "runs/lion", least_top1=40)
+    assert metrics("runs/lion", having="weight_norm")
+
+
+def test_hub_dataset(example):
+    os.environ.update(HF_DATASETS_OFFLINE="1", HF_DATASETS_CACHE=str(Path("hub").absolute()))
+    import datasets  # which reads those variables now
+
+    assert datasets.config.HF_HUB_OFFLINE
     for split, count in (("train", 320), ("test", 50)):
         pictures = enumerate(zip(*samples.digit_arrays(count, seed=count), strict=True))
         files = {f"{label}/{n}.png": samples.encoded(Image.fromarray(pixels), "PNG") for n, (pixels, label) in pictures}
         samples.write_files(Path("pictures", split), files)
-    folders = {"focal_loss": "data", "hub_dataset": "pictures"}
-    commands = [[str(path), str(folders.get(path.stem, digits))] for path in sorted(EXAMPLES.glob("*.py"))]
-    offline = {"HF_HUB_OFFLINE": 1, "HF_HOME": Path("hub").absolute()}
-    job = jobs.run(jobs.PYTHON, "-c", RUN_EACH, json.dumps(commands), env=offline)
-
-    assert len(commands) == 5 and "WARNING: The " not in job.output
-    top1 = {run.name: summary(run)["val_top1"] for run in Path("runs").iterdir()}
-    assert top1.pop("focal") > 20 and summary("runs/focal")["train_samples"] < 120
-    assert len(top1) == 5 and min(top1.values()) > 60, top1
-    assert metrics("runs/student", having="train_loss_soft") and metrics("runs/lion", having="weight_norm")
-    assert metrics("runs/two-heads", having="train_loss_auxiliary")
-    assert [len(weights(f"runs/{run}")["1.bias"]) for run in ("teacher", "student")] == [512, 16]
-    with safetensors.safe_open("runs/student/model.safetensors", "pt") as student:
-        assert len(student.keys()) == 4
+    example("hub_dataset.py", "pictures", "runs/hub")

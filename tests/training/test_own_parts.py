@@ -270,21 +270,22 @@ def test_a_run_keeps_the_source_and_says_when_it_has_changed(digits, hvdtrain):
     assert "class TwoHeads" in next(Path("run/code").glob("model-*.py")).read_text()
 
 
-@pytest.mark.parametrize("kind", ["loss", "optimizer", "transform"])
-def test_a_run_s_files_choose_no_code(fit, kind, hvdtrain, monkeypatch):
+def test_a_run_s_files_choose_no_code(fit, hvdtrain, monkeypatch):
     fit("run", {"max_steps": 1})
     Path("run/theirs.py").write_text(MINE)
     monkeypatch.syspath_prepend("run")
     os.environ["PYTHONPATH"] += f":{Path('run').absolute()}"
     config = Path("run/config.yaml")
-    config.write_text(re.sub(f"(?m)^{kind}: .*", f"{kind}: theirs:make", config.read_text()))
+    config.write_text(re.sub("(?m)^(loss|optimizer|transform): .*", r"\1: theirs:make", config.read_text()))
     assert "top-1" in hvdtrain("evaluate", "run").out
 
-    path, presets = Path("run/checkpoints/step-000000001.pt"), json.loads(Path("run/presets.json").read_text())
+    path, honest_presets = Path("run/checkpoints/step-000000001.pt"), Path("run/presets.json").read_text()
     saved = torch.load(path)
-    saved["config"][kind] = presets["recipes"]["mnist"][kind] = "theirs:make"
-    checkpoints.write(path, saved)
-    Path("run/presets.json").write_text(json.dumps(presets))
-    with pytest.raises(UserError, match=f"may not choose code to run.*--{kind} theirs:make"):
-        fit()
+    for kind in ("loss", "optimizer", "transform"):
+        checkpoints.write(path, saved | {"config": saved["config"] | {kind: "theirs:make"}})
+        presets = json.loads(honest_presets)
+        presets["recipes"]["mnist"][kind] = "theirs:make"
+        Path("run/presets.json").write_text(json.dumps(presets))
+        with pytest.raises(UserError, match=f"may not choose code to run.*--{kind} theirs:make"):
+            fit()
     assert "theirs" not in sys.modules and not Path("imported").exists()
