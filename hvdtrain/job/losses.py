@@ -94,7 +94,7 @@ class Loss:
             self.module.eval().requires_grad_(False)
         self._function = made
         self.takes_class_numbers = bool(getattr(made, "takes_class_numbers", False))
-        self._buffers_at_first = {name: buffer.clone() for name, buffer in self.module.named_buffers()}
+        self._buffers_at_first = {name: buffer.to("cpu", copy=True) for name, buffer in self.module.named_buffers()}
 
     def __call__(self, outputs: Any, labels: torch.Tensor, images: torch.Tensor) -> Terms:
         given = self._function(outputs, labels, images)
@@ -122,7 +122,7 @@ def one_hot(labels: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
 
 
 def _equal(tensor: torch.Tensor, other: torch.Tensor | None) -> bool:
-    return other is not None and torch.equal(tensor, other)
+    return other is not None and torch.equal(tensor.cpu(), other)
 
 
 def _misshapen(name: str, term: Any, samples: int) -> str:

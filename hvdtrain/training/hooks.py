@@ -2,6 +2,7 @@
 
 import copy
 import io
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -52,72 +53,96 @@ class Run:
         self._stops = True
 
 
-class LiveState:
-    """Stands for a hook's state in RunState. A save copies RunState deeply, and so gets the state of that moment."""
+class Hook:
+    """It is called once at each moment, even where a resume comes to that moment again."""
 
-    def __init__(self, hook: Any) -> None:
-        self._hook = hook
+    def __init__(self, name: str, own: Any) -> None:
+        self.own, self._part = own, Part("hook", name, type(own), {})
+        self._latest: dict[str, dict[str, Any]] = {}  # at each kind of moment: the step, and what it asked for
+        if isinstance(own, type):
+            raise self._part.mistake(f"is a class. Pass an instance, such as {name}().")
+        if not any(callable(getattr(own, moment, None)) for moment in MOMENTS):
+            raise self._part.mistake("would never be called.")
+        if hasattr(own, "state_dict") != hasattr(own, "load_state_dict"):
+            raise self._part.mistake("has only one of the two methods that keep state.")
+        self._check_state()
 
-    def __deepcopy__(self, memo: Any) -> Any:
-        return copy.deepcopy(self._hook.state_dict())
+    def call(self, moment: str, run: Run) -> dict[str, Any]:
+        """Returns the figures that it logged, whether it asks to stop, and whether those are news."""
+        before = self._latest.get(moment)
+        if before and before["step"] == run.step:
+            return before | {"is_new": False}
+        with self._part.blamed(f"failed in {moment}"):
+            getattr(self.own, moment)(run)
+        if not before:
+            self._check_state()
+        self._latest[moment] = {"step": run.step, "figures": run._figures, "stops": run._stops}
+        return self._latest[moment] | {"is_new": True}
+
+    def __deepcopy__(self, memo: Any) -> dict[str, Any]:
+        """It stands in RunState, which a save copies deeply. So its state is fetched only then."""
+        return copy.deepcopy({"state": self._state(), "latest": self._latest})
+
+    def load(self, saved: dict[str, Any]) -> None:
+        self._latest = saved["latest"]
+        if saved["state"] is not None and hasattr(self.own, "load_state_dict"):
+            with self._part.blamed("cannot take up the state that it saved"):
+                self.own.load_state_dict(saved["state"])
+
+    def _state(self) -> Any:
+        with self._part.blamed("failed in state_dict"):
+            return self.own.state_dict() if hasattr(self.own, "state_dict") else None
+
+    def _check_state(self) -> None:
+        if problem := unstorable(self._state(), io.BytesIO()):
+            raise self._part.mistake(f"has {problem} in its state_dict(). {PLAIN_STATE}")
 
 
-def check_hooks(hooks: Sequence[Any]) -> dict[Part, Any]:
+def check_hooks(given: Sequence[Any]) -> dict[str, Hook]:
     """Each under the name that its state is saved by."""
-    named: dict[Part, Any] = {}
-    for hook in hooks:
-        name = getattr(hook, "__name__", type(hook).__name__)
-        twins = sum(type(other).__name__ == name for other in named.values())
-        part = Part("hook", f"{name} {twins + 1}" if twins else name, type(hook), {})
-        if isinstance(hook, type):
-            raise part.mistake(f"is a class. Pass an instance, such as {name}().")
-        if not any(callable(getattr(hook, moment, None)) for moment in MOMENTS):
-            raise part.mistake("would never be called.")
-        if hasattr(hook, "state_dict") != hasattr(hook, "load_state_dict"):
-            raise part.mistake("has only one of the two methods that keep state.")
-        _check_state(part, hook)
-        named[part] = hook
-    return named
+    hooks, seen = {}, Counter[str]()
+    for own in given:
+        kind = getattr(own, "__name__", type(own).__name__)
+        seen[kind] += 1
+        name = kind if seen[kind] == 1 else f"{kind} {seen[kind]}"
+        hooks[name] = Hook(name, own)
+    return hooks
 
 
 class Hooks:
-    def __init__(self, hooks: Sequence[Any], job: Job, state: RunState, learner: Learner, reporter: Reporter) -> None:
+    def __init__(self, given: Sequence[Any], job: Job, state: RunState, learner: Learner, reporter: Reporter) -> None:
         self._job, self._state, self._learner, self._reporter = job, state, learner, reporter
-        self._hooks, self._unchecked = check_hooks(hooks), set(MOMENTS)
-        for part, hook in self._hooks.items():
-            if not hasattr(hook, "state_dict"):
-                continue
-            if part.name in state.hooks:
-                with part.blamed("cannot take up the state that it saved"):
-                    hook.load_state_dict(state.hooks[part.name])
-            state.hooks[part.name] = LiveState(hook)
+        hooks = check_hooks(given)
+        for name, hook in hooks.items():
+            if name in state.hooks:
+                hook.load(state.hooks[name])
+        state.hooks |= hooks
+        self._at = {moment: [hook for hook in hooks.values() if hasattr(hook.own, moment)] for moment in MOMENTS}
 
     def after_step(self) -> None:
-        if figures := self._call("after_step"):
-            self._reporter.log_figures(figures)
+        if not (self._at["after_step"] and self._state.step):
+            return
+        for answer in self._call("after_step"):
+            if answer["is_new"] and answer["figures"]:
+                self._reporter.log_figures(answer["figures"])
 
     def after_validation(self) -> None:
         """Its figures join the validation's, so that --best-by may name one."""
-        if (figures := self._call("after_validation")) is not None:
-            self._state.validation |= self._job.world.broadcast(figures, "hooks.figures")
+        if self._at["after_validation"]:
+            for answer in self._job.world.broadcast(self._call("after_validation"), "hooks.figures"):
+                self._state.validation |= answer["figures"]
 
-    def _call(self, moment: str) -> dict[str, float] | None:
-        """This rank's figures; None if no hook is for this moment. The ranks then agree whether to stop."""
-        if not (called := {part: hook for part, hook in self._hooks.items() if hasattr(hook, moment)}):
-            return None
-        run, state = self._describe_run(), self._state
-        with self._job.pulse.doing(f"a hook's {moment}"):
-            for part, hook in called.items():
-                with part.blamed(f"failed in {moment}"):
-                    getattr(hook, moment)(run)
-                if moment in self._unchecked:
-                    _check_state(part, hook)
-        self._unchecked.discard(moment)
+    def _call(self, moment: str) -> list[dict[str, Any]]:
+        """The ranks then agree whether to stop."""
+        job, state = self._job, self._state
+        with job.pulse.doing(f"a hook's {moment}"), self._learner.gate.changing():
+            answers = [hook.call(moment, self._describe_run()) for hook in self._at[moment]]
         self._learner.resume_training()
-        if self._job.world.sum(torch.tensor([int(run._stops)]), "hooks.stop") and not state.ended_by:
+        stops = any(answer["stops"] for answer in answers)
+        if job.world.sum(torch.tensor([int(stops)]), "hooks.stop") and not state.ended_by:
             state.ended_by = HOOK
-            self._job.console.say(f"A hook ends the run at step {state.step}.")
-        return run._figures
+            job.console.say(f"A hook ends the run at step {state.step}.")
+        return answers
 
     def _describe_run(self) -> Run:
         step, schedule = self._state.step, self._learner.schedule
@@ -130,10 +155,3 @@ class Hooks:
             validation=dict(self._state.validation),
             rank=self._job.world.rank,
         )
-
-
-def _check_state(part: Part, hook: Any) -> None:
-    with part.blamed("failed in state_dict"):
-        state = hook.state_dict() if hasattr(hook, "state_dict") else None
-    if problem := unstorable(state, io.BytesIO()):
-        raise part.mistake(f"has {problem} in its state_dict(). {PLAIN_STATE}")

@@ -45,6 +45,7 @@ class Loop:
         stop_reason = votes.count(self.job.world, self.ballot.cast(), name="first.votes").votes.stop_reason
         try:
             while not stop_reason:
+                self.hooks.after_step()  # here, so that a resume makes up for a call that a stop came before
                 if self._validation_due():
                     self._validate()
                     if not self._is_finished():
@@ -52,7 +53,6 @@ class Loop:
                 if self._is_finished():
                     break
                 decided = self._step(batches)
-                self.hooks.after_step()
                 if decided.log or _every(config.log_steps, state.step):
                     self._log()
                 stop_reason = decided.stop_reason

@@ -5,6 +5,7 @@ import os
 import random
 import re
 import shutil
+import signal
 import sys
 from functools import partial
 from pathlib import Path
@@ -235,6 +236,23 @@ def test_a_hook_logs_keeps_its_state_and_ends_the_run(fit):
     assert fit(hooks=[parts.Counting()]).summary["step"] == 5
 
 
+def test_a_hook_sees_each_step_once_across_a_stop_and_its_own_failure(fit):
+    class Unlucky(parts.Counting):
+        def after_step(self, run):
+            super().after_step(run)
+            if run.step == 4 and not Path("struck").exists():
+                Path("struck").touch()
+                raise OSError("no luck")
+            if run.step == 5:
+                os.kill(os.getpid(), signal.SIGTERM)
+
+    settings = {"checkpoint_steps": 2, "max_steps": 8}
+    with pytest.raises(UserError, match="The hook Unlucky failed in after_step: OSError: no luck"):
+        fit("run", settings, hooks=[Unlucky()])
+    assert [fit("run", settings, hooks=[Unlucky()]).status for _ in range(2)] == ["stopped", "finished"]
+    assert [(line["step"], line["seen"]) for line in metrics(having="seen")] == [(n, n) for n in range(1, 9)]
+
+
 def test_state_that_could_not_be_loaded_replaces_no_checkpoint(fit):
     class Spoiling(parts.Counting):
         def after_step(self, run):
@@ -242,7 +260,7 @@ def test_state_that_could_not_be_loaded_replaces_no_checkpoint(fit):
 
     with pytest.raises(UserError, match=r"holds numpy.*so it was not saved"):
         fit("run", {"checkpoint_steps": 2}, hooks=[Spoiling()])
-    assert saved_steps() == [2]
+    assert saved_steps() == [2, 4]
 
 
 MINE = """
