@@ -256,11 +256,11 @@ def test_a_hook_sees_each_step_once_across_a_stop_and_its_own_failure(fit):
 def test_state_that_could_not_be_loaded_replaces_no_checkpoint(fit):
     class Spoiling(parts.Counting):
         def after_step(self, run):
-            self.steps.append(np.float64(1) if run.step > 3 else 1)
+            self.steps.append(np.float64(1) if run.step > 2 else 1)
 
     with pytest.raises(UserError, match=r"holds numpy.*so it was not saved"):
-        fit("run", {"checkpoint_steps": 2}, hooks=[Spoiling()])
-    assert saved_steps() == [2, 4]
+        fit("run", {"checkpoint_steps": 2, "max_steps": 10}, hooks=[Spoiling()])
+    assert saved_steps() == [2]
 
 
 MINE = """
