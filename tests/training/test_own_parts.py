@@ -55,9 +55,11 @@ def per_sample(outputs, labels, images):
 
 
 def test_the_weights_are_the_same_on_any_ranks_passes_and_workers_and_across_a_kill(fit, digits, hvdtrain):
-    settings = SHORT | OWN | {"data_dir": digits, "max_steps": 14, "checkpoint_steps": 4}
+    own = OWN | {"max_steps": 14, "checkpoint_steps": 4}
+    settings = SHORT | own | {"data_dir": digits}
     command = ["train", "--config", "mnist.yaml", *as_flags(settings)]
-    assert "WARNING: The " not in hvdtrain(*command, "--run-dir", "plain").out
+    fit("plain", own)
+    assert "WARNING: The " not in Path("plain/logs/train.log").read_text()
     os.environ["KILL_AT"] = "11"
     hvdtrain(*command, "--run-dir", "killed", code=-9)
     del os.environ["KILL_AT"]
@@ -66,7 +68,7 @@ def test_the_weights_are_the_same_on_any_ranks_passes_and_workers_and_across_a_k
     hvdtrain(*command, "--run-dir", "killed", "--num-workers", 2)
     assert_same(weights("killed"), weights("plain"))
 
-    hvdtrain(*command, "--run-dir", "passes", "--batch-size", 7)
+    fit("passes", own | {"batch_size": 7})
     hooked = {"run_dir": "hooked", "own_hook": ("Counting", {"stop_at": 13, "rank": 2}), "best_by": "earliness"}
     runs = [{"run_dir": "three", "batch_size": 5}, {"run_dir": "moved-to-three"}, hooked]
     train_many(3, [settings | run for run in runs])
@@ -78,7 +80,7 @@ def test_the_weights_are_the_same_on_any_ranks_passes_and_workers_and_across_a_k
         assert one and one == pytest.approx(three, abs=1e-5)
     assert [summary("hooked")[key] for key in ("step", "stop_reason", "best_step")] == [13, "hook", 12]
 
-    hvdtrain(*command, "--run-dir", "straighter", "--transform-options", "degrees=1")
+    fit("straighter", own | {"transform_options": {"degrees": 1}})
     assert (weights("straighter")["head.weight"] - weights("plain")["head.weight"]).abs().max() > 1e-3
 
 
