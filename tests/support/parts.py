@@ -34,7 +34,7 @@ class Taught(nn.Module):
         self._passes += 1
         if str(self._passes) == os.environ.get("KILL_AT"):
             os.kill(os.getpid(), signal.SIGKILL)
-        soft = cross_entropy(outputs[1], self.teacher(images).softmax(1), reduction="none")
+        soft = cross_entropy(outputs[1], self.teacher(images).float().softmax(1), reduction="none")
         return {"hard": cross_entropy(outputs[0], labels, reduction="none"), "soft": self.share * soft}
 
 
