@@ -67,6 +67,7 @@ class Learner:
         self.tally = Tally(self.device)
         self.gate = Gate()
         self.finished_step: int | None = None  # by this learner
+        self._last_labels = torch.empty(0)  # on which a step's guesses score what chance would
         self._forward = compiled(model, by_block=sync.overlaps_backward) if self.config.compile else model
         self._parameters = list(model.parameters())  # walking the modules would cost half a millisecond a step
         self._statistics = Statistics(nn.ModuleList([model, self.loss.module]))
@@ -98,6 +99,7 @@ class Learner:
             self._statistics.forget()
             self.finished_step = step + 1
             self.tally.add(sums, len(batch.labels))
+        self._last_labels = batch.labels
         return Outcome(votes)
 
     def _passes(self, batch: Batch, step: int, batch_size: int) -> Figures:
@@ -106,12 +108,13 @@ class Learner:
         seed_generators(seed, self.device)
         mix = draw_mix(self.config.mixup, self.config.cutmix, batch.images.shape[1], batch.images.shape[2], seed)
         divisor = self.sync.loss_divisor(len(batch.labels), self.schedule.global_batch_size)
+        other_labels = self._last_labels if len(self._last_labels) == len(batch.labels) else batch.labels
         sums: Figures = {}
         for part in passes:
             self.sync.begin_pass(is_last=part is passes[-1])
             scored = self.objective.score(self._forward, batch, part, mix)
             self.scaler.scale(scored.losses.sum() / divisor).backward()
-            add_pass(sums, scored)
+            add_pass(sums, scored, other_labels[part])
             self.sync.world.pulse.beat()
         return sums
 

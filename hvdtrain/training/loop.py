@@ -16,6 +16,7 @@ from hvdtrain.job.shrinking import OutOfMemory, note_out_of_memory, smaller
 from hvdtrain.job.unreadable import SkippedImages
 from hvdtrain.job.votes import Ballot, StopReason, Votes
 from hvdtrain.training import best
+from hvdtrain.training.chance import ChanceWatch
 from hvdtrain.training.checkpointer import Checkpointer, diverged
 from hvdtrain.training.hooks import Hooks
 from hvdtrain.training.learner import Learner, Outcome
@@ -38,6 +39,7 @@ class Loop:
     skipped: SkippedImages
     ballot: Ballot
     hooks: Hooks
+    chance: ChanceWatch
 
     def run(self, batches: Iterator[Batch]) -> StopReason | None:
         """Returns why it stopped early, if it did. Either way the run has been saved."""
@@ -81,6 +83,7 @@ class Loop:
         self.state.step += 1
         self.job.watchdog.after_step(self.state.step)
         self.reporter.after_step(batch)
+        self.chance.after_step()
         self.checkpointer.raise_if_failed()
         return outcome.votes
 
@@ -110,12 +113,13 @@ class Loop:
         self._log()
         agreement = self.checkpointer.check_health(state.step)
         doubts = self.learner.card_at(state.step).doubts(state.step)
-        state.validation, _ = self.validator.run(self.learner.published(), self.ballot.cast, doubts)
+        state.validation, totals = self.validator.run(self.learner.published(), self.ballot.cast, doubts)
         self.learner.resume_training()
         state.validated_step = state.step
         self.hooks.after_validation()
         self.reporter.log_epoch(state.validation | agreement.figures())
         best.weigh(state, self.schedule.config, self.schedule.validates_at(state.step), self.job.console.say)
+        self.chance.after_validation(totals)
 
     def _log(self) -> None:
         self.reporter.log_training()

@@ -28,6 +28,7 @@ from hvdtrain.runs import checkpoints
 from hvdtrain.runs.metrics import Metrics
 from hvdtrain.runs.tracking.beside import LAST_SECONDS
 from hvdtrain.training import best, own_code
+from hvdtrain.training.chance import ChanceWatch
 from hvdtrain.training.checkpointer import Checkpointer
 from hvdtrain.training.hooks import Hooks, check_hooks
 from hvdtrain.training.learner import Learner
@@ -177,6 +178,7 @@ def _make_loop(
         skipped=skipped,
         ballot=Ballot(job.world, job.signals, config, record.run.stop_file),
         hooks=job.world.on_each(lambda: Hooks(hooks, job, state, learner, reporter), "hooks"),
+        chance=ChanceWatch(job, learner.schedule, state, learner.tally, len(dataset.classes)),
     )
 
 
@@ -203,6 +205,7 @@ def _conclude(job: Job, record: AttemptRecord, loop: Loop, stop_reason: StopReas
         top1 = state.validation["val_top1"]
         message = f"Finished at step {state.step}: top-1 {top1:.2f}% on {record.facts['dataset']}{_counts(state)}."
         message = f"{message} {state.validation.get('val_warning', '')}".rstrip()
+    message = f"{message} {state.at_chance or ''}".rstrip()
     reason = stop_reason or state.ended_by or ("max_steps" if state.step < loop.schedule.total_steps else "completed")
     status = Status.STOPPED if stop_reason else Status.FINISHED
     summary = record.summarise(status, reason, message, **agreement.summary_fields())

@@ -20,6 +20,8 @@ class RunState:
     best_regular_value: float | None = None  # the same without the validations that --max-steps adds
     stale_validations: int = 0  # since that one
     ended_by: str = ""  # what finished the run ahead of its schedule, for good
+    has_learned: bool = False  # it was clearly above chance at some time
+    at_chance: str | None = None  # the warning, while it holds
     skipped_rows: list[int] = field(default_factory=list)
     metrics_bytes: int = 0
     images_per_second: float | None = None
@@ -41,5 +43,5 @@ class RunState:
         best = None if self.best_step is None else path_for(run, self.best_step).name
         fields = {"step": self.step, "batch_size": self.batch_size, "skipped_images": len(self.skipped_rows)}
         scores = {**self.validation, "validated_step": self.validated_step, "best_top1": self.best_top1}
-        scores |= {"best_step": self.best_step, "best_value": self.best_value}
+        scores |= {"best_step": self.best_step, "best_value": self.best_value, "at_chance": self.at_chance}
         return {**fields, **scores, "best_checkpoint": best, "images_per_second": self.images_per_second}
