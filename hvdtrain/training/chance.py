@@ -70,7 +70,7 @@ class ChanceWatch:
 
     def after_validation(self, totals: Totals) -> None:
         state = self._state
-        hits = Hits(totals.correct.sum(), totals.samples @ totals.guessed / totals.count, totals.count)
+        hits = Hits(totals.correct.sum(), float(totals.samples @ totals.guessed) / totals.count, totals.count)
         if (totals.samples > 0).sum() < 2:  # no answer could show that it depends on the image
             return
         if not hits.is_at_chance:
@@ -88,9 +88,10 @@ class ChanceWatch:
             self._warn(f"in validation, {hits}", self._why_nothing_is_learned())
 
     def _has_had_time(self) -> bool:
-        """Early in a warm-up, the rate is too low to show anything."""
-        is_learnable = not self._schedule.config.synthetic
-        return is_learnable and self._state.step > 0 and self._state.step >= self._schedule.warmup_steps / 2
+        """Neither a trial of a few steps shows anything, nor the low rates early in a warm-up."""
+        schedule = self._schedule
+        enough = max(min(LOOK_STEPS, schedule.total_steps), schedule.warmup_steps / 2)
+        return self._state.step >= enough and not schedule.config.synthetic
 
     def _warn(self, evidence: str, cause: str, may_have_fallen: bool = True) -> None:
         state = self._state
@@ -107,7 +108,8 @@ class ChanceWatch:
             return f"The loss rose from {first:.3g} to {highest:.3g}, so the rate is likely too high. {LOWER_THE_RATE}"
         if self._state.has_learned:
             return f"The rate is likely too high. {LOWER_THE_RATE}"
-        if self._state.step < WINDOWS * LOOK_STEPS:
+        window_steps = max(LOOK_STEPS, SAMPLES_A_CLASS * self._classes / self._schedule.global_batch_size)
+        if self._state.step < WINDOWS * window_steps:
             return "So few steps may not be enough. If more do not help, try another --lr."
         return (
             f"Likely the rate of {self._schedule.peak_lr:.3g} is far too low or too high: try another --lr. "

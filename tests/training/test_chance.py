@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from hvdtrain import load_config, train
+from tests.support.jobs import summary, train_many
 
 FIXED = {"global_batch_size": 128, "batch_size": 128, "threads": 1, "epochs": 1, "run_dir": "run", "image_size": 4}
 
@@ -59,16 +60,16 @@ def warnings():
     ],
 )
 def test_a_run_at_chance_says_so_once_and_in_its_summary(settings, said):
-    summary = go(**settings)
-    assert warnings() == [summary["at_chance"]] and summary["at_chance"] in summary["message"]
-    assert re.search(said, summary["at_chance"])
+    ended = go(**settings)
+    assert warnings() == [ended["at_chance"]] and ended["at_chance"] in ended["message"]
+    assert re.search(said, ended["at_chance"])
 
 
 @pytest.mark.parametrize(
     "settings",
     [
         {"between": (110, 999), "steps": 240, "warmup_epochs": 1},
-        {"between": (0, 0), "warmup_epochs": 1, "max_steps": 20},
+        {"between": (0, 0), "max_steps": 20},
         {"shares": [0.98, 0.015, 0.005], "between": (110, 999), "steps": 240, "lr": 0.5},
         {"shares": [0.9, 0.07, 0.03], "balanced_sampling": True},
     ],
@@ -83,3 +84,11 @@ def test_the_warning_outlasts_a_resume_and_goes_once_the_run_learns():
     first = go(**late, max_steps=100)["at_chance"]
     assert first and go(**late, max_steps=105)["at_chance"] == first
     assert go(**late)["at_chance"] is None and "no longer at chance" in Path("run/logs/train.log").read_text()
+
+
+@pytest.mark.slow
+def test_several_ranks_come_to_one_verdict(digits):
+    long = {"data_dir": digits, "global_batch_size": 128, "batch_size": 64, "epochs": 21, "val_epochs": 21}
+    still = {"model": "tests.support.models:tiny", "lr": 0, "final_lr": 0, "run_dir": "run"}
+    job = train_many(2, [long | still])
+    assert re.search("at step 100: in training.* rate is zero", summary()["at_chance"]), job.output
