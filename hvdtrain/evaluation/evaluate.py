@@ -20,6 +20,7 @@ from hvdtrain.job import datasets, unseen
 from hvdtrain.job.lifecycle import Job
 from hvdtrain.job.unreadable import SkippedImages
 from hvdtrain.job.votes import Votes
+from hvdtrain.models import pretrained
 from hvdtrain.models.card import Card
 
 CONFUSED_PAIRS = 10
@@ -42,7 +43,7 @@ def evaluate(
 ) -> Evaluation:
     """`among_data` lets the model choose only among the data's classes."""
     world = job.world
-    world.on_root(lambda: datasets.check_paths(config, may_lack_training=True), "paths")
+    world.on_root(lambda: _check_paths(config, name), "paths")
     source, loaded = classifier.load_on_ranks(job, config, name, classes)
     model, card = loaded.model, loaded.card
     dataset = _dataset(job, config, card, set(config.origin.overrides))
@@ -73,6 +74,12 @@ def evaluate(
     facts |= {"val_top1_interval": totals.top1_interval(), "skipped_images": len(skipped_rows)}
     facts |= {"notes": [note for note in notes if note not in doubts]} | _by_class(totals, mistakes, names)
     return Evaluation(facts, names, totals, mistakes, dataset.source)
+
+
+def _check_paths(config: Config, name: str) -> None:
+    """A mistyped run would have named the data, so that is the first thing to say."""
+    pretrained.check_name(name)
+    datasets.check_paths(config, may_lack_training=True)
 
 
 def _scope(config: Config, in_data: int, in_model: int, among_data: bool) -> list[str]:

@@ -16,6 +16,8 @@ from hvdtrain.models.card import Card, read_weights
 from hvdtrain.models.torch_files import Tensors
 from hvdtrain.runs.folder import RunFolder
 
+TORCHVISION_NAME = re.compile(r"(\w+_Weights\.)?(DEFAULT|IMAGENET\w+)", re.IGNORECASE)
+HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".tar")
 IN_A_FOLDER = ("model.safetensors", "pytorch_model.bin")
 USUAL_CROP_SHARE = 224 / 256
@@ -52,19 +54,25 @@ class Pretrained:
         return [f"Weights: {self.part}.", *doubts] if self.part else []
 
 
+def check_name(name: str) -> None:
+    """Refuses what is neither there, nor a name that could be downloaded."""
+    could_be_path = name.endswith(FILE_SUFFIXES) or Path(name).parent.is_dir()
+    if not (_locate(name) or TORCHVISION_NAME.fullmatch(name) or (HUB_NAME.fullmatch(name) and not could_be_path)):
+        examples = "Weights can also be named: timm/resnet50.a1_in1k, ResNet50_Weights.IMAGENET1K_V2."
+        raise UserError(f"{missing_path('The model', Path(os.path.expanduser(name)))} {examples}")
+
+
 def fetch(name: str, model: str | None, offline: bool) -> Pretrained:
     """`model` is the one that the user has named."""
+    check_name(name)
     run = None
     if located := _locate(name):
         source, run = _from_file(*located), RunFolder.holding(located[0])
         source = _as_published(source, located[0].name, model)
-    elif re.fullmatch(r"(\w+_Weights\.)?(DEFAULT|IMAGENET\w+)", name, re.IGNORECASE):
+    elif TORCHVISION_NAME.fullmatch(name):
         source = _from_torchvision(name, model, offline)
-    elif re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not (name.endswith(FILE_SUFFIXES) or Path(name).parent.is_dir()):
-        source = _from_hub(name, offline)
     else:
-        examples = "Weights can also be named: timm/resnet50.a1_in1k, ResNet50_Weights.IMAGENET1K_V2."
-        raise UserError(f"{missing_path('The model', Path(os.path.expanduser(name)))} {examples}")
+        source = _from_hub(name, offline)
     trust.check_model_name(source.model or "", model, source.origin, run if source.card else None)
     return replace(source, by_name=not located)
 

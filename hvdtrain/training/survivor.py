@@ -7,20 +7,25 @@ from typing import Any
 
 import torch
 
+from hvdtrain.cluster.supervision.rescue import OFFER_SECONDS, wait_until
 from hvdtrain.runs import checkpoints, history
 from hvdtrain.runs.folder import RunFolder
 from hvdtrain.training.checkpointer import Checkpointer
 from hvdtrain.training.learner import Learner
 from hvdtrain.training.state import RunState
 
+BEST_FIELDS = ("best_step", "best_value", "best_top1")
+
 
 class Survivor:
     def __init__(self, learner: Learner, checkpointer: Checkpointer, run: RunFolder, state: RunState) -> None:
         self._learner, self._checkpointer, self._run = learner, checkpointer, run
-        self.remember(state)
+        self._state = self._before_best = copy.copy(state)
 
     def remember(self, state: RunState) -> None:
         """Before each step. Whatever a validation adds later is left out, and done again after a restart."""
+        if state.best_step != self._state.best_step:
+            self._before_best = self._state
         self._state = copy.copy(state)
 
     def has_unsaved_steps(self) -> bool:
@@ -37,11 +42,21 @@ class Survivor:
         step, world = self._learner.finished_step, self._learner.sync.world
         assert step is not None
         kept_bytes = history.length_until(self._run, step, self._state.validated_step)
-        self._checkpointer.save_alone(replace(self._state, step=step, metrics_bytes=kept_bytes))
+        state = replace(self._state, step=step, metrics_bytes=kept_bytes)
         saved = f"Rank {world.rank} saved step {step}, the last that was finished."
+        if not self._has_weights_of(state.best_step):
+            saved += f" The best weights so far, of step {state.best_step}, were lost while they were being saved."
+            state = replace(state, **{name: getattr(self._before_best, name) for name in BEST_FIELDS})
+        self._checkpointer.save_alone(state)
         if self._learner.config.sync == "gossip" and world.size > 1:
             saved += " It is that rank's own replica: what the others had not yet passed on to it is lost."
         return saved
+
+    def _has_weights_of(self, step: int | None) -> bool:
+        """Rank 0 may still be writing them, or may have died in doing so."""
+        if step is None or step == self._learner.finished_step or self._state.best_step == self._before_best.best_step:
+            return True
+        return wait_until(checkpoints.path_for(self._run, step).exists, OFFER_SECONDS)
 
 
 def _tensors(value: Any) -> Iterator[torch.Tensor]:

@@ -9,7 +9,9 @@ from torch import nn
 
 from hvdtrain import UserError, load_config, train
 from hvdtrain.models.card import read_weights
+from hvdtrain.training import survivor
 from hvdtrain.training.best import Criterion
+from hvdtrain.training.checkpointer import Checkpointer
 from tests.support.jobs import assert_same, metrics, saved_steps, summary, weights
 from tests.support.using import evaluation
 
@@ -108,3 +110,26 @@ def test_a_missing_or_outdated_file_is_made_from_the_best_checkpoint(last, scrip
     shutil.copy("outdated", "run/best.safetensors")
     scripted(max_steps=last)
     assert best_steps() == {4}
+
+
+def test_a_survivor_does_not_name_best_weights_that_were_never_written(scripted, monkeypatch, capfd):
+    def save_but_step_4(self, state, save=Checkpointer.save):
+        if state.step != 4:  # as if rank 0 had died in writing it
+            save(self, state)
+
+    monkeypatch.setattr(Checkpointer, "save", save_but_step_4)
+    monkeypatch.setattr(survivor, "OFFER_SECONDS", 0)
+    monkeypatch.setitem(SCRIPT, 6, None)  # so that its validation raises
+    with pytest.raises(UserError, match="TypeError"):
+        scripted()
+    assert "of step 4, were lost" in capfd.readouterr().err
+    monkeypatch.setitem(SCRIPT, 6, (1, 1.0))
+    scripted(max_steps=6)
+    assert best_steps() == {2}
+
+
+def test_a_mistyped_run_is_named_before_the_data_that_it_would_have_given(hvdtrain):
+    assert (
+        "runs/absent/best.safetensors does not exist"
+        in hvdtrain("evaluate", "runs/absent/best.safetensors", code=2).err
+    )

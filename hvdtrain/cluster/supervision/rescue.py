@@ -41,11 +41,11 @@ class Rescue:
             return
         alone = alone or self._size == 1
         if failure.rank == self._rank and not alone:  # its weights are the last choice: its hardware may be at fault
-            _wait(self._file.exists, HEAD_START_SECONDS)
+            wait_until(self._file.exists, HEAD_START_SECONDS)
         offer = self._thread.submit(self._offer)
-        _wait(lambda: offer.done() or self._is_over(), RESCUE_SECONDS)
-        if not alone and offer.done() and _wait(self._file.exists, OFFER_SECONDS):
-            _wait(self._is_over, RESCUE_SECONDS)
+        wait_until(lambda: offer.done() or self._is_over(), RESCUE_SECONDS)
+        if not alone and offer.done() and wait_until(self._file.exists, OFFER_SECONDS):
+            wait_until(self._is_over, RESCUE_SECONDS)
 
     def _is_over(self) -> bool:
         return bool(read_json(self._file))
@@ -65,7 +65,7 @@ class Rescue:
         write_json(self._file, {"rank": self._rank, "outcome": outcome}, durable=False)
 
 
-def _wait(condition: Callable[[], bool], seconds: float) -> bool:
+def wait_until(condition: Callable[[], bool], seconds: float) -> bool:
     deadline = time.monotonic() + seconds
     while not (met := condition()) and time.monotonic() < deadline:
         time.sleep(0.05)
