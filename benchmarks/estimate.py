@@ -11,14 +11,14 @@ from benchmarks.harness import describe_machine, execute, launcher
 HVDTRAIN = [sys.executable, "-m", "hvdtrain"]
 IMAGES = {"train": 2048, "val": 512}
 TARGET = 0.2
-# Ranks and flags. One is bound by its step, one by its loader, and one changes its image size as it goes.
+# Ranks and flags. A heavy step, a light one with heavy loading, and an image size that changes.
 RUNS = {
     "ResNet-18": (1, "--model resnet18 --image-size 32 --global-batch-size 128 --epochs 4"),
-    "MLP, augmented, 2 ranks": (2, "--model mlp --image-size 48 --trivial-augment --global-batch-size 128 --epochs 25"),
+    "MLP, augmented, 2 ranks": (2, "--model mlp --image-size 48 --trivial-augment --global-batch-size 128 --epochs 12"),
     "MobileNet, growing images": (
         1,
         "--model mobilenet_v3_small --image-size 64 --start-image-size 32 --resize-epochs 2,3 --global-batch-size 64 "
-        "--optimizer adamw --ema-decay 0.9 --epochs 6",
+        "--optimizer adamw --ema-decay 0.9 --epochs 5",
     ),
 }
 
