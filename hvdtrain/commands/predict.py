@@ -9,6 +9,7 @@ import textwrap
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
@@ -66,10 +67,22 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     try:
         # JSON is kept back until the end, so that no message lands in the middle of it.
         with start_job(config, signals, quiet=True) as job, tempfile.TemporaryFile("w+") as kept_back:
-            errors = _predict(job, config, options, Printer(options, kept_back))
+            shares_images = len(set(job.world.gather(zlib.crc32(repr(arguments).encode()), "command"))) == 1
+            errors = (_predict if shares_images else _predict_alone)(job, config, options, Printer(options, kept_back))
     except JobError as error:
         exit_job(error.exit_code)
     exit_job(EXIT_BAD_INPUT if errors else 0)
+
+
+def _predict_alone(job: "Job", config: Config, options: argparse.Namespace, printer: "Printer") -> int:
+    """A script has given each rank a command of its own."""
+    from hvdtrain.cluster.world import World
+
+    try:
+        return _predict(replace(job, world=World(job.pulse)), config, options, printer)
+    except JobError as error:  # which no other rank knows of
+        say_error(str(error))
+        return 1
 
 
 def _predict(job: "Job", config: Config, options: argparse.Namespace, printer: "Printer") -> int:
@@ -77,8 +90,6 @@ def _predict(job: "Job", config: Config, options: argparse.Namespace, printer: "
     from hvdtrain.evaluation.predictions import FLAG, CsvFile
 
     world = job.world
-    if len(set(world.gather(zlib.crc32(repr(options.images).encode()), "command"))) > 1:
-        raise JobError("The ranks share the images, so all must get the same command. Name every image in it.")
     if options.predictions:
         world.on_root(lambda: check_output(options.predictions, FLAG, options.images), "outputs")
     predictor = Predictor(job, config, options.weights, options.classes, options.top or SHOWN_CLASSES)

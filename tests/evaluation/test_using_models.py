@@ -17,7 +17,7 @@ from hvdtrain import UserError, load_config, train
 from hvdtrain.models import fitting, pretrained
 from hvdtrain.models.card import Card
 from tests.support import models, samples
-from tests.support.jobs import HVDTRAIN, PYTHON, assert_same, mpirun, run, summary, weights
+from tests.support.jobs import HVDTRAIN, PYTHON, assert_same, mpirun, ranks, run, summary, weights
 
 SMALL = {"image_size": 32, "global_batch_size": 16, "batch_size": 16}
 
@@ -116,6 +116,17 @@ def test_predict_agrees_with_stock_torchvision_given_only_the_file(trained, phot
         assert {each["class"]: each["probability"] for each in result["predictions"]} == pytest.approx(
             expected, abs=0.01
         )
+
+
+@pytest.mark.slow
+def test_ranks_that_a_script_gives_their_own_images_predict_alone(trained, photos):
+    first, second = sorted(photos.glob("val/*"))[:2]
+    own = 'rank=${OMPI_COMM_WORLD_RANK:-$RANK}; shift "$rank"; exec $PREDICT "$1" --json > "rank-$rank.json"'
+    predict = " ".join(map(str, [*HVDTRAIN, "predict", trained]))
+    run(*ranks(2), "sh", "-c", own, "sh", first, second, env={"PREDICT": predict})
+    for rank, folder in enumerate((first, second)):
+        answered = [each["image"] for each in json.loads(Path(f"rank-{rank}.json").read_text())]
+        assert answered == sorted(map(str, folder.iterdir()))
 
 
 def test_predict_on_several_ranks_writes_the_rows_that_evaluate_does(trained, photos, hvdtrain):
