@@ -3,6 +3,7 @@
 # Source: the 32-epoch ResNet-50 of https://github.com/libffcv/ffcv-imagenet
 # Published: 76.6% top-1 on ImageNet. Not reproduced here; that figure also owes something to BlurPool
 # and to averaging over flips, which this recipe leaves out so that the weights fit stock torchvision.
+# resnet50-ffcv.yaml has both.
 model: resnet50
 
 start_image_size: 160

@@ -23,9 +23,13 @@ SHIPPED_RECIPES = (
     "mnist",
     "mnist-gossip",
     "resnet50",
+    "resnet50-a1",
+    "resnet50-a3",
     "resnet50-fast",
+    "resnet50-ffcv",
     "resnet50-goyal",
     "resnet50-lars",
+    "resnet50-mosaic",
     "resnet50-v2",
 )
 # What word processors and web pages put in place of plain characters.

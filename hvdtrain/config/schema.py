@@ -83,7 +83,8 @@ class Config:
     freeze_backbone: bool = network(False, "train the head alone")
     dropout: float | None = network(None, "dropout rate (default: the model's own)", SHARE)
     drop_path: float | None = network(None, "stochastic depth of the last block (default: the model's own)", (0, 0.99))
-    init: Literal["default", "he_fan_in"] = network("default", "how convolutions are initialised")
+    blur_pool: Literal["off", "convolutions", "all"] | None = network(None, "blur before strides; all: max-pools too")
+    init: Literal["default", "he_fan_in", "mosaic"] = network("default", "how the weights are initialised")
     head_std: float | None = network(None, "draw the head's weights from a normal with this deviation", COUNT)
     zero_gamma: bool = network(False, "start each residual block's last BatchNorm at zero")
 
@@ -92,6 +93,7 @@ class Config:
     val_resize: int | None = images(None, "shorter side before that crop", (1, 8192), "image_size")
     start_image_size: int | None = images(None, "progressive resizing starts at this side", (1, 4096), "image_size")
     resize_epochs: Numbers = images((), "the two epochs between which the side grows", COUNT, "epochs")
+    resize_stride: int = images(32, "on the way, the side is a multiple of this", POSITIVE)
     mean: Numbers | None = images(None, "channel means (default: the pretrained model's, or ImageNet's)")
     std: Numbers | None = images(None, "channel deviations", (1e-6, None))
     interpolation: Literal["bilinear", "bicubic"] | None = images(None, "default: a timm model's own, or bilinear")
@@ -135,6 +137,7 @@ class Config:
     label_smoothing: float = recipe(0, "label smoothing", SHARE)
     clip_grad_norm: float | None = recipe(None, "clip the whole gradient to this norm", (1e-12, None))
     ema_decay: float | None = recipe(None, "validate and publish a moving average, as torchvision does", SHARE)
+    ema_half_life: float | None = recipe(None, "or one that forgets half of itself in so many steps", (1e-6, None))
     ema_steps: int = recipe(32, "steps between updates of that average", POSITIVE)
     best_by: str = recipe("val_top1", "the validation figure that chooses best.safetensors; min: or max: may lead")
     patience: int | None = recipe(None, "finish after this many validations without a better one", POSITIVE)
@@ -205,6 +208,10 @@ class Config:
                 f"rand_augment must be a policy such as rand-m7-mstd0.5-inc1, not {self.rand_augment!r}. After rand "
                 "may come -mN, -mstdX, -mmaxN, -nN (to 9), -pX (to 1), -inc1, and -tweights, -t3a or -t3aw.",
             ),
+            (
+                self.ema_decay is not None and self.ema_half_life,
+                "ema_decay and ema_half_life both set the moving average's pace. Set one of them to none.",
+            ),
             (self.data_dir and self.train_dir, "Give either --data-dir or --train-dir, not both."),
             (self.val_dir and self.val_holdout, "Give either --val-dir or --val-holdout, not both."),
             (self.freeze_backbone and not self.pretrained, "freeze_backbone needs --pretrained weights to freeze."),
@@ -223,6 +230,10 @@ class Config:
         """The validation crop, and the shorter side that it is cut from."""
         crop = self.val_image_size or self.image_size
         return crop, self.val_resize or (round(crop * 256 / 224) if self.random_crop else crop)
+
+    @property
+    def averages_weights(self) -> bool:
+        return self.ema_decay is not None or self.ema_half_life is not None
 
     @property
     def leaves_size_to_weights(self) -> bool:

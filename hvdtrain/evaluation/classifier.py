@@ -121,6 +121,8 @@ def _card(source: Pretrained, config: Config) -> tuple[Card, list[str]]:
         card = replace(card, interpolation=source.interpolation or card.interpolation, squash=source.squash)
     if config.interpolation and "interpolation" in given:
         card = replace(card, interpolation=config.interpolation)
+    if config.blur_pool and "blur_pool" in given:
+        card = replace(card, blur_pool=config.blur_pool)
     if "test_views" in given:
         card = replace(card, test_views=config.test_views)
     notes = [f"Images: {card.preprocessing}."]

@@ -30,11 +30,15 @@ def make_card(config: Config, dataset: Dataset, pretrained: Pretrained | None, o
     inherited = pretrained.options_for(model) if pretrained and not own_model else {}
     card = Card(model, dataset.classes, max(channels, len(mean)), side, resize, crop, mean, std, *origin)
     card = replace(card, model_options=inherited | config.model_options, test_views=config.test_views)
+    if pretrained and pretrained.card:
+        card = replace(card, blur_pool=pretrained.card.blur_pool)
     if pretrained and (pretrained.card or is_timm(model)):
         card = replace(card, interpolation=pretrained.interpolation or card.interpolation)
     if pretrained and is_timm(model) and card.prepares_images:
         card = _with_own_sizes(card, config, pretrained)
-    return replace(card, interpolation=config.interpolation or card.interpolation)
+    return replace(
+        card, interpolation=config.interpolation or card.interpolation, blur_pool=config.blur_pool or card.blur_pool
+    )
 
 
 def _with_own_sizes(card: Card, config: Config, pretrained: Pretrained) -> Card:

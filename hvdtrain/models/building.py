@@ -1,6 +1,7 @@
 """Builds the model that a config names, with a head that fits the data."""
 
 import copy
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -12,7 +13,7 @@ from hvdtrain.config import Config, parts
 from hvdtrain.config.foreign import REPLACED
 from hvdtrain.eager import import_torchvision
 from hvdtrain.errors import UserError, did_you_mean
-from hvdtrain.models import dropping, timm_models
+from hvdtrain.models import blur, dropping, timm_models
 from hvdtrain.models.card import Card
 from hvdtrain.models.outputs import scores_of
 from hvdtrain.models.small import SMALL_MODELS
@@ -94,6 +95,8 @@ def build(card: Card, config: Config, own: OwnModel | None = None) -> nn.Module:
         isinstance(module, nn.SyncBatchNorm) or type(module).__name__ == "SyncBatchNorm" for module in model.modules()
     ):
         raise UserError(REPLACED["sync_bn"])
+    if card.blur_pool != "off":
+        blur.add_blur_pool(model, max_pools=card.blur_pool == "all")
     _check_fit(model, card)
     _initialise(model, config)
     if config.dropout == 0 or (config.dropout and not is_timm(card.model)):
@@ -170,6 +173,8 @@ def _check_fit(model: nn.Module, card: Card) -> None:
 
 
 def _initialise(model: nn.Module, config: Config) -> None:
+    if config.init == "mosaic":
+        _initialise_as_mosaic(model)
     for module in model.modules():
         if config.init == "he_fan_in" and isinstance(module, nn.Conv2d):
             nn.init.kaiming_normal_(module.weight, mode="fan_in", nonlinearity="relu")
@@ -177,3 +182,14 @@ def _initialise(model: nn.Module, config: Config) -> None:
             nn.init.zeros_([child for child in module.children() if isinstance(child, BatchNorm)][-1].weight)
     if config.head_std is not None:
         nn.init.normal_(model.get_parameter(f"{head_name(model)}.weight"), std=config.head_std)
+
+
+def _initialise_as_mosaic(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, nn.Conv2d | nn.Linear):
+            nn.init.kaiming_normal_(module.weight)
+        if isinstance(module, BatchNorm) and module.affine:
+            nn.init.uniform_(module.weight)
+    for head in map(model.get_submodule, head_names(model)):
+        if isinstance(head.bias, torch.Tensor):  # under bce, each class then starts near its share
+            nn.init.constant_(head.bias, -math.log(len(head.bias)))

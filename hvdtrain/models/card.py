@@ -44,6 +44,7 @@ class Card:
     model_options: dict[str, Any] = field(default_factory=dict)  # for the model's factory
     test_views: str = "one"  # of each image, over which the scores are averaged
     squash: bool = False  # whether both sides are resized to `resize`, and not only the shorter
+    blur_pool: str = "off"
 
     def normalise(self, images: torch.Tensor) -> torch.Tensor:
         """Samples x height x width x channels, as the loader makes them, to the model's input."""

@@ -8,13 +8,14 @@ import torch
 from torch import nn
 
 from hvdtrain.errors import UserError
-from hvdtrain.models import timm_models
+from hvdtrain.models import blur, timm_models
 from hvdtrain.models.building import head_name, head_names
 from hvdtrain.models.card import Card
 from hvdtrain.models.pretrained import Pretrained
 from hvdtrain.models.torch_files import Tensors, is_average
 
 POSITIONS = "encoder.pos_embedding"  # of torchvision's ViTs
+NOT_LEARNT = ("num_batches_tracked", blur.BUFFER)  # so a file may lack them
 UNNEEDED = re.compile(r"(?i)aux|n_averaged$")  # heads that serve only in training, and AveragedModel's counter
 
 
@@ -24,9 +25,12 @@ def load_into(model: nn.Module, source: Pretrained, card: Card) -> tuple[bool, l
     weights, notes = _renamed(source.weights, model)
     heads = head_names(model)
     head_keys = [name for name in own if name.rpartition(".")[0] in heads]
-    if timm_models.is_timm(card.model) and describe_differences(_without(weights, head_keys), _without(own, head_keys)):
+    not_learnt = [name for name in own if name.endswith(NOT_LEARNT)]
+    backbones = (_without(tensors, head_keys + not_learnt) for tensors in (weights, own))
+    if timm_models.is_timm(card.model) and describe_differences(*backbones):
         outputs = count_outputs(model, source) or source.outputs or 0
-        if adapted := timm_models.as_timm_loads(weights, outputs, card.model, card.image_size, card.model_options):
+        plain = _without(weights, [name for name in weights if name.endswith(blur.BUFFER)])
+        if adapted := timm_models.as_timm_loads(plain, outputs, card.model, card.image_size, card.model_options):
             weights = adapted
             notes.append(f"timm adapted the weights to its model for images of {card.image_size} pixels.")
     keeps_head = source.classes in (None, card.classes)
@@ -36,8 +40,7 @@ def load_into(model: nn.Module, source: Pretrained, card: Card) -> tuple[bool, l
     if _has_other_positions(weights, own):
         weights = _resize_positions(weights, model)
         notes.append(f"The position embeddings were resized to fit images of {card.image_size} pixels.")
-    # Older files have no BatchNorm step counters.
-    weights = {name: tensor for name, tensor in own.items() if name.endswith("num_batches_tracked")} | weights
+    weights = {name: own[name] for name in not_learnt} | weights
     if differences := describe_differences(weights, own):
         other = source.model not in (None, card.model)
         fix = f"Pass --model {source.model}" if other else "Another network, or another library's, needs its --model"

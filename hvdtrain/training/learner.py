@@ -61,7 +61,7 @@ class Learner:
         uses_fp16 = self.objective.precision == "fp16" or self.config.fp16_allreduce
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=uses_fp16)
         self.scaler.scale(torch.zeros((), device=self.device))  # on every rank, even one whose first pass fails
-        self.average = MovingAverage(model, schedule) if self.config.ema_decay is not None else None
+        self.average = MovingAverage(model, schedule) if self.config.averages_weights else None
         self.resume_training()
         self.floor = smallest_pass(model)
         self.tally = Tally(self.device)

@@ -183,11 +183,14 @@ class MovingAverage:
 
     def __init__(self, model: nn.Module, schedule: Schedule) -> None:
         config = schedule.config
-        assert config.ema_decay is not None
         self.model, self._source = copy.deepcopy(model).requires_grad_(False), model
         self._every, self._warmup_steps = config.ema_steps, schedule.warmup_steps
-        adjustment = schedule.global_batch_size * config.ema_steps / (config.schedule_epochs or config.epochs)
-        self._weight = min(1.0, (1 - config.ema_decay) * adjustment)
+        if config.ema_half_life:
+            self._weight = 1 - 0.5 ** (config.ema_steps / config.ema_half_life)
+        else:
+            assert config.ema_decay is not None
+            adjustment = schedule.global_batch_size * config.ema_steps / (config.schedule_epochs or config.epochs)
+            self._weight = min(1.0, (1 - config.ema_decay) * adjustment)
         if schedule.total_steps <= self._every:  # it would never get past the first step, so it follows the weights
             self._every, self._weight = 1, 1.0
 

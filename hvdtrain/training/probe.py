@@ -113,7 +113,7 @@ def probe(
     budget = memory.room - reserve
 
     def room_to_save(state_bytes: float) -> float:
-        saving = (1 + (config.ema_decay is not None) + (1 if on_gpu else 3)) * weight_bytes + state_bytes
+        saving = (1 + config.averages_weights + (1 if on_gpu else 3)) * weight_bytes + state_bytes
         if saving > budget:
             raise _too_small(memory, saving + reserve, "its weights and their state", batch_bytes)
         return saving

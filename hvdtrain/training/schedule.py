@@ -5,8 +5,6 @@ from dataclasses import dataclass
 
 from hvdtrain.config import Config
 
-SIZE_STRIDE = 32
-
 
 @dataclass(frozen=True)
 class Schedule:
@@ -72,7 +70,8 @@ class Schedule:
         if epoch <= begin:
             return first
         side = first + (last - first) * (epoch - begin) / (end - begin)
-        return min(last, max(first, round(side / SIZE_STRIDE) * SIZE_STRIDE))
+        stride = self.config.resize_stride
+        return min(last, max(first, round(side / stride) * stride))
 
     def _decayed(self, step: int) -> float:
         if self.config.schedule == "step":

@@ -1,0 +1,32 @@
+# mpirun -np 4 python train.py --config resnet50-a1.yaml --data-dir /data/imagenet
+#
+# Source: procedure A1 of Wightman et al., ResNet strikes back, arXiv:2110.00476, as set out in
+# https://github.com/open-mmlab/mmpretrain, configs/resnet
+# Cost: 4.6 days on 4 V100s, with timm's script.
+# Published: 80.4% top-1 on ImageNet. Not reproduced here.
+model: timm/resnet50  # starts each block's last BatchNorm at zero; its weights also fit torchvision's
+drop_path: 0.05
+
+image_size: 224
+val_resize: 235
+interpolation: bicubic
+rand_augment: rand-m7-mstd0.5-inc1
+repeats: 3
+mixup: 0.2
+cutmix: 1.0
+
+epochs: 600
+global_batch_size: 2048
+max_batch_size: 512
+optimizer: lamb  # timm's, which clips the whole gradient to a norm of 1
+lr: 5e-3
+scale_lr: false  # LAMB's rate is not linear in the batch
+weight_decay: 0.01
+no_decay_on: norm_and_bias
+loss: bce
+loss_options: {sum_classes: false}
+label_smoothing: 0.1
+warmup_epochs: 5
+warmup_from: 1e-4
+schedule: cosine
+final_lr: 1e-6
