@@ -17,7 +17,7 @@ from pathlib import Path
 
 from hvdtrain.cluster import spawn
 from hvdtrain.cluster.grants import srun_without_gpu_binding
-from hvdtrain.cluster.launcher import expand_counts, open_mpi_version, output_of
+from hvdtrain.cluster.launcher import expand_counts, open_mpi_version, output_of, slurm_owner
 from hvdtrain.cluster.network.choice import MPI_DEFAULTS, choose, launcher_options
 from hvdtrain.cluster.network.node import read_node
 from hvdtrain.cluster.network.site import read_site
@@ -32,6 +32,7 @@ from hvdtrain.config.flags import config_from_flags
 from hvdtrain.errors import EXIT_BAD_INPUT, EXIT_FAILED, UserError, unwritable_run_dir
 from hvdtrain.files import read_text
 from hvdtrain.runs import post_mortem, restarts
+from hvdtrain.runs.lease import has_ended, read_lease
 
 LAUNCHERS = ("srun", "mpirun", "local", "horovodrun")
 MAX_HOSTFILE_BYTES = 2**20
@@ -193,6 +194,8 @@ def _mpirun(options: argparse.Namespace, config: Config) -> tuple[list[str], str
     line += launcher_options(choice, site, major)
     if several_nodes and major >= 5:  # it aborts a rank whose connection breaks, before that rank can save
         os.environ.setdefault("HOROVOD_CONTROLLER", "gloo")
+    if "SLURM_JOB_ID" in os.environ:  # for the srun that starts mpirun's daemons: a dead node must not end them all
+        os.environ.update(SLURM_NO_KILL="set", SLURM_KILL_BAD_EXIT="0")
     # Each rank would set these too; here they are in view. Interface names are left to each node.
     for name, value in choice.variables.items():
         line += ["--mca", name.removeprefix("OMPI_MCA_"), value] if name in MPI_DEFAULTS else []
@@ -215,8 +218,7 @@ def _supervise(line: list[str], signals: StopSignals, patience: float, ending: s
     )
     deadline, last_exit = time.monotonic() + patience, math.inf
     while launcher.poll() is None and time.monotonic() < last_exit:
-        if last_exit == math.inf and Note.EXIT_CODE.read() in (str(EXIT_FAILED), str(EXIT_BAD_INPUT)):
-            last_exit = time.monotonic() + LEAVING_SECONDS  # a rank that is frozen or cut off never leaves
+        last_exit = min(last_exit, time.monotonic() + _seconds_to_leave())
         if time.monotonic() > deadline:
             if not batch_script.started_hosts():
                 break
@@ -233,6 +235,16 @@ def _supervise(line: list[str], signals: StopSignals, patience: float, ending: s
         launcher.wait(10)
     launcher.kill()
     return abs(launcher.wait())
+
+
+def _seconds_to_leave() -> float:
+    """A rank that is frozen or cut off never leaves, and mpirun may wait for ever for those of a dead node."""
+    if Note.EXIT_CODE.read() in (str(EXIT_FAILED), str(EXIT_BAD_INPUT)):
+        return LEAVING_SECONDS
+    attempt = post_mortem.noted_attempt()
+    # A rank that ssh started may not know which start of a Slurm job it is, and would seem to be of an earlier one.
+    is_over = attempt and read_lease(attempt).get("slurm", "") == slurm_owner() and has_ended(attempt)
+    return SURVIVORS_SECONDS if is_over else math.inf
 
 
 def _outcome(tried_by_launcher: str) -> int:

@@ -27,6 +27,7 @@ case $end in
     stop-*) touch "$HVDTRAIN_JOB_DIR/$end" ;;
     taken) mkdir run/logs/attempt-000$((start + 2)) ;;
     removed) rm -r run ;;
+    hangs) echo '{"ended": true}' > "$attempt/lease.json"; exec sleep 600 ;;
     silent) ;;
     *) printf '{"message": "", "reason": "%s", "rank": 1, "host": "h"}' "$end" > "$attempt/failure.json" ;;
 esac
@@ -64,6 +65,11 @@ def launch_with(monkeypatch):
 )
 def test_what_is_started_again(course, code, starts, launch_with):
     assert launch_with(course) == (code, starts)
+
+
+def test_a_launcher_that_outlives_its_ranks_is_ended(launch_with, monkeypatch):
+    monkeypatch.setattr(launch, "SURVIVORS_SECONDS", 0.2)
+    assert launch_with("+hangs 0") == (0, 2)
 
 
 def test_restarts_can_be_turned_off(launch_with):
