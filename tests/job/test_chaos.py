@@ -85,6 +85,11 @@ def is_intact_if_there(path):
         return False
 
 
+def start(command):
+    """Faults that leave no survivor may come in a row, which would use up the usual budget of restarts."""
+    return Job(*command, env={"PASS_SECONDS": 0.03, "HVDTRAIN_MAX_RETRIES": FAULTS}).wait_for("images/s", 300)
+
+
 def steps_of_each_start(job):
     return [list(map(int, re.findall(r"step (\d+)/", start))) for start in job.output.split("loader processes")[1:]]
 
@@ -95,7 +100,7 @@ def training_again(job, command, starts):
     if job.process.poll() is None:
         return job
     assert job.process.returncode in (75, -signal.SIGKILL), job.output[-3000:]
-    return Job(*command, env={"PASS_SECONDS": 0.03}).wait_for("images/s", 300)
+    return start(command)
 
 
 @pytest.mark.slow
@@ -105,7 +110,7 @@ def test_a_hundred_faults_change_nothing(photo_flags, photos):
     pace = ["--batch-size", 4, "--checkpoint-steps", 7, "--log-steps", 1, "--stall-timeout", STALL_SECONDS]
     command = [*HVDTRAIN, "launch", "-np", 2, *photo_flags[2:], "--data-dir", "data", *recipe, *pace, "--threads", 1]
     random, struck, lost = Random(0), Counter(), Counter()
-    job = Job(*command, env={"PASS_SECONDS": 0.03}).wait_for("images/s", 300)
+    job = start(command)
     for fault in random.choices(SURVIVED + NOT_SURVIVED, WEIGHTS, k=FAULTS):
         time.sleep(random.uniform(0, 0.4))
         before, starts = job, len(steps_of_each_start(job))
