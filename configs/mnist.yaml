@@ -18,6 +18,7 @@ momentum: 0.9
 nesterov: true
 weight_decay: 1e-4
 label_smoothing: 0.1
+clip_grad_norm: 1  # or a spike during the warm-up silences most units, and with some seeds all
 warmup_epochs: 0.2
 schedule: linear
 final_lr: 1e-3

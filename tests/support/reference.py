@@ -20,6 +20,7 @@ SETTINGS = {
     "epochs": 2,
     "warmup_epochs": 0.25,
     "weight_decay": 0.01,
+    "clip_grad_norm": None,
     "max_steps": 20,
 }
 
