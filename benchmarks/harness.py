@@ -37,14 +37,20 @@ def describe_machine() -> str:
     return f"{gpu}{CORES} CPU cores, torch {torch.__version__}"
 
 
-def execute(command: Sequence[object], **variables: str) -> Finished:
+def environment(**variables: str) -> dict[str, str]:
     loopback = {"OMPI_MCA_btl_tcp_if_include": "lo", "GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
-    environment = os.environ | {"HVDTRAIN_OFFLINE": "1", "MASTER_PORT": "29517"} | loopback | variables
-    environment["PYTHONPATH"] = str(PROJECT)
-    environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{environment['PATH']}"
+    chosen = os.environ | {"HVDTRAIN_OFFLINE": "1", "MASTER_PORT": "29517"} | loopback | variables
+    chosen["PYTHONPATH"] = str(PROJECT)
+    chosen["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{chosen['PATH']}"
+    return chosen
+
+
+def execute(command: Sequence[object], **variables: str) -> Finished:
     with tempfile.TemporaryFile("w+") as log:
         began = time.perf_counter()
-        process = subprocess.Popen(list(map(str, command)), env=environment, stdout=log, stderr=subprocess.STDOUT)
+        process = subprocess.Popen(
+            list(map(str, command)), env=environment(**variables), stdout=log, stderr=subprocess.STDOUT
+        )
         _, status, usage = os.wait4(process.pid, 0)
         process.returncode, seconds = os.waitstatus_to_exitcode(status), time.perf_counter() - began
         log.seek(0)

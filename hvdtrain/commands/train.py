@@ -11,6 +11,7 @@ from hvdtrain.config.flags import config_from_flags, merge_notice, settings_help
 from hvdtrain.errors import EXIT_FINISHED, EXIT_STOPPED, JobError, Status
 
 USAGE = "usage: hvdtrain train --config FILE [--setting VALUE ...]"
+FULL_SIZED = {"images": "ImageNet", "mnist": "MNIST", "cifar10": "CIFAR-10"}
 EXITS = "exit codes: 0 finished, 2 bad input or set-up, 75 stopped with a checkpoint, 1 anything else"
 
 
@@ -62,7 +63,7 @@ def plan(config: Config, ranks: int) -> str:
     else:
         samples = datasets.SYNTHETIC[config.dataset][0]
         samples -= int(config.val_holdout if config.val_holdout >= 1 else config.val_holdout * samples)
-        data = f"none named, so planning for {'MNIST' if config.dataset == 'mnist' else 'ImageNet'}"
+        data = f"none named, so planning for {FULL_SIZED[config.dataset]}"
     schedule = Schedule(config, samples)
     epochs = [0, config.warmup_epochs, *config.lr_milestones, *config.resize_epochs, config.epochs / 2]
     steps = sorted({round(epoch * schedule.steps_per_epoch) for epoch in epochs} | {schedule.total_steps - 1})

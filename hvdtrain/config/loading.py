@@ -16,9 +16,10 @@ from hvdtrain.errors import UserError, did_you_mean, missing_path
 from hvdtrain.files import read_text, shipped_dir
 
 MAX_CONFIG_BYTES = 256 * 1024
-FROM_ENVIRONMENT = ("offline", "interface", "mnist_mirror")
+FROM_ENVIRONMENT = ("offline", "interface", "mnist_mirror", "cifar10_mirror")
 # By name, since any other file that lies in configs/ is the user's own.
 SHIPPED_RECIPES = (
+    "cifar10",
     "finetune",
     "mnist",
     "mnist-gossip",

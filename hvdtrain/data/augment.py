@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cache
 from random import Random
 
 import numpy as np
@@ -44,14 +45,17 @@ class Augmentation:
     squash: bool = False
     rand_augment: str | None = None
     transform: Transform | None = None
+    alternate_flip: bool = False
+    shift: int = 0
 
     @property
     def is_random(self) -> bool:
         policies = [self.trivial_augment, self.rand_augment, self.transform]
-        return any([self.random_crop, self.flip, self.random_erasing, *policies])
+        return any([self.random_crop, self.flip, self.shift, self.random_erasing, *policies])
 
-    def apply(self, picture: Picture, side: int, random: Random, out: np.ndarray) -> None:
-        flipped = self.flip and random.random() < 0.5
+    def apply(self, picture: Picture, side: int, random: Random, out: np.ndarray, turn: bool | None = None) -> None:
+        """`turn` says whether it is this picture's turn to be flipped, where that is not left to chance."""
+        flipped = self.flip and (random.random() < 0.5 if turn is None else turn)
         if self.random_crop:
             box = crop_box(picture.height, picture.width, self.crop_min_area, random)
             pixels, factor = picture.quick(may_shrink_by=min(box[2:]) / side, rows=box[0] + box[2])
@@ -61,6 +65,8 @@ class Augmentation:
             shorter_side = round(side * self.resize_ratio)
             pixels = central_crop(picture.exact(), side, shorter_side, self.interpolation, self.squash)
             pixels = pixels[:, ::-1] if flipped else pixels
+        if self.shift:
+            pixels = shifted(pixels, self.shift, random)
         if self.trivial_augment:
             pixels = apply_operation(pixels, *draw_operation(random))
         if self.rand_augment:
@@ -97,6 +103,19 @@ def central_crop(
 def _middle(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
     top, left = round((pixels.shape[0] - height) / 2), round((pixels.shape[1] - width) / 2)
     return pixels[top : top + height, left : left + width]
+
+
+def shifted(pixels: np.ndarray, most: int, random: Random) -> np.ndarray:
+    """As a random crop from the picture with a reflected margin."""
+    for axis, length in enumerate(pixels.shape[:2]):
+        first = below(2 * most + 1, random)
+        pixels = pixels.take(_with_reflected_margin(length, most)[first : first + length], axis)
+    return pixels
+
+
+@cache
+def _with_reflected_margin(length: int, margin: int) -> np.ndarray:
+    return np.pad(np.arange(length), margin, "reflect")
 
 
 def crop_box(height: int, width: int, min_area: float, random: Random) -> Box:

@@ -3,7 +3,7 @@
 import math
 import queue
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
@@ -43,7 +43,7 @@ class Loader:
                 self._idle.put(maker.lanes[number] if isinstance(maker, Worker) else maker)
         self._pool = ThreadPoolExecutor(self._idle.qsize(), thread_name_prefix="loader")
 
-    def batches(self, shares: Iterable[Slice]) -> Iterator[Batch]:
+    def batches(self, shares: Iterable[Slice]) -> Generator[Batch, None, None]:
         pending: deque[tuple[Batch, list[Future[list[Skipped]]]]] = deque()
         try:
             for share in shares:

@@ -76,7 +76,7 @@ class Reader:
             try:
                 content, label = loaded.get(row) or self._load(row, f"{self.seed} {share.epoch} {position} {row}")
                 if out.dtype == np.uint8:
-                    self._augmentation(share).apply(Picture(content), share.side, random, out)
+                    self._augmentation(share).apply(Picture(content), share.side, random, out, self._turn(share, row))
                 else:
                     out[...] = content
                 return label
@@ -101,6 +101,12 @@ class Reader:
                 return source.load(row)
 
         return patiently(load, lambda: source.name(row))
+
+    def _turn(self, share: Slice, row: int) -> bool | None:
+        """With alternating flips, chance decides only how a row begins."""
+        if share.epoch is None or not self.training.alternate_flip:
+            return None
+        return (below(2, Random(f"{self.seed} flip {row}")) + share.epoch) % 2 == 1
 
     def _augmentation(self, share: Slice) -> Augmentation:
         return self.validation if share.epoch is None else self.training

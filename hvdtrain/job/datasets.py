@@ -11,7 +11,7 @@ import numpy as np
 
 from hvdtrain.config import Config
 from hvdtrain.config.schema import DATA_COLUMNS, DATA_PATHS
-from hvdtrain.data import identities, mnist, report, sources, staging, supplied
+from hvdtrain.data import cifar10, identities, mnist, report, sources, staging, supplied
 from hvdtrain.data.augment import Augmentation
 from hvdtrain.data.formats.reading import Request
 from hvdtrain.data.index import Index, index_dir, is_intact, open_or_build, store
@@ -26,7 +26,7 @@ from hvdtrain.models.card import Card
 MAX_WORKERS = 16
 BUSY_THREADS = 3  # beside a GPU these spin: the step's, Horovod's, and NCCL's proxy
 # Training samples, classes and channels.
-SYNTHETIC = {"images": (1_281_167, 1000, 3), "mnist": (60_000, 10, 1)}
+SYNTHETIC = {"images": (1_281_167, 1000, 3), "mnist": (60_000, 10, 1), "cifar10": (50_000, 10, 3)}
 
 
 def check_paths(config: Config, may_lack_training: bool = False) -> None:
@@ -37,7 +37,7 @@ def check_paths(config: Config, may_lack_training: bool = False) -> None:
         if (path := getattr(config, name)) and not os.path.exists(path):
             raise missing_path(f"--{name.replace('_', '-')}", path)
     named = config.data_dir or config.train_dir or (may_lack_training and config.val_dir)
-    if not named and (config.dataset != "mnist" or config.val_dir):
+    if not named and (config.dataset == "images" or config.val_dir):
         raise UserError("Say where the data is: --data-dir, or --train-dir and --val-dir. Or try --synthetic.")
 
 
@@ -76,7 +76,9 @@ def of_index(index: Index, known: np.ndarray) -> Dataset:
 def find_index(config: Config, tell: Any, on_progress: Any, classes: tuple[str, ...] = ()) -> Index:
     data_dir = config.data_dir
     if not (data_dir or config.train_dir or config.val_dir):
-        data_dir = mnist.locate(config.offline, config.mnist_mirror, tell, lambda: on_progress(0))
+        sought = {"mnist": (mnist.locate, config.mnist_mirror), "cifar10": (cifar10.locate, config.cifar10_mirror)}
+        locate, mirror = sought[config.dataset]
+        data_dir = locate(config.offline, mirror, tell, lambda: on_progress(0))
     named = {name: getattr(config, name) for name in DATA_PATHS + DATA_COLUMNS}
     named["data_dir"] = data_dir
     index = open_or_build(Request(**named, classes=classes), on_progress)
@@ -119,6 +121,8 @@ def make_reader(config: Config, dataset: Dataset, card: Card, transform: Transfo
         random_crop=config.random_crop,
         crop_min_area=config.crop_min_area,
         flip=config.flip,
+        alternate_flip=config.alternate_flip,
+        shift=config.shift,
         trivial_augment=config.trivial_augment,
         rand_augment=config.rand_augment,
         transform=transform,

@@ -46,7 +46,7 @@ def full_name(name: str) -> str:
     bare = [*SMALL_MODELS, *_torchvision_names(), *(each.removeprefix(timm_models.PREFIX) for each in timm_names)]
     raise UserError(
         f"There is no model {name}.{did_you_mean(name, timm_names if is_timm(name) else bare)} Choose mnist_cnn, mlp, "
-        "a classifier of torchvision or timm, or your own as package.module:factory."
+        "airbench93, a classifier of torchvision or timm, or your own as package.module:factory."
     )
 
 

@@ -1,7 +1,9 @@
-"""The two MNIST models. Neither has BatchNorm, so the number of ranks does not touch their maths."""
+"""The shipped models. Neither of MNIST's has BatchNorm, so the number of ranks does not touch their maths."""
 
 import torch
 from torch import nn
+
+from hvdtrain.models.airbench import Airbench93
 
 
 class MnistCnn(nn.Module):
@@ -36,4 +38,4 @@ class Mlp(nn.Sequential):
         super().__init__(*layers, nn.Linear(1024, num_classes))
 
 
-SMALL_MODELS = {"mnist_cnn": MnistCnn, "mlp": Mlp}
+SMALL_MODELS = {"mnist_cnn": MnistCnn, "mlp": Mlp, "airbench93": Airbench93}

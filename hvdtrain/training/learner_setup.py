@@ -1,14 +1,20 @@
 """Brings the learner to where training starts: from the seed, pretrained weights, or a checkpoint."""
 
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
 
 from hvdtrain.cluster import checks
 from hvdtrain.config import Config
+from hvdtrain.config.parts import Part
 from hvdtrain.data.loader import Loader
+from hvdtrain.data.plan import validation_slices
+from hvdtrain.data.reader import LEFT_OUT
 from hvdtrain.data.sources import Dataset
 from hvdtrain.data.transform import Transform, find_transform
 from hvdtrain.errors import JobError
@@ -28,6 +34,7 @@ from hvdtrain.training.supplied import Supplied
 from hvdtrain.training.sync import Allreduce, Sync
 
 SMALL_BATCH_NORM_PASS = 16
+SHOWN_AT_ONCE = 64
 
 
 def make_learner(
@@ -58,6 +65,8 @@ def make_learner(
         job.console.say("\n".join([*describe_start(start, card, kept_head), *notes]))
     if checkpoint and (differences := fitting.describe_differences(checkpoint["model"], model.state_dict())):
         raise JobError(f"The run's checkpoint is of another model: {differences}. Put it back, or use a new --run-dir.")
+    if not (start or checkpoint) and hasattr(model, "start_from_data"):
+        world.on_root(lambda: _start_from_data(model, config, card, dataset, loader), "model.data")
     if not checkpoint:
         world.broadcast_tensors([*model.parameters(), *model.buffers()], "initial")
     combine = Gossip if config.sync == "gossip" else Allreduce
@@ -88,6 +97,15 @@ def _make_loader(job: Job, config: Config, dataset: Dataset, card: Card, supplie
     shape = (config.image_size, config.image_size, dataset.source.channels)
     _warn(job, lambda: list(transform.check(shape, job.has_forkserver)), "transform.check")
     return datasets.make_loader(job, config, dataset, card, transform)
+
+
+def _start_from_data(model: Any, config: Config, card: Card, dataset: Dataset, loader: Loader) -> None:
+    """The model takes as many training images as it wants: shuffled, and prepared as for validation."""
+    rows, device = np.random.RandomState(config.seed).permutation(dataset.train_rows), next(model.parameters()).device
+    batches = loader.batches(validation_slices(rows, SHOWN_AT_ONCE, rank=0, size=1, side=card.crop))
+    inputs = (card.normalise(batch.images[batch.labels != LEFT_OUT].to(device)) for batch in batches)
+    with closing(batches), torch.no_grad(), Part("model", card.model, model, {}).blamed("failed in start_from_data"):
+        model.start_from_data(inputs)
 
 
 def _class_counts(dataset: Dataset) -> list[int]:

@@ -14,6 +14,7 @@ from hvdtrain.config import Config, parts
 from hvdtrain.config.parts import Factory, Part
 from hvdtrain.data.seeding import seed_generators
 from hvdtrain.eager import eager
+from hvdtrain.training.airbench import AirbenchSgd
 from hvdtrain.training.groups import parameter_groups
 from hvdtrain.training.schedule import Schedule
 
@@ -102,7 +103,7 @@ def _shipped() -> dict[str, Factory | str]:
     fused = {name: partial(eager(classes[name]), fused=True) for name in ("sgd", "adam", "adamw")}
     # torch's own Muon refuses convolutions.
     others = {"lars": eager(Lars), "lamb": "timm.optim:Lamb", "muon": "timm.optim:Muon", "sgdw": decoupled_sgd}
-    return {**classes, **fused, **others}
+    return {**classes, **fused, **others, "airbench": AirbenchSgd}
 
 
 def _needs_closure(factory: Factory) -> bool:

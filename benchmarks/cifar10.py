@@ -1,0 +1,85 @@
+"""cifar10.yaml over three seeds, and killed twice. python -m benchmarks.cifar10 [flags of train.py]"""
+
+import argparse
+import json
+import shlex
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from benchmarks.harness import TRAIN, describe_machine, environment, execute, launcher
+
+
+def command(ranks: int, run: str, flags: list[str]) -> list[str]:
+    return list(map(str, [*launcher(ranks), *TRAIN, "--config", "cifar10.yaml", "--run-dir", run, *flags]))
+
+
+def summary(run: str) -> dict:
+    return json.loads(Path(run, "summary.json").read_text())
+
+
+def whole(ranks: int, flags: list[str]) -> tuple[float, float]:
+    with tempfile.TemporaryDirectory() as run:
+        seconds = execute(command(ranks, run, flags)).seconds
+        return summary(run)["val_top1"], seconds
+
+
+def kill_once_saved(arguments: list[str], run: str, step: int) -> None:
+    with tempfile.TemporaryFile("w+") as log:
+        job = psutil.Popen(arguments, env=environment(), stdout=log, stderr=subprocess.STDOUT)
+        while not any(int(path.stem[5:]) >= step for path in Path(run).glob("checkpoints/step-*.pt")):
+            if job.poll() is not None:
+                log.seek(0)
+                sys.exit(f"The run ended before it could be killed at step {step}:\n{log.read()}")
+            time.sleep(0.2)
+        for process in [job, *job.children(recursive=True)]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        job.wait()
+
+
+def killed_twice(ranks: int, last_ranks: int, every: int, flags: list[str]) -> tuple[float, float]:
+    with tempfile.TemporaryDirectory() as run:
+        began, flags = time.perf_counter(), [*flags, "--checkpoint-steps", str(every)]
+        for step in (every, 2 * every):
+            kill_once_saved(command(ranks, run, flags), run, step)
+        execute(command(last_ranks, run, flags))
+        if (summary(run)["attempt"], summary(run)["world_size"]) != (3, last_ranks):
+            sys.exit("The run finished before its second kill. Lower --kill-every.")
+        return summary(run)["val_top1"], time.perf_counter() - began
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--seeds", type=int, default=3, help="this many, from 0")
+    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--last-ranks", type=int, default=1, help="those that finish the killed run")
+    parser.add_argument("--kill-every", type=int, default=176, metavar="STEPS", help="0 leaves that run out")
+    parser.add_argument("--peer", type=shlex.split, metavar="COMMAND", help="time this too, after each seed")
+    options, flags = parser.parse_known_args()
+    print(f"{describe_machine()}\n\n| | Top-1 | Seconds |\n|---|---|---|")
+
+    def show(name: str, top1: float, seconds: float) -> None:
+        print(f"| {name} | {top1:.2f}% | {seconds:.0f} |", flush=True)
+
+    results = []
+    for seed in range(options.seeds):
+        results.append(whole(options.ranks, [*flags, "--seed", str(seed)]))
+        show(f"seed {seed}, on {options.ranks} ranks", *results[-1])
+        if options.peer:
+            print(f"| the peer | | {execute(options.peer).seconds:.0f} |", flush=True)
+    if results:
+        show("their mean", *map(statistics.mean, zip(*results, strict=True)))
+    if options.kill_every:
+        result = killed_twice(options.ranks, options.last_ranks, options.kill_every, flags)
+        show(f"killed twice, and finished on {options.last_ranks}", *result)
+
+
+if __name__ == "__main__":
+    main()
