@@ -18,7 +18,7 @@ STEPS, TARGET, TEST_IMAGES = 80, 90, 2000
 
 
 def with_fewer_test_images(source: Path, target: Path) -> Path:
-    arrays = {}
+    arrays: dict[str, Any] = {}
     for (split, kind), file in idx.find(Scanner(), source).items():
         whole = idx.read(file, dimensions=3 if kind == "images" else 1)
         arrays[f"{split}_{kind}"] = whole if split == "train" else whole[:TEST_IMAGES]
