@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
@@ -37,9 +38,11 @@ class Rescue:
 
     def run(self, failure: Failure, alone: bool = False) -> None:
         """`alone` says that the other ranks make no offer."""
-        if failure.reason in NOTHING_TO_SAVE or not self._survivor.has_unsaved_steps():
-            return
-        alone = alone or self._size == 1
+        with suppress(OSError):  # a run folder that gives errors takes no save, and the rank must still leave
+            if failure.reason not in NOTHING_TO_SAVE and self._survivor.has_unsaved_steps():
+                self._take_part(failure, alone or self._size == 1)
+
+    def _take_part(self, failure: Failure, alone: bool) -> None:
         if failure.rank == self._rank and not alone:  # its weights are the last choice: its hardware may be at fault
             wait_until(self._file.exists, HEAD_START_SECONDS)
         offer = self._thread.submit(self._offer)

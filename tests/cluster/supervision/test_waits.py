@@ -1,16 +1,22 @@
 """Only a job that makes no progress while it runs is stuck, and no wall clock has a say."""
 
+import errno
+import sys
 import time
+from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 import torch
 
 from hvdtrain import load_config
 from hvdtrain.cluster.launcher import Launch
 from hvdtrain.cluster.supervision import watchdog
+from hvdtrain.cluster.supervision.blame import Failure
 from hvdtrain.cluster.supervision.pulse import Pulse
+from hvdtrain.cluster.supervision.rescue import Rescue
 from hvdtrain.cluster.supervision.stopping import StopSignals
 from hvdtrain.data import supplied
 from hvdtrain.data.augment import Augmentation
@@ -57,6 +63,19 @@ def test_a_roll_call_hears_a_rank_whose_clock_is_behind_but_not_an_earlier_launc
     reports = dog._roll_call()
     dog.close()
     assert sorted(reports) == [1, 2] and reports[2] == read_json(folder / "rank-2.json")
+
+
+def test_a_rank_leaves_although_the_run_s_mount_has_gone_stale(monkeypatch):
+    def look_for_checkpoint():
+        raise OSError(errno.ESTALE, "Stale file handle")
+
+    signals = StopSignals()
+    signals.restore()
+    monkeypatch.setattr(watchdog, "leave", sys.exit)
+    dog = watchdog.Watchdog(Launch(rank=1, size=2), Pulse(), signals, Path("shared"), load_config(), "lo")
+    dog.rescue = Rescue(SimpleNamespace(has_unsaved_steps=look_for_checkpoint), Path("shared"), 1, 2, print)
+    with closing(dog), pytest.raises(SystemExit, match="1"):
+        dog.fail(Failure("rank 0 was killed."))
 
 
 def test_a_clock_that_jumps_does_not_use_up_the_time_limit(monkeypatch):
