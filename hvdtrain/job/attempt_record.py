@@ -104,6 +104,8 @@ class AttemptRecord:
         with suppress(OSError):
             print(f"hvdtrain: {outcome}", file=sys.stderr, flush=True)
             self._log(outcome)
+            if summary := self.attempt.summary():  # written before the save, so it counts those steps as lost
+                write_json(self.run.summary, summary | cost.of_run(self.run))
 
     def _log(self, text: str) -> None:
         """From any rank: the console writes only on rank 0."""

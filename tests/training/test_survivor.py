@@ -13,6 +13,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from hvdtrain import load_config, train
 from hvdtrain.data import retrying
 from hvdtrain.errors import UserError
+from hvdtrain.runs import cost
+from hvdtrain.runs.folder import RunFolder
 from tests.support.jobs import HVDTRAIN, assert_same, metrics, run, saved_steps, summary, weights
 from tests.support.models import convolutional
 
@@ -75,6 +77,7 @@ def test_an_error_in_a_lone_process_costs_no_finished_step(when, saved, photos, 
         patch.setenv("FAULT", f"raise 0 {when}")
         train_here(photos)
     assert saved_steps() == saved
+    assert summary()["useful_share"] == cost.of_run(RunFolder(Path("run")))["useful_share"]
     train_here(photos)
     assert_as_if_unbroken()
 
