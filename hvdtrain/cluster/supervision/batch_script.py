@@ -39,6 +39,13 @@ def folder() -> Path | None:
     return Path(name) if (name := os.environ.get(FOLDER_VARIABLE)) else None
 
 
+def refresh() -> None:
+    """NFS remembers for up to a minute that a note was absent, unless its folder is listed."""
+    if place := folder():
+        with suppress(OSError):
+            os.listdir(place)
+
+
 def started_hosts() -> list[str]:
     place = folder()
     return sorted(path.name.removeprefix(Note.HOST) for path in place.glob(f"{Note.HOST}*")) if place else []
