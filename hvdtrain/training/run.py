@@ -67,6 +67,7 @@ def train(job: Job, config: Config, name: str, supplied: Supplied) -> dict[str, 
         checkpoint = world.on_root(lambda: checkpoints.load_latest(record.run, say), "checkpoint")
     if checkpoint:
         stored, named = checkpoint["card"]["model"], building.chosen_name(config, supplied.model)
+        named = named if named in (stored, building.OWN_MODEL) else None  # it is the stored one that gets built
         world.on_root(lambda: trust.check_model_name(stored, named, record.run.path, record.run), "trust")
         presets = world.on_root(lambda: Presets.read(record.run.presets), "presets")
         asked, config = config, continued_config(config, presets, checkpoint, record.run.path, say)

@@ -51,6 +51,12 @@ def test_a_module_that_came_with_a_run_is_imported_only_when_named(hvdtrain):
     assert Path("imported").exists()
 
 
+def test_naming_one_model_lets_a_checkpoint_import_no_other(hvdtrain):
+    Path("runs/packed/net.py").write_text(MARKED)
+    rename_model("runs/packed", model := "runs.packed.net:colour")
+    assert_refused(hvdtrain, "train", *COMMANDS["packed"], "--model", "release_models:colour", model=model)
+
+
 def test_a_lone_file_a_hub_config_and_a_checkpoint_s_arguments_choose_nothing(hvdtrain):
     Path("marked.py").write_text(MARKED)
     rename_model("runs/packed", "marked:colour")
