@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -179,7 +180,7 @@ def _initialise(model: nn.Module, config: Config) -> None:
         if config.init == "he_fan_in" and isinstance(module, nn.Conv2d):
             nn.init.kaiming_normal_(module.weight, mode="fan_in", nonlinearity="relu")
         if config.zero_gamma and type(module).__name__ in ("Bottleneck", "BasicBlock"):
-            nn.init.zeros_([child for child in module.children() if isinstance(child, BatchNorm)][-1].weight)
+            _zero_last_norm(module)
     if config.head_std is not None:
         nn.init.normal_(model.get_parameter(f"{head_name(model)}.weight"), std=config.head_std)
 
@@ -193,3 +194,10 @@ def _initialise_as_mosaic(model: nn.Module) -> None:
     for head in map(model.get_submodule, head_names(model)):
         if isinstance(head.bias, torch.Tensor):  # under bce, each class then starts near its share
             nn.init.constant_(head.bias, -math.log(len(head.bias)))
+
+
+def _zero_last_norm(block: Any) -> None:
+    if norms := [child for child in block.children() if isinstance(child, BatchNorm)]:
+        nn.init.zeros_(norms[-1].weight)
+    elif hasattr(block, "zero_init_last"):  # timm's, whose norm may lie deeper or be of another kind
+        block.zero_init_last()

@@ -127,6 +127,17 @@ def test_a_model_without_drop_path_says_so(model):
         building.build(card(model), Config(drop_path=0.1))
 
 
+@pytest.mark.parametrize("model", ["timm/regnety_002", "timm/test_resnet"])
+def test_zero_gamma_takes_timm_s_blocks(model):
+    network = building.build(card(model, zero_init_last=False), Config(zero_gamma=True))
+    blocks = [each for each in network.modules() if type(each).__name__ in ("Bottleneck", "BasicBlock")]
+    assert blocks and all(any(not each.any() for each in weights_of(block)) for block in blocks)
+
+
+def weights_of(block):
+    return [each.weight for each in block.modules() if isinstance(each, building.BatchNorm)]
+
+
 def test_timm_s_dropout_is_the_head_s():
     model = building.build(card("timm/vit_tiny_patch16_224", depth=1, embed_dim=12), Config(dropout=0.3))
     assert model.head_drop.p == sum(rates(model, "Dropout", "p")) == 0.3
