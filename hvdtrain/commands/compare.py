@@ -110,7 +110,7 @@ def _aligned(rows: list[dict[str, str]]) -> str:
 
 
 def _show(value: Any, figure: str = "") -> str:
-    if value is None:
+    if value in (None, {}):
         return "-"
     if not isinstance(value, int | float) or not figure:
         return _printable(_as_typed(value))
@@ -122,8 +122,8 @@ def _show(value: Any, figure: str = "") -> str:
 def _as_typed(value: Any) -> str:
     """As a flag takes it."""
     if isinstance(value, Mapping):
-        return ",".join(f"{name}={item}" for name, item in value.items())
-    if isinstance(value, tuple):
+        return " ".join(f"{name}={_as_typed(item)}" for name, item in value.items())
+    if isinstance(value, tuple | list):
         return ",".join(map(_as_typed, value))
     return (
         f"{value:.10g}" if isinstance(value, float) else str(value).lower() if isinstance(value, bool) else str(value)

@@ -6,6 +6,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from hvdtrain.config.loading import read_file
@@ -44,6 +45,16 @@ class Compared:
         recorded = numbers(summary).get("elapsed_seconds") if status in list(Status) else None
         return cls(run, status, settings, summary, read_metrics(run, strict=True), recorded or seconds)
 
+    @property
+    def experiment(self) -> str:
+        """Its data and its recipe, without the seed."""
+        return _canonical([self.summary.get("fingerprint"), *(self.settings[each] for each in SAME_EXPERIMENT)])
+
+    @cached_property
+    def code(self) -> frozenset[str]:
+        """The fingerprints of the user's parts. No setting tells apart two that were given in Python."""
+        return frozenset(file.name for file in self.run.code.glob("*.py"))
+
     def figures(self, names: Sequence[str]) -> Row:
         """The best validation is that of best.safetensors. Until the run has said which, it goes by top-1."""
         validations = [line for line in map(numbers, self.lines) if "val_top1" in line]
@@ -75,11 +86,10 @@ class Comparison:
 
     def over_seeds(self) -> Iterator[tuple[Row, Row]]:
         """For finished runs that differ only in seed: a row of means, and one of sample standard deviations."""
-        groups: defaultdict[str, dict[int, str]] = defaultdict(dict)
+        groups: defaultdict[object, dict[int, str]] = defaultdict(dict)
         for name, run in self.runs.items():
             if run.status == Status.FINISHED:
-                experiment = [run.summary.get("fingerprint"), *(run.settings[each] for each in SAME_EXPERIMENT)]
-                groups[_canonical(experiment)].setdefault(run.settings["seed"], name)  # a repeat is no new sample
+                groups[run.experiment, run.code].setdefault(run.settings["seed"], name)  # a repeat is no new sample
         for names in (list(group.values()) for group in groups.values() if len(group) > 1):
             members = [self.runs[name] for name in names]
             shared = {
@@ -102,7 +112,10 @@ class Comparison:
             > 1
         ):
             yield "WARNING: These runs did not all have the same data, so their figures may not compare."
+        firsts: dict[str, str] = {}
         for name, run in self.runs.items():
+            if run.code != self.runs[first := firsts.setdefault(run.experiment, name)].code:
+                yield f"{first} and {name} differ in their own Python code, which each keeps in code/."
             if warning := run.summary.get("val_warning"):
                 yield f"{name}: {warning}"
 

@@ -10,6 +10,7 @@ import pytest
 import yaml
 
 from hvdtrain.commands import compare
+from hvdtrain.config.flags import read_flags
 from hvdtrain.errors import UserError
 from tests.support.jobs import PROJECT, summary
 from tests.support.release import RELEASE
@@ -61,6 +62,25 @@ def test_finished_runs_that_differ_only_in_seed_get_a_mean_and_a_spread(compared
     assert (mean["run"], mean["status"], float(mean["best_top1"])) == ("seed0, seed1, seed2", "mean", 65)
     assert float(deviation["best_top1"]) == pytest.approx(np.std([61, 64, 70], ddof=1))
     assert "65.00 ± 4.58" in printed.out and "did not all have the same data" in printed.err
+
+
+def test_runs_whose_own_code_differs_get_no_mean(compared):
+    for seed, version in enumerate(["1111", "1111", "2222"]):
+        code = make_run(f"seed{seed}", [seed], seed=seed, loss="custom") / "code"
+        code.mkdir()
+        (code / f"loss-{version}.py").touch()
+    printed = compared("runs", "--csv")
+    assert [row["run"] for row in rows(printed.out) if row["status"] == "mean"] == ["seed0, seed1"]
+    assert "seed0 and seed2 differ in their own Python code" in printed.err
+
+
+def test_options_are_shown_as_their_flag_takes_them(compared):
+    options = {"betas": [0.9, 0.99], "amsgrad": True, "foreach": None}
+    make_run("a", [1], optimizer_options=options)
+    make_run("b", [1])
+    typed = rows(compared("runs", "--csv").out)[0]["optimizer_options"].split()
+    assert read_flags(["--optimizer-options", *typed])[1] == {"optimizer_options": options}
+    assert compared("runs").out.splitlines()[2].split()[:3] == ["b", "-", "finished"]
 
 
 def test_the_releases_runs_compare_as_they_are(compared):
