@@ -13,7 +13,6 @@ from hvdtrain.config.flags import read_flags
 from hvdtrain.config.loading import load
 from hvdtrain.errors import UserError, missing_path
 from hvdtrain.files import read_json
-from hvdtrain.runs.folder import RunFolder
 
 EPILOG = """MODEL is a run folder, a file such as RUN/best.safetensors, or a name, as for --pretrained.
 TARGET is FILE.onnx, FILE.pt2, or a FOLDER for timm.create_model.
@@ -39,7 +38,7 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     source = pretrained.fetch(name, config.model, config.offline)
     loaded = classifier.load(source, config, torch.device("cpu"), options.classes)
     card, form = loaded.card, export.FORMATS[kind]
-    print(*loaded.notes, *_about_the_best(name, source.step), sep="\n", flush=True)
+    print(*loaded.notes, sep="\n", flush=True)
     if card.test_views != "one" and not form.has_views:
         print("WARNING: timm scores one view of each image, so its figures will differ from the run's.")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
@@ -69,11 +68,3 @@ def _kind_of(target: Path, is_folder: bool) -> str:
     if inside and (inside != IN_A_TIMM_FOLDER or "exported_by" not in read_json(target / "config.json")):
         raise UserError(f"{target} holds other files than an earlier export. Name a new folder.")
     return "timm"
-
-
-def _about_the_best(name: str, step: int) -> list[str]:
-    run = RunFolder(path(name))
-    best_step = read_json(run.summary).get("best_step")
-    return (
-        [f"The run's best are those of step {best_step}: {run.best_weights}"] if best_step not in (None, step) else []
-    )

@@ -30,6 +30,7 @@ SETTINGS = {
     "--model": "the architecture, where the weights do not name it",
     "--image-size --val-image-size": "the side of the crop, if not the weights' own",
     "--val-resize": "the shorter side before that crop",
+    "--interpolation": "bilinear or bicubic, if not the weights' own",
     "--mean": "the channels' means, if not the weights' own",
     "--std": "the channels' deviations",
     "--test-views": "one, mirror or mirror_shift, if not the weights' own",

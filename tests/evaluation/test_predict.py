@@ -69,3 +69,9 @@ def test_places_without_images_are_refused(predict):
     for place, message in (("empty", "no images in empty"), ("list.csv", "--image-root")):
         with pytest.raises(UserError, match=message):
             predict(place)
+
+
+def test_the_interpolation_is_a_flag(hvdtrain, released_project):
+    command = ["predict", "runs/packed", "flowers/rose/rose_0_0.jpg", "--model", "release_models:colour"]
+    said = hvdtrain(*command, "--interpolation", "bicubic")
+    assert "bicubic resize" in said.err and said.out.startswith("flowers/rose/rose_0_0.jpg\n")
