@@ -27,6 +27,7 @@ CONTRACTS = {
         "load_state_dict(state)."
     ),
 }
+GIVEN_TO_FACTORIES = ("num_classes", "class_counts", "label_smoothing", "config")  # of a loss or a transform
 NOT_THE_USER_S = (os.path.dirname(os.__file__), os.path.dirname(os.path.dirname(__file__)) + os.sep)
 Factory = Callable[..., Any]
 
@@ -153,7 +154,7 @@ def _is_factory(kind: str, own: Any, options: Mapping[str, Any]) -> bool:
     if inspect.isclass(getattr(own, "func", own)) or kind in ("model", "optimizer"):
         return True
     first = next(iter(_signature(own).parameters.values()), None)
-    return first is None or first.name in ("num_classes", *options) or first.default is not first.empty
+    return first is None or first.name in (*GIVEN_TO_FACTORIES, *options) or first.default is not first.empty
 
 
 def _parameters(factory: Factory) -> tuple[list[str], bool]:

@@ -222,6 +222,11 @@ def test_a_part_is_told_which_guarantee_it_loses(fit, objects, warning):
     assert len(told) == 1 and warning in told[0]
 
 
+def test_a_function_that_asks_for_what_the_run_offers_is_a_factory(fit):
+    factories = {"loss": lambda class_counts, num_classes: per_sample, "transform": lambda config: Image.Image.copy}
+    assert fit("run", {"max_steps": 1}, **factories).status == "finished"
+
+
 def test_a_loss_s_buffers_are_saved(fit):
     fit("whole", loss=Centred)
     for steps in (3, 6):
