@@ -29,7 +29,8 @@ def both_heads(outputs: dict[str, Tensor], labels: Tensor, images: Tensor) -> di
     }
 
 
-folder = sys.argv[1] if len(sys.argv) > 1 else None
-settings = {"data_dir": folder, "global_batch_size": 32, "label_smoothing": 0}
-config = hvdtrain.load_config("mnist.yaml", run_dir="runs/two-heads", **settings)
-hvdtrain.train(config, model=TwoHeads, loss=both_heads)
+if __name__ == "__main__":  # so that evaluate and predict can import the model
+    folder = sys.argv[1] if len(sys.argv) > 1 else None
+    settings = {"data_dir": folder, "global_batch_size": 32, "label_smoothing": 0}
+    config = hvdtrain.load_config("mnist.yaml", run_dir="runs/two-heads", **settings)
+    hvdtrain.train(config, model=TwoHeads, loss=both_heads)

@@ -27,10 +27,11 @@ class Distillation(nn.Module):
         return {"hard": cross_entropy(scores, labels, reduction="none") / 2, "soft": soft / 2}
 
 
-shared = {"data_dir": sys.argv[1] if len(sys.argv) > 1 else None, "global_batch_size": 32, "label_smoothing": 0}
-config = hvdtrain.load_config("mnist.yaml", run_dir="runs/teacher", model_options={"width": 512}, **shared)
-taught = hvdtrain.train(config, model=network)
-if taught.status == "finished":
-    options = {"teacher": taught.run_dir / "model.safetensors"}
-    config = hvdtrain.load_config("mnist.yaml", run_dir="runs/student", loss_options=options, **shared)
-    hvdtrain.train(config, model=network, loss=Distillation)
+if __name__ == "__main__":  # so that evaluate and predict can import the model
+    shared = {"data_dir": sys.argv[1] if len(sys.argv) > 1 else None, "global_batch_size": 32, "label_smoothing": 0}
+    config = hvdtrain.load_config("mnist.yaml", run_dir="runs/teacher", model_options={"width": 512}, **shared)
+    taught = hvdtrain.train(config, model=network)
+    if taught.status == "finished":
+        options = {"teacher": taught.run_dir / "model.safetensors"}
+        config = hvdtrain.load_config("mnist.yaml", run_dir="runs/student", loss_options=options, **shared)
+        hvdtrain.train(config, model=network, loss=Distillation)

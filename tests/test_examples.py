@@ -10,6 +10,7 @@ from PIL import Image
 
 from tests.support import jobs, samples
 from tests.support.jobs import metrics, summary, weights
+from tests.support.using import evaluation
 
 EXAMPLES = jobs.PROJECT / "examples"
 
@@ -50,6 +51,8 @@ def test_distillation(example, few_digits):
 
 def test_auxiliary_head(example, few_digits):
     example("auxiliary_head.py", few_digits, "runs/two-heads")
+    scored = evaluation("runs/two-heads", "--model", "examples.auxiliary_head:TwoHeads").facts
+    assert scored["val_top1"] == summary("runs/two-heads")["val_top1"]
     assert metrics("runs/two-heads", having="train_loss_auxiliary")
 
 
