@@ -26,6 +26,6 @@ chance = 0.01 ** (train.targets / 9)  # all of the zeros, and one in a hundred o
 kept = torch.rand(len(train), generator=torch.Generator().manual_seed(0)) < chance
 long_tail = Subset(train, kept.nonzero().flatten().tolist())
 
-settings = {"label_smoothing": 0, "global_batch_size": 32, "best_by": "balanced_accuracy"}
+settings = {"label_smoothing": 0, "clip_grad_norm": None, "global_batch_size": 32, "best_by": "balanced_accuracy"}
 config = hvdtrain.load_config("mnist.yaml", run_dir="runs/focal", loss_options={"gamma": 1.5}, **settings)
 hvdtrain.train(config, loss=FocalLoss, train_data=long_tail, val_data=val)
