@@ -86,6 +86,8 @@ def test_a_killed_job_resumes_from_its_checkpoint_and_its_logs_read_as_one(photo
     run(*command, "--run-dir", "whole")
     run(*command, env={"FAULT": "SIGKILL 0 12"}, code=None)
     assert "rank 0 on" in summary()["message"] and "was killed" in summary()["message"]
+    for step in (10, 11):  # as if no rank had survived; under a bare mpirun, that is a race
+        Path(f"run/checkpoints/step-{step:09d}.pt").unlink(missing_ok=True)
     resumed = run(*command)
     assert "from step 9" in resumed.output and "as before" in resumed.output
     assert_same(weights(), weights("whole"))
