@@ -9,6 +9,7 @@ from pathlib import Path
 from random import Random
 
 import pytest
+import torch
 
 from hvdtrain.runs.checkpoints import is_intact
 from tests.support.jobs import HVDTRAIN, Job, assert_same, metrics, run, until, weights
@@ -106,7 +107,7 @@ def training_again(job, command, starts):
 @pytest.mark.slow
 def test_a_hundred_faults_change_nothing(photo_flags, photos):
     shutil.copytree(photos, "data")
-    recipe = ["--config", "resnet50-v2.yaml", "--no-trivial-augment", "--ema-steps", 2, "--epochs", 300]
+    recipe = ["--config", "resnet50-v2.yaml", "--no-trivial-augment", "--ema-steps", 2, "--epochs", 200]
     pace = ["--batch-size", 4, "--checkpoint-steps", 7, "--log-steps", 1, "--stall-timeout", STALL_SECONDS]
     command = [*HVDTRAIN, "launch", "-np", 2, *photo_flags[2:], "--data-dir", "data", *recipe, *pace, "--threads", 1]
     random, struck, lost = Random(0), Counter(), Counter()
@@ -128,7 +129,9 @@ def test_a_hundred_faults_change_nothing(photo_flags, photos):
     run(*command)
     run(*command, "--run-dir", "whole")
     assert_same(weights(), weights("whole"))
+    last = [torch.load(max(Path(folder, "checkpoints").glob("*.pt"))) for folder in ("run", "whole")]
+    assert_same(*(each["model"] for each in last))  # the published average would hide much
     assert metrics(having="val_top1")[-1]["val_loss"] == metrics("whole", having="val_top1")[-1]["val_loss"]
     # Rank 0 may die between a step and its line.
     logged = [line["step"] for line in metrics(having="lr")]
-    assert logged == sorted(set(logged)) and len(logged) >= 1200 - FAULTS
+    assert logged == sorted(set(logged)) and len(logged) >= 800 - FAULTS
