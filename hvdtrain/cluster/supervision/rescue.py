@@ -16,7 +16,7 @@ RESCUE_SECONDS = 180
 OFFER_SECONDS = 5  # for any rank to take the task, and so for an update that is under way to end
 HEAD_START_SECONDS = 2
 SURVIVORS_SECONDS = RESCUE_SECONDS + 20  # the most that they outlive the first rank to leave
-NOTHING_TO_SAVE = (FailureReason.DIVERGED, FailureReason.DRIFT, FailureReason.SAVE_FAILED)
+NOTHING_TO_SAVE = (FailureReason.DIVERGED, FailureReason.DRIFT)
 
 
 class Survivor(Protocol):
