@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, NoReturn
 from hvdtrain.cluster.connect import is_horovod_error
 from hvdtrain.cluster.launcher import Launch
 from hvdtrain.cluster.network import nccl_log
-from hvdtrain.cluster.supervision import blame
+from hvdtrain.cluster.supervision import batch_script, blame
 from hvdtrain.cluster.supervision.batch_script import Note
 from hvdtrain.cluster.supervision.blame import Failure
 from hvdtrain.cluster.supervision.pulse import Phase, Pulse
@@ -177,9 +177,11 @@ class Watchdog:
         self.ring.close()
         if self.rescue:
             self.rescue.run(failure)
-        if failure.reason is FailureReason.STALL and failure.rank in self._local_pids:
+        # A bare launcher ends a frozen rank itself, and would report our signal as the job's exit code.
+        would_linger = not self.launch.ends_job_on_failure or batch_script.folder()
+        if failure.reason is FailureReason.STALL and would_linger and failure.rank in self._local_pids:
             with suppress(OSError):
-                os.kill(self._local_pids[failure.rank], signal.SIGKILL)  # a frozen rank would linger
+                os.kill(self._local_pids[failure.rank], signal.SIGKILL)
         Note.EXIT_CODE.leave(failure.reason.exit_code)
 
     def _watch(self) -> None:
