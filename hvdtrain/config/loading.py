@@ -101,7 +101,9 @@ def resolve(defaults: Mapping[str, Any], written: Mapping[str, Any], overrides: 
         leader = setting.metadata["follows"]
         if leader in overrides and base[name]:
             values[name] = scaled(base[name], overrides[leader] / base[leader])
-    return _overridden(values, overrides)
+    # Options in a file that names no part are for whichever part a flag names.
+    unnamed = {part: overrides[part] for part in PARTS if part in overrides and part not in written}
+    return _overridden(values | unnamed, overrides)
 
 
 def _overridden(values: dict[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import re
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from types import CodeType
@@ -32,7 +32,7 @@ class Code:
     source: str  # without the values around it, which may be secrets
 
 
-def survey(config: Config, supplied: Supplied, num_classes: int) -> dict[str, Code]:
+def survey(config: Config, supplied: Supplied, of_run: Card) -> dict[str, Code]:
     of_hooks = _code_of([type(hook) for hook in supplied.hooks]).source
     found = {"hooks": Code(_hash(of_hooks), of_hooks)}  # the values around them are their state
     for part in supplied.parts(config):
@@ -42,10 +42,9 @@ def survey(config: Config, supplied: Supplied, num_classes: int) -> dict[str, Co
     for name, data in (("training transform", supplied.train_data), ("validation transform", supplied.val_data)):
         if supplied.train_data is not None:
             found[name] = Code(_fingerprint(_transform(data)), _code_of(_transform(data)).source)
-    if (own := supplied.model) is not None or ":" in (config.model or ""):
+    if (own := supplied.model) is not None or ":" in of_run.model:
         # The model's code does not depend on the rest of the card.
-        card = Card(config.model or building.OWN_MODEL, [""] * num_classes, 0, 0, 0, 0, [], [])
-        card = replace(card, model_options=config.model_options)
+        card = Card(of_run.model, of_run.classes, 0, 0, 0, 0, [], [], model_options=of_run.model_options)
         model = own if isinstance(own, nn.Module) else building.construct(card, config.seed, own)
         maker = building.factory(card.model, 0, 0) if own is None else own
         found["model"] = Code(_fingerprint(model), _code_of([maker, model]).source)

@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Generator, Sequence
 from contextlib import closing, suppress
+from functools import partial
 from typing import Any
 
 from hvdtrain.cluster import checks
@@ -84,8 +85,9 @@ def train(job: Job, config: Config, name: str, supplied: Supplied) -> dict[str, 
     record.facts.update(global_batch_size=schedule.global_batch_size, last_step=schedule.last_step)
     record.facts["best_by"] = best.Criterion.of(config.best_by).figure
     state = RunState(**checkpoint["state"]) if checkpoint else RunState()
-    doubts = _check_own_code(job, record, config, supplied, dataset, state)
+    check_own_code = partial(_check_own_code, job, record, config, supplied, state)
     if checkpoint:
+        doubts = check_own_code(Card(**checkpoint["card"]))
         check_same_data(dataset, checkpoint, record.run.path)
         if summary := world.on_root(lambda: _summary_if_finished(record, schedule, state), "finished"):
             is_paused = state.step < schedule.total_steps and not state.ended_by
@@ -101,6 +103,8 @@ def train(job: Job, config: Config, name: str, supplied: Supplied) -> dict[str, 
 
     with job.pulse.doing("building the model"):
         learner, loader = make_learner(job, schedule, dataset, state, checkpoint, supplied)
+    if not checkpoint:  # pretrained weights may have named the model, so a new run knows it only now
+        doubts = check_own_code(learner.card)
     del checkpoint
     if (side := learner.config.image_size) != config.image_size:  # the weights chose it, so it is the run's default
         world.on_root(lambda: record.run.write_presets(config, image_size=side), "presets.size")
@@ -118,10 +122,10 @@ def train(job: Job, config: Config, name: str, supplied: Supplied) -> dict[str, 
 
 
 def _check_own_code(
-    job: Job, record: AttemptRecord, config: Config, supplied: Supplied, dataset: Dataset, state: RunState
+    job: Job, record: AttemptRecord, config: Config, supplied: Supplied, state: RunState, card: Card
 ) -> list[str]:
     def fingerprints() -> dict[str, str]:
-        return own_code.record(own_code.survey(config, supplied, len(dataset.classes)), record.run.code)
+        return own_code.record(own_code.survey(config, supplied, card), record.run.code)
 
     now = job.world.on_root(fingerprints, "own-code")
     state.own_code = now | state.own_code

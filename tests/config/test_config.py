@@ -194,6 +194,8 @@ def test_options_add_up_until_another_part_is_named():
     start = "--config mnist --config mine.yaml --optimizer-options eps=2"
     assert flags(f"{start} --optimizer rmsprop").optimizer_options == {"alpha": 0.9, "eps": 2}
     assert flags(f"{start} --optimizer my.Module:make").optimizer_options == {"eps": 2}
+    Path("unnamed.yaml").write_text("loss_options: {gamma: 3}\n")
+    assert flags("--config unnamed.yaml --loss my:focal").loss_options == {"gamma": 3}
 
 
 @pytest.mark.parametrize("options", ["gamma", {"a b": 1}, {"a": [[1]]}, {"a": float("nan")}, {"a": object()}, "a=[1"])

@@ -295,6 +295,13 @@ def test_a_run_keeps_the_source_and_says_when_it_has_changed(digits, hvdtrain):
     assert "class TwoHeads" in next(Path("run/code").glob("model-*.py")).read_text()
 
 
+def test_a_model_that_pretrained_weights_name_is_recorded_too(fit):
+    fit("first", {"max_steps": 1, "model_options": {"width": 12}})
+    fit("second", {"max_steps": 1, "model": None, "pretrained": "first"})
+    kept = [[path.name for path in Path(folder, "code").glob("model-*.py")] for folder in ("first", "second")]
+    assert kept[0] == kept[1] != []
+
+
 def test_a_run_s_files_choose_no_code(fit, hvdtrain, monkeypatch):
     fit("run", {"max_steps": 1})
     Path("run/theirs.py").write_text(MINE)
