@@ -53,7 +53,7 @@ def isolated(request, tmp_path, tmp_path_factory, monkeypatch):
     os.environ.update(before)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def hvdtrain():
     with forks.command_line() as call:
         yield call

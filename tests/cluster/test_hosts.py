@@ -40,6 +40,7 @@ def test_gloo_finds_it_too_and_the_index_reaches_a_host_that_cannot_see_the_cach
     assert summary()["world_size"] == 2 and list(Path("stage").glob("*/complete"))
 
 
+@pytest.mark.slow
 def test_a_forced_wrong_interface_ends_with_the_diagnosis(hosts, mnist_flags):
     job = run(
         *hosts.launch(PYTHON),
@@ -57,6 +58,7 @@ def test_a_forced_wrong_interface_ends_with_the_diagnosis(hosts, mnist_flags):
     assert "host1 by docker0 (172.17.0.1), host2 by docker0 (172.17.0.1)" in error and "--interface" in error
 
 
+@pytest.mark.slow
 def test_a_wrong_interface_for_mpirun_itself_is_diagnosed_too(hosts, mnist_flags):
     job = run(*hosts.launch(PYTHON), *mnist_flags, "--start-timeout", 4, "--interface", "docker0", code=1)
     assert "docker0 (172.17.0.1)" in job.errors[0] and "10.77.0.2" in job.errors[0]
@@ -91,6 +93,7 @@ def test_a_host_that_loses_power_is_named_long_before_the_stall_timeout(photo_fl
     assert saved_steps()[-1] == summary()["step"] >= 2
 
 
+@pytest.mark.slow
 def test_the_doctor_measures_the_hosts(hosts, photos):
     output = run(*hosts.launch(PYTHON), "doctor", "--json", "--data-dir", photos).output
     report = json.loads(output[output.index("{\n") :])

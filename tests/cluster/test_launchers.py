@@ -17,6 +17,7 @@ from hvdtrain.cluster.rendezvous import placement
 from tests.support import samples
 from tests.support.hosts import can_make_hosts, make_hosts
 from tests.support.jobs import HVDTRAIN, PROJECT, PYTHON, TRAIN, Job, gloo, mpirun, run, summary, until
+from tests.support.marks import slow
 
 
 def free_port():
@@ -41,7 +42,7 @@ def spawns_after_connecting(trace):
 
 
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
-@pytest.mark.parametrize(("launcher", "more"), [(mpirun, ["--model", "resnet18", "--trivial-augment"]), (gloo, [])])
+@pytest.mark.parametrize(("launcher", "more"), [slow(mpirun, ["--model", "resnet18", "--trivial-augment"]), (gloo, [])])
 def test_no_rank_forks_or_spawns_after_mpi_starts(launcher, more, photo_flags):
     strace = "exec strace -f --seccomp-bpf -z -qq -e signal=none "
     strace += '-e trace=execve,clone,clone3,fork,vfork,openat -o trace.$$ "$@"'
@@ -88,6 +89,7 @@ def test_bare_variables_and_a_rendezvous_that_listens_only_where_and_while_it_mu
     assert summary()["world_size"] == 2
 
 
+@pytest.mark.slow
 def test_a_host_with_no_launcher_at_all(photo_flags):
     bare = {"PATH": samples.path_with("sh")}
     job = run(*HVDTRAIN, "launch", "-np", 2, *photo_flags, "--max-steps", 2, env=bare)

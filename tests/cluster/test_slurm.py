@@ -43,6 +43,7 @@ def test_the_mnist_script_as_shipped_with_spaces_in_its_paths(slurm, digits):
 
 
 @pytest.mark.parametrize("flags", [["--launcher", "mpirun"], ["--mpi", "pmix"]])
+@pytest.mark.slow
 def test_the_resnet_script_by_mpirun_and_by_srun_with_pmix(flags, slurm, photo_flags):
     assert " MPI\n" in slurm.finish(slurm.submit(*TWO_RANKS, *RESNET, *flags, *photo_flags))
     assert (summary()["status"], summary()["world_size"]) == ("finished", 2)
@@ -112,12 +113,14 @@ def test_a_user_s_stop_saves_and_stays_stopped(how, slurm, photo_flags):
     assert (slurm.facts(job)["Restarts"], summary()["status"], summary()["attempt"]) == ("0", "stopped", 1)
 
 
+@pytest.mark.slow
 def test_the_scaling_table(slurm):
     flags = ["--model", "mnist_cnn", "--image-size", 28, "--device", "cpu"]
     output = slurm.finish(slurm.submit(*TWO_RANKS, PROJECT / "slurm/scaling.sh", *flags, STEPS=4, BATCH_PER_RANK=8))
     assert re.search(r"efficiency\n +1 +1 +[\d.]+ +100%\n +2 +2 +[\d.]+ +\d+%", output)
 
 
+@pytest.mark.slow
 def test_the_mpirun_template_needs_no_slurm(photo_flags, monkeypatch):
     monkeypatch.setenv("HVDTRAIN_PYTHON", PYTHON)
     run(PROJECT / "slurm/mpirun.sh", "-np", 2, *photo_flags)

@@ -14,6 +14,7 @@ import pytest
 from hvdtrain import load_config, train
 from tests.support import samples
 from tests.support.jobs import HVDTRAIN, PYTHON, TRAIN, Job, gloo, metrics, mpirun, run, summary
+from tests.support.marks import slow
 
 COMMANDS = ["train", "launch", "status", "doctor", "evaluate", "predict", "pack", "init", "install-horovod"]
 
@@ -60,8 +61,8 @@ def test_a_terminal_gets_one_bar(mnist_flags):
         (mpirun, ["--epoch", 3], "Did you mean --epochs?"),
         (gloo, ["--precision", "fp61"], "Did you mean fp16?"),
         (mpirun, ["--data-dir", "my-dta"], "Did you mean {}/my-data?"),
-        (mpirun, ["--model", "resent50"], "Did you mean resnet50?"),
-        (mpirun, ["--global-batch-size", 1], "too small for 2 ranks"),
+        slow(mpirun, ["--model", "resent50"], "Did you mean resnet50?"),
+        slow(mpirun, ["--global-batch-size", 1], "too small for 2 ranks"),
     ],
 )
 def test_a_mistake_is_told_once(launcher, mistake, message, mnist_flags):

@@ -244,6 +244,7 @@ print("result", result.status, result.val_top1)
 """
 
 
+@pytest.mark.slow
 def test_a_user_s_script_needs_no_main_guard_even_with_workers():
     Path("mine.py").write_text(SCRIPT)
     assert run(*mpirun(2), PYTHON, "mine.py").output.count("result finished 100.0") == 2

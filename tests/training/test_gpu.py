@@ -114,6 +114,7 @@ def test_a_user_s_parts_give_the_cpu_s_weights(digits):
 
 @pytest.mark.gpu
 @ONE_AND_TWO
+@pytest.mark.slow
 def test_a_deterministic_run_resumes_bit_for_bit(ranks, photos):
     base = PHOTOS | {"data_dir": photos, "deterministic": True, "precision": "fp16", "ema_steps": 1}
     job = train_on_gpus(ranks, [("whole", base), ("run", base | {"max_steps": 5}), ("run", base)])
@@ -150,6 +151,7 @@ def test_a_step_waits_only_for_the_loss_of_the_step_before(ranks, digits):
 
 @pytest.mark.gpu
 @ONE_AND_TWO
+@pytest.mark.slow
 def test_the_probe_keeps_to_a_limit_and_a_pass_that_is_too_large_shrinks(ranks, digits):
     limit_mib = 400 if ranks == 1 else 1000  # the probe sets some aside for NCCL
     probed = {
@@ -194,6 +196,7 @@ def test_nccl_between_ranks_gives_the_weights_of_a_plain_loop(ranks, digits):
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 def test_four_ranks_of_horovodrun_share_one_gpu_through_host_memory(digits):
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in DIGITS.items()]
     command = ["horovodrun", "-np", 4, *ON_GPU, TRAIN[1], "--config", "mnist.yaml", "--data-dir", digits, *flags]
@@ -203,6 +206,7 @@ def test_four_ranks_of_horovodrun_share_one_gpu_through_host_memory(digits):
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 def test_resnet50_trains_on_jpegs(photos):
     flags = ["--config", "resnet50.yaml", "--data-dir", photos, "--image-size", 32, "--global-batch-size", 8]
     if not gpus.REAL:  # loader processes and the probe would double the time

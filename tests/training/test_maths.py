@@ -7,11 +7,12 @@ import torch
 from hvdtrain.training.gossip import peers
 from tests.support import models, reference
 from tests.support.jobs import assert_same, metrics, summary, train_many, weights
+from tests.support.marks import slow
 from tests.support.reference import SETTINGS, cnn
 from tests.support.samples import digit_arrays
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize("ranks", [1, slow(2), 3])
 def test_any_topology_gives_the_weights_of_a_plain_loop(ranks, digits):
     base = SETTINGS | {"data_dir": digits}
     branching = base | {"own_model": ("Branching", {}), "global_batch_size": 6, "batch_size": 1}
@@ -67,7 +68,7 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all(digits):
     assert scales[1] == scales[0] / 2
 
 
-@pytest.mark.parametrize("ranks", [2, 3, 4, 5])
+@pytest.mark.parametrize("ranks", [slow(2), 3, slow(4), slow(5)])
 def test_gossip_matches_one_process_that_plays_every_rank(ranks, digits):
     base = SETTINGS | {"data_dir": digits, "sync": "gossip", "max_steps": 9, "batch_size": 8}
     resumed = base | {"run_dir": "resumed"}

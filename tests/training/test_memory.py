@@ -64,6 +64,7 @@ def test_every_shape_of_the_error_drops_the_step_and_restores_batch_norm(error, 
     assert_same(weights(), weights("small"))
 
 
+@pytest.mark.slow
 def test_the_probe_stays_under_the_limit_and_uses_most_of_it(mnist_flags):
     measured = [PYTHON, "-c", PRINT_PEAK, *TRAIN, *mnist_flags, *WIDE]
     limit = round(peak_mib(run(*measured, "--run-dir", "least", "--global-batch-size", 2, "--batch-size", 2))) + 500

@@ -42,6 +42,7 @@ def go(digits):
     return go
 
 
+@pytest.mark.slow
 def test_every_ingredient_resumes_bit_for_bit(photos):
     base = {"data_dir": photos, "own_model": ("convolutional", {}), "image_size": 32, "global_batch_size": 12}
     base |= {"epochs": 3, "batch_size": 4, "num_workers": 0, "log_steps": 1, "dropout": 0.3}
@@ -67,6 +68,7 @@ def test_every_ingredient_resumes_bit_for_bit(photos):
     assert not torch.equal(saved["ema"]["0.weight"], saved["model"]["0.weight"])
 
 
+@pytest.mark.slow
 def test_three_ranks_resume_bit_for_bit_when_deterministic(digits):
     base = {"data_dir": digits, "global_batch_size": 64, "deterministic": True}
     train_many(3, [base | {"run_dir": "whole"}, base | {"run_dir": "run", "max_steps": 7}, base | {"run_dir": "run"}])

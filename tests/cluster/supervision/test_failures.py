@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from tests.support.jobs import PYTHON, TRAIN, Job, gloo, mpirun, run, saved_steps, summary
+from tests.support.marks import slow
 
 HOST = socket.gethostname()
 
@@ -22,7 +23,7 @@ def assert_one_cause(job, *words):
         assert word in job.errors[0] and word in summary()["error"]["message"]
 
 
-@pytest.mark.parametrize("launcher", [mpirun, gloo])
+@pytest.mark.parametrize("launcher", [mpirun, slow(gloo)])
 @pytest.mark.parametrize(
     ("fault", "words"),
     [("raise", "ValueError: the model is unwell"), ("segfault", "Segmentation fault"), ("SIGKILL", "was killed")],
@@ -59,6 +60,7 @@ def test_a_rank_that_never_arrives(photo_flags):
     assert len(job.errors) == 1 and f"rank 1 on {HOST} never arrived" in job.errors[0]
 
 
+@pytest.mark.slow
 def test_a_dead_loader_worker(photo_flags):
     job = Job(*mpirun(2), *TRAIN, *photo_flags, "--num-workers", 1, "--epochs", 1000, "--log-steps", 1).wait_for(
         "step 2/"
@@ -83,6 +85,7 @@ def test_weights_that_drift_apart_are_caught_before_they_are_saved(photo_flags):
     assert saved_steps() == [2]
 
 
+@pytest.mark.slow
 def test_a_slow_rank_is_named_while_training_goes_on(photo_flags):
     job = run(*mpirun(2), *TRAIN, *photo_flags, "--batch-size", 6, env={"FAULT": "slow 1 0"})
     assert job.output.count(f"rank 1 on {HOST} is slow") == 1

@@ -8,9 +8,10 @@ import pytest
 from hvdtrain import load_config, train
 from hvdtrain.job.votes import deadline
 from tests.support.jobs import HVDTRAIN, TRAIN, Job, gloo, metrics, mpirun, run, saved_steps, summary, until
+from tests.support.marks import slow
 
 
-@pytest.mark.parametrize(("name", "workers"), [("SIGUSR1", 1), ("SIGUSR2", 0), ("SIGTERM", 0), ("SIGINT", 0)])
+@pytest.mark.parametrize(("name", "workers"), [("SIGUSR1", 1), slow("SIGUSR2", 0), ("SIGTERM", 0), slow("SIGINT", 0)])
 def test_a_signal_twice_to_one_rank(name, workers, photo_flags):
     # SIGUSR1 goes to the rank's whole process group, as it does from mpirun.
     run(
@@ -27,6 +28,7 @@ def test_a_signal_twice_to_one_rank(name, workers, photo_flags):
     assert (summary()["status"], summary()["stop_reason"], saved_steps()) == ("stopped", "signal", [3])
 
 
+@pytest.mark.slow
 def test_a_signal_during_validation_saves_and_the_resume_validates(photo_flags):
     command = [*TRAIN, *photo_flags, "--max-steps", 6]
     run(*gloo(2), *command, env={"FAULT": "SIGTERM 1 validation"}, code=None)
