@@ -153,17 +153,20 @@ def test_data_that_goes_away_is_an_error_and_no_run_of_bad_images(photos, at_rea
 
 
 def test_a_purged_stage_is_made_again_and_meanwhile_read_around(photos):
-    def purge():
-        for image in Path("stage").glob("*/*/*"):
-            image.unlink(missing_ok=True)
+    def purge(*_):
+        images = list(Path("stage").glob("*/*/*"))
+        purged.append(len(images))
+        for image in images:
+            image.unlink()
 
     def purging_model(num_classes):
-        assert list(Path("stage").glob("*/*/*")), "the stage was not made again"
         model = convolutional(num_classes)
-        model.register_forward_hook(lambda *_: purge())
+        model.register_forward_hook(purge)
         return model
 
+    purged = []
     train_here(photos, run_dir="whole", stage_dir="stage")
     purge()
     assert train_here(photos, stage_dir="stage", own=purging_model).summary["skipped_images"] == 0
+    assert purged[0] == purged[1] > 0
     assert_as_if_unbroken()
