@@ -13,6 +13,7 @@ import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 from safetensors.torch import load_file
@@ -41,7 +42,7 @@ def kill_rank(job: psutil.Popen, rank: int) -> None:
     sys.exit(f"Rank {rank} was not running when its turn came.")
 
 
-def finish(job: psutil.Popen, run: Path, code: int) -> dict[str, object]:
+def finish(job: psutil.Popen, run: Path, code: int) -> dict[str, Any]:
     if job.wait() != code:
         sys.exit(run.with_suffix(".log").read_text()[-3000:])
     return read_json(run / "summary.json")
@@ -71,6 +72,10 @@ def main() -> None:
         same = all(tensor.equal(second[name]) for name, tensor in first.items())
     print(f"{describe_machine()}; {hit['step']} steps, {options.minutes} kills")
     print(f"{hit_seconds:.0f} s under fire, {whole_seconds:.0f} s unbroken: {whole_seconds / hit_seconds:.1%} kept")
+    # The machine's speed may drift between the two runs. A share of one run's own time is free of that.
+    print(
+        f"time in steps that were kept: {hit['useful_share']:.1%} under fire, {unbroken['useful_share']:.1%} unbroken"
+    )
     print(f"steps done twice: {len(logged) - len(set(logged))}; checksums {hit['checksum']}, {unbroken['checksum']}")
     print(f"weights {'bit-identical' if same else 'DIFFER'}")
 
