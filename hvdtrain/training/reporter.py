@@ -17,6 +17,7 @@ from hvdtrain.training.learner import Learner
 from hvdtrain.training.state import RunState
 
 PHASES = {"data": Phase.LOADING_DATA, "compute": Phase.COMPUTING, "ranks": Phase.WAITING, "saving": Phase.SAVING}
+STEP_PHASES = (Phase.LOADING_DATA, Phase.COMPUTING, Phase.WAITING, Phase.TRAINING)
 ADVICE = {
     "data": "The loader is the limit: give each rank more cores, or try `hvdtrain pack` or --stage-dir.",
     "ranks": "Ranks wait for each other: look at the slowest, run `hvdtrain doctor`, or try --fp16-allreduce.",
@@ -42,7 +43,8 @@ class Reporter:
     def after_step(self, batch: Batch) -> None:
         state, schedule, sums = self._state, self._schedule, self._tally.sums
         done = state.step - self._first_step
-        self._progress["step_seconds"] = (self._training_seconds("start") - self._since("start")[Phase.SAVING]) / done
+        spent = self._since("start")
+        self._progress["step_seconds"] = sum(spent[phase] for phase in STEP_PHASES) / done
         if not self._metrics:
             return
         if done == 1 and batch.images.dtype == torch.uint8:
@@ -155,7 +157,7 @@ class Reporter:
 
     def _training_seconds(self, mark: str) -> float:
         spent = self._since(mark)
-        return sum(spent[phase] for phase in (*PHASES.values(), Phase.TRAINING))
+        return sum(spent[phase] for phase in (*STEP_PHASES, Phase.SAVING))
 
     def _busy_seconds(self, mark: str) -> float:
         spent = self._since(mark)
