@@ -10,7 +10,7 @@ import time
 
 from hvdtrain.cluster.supervision.batch_script import Note
 from hvdtrain.cluster.supervision.rescue import SURVIVORS_SECONDS
-from hvdtrain.cluster.supervision.stopping import STOP_SIGNALS
+from hvdtrain.cluster.supervision.stopping import STOP_SIGNALS, wait_until
 
 PR_SET_PDEATHSIG = 1
 GRACE_SECONDS = 5  # for the other ranks to say why one of them left, where they have no run to save
@@ -40,9 +40,8 @@ def spawn(size: int, line: list[str]) -> int:
         ranks.append(subprocess.Popen(line, env=environment, preexec_fn=lambda: end_with_parent(signal.SIGKILL)))
     while None in (codes := [rank.poll() for rank in ranks]) and not any(codes):
         time.sleep(0.05)
-    deadline = time.monotonic() + (SURVIVORS_SECONDS if Note.ATTEMPT.read() else GRACE_SECONDS)
-    while None in [rank.poll() for rank in ranks] and time.monotonic() < deadline:
-        time.sleep(0.05)
+    grace = SURVIVORS_SECONDS if Note.ATTEMPT.read() else GRACE_SECONDS
+    wait_until(lambda: None not in [rank.poll() for rank in ranks], grace)
     for survivor in ranks:
         survivor.kill()
     code = next(filter(None, codes), 0)

@@ -13,7 +13,7 @@ from hvdtrain.cluster.supervision.stopping import StopSignals
 from hvdtrain.commands import status
 from hvdtrain.commands.arguments import Parser, path
 from hvdtrain.errors import UserError, missing_path
-from hvdtrain.files import atomic_write
+from hvdtrain.files import atomic_write, writing
 from hvdtrain.runs import curves
 from hvdtrain.runs.comparison import Compared, Comparison, Row
 from hvdtrain.runs.console import format_duration
@@ -161,11 +161,8 @@ def _format_of(file: Path) -> str:
 
 
 def _write(file: Path, content: bytes) -> None:
-    try:
-        with atomic_write(file) as output:
-            output.write(content)
-    except OSError as error:
-        raise UserError(f"Cannot write {file}: {error.strerror}. Choose another file.") from None
+    with writing(file, "file"), atomic_write(file) as output:
+        output.write(content)
     _tell(f"Wrote {file}")
 
 

@@ -101,7 +101,7 @@ def _write_timm(model: nn.Module, card: Card, path: Path) -> None:
         raise UserError(f"timm has no {card.model}, so it could not load the folder. Export to .onnx or .pt2.")
     if card.blur_pool != "off":
         raise UserError(f"timm's {name} lacks this model's BlurPool. Export to .onnx or .pt2.")
-    is_fixed = bool(getattr(timm.models.get_pretrained_cfg(name), "fixed_input_size", False))
+    is_fixed = timm_models.has_fixed_size(name)
     share = card.crop / card.resize
     preparation = {
         "input_size": [card.channels, card.crop, card.crop],

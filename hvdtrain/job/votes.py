@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from hvdtrain.cluster.supervision.batch_script import SPENT_VARIABLE, Note
+from hvdtrain.cluster.supervision.batch_script import Note, first_started
 from hvdtrain.cluster.supervision.stopping import StopSignals
 from hvdtrain.cluster.world import World
 from hvdtrain.config import Config
@@ -101,8 +101,7 @@ class Ballot:
 
 def deadline(started: float, limit_minutes: float | None) -> float:
     """When to stop: the user's budget, or early enough before Slurm's end time to save."""
-    first_started = started - float(os.environ.get(SPENT_VARIABLE, 0))
-    deadlines = [float("inf") if limit_minutes is None else first_started + limit_minutes * 60]
+    deadlines = [float("inf") if limit_minutes is None else first_started(started) + limit_minutes * 60]
     if (end := os.environ.get("SLURM_JOB_END_TIME", "")).isdecimal() and int(end):
         shortest, longest = SAVE_MARGIN_SECONDS
         deadlines.append(int(end) - min(longest, max(shortest, (int(end) - started) / 10)))

@@ -32,11 +32,18 @@ def model_for(architecture: str, options: Mapping[str, Any]) -> str:
     return PREFIX + architecture if PREFIX + architecture in names() else architecture
 
 
+def has_fixed_size(name: str) -> bool:
+    """Whether timm builds that architecture for one size of image."""
+    import timm
+
+    return bool(getattr(timm.models.get_pretrained_cfg(name), "fixed_input_size", False))
+
+
 def create(model: str, side: int, /, num_classes: int, **options: Any) -> nn.Module:
     import timm
 
     name = model.removeprefix(PREFIX)
-    if side and getattr(timm.models.get_pretrained_cfg(name), "fixed_input_size", False):
+    if side and has_fixed_size(name):
         options = {"img_size": side} | options
     return timm.create_model(name, num_classes=num_classes, **options)
 

@@ -1,13 +1,12 @@
 """What a run has cost over all its starts: its time, the share of that which trained it, and each restart."""
 
-import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from hvdtrain.cluster.supervision.batch_script import SPENT_VARIABLE
+from hvdtrain.cluster.supervision.batch_script import first_started
 from hvdtrain.cluster.supervision.watchdog import FAILURE_FILE
 from hvdtrain.errors import FailureReason
 from hvdtrain.files import read_json, write_json
@@ -42,7 +41,7 @@ def record(attempt: Attempt, **facts: Any) -> None:
 
 
 def record_beginning(attempt: Attempt, began: float) -> None:
-    record(attempt, began=began, held_since=began - float(os.environ.get(SPENT_VARIABLE, 0)))
+    record(attempt, began=began, held_since=first_started(began))
 
 
 def record_ending(attempt: Attempt, summary: Mapping[str, Any], seconds: float, step_seconds: float | None) -> None:

@@ -53,6 +53,4 @@ def _reported(attempt: Attempt) -> Failure | None:
         report = summary["error"] | {"reason": summary["stop_reason"]}
     else:
         report = read_json(attempt.folder / FAILURE_FILE)
-    if not report:
-        return None
-    return Failure(report["message"], FailureReason(report["reason"]), report["rank"], report["host"])
+    return Failure.from_report(report) if report else None

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from hvdtrain.cluster.supervision.rescue import OFFER_SECONDS, wait_until
+from hvdtrain.cluster.supervision.rescue import OFFER_SECONDS
+from hvdtrain.cluster.supervision.stopping import wait_until
 from hvdtrain.runs import checkpoints, history
 from hvdtrain.runs.folder import RunFolder
 from hvdtrain.training.checkpointer import Checkpointer

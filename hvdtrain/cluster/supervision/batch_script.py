@@ -39,6 +39,11 @@ def folder() -> Path | None:
     return Path(name) if (name := os.environ.get(FOLDER_VARIABLE)) else None
 
 
+def first_started(started: float) -> float:
+    """When the first of this command's starts began, given when this one did."""
+    return started - float(os.environ.get(SPENT_VARIABLE, 0))
+
+
 def refresh() -> None:
     """NFS remembers for up to a minute that a note was absent, unless its folder is listed."""
     if place := folder():

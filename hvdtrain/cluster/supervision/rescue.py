@@ -1,6 +1,5 @@
 """After a failure, one rank saves the last finished step, and no rank leaves before it has."""
 
-import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import Protocol
 
 from hvdtrain.cluster.supervision.blame import Failure
+from hvdtrain.cluster.supervision.stopping import wait_until
 from hvdtrain.errors import FailureReason
 from hvdtrain.files import before_writing, read_json, write_json
 
@@ -66,10 +66,3 @@ class Rescue:
             outcome = f"Rank {self._rank} could not save the last finished step: {error}"
         self._tell(outcome)
         write_json(self._file, {"rank": self._rank, "outcome": outcome}, durable=False)
-
-
-def wait_until(condition: Callable[[], bool], seconds: float) -> bool:
-    deadline = time.monotonic() + seconds
-    while not (met := condition()) and time.monotonic() < deadline:
-        time.sleep(0.05)
-    return met

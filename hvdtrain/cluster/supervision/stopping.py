@@ -6,7 +6,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import NoReturn
@@ -51,6 +51,13 @@ def stop_signals_blocked() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, previous)
 
 
+def wait_until(condition: Callable[[], bool], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not (met := condition()) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return met
+
+
 def say_error(message: str, details: str = "") -> None:
     with suppress(OSError, ValueError):
         sys.stdout.flush()
@@ -61,10 +68,7 @@ def say_error(message: str, details: str = "") -> None:
 def fail_unconnected(launch: Launch, signals: StopSignals, message: str, code: int) -> NoReturn:
     """Says it once although the ranks cannot confer: if rank 0 met it too, the launcher ends the rest unheard."""
     if launch.rank > 0 and (launch.ends_job_on_failure or launch.local_rank == 0):
-        deadline = time.monotonic() + SECONDS_FOR_RANK_0_TO_SPEAK
-        while not (was_said := _has_been_said(signals)) and time.monotonic() < deadline:
-            time.sleep(0.05)
-        if not was_said:
+        if not wait_until(lambda: _has_been_said(signals), SECONDS_FOR_RANK_0_TO_SPEAK):
             say_error(f"rank {launch.rank} on {os.uname().nodename}: {message}")
     elif launch.rank == 0:
         say_error(message)
