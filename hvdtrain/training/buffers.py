@@ -10,6 +10,11 @@ from hvdtrain.cluster.world import World
 Place = tuple[nn.Module, str]  # not the tensor, since a module may replace a buffer
 
 
+def infinite_by_design(model: nn.Module) -> set[str]:
+    """The names of a new model's buffers that hold infinity, such as an attention mask. They show no divergence."""
+    return {name for name, buffer in model.named_buffers(remove_duplicate=False) if buffer.isinf().any()}
+
+
 class Statistics:
     """Keeps them as they were before the step."""
 

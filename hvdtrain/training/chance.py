@@ -117,7 +117,7 @@ class ChanceWatch:
         )
 
     def _why_only_training_is_learned(self) -> str:
-        averaged = self._schedule.config.ema_decay is not None
+        averaged = self._schedule.config.averages_weights
         return (
             "The training images are being learned, so likely the validation labels are not those of their images: "
             "look at them with `hvdtrain inspect`. Or the model only memorises, or its BatchNorm statistics "

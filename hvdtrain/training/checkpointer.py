@@ -40,7 +40,7 @@ class Checkpointer:
 
     def check_health(self, step: int) -> Agreement:
         """Raises on every rank unless the weights are fit to replace the last checkpoint."""
-        tensors = [tensor for tensor in self._learner.model.state_dict().values() if tensor.is_floating_point()]
+        tensors = list(self._learner.must_be_finite(self._learner.model.state_dict()))
         finite = torch.stack(torch._foreach_norm(tensors)).isfinite().all()
         if self._job.world.sum(torch.tensor([int(not finite)]), "non-finite"):
             raise diverged(step)

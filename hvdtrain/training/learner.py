@@ -1,6 +1,6 @@
 """One step: passes, one meeting of the ranks, and an update that happens on all of them or on none."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,7 +19,7 @@ from hvdtrain.job.votes import Votes
 from hvdtrain.models.building import set_training, smallest_pass
 from hvdtrain.models.card import Card
 from hvdtrain.runs.checkpoints import LearnerState
-from hvdtrain.training.buffers import Statistics
+from hvdtrain.training.buffers import Statistics, infinite_by_design
 from hvdtrain.training.compiling import compiled
 from hvdtrain.training.gate import Gate
 from hvdtrain.training.optimizers import MovingAverage, ScheduledOptimizer
@@ -71,6 +71,7 @@ class Learner:
         self._forward = compiled(model, by_block=sync.overlaps_backward) if self.config.compile else model
         self._parameters = list(model.parameters())  # walking the modules would cost half a millisecond a step
         self._statistics = Statistics(nn.ModuleList([model, self.loss.module]))
+        self._infinite = infinite_by_design(model)
 
     def resume_training(self) -> None:
         set_training(self.model, self.config.freeze_backbone)
@@ -141,6 +142,14 @@ class Learner:
     def card_at(self, step: int) -> Card:
         """That of the published model."""
         return replace(self.card, average_step=self.average.mean_step(step) if self.average else None)
+
+    def must_be_finite(self, state: Any) -> Iterator[torch.Tensor]:
+        """The tensors of a state, at any depth, in which divergence shows."""
+        if isinstance(state, torch.Tensor) and state.is_floating_point():
+            yield state
+        elif isinstance(state, Mapping | list | tuple):
+            for name, item in state.items() if isinstance(state, Mapping) else enumerate(state):
+                yield from () if name in self._infinite else self.must_be_finite(item)
 
     def state_dict(self) -> LearnerState:
         """That of the last finished step, even while the passes of the next are running."""

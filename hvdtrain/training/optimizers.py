@@ -15,6 +15,7 @@ from hvdtrain.config.parts import Factory, Part
 from hvdtrain.data.seeding import seed_generators
 from hvdtrain.eager import eager
 from hvdtrain.training.airbench import AirbenchSgd
+from hvdtrain.training.buffers import infinite_by_design
 from hvdtrain.training.groups import parameter_groups
 from hvdtrain.training.schedule import Schedule
 
@@ -185,6 +186,7 @@ class MovingAverage:
     def __init__(self, model: nn.Module, schedule: Schedule) -> None:
         config = schedule.config
         self.model, self._source = copy.deepcopy(model).requires_grad_(False), model
+        self._infinite = infinite_by_design(model)
         self._every, self._warmup_steps = config.ema_steps, schedule.warmup_steps
         if config.ema_half_life:
             self._weight = 1 - 0.5 ** (config.ema_steps / config.ema_half_life)
@@ -208,8 +210,9 @@ class MovingAverage:
         if step % self._every:
             return
         weight = 1.0 if step < self._warmup_steps + self._every else self._weight
-        for average, current in zip(self.model.state_dict().values(), self._source.state_dict().values(), strict=True):
-            if average.is_floating_point():
-                average.lerp_(current, weight)
+        averages = self.model.state_dict()
+        for name, current in self._source.state_dict().items():
+            if current.is_floating_point() and name not in self._infinite:  # a blend of infinities is NaN
+                averages[name].lerp_(current, weight)
             else:
-                average.copy_(current)
+                averages[name].copy_(current)

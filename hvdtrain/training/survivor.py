@@ -1,11 +1,7 @@
 """Saves the last finished step from this rank alone. All ranks hold it, since none changes anything before the vote."""
 
 import copy
-from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
-
-import torch
 
 from hvdtrain.cluster.supervision.rescue import OFFER_SECONDS
 from hvdtrain.cluster.supervision.stopping import wait_until
@@ -37,7 +33,8 @@ class Survivor:
         if not self._learner.gate.shut(seconds):
             return False
         # On the host: loading a new kernel would wait for NCCL's, which waits for the dead rank.
-        return all(tensor.cpu().isfinite().all() for tensor in _tensors(self._learner.state_dict()))
+        tensors = self._learner.must_be_finite(self._learner.state_dict())
+        return all(tensor.cpu().isfinite().all() for tensor in tensors)
 
     def save(self) -> str:
         step, world = self._learner.finished_step, self._learner.sync.world
@@ -58,11 +55,3 @@ class Survivor:
         if step is None or step == self._learner.finished_step or self._state.best_step == self._before_best.best_step:
             return True
         return wait_until(checkpoints.path_for(self._run, step).exists, OFFER_SECONDS)
-
-
-def _tensors(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors(item)
