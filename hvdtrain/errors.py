@@ -10,6 +10,14 @@ EXIT_FINISHED = 0
 EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2
 EXIT_STOPPED = 75
+OUT_OF_MEMORY_SIGNS = (
+    "out of memory",
+    "can't allocate memory",
+    "cannot allocate memory",
+    "std::bad_alloc",
+    "_status_alloc_failed",
+    "allocation_failed",
+)
 
 
 class Status(StrEnum):
@@ -56,6 +64,12 @@ def did_you_mean(typed: str, known: Iterable[str]) -> str:
     by_lower = {word.lower(): word for word in known}
     nearest = difflib.get_close_matches(typed.lower(), by_lower, n=1)
     return f" Did you mean {by_lower[nearest[0]]}?" if nearest else ""
+
+
+def is_out_of_memory(error: BaseException, signs: Iterable[str] = OUT_OF_MEMORY_SIGNS) -> bool:
+    """torch and the libraries under it raise a plain RuntimeError for most of it."""
+    words = str(error).lower()
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and any(sign in words for sign in signs))
 
 
 def unwritable_run_dir(folder: Path, error: OSError) -> UserError:

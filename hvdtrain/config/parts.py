@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from hvdtrain.errors import UserError, did_you_mean
+from hvdtrain.errors import UserError, did_you_mean, is_out_of_memory
 
 GIVEN_IN_PYTHON = "custom"  # the name that a run stores for an object
 CONTRACTS = {
@@ -80,7 +80,7 @@ class Part:
         try:
             yield
         except Exception as error:
-            if isinstance(error, UserError | MemoryError) or _is_out_of_memory(error):
+            if isinstance(error, UserError) or is_out_of_memory(error):
                 raise
             raise self.mistake(f"{what}: {describe(error)}.") from error
 
@@ -169,9 +169,3 @@ def _signature(function: Factory) -> inspect.Signature:
         return inspect.signature(function)
     except (TypeError, ValueError):  # compiled
         return inspect.signature(lambda *arguments, **keywords: None)
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    return isinstance(error, RuntimeError) and any(
-        words in str(error) for words in ("out of memory", "allocate memory")
-    )

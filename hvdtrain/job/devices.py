@@ -8,17 +8,9 @@ import torch
 
 from hvdtrain.config import Config
 from hvdtrain.data.loader import Batch
-from hvdtrain.errors import UserError
+from hvdtrain.errors import OUT_OF_MEMORY_SIGNS, UserError, is_out_of_memory
 
 T = TypeVar("T")
-OUT_OF_MEMORY = (
-    "out of memory",
-    "can't allocate memory",
-    "cannot allocate memory",
-    "std::bad_alloc",
-    "_status_alloc_failed",
-    "allocation_failed",
-)
 # Convolutions swallow the real error when their workspace does not fit, and say this for other causes too.
 NO_ENGINE = (
     "unable to find an engine",
@@ -35,19 +27,12 @@ def mark(device: torch.device) -> torch.cuda.Event:
     return event
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, MemoryError | torch.OutOfMemoryError):
-        return True
-    words = str(error).lower()
-    return isinstance(error, RuntimeError) and any(sign in words for sign in (*OUT_OF_MEMORY, *NO_ENGINE))
-
-
 def surviving_out_of_memory(work: Callable[[], T]) -> tuple[T | None, str]:
     """The result, or None and the error's first sentence. The error itself would hold on to the activations."""
     try:
         return work(), ""
     except Exception as error:
-        if not is_out_of_memory(error):
+        if not (isinstance(error, torch.OutOfMemoryError) or is_out_of_memory(error, OUT_OF_MEMORY_SIGNS + NO_ENGINE)):
             raise
         return None, str(error).partition("\n")[0].partition(". ")[0].rstrip(".") or type(error).__name__
 

@@ -13,7 +13,7 @@ from torch import nn
 from hvdtrain.config import Config, parts
 from hvdtrain.config.foreign import REPLACED
 from hvdtrain.eager import import_torchvision
-from hvdtrain.errors import UserError, did_you_mean
+from hvdtrain.errors import UserError, did_you_mean, is_out_of_memory
 from hvdtrain.models import blur, dropping, timm_models
 from hvdtrain.models.card import Card
 from hvdtrain.models.outputs import scores_of
@@ -164,10 +164,14 @@ def _check_fit(model: nn.Module, card: Card) -> None:
         shape = (1, card.channels, side, side)
         try:
             output = scores_of(model.eval()(torch.zeros(shape)))
-        except (RuntimeError, AssertionError, ValueError) as error:
-            if "allocate memory" in str(error):
+        except Exception as error:
+            if is_out_of_memory(error):
                 raise
-            raise UserError(f"{card.model} cannot take images of shape {shape}: {error} Check --image-size.") from None
+            if isinstance(error, RuntimeError | AssertionError | ValueError):  # as layers refuse a size
+                cause = f"{error} Check --image-size."
+            else:
+                cause = f"it raised {parts.describe(error)}."
+            raise UserError(f"{card.model} cannot take images of shape {shape}: {cause}") from None
         if not isinstance(output, torch.Tensor) or output.dim() != 2 or output.shape[1] < len(card.classes):
             got = tuple(output.shape) if isinstance(output, torch.Tensor) else type(output).__name__
             raise UserError(f"{card.model} must return one score for each of {len(card.classes)} classes, not {got}.")

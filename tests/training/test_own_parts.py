@@ -234,6 +234,23 @@ def test_a_loss_s_buffers_are_saved(fit):
     assert_same(weights("resumed"), weights("whole"))
 
 
+class Masked(parts.TwoHeads):
+    def __init__(self, num_classes):
+        super().__init__(num_classes)
+        self.register_buffer("mask", torch.tensor([0, -torch.inf]))
+
+
+def test_a_buffer_that_holds_infinity_by_design_is_no_divergence(fit):
+    assert fit("run", {"ema_half_life": 2, "ema_steps": 1, "warmup_epochs": 0}, model=Masked).status == "finished"
+    assert weights()["mask"].tolist() == [0, -torch.inf]
+
+
+def test_any_error_in_a_model_s_forward_is_one_message(fit):
+    with pytest.raises(UserError, match=r"cannot take images of shape .* it raised TypeError: .*input2") as raised:
+        fit(model=lambda num_classes: nn.Bilinear(1, 1, num_classes))
+    assert raised.value.exit_code == 2
+
+
 def test_a_hook_logs_keeps_its_state_and_ends_the_run(fit):
     fit("run", {"max_steps": 3}, hooks=[parts.Counting()])
     hook = parts.Counting(stop_at=5)
