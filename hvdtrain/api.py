@@ -1,14 +1,16 @@
 """Training from Python. torch is imported only when training starts."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from hvdtrain.cluster.supervision import streams
+from hvdtrain.cluster.supervision.batch_script import Note
 from hvdtrain.cluster.supervision.stopping import StopSignals
 from hvdtrain.config import Config
-from hvdtrain.errors import UserError
+from hvdtrain.errors import Status, UserError
 
 
 @dataclass(frozen=True)
@@ -37,11 +39,14 @@ def train(
     a factory, such as a class. Bad input and failed training raise UserError.
     """
     from hvdtrain.job.lifecycle import start_job
+    from hvdtrain.runs.restarts import RUN_VARIABLE
 
     if config.dry_run or (train_data is None and val_data is not None):
         raise UserError("dry_run is for the command line." if config.dry_run else "val_data needs train_data.")
     if not isinstance(hooks, Sequence):
         raise UserError("hooks must be a list, such as hooks=[MyHook()].")
+    if "SLURM_JOB_ID" in os.environ:  # a script may train several runs, and each then finds its folder by its settings
+        os.environ.pop(RUN_VARIABLE, None)
     streams.replace_closed()
     signals = StopSignals()
     try:
@@ -52,4 +57,7 @@ def train(
             summary = run.train(job, config, "run", supplied)
     finally:
         signals.restore()
+    if summary["status"] == Status.FINISHED and job.world.is_root:  # the script goes on, and may yet fail by itself
+        Note.EXIT_CODE.remove()
+        Note.ATTEMPT.remove()
     return Result(summary["status"], Path(summary["run_dir"]), summary["val_top1"], summary)

@@ -29,6 +29,10 @@ class Note(StrEnum):
             with suppress(OSError):
                 write_text(place / f"{self}{suffix}", f"{text}\n", durable=False)
 
+    def remove(self, suffix: str = "") -> None:
+        if place := folder():
+            (place / f"{self}{suffix}").unlink(missing_ok=True)
+
     def read(self, suffix: str = "") -> str | None:
         with suppress(OSError):
             return (place / f"{self}{suffix}").read_text().strip() if (place := folder()) else None
@@ -58,7 +62,7 @@ def started_hosts() -> list[str]:
 
 def clear_notes_of_ranks() -> None:
     """Before they start again."""
-    if place := folder():
-        hosts = [f"{Note.HOST}{host}" for host in started_hosts()]
-        for name in (Note.ATTEMPT, Note.ADVANCED, Note.OUT_OF_TIME, Note.EXIT_CODE, *hosts):
-            (place / name).unlink(missing_ok=True)
+    for note in (Note.ATTEMPT, Note.ADVANCED, Note.OUT_OF_TIME, Note.EXIT_CODE):
+        note.remove()
+    for host in started_hosts():
+        Note.HOST.remove(host)

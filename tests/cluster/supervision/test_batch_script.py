@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from hvdtrain.cluster.supervision.batch_script import FOLDER_VARIABLE, Note
-from tests.support.jobs import PROJECT, PYTHON, run
+from tests.support.jobs import PROJECT, PYTHON, run, summary
 
 SCRIPT = PROJECT / "slurm/job.sh"
 RANKS = """
@@ -88,3 +88,24 @@ def test_an_impossible_fewest_nodes_is_refused(flag):
     script = f'source "$0"; run_job touch started {flag}'
     (error,) = run("bash", "-c", script, SCRIPT, env={"SLURM_JOB_NUM_NODES": 3}, code=2).errors
     assert "--min-nodes" in error and not Path("started").exists()
+
+
+SEVERAL_RUNS = """
+import os, sys, hvdtrain
+
+def crash(num_classes):
+    os._exit(9)
+
+for seed in (1, 2):
+    config = hvdtrain.load_config("mnist.yaml", data_dir=sys.argv[1], seed=seed, max_steps=1, batch_size=64)
+    hvdtrain.train(config, model=crash if (seed, os.environ["HVDTRAIN_RETRY"]) == (2, "0") else None)
+raise SystemExit(3)
+"""
+
+
+def test_a_user_s_program_of_several_runs_restarts_each_in_its_folder_and_keeps_its_exit_code(digits):
+    Path("several.py").write_text(SEVERAL_RUNS)
+    script = 'source "$0"; scontrol() { false; }; run_job "$1" several.py "$2"'
+    variables = {"SLURM_JOB_ID": 7, "SLURM_JOB_END_TIME": 0, "HVDTRAIN_MAX_RETRIES": 1, "HVDTRAIN_PYTHON": PYTHON}
+    run("bash", "-c", script, SCRIPT, PYTHON, digits, env=variables, code=3)
+    assert [summary(folder)["status"] for folder in Path("runs").iterdir()] == ["finished"] * 2
