@@ -3,6 +3,7 @@
 import argparse
 import json
 import shlex
+import shutil
 import statistics
 import subprocess
 import sys
@@ -44,24 +45,29 @@ def kill_once_saved(arguments: list[str], run: str, step: int) -> None:
         job.wait()
 
 
-def killed_twice(ranks: int, last_ranks: int, every: int, flags: list[str]) -> tuple[float, float]:
-    with tempfile.TemporaryDirectory() as run:
+def killed_twice(ranks: int, other_ranks: int, every: int, flags: list[str]) -> list[tuple[float, float]]:
+    """Finished on the same ranks, where it ends as an unbroken run would; and, from a copy, on the others."""
+    with tempfile.TemporaryDirectory() as run, tempfile.TemporaryDirectory() as copy:
         began, flags = time.perf_counter(), [*flags, "--checkpoint-steps", str(every)]
         for step in (every, 2 * every):
             kill_once_saved(command(ranks, run, flags), run, step)
-        execute(command(last_ranks, run, flags))
-        if (summary(run)["attempt"], summary(run)["world_size"]) != (3, last_ranks):
-            sys.exit("The run finished before its second kill. Lower --kill-every.")
-        return summary(run)["val_top1"], time.perf_counter() - began
+        until_killed, results = time.perf_counter() - began, []
+        shutil.copytree(run, copy, dirs_exist_ok=True)
+        for folder, count in ((run, ranks), (copy, other_ranks)):
+            seconds = execute(command(count, folder, flags)).seconds
+            if (summary(folder)["attempt"], summary(folder)["world_size"]) != (3, count):
+                sys.exit("The run finished before its second kill. Lower --kill-every.")
+            results.append((summary(folder)["val_top1"], until_killed + seconds))
+        return results
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--seeds", type=int, default=3, help="this many, from 0")
+    parser.add_argument("--seeds", nargs="+", default=["0", "1", "2"])
     parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--last-ranks", type=int, default=1, help="those that finish the killed run")
-    parser.add_argument("--kill-every", type=int, default=176, metavar="STEPS", help="0 leaves that run out")
-    parser.add_argument("--peer", type=shlex.split, metavar="COMMAND", help="time this too, after each seed")
+    parser.add_argument("--other-ranks", type=int, default=1, help="those that also finish the killed run")
+    parser.add_argument("--kill-every", type=int, default=176, metavar="STEPS", help="of the last seed; 0 kills none")
+    parser.add_argument("--peer", type=shlex.split, metavar="COMMAND", help="time this too, after each unbroken run")
     options, flags = parser.parse_known_args()
     print(f"{describe_machine()}\n\n| | Top-1 | Seconds |\n|---|---|---|")
 
@@ -69,16 +75,19 @@ def main() -> None:
         print(f"| {name} | {top1:.2f}% | {seconds:.0f} |", flush=True)
 
     results = []
-    for seed in range(options.seeds):
-        results.append(whole(options.ranks, [*flags, "--seed", str(seed)]))
-        show(f"seed {seed}, on {options.ranks} ranks", *results[-1])
+    for seed in options.seeds:
+        name, seeded = f"seed {seed}, on {options.ranks} ranks", [*flags, "--seed", seed]
+        if options.kill_every and seed == options.seeds[-1]:
+            same, other = killed_twice(options.ranks, options.other_ranks, options.kill_every, seeded)
+            results.append(same)
+            show(f"{name}, killed twice", *same)
+            show(f"the same, finished on {options.other_ranks}", *other)
+            continue
+        results.append(whole(options.ranks, seeded))
+        show(name, *results[-1])
         if options.peer:
             print(f"| the peer | | {execute(options.peer).seconds:.0f} |", flush=True)
-    if results:
-        show("their mean", *map(statistics.mean, zip(*results, strict=True)))
-    if options.kill_every:
-        result = killed_twice(options.ranks, options.last_ranks, options.kill_every, flags)
-        show(f"killed twice, and finished on {options.last_ranks}", *result)
+    show("the seeds' mean", *map(statistics.mean, zip(*results, strict=True)))
 
 
 if __name__ == "__main__":
