@@ -8,8 +8,7 @@ from typing import Any
 from hvdtrain.cluster.supervision.stopping import StopSignals
 from hvdtrain.commands.arguments import Parser, path
 from hvdtrain.commands.data_flags import add_data_flags, request_from
-from hvdtrain.errors import UserError
-from hvdtrain.files import atomic_write
+from hvdtrain.files import atomic_write, writing
 
 SHOWN_CLASSES = 40
 
@@ -34,11 +33,8 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     print(json.dumps(facts, indent=2) if options.json else "\n".join(lines))
     if options.contact_sheet:
         sheet = contact_sheet.draw(index)
-        try:
-            with atomic_write(options.contact_sheet) as file:
-                sheet.save(file, "JPEG" if options.contact_sheet.suffix.lower() in (".jpg", ".jpeg") else "PNG")
-        except OSError as error:
-            raise UserError(f"Cannot write {options.contact_sheet}: {error.strerror}. Choose another file.") from None
+        with writing(options.contact_sheet, "file"), atomic_write(options.contact_sheet) as file:
+            sheet.save(file, "JPEG" if options.contact_sheet.suffix.lower() in (".jpg", ".jpeg") else "PNG")
     return 0
 
 

@@ -17,6 +17,7 @@ from hvdtrain.cluster.launcher import detect
 from hvdtrain.cluster.supervision.stopping import StopSignals, leave, say_error
 from hvdtrain.commands.arguments import CLASSES_HELP, Parser, path, positive
 from hvdtrain.config import Config, load_config
+from hvdtrain.config.flags import read_flags
 from hvdtrain.errors import EXIT_BAD_INPUT, JobError, missing_path
 from hvdtrain.files import check_output, to_json
 
@@ -55,9 +56,11 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     parser.add_argument("--predictions", type=path, metavar="FILE.csv", help="write a row for each image")
     parser.add_argument("--classes", type=path, help=CLASSES_HELP)
     names = [parser.add_argument(*flags.split(), help=meaning).dest for flags, meaning in SETTINGS.items()]
+    parser.add_argument("--model-options", nargs="+", default=[], metavar="KEY=VALUE", help="for the model's factory")
     names.append(parser.add_argument("--offline", action="store_true", help="download nothing").dest)
     options = parser.parse(arguments)
     given = {name: value for name in names if (value := getattr(options, name))}
+    given |= read_flags([f"--model-options={pair}" for pair in options.model_options])[1]
     alone = {"stall_timeout": UNLIMITED_SECONDS} if detect().size == 1 else {}  # it may wait for a pager or a download
     config = load_config(**{"precision": "fp32"} | alone | given)
     for place in options.images:

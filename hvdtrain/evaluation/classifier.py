@@ -113,7 +113,7 @@ def _card(source: Pretrained, config: Config) -> tuple[Card, list[str]]:
         )
     mean, std = (list(values or usual) for values, usual in zip(statistics, IMAGENET, strict=True))
     is_common = source.by_name and source.sides and source.sides[0] == COMMON_SIDES[0] and not is_timm(model)
-    crop, resize = _sides(COMMON_SIDES if is_common else source.sides, config, given)
+    crop, resize = _sides(COMMON_SIDES if is_common else source.sides, config, given, is_timm(model))
     card = source.card or Card(model, ["0", "1"], 3, crop, resize, crop, mean, std)
     options = source.options_for(model) | config.model_options
     card = replace(card, model=model, model_options=options, resize=resize, crop=crop, mean=mean, std=std)
@@ -135,11 +135,11 @@ def _card(source: Pretrained, config: Config) -> tuple[Card, list[str]]:
     return card, notes
 
 
-def _sides(known: tuple[int, int] | None, config: Config, given: set[str]) -> tuple[int, int]:
+def _sides(known: tuple[int, int] | None, config: Config, given: set[str], keeps_ratio: bool) -> tuple[int, int]:
     """The crop and the resize. Where the user gives only one, the weights' own fills in the other."""
     if known and not given & SIDES:
         return known
-    if not known or "image_size" in config.origin.written or not config.random_crop:
+    if not known or ("image_size" in config.origin.written and not keeps_ratio) or not config.random_crop:
         return config.val_side
     crop = config.val_image_size or (config.image_size if "image_size" in given else known[0])
     return crop, max(crop, config.val_resize or round(crop * known[1] / known[0]))

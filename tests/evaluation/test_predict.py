@@ -5,11 +5,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from hvdtrain import UserError, cli, load_config, train
 from hvdtrain.data.index import index_dir
 from tests.support import samples
+from tests.support.models import smooth
 from tests.support.using import predictions
 
 
@@ -75,3 +77,10 @@ def test_the_interpolation_is_a_flag(hvdtrain, released_project):
     command = ["predict", "runs/packed", "flowers/rose/rose_0_0.jpg", "--model", "release_models:colour"]
     said = hvdtrain(*command, "--interpolation", "bicubic")
     assert "bicubic resize" in said.err and said.out.startswith("flowers/rose/rose_0_0.jpg\n")
+
+
+def test_weights_that_do_not_say_their_model_s_options_take_them_as_a_flag(hvdtrain, photos):
+    torch.save(smooth(3, channels=3).state_dict(), "weights.pt")
+    model = ["--model", "tests.support.models:smooth", "--model-options", "channels=3"]
+    said = hvdtrain("predict", "weights.pt", next(photos.glob("val/*/*")), *model, "--image-size", 28)
+    assert said.out.count("%") == 3

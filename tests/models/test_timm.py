@@ -14,6 +14,7 @@ import yaml
 from PIL import Image
 
 from hvdtrain import Config, UserError, load_config, train
+from hvdtrain.commands.evaluate import settings_for
 from hvdtrain.evaluation import classifier
 from hvdtrain.models import building, fitting, pretrained
 from hvdtrain.models.card import Card, read_weights, write_weights
@@ -77,6 +78,14 @@ def test_fine_tuning_takes_the_weights_preprocessing_and_resumes(photos):
     assert saved["head.bias"].any() and saved["head_dist.bias"].any()
     loaded = classifier.load(pretrained.fetch("run", None, offline=True), load_config(), torch.device("cpu"))
     assert_same(loaded.model.state_dict(), saved)
+
+
+def test_a_run_is_scored_at_another_size_with_its_own_share_of_the_image(photos):
+    publish("convnext_atto", SMALL_CONVNEXT, crop_pct=1.0)
+    train(load_config("finetune", pretrained="hub", data_dir=photos, batch_size=32, max_steps=1, run_dir="run"))
+    config, _ = settings_for("run", ["--image-size", "64"])
+    scored = classifier.load(pretrained.fetch("run", None, offline=True), config, torch.device("cpu")).card
+    assert (scored.resize, scored.crop) == (64, 64)
 
 
 def test_positions_are_resized_as_timm_does_it_and_a_missing_tensor_is_not_made_up():
