@@ -13,8 +13,6 @@ from PIL import Image
 
 from hvdtrain import extras
 from hvdtrain.config import Config
-from hvdtrain.config.loading import read_file
-from hvdtrain.config.presets import stored_settings
 from hvdtrain.config.values import as_written
 from hvdtrain.data.decoding import Picture, UnreadableImage
 from hvdtrain.evaluation.evaluate import Evaluation
@@ -108,7 +106,7 @@ def _pictured(mistake: Mistake, found: Evaluation) -> dict[str, Any]:
 
 def _about(run: RunFolder) -> dict[str, Any]:
     lines, summary = history.read_metrics(run), read_json(run.summary)
-    defaults, settings = Config().as_dict(), stored_settings(read_file(run.config))
+    defaults, settings = Config().as_dict(), history.read_settings(run)
     written = {name: as_written(value) for name, value in settings.items()}
     drawn = [curves.draw_curves({"": lines}, "svg", FLAG, columns) for columns in (2, 1)] if lines else []
     numbers = history.numbers(summary)

@@ -9,13 +9,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from hvdtrain.config.loading import read_file
-from hvdtrain.config.presets import stored_settings
 from hvdtrain.config.schema import RECIPE, SETTINGS
 from hvdtrain.errors import Status, UserError
 from hvdtrain.files import read_json
 from hvdtrain.runs.folder import RunFolder
-from hvdtrain.runs.history import Line, numbers, read_metrics
+from hvdtrain.runs.history import Line, numbers, read_metrics, read_settings
 
 Row = dict[str, Any]
 FIGURES = ("val_top1", "val_loss")
@@ -41,7 +39,7 @@ class Compared:
             raise UserError(f"{run.summary} is damaged, or is not hvdtrain's.")
         if not run.config.exists():
             raise UserError(f"It has no config.yaml, so it never began to train. {summary.get('message', '')}".strip())
-        settings = stored_settings(read_file(run.config)) | {"world_size": summary.get("world_size")}
+        settings = read_settings(run) | {"world_size": summary.get("world_size")}
         recorded = numbers(summary).get("elapsed_seconds") if status in list(Status) else None
         return cls(run, status, settings, summary, read_metrics(run, strict=True), recorded or seconds)
 

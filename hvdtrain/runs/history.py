@@ -1,14 +1,24 @@
-"""Reads metrics.jsonl, of any release, while its run may still be writing it."""
+"""Reads a run's settings and metrics.jsonl, of any release, while the run may still be writing them."""
 
 import json
 import math
 from contextlib import suppress
 from typing import Any
 
+from hvdtrain.config.loading import read_file
+from hvdtrain.config.parts import GIVEN_IN_PYTHON
+from hvdtrain.config.presets import stored_settings
 from hvdtrain.errors import UserError
+from hvdtrain.files import read_json
 from hvdtrain.runs.folder import RunFolder
 
 Line = dict[str, Any]
+
+
+def read_settings(run: RunFolder) -> dict[str, Any]:
+    """To show. config.yaml keeps the recipe's model even where Python gave another, since a requeue goes by it."""
+    was_given = read_json(run.summary).get("model") == GIVEN_IN_PYTHON
+    return stored_settings(read_file(run.config)) | ({"model": GIVEN_IN_PYTHON} if was_given else {})
 
 
 def read_metrics(run: RunFolder, strict: bool = False) -> list[Line]:

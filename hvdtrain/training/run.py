@@ -106,6 +106,7 @@ def train(job: Job, config: Config, name: str, supplied: Supplied) -> dict[str, 
     if not checkpoint:  # pretrained weights may have named the model, so a new run knows it only now
         doubts = check_own_code(learner.card)
     del checkpoint
+    record.facts["model"] = learner.card.model
     if (side := learner.config.image_size) != config.image_size:  # the weights chose it, so it is the run's default
         world.on_root(lambda: record.run.write_presets(config, image_size=side), "presets.size")
     say(f"Resuming {record.run.path} from step {state.step}." if state.step else f"The run is in {record.run.path}")

@@ -9,9 +9,11 @@ import numpy as np
 import pytest
 import yaml
 
+from hvdtrain import load_config, train
 from hvdtrain.commands import compare
 from hvdtrain.config.flags import read_flags
 from hvdtrain.errors import UserError
+from tests.support import models
 from tests.support.jobs import PROJECT, summary
 from tests.support.release import RELEASE
 
@@ -72,6 +74,14 @@ def test_runs_whose_own_code_differs_get_no_mean(compared):
     printed = compared("runs", "--csv")
     assert [row["run"] for row in rows(printed.out) if row["status"] == "mean"] == ["seed0, seed1"]
     assert "seed0 and seed2 differ in their own Python code" in printed.err
+
+
+def test_a_model_given_in_python_does_not_pass_for_the_recipe_s(compared, digits):
+    config = {"data_dir": digits, "model": "mlp", "max_steps": 1, "batch_size": 64}
+    train(load_config("mnist.yaml", **config, run_dir="runs/named"))
+    train(load_config("mnist.yaml", **config, run_dir="runs/own"), model=models.tiny)
+    compared("runs", "--csv", "table.csv")
+    assert [row.get("model") for row in rows(Path("table.csv").read_text())] == ["mlp", "custom"]
 
 
 def test_options_are_shown_as_their_flag_takes_them(compared):
