@@ -49,6 +49,12 @@ def test_the_resnet_script_by_mpirun_and_by_srun_with_pmix(flags, slurm, photo_f
     assert (summary()["status"], summary()["world_size"]) == ("finished", 2)
 
 
+@pytest.mark.slow
+def test_the_script_that_tune_names_trains_any_recipe(slurm, mnist_flags):
+    slurm.finish(slurm.submit("--cpus-per-task=1", PROJECT / "slurm/train.sh", *mnist_flags))
+    assert (summary()["status"], summary()["world_size"]) == ("finished", 1)
+
+
 def test_bad_input_is_a_failed_job_and_is_not_tried_again(slurm):
     job = slurm.submit(*TWO_RANKS, MNIST, "--data-dir", "absent")
     assert slurm.finish(job, "FAILED").count("does not exist") == 1
