@@ -43,6 +43,7 @@ class Run:
     _figures: dict[str, float] = field(default_factory=dict)
     _stops: bool = False
 
+    @torch.no_grad()
     def log(self, **figures: float | torch.Tensor) -> None:
         if taken := RUN_S_OWN_NAMES & set(figures):
             raise ValueError(f"the run logs {min(taken)} itself, so choose another name")

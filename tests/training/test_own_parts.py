@@ -260,6 +260,17 @@ def test_a_hook_logs_keeps_its_state_and_ends_the_run(fit):
     assert fit(hooks=[parts.Counting()]).summary["step"] == 5
 
 
+@pytest.mark.filterwarnings("error:Converting a tensor with requires_grad")
+def test_a_hook_logs_a_function_of_the_weights_without_a_warning(fit, request):
+    class Watch:
+        def after_validation(self, run):
+            run.log(norm=next(run.model.parameters()).norm())
+
+    torch.set_warn_always(True)  # or an earlier test could use the warning up
+    request.addfinalizer(partial(torch.set_warn_always, False))
+    assert fit(hooks=[Watch()]).summary["norm"] > 0
+
+
 def test_a_hook_sees_each_step_once_across_a_stop_and_its_own_failure(fit):
     class Unlucky(parts.Counting):
         def after_step(self, run):
