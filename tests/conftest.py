@@ -1,5 +1,6 @@
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -60,9 +61,11 @@ def hvdtrain():
 
 
 @pytest.fixture
-def released_project(tmp_path):
+def released_project(tmp_path, monkeypatch):
     """Fills the test's folder with the data and the runs that release 0.1.0 left."""
     shutil.copytree(release.RELEASE / "project", tmp_path, dirs_exist_ok=True)
+    # An earlier test's copy of its module lies in another folder, where a run may not take its code from.
+    monkeypatch.delitem(sys.modules, "release_models", raising=False)
 
 
 @pytest.fixture(scope="session")
