@@ -1,3 +1,4 @@
+import inspect
 import os
 import shutil
 import sys
@@ -26,8 +27,8 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def isolated(request, tmp_path, tmp_path_factory, monkeypatch):
-    """Each test has its own folder and environment, reaches no network, and leaves no process."""
-    before = dict(os.environ)
+    """Each test has its own folder, modules and environment, reaches no network, and leaves no process."""
+    before, imported = dict(os.environ), set(sys.modules)
     for name in before:
         if name.startswith(("SLURM_", "OMPI_", "NCCL_", "HOROVOD_", "HVDTRAIN_", "PMIX_", "MLFLOW_", "WANDB_")):
             del os.environ[name]
@@ -52,6 +53,11 @@ def isolated(request, tmp_path, tmp_path_factory, monkeypatch):
     jobs.end_all()
     os.environ.clear()
     os.environ.update(before)
+    sys.path[:] = [entry for entry in sys.path if not Path(entry).is_relative_to(tmp_path)]
+    for name in set(sys.modules) - imported:
+        file = inspect.getattr_static(sys.modules[name], "__file__", None)  # getattr would wake a lazy module
+        if isinstance(file, str) and Path(file).is_relative_to(tmp_path):
+            del sys.modules[name]
 
 
 @pytest.fixture(scope="session")
@@ -61,11 +67,9 @@ def hvdtrain():
 
 
 @pytest.fixture
-def released_project(tmp_path, monkeypatch):
+def released_project(tmp_path):
     """Fills the test's folder with the data and the runs that release 0.1.0 left."""
     shutil.copytree(release.RELEASE / "project", tmp_path, dirs_exist_ok=True)
-    # An earlier test's copy of its module lies in another folder, where a run may not take its code from.
-    monkeypatch.delitem(sys.modules, "release_models", raising=False)
 
 
 @pytest.fixture(scope="session")
