@@ -2,6 +2,7 @@
 #
 # Source: procedure A3 of Wightman et al., ResNet strikes back, arXiv:2110.00476, as set out in
 # https://github.com/open-mmlab/mmpretrain, configs/resnet
+# The loss is timm's, which gave the published result, and not mmpretrain's.
 # Cost: a twelfth of the arithmetic of A1, which takes 4.6 days on 4 V100s with timm's script.
 # Published: 78.1% top-1 on ImageNet. Not reproduced here.
 model: timm/resnet50  # starts each block's last BatchNorm at zero; its weights also fit torchvision's
@@ -23,7 +24,7 @@ scale_lr: false  # LAMB's rate is not linear in the batch
 weight_decay: 0.02
 no_decay_on: norm_and_bias
 loss: bce
-loss_options: {sum_classes: false}
+loss_options: {sum_classes: false, threshold: 0.2}  # timm's: targets over 0.2 count as 1, and the rest as 0
 warmup_epochs: 5
 warmup_from: 1e-4
 schedule: cosine

@@ -95,7 +95,7 @@ class A1:
     smoothing, mixup, drop_path, peak, decay, epochs = 0.1, 0.2, 0.05, 5e-3, 0.01, 600
 
     def __init__(self, model):
-        self.model, self.loss = model, BinaryCrossEntropy(0)
+        self.model, self.loss = model, BinaryCrossEntropy(0, target_threshold=0.2)  # --bce-target-thresh
         self.optimizer = create_optimizer_v2(model, "lamb", self.peak, self.decay)
         self.rate = timm_s_cosine(self.peak, self.epochs, 5, 1e-4 * self.peak, 1e-6)
 
