@@ -15,8 +15,9 @@ from typing import Any
 import torch
 from torchvision.io import ImageReadMode, decode_jpeg
 
-from benchmarks.harness import CORES, describe_machine, in_turn, linked_copies, print_table
+from benchmarks.harness import CORES, describe_machine, linked_copies
 from benchmarks.loader import BATCH, SIDE, our_batches
+from benchmarks.rounds import in_turn, print_table
 from hvdtrain.data.augment import crop_box
 from hvdtrain.data.formats.reading import Request
 from hvdtrain.data.index import open_or_build
@@ -68,7 +69,7 @@ def main() -> None:
             f"torchvision on {device}": partial(by_torchvision, files, device),
         }
         results = in_turn({label: partial(rate, make) for label, make in makers.items()}, options.rounds)
-    print(f"{describe_machine()}: median (range)\n")
+    print(f"{describe_machine()}\n")
     print_table(results, ["images/s"], "this / first")
 
 

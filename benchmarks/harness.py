@@ -1,12 +1,11 @@
-"""What the benchmarks share: running a job, taking turns, and the table."""
+"""What the benchmarks share: running a job, and data to run it on."""
 
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -39,7 +38,7 @@ def describe_machine() -> str:
 
 def environment(**variables: str) -> dict[str, str]:
     loopback = {"OMPI_MCA_btl_tcp_if_include": "lo", "GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
-    chosen = os.environ | {"HVDTRAIN_OFFLINE": "1", "MASTER_PORT": "29517"} | loopback | variables
+    chosen = os.environ | {"HVDTRAIN_OFFLINE": "1"} | loopback | variables
     chosen["PYTHONPATH"] = str(PROJECT)
     chosen["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{chosen['PATH']}"
     return chosen
@@ -58,33 +57,6 @@ def execute(command: Sequence[object], **variables: str) -> Finished:
     if process.returncode:
         sys.exit(f"{' '.join(map(str, command))} failed:\n{output}")
     return Finished(output, seconds, usage.ru_maxrss / 1024)
-
-
-def in_turn(contestants: Mapping[str, Callable[[], Sequence[float]]], rounds: int) -> dict[str, list[Sequence[float]]]:
-    """Each round runs all of them, so that a machine that slows down slows them alike."""
-    results: dict[str, list[Sequence[float]]] = {name: [] for name in contestants}
-    for number in range(rounds):
-        for name, measure in contestants.items():
-            results[name].append(measure())
-            print(
-                f"round {number + 1}: {name}: {', '.join(f'{value:.4g}' for value in results[name][-1])}",
-                file=sys.stderr,
-            )
-    return results
-
-
-def print_table(results: Mapping[str, list[Sequence[float]]], headings: Sequence[str], ratio: str) -> None:
-    """`ratio` is "first / this" or "this / first", of the first column. Taken within each round, it cancels drift."""
-    print(f"| | {' | '.join(headings)} | {ratio} |\n{'|---' * (len(headings) + 2)}|")
-    firsts, power = next(iter(results.values())), 1 if ratio.startswith("first") else -1
-    for name, rows in results.items():
-        ratios = [(first[0] / row[0]) ** power for first, row in zip(firsts, rows, strict=True)]
-        cells = [_spread(column, ".4g") for column in zip(*rows, strict=True)]
-        print(f"| {name} | {' | '.join(cells)} | {_spread(ratios, '.2f')} |")
-
-
-def _spread(values: Sequence[float], form: str) -> str:
-    return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
 
 
 def linked_copies(source: Path, target: Path, copies: int) -> Path:

@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.harness import PROJECT
+from benchmarks.kit_horovod import Host, build_for
 from hvdtrain.errors import UserError
 from hvdtrain.files import atomic_write
 from hvdtrain.install import source
@@ -27,8 +28,9 @@ PROJECT_PARTS = (
 )
 # All that the GPU tests and benchmarks import, beyond torch, torchvision and what those two bring.
 WHEELS = (
-    "absl-py beautifulsoup4 cffi cloudpickle execnet hypothesis iniconfig packaging pluggy protobuf psutil pycparser "
-    "pygments pytest pytest-xdist pyyaml safetensors simplejpeg sortedcontainers soupsieve tensorboard timm tqdm wheel"
+    "absl-py beautifulsoup4 cffi cloudpickle execnet hypothesis iniconfig packaging patch-ng pluggy protobuf psutil "
+    "pycparser pygments pytest pytest-xdist pyyaml safetensors simplejpeg sortedcontainers soupsieve tensorboard timm "
+    "tqdm wheel"
 )
 HEADER_BYTES = 1024  # for each image, and to spare
 
@@ -65,7 +67,19 @@ def write_kit(target: Path, members: dict[str, Path]) -> None:
             tar.add(path, f"hvdtrain-kit/{name}", filter=anonymous)
 
 
-def make_kit(target: Path, image_folders: Path, python: str, machine: str) -> int:
+def carried_horovod(host: Host, scratch: Path) -> dict[str, Path]:
+    """The wheel, and a file whose name says which GPU it serves."""
+    try:
+        wheel = build_for(host)
+    except UserError as error:
+        print(f"The kit carries no built Horovod: {error}. The GPU host will take a few minutes to build it.")
+        return {}
+    marker = scratch / f"sm_{host.gpu}"
+    marker.touch()
+    return {f"kit/horovod/{file.name}": file for file in (wheel, marker)}
+
+
+def make_kit(target: Path, image_folders: Path, host: Host) -> int:
     """Returns how many images it holds."""
     images = [path for path in image_folders.glob("*/*") if path.suffix.lower() in (".jpg", ".jpeg")]
     if not images:
@@ -73,7 +87,9 @@ def make_kit(target: Path, image_folders: Path, python: str, machine: str) -> in
     with tempfile.TemporaryDirectory() as scratch:
         members = {part: PROJECT / part for part in PROJECT_PARTS}
         members[f"kit/{source.ARCHIVE}"] = source.obtain(None)
-        members |= {f"kit/wheels/{wheel.name}": wheel for wheel in download_wheels(Path(scratch), python, machine)}
+        wheels = download_wheels(Path(scratch), host.python, host.machine)
+        members |= {f"kit/wheels/{wheel.name}": wheel for wheel in wheels}
+        members |= carried_horovod(host, Path(scratch))
         write_kit(without_images := Path(scratch, "kit"), members)
         chosen = choose_images(sorted(images)[:: 1 + len(images) // 2000], MAX_BYTES - without_images.stat().st_size)
         write_kit(target, members | {f"kit/images/{image.parent.name}/{image.name}": image for image in chosen})
@@ -86,13 +102,16 @@ def main() -> None:
     parser.add_argument("images", type=Path, help="class folders of JPEGs, of which it takes as many as fit")
     parser.add_argument("--python", default="3.12", help="the GPU host's [%(default)s]")
     parser.add_argument("--machine", default=platform.machine(), help="the GPU host's [%(default)s]")
+    parser.add_argument("--torch", default="2.11.0", help="the GPU host's [%(default)s]")
+    parser.add_argument("--gpu", default="90", help="its GPU's compute capability, without the dot [%(default)s]")
     options = parser.parse_args()
+    host = Host(options.python, options.machine, options.torch, options.gpu)
     try:
-        count = make_kit(options.file, options.images, options.python, options.machine)
+        count = make_kit(options.file, options.images, host)
     except (UserError, OSError) as error:
         parser.error(str(error))
     print(f"{options.file}: {options.file.stat().st_size / 2**20:.1f} MiB, with {count} images.")
-    print("On the GPU host, unpack it and run: hvdtrain-kit/benchmarks/gpu.sh")
+    print("On the GPU host, unpack it and run: hvdtrain-kit/benchmarks/gpu.sh [speed|test|compiled]")
 
 
 if __name__ == "__main__":

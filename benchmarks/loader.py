@@ -18,8 +18,9 @@ import numpy as np
 import psutil
 import torch
 
-from benchmarks.harness import CORES, in_turn, linked_copies, print_table
+from benchmarks.harness import CORES, linked_copies
 from benchmarks.peer import image_folder
+from benchmarks.rounds import add_rounds_option, in_turn, print_table
 from hvdtrain.cluster.resources import keep_freed_memory
 from hvdtrain.data import decoding
 from hvdtrain.data.augment import Augmentation
@@ -125,14 +126,15 @@ def growth(make: Any) -> str:
     return f"After {2 * TIMED * BATCH:,} images: {marks[0]}. After twice as many: {marks[1]}."
 
 
-def compare(contestants: dict[str, Any], unit: str, rounds: int) -> None:
+def compare(contestants: dict[str, Any], unit: str, rounds: int | None) -> None:
     print_table(in_turn(contestants, rounds), [unit], "this / first")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--rounds", type=int, default=3)
+    add_rounds_option(parser)
+    parser.add_argument("--originals-only", action="store_true", help="only torchvision and the worker processes")
     options = parser.parse_args()
     torch.set_num_threads(1)
     keep_freed_memory(True)  # as in training
@@ -152,8 +154,12 @@ def main() -> None:
         makers["original JPEGs, processes, Pillow"] = partial(our_batches, originals, CORES, 0, PillowReader)
         if find_spec("pyarrow"):
             makers["Parquet, processes"] = partial(our_batches, as_parquet(originals, Path(name, "hub")), CORES, 0)
-        print(f"{CORES} cores, {decoding.JPEG_DECODER}, {options.rounds} rounds: median (range)\n")
+        print(f"{CORES} cores, {decoding.JPEG_DECODER}\n")
+        if options.originals_only:
+            makers = dict(islice(makers.items(), 2))
         compare({label: partial(rate, make) for label, make in makers.items()}, "images/s", options.rounds)
+        if options.originals_only:
+            return
 
         distant = open_or_build(Request(linked_copies(options.data, Path(name, "distant"), copies)))
         latencies = {"no latency": originals, "5 ms on each open": distant}

@@ -9,7 +9,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.harness import TRAIN, execute, in_turn, launcher, print_table
+from benchmarks.harness import TRAIN, execute, launcher
+from benchmarks.rounds import in_turn, print_table
 
 HOROVODRUN = ["horovodrun", "-np", 4, sys.executable]
 BARE_START = "import time, torch, horovod.torch as hvd; hvd.init(); print('started', time.time())"

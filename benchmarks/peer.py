@@ -1,4 +1,4 @@
-"""What a user would run instead of hvdtrain. Rank 0 prints one line of JSON.
+"""What a user would run instead of hvdtrain. Rank 0 prints the number of steps done.
 
 horovod and ddp are written as their tutorials teach. tuned-ddp adds channels_last, a fused optimizer, bucket views
 and copies that do not block. limit is tuned too, but computes on a ready tensor and does not communicate.
@@ -6,9 +6,7 @@ and copies that do not block. limit is tuned too, but computes on a ready tensor
 
 import argparse
 import itertools
-import json
 import os
-import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -62,7 +60,7 @@ def main() -> None:
     parser.add_argument("kind", choices=["horovod", "ddp", "tuned-ddp", "limit"])
     parser.add_argument("--data", help="class folders; without them, ready tensors")
     parser.add_argument("--model", required=True)
-    for name in ("side", "batch", "classes", "warmup", "steps", "cores"):
+    for name in ("side", "batch", "classes", "steps", "log-steps", "cores"):
         parser.add_argument(f"--{name}", type=int, required=True)
     parser.add_argument("--precision", choices=TYPES, required=True)
     parser.add_argument("--compile", action="store_true")
@@ -94,7 +92,6 @@ def main() -> None:
     if tuned and options.compile:
         model = torch.compile(model, dynamic=False)
     scaler = torch.amp.GradScaler(device.type, enabled=options.precision == "fp16")
-    marks = []
     for step, (images, labels) in enumerate(batches(options, rank, size, device), 1):
         optimizer.zero_grad()
         with torch.autocast(device.type, TYPES[options.precision], enabled=options.precision != "fp32"):
@@ -103,14 +100,15 @@ def main() -> None:
         scaler.scale(loss).backward()
         scaler.step(optimizer)
         scaler.update()
-        if step in (options.warmup, options.warmup + options.steps):
-            if on_gpu:
-                torch.cuda.synchronize()
-            marks.append(time.perf_counter())
-            if len(marks) == 2:
-                break
-    if rank == 0:
-        print(json.dumps({"images_per_second": options.steps * options.batch * size / (marks[1] - marks[0])}))
+        if step % options.log_steps == 0:
+            loss.item()  # waits for the device
+            if rank == 0:
+                print(f"step {step}/{options.steps}", flush=True)
+        if step == options.steps:
+            break
+    if torch.distributed.is_initialized():
+        torch.distributed.barrier()
+        torch.distributed.destroy_process_group()
 
 
 if __name__ == "__main__":

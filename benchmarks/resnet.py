@@ -1,29 +1,19 @@
-"""ResNet-50 on real JPEGs: hvdtrain and its peers in turn. python -m benchmarks.resnet CLASS_FOLDERS"""
+"""ResNet-50 on real JPEGs: hvdtrain and its peers take turns. python -m benchmarks.resnet CLASS_FOLDERS"""
 
 import argparse
-import json
-import re
+import socket
 import sys
 import tempfile
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from functools import partial
-from itertools import pairwise
 from pathlib import Path
 
 import torch
 
-from benchmarks.harness import (
-    CORES,
-    PROJECT,
-    TRAIN,
-    describe_machine,
-    execute,
-    in_turn,
-    launcher,
-    linked_copies,
-    print_table,
-)
-from tests.support.jobs import metrics
+from benchmarks.harness import CORES, PROJECT, TRAIN, describe_machine, launcher, linked_copies
+from benchmarks.rounds import add_rounds_option, print_table, repeat
+from benchmarks.turns import Contestant, take_turns
 
 PEERS = {
     "plain Horovod": ("horovod", {}),
@@ -32,9 +22,11 @@ PEERS = {
     "tuned DDP": ("tuned-ddp", {}),
     "limit": ("limit", {}),
 }
-ON_CPU = {"ranks": 2, "side": 128, "batch": 8, "warmup": 2, "steps": 10, "rounds": 5, "precision": "fp32"}
-ON_GPU = {"ranks": 1, "side": 224, "batch": 256, "warmup": 20, "steps": 80, "rounds": 3, "precision": "bf16"}
+ON_CPU = {"ranks": 2, "side": 128, "batch": 8, "steps": 3, "turns": 6, "precision": "fp32"}
+ON_GPU = {"ranks": 1, "side": 224, "batch": 256, "steps": 40, "turns": 2, "precision": "bf16"}
 PRECISIONS = ("fp32", "bf16", "fp16")
+
+Entrant = Callable[[Path], Contestant]  # is given an empty folder to write in
 
 
 @dataclass(frozen=True)
@@ -42,18 +34,22 @@ class Work:
     ranks: int
     side: int
     batch: int
-    warmup: int
-    steps: int
+    steps: int  # of the warm-up, and of each turn
+    turns: int
     precision: str
     compile: bool = False
     model: str = "resnet50"
+
+    @property
+    def all_steps(self) -> int:
+        return self.steps * (1 + self.turns)
 
     def __str__(self) -> str:
         return f"{self.ranks} x {self.batch} images at {self.side} px in {self.precision}{', compiled' * self.compile}"
 
 
-def ours(work: Work, data: Path | None, extra_flags: list[str]) -> tuple[float, float]:
-    """Images a second, and the peak memory. Without `data`, the images cost nothing to load."""
+def ours(work: Work, data: Path | None, extra_flags: list[str], folder: Path) -> Contestant:
+    """Without `data`, the images cost nothing to load."""
     settings: dict[str, object] = (
         {"train-dir": data / "train", "val-dir": data / "val"} if data else {"synthetic": True}
     )
@@ -64,42 +60,57 @@ def ours(work: Work, data: Path | None, extra_flags: list[str]) -> tuple[float, 
         "global-batch-size": work.batch * work.ranks,
         "precision": work.precision,
         "compile": work.compile,
-        "max-steps": work.warmup + work.steps,
-        "log-steps": work.warmup,
+        "max-steps": work.all_steps,
+        "log-steps": work.steps,
+        "checkpoint-minutes": 0,  # the timer would count the other contestants' turns
+        "run-dir": folder,
     }
-    with tempfile.TemporaryDirectory() as run:
-        flags = ["--config=resnet50.yaml", f"--run-dir={run}", *_flags(settings), *extra_flags]
-        finished = execute([*launcher(work.ranks), *TRAIN, *flags])
-        lines = metrics(run, having="lr")
-    seconds = sum((b["step"] - a["step"]) / b["images_per_second"] for a, b in pairwise(lines))
-    return work.steps / seconds, finished.peak_mib
+    return Contestant([*launcher(work.ranks), *TRAIN, "--config=resnet50.yaml", *_flags(settings), *extra_flags])
 
 
-def peer(work: Work, data: Path | None, kind: str, variables: dict[str, str]) -> tuple[float, float]:
-    settings = {name: getattr(work, name) for name in ("side", "batch", "warmup", "steps", "precision", "model")}
+def peer(work: Work, data: Path | None, kind: str, variables: dict[str, str], folder: Path) -> Contestant:
+    settings = {name: getattr(work, name) for name in ("side", "batch", "precision", "model")}
+    settings |= {"steps": work.all_steps, "log-steps": work.steps, "cores": max(1, CORES // work.ranks)}
     settings |= (
         {"data": data / "train", "classes": len(list((data / "train").iterdir()))} if data else {"classes": 1000}
     )
-    settings["cores"] = max(1, CORES // work.ranks)
     script = [sys.executable, PROJECT / "benchmarks/peer.py", kind, *["--compile"] * work.compile]
-    finished = execute([*launcher(work.ranks), *script, *_flags(settings)], **variables)
-    return json.loads(re.findall(r"\{.*\}", finished.output)[-1])["images_per_second"], finished.peak_mib
+    return Contestant([*launcher(work.ranks), *script, *_flags(settings)], variables | {"MASTER_PORT": _free_port()})
 
 
-def example(work: Work, data: Path, script: Path) -> tuple[float, float]:
-    """Horovod's script runs unchanged for an epoch, and its progress bar is the clock."""
-    with tempfile.TemporaryDirectory() as run:
-        settings = {"train-dir": data / "train", "val-dir": data / "val", "batch-size": work.batch, "epochs": 1}
-        settings |= {"log-dir": run, "checkpoint-format": f"{run}/{{epoch}}.pt"}
-        bar = {"TQDM_BAR_FORMAT": "{desc} {n} at {elapsed_s:.4f};", "TQDM_MININTERVAL": "0", "TQDM_MINITERS": "1"}
-        finished = execute([*launcher(work.ranks), sys.executable, script, *_flags(settings)], **bar)
-    marks = dict(reversed(re.findall(r"Train Epoch +#1 (\d+) at ([\d.]+);", finished.output)))
-    seconds = float(marks[str(work.warmup + work.steps)]) - float(marks[str(work.warmup)])
-    return work.steps * work.batch * work.ranks / seconds, finished.peak_mib
+def example(work: Work, data: Path, script: Path, folder: Path) -> Contestant:
+    """Horovod's script runs unchanged for an epoch, and its progress bar counts the steps."""
+    settings = {"train-dir": data / "train", "val-dir": data / "val", "batch-size": work.batch, "epochs": 1}
+    settings |= {"log-dir": folder, "checkpoint-format": f"{folder}/{{epoch}}.pt"}
+    bar = {"TQDM_BAR_FORMAT": "{desc} {n};", "TQDM_MININTERVAL": "0", "TQDM_MINITERS": "1"}
+    command = [*launcher(work.ranks), sys.executable, script, *_flags(settings)]
+    return Contestant(command, bar, step_pattern=r"Train Epoch +#1 (\d+);")
+
+
+def play_round(work: Work, entrants: Mapping[str, Entrant], order: list[str]) -> dict[str, tuple[float, float]]:
+    """The images a second of each, and its peak memory."""
+    with tempfile.TemporaryDirectory() as scratch:
+        contestants = {name: entrants[name](Path(tempfile.mkdtemp(dir=scratch))) for name in order}
+        measured = take_turns(contestants, work.steps, work.turns, work.steps)
+    return {name: (work.ranks * work.batch / seconds, peak) for name, (seconds, peak) in measured.items()}
+
+
+def link_data(work: Work, source: Path, data: Path) -> None:
+    """An epoch that outlasts the timed steps, and one image to validate on."""
+    images = list(source.absolute().glob("*/*"))
+    needed = (work.all_steps + 4) * work.batch * work.ranks  # so that every loader is still working ahead at the end
+    linked_copies(source, data / "train", -(-needed // len(images)))
+    (data / "val" / images[0].parent.name).mkdir(parents=True)
+    (data / "val" / images[0].parent.name / images[0].name).symlink_to(images[0])
 
 
 def _flags(settings: dict[str, object]) -> list[str]:
     return [f"--{name}={value}" for name, value in settings.items()]
+
+
+def _free_port() -> str:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return str(listener.getsockname()[1])
 
 
 def _read_options() -> argparse.Namespace:
@@ -107,6 +118,7 @@ def _read_options() -> argparse.Namespace:
     parser.add_argument("data", type=Path)
     for name, default in (ON_GPU if torch.cuda.is_available() else ON_CPU).items():
         parser.add_argument(f"--{name}", type=type(default), default=default, help="[%(default)s]")
+    add_rounds_option(parser)
     parser.add_argument("--compile", action="store_true", help="torch.compile for hvdtrain and the tuned peers")
     parser.add_argument("--peers", nargs="*", default=list(PEERS), choices=PEERS)
     parser.add_argument("--example", type=Path, help="pytorch_imagenet_resnet50.py of Horovod's repository")
@@ -121,27 +133,19 @@ def _read_options() -> argparse.Namespace:
     return options
 
 
-def link_data(work: Work, source: Path, data: Path) -> None:
-    """An epoch that outlasts the timed steps, and one image to validate on."""
-    images = list(source.absolute().glob("*/*"))
-    needed = (work.warmup + work.steps + 1) * work.batch * work.ranks
-    linked_copies(source, data / "train", -(-needed // len(images)))
-    (data / "val" / images[0].parent.name).mkdir(parents=True)
-    (data / "val" / images[0].parent.name / images[0].name).symlink_to(images[0])
-
-
 def main() -> None:
     options = _read_options()
     work = Work(**{field.name: getattr(options, field.name) for field in fields(Work) if field.name in options})
     with tempfile.TemporaryDirectory() as name:
         link_data(work, options.data, data := Path(name))
-        contestants = {
+        entrants: dict[str, Entrant] = {
             f"hvdtrain {flags}".strip(): partial(ours, work, data, flags.split()) for flags in ["", *options.also]
         }
-        contestants |= {name: partial(peer, work, data, *PEERS[name]) for name in options.peers}
-        contestants |= {"Horovod's example": partial(example, work, data, options.example)} if options.example else {}
-        results = in_turn(contestants, options.rounds)
-    print(f"{describe_machine()}; {work}: median (range)\n")
+        entrants |= {name: partial(peer, work, data, *PEERS[name]) for name in options.peers}
+        if options.example:
+            entrants["Horovod's example"] = partial(example, work, data, options.example)
+        results = repeat(list(entrants), partial(play_round, work, entrants), options.rounds)
+    print(f"{describe_machine()}; {work}\n")
     print_table(results, ["images/s", "peak MiB of a rank"], "first / this")
 
 
