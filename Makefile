@@ -1,6 +1,6 @@
 BIN := .venv/bin
 
-.PHONY: setup lint test test-slow chaos image-test
+.PHONY: setup lint test test-slow test-mpi5 chaos image-test
 
 setup:
 	./run setup
@@ -17,6 +17,9 @@ test:
 
 test-slow:
 	./run test -m slow --deselect tests/job/test_chaos.py
+
+test-mpi5:
+	./run test -m slow tests/cluster/test_open_mpi_5.py
 
 chaos:
 	./run test -m slow -n 0 -s tests/job/test_chaos.py

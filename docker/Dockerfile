@@ -35,6 +35,8 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 # Nothing is written below /: the cache falls back to /tmp, and torch needs a name for a uid that has none.
 ENV PATH=/opt/hvdtrain/bin:$PATH \
+    CC=gcc \
+    CXX=g++ \
     PYTHONNOUSERSITE=1 \
     USER=hvdtrain
 WORKDIR /work

@@ -12,7 +12,7 @@ trap 'buildah rm --all >/dev/null; rm -rf "$scratch"' EXIT
 
 debootstrap --variant=minbase --include=ca-certificates bookworm "$scratch/base" >"$scratch/debootstrap.log"
 # Behind a proxy, pip must trust what this machine trusts.
-cp -r /usr/local/share/ca-certificates "$scratch/base/usr/local/share/"
+cp -R /usr/local/share/ca-certificates "$scratch/base/usr/local/share/"
 chroot "$scratch/base" update-ca-certificates >/dev/null
 printf '[global]\ncert = /etc/ssl/certs/ca-certificates.crt\n' >"$scratch/base/etc/pip.conf"
 base=$(buildah from scratch)

@@ -31,6 +31,7 @@ class FailureReason(StrEnum):
 
     BAD_INPUT = "bad_input"
     START_UP = "start-up"
+    BAD_HOST = "bad_host"
     DIVERGED = "diverged"
     DRIFT = "drift"
     OUT_OF_MEMORY = "out_of_memory"
@@ -57,6 +58,15 @@ class JobError(UserError):
     def __init__(self, message: str, reason: FailureReason = FailureReason.BAD_INPUT) -> None:
         super().__init__(message)
         self.reason, self.exit_code = reason, reason.exit_code
+
+
+class HostFault(JobError):
+    """These hosts cannot use their GPUs, so the job can go on only without them."""
+
+    def __init__(self, message: str, hosts: tuple[str, ...]) -> None:
+        advice = f"This is a fault of {', '.join(hosts)}: check nvidia-smi there, and run on other hosts."
+        super().__init__(f"{message} {advice}", FailureReason.BAD_HOST)
+        self.hosts = hosts
 
 
 def did_you_mean(typed: str, known: Iterable[str]) -> str:

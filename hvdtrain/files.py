@@ -57,8 +57,11 @@ def before_writing(path: Path) -> None:
 
 
 @contextmanager
-def atomic_write(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
-    """Writes under a hidden name, and gives the file its real one only once it is whole."""
+def atomic_write(path: Path, durable: bool = True, replace: bool = True) -> Iterator[BinaryIO]:
+    """Writes under a hidden name, and gives the file its real one only once it is whole.
+
+    Without `replace`, a file that already has that name stays.
+    """
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
     before_writing(path)
     try:
@@ -68,13 +71,23 @@ def atomic_write(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
             if durable:
                 os.fsync(file.fileno())
         before_writing(path)
-        os.replace(partial, path)
+        if replace or not _link(partial, path):
+            os.replace(partial, path)
     except OSError as error:
         if error.errno and not error.filename:  # a failed write does not say where
             error.filename = str(path)
         raise
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _link(source: Path, target: Path) -> bool:
+    """Whether `target` exists afterwards. Not every file system has hard links."""
+    try:
+        os.link(source, target)
+    except OSError as error:
+        return isinstance(error, FileExistsError) or target.exists()
+    return True
 
 
 @contextmanager

@@ -7,6 +7,8 @@
 # An H100 wants 4,500 images/s, and a core decodes about 450 of ImageNet's JPEGs. The main thread, Horovod and NCCL's
 # proxy each keep one more busy. Ask for fewer with a slower GPU, or with images that `hvdtrain pack` has shrunk.
 #SBATCH --cpus-per-task=14
+# Without this hint, a CPU may be one of a core's two hardware threads.
+#SBATCH --hint=nomultithread
 #SBATCH --time=4:00:00
 #SBATCH --signal=B:USR1@120
 #SBATCH --requeue
@@ -24,6 +26,13 @@ here=$(dirname "${script%%.sh *}")
 # shellcheck source=slurm/job.sh
 source "$here/job.sh" || exit 2
 default_recipe resnet50.yaml "$@"
+forget_host_software
+image=${IMAGE:-$project/hvdtrain.sif}
+signals_all='^ProctrackType *= proctrack/linuxproc|^SignalChildrenProcesses *= yes'
+if [[ ! -d $image ]] && grep -qiE "$signals_all" <(scontrol show config); then
+    echo "hvdtrain: WARNING: on scancel or preemption, this Slurm also ends the process that serves $image, so the" \
+        "ranks cannot save. Unpack it, and name the folder in IMAGE: apptainer build --sandbox FOLDER $image" >&2
+fi
 # With --mpi=none the ranks meet over Gloo, so the image's MPI need not match the cluster's. NCCL is the same either way.
 run_job srun_without_gpu_binding --mpi="${SLURM_MPI_TYPE:-none}" --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
-    apptainer exec --nv --bind "$PWD" "${IMAGE:-$project/hvdtrain.sif}" hvdtrain train "${recipe[@]}" "$@"
+    apptainer exec --nv --bind "$PWD" "$image" hvdtrain train "${recipe[@]}" "$@"

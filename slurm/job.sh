@@ -35,6 +35,18 @@ srun_without_gpu_binding() {
     exec srun "$@"
 }
 
+# For a container. Modules name the host's compilers and packages, which would come before the image's own.
+# Of PYTHONPATH, only the project's own folders stay. IMAGE_PYTHONPATH names more.
+forget_host_software() {
+    local folder folders own=${IMAGE_PYTHONPATH:-}
+    IFS=: read -ra folders <<<"${PYTHONPATH:-}"
+    for folder in "${folders[@]}"; do
+        [[ $folder != /* || $folder/ == "$PWD"/* ]] && own+=${own:+:}$folder
+    done
+    unset CC CXX PYTHONHOME PYTHONPATH
+    [[ -z $own ]] || export PYTHONPATH=$own
+}
+
 # Runs a command to its end: again after a fault, on the nodes that are left, and in a new allocation where it must.
 # Signals reach the ranks as files in HVDTRAIN_JOB_DIR: srun and mpirun would die of one that came while they start.
 # hvdtrain/cluster/supervision/batch_script.py says what each file there means.
@@ -43,18 +55,19 @@ run_job() {
     take_min_nodes "$@" || return 2
     export HVDTRAIN_JOB_DIR=${HVDTRAIN_JOB_DIR:-$PWD/runs/.job-${SLURM_JOB_ID:-$HOSTNAME-$$}}
     export HVDTRAIN_RETRY=0 SLURM_KILL_BAD_EXIT=1
+    export SLURM_OOM_KILL_STEP=0 # or a site's OOMKillStep ends the survivors with the rank that ran out of memory
     mkdir -p "$HVDTRAIN_JOB_DIR" || return 2
     rm -f "$HVDTRAIN_JOB_DIR"/{next-start,requeue,stop-*}
     trap 'touch "$HVDTRAIN_JOB_DIR/stop-time_limit"' USR1
     trap 'cancelled=yes; touch "$HVDTRAIN_JOB_DIR/stop-signal"' TERM INT USR2
     export_end_time
     start_guard
-    [[ -e $HVDTRAIN_JOB_DIR/history ]] && plan_next_start
+    has_note history && plan_next_start
 
     while true; do
-        rm -f "$HVDTRAIN_JOB_DIR"/{exit-code,out-of-time,advanced,run-dir,host-*}
+        rm -f "$HVDTRAIN_JOB_DIR"/{exit-code,out-of-time,advanced,run-dir,bad-hosts,host-*}
         run_ranks
-        [[ -e $HVDTRAIN_JOB_DIR/advanced ]] && advanced=yes
+        has_note advanced && advanced=yes
         case $code in 0 | 2 | 75 | 126 | 127) break ;; esac
         # If Slurm ended the ranks, its signal to this script may still be on the way.
         [[ -n $cancelled ]] || is_ending || is_preempted && break
@@ -83,17 +96,21 @@ run_ranks() {
     # A trapped signal ends `wait` early, and the job goes on.
     while wait "$child"; code=$?; kill -0 "$child" 2>/dev/null; do :; done
     [[ -n $reaper ]] && kill "$reaper" 2>/dev/null
-    ls "$HVDTRAIN_JOB_DIR" >/dev/null # makes NFS show what the ranks wrote
-    if [[ -s $HVDTRAIN_JOB_DIR/exit-code ]]; then
+    if has_note exit-code; then
         code=$(<"$HVDTRAIN_JOB_DIR/exit-code")
-    elif [[ -n $reaper && $code == 0 && -e $HVDTRAIN_JOB_DIR/run-dir ]]; then
+    elif [[ -n $reaper && $code == 0 ]] && has_note run-dir; then
         code=1 # such an srun does not count the tasks of a dead node as failed
     fi
 }
 
+# NFS remembers for up to a minute that a file was absent, unless its folder is listed.
+has_note() {
+    ls "$HVDTRAIN_JOB_DIR" >/dev/null && [[ -e $HVDTRAIN_JOB_DIR/$1 ]]
+}
+
 # A rank that is frozen or cut off never leaves.
 end_after_failure() {
-    until grep -qx '[12]' "$HVDTRAIN_JOB_DIR/exit-code"; do sleep 1; done
+    until has_note exit-code && grep -qx '[12]' "$HVDTRAIN_JOB_DIR/exit-code"; do sleep 1; done
     sleep 3 && kill "$1" && sleep 10 && kill -KILL "$1"
 }
 
@@ -131,31 +148,43 @@ plan_next_start() {
     else
         (hvdtrain next-start "${flags[@]}")
     fi
-    ls "$HVDTRAIN_JOB_DIR" >/dev/null
-    [[ -e $HVDTRAIN_JOB_DIR/next-start ]]
+    has_note next-start
 }
 
 # Call it in a subshell. It becomes the command, with the variables that were planned for it.
 start_ranks() {
-    local setting name
+    local setting name all_nodes=${SLURM_JOB_NUM_NODES:-1} all_tasks=${SLURM_NTASKS:-1}
     if [[ -e $HVDTRAIN_JOB_DIR/next-start ]]; then
         export SLURM_OVERLAP=1 # a step keeps its cores until Slurm has noticed that one of its nodes is dead
         while IFS= read -rd '' setting; do
             name=${setting%%=*}
             [[ $name == HVDTRAIN_* || -n ${!name:-} ]] && export "${setting?}"
         done <"$HVDTRAIN_JOB_DIR/next-start"
+        [[ -z ${SLURM_GPUS:-} ]] || share_gpus "$all_nodes" "$all_tasks"
     fi
-    if [[ -n ${HVDTRAIN_NODES:-} ]]; then
-        unset SLURM_GPUS # a count for the whole job
-        [[ $1 == srun* ]] && set -- "$1" --nodelist="$HVDTRAIN_NODES" "${@:2}"
-    fi
+    [[ -n ${HVDTRAIN_NODES:-} && $1 == srun* ]] && set -- "$1" --nodelist="$HVDTRAIN_NODES" "${@:2}"
     become "$@"
+}
+
+# --gpus is a count for the whole job, of $1 nodes and $2 tasks. A step that names no GPUs gets that count, and so
+# fails on fewer nodes. A step that overlaps another also spreads such a count wrongly.
+share_gpus() {
+    local count=${SLURM_GPUS##*:}
+    local kind=${SLURM_GPUS%"$count"}
+    if ((count == $1 * ${SLURM_GPUS_ON_NODE:-0})); then
+        export SLURM_GPUS_PER_NODE=$kind$SLURM_GPUS_ON_NODE
+        unset SLURM_GPUS
+    else
+        export SLURM_GPUS=$kind$((count * ${SLURM_NTASKS:-1} / $2))
+        unset SLURM_OVERLAP
+    fi
 }
 
 # The same for an srun line that runs beside the ranks, without the job's counts of tasks and GPUs.
 side_step() {
     unset "${!SLURM_NTASKS@}" "${!SLURM_GPUS@}" "${!SLURM_TRES@}" SLURM_NPROCS
     export SLURM_OVERLAP=1 SLURM_KILL_BAD_EXIT=0
+    export SLURM_GRES=none NVIDIA_VISIBLE_DEVICES=void # the second keeps Enroot from looking for a GPU
     become "$@"
 }
 
@@ -187,14 +216,28 @@ start_guard() {
     [[ -n ${SLURMD_NODENAME:-} ]] && ((others)) || return 0
     side_step srun --mpi=none --no-kill --exclude="$SLURMD_NODENAME" --nodes=$others --ntasks=$others --export=ALL \
         bash -c "$(declare -f job_fact guard_node); guard_node \"\$@\"" guard "$this_job" "$SLURMD_NODENAME" \
-        </dev/null &>/dev/null &
+        </dev/null &> >(report_guard) &
     guard=$!
+}
+
+# Reads the guard's output. What srun says once the guard is up concerns only its end.
+report_guard() {
+    trap '' USR1 USR2 PIPE
+    local line said=''
+    while IFS= read -r line; do
+        [[ $line == guarding ]] && exec cat >/dev/null
+        said+=" $line"
+    done
+    [[ $said == *error* ]] || return 0
+    echo "hvdtrain: WARNING: the step that watches this script's node did not start:$said" \
+        "If $SLURMD_NODENAME dies, the job will sit idle until you run: scontrol requeue $this_job" >&2
 }
 
 # The guards take turns, so Slurm is asked every 20 s however many there are.
 guard_node() {
     local this_job=$1 listed nodes
     trap '' USR1 USR2
+    echo guarding
     sleep $((20 * (SLURM_PROCID + 1)))
     until listed=$(job_fact NodeList) && nodes=$(scontrol show hostnames "$listed") && ! grep -qxF "$2" <<<"$nodes"; do
         sleep $((20 * SLURM_NTASKS))
@@ -216,7 +259,7 @@ end_job() {
             [[ -e $HVDTRAIN_JOB_DIR/stop-time_limit && $code != 75 ]] && why='a fault, and no time to start again'
         fi
     fi
-    rm -f "$HVDTRAIN_JOB_DIR"/{exit-code,out-of-time,run-dir,next-start,requeue,host-*,stop-*}
+    rm -f "$HVDTRAIN_JOB_DIR"/{exit-code,out-of-time,run-dir,bad-hosts,next-start,requeue,host-*,stop-*}
     if [[ -n $why ]]; then
         echo "hvdtrain: $why; requeueing job $this_job."
         requeue_job || echo "hvdtrain: Slurm refused. Submit it again with the same --run-dir."

@@ -7,6 +7,8 @@
 # An H100 wants 4,500 images/s, and a core decodes about 450 of ImageNet's JPEGs. The main thread, Horovod and NCCL's
 # proxy each keep one more busy. Ask for fewer with a slower GPU, or with images that `hvdtrain pack` has shrunk.
 #SBATCH --cpus-per-task=14
+# Without this hint, a CPU may be one of a core's two hardware threads.
+#SBATCH --hint=nomultithread
 #SBATCH --time=4:00:00
 #SBATCH --signal=B:USR1@120
 #SBATCH --requeue
@@ -16,7 +18,6 @@
 # These are chosen on each node. Uncomment one to overrule it; `hvdtrain doctor` checks it.
 # export NCCL_SOCKET_IFNAME==ib0 NCCL_IB_HCA==mlx5_0:1,mlx5_1:1 NCCL_DEBUG=INFO
 # export OMPI_MCA_pml=ob1 OMPI_MCA_btl=^openib OMPI_MCA_btl_tcp_if_include=ib0
-export MELLANOX_VISIBLE_DEVICES=all
 
 # Slurm runs a spooled copy of this file, so ask it where the original lies.
 script=$(scontrol show job "${SLURM_JOB_ID:?submit this script with sbatch}" | sed -n 's/^ *Command=//p' | head -n 1)
@@ -25,7 +26,25 @@ here=$(dirname "${script%%.sh *}")
 # shellcheck source=slurm/job.sh
 source "$here/job.sh" || exit 2
 default_recipe resnet50.yaml "$@"
+forget_host_software
+
+# This turns on a hook of Enroot's that fails without Mellanox's adapters, and hides those of any other maker.
+if compgen -G '/sys/bus/pci/drivers/mlx?_core/*/infiniband_verbs' >/dev/null; then
+    export MELLANOX_VISIBLE_DEVICES=${MELLANOX_VISIBLE_DEVICES-all}
+fi
+
+# The container has no home folder, and its own /tmp ends with it. So it gets the caches that the login node filled.
+mounts=$PWD:$PWD
+for cache in HVDTRAIN_CACHE=hvdtrain HF_HOME=huggingface TORCH_HOME=torch; do
+    variable=${cache%=*}
+    folder=${!variable:-${XDG_CACHE_HOME:-$HOME/.cache}/${cache#*=}}
+    mkdir -p "$folder" 2>/dev/null || folder=$PWD/.cache/${cache#*=}
+    folder=$(realpath -m "$folder")
+    export "$variable=$folder"
+    [[ $folder == "$PWD"/* ]] || mounts+=,$folder:$folder
+done
+
 # With --mpi=none the ranks meet over Gloo, so the image's MPI need not match the cluster's. NCCL is the same either way.
 run_job srun_without_gpu_binding --mpi="${SLURM_MPI_TYPE:-none}" --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
-    --container-image="${IMAGE:-$project/hvdtrain.sqsh}" --container-mounts="$PWD:$PWD${MOUNTS:+,$MOUNTS}" \
-    --container-workdir="$PWD" hvdtrain train "${recipe[@]}" "$@"
+    --container-image="${IMAGE:-$project/hvdtrain.sqsh}" --container-mounts="$mounts${MOUNTS:+,$MOUNTS}" \
+    --container-readonly --container-workdir="$PWD" hvdtrain train "${recipe[@]}" "$@"

@@ -8,6 +8,8 @@
 # An H100 wants 4,500 images/s, and a core decodes about 450 of ImageNet's JPEGs. The main thread, Horovod and NCCL's
 # proxy each keep one more busy. Ask for fewer with a slower GPU, or with images that `hvdtrain pack` has shrunk.
 #SBATCH --cpus-per-task=14
+# Without this hint, a CPU may be one of a core's two hardware threads.
+#SBATCH --hint=nomultithread
 #SBATCH --time=4:00:00
 #SBATCH --signal=B:USR1@120
 #SBATCH --requeue

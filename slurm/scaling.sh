@@ -6,6 +6,7 @@
 #SBATCH --ntasks-per-node=4
 #SBATCH --gpus-per-node=4
 #SBATCH --cpus-per-task=14
+#SBATCH --hint=nomultithread
 #SBATCH --time=0:30:00
 
 # Slurm runs a spooled copy of this file, so ask it where the original lies.

@@ -1,16 +1,20 @@
 """The cheap checks, which run at every start and in the doctor."""
 
+import math
 import os
 import resource
 import shutil
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Literal
 
 import torch
 
+from hvdtrain.cluster import gpu_faults, resources
 from hvdtrain.cluster.grants import granted_gpus
+from hvdtrain.cluster.horovod_build import INSTALL, outdated_patches
 from hvdtrain.cluster.launcher import Launch
 from hvdtrain.cluster.network import nccl_log
 from hvdtrain.cluster.network.choice import Choice
@@ -19,7 +23,9 @@ from hvdtrain.cluster.topology import Topology, why_no_gpu
 from hvdtrain.cluster.world import World
 from hvdtrain.config import Config
 from hvdtrain.config.values import format_bytes
-from hvdtrain.errors import JobError
+from hvdtrain.errors import HostFault, JobError
+
+CORES_TO_FEED_A_GPU = 14  # as in the Slurm templates
 
 
 @dataclass(frozen=True)
@@ -38,19 +44,31 @@ class Shortage(Finding):
     """Of something that the system limits."""
 
 
+class GpuTrouble(Finding):
+    """An error that names hosts is their fault, and one that names none is the set-up's."""
+
+
 def merge(world: World, topology: Topology, own: list[Finding], name: str) -> list[Finding]:
     """All ranks' findings, each once."""
-    hosts: dict[Finding, dict[str, None]] = {}
-    for member, findings in zip(topology.members, world.gather(own, name), strict=True):
+    ranks: defaultdict[Finding, dict[int, None]] = defaultdict(dict)
+    for rank, findings in enumerate(world.gather(own, name)):
         for finding in findings:
-            hosts.setdefault(finding, {})[member.host] = None
-    everywhere = len(set(topology.hosts))
-    return [replace(each, hosts=tuple(where)) if len(where) < everywhere else each for each, where in hosts.items()]
+            ranks[finding][rank] = None
+    return [replace(finding, hosts=_where(finding, list(ranks[finding]), topology.hosts)) for finding in ranks]
+
+
+def _where(finding: Finding, ranks: list[int], hosts: list[str]) -> tuple[str, ...]:
+    if isinstance(finding, GpuTrouble):
+        return gpu_faults.hosts_at_fault(ranks, hosts)
+    named = tuple(dict.fromkeys(hosts[rank] for rank in ranks))
+    return named if len(named) < len(set(hosts)) else ()
 
 
 def announce(findings: list[Finding], say: Callable[[str], None]) -> None:
     """Every rank must bring the same findings, since an error ends the job."""
     for finding in sorted(findings, key=lambda finding: finding.level == "error"):
+        if isinstance(finding, GpuTrouble) and finding.hosts:
+            raise HostFault(finding.message, finding.hosts)
         if finding.level == "error":
             raise JobError(str(finding))
         say(f"WARNING: {finding}" if finding.level == "warning" else str(finding))
@@ -60,6 +78,8 @@ def problems(config: Config, launch: Launch, topology: Topology, choice: Choice)
     on_gpu, several = topology.device.type == "cuda", len(topology.members) > 1
     for warning in choice.warnings if several else []:
         yield Finding("warning", "network", warning)
+    if several:
+        yield from outdated_horovod(topology.uses_nccl)
     # Where NCCL runs, it is asked instead: see `fabric`.
     if config.require_infiniband and not choice.uses_rdma and not topology.uses_nccl:
         yield Finding("error", "infiniband", f"NCCL would fall back to TCP between nodes: {_why_tcp(choice)}.")
@@ -68,11 +88,15 @@ def problems(config: Config, launch: Launch, topology: Topology, choice: Choice)
         message = f"Slurm allocated {tasks} tasks, but this is one process. Start it with srun."
         yield Finding("warning", "launcher", message)
     yield from idle_gpus(config) if not on_gpu else host_memory(config, topology)
-    used = {core for rank in topology.neighbours for core in topology.members[rank].cores}
-    if len(topology.me.cores) == 1 and len(used) < (os.cpu_count() or 1):
-        fix = "Pass --bind-to none to mpirun, or --cpus-per-task to srun"
-        yield Finding("warning", "cores", f"A rank is bound to one core, which its loader must share. {fix}.")
+    yield from binding(topology)
     yield from limits(on_gpu and several, choice.uses_rdma and topology.spans_nodes, len(topology.members))
+
+
+def outdated_horovod(uses_nccl: bool) -> Iterator[Finding]:
+    """Under NCCL the patches decide whether a survivor can save. Elsewhere they only make a step faster."""
+    if outdated := outdated_patches():
+        message = f"Horovod was built without this release's patches ({', '.join(outdated)}). {INSTALL}"
+        yield Finding("error" if uses_nccl else "warning", "horovod", message)
 
 
 def idle_gpus(config: Config) -> Iterator[Finding]:
@@ -81,7 +105,7 @@ def idle_gpus(config: Config) -> Iterator[Finding]:
         return
     if grant := granted_gpus():
         message = f"This job was granted GPUs ({grant}), but cannot use them: {why_no_gpu()}."
-        yield Finding("error", "gpu", f"{message} To run on CPUs, pass --device cpu.")
+        yield GpuTrouble("error", "gpu", f"{message} To run on CPUs, pass --device cpu.")
     elif os.path.exists("/dev/nvidiactl"):
         message = f"This node has an NVIDIA driver, but the job will run on CPUs: {why_no_gpu()}."
         yield Finding("warning", "gpu", f"{message} Or pass --device cpu.")
@@ -102,8 +126,34 @@ def host_memory(config: Config, topology: Topology) -> Iterator[Finding]:
         yield Finding("error", "gpu", f"{message} That means TCP between nodes, which --require-infiniband forbids.")
     elif allowed:
         yield Finding("warning", "gpu", message)
-    else:
+    elif not (short_hosts := _short_of_gpus(topology)):
         yield Finding("error", "gpu", f"{message} To accept the slower sums, pass --host-allreduce.")
+    elif topology.me.host in short_hosts:
+        yield GpuTrouble("error", "gpu", f"{message} To accept the slower sums, pass --host-allreduce.")
+
+
+def _short_of_gpus(topology: Topology) -> set[str]:
+    """Hosts with fewer GPUs than ranks, unless that comes of having more ranks than the others."""
+    ranks = Counter(topology.hosts)
+    gpus = Counter(host for host, _ in {(member.host, member.gpu) for member in topology.members})
+    usual = max((gpus[host] for host in ranks if gpus[host] == ranks[host]), default=math.inf)
+    return {host for host in ranks if gpus[host] < min(ranks[host], usual)}
+
+
+def binding(topology: Topology, root: Path = Path("/")) -> Iterator[Finding]:
+    """A core with all its hardware threads is still one core."""
+    cpus = topology.me.cores
+    cores = resources.count_physical_cores(cpus, root)
+    used = {cpu for rank in topology.neighbours for cpu in topology.members[rank].cores}
+    if cores == 1 and len(used) < (os.cpu_count() or 1):
+        fix = "Pass --bind-to none to mpirun, or --cpus-per-task to srun"
+        yield Finding("warning", "cores", f"A rank is bound to one core, which its loader must share. {fix}.")
+    elif topology.device.type == "cuda" and "SLURM_JOB_ID" in os.environ:
+        own_cores = topology.cores * cores // len(cpus)
+        if own_cores < min(topology.cores, CORES_TO_FEED_A_GPU):
+            message = f"A rank's {topology.cores} CPUs are the hardware threads of only {own_cores} cores"
+            fix = "Give sbatch --hint=nomultithread, or twice the --cpus-per-task"
+            yield Finding("warning", "cores", f"{message}, which may not keep its GPU fed. {fix}.")
 
 
 def fabric(config: Config, world: World, topology: Topology, choice: Choice) -> list[Finding]:
@@ -160,7 +210,7 @@ def limits(uses_nccl: bool, uses_rdma: bool, ranks: int) -> Iterator[Finding]:
     files, needed = resource.getrlimit(resource.RLIMIT_NOFILE)[0], 512 + 3 * ranks
     if files < needed:
         yield Shortage("warning", "open files", f"Only {files} files may be open. Run `ulimit -n {needed * 2}` first.")
-    shm = shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else 0
+    shm = shutil.disk_usage("/dev/shm").total if os.path.isdir("/dev/shm") else 0
     if uses_nccl and shm < 2**30:
         fix = "Give Docker --shm-size=1g or --ipc=host"
-        yield Shortage("warning", "/dev/shm", f"/dev/shm has {format_bytes(shm)} free, which NCCL may outgrow. {fix}.")
+        yield Shortage("warning", "/dev/shm", f"/dev/shm holds {format_bytes(shm)}, which NCCL may outgrow. {fix}.")

@@ -1,15 +1,15 @@
 """From a launched process to a connected world: environment, Horovod, and the check that all ranks came."""
 
 import ctypes
-import importlib.util
 import os
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import nullcontext, redirect_stdout, suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from hvdtrain.cluster.horovod_build import import_horovod
 from hvdtrain.cluster.launcher import Launch
 from hvdtrain.cluster.network.choice import Choice, choose
 from hvdtrain.cluster.network.node import read_node
@@ -19,13 +19,11 @@ from hvdtrain.cluster.resources import has_gpu_driver, raise_soft_limits
 from hvdtrain.cluster.supervision.pulse import Phase, Pulse
 from hvdtrain.config import Config
 from hvdtrain.errors import UserError
-from hvdtrain.files import read_json
 
 if TYPE_CHECKING:
     from hvdtrain.cluster.world import World
 
 SHUTDOWN_SECONDS = 10
-INSTALL = "Run: hvdtrain install-horovod"
 
 
 def has_verbs() -> bool:
@@ -49,7 +47,8 @@ def prepare_environment(config: Config, launch: Launch) -> Choice:
     os.environ.update(choice.variables)
     defaults = {
         "HOROVOD_FUSION_THRESHOLD": 0,  # the buckets are fused already, and in a fixed order
-        "HOROVOD_IDLE_MS": 100,  # its thread sleeps until it has work; see install/patches.py
+        "HOROVOD_IDLE_MS": 100,  # its thread sleeps until it has work; see horovod_patches/
+        "HOROVOD_CYCLE_TIME": 0.05,  # in ms: with work pending, it goes straight back to wait for the other ranks
         # The watchdog knows more than these timers, so it must be the first to run out.
         "HOROVOD_STALL_CHECK_DISABLE": 1,
         "HOROVOD_GLOO_TIMEOUT_SECONDS": int(max(config.stall_timeout, config.start_timeout)) + 60,
@@ -80,32 +79,6 @@ def _shared_memory_of_slurm_node() -> dict[str, str]:
     except OSError:
         return {}
     return {f"OMPI_MCA_btl_{name}_backing_directory": str(folder) for name in ("vader", "sm")}
-
-
-def import_horovod() -> Any:
-    import torch
-
-    spec = importlib.util.find_spec("horovod")
-    if spec is None or spec.origin is None:
-        raise UserError(f"Several ranks need Horovod, which {sys.executable} does not have. {INSTALL}")
-    built_for = read_json(Path(spec.origin).with_name("metadata.json")).get("pytorch")
-    if built_for != torch.__version__:
-        raise UserError(f"Horovod was built for torch {built_for}, and this is torch {torch.__version__}. {INSTALL}")
-    try:
-        with redirect_stdout(None):  # it prints advice for its own installer
-            import horovod.torch as hvd
-        hvd.init  # noqa: B018 (absent when the compiled part is)
-    except Exception as error:
-        fix = f"Load the MPI module that it was built with, or: {INSTALL}"
-        raise UserError(f"Horovod does not load: {error}. {fix}") from None
-    return hvd
-
-
-def horovod_libraries() -> list[str]:
-    """Those that it was built with."""
-    hvd = import_horovod()
-    built = {"MPI": hvd.mpi_built(), "Gloo": hvd.gloo_built(), "NCCL": hvd.nccl_built()}
-    return [name for name in built if built[name]]
 
 
 def horovod_is_running() -> bool:

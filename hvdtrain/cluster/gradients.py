@@ -127,9 +127,8 @@ class GradientSum:
         bucket.sent = True
 
     def _wait(self) -> None:
-        for handle, _ in self._horovod._handles.values():
-            self._world.wait_until_done(handle)
-        self._horovod.synchronize()
+        with self._world.pulse.collective():
+            self._horovod.synchronize()
         for bucket in self._buckets:
             bucket.reset()
 

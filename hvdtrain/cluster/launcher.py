@@ -1,12 +1,17 @@
 """Who started this process, read from its environment before any rank has connected."""
 
+import hashlib
 import os
 import re
 import subprocess
+import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from pathlib import Path
+
+import psutil
 
 from hvdtrain.errors import UserError
 from hvdtrain.files import read_kernel_file
@@ -54,13 +59,16 @@ def detect(env: Mapping[str, str] = os.environ) -> Launch:
             raise UserError(f"{rank} is {env.get(rank)}, but ranks count from 0 and {size} is {env[size]}.")
         one_node = number(size) in (1, number(local_size, 0))
         token = re.sub(r"[^\w.]+", "-", " ".join(env.get(part, "") for part in token.split()))
+        if not token.strip("-"):
+            token = _token_by_command(env)
         ends_job = meeting is not Meeting.MASTER  # such ranks were started one by one
         place = number(rank, 0), number(size), number(local_rank, 0)
         return Launch(name, meeting, *place, one_node, mpi, ends_job, token)
 
     plain = "RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE"
     if "TORCHELASTIC_RUN_ID" in env:
-        return launch("torchrun", plain, "MASTER_ADDR MASTER_PORT TORCHELASTIC_RESTART_COUNT", Meeting.TORCHRUN)
+        # Its count of restarts is of no use in the token, since each node keeps its own.
+        return launch("torchrun", plain, "MASTER_ADDR MASTER_PORT", Meeting.TORCHRUN)
     if "HVDTRAIN_SPAWN" in env:
         return launch("hvdtrain launch", plain, "HVDTRAIN_SPAWN")
     if "HOROVOD_GLOO_RENDEZVOUS_ADDR" in env:
@@ -70,6 +78,10 @@ def detect(env: Mapping[str, str] = os.environ) -> Launch:
         variables = " ".join(f"OMPI_COMM_WORLD_{part}" for part in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))
         started = launch("mpirun", variables, "PMIX_NAMESPACE", mpi=True)
         return replace(started, uses_mpi=env.get("HOROVOD_CONTROLLER", "").lower() != "gloo")
+    pmi = "PMI_RANK PMI_SIZE MPI_LOCALRANKID MPI_LOCALNRANKS"
+    if "MPI_LOCALNRANKS" in env:  # MPICH and Intel MPI. Under Slurm, the step that shows here is that of their proxies
+        # It ends the job for a rank that a signal has killed, but not for an exit code.
+        return replace(launch("mpiexec", pmi, token=""), ends_job_on_failure=False)
     in_step = number("SLURM_STEP_NUM_TASKS", 1) > 1 and not _in_interactive_shell(env)
     if "WORLD_SIZE" in env and ("RANK" in env or not in_step):
         _check_exported(env)
@@ -88,8 +100,8 @@ def detect(env: Mapping[str, str] = os.environ) -> Launch:
             token=f"{slurm_owner(env)}.{number('SLURM_STEP_ID', 0)}",
             hosts=_hosts_of_step(env),
         )
-    if "PMI_SIZE" in env:  # MPICH and Intel MPI, which Horovod is not built with
-        return launch("mpiexec", "PMI_RANK PMI_SIZE MPI_LOCALRANKID MPI_LOCALNRANKS", "PMI_KVSNAME")
+    if "PMI_SIZE" in env:
+        return launch("mpiexec", pmi, token="")
     return Launch()
 
 
@@ -131,6 +143,21 @@ def expand_counts(compressed: str) -> list[int]:
     """Slurm's 4(x2),1 as a list."""
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", compressed)
     return [int(count) for count, nodes in runs for _ in range(int(nodes or 1))]
+
+
+def _token_by_command(env: Mapping[str, str]) -> str:
+    """For a launcher that exports no name for its launch.
+
+    MPICH's proxies are all told the address of their mpiexec, which tells two launches of one command apart.
+    Elsewhere, what the ranks share is their own command.
+    """
+    shared = [slurm_owner(env), *sys.argv]
+    with suppress(psutil.Error):
+        for parent in psutil.Process().parents():
+            if "--control-port" in (words := parent.cmdline())[:-1]:
+                shared = [words[words.index("--control-port") + 1]]
+                break
+    return hashlib.sha256(repr(shared).encode()).hexdigest()[:12]
 
 
 def _in_interactive_shell(env: Mapping[str, str]) -> bool:

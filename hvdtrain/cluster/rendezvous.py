@@ -7,18 +7,23 @@ import socket
 import socketserver
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from datetime import timedelta
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
+from hvdtrain import shared_files
 from hvdtrain.cluster.launcher import Launch, Meeting
 from hvdtrain.errors import UserError
-from hvdtrain.files import read_json, write_json
+from hvdtrain.files import write_json
 
 MAX_VALUE_BYTES = 2**22
-POLL_SECONDS = 0.1
+POLL_SECONDS = 0.02
+LONGEST_POLL_SECONDS = 0.2
+
+Address = tuple[str, int]
+Lookup = Callable[[], Address | None]  # where rank 0 last said that it listens
 
 
 class _Store(socketserver.ThreadingTCPServer):
@@ -82,13 +87,9 @@ def gloo_rendezvous(launch: Launch, own_address: str, shared_folder: Path) -> It
             threading.Thread(target=store.serve_forever, args=(POLL_SECONDS,), daemon=True).start()
             cleanup.callback(store.shutdown)
             port = store.server_address[1]
-        if launch.meeting is Meeting.TORCHRUN:
-            address, port = _through_torchrun(launch, address, port, cleanup)
-        elif launch.meeting is Meeting.FILE:
-            address, port = _through_file(launch, address, port, shared_folder / "rendezvous.json", cleanup)
-        host = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
-        _ask(address, port, "PUT", f"/hosts/{launch.rank}", host.encode())
-        hosts = json.loads(_ask(address, port, "GET", "/hosts"))
+        lookup = _publish(launch, (address, port), shared_folder, cleanup)
+        address, port = _check_in(launch.rank, lookup)
+        hosts = json.loads(_ask((address, port), "GET", "/hosts"))
         _reach_next_rank(launch, own_address, (address, port), cleanup)
         variables = {"GLOO_RENDEZVOUS_ADDR": address, "GLOO_RENDEZVOUS_PORT": port, **placement(hosts, launch.rank)}
         variables |= {"CONTROLLER": "gloo", "CPU_OPERATIONS": "gloo"}
@@ -111,18 +112,17 @@ def placement(hosts: list[str], rank: int) -> dict[str, object]:
     }
 
 
-def _reach_next_rank(launch: Launch, own_address: str, store: tuple[str, int], cleanup: ExitStack) -> None:
+def _reach_next_rank(launch: Launch, own_address: str, store: Address, cleanup: ExitStack) -> None:
     """Gloo aborts the process if a peer refuses it. Failing here instead leaves the watchdog to say why."""
     listener = cleanup.enter_context(socket.create_server((own_address, 0)))
-    _ask(*store, "PUT", f"/listening/{launch.rank}", json.dumps(listener.getsockname()).encode())
-    peer = tuple(json.loads(_ask(*store, "GET", f"/listening/{(launch.rank + 1) % launch.size}")))
-    while True:
+    _ask(store, "PUT", f"/listening/{launch.rank}", json.dumps(listener.getsockname()).encode())
+    peer = tuple(json.loads(_ask(store, "GET", f"/listening/{(launch.rank + 1) % launch.size}")))
+    for _ in _tries():
         with suppress(OSError), socket.create_connection(peer, timeout=5):
-            return
-        time.sleep(POLL_SECONDS)
+            break
 
 
-def _master() -> tuple[str, int]:
+def _master() -> Address:
     try:
         return socket.gethostbyname(os.environ["MASTER_ADDR"]), int(os.environ["MASTER_PORT"])
     except (KeyError, ValueError, OSError) as error:
@@ -130,7 +130,16 @@ def _master() -> tuple[str, int]:
         raise UserError(f"With RANK and WORLD_SIZE, {fix} ({error}).") from None
 
 
-def _through_torchrun(launch: Launch, address: str, port: int, cleanup: ExitStack) -> tuple[str, int]:
+def _publish(launch: Launch, address: Address, shared_folder: Path, cleanup: ExitStack) -> Lookup:
+    """Rank 0 says where it listens. Every rank gets the means to look that up."""
+    if launch.meeting is Meeting.TORCHRUN:
+        return _through_torchrun(launch, address, cleanup)
+    if launch.meeting is Meeting.FILE:
+        return _through_file(launch, address, shared_folder / "rendezvous.json", cleanup)
+    return lambda: address
+
+
+def _through_torchrun(launch: Launch, address: Address, cleanup: ExitStack) -> Lookup:
     from torch.distributed import TCPStore
 
     # Some of torchrun's back ends leave it to rank 0 to open the store.
@@ -139,33 +148,52 @@ def _through_torchrun(launch: Launch, address: str, port: int, cleanup: ExitStac
     cleanup.callback(lambda: store)  # keeps it open while the others read
     key = f"hvdtrain/{launch.token}"
     if launch.rank == 0:
-        store.set(key, json.dumps([address, port]))
-    address, port = json.loads(store.get(key))
-    return address, port
+        store.set(key, json.dumps(address))
+    return lambda: tuple(json.loads(store.get(key)))
 
 
-def _through_file(launch: Launch, address: str, port: int, path: Path, cleanup: ExitStack) -> tuple[str, int]:
+def _through_file(launch: Launch, address: Address, path: Path, cleanup: ExitStack) -> Lookup:
     if launch.rank == 0:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            write_json(path, {"address": address, "port": port})
+            write_json(path, {"address": address[0], "port": address[1]})
         except OSError as error:
             fix = "Choose a --run-dir that every node shares."
             raise UserError(f"Cannot write {path}: {error.strerror}. {fix}") from None
         cleanup.callback(path.unlink, missing_ok=True)
-    while not (found := read_json(path)):
-        time.sleep(POLL_SECONDS)
-        for folder in (path.parent.parent, path.parent):
-            with suppress(OSError):
-                os.listdir(folder)  # makes NFS forget that the file was absent
-    return found["address"], found["port"]
+
+    def lookup() -> Address | None:
+        found = shared_files.read_json(path)
+        return (found["address"], found["port"]) if found else None
+
+    return lookup
 
 
-def _ask(address: str, port: int, method: str, path: str, body: bytes | None = None) -> bytes:
+def _check_in(rank: int, lookup: Lookup) -> Address:
+    """An address that refuses may be that of an earlier attempt, so each try looks it up again."""
+    host = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+    stores = filter(None, (lookup() for _ in _tries()))
+    return next(store for store in stores if _request(store, "PUT", f"/hosts/{rank}", host.encode()) is not None)
+
+
+def _ask(store: Address, method: str, path: str, body: bytes | None = None) -> bytes:
+    answers = (_request(store, method, path, body) for _ in _tries())
+    return next(answer for answer in answers if answer is not None)
+
+
+def _request(store: Address, method: str, path: str, body: bytes | None) -> bytes | None:
+    connection = http.client.HTTPConnection(*store, timeout=10)
+    with closing(connection), suppress(OSError, http.client.HTTPException):
+        connection.request(method, path, body)
+        if (response := connection.getresponse()).status == 200:
+            return response.read()
+    return None
+
+
+def _tries() -> Iterator[None]:
+    """Without end. The pauses grow, so that a short wait ends soon and a long one does not flood rank 0."""
+    pause = POLL_SECONDS
     while True:
-        connection = http.client.HTTPConnection(address, port, timeout=10)
-        with closing(connection), suppress(OSError, http.client.HTTPException):
-            connection.request(method, path, body)
-            if (response := connection.getresponse()).status == 200:
-                return response.read()
-        time.sleep(POLL_SECONDS)
+        yield
+        time.sleep(pause)
+        pause = min(1.2 * pause, LONGEST_POLL_SECONDS)

@@ -4,7 +4,7 @@ import ctypes
 import os
 import re
 import resource
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -31,6 +31,11 @@ def cpu_quota(root: Path = Path("/")) -> float:
     return min(quotas)
 
 
+def count_physical_cores(cpus: Iterable[int], root: Path = Path("/")) -> int:
+    folder = root / "sys/devices/system/cpu"
+    return len({read_kernel_file(folder / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus})
+
+
 def node_memory(ranks: int, root: Path = Path("/")) -> list[tuple[str, int, int]]:
     """Each limit that the node's ranks share: its name, its size, and how much of it is unused."""
     system = psutil.virtual_memory()
@@ -44,6 +49,9 @@ def node_memory(ranks: int, root: Path = Path("/")) -> list[tuple[str, int, int]
                 cache += int(stat.get("total_active_file", stat.get("active_file", 0)))
                 # Libraries are file pages too, but a process cannot run without them.
                 cache = max(0, cache - process_memory("RssFile"))
+                # Cached names and inodes go back too. Version 1 counts them only with the rest of the kernel's memory.
+                kernel = read_kernel_file(folder / "memory.kmem.usage_in_bytes")
+                cache += int(stat.get("slab_reclaimable", kernel or 0))
                 used = int(read_kernel_file(folder / f"memory.{usage}") or 0) - cache
                 limits.append(("the cgroup", int(size), int(size) - used))
     if megabytes := _slurm_megabytes():

@@ -8,10 +8,9 @@ from enum import StrEnum
 
 import torch
 
-from hvdtrain.cluster import resources
+from hvdtrain.cluster import gpu_faults, resources
 from hvdtrain.cluster.network.choice import Choice
 from hvdtrain.cluster.world import World
-from hvdtrain.errors import JobError, UserError
 
 
 class Backend(StrEnum):
@@ -94,8 +93,6 @@ class Topology:
 
 def pick_device(wanted: str, local_rank: int, visible_gpus: int) -> torch.device:
     """With one GPU bound to each task, or more ranks than GPUs, the index wraps round."""
-    if wanted == "cuda" and not visible_gpus:
-        raise UserError(f"--device cuda, but torch sees no GPU: {why_no_gpu()}. Under Slurm, ask for --gpus-per-node.")
     return torch.device("cuda", local_rank % visible_gpus) if visible_gpus and wanted != "cpu" else torch.device("cpu")
 
 
@@ -115,9 +112,6 @@ def why_no_gpu() -> str:
 
 def describe_backend(members: list[Member], host_library: Backend, has_nccl: bool) -> Backend:
     gpus = [member.gpu for member in members if member.gpu]
-    if gpus and len(gpus) < len(members):
-        rank = next(rank for rank, member in enumerate(members) if not member.gpu)
-        raise JobError(f"Rank {rank} on {members[rank].host} sees no GPU, but others do. Check nvidia-smi there.")
     if len(members) == 1:
         return Backend.NONE
     # NCCL refuses two ranks on one GPU, so then gradients go through host memory.
@@ -129,19 +123,30 @@ def describe_backend(members: list[Member], host_library: Backend, has_nccl: boo
 def survey(world: World, wanted_device: str, choice: Choice) -> Topology:
     # Horovod's own local rank is 0 everywhere when each rank has a container to itself.
     host = socket.gethostname()
-    local_rank = world.gather(host, "hosts")[: world.rank].count(host)
+    hosts = world.gather(host, "hosts")
+    local_rank = hosts[: world.rank].count(host)
     visible = torch.cuda.device_count() if wanted_device != "cpu" and torch.cuda.is_available() else 0
-    device = world.on_each(lambda: pick_device(wanted_device, local_rank, visible), "device")
-    gpu = ""
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-        gpu = str(torch.cuda.get_device_properties(device).uuid)
+    device = pick_device(wanted_device, local_rank, visible)
+    gpu, problem = _open_gpu(device) if device.type == "cuda" else ("", "")
     cores = tuple(sorted(os.sched_getaffinity(0)))
     namespace = os.readlink("/proc/self/ns/pid")
     me = Member(host, os.getpid(), namespace, cores, str(device), gpu, str(choice.interface), choice.transport)
     members = world.gather(me, "members")
+    if wanted_device == "cuda" or any(member.device != "cpu" for member in members):
+        if device.type == "cpu":
+            problem = f"torch sees no GPU: {why_no_gpu()}. Under Slurm, ask for --gpus-per-node."
+        gpu_faults.raise_for(world.gather(problem, "gpu.problems"), hosts)
     library = Backend.MPI if world.uses_mpi else Backend.GLOO
     return Topology(members, world.rank, describe_backend(members, library, world.has_nccl))
+
+
+def _open_gpu(device: torch.device) -> tuple[str, str]:
+    """Its UUID, or else what is wrong with it."""
+    try:
+        torch.cuda.set_device(device)
+        return str(torch.cuda.get_device_properties(device).uuid), ""
+    except RuntimeError as error:
+        return "", f"{device} cannot be used: {str(error).splitlines()[0].rstrip('.')}."
 
 
 def _spans(numbers: tuple[int, ...]) -> str:

@@ -2,7 +2,6 @@
 
 import pickle
 import socket
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -15,7 +14,6 @@ from hvdtrain.errors import JobError, UserError
 
 T = TypeVar("T")
 MESSAGE_BYTES = 2**26
-POLL_SECONDS = 2e-4
 
 
 class World:
@@ -68,9 +66,11 @@ class World:
         for tensor, handle in zip(tensors, handles, strict=True):
             tensor.copy_(self._wait(handle).view(tensor.dtype).view(tensor.shape))
 
-    def begin_broadcast(self, tensor: torch.Tensor, name: str) -> Callable[[], torch.Tensor]:
-        """Overwrites it with rank 0's, in the background. Call what is returned to wait for that."""
-        handle = self.hvd.broadcast_async_(tensor, root_rank=0, name=name)
+    def begin_sum(self, tensor: torch.Tensor, name: str) -> Callable[[], torch.Tensor]:
+        """Overwrites it with the sum, in the background. Call what is returned to wait for that."""
+        if not self.hvd:
+            return lambda: self.sum(tensor, name)
+        handle = self.hvd.allreduce_async_(tensor, name=name, op=self.hvd.Sum)
         return lambda: self._wait(handle)
 
     def exchange(self, tensor: torch.Tensor, receivers: Sequence[int], name: str) -> list[torch.Tensor]:
@@ -110,12 +110,6 @@ class World:
                 recording.callback(self.hvd.stop_timeline)
             yield
 
-    def wait_until_done(self, handle: int) -> None:
-        """Horovod's own wait spins a core and keeps signal handlers from running."""
-        with self.pulse.collective():
-            while not self.hvd.poll(handle):
-                time.sleep(POLL_SECONDS)
-
     def _call(self, operation: str, tensor: torch.Tensor, name: str, **options: Any) -> torch.Tensor:
         if not self.hvd:
             with self.pulse.collective():
@@ -123,7 +117,6 @@ class World:
         return self._wait(getattr(self.hvd, f"{operation}_async")(tensor, name=name, **options))
 
     def _wait(self, handle: int) -> Any:
-        self.wait_until_done(handle)
         with self.pulse.collective():
             return self.hvd.synchronize(handle)
 

@@ -40,7 +40,7 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
             _print_json(False, [{"level": "error", "topic": "start-up", "message": str(error), "hosts": []}])
         if not isinstance(error, JobError):
             raise
-        exit_job(error.exit_code)
+        exit_job(EXIT_BAD_INPUT)
     exit_job(0 if healthy else EXIT_BAD_INPUT)
 
 

@@ -151,7 +151,6 @@ def _seconds_to_leave() -> float:
 
 def _outcome(tried_by_launcher: str) -> int:
     """The ranks' own exit code. If none lived to report, this does it for them."""
-    batch_script.refresh()
     if code := Note.EXIT_CODE.read():
         return int(code)
     if (notes := batch_script.folder()) and not notes.exists():  # a restart would begin at step 0

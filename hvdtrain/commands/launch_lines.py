@@ -12,7 +12,7 @@ from hvdtrain.cluster.grants import srun_without_gpu_binding
 from hvdtrain.cluster.launcher import open_mpi_version, output_of
 from hvdtrain.cluster.network.choice import MPI_DEFAULTS, choose, launcher_options
 from hvdtrain.cluster.network.node import read_node
-from hvdtrain.cluster.network.site import read_site
+from hvdtrain.cluster.network.site import Site, read_site
 from hvdtrain.cluster.supervision.nodes import NODES_VARIABLE
 from hvdtrain.cluster.supervision.rescue import SURVIVORS_SECONDS
 from hvdtrain.config import Config
@@ -77,6 +77,7 @@ def _srun(options: argparse.Namespace) -> list[str]:
     if options.hosts:
         raise UserError("Slurm chooses the hosts for srun. Leave out --hosts, or add --launcher mpirun.")
     os.environ["SLURM_KILL_BAD_EXIT"] = "1"  # read by srun, and by the ranks
+    os.environ["SLURM_OOM_KILL_STEP"] = "0"  # or a site's OOMKillStep ends the survivors with the rank that ran out
     # Slurm's PMIx plugin kills the whole step as soon as one task dies, whatever srun was told.
     line = [*srun_without_gpu_binding(), f"--mpi={options.mpi or 'none'}", "--export=ALL"]
     line += [f"--ntasks={options.ranks}"] if options.ranks else []
@@ -91,10 +92,11 @@ def _mpirun(options: argparse.Namespace, config: Config) -> tuple[list[str], str
     if shutil.which("mpirun") and not version:
         fix = "Leave out --launcher, or start the ranks with it yourself."
         raise UserError(f"The mpirun on PATH is not Open MPI's. {fix}")
-    line = ["mpirun", "--bind-to", "none", *(["--allow-run-as-root"] if os.geteuid() == 0 else [])]
+    several_nodes = bool(options.hosts) or os.environ.get("SLURM_JOB_NUM_NODES", "1") != "1"
+    line = [_mpirun_path() if several_nodes else "mpirun", "--bind-to", "none"]
+    line += ["--allow-run-as-root"] if os.geteuid() == 0 else []
     ranks = options.ranks or os.environ.get("SLURM_NTASKS")
     line += ["-np", str(ranks)] if ranks else []
-    several_nodes = options.hosts or os.environ.get("SLURM_JOB_NUM_NODES", "1") != "1"
     line += _host_options(options.hosts)
     if not options.hosts and "SLURM_JOB_ID" not in os.environ:
         line += ["-H", f"localhost:{_count_ranks(options)}"]
@@ -109,6 +111,26 @@ def _mpirun(options: argparse.Namespace, config: Config) -> tuple[list[str], str
     # Each rank would set these too; here they are in view. Interface names are left to each node.
     for name, value in choice.variables.items():
         line += ["--mca", name.removeprefix("OMPI_MCA_"), value] if name in MPI_DEFAULTS else []
-    line += [word for name in sorted(os.environ) if FORWARDED.fullmatch(name) for word in ("-x", name)]
+    line += _forwarding(site, major)
     hosts = options.hosts or os.environ.get("SLURM_JOB_NODELIST", "this host")
     return line, f"mpirun from {os.uname().nodename} by {choice.interface} to {hosts}"
+
+
+def _mpirun_path() -> str:
+    """Open MPI 4 tells other hosts where its daemon lies only if it is called by its full path."""
+    if not (found := shutil.which("mpirun")):
+        return "mpirun"
+    beside_daemon = Path(found).resolve().with_name("mpirun")  # the one on PATH may be a link from elsewhere
+    return str(beside_daemon if beside_daemon.exists() else Path(found).absolute())
+
+
+def _forwarding(site: Site, mpi_major: int) -> list[str]:
+    """The options that pass our variables on. Open MPI 4 refuses -x beside a list of variables, so they join that."""
+    names = list(filter(FORWARDED.fullmatch, sorted(os.environ)))
+    listed = site.settings.get("OMPI_MCA_mca_base_env_list")
+    if not listed or mpi_major >= 5:
+        return [word for name in names for word in ("-x", name)]
+    delimiter = site.settings.get("OMPI_MCA_mca_base_env_list_delimiter", ";")
+    entries = list(filter(None, listed.split(delimiter)))
+    taken = {entry.partition("=")[0] for entry in entries}
+    return ["--mca", "mca_base_env_list", delimiter.join([*entries, *(name for name in names if name not in taken)])]

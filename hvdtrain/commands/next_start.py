@@ -7,7 +7,7 @@ from dataclasses import asdict
 from hvdtrain.cluster.launcher import detect, expand_counts, expand_hosts
 from hvdtrain.cluster.supervision import batch_script
 from hvdtrain.cluster.supervision.batch_script import Note
-from hvdtrain.cluster.supervision.nodes import Allocation, left_out
+from hvdtrain.cluster.supervision.nodes import Allocation
 from hvdtrain.cluster.supervision.stopping import StopSignals
 from hvdtrain.commands.arguments import Parser, positive
 from hvdtrain.errors import UserError
@@ -36,7 +36,7 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     else:
         variables = restarts.after_requeue(history, allocation) if allocation else {}
     Note.HISTORY.leave(json.dumps(asdict(history)))
-    Note.LEFT_OUT.leave(",".join(left_out(history.blamed)))
+    Note.LEFT_OUT.leave(",".join(history.left_out()))
     if variables is not None:
         Note.NEXT_START.leave("".join(f"{name}={value}\0" for name, value in variables.items()))
     return 0

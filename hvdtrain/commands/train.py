@@ -1,5 +1,6 @@
 """Trains a recipe under any launcher, or resumes its run."""
 
+import gc
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -30,10 +31,13 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     from hvdtrain.job.lifecycle import exit_job, start_job
 
     streams.forgive_failed_writes()
+    gc.disable()  # the imports make no garbage, and looking for some delays every restart
     try:
         with start_job(config, signals, trains=True) as job:
             from hvdtrain.training import run
 
+            gc.freeze()
+            gc.enable()
             if notice:
                 job.console.say(notice)
             summary = run.train(job, config, name, run.Supplied())

@@ -81,6 +81,8 @@ class Augmentation:
 
 def resize(pixels: np.ndarray, height: int, width: int, flipped: bool = False, mode: str = "bilinear") -> np.ndarray:
     """Antialiased."""
+    if pixels.shape[:2] == (height, width) and not flipped:
+        return pixels
     # One image is too small for torch's thread pool, which a copy inside torch would start on every loader thread.
     image = torch.from_numpy(np.require(pixels, requirements=["C", "W"]))[None].permute(0, 3, 1, 2)
     if pixels.shape[:2] != (height, width):

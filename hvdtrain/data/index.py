@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import time
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -28,7 +29,8 @@ from hvdtrain.files import atomic_write, cache_dir
 
 FORMAT_VERSION = 1
 READING_VERSION = 3  # raise it when the same files would be read otherwise, so that they are read again
-KEPT_VERSIONS = 3  # a running job may still have an older one mapped
+KEPT_VERSIONS = 3
+KEPT_SECONDS = 30 * 86400  # since a job last opened it: one that is running has it mapped
 DTYPES = {"U8": np.uint8, "I32": np.int32, "I64": np.int64}
 Facts = dict[str, Any]
 Arrays = dict[str, np.ndarray]
@@ -135,14 +137,22 @@ def open_or_build(request: Request, on_progress: Callable[[int], None] = lambda 
     for path in cached:
         with suppress(OSError, ValueError, KeyError):
             if is_intact(path) and not (index := Index(path)).is_stale():
+                _note_use(path)
                 return index
     parts, digest = serialise(*_scan(Scanner(on_progress), request)), hashlib.sha256()
     for part in parts:
         digest.update(part)
     checksum = _checksum(parts)
     for path in cached[KEPT_VERSIONS - 1 :]:
-        path.unlink(missing_ok=True)
+        with suppress(OSError):
+            if time.time() - path.stat().st_mtime > KEPT_SECONDS:
+                path.unlink()
     return Index(store(f"{key}-{digest.hexdigest()[:16]}-{checksum}.index", *parts))
+
+
+def _note_use(path: Path) -> None:
+    with suppress(OSError):  # it may be another user's
+        os.utime(path)
 
 
 def index_dir() -> Path:
@@ -160,15 +170,17 @@ def _checksum(parts: Iterable[bytes | memoryview]) -> str:
 
 
 def store(name: str, *parts: bytes | memoryview) -> Path:
+    """The name tells the content, so an intact file stays: under NFS 3, replacing it kills the jobs that map it."""
+    path = index_dir() / name
     try:
         index_dir().mkdir(exist_ok=True)
-        with atomic_write(index_dir() / name) as file:
+        with atomic_write(path, replace=path.exists() and not is_intact(path)) as file:
             file.writelines(parts)
     except OSError as error:
         raise UserError(
             f"Cannot write to {index_dir()}: {error.strerror}. Set HVDTRAIN_CACHE to another folder."
         ) from None
-    return index_dir() / name
+    return path
 
 
 def serialise(facts: Facts, arrays: Arrays) -> list[memoryview]:

@@ -13,7 +13,8 @@ import torch
 
 from hvdtrain.cluster import checks
 from hvdtrain.cluster.checks import Finding
-from hvdtrain.cluster.connect import has_verbs, horovod_libraries
+from hvdtrain.cluster.connect import has_verbs
+from hvdtrain.cluster.horovod_build import horovod_libraries
 from hvdtrain.cluster.mpi import mpi_communicator
 from hvdtrain.cluster.network.choice import choose
 from hvdtrain.cluster.network.node import read_node
@@ -35,7 +36,8 @@ SLOW_PAIR_FACTOR = 2
 def diagnose(job: Job, config: Config, whole_data: bool) -> tuple[list[Finding], dict[str, Any]]:
     world, topology = job.world, job.topology
     communicator, mpi = mpi_communicator(world)
-    own = [*_software(), mpi, *_network(job, config), *checks.problems(config, job.launch, topology, job.network)]
+    own = [*_software(topology.uses_nccl), mpi, *_network(job, config)]
+    own += checks.problems(config, job.launch, topology, job.network)
     own += [_run_folder(config.run_dir or Path("runs").absolute()), *_data(job, config, whole_data)]
     findings = checks.merge(world, topology, own, "findings") + list(_differences(job))
     if not any(isinstance(finding, checks.Shortage) for finding in findings):
@@ -50,7 +52,7 @@ def diagnose(job: Job, config: Config, whole_data: bool) -> tuple[list[Finding],
     return findings + list(_speed(topology.backend, allreduce, pairs)), measured
 
 
-def _software() -> Iterator[Finding]:
+def _software(uses_nccl: bool) -> Iterator[Finding]:
     versions = f"Python {platform.python_version()}, torch {torch.__version__}"
     yield Finding("ok", "versions", f"{versions}, torchvision {importlib.metadata.version('torchvision')}.")
     if JPEG_DECODER == "Pillow":
@@ -67,6 +69,7 @@ def _software() -> Iterator[Finding]:
         yield Finding("warning", "horovod", f"{message} Load a CUDA toolkit, and run: hvdtrain install-horovod --nccl")
     else:
         yield Finding("ok", "horovod", message)
+    yield from checks.outdated_horovod(uses_nccl)
 
 
 def _network(job: Job, config: Config) -> Iterator[Finding]:

@@ -11,7 +11,8 @@ import torch
 from hvdtrain.cluster.topology import Topology
 from hvdtrain.cluster.world import World
 
-LARGE_BYTES = 2**24
+HOST_BYTES = 2**24
+NCCL_BYTES = 2**28  # eight InfiniBand rails carry less in the time that Horovod takes to start a sum
 PAIR_BYTES = 2**22
 MAX_ROUNDS = 32
 
@@ -21,10 +22,11 @@ def measure_allreduce(world: World, topology: Topology) -> dict[str, float]:
         tensor = torch.ones(count, device=topology.wire)
         return _median_seconds(lambda: world.sum(tensor, f"measure.{count}"), repeats)
 
-    return {
-        "latency_ms": seconds(1, repeats=30) * 1e3,
-        "gigabytes_per_second": LARGE_BYTES / seconds(LARGE_BYTES // 4, repeats=5) / 1e9,
-    }
+    size = NCCL_BYTES if topology.uses_nccl else HOST_BYTES
+    latency = seconds(1, repeats=30)
+    whole = seconds(size // 4, repeats=5)
+    transfer = max(whole - latency, whole / 2)  # a noisy latency must not eat the whole time
+    return {"latency_ms": latency * 1e3, "gigabytes_per_second": size / transfer / 1e9}
 
 
 def measure_pairs(world: World, topology: Topology, communicator: Any) -> list[dict[str, Any]]:

@@ -40,7 +40,7 @@ def load_on_ranks(job: Job, config: Config, name: str, classes: Path | None) -> 
     world, device = job.world, job.topology.device
     source = world.on_root(lambda: pretrained.fetch(name, config.model, config.offline), "weights")
     torch.set_num_threads(job.topology.cores if config.threads == "auto" else config.threads)
-    world.on_each(lambda: devices.configure(config, device), "device.ready")
+    devices.configure(config, world, job.topology)
     return source, world.on_each(lambda: load(source, config, device, classes), "model")
 
 

@@ -10,15 +10,14 @@ import tempfile
 import time
 from pathlib import Path
 
-import psutil
-
-from hvdtrain.cluster import spawn
+from hvdtrain.cluster import resources, spawn
+from hvdtrain.cluster.horovod_build import patch_digests
 from hvdtrain.errors import UserError
 from hvdtrain.files import atomic_write, cache_dir
 from hvdtrain.install import source, toolchain
-from hvdtrain.install.patches import patches
 
 BYTES_PER_COMPILER = 2 * 2**30
+MAX_COMPILERS = 16
 PROOF_TIMEOUT_SECONDS = 300
 PROOF = """
 import sys, pathlib, torch
@@ -35,22 +34,39 @@ assert (world.uses_mpi, world.has_nccl) == ({mpi}, {nccl})
 
 def install_horovod(archive: Path | None, nccl: bool | None, mpi: bool | None, rebuild: bool) -> None:
     tools = toolchain.inspect(nccl, mpi)
-    key = tools.key(recipe=repr((source.SHA256, patches(with_cuda=tools.cuda is not None))))
+    key = _key(tools)
     print(f"Horovod {source.VERSION} for {tools.describe()}", flush=True)
-    folder = cache_dir() / "horovod" / key
     installed = next(iter(importlib.metadata.distributions(name="horovod")), None)
     if not rebuild and installed and installed.version == f"{source.VERSION}+{key}":
         print("This build is already installed.", flush=True)
     else:
-        wheel = None if rebuild else next(folder.glob("horovod-*.whl"), None)
-        wheel = wheel or _build(source.obtain(archive), tools, key, folder)
+        wheel = wheel_for(tools, archive, rebuild)
         print(f"Installing {wheel}", flush=True)
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-index", "--no-deps", "--force-reinstall"]
         if subprocess.run([*pip, str(wheel)]).returncode:
             raise UserError("pip could not install the wheel. Use a virtual environment that you can write to.")
-    _prove(tools)
+    prove(mpi=tools.mpi is not None, nccl=tools.cuda is not None)
     if note := tools.driver_note():
         print(note)
+
+
+def wheel_for(tools: toolchain.Toolchain, archive: Path | None = None, rebuild: bool = False) -> Path:
+    """From the cache, or compiled now."""
+    key = _key(tools)
+    folder = cache_dir() / "horovod" / key
+    cached = None if rebuild else next(folder.glob("horovod-*.whl"), None)
+    return cached or _build(source.obtain(archive), tools, key, folder)
+
+
+def count_compilers(root: Path = Path("/")) -> int:
+    """A login node or a container may allow a user far less than the host has."""
+    cores = min(len(os.sched_getaffinity(0)), resources.cpu_quota(root))
+    room = min(unused for _, _, unused in resources.node_memory(ranks=1, root=root))
+    return max(1, int(min(cores, room // BYTES_PER_COMPILER, MAX_COMPILERS)))
+
+
+def _key(tools: toolchain.Toolchain) -> str:
+    return tools.key(recipe=repr((source.SHA256, patch_digests())))
 
 
 def _build(archive: Path, tools: toolchain.Toolchain, key: str, folder: Path) -> Path:
@@ -59,7 +75,7 @@ def _build(archive: Path, tools: toolchain.Toolchain, key: str, folder: Path) ->
     print(f"Compiling, which takes a few minutes. The log is {log_path}", flush=True)
     with tempfile.TemporaryDirectory(prefix="horovod-build-") as name, log_path.open("w") as log:
         scratch = Path(name)
-        tree = source.unpack(archive, scratch, patches(with_cuda=tools.cuda is not None))
+        tree = source.unpack(archive, scratch)
         options = ["--verbose", "--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"]
         pip = subprocess.Popen(
             [sys.executable, "-m", "pip", "wheel", *options, "--wheel-dir", name, str(tree)],
@@ -75,8 +91,8 @@ def _build(archive: Path, tools: toolchain.Toolchain, key: str, folder: Path) ->
             log.write(line)
             if re.search(r": (fatal )?error:|CMake Error", line):
                 errors.append(line.strip()[:300])
-            if (percent := re.search(r"\[ *(\d+)%\]", line)) and int(percent[1]) >= shown + 5:
-                shown = int(percent[1])
+            if (percent := _percent_built(line)) >= shown + 5:
+                shown = percent
                 print(f"  {shown:3d}%  {time.monotonic() - started:4.0f} s", flush=True)
         if pip.wait():
             raise UserError("\n".join(["Horovod did not compile:", *errors[:3], f"The whole log is {log_path}"]))
@@ -86,6 +102,12 @@ def _build(archive: Path, tools: toolchain.Toolchain, key: str, folder: Path) ->
     return folder / built.name
 
 
+def _percent_built(line: str) -> int:
+    """make writes [ 40%], and Ninja [48/120]."""
+    progress = re.search(r"\[ *(\d+)(?:%|/(\d+))\]", line)
+    return 100 * int(progress[1]) // int(progress[2] or 100) if progress else 0
+
+
 def _build_environment(tools: toolchain.Toolchain, key: str, scratch: Path) -> dict[str, str]:
     # Build switches left in the shell from an earlier attempt would change the wheel but not its key.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("HOROVOD_")}
@@ -93,8 +115,8 @@ def _build_environment(tools: toolchain.Toolchain, key: str, scratch: Path) -> d
     environment["HOROVOD_WITH_MPI" if tools.mpi else "HOROVOD_WITHOUT_MPI"] = "1"
     environment |= {f"HOROVOD_WITHOUT_{part}": "1" for part in ("TENSORFLOW", "MXNET", "NVTX")}
     environment["HOROVOD_LOCAL_VERSION"] = key
-    jobs = min(len(os.sched_getaffinity(0)), psutil.virtual_memory().available // BYTES_PER_COMPILER, 16)
-    environment["MAKEFLAGS"] = f"-j{max(1, jobs)}"
+    environment["CMAKE_BUILD_PARALLEL_LEVEL"] = str(count_compilers())
+    environment["CMAKE_GENERATOR"] = "Unix Makefiles" if shutil.which("make") else "Ninja"
     if cuda := tools.cuda:
         links = scratch / "nccl"  # pip's NCCL has no libnccl.so, the name that the linker asks for
         links.mkdir()
@@ -112,14 +134,15 @@ def _build_environment(tools: toolchain.Toolchain, key: str, scratch: Path) -> d
     return environment
 
 
-def _prove(tools: toolchain.Toolchain) -> None:
+def prove(mpi: bool, nccl: bool) -> None:
+    """Raises unless the installed Horovod has just these parts, and sums on two ranks."""
     # Inside an allocation, Slurm's variables would make mpirun place the two ranks by the job's layout.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("SLURM_")}
     mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-np", "2"]
-    proof = PROOF.format(mpi=tools.mpi is not None, nccl=tools.cuda is not None)
-    advice = "Try `mpirun -np 2 hostname`, or add --no-mpi" if tools.mpi else "Check that loopback is up"
+    proof = PROOF.format(mpi=mpi, nccl=nccl)
+    advice = "Try `mpirun -np 2 hostname`, or add --no-mpi" if mpi else "Check that loopback is up"
     with tempfile.TemporaryDirectory() as scratch:
-        command = [*(mpirun if tools.mpi else spawn.command(2)), sys.executable, "-c", proof, f"{scratch}/meeting"]
+        command = [*(mpirun if mpi else spawn.command(2)), sys.executable, "-c", proof, f"{scratch}/meeting"]
         try:
             result = subprocess.run(command, env=environment, capture_output=True, timeout=PROOF_TIMEOUT_SECONDS)
         except subprocess.TimeoutExpired:

@@ -8,9 +8,11 @@ import tarfile
 import tempfile
 from pathlib import Path
 
+import patch_ng
+
+from hvdtrain.cluster.horovod_build import RECORD_FILE, patch_digests, patch_files
 from hvdtrain.errors import UserError, missing_path
-from hvdtrain.files import atomic_write, cache_dir
-from hvdtrain.install.patches import Patch
+from hvdtrain.files import atomic_write, cache_dir, write_json
 
 VERSION = "0.28.1"
 SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
@@ -31,15 +33,17 @@ def obtain(local_file: Path | None) -> Path:
     return cached
 
 
-def unpack(archive: Path, folder: Path, patches: list[Patch]) -> Path:
+def unpack(archive: Path, folder: Path) -> Path:
+    """The patched source tree, with the record of its patches."""
     with tarfile.open(archive) as tar:
         tar.extraction_filter = lambda member, _: member  # the checksum vouches for it
         tar.extractall(folder)
     tree = folder / f"horovod-{VERSION}"
-    for name, old, new in patches:
-        text = (tree / name).read_text()
-        assert old in text, f"{name} has no {old!r}"
-        (tree / name).write_text(text.replace(old, new))
+    for patch in patch_files():
+        changes = patch_ng.fromfile(str(patch))
+        if not (changes and changes.apply(strip=1, root=str(tree))):
+            raise UserError(f"{patch} does not apply to Horovod {VERSION}. Undo any edit to it, or reinstall hvdtrain.")
+    write_json(tree / "horovod" / RECORD_FILE, patch_digests(), durable=False)
     return tree
 
 

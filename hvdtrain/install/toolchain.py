@@ -126,11 +126,8 @@ def _checked_output(*command: str | Path) -> str:
 
 
 def _require_tools() -> None:
-    missing = {
-        tool: package
-        for tool, package in DEBIAN_PACKAGES.items()
-        if not shutil.which(_compiler() if tool == "c++" else tool)
-    }
+    programs = {"c++": [_compiler()], "make": ["make", "ninja"], "cmake": ["cmake"]}
+    missing = {tool: DEBIAN_PACKAGES[tool] for tool, names in programs.items() if not any(map(shutil.which, names))}
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
         missing["Python.h"] = "python3-dev"
     if missing:

@@ -23,7 +23,7 @@ from hvdtrain.errors import UserError, missing_path
 from hvdtrain.job.lifecycle import Job
 from hvdtrain.models.card import Card
 
-MAX_WORKERS = 16
+MAX_WORKERS = 32
 BUSY_THREADS = 3  # beside a GPU these spin: the step's, Horovod's, and NCCL's proxy
 # Training samples, classes and channels.
 SYNTHETIC = {"images": (1_281_167, 1000, 3), "mnist": (60_000, 10, 1), "cifar10": (50_000, 10, 3)}

@@ -1,14 +1,17 @@
 """What differs between a GPU and a CPU: precision, copying ahead, and the shapes of running out of memory."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import torch
 
+from hvdtrain.cluster import gpu_faults
+from hvdtrain.cluster.topology import Topology
+from hvdtrain.cluster.world import World
 from hvdtrain.config import Config
 from hvdtrain.data.loader import Batch
-from hvdtrain.errors import OUT_OF_MEMORY_SIGNS, UserError, is_out_of_memory
+from hvdtrain.errors import OUT_OF_MEMORY_SIGNS, is_out_of_memory
 
 T = TypeVar("T")
 # Convolutions swallow the real error when their workspace does not fit, and say this for other causes too.
@@ -37,17 +40,19 @@ def surviving_out_of_memory(work: Callable[[], T]) -> tuple[T | None, str]:
         return None, str(error).partition("\n")[0].partition(". ")[0].rstrip(".") or type(error).__name__
 
 
-def check_convolutions(precision: str, device: torch.device) -> None:
-    """One too small to run out of memory, so that a broken cuDNN is not taken for a lack of it later."""
-    weight = torch.ones(8, 8, 3, 3, device=device, requires_grad=True)
+def convolution_problem(precision: str, device: torch.device) -> str:
+    """Tries one too small to run out of memory, so that a broken cuDNN is not taken for a lack of it later."""
     try:
+        weight = torch.ones(8, 8, 3, 3, device=device, requires_grad=True)
         with autocast(precision, device):
             torch.nn.functional.conv2d(torch.ones(1, 8, 8, 8, device=device), weight).sum().backward()
+        mark(device).synchronize()  # a kernel's error shows only when it is waited for
     except RuntimeError as error:
-        raise UserError(
-            f"Even a tiny convolution fails on {device}: {error}\nUnless the GPU is full, the usual cause is a site's "
-            "cuDNN that hides torch's own. Unload that module, or take its folder out of LD_LIBRARY_PATH."
-        ) from None
+        return (
+            f"Even a tiny convolution fails on {device}: {error}\nUnless the GPU is full or broken, the usual cause is "
+            "a site's cuDNN that hides torch's own. Unload that module, or take its folder out of LD_LIBRARY_PATH."
+        )
+    return ""
 
 
 def resolve_precision(wanted: str, device: torch.device) -> str:
@@ -59,16 +64,20 @@ def resolve_precision(wanted: str, device: torch.device) -> str:
 
 
 def autocast(precision: str, device: torch.device) -> AbstractContextManager[Any]:
-    dtype = torch.float16 if precision == "fp16" else torch.bfloat16
-    return torch.autocast(device.type, dtype, enabled=precision != "fp32")
+    if precision == "fp32":
+        return nullcontext()
+    return torch.autocast(device.type, torch.float16 if precision == "fp16" else torch.bfloat16)
 
 
-def configure(config: Config, device: torch.device) -> None:
+def configure(config: Config, world: World, topology: Topology) -> None:
+    """Every rank must call it."""
+    device = topology.device
     if config.deterministic:
         torch.use_deterministic_algorithms(True, warn_only=True)
     if device.type == "cuda":
         torch.backends.cudnn.benchmark = not config.deterministic
-        check_convolutions(resolve_precision(config.precision, device), device)
+        problem = convolution_problem(resolve_precision(config.precision, device), device)
+        gpu_faults.raise_for(world.gather(problem, "convolutions"), topology.hosts)
         if config.memory_limit:  # the allocator's share: the CUDA context and NCCL lie outside it
             total = torch.cuda.mem_get_info(device)[1]
             torch.cuda.set_per_process_memory_fraction(min(1.0, config.memory_limit / total), device)

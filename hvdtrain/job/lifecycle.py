@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
+from hvdtrain.cluster import containers
 from hvdtrain.cluster.connect import connect, disconnect, expects_gpu, horovod_is_running, prepare_environment
 from hvdtrain.cluster.launcher import Launch, detect
 from hvdtrain.cluster.network import nccl_log
@@ -21,7 +22,7 @@ from hvdtrain.cluster.supervision.watchdog import Watchdog
 from hvdtrain.cluster.terminal import terminal_width
 from hvdtrain.config import Config
 from hvdtrain.data.workers import start_forkserver
-from hvdtrain.errors import JobError, UserError
+from hvdtrain.errors import HostFault, JobError, UserError
 from hvdtrain.runs.console import Console
 from hvdtrain.runs.tracking.beside import Beside
 
@@ -58,7 +59,10 @@ def start_job(
     has_forkserver = needs_forkserver and start_forkserver(stop_signals_blocked, horovod_is_running())
     if launch.local_rank == 0:
         Note.HOST.leave(network.interface, suffix=os.uname().nodename)
-    meeting_place = (config.run_dir or Path("runs").absolute()) / f".start-{launch.token or os.getpid()}"
+    run_dir = config.run_dir or Path("runs").absolute()
+    if trains:
+        containers.require_lasting(run_dir)
+    meeting_place = run_dir / f".start-{launch.token if launch.size > 1 else os.getpid()}"
     with ExitStack() as cleanup:
         tracker = cleanup.enter_context(closing(Beside(config.track if trains and launch.rank == 0 else None)))
         if launch.size > 1:
@@ -85,7 +89,7 @@ def start_job(
         except JobError as error:
             console.close_bar()
             if world.is_root:
-                watchdog.report(Failure(str(error), error.reason))
+                _report(error, watchdog)
             _end_together(world, watchdog)
             raise
         except Exception as error:
@@ -96,6 +100,14 @@ def start_job(
             watchdog.report(failure)
             raise JobError(failure.message, failure.reason) from error
         _end_together(world, watchdog)
+
+
+def _report(error: JobError, watchdog: Watchdog) -> None:
+    host = None
+    if isinstance(error, HostFault):
+        Note.BAD_HOSTS.leave(" ".join(error.hosts))
+        host = error.hosts[0]
+    watchdog.report(Failure(str(error), error.reason, host=host))
 
 
 def _console(config: Config, speaks: bool, quiet: bool) -> Console:

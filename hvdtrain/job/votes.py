@@ -8,8 +8,10 @@ from enum import StrEnum
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
+from hvdtrain import shared_files
 from hvdtrain.cluster.supervision.batch_script import Note, first_started
 from hvdtrain.cluster.supervision.stopping import StopSignals
 from hvdtrain.cluster.world import World
@@ -55,8 +57,8 @@ class Count(NamedTuple):
 
 def count(world: World, own: Votes, flags: Sequence[bool] = (), name: str = "votes") -> Count:
     """Sums the votes, and any further flags, in one small allreduce on the CPU."""
-    word = torch.tensor([*vars(own).values(), *flags], dtype=torch.int32)
-    totals = world.sum(word, name).tolist()
+    word = torch.from_numpy(np.array([*vars(own).values(), *flags], dtype=np.int32))  # quicker than torch.tensor
+    totals = world.begin_sum(word, name)().tolist()
     length = len(vars(own))
     votes = Votes(*totals[:length])
     if votes.signal and world.is_root:
@@ -92,7 +94,7 @@ class Ballot:
         return votes
 
     def _read_stop_files(self) -> StopReason | None:
-        if self._stop_file and self._stop_file.exists():
+        if self._stop_file and shared_files.exists(self._stop_file):
             return StopReason.STOP_FILE
         if Note.STOP_TIME_LIMIT.read() is not None:
             return StopReason.TIME_LIMIT

@@ -1,5 +1,6 @@
 """Checkpoint files: ordinary torch archives whose zip comment holds a checksum of every byte before it."""
 
+import io
 import os
 import re
 import struct
@@ -86,11 +87,12 @@ def is_intact(path: Path) -> bool:
         return length > 0 and _trailer(file, length) == file.read()
 
 
-def load_latest(run: RunFolder, tell: Callable[[str], None]) -> Checkpoint | None:
-    """None only for a run that has never saved."""
+def read_latest(run: RunFolder, tell: Callable[[str], None]) -> bytes | None:
+    """The file, for `parse`. None only for a run that has never saved."""
     found = oldest_first(run)
     try:
         good = next((path for path in reversed(found) if is_intact(path)), None)
+        stored = good.read_bytes() if good else None
     except OSError as error:
         raise UserError(f"Cannot read {error.filename}: {error.strerror}. Mend that, and run again.") from None
     if good is None:
@@ -105,9 +107,13 @@ def load_latest(run: RunFolder, tell: Callable[[str], None]) -> Checkpoint | Non
         before_writing(damaged)
         damaged.replace(f"{damaged}{SET_ASIDE}")
         tell(f"WARNING: {damaged} is damaged. Set it aside as {damaged.name}{SET_ASIDE}, and went back to {good.name}.")
-    content = torch.load(good, map_location="cpu", weights_only=True)
-    if content["format_version"] > FORMAT_VERSION:
-        raise UserError(f"{good} has format {content['format_version']}, from a newer hvdtrain. Upgrade to resume it.")
+    return stored
+
+
+def parse(stored: bytes, run: RunFolder) -> Checkpoint:
+    content = torch.load(io.BytesIO(stored), map_location="cpu", weights_only=True)
+    if (version := content["format_version"]) > FORMAT_VERSION:
+        raise UserError(f"{run.path} has a checkpoint of format {version}, from a newer hvdtrain. Upgrade to resume.")
     return content
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from hvdtrain import shared_files
 from hvdtrain.config import Config
 from hvdtrain.config.loading import read_file
 from hvdtrain.config.presets import Presets
@@ -55,7 +56,7 @@ class RunFolder:
 
     def latest_attempt(self) -> "Attempt":
         """Number 0 where the run has never started."""
-        numbers = [path.name.removeprefix("attempt-") for path in self.logs.glob("attempt-*")]
+        numbers = [path.name.removeprefix("attempt-") for path in shared_files.glob(self.logs, "attempt-*")]
         return self.attempt(max((int(number) for number in numbers if number.isdecimal()), default=0))
 
     def write_presets(self, config: Config, **defaults: Any) -> None:
@@ -110,7 +111,7 @@ class Attempt:
         return not self.has_successor()
 
     def has_successor(self) -> bool:
-        return os.path.exists(self.run.attempt(self.number + 1).folder)
+        return shared_files.exists(self.run.attempt(self.number + 1).folder)
 
     def write_summary(self, facts: dict[str, Any]) -> dict[str, Any]:
         summary = dict.fromkeys(SUMMARY_KEYS.split()) | facts | {"attempt": self.number, "run_dir": str(self.run.path)}
@@ -125,7 +126,7 @@ class Attempt:
 
     def summary(self) -> dict[str, Any]:
         """Empty unless this attempt wrote it."""
-        summary = read_json(self.run.summary)
+        summary = shared_files.read_json(self.run.summary)
         return summary if summary.get("attempt") == self.number else {}
 
     def _write_summary_in_spare(self, summary: dict[str, Any]) -> bool:

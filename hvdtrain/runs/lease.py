@@ -10,11 +10,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from hvdtrain import shared_files
 from hvdtrain.cluster.launcher import slurm_owner
 from hvdtrain.cluster.supervision.pulse import Stopwatch
 from hvdtrain.cluster.supervision.watchdog import FAILURE_FILE
 from hvdtrain.errors import UserError
-from hvdtrain.files import read_json, read_kernel_file, write_json
+from hvdtrain.files import read_kernel_file, write_json
 from hvdtrain.runs.folder import Attempt, RunFolder
 
 RENEW_SECONDS = 3
@@ -22,12 +23,12 @@ EXPIRY_SECONDS = 60
 
 
 def read_lease(attempt: Attempt) -> dict[str, Any]:
-    return read_json(attempt.folder / "lease.json")
+    return shared_files.read_json(attempt.folder / "lease.json")
 
 
 def has_ended(attempt: Attempt) -> bool:
     """Known to have ended, without waiting for its lease to run out."""
-    if attempt.number == 0 or (attempt.folder / FAILURE_FILE).exists():
+    if attempt.number == 0 or shared_files.exists(attempt.folder / FAILURE_FILE):
         return True
     lease = read_lease(attempt)
     if lease.get("ended"):

@@ -4,6 +4,7 @@ from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
+from hvdtrain import shared_files
 from hvdtrain.cluster.supervision import blame
 from hvdtrain.cluster.supervision.batch_script import Note
 from hvdtrain.cluster.supervision.blame import Failure
@@ -25,7 +26,7 @@ def noted_attempt() -> Attempt | None:
 
 def cause_of_death(attempt: Attempt) -> Failure:
     """For a job that ended before any rank could report."""
-    hosts = read_json(attempt.folder / "ranks.json").get("hosts", [])
+    hosts = shared_files.read_json(attempt.folder / "ranks.json").get("hosts", [])
     message = "The job was killed before it could report: by its launcher, Slurm, the kernel, or a node going down."
     return blame.crashed(attempt.folder, hosts) or Failure(message, FailureReason.KILLED)
 
@@ -41,7 +42,7 @@ def settle() -> Failure:
             say_error(failure.message)
         with suppress(OSError):
             attempt.write_summary(read_json(attempt.run.summary) | failure.summary_fields() | cost.of_run(attempt.run))
-    if not (attempt.folder / FAILURE_FILE).exists():
+    if not shared_files.exists(attempt.folder / FAILURE_FILE):
         with suppress(OSError):
             write_json(attempt.folder / FAILURE_FILE, asdict(failure), durable=False)
     return failure
@@ -52,5 +53,5 @@ def _reported(attempt: Attempt) -> Failure | None:
     if summary.get("status") == Status.FAILED:
         report = summary["error"] | {"reason": summary["stop_reason"]}
     else:
-        report = read_json(attempt.folder / FAILURE_FILE)
+        report = shared_files.read_json(attempt.folder / FAILURE_FILE)
     return Failure.from_report(report) if report else None

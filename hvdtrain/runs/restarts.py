@@ -3,9 +3,10 @@
 import os
 import sys
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from hvdtrain import shared_files
 from hvdtrain.cluster.supervision.batch_script import SPENT_VARIABLE, Note
 from hvdtrain.cluster.supervision.blame import Failure
 from hvdtrain.cluster.supervision.nodes import Allocation
@@ -17,6 +18,7 @@ RETRY_VARIABLE = "HVDTRAIN_RETRY"  # the number of this start; whoever sets it d
 RUN_VARIABLE = "HVDTRAIN_RESTARTED_RUN"
 BUDGET_VARIABLE = "HVDTRAIN_MAX_RETRIES"
 DEFAULT_BUDGET = 2
+BLAMES_TO_LEAVE_OUT = 2
 FINAL_CODES = (EXIT_FINISHED, EXIT_BAD_INPUT, EXIT_STOPPED)
 WOULD_RECUR = (FailureReason.BAD_INPUT, FailureReason.DIVERGED, FailureReason.OUT_OF_MEMORY, FailureReason.SAVE_FAILED)
 
@@ -31,7 +33,13 @@ class History:
     fruitless: int = 0  # restarts in a row that saved no new step
     run_dir: str = ""
     nodes: list[str] = field(default_factory=list)  # those of the last start; empty for all
-    blamed: list[str] = field(default_factory=list)
+    blamed: list[str] = field(default_factory=list)  # a node for each of its faults
+    broken: list[str] = field(default_factory=list)  # nodes whose GPUs have failed
+
+    def left_out(self) -> dict[str, str]:
+        """The nodes to avoid, each with the reason."""
+        suspects = sorted(node for node in self.blamed if self.blamed.count(node) >= BLAMES_TO_LEAVE_OUT)
+        return dict.fromkeys(suspects, "was blamed twice") | dict.fromkeys(self.broken, "has a faulty GPU")
 
 
 def budget() -> int:
@@ -46,7 +54,13 @@ def after_exit(code: int, history: History, seconds: float, allocation: Allocati
     if code in FINAL_CODES:
         return None
     failure = post_mortem.settle()
+    bad_hosts = (Note.BAD_HOSTS.read() or "").split()
+    Note.BAD_HOSTS.remove()
+    if bad_hosts:  # the ranks may have found that out before they took the run folder
+        failure = replace(failure, reason=FailureReason.BAD_HOST, host=bad_hosts[0])
     _remember(history, failure, allocation)
+    if not _leave_out(bad_hosts, history, allocation):
+        return None
     # Ranks that have never met will not meet next time, unless one of their nodes has died.
     has_a_chance = bool(history.run_dir or allocation)
     if not has_a_chance or _would_recur(failure) or _asked_to_stop(history) or not budget():
@@ -55,8 +69,9 @@ def after_exit(code: int, history: History, seconds: float, allocation: Allocati
         _say(f"giving up: restarts have saved no new step, and {BUDGET_VARIABLE} allows {budget()} of those.")
         return None
     history.restarts += 1
-    if allocation and len(allocation.usable(history.blamed)) < allocation.min_nodes:
-        _say(f"only {allocation.describe(history.blamed)} are left, and --min-nodes is {allocation.min_nodes}.")
+    if allocation and len(allocation.usable(history.left_out())) < allocation.min_nodes:
+        remaining = allocation.describe(history.left_out())
+        _say(f"only {remaining} are left, and --min-nodes is {allocation.min_nodes}.")
         Note.REQUEUE.leave()
         return None
     _say(f"starting the ranks again (restart {history.restarts}).")
@@ -69,9 +84,11 @@ def after_requeue(history: History, allocation: Allocation) -> Variables:
     history.run_dir = ""  # the script may run several commands, and begins with its first
     if Note.ADVANCED.read() is not None:
         history.fruitless = 0
-    if len(allocation.usable(history.blamed)) < allocation.min_nodes:
-        _say(f"the job got just {allocation.describe(history.blamed)} to trust, so it tries them all.")
-        history.nodes, history.blamed = [], [node for node in history.blamed if node not in allocation.tasks]
+    if len(allocation.usable(history.left_out())) < allocation.min_nodes:
+        _say(f"the job got just {allocation.describe(history.left_out())} to trust, so it tries them all.")
+        history.nodes = []
+        history.blamed = [node for node in history.blamed if node not in allocation.tasks]
+        history.broken = [node for node in history.broken if node not in allocation.tasks]
         return {}
     return _choose_nodes(history, allocation)
 
@@ -97,6 +114,13 @@ def _remember(history: History, failure: Failure, allocation: Allocation | None)
         cost.record_false_start(RunFolder(Path(history.run_dir)).latest_attempt(), host)
 
 
+def _leave_out(hosts: list[str], history: History, allocation: Allocation | None) -> bool:
+    """False if a restart would have to use one of them again."""
+    nodes = [allocation.node_of(host) if allocation else None for host in hosts]
+    history.broken += filter(None, nodes)
+    return all(nodes)
+
+
 def _would_recur(failure: Failure) -> bool:
     attempt = post_mortem.noted_attempt()
     lost_the_run = attempt is not None and (attempt.has_successor() or not attempt.folder.is_dir())
@@ -105,14 +129,14 @@ def _would_recur(failure: Failure) -> bool:
 
 def _asked_to_stop(history: History) -> bool:
     noted = any(note.read() is not None for note in (Note.STOP_SIGNAL, Note.STOP_TIME_LIMIT))
-    return noted or (bool(history.run_dir) and RunFolder(Path(history.run_dir)).stop_file.exists())
+    return noted or (bool(history.run_dir) and shared_files.exists(RunFolder(Path(history.run_dir)).stop_file))
 
 
 def _choose_nodes(history: History, allocation: Allocation) -> Variables:
-    history.nodes = allocation.usable(history.blamed)
+    history.nodes = allocation.usable(history.left_out())
     if len(history.nodes) == len(allocation.tasks):
         return {}
-    _say(f"going on with {allocation.describe(history.blamed)}, at the same global batch.")
+    _say(f"going on with {allocation.describe(history.left_out())}, at the same global batch.")
     return allocation.variables(history.nodes)
 
 

@@ -55,17 +55,22 @@ class Statistics:
 
 
 class SharedStatistics:
-    """Gives every rank those of rank 0, which are the run's, so that any rank can save the run."""
+    """Gives every rank those of rank 0, which are the run's, so that any rank can save the run.
+
+    Horovod negotiates a broadcast through rank 0 every time, but caches a sum. So their bytes are summed as
+    integers, with zeros from the other ranks, which is exact.
+    """
 
     def __init__(self, world: World, model: nn.Module, wire: torch.device) -> None:
         # The widest type first, so that each starts on a multiple of its width.
         groups = sorted(_places_by_type(model, _is_saved), key=lambda places: -_buffers(places)[0].itemsize)
         sizes = [sum(buffer.nbytes for buffer in _buffers(places)) for places in groups]
         self._world, self._wire = world, wire
-        self._bytes = torch.empty(sum(sizes), dtype=torch.uint8, device=next(model.parameters()).device)
+        self._words = torch.zeros(-(-sum(sizes) // 4), dtype=torch.int32, device=next(model.parameters()).device)
+        raws = self._words.view(torch.uint8)[: sum(sizes)].split(sizes) if groups else []
         self._groups = [
             (places, _views(raw.view(_buffers(places)[0].dtype), _buffers(places)))
-            for places, raw in zip(groups, self._bytes.split(sizes) if groups else [], strict=True)
+            for places, raw in zip(groups, raws, strict=True)
         ]
         self._arrived: Callable[[], torch.Tensor] | None = None
         self.send()  # NCCL takes its memory at the first use
@@ -73,16 +78,23 @@ class SharedStatistics:
 
     def send(self) -> None:
         """All in one message, which travels while the ranks wait for the gradients."""
-        for places, parts in self._groups if self._world.is_root else ():
-            _copy(parts, _buffers(places))
-        if len(self._bytes):
-            self._arrived = self._world.begin_broadcast(self._bytes.to(self._wire), "statistics")
+        if not self._groups:
+            return
+        if self._world.is_root:
+            for places, parts in self._groups:
+                _copy(parts, _buffers(places))
+        else:
+            self._words.zero_()
+        self._arrived = self._world.begin_sum(self._words.to(self._wire), "statistics")
 
     def receive(self) -> None:
-        if self._arrived:
-            self._bytes.copy_(self._arrived())
-        for places, parts in () if self._world.is_root else self._groups:
-            _copy(_buffers(places), parts)
+        if not self._arrived:
+            return
+        words = self._arrived()
+        if not self._world.is_root:
+            self._words.copy_(words)
+            for places, parts in self._groups:
+                _copy(_buffers(places), parts)
 
 
 class _Group:

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from hvdtrain.cluster.resources import return_freed_memory
 from hvdtrain.cluster.supervision.batch_script import Note
@@ -65,9 +66,9 @@ class Checkpointer:
             if snapshot is None:  # no room for a copy, so training waits
                 wait([self._pending])
 
-    def save_alone(self, state: RunState) -> None:
-        """From any rank and thread, with no collective and no copy. The learner's gate must be shut."""
-        content = self._content(state, self._learner.state_dict())
+    def save_alone(self, state: RunState, learned: LearnerState) -> None:
+        """From any rank and thread, with no collective."""
+        content = on_host(self._content(state, learned))
         content["survivor"] = self._job.world.rank
         self._writer.submit(self._write, content).result()
 
@@ -121,6 +122,11 @@ def diverged(step: int) -> JobError:
         "Lower --lr, or use --clip-grad-norm or --warmup-epochs, in a new --run-dir.",
         FailureReason.DIVERGED,
     )
+
+
+def on_host(state: Any) -> Any:
+    """By plain copies: a change of layout would load a kernel, which waits for NCCL's, which waits for a dead rank."""
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.detach().cpu(), state)
 
 
 def _snapshot(value: Any) -> Any:

@@ -54,7 +54,7 @@ def make_learner(
         return building.place(building.build(card, config, own), job.topology.device, config.channels_last)
 
     loader = _make_loader(job, config, dataset, card, supplied)
-    world.on_each(lambda: devices.configure(config, job.topology.device), "device.ready")
+    devices.configure(config, world, job.topology)
     ingredients = Ingredients(supplied.loss, supplied.optimizer, _class_counts(dataset))
     image = loader.reader.image_format(config.image_size)
     _warn(job, lambda: check_parts(make_model, card, schedule, ingredients, image), "parts.check")

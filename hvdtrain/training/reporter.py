@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -43,8 +44,7 @@ class Reporter:
     def after_step(self, batch: Batch) -> None:
         state, schedule, sums = self._state, self._schedule, self._tally.sums
         done = state.step - self._first_step
-        spent = self._since("start")
-        self._progress["step_seconds"] = sum(spent[phase] for phase in STEP_PHASES) / done
+        self._progress["step_seconds"] = self._seconds_in(STEP_PHASES, "start") / done
         if not self._metrics:
             return
         if done == 1 and batch.images.dtype == torch.uint8:
@@ -93,8 +93,8 @@ class Reporter:
 
     def log_epoch(self, figures: dict[str, Any]) -> None:
         """After validation: its figures, the shares of the time since the last, and the slowest rank."""
-        job, spent = self._job, self._since("epoch")
-        own = torch.tensor([spent[phase] for phase in PHASES.values()], dtype=torch.float64)
+        job = self._job
+        own = torch.tensor([self._seconds_in([phase], "epoch") for phase in PHASES.values()], dtype=torch.float64)
         seconds = job.world.sum(own, "shares")
         _, slowest = job.world.largest(self._busy_seconds("epoch"), "slowest")
         self._marks["epoch"] = Counter(job.pulse.seconds)
@@ -152,16 +152,15 @@ class Reporter:
         images = (self._state.step - self._first_step) * self._schedule.global_batch_size
         return images / self._training_seconds("start")
 
-    def _since(self, mark: str) -> Counter[str]:
-        return Counter(self._job.pulse.seconds) - self._marks[mark]
+    def _seconds_in(self, phases: Iterable[Phase], since: str) -> float:
+        now, then = self._job.pulse.seconds, self._marks[since]
+        return sum(now[phase] - then[phase] for phase in phases)
 
-    def _training_seconds(self, mark: str) -> float:
-        spent = self._since(mark)
-        return sum(spent[phase] for phase in (*STEP_PHASES, Phase.SAVING))
+    def _training_seconds(self, since: str) -> float:
+        return self._seconds_in((*STEP_PHASES, Phase.SAVING), since)
 
-    def _busy_seconds(self, mark: str) -> float:
-        spent = self._since(mark)
-        return spent[Phase.LOADING_DATA] + spent[Phase.COMPUTING]
+    def _busy_seconds(self, since: str) -> float:
+        return self._seconds_in((Phase.LOADING_DATA, Phase.COMPUTING), since)
 
     def _epoch(self) -> str:
         return f"{-(-self._state.step // self._schedule.steps_per_epoch)}/{self._schedule.config.epochs}"

@@ -26,6 +26,8 @@ from hvdtrain.job.votes import Ballot, StopReason
 from hvdtrain.models import building, trust
 from hvdtrain.models.card import Card
 from hvdtrain.runs import checkpoints
+from hvdtrain.runs.checkpoints import Checkpoint
+from hvdtrain.runs.folder import RunFolder
 from hvdtrain.runs.metrics import Metrics
 from hvdtrain.runs.tracking.beside import LAST_SECONDS
 from hvdtrain.training import best, own_code
@@ -64,8 +66,7 @@ def train(job: Job, config: Config, name: str, supplied: Supplied) -> dict[str, 
     best.check_figure(config, has_hooks=bool(supplied.hooks))
     world.on_root(job.tracker.check, "tracker")
     record = AttemptRecord(job, config, name)
-    with job.pulse.doing("loading the checkpoint"):
-        checkpoint = world.on_root(lambda: checkpoints.load_latest(record.run, say), "checkpoint")
+    checkpoint = _load_checkpoint(job, record.run)
     if checkpoint:
         stored, named = checkpoint["card"]["model"], building.chosen_name(config, supplied.model)
         named = named if named in (stored, building.OWN_MODEL) else None  # it is the stored one that gets built
@@ -120,6 +121,13 @@ def train(job: Job, config: Config, name: str, supplied: Supplied) -> dict[str, 
     job.console.close_bar()
     with job.watchdog.allowing(LAST_SECONDS):
         return world.on_root(lambda: _conclude(job, record, loop, stop_reason), "summary")
+
+
+def _load_checkpoint(job: Job, run: RunFolder) -> Checkpoint | None:
+    """Rank 0 alone reads the file. Its bytes travel far quicker than its tensors would."""
+    with job.pulse.doing("loading the checkpoint"):
+        stored = job.world.on_root(lambda: checkpoints.read_latest(run, job.console.say), "checkpoint")
+        return job.world.on_each(lambda: checkpoints.parse(stored, run), "checkpoint.parsed") if stored else None
 
 
 def _check_own_code(

@@ -3,11 +3,13 @@
 import copy
 from dataclasses import replace
 
+from hvdtrain import shared_files
 from hvdtrain.cluster.supervision.rescue import OFFER_SECONDS
 from hvdtrain.cluster.supervision.stopping import wait_until
 from hvdtrain.runs import checkpoints, history
+from hvdtrain.runs.checkpoints import LearnerState
 from hvdtrain.runs.folder import RunFolder
-from hvdtrain.training.checkpointer import Checkpointer
+from hvdtrain.training.checkpointer import Checkpointer, on_host
 from hvdtrain.training.learner import Learner
 from hvdtrain.training.state import RunState
 
@@ -18,6 +20,7 @@ class Survivor:
     def __init__(self, learner: Learner, checkpointer: Checkpointer, run: RunFolder, state: RunState) -> None:
         self._learner, self._checkpointer, self._run = learner, checkpointer, run
         self._state = self._before_best = copy.copy(state)
+        self._held: LearnerState | None = None
 
     def remember(self, state: RunState) -> None:
         """Before each step. Whatever a validation adds later is left out, and done again after a restart."""
@@ -27,25 +30,24 @@ class Survivor:
 
     def has_unsaved_steps(self) -> bool:
         step = self._learner.finished_step
-        return step is not None and not checkpoints.path_for(self._run, step).exists()
+        return step is not None and not self._is_saved(step)
 
     def hold(self, seconds: float) -> bool:
         if not self._learner.gate.shut(seconds):
             return False
-        # On the host: loading a new kernel would wait for NCCL's, which waits for the dead rank.
-        tensors = self._learner.must_be_finite(self._learner.state_dict())
-        return all(tensor.cpu().isfinite().all() for tensor in tensors)
+        self._held = on_host(self._learner.state_dict())
+        return all(tensor.isfinite().all() for tensor in self._learner.must_be_finite(self._held))
 
     def save(self) -> str:
         step, world = self._learner.finished_step, self._learner.sync.world
-        assert step is not None
+        assert step is not None and self._held is not None
         kept_bytes = history.length_until(self._run, step, self._state.validated_step)
         state = replace(self._state, step=step, metrics_bytes=kept_bytes)
         saved = f"Rank {world.rank} saved step {step}, the last that was finished."
         if not self._has_weights_of(state.best_step):
             saved += f" The best weights so far, of step {state.best_step}, were lost while they were being saved."
             state = replace(state, **{name: getattr(self._before_best, name) for name in BEST_FIELDS})
-        self._checkpointer.save_alone(state)
+        self._checkpointer.save_alone(state, self._held)
         if self._learner.config.sync == "gossip" and world.size > 1:
             saved += " It is that rank's own replica: what the others had not yet passed on to it is lost."
         return saved
@@ -54,4 +56,7 @@ class Survivor:
         """Rank 0 may still be writing them, or may have died in doing so."""
         if step is None or step == self._learner.finished_step or self._state.best_step == self._before_best.best_step:
             return True
-        return wait_until(checkpoints.path_for(self._run, step).exists, OFFER_SECONDS)
+        return wait_until(lambda: self._is_saved(step), OFFER_SECONDS)
+
+    def _is_saved(self, step: int) -> bool:
+        return shared_files.exists(checkpoints.path_for(self._run, step))

@@ -10,7 +10,7 @@ from torch import nn
 
 from hvdtrain.cluster.gradients import GradientSum, WireFormat
 from hvdtrain.cluster.supervision.pulse import Phase
-from hvdtrain.cluster.world import POLL_SECONDS, World
+from hvdtrain.cluster.world import World
 from hvdtrain.config import Config
 from hvdtrain.errors import FailureReason, JobError
 from hvdtrain.job import votes
@@ -18,6 +18,8 @@ from hvdtrain.job.devices import mark
 from hvdtrain.job.votes import Votes
 from hvdtrain.runs.checkpoints import LearnerState
 from hvdtrain.training.buffers import SharedStatistics
+
+POLL_SECONDS = 2e-4
 
 
 @dataclass(frozen=True)

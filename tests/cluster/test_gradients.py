@@ -2,18 +2,19 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torchvision
 from torch import nn
 
-from hvdtrain import UserError
 from hvdtrain.cluster import gradients, spawn
+from hvdtrain.doctor import links
 from hvdtrain.job import devices
 from hvdtrain.training.buffers import Statistics
 from hvdtrain.training.compiling import blocks
-from tests.support.jobs import PYTHON, mpirun, run
+from tests.support.jobs import PYTHON, TRAIN, mpirun, run
 
 
 def watch(launcher, *what):
@@ -64,6 +65,24 @@ def test_gloo_sums_small_messages_in_log_n_hops():
     assert seen == {"sums": [[15], [15, 21, 27, 33, 39]], "peers": 3}
 
 
+def test_a_steady_step_negotiates_nothing_through_rank_0(photo_flags):
+    """Horovod logs each cycle that its cache does not serve. The model has BatchNorm."""
+    flags = [*photo_flags, "--global-batch-size", 4, "--batch-size", 2, "--log-steps", 2, "--max-steps", 11]
+    output = run(*spawn.command(2), *TRAIN, *flags, env={"HOROVOD_LOG_LEVEL": "trace", "PYTHONUNBUFFERED": 1}).output
+    start, steady = output[: output.index("step 4/")], output[output.index("step 4/") : output.index("step 10/")]
+    assert "Adding messages from" in start and "Adding messages from" not in steady
+
+
+def test_the_doctor_tells_eight_rails_from_one(monkeypatch):
+    def median_seconds(work, repeats):
+        return 4e-4 + work().nbytes / 200e9
+
+    monkeypatch.setattr(links, "_median_seconds", median_seconds)
+    world = SimpleNamespace(sum=lambda tensor, name: tensor)
+    measured = links.measure_allreduce(world, SimpleNamespace(uses_nccl=True, wire="meta"))
+    assert measured == pytest.approx({"latency_ms": 0.4, "gigabytes_per_second": 200}, rel=0.01)
+
+
 @pytest.mark.parametrize("keep", [True, False])
 def test_statistics_go_back_unless_the_device_says_to_keep_them(keep):
     model = nn.Sequential(nn.BatchNorm1d(3), nn.BatchNorm1d(3))
@@ -79,8 +98,8 @@ def test_a_broken_cudnn_is_not_taken_for_a_lack_of_memory(monkeypatch):
     def no_engine(*_):
         raise RuntimeError("GET was unable to find an engine to execute this computation")
 
-    devices.check_convolutions("fp32", torch.device("cpu"))
+    assert not devices.convolution_problem("fp32", torch.device("cpu"))
     monkeypatch.setattr(torch.nn.functional, "conv2d", no_engine)
-    with pytest.raises(UserError, match=r"(?s)unable to find an engine.*LD_LIBRARY_PATH"):
-        devices.check_convolutions("fp32", torch.device("cpu"))
+    problem = devices.convolution_problem("fp32", torch.device("cpu"))
+    assert "unable to find an engine" in problem and "LD_LIBRARY_PATH" in problem
     assert "unable to find an engine" in devices.surviving_out_of_memory(no_engine)[1]

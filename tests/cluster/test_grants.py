@@ -76,7 +76,8 @@ def test_an_old_driver_is_named(monkeypatch):
 def test_sums_through_host_memory_must_be_asked_for(gpus, backend, in_slurm, settings, levels):
     os.environ.update({"SLURM_JOB_ID": "7"} if in_slurm else {})
     members = [Member(f"node{n // 2}", n, "", (0,), "cuda:0", gpu, "ib0", "InfiniBand") for n, gpu in enumerate(gpus)]
-    assert [finding.level for finding in host_memory(load_config(**settings), Topology(members, 0, backend))] == levels
+    last_rank = Topology(members, len(members) - 1, backend)
+    assert [finding.level for finding in host_memory(load_config(**settings), last_rank)] == levels
 
 
 @pytest.mark.parametrize(
@@ -94,7 +95,7 @@ def test_sums_through_host_memory_must_be_asked_for(gpus, backend, in_slurm, set
 def test_srun_is_kept_from_hiding_gpus_from_nccl(env, start, capsys):
     os.environ.update(env)
     launch.main(["--launcher", "srun", "--mpi", "none", "--dry-run", "--config", "mnist.yaml"], signals=None)
-    assert capsys.readouterr().out.startswith(start)
+    assert capsys.readouterr().out.startswith(start) and os.environ["SLURM_OOM_KILL_STEP"] == "0"
     write_files(Path("bin"), {"srun": '#!/bin/sh\necho srun "$@" "$SLURM_GPUS_PER_TASK"'}).joinpath("srun").chmod(0o755)
     script = 'PATH=$PWD/bin:$PATH; source "$0"; srun_without_gpu_binding --mpi'
     line = subprocess.check_output(["bash", "-c", script, PROJECT / "slurm/job.sh"], text=True)

@@ -1,10 +1,13 @@
 """One engine under any launcher; and once MPI has started, no rank forks."""
 
+import os
 import re
+import shlex
 import shutil
 import signal
 import socket
 import subprocess
+import time
 from pathlib import Path
 
 import psutil
@@ -12,10 +15,10 @@ import pytest
 
 from hvdtrain import UserError
 from hvdtrain.cluster import spawn
-from hvdtrain.cluster.launcher import detect, expand_hosts
+from hvdtrain.cluster.launcher import detect, expand_hosts, open_mpi_version
 from hvdtrain.cluster.rendezvous import placement
-from tests.support import samples
-from tests.support.hosts import can_make_hosts, make_hosts
+from tests.support import other_mpis, samples
+from tests.support.hosts import can_make_hosts, ip, make_hosts
 from tests.support.jobs import HVDTRAIN, PROJECT, PYTHON, TRAIN, Job, gloo, mpirun, run, summary, until
 from tests.support.marks import slow
 
@@ -114,10 +117,27 @@ def test_quitting_our_launcher_ends_a_frozen_rank():
     assert not job.processes()
 
 
-def test_another_mpi_s_ranks_meet_by_gloo(mnist_flags):
-    hydra = {"PMI_SIZE": 2, "MPI_LOCALNRANKS": 2, "PMI_KVSNAME": "kvs_1"}
-    ranks = [Job(*TRAIN, *mnist_flags, "--max-steps", 1, env=hydra | {"PMI_RANK": rank}) for rank in range(2)]
-    assert [" Gloo\n" in rank.wait().output for rank in ranks] == [True, False] and summary()["world_size"] == 2
+def test_torchrun_s_nodes_meet_again_although_they_count_their_restarts_differently(photo_flags):
+    """An agent whose rank is still alive, as a survivor that saves is, restarts it without counting."""
+    meeting = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--local-addr=127.0.0.1"]
+    torchrun = [PYTHON, "-m", "torch.distributed.run", "--nnodes=2", "--max-restarts=1", *meeting]
+    flags = [*photo_flags, "--batch-size", 6, "--log-steps", 1, "--start-timeout", 40, "--interface", "lo"]
+    agents = [Job(*torchrun, PROJECT / "train.py", *flags, env={"PASS_SECONDS": 0.1}) for _ in range(2)]
+    until(lambda: any("step 2/" in agent.output for agent in agents), 120)
+    (victim,), (survivor,) = (psutil.Process(agent.process.pid).children() for agent in agents)
+    survivor.suspend()
+    victim.kill()
+    time.sleep(3)
+    survivor.resume()
+    for agent in agents:
+        agent.wait()
+    assert (summary()["status"], summary()["attempt"]) == ("finished", 2)
+
+
+def test_ranks_of_one_command_agree_on_a_token_where_the_launcher_exports_none():
+    tokens = {detect({"PMI_SIZE": "2", "PMI_RANK": rank, "SLURM_JOB_ID": "7"}).token for rank in "01"}
+    assert len(tokens) == 1 and tokens != {""}
+    assert detect({"PMI_SIZE": "2", "PMI_RANK": "0", "SLURM_JOB_ID": "8"}).token not in tokens
 
 
 def test_a_horovod_without_mpi_meets_by_gloo_under_mpi_s_launchers():
@@ -180,6 +200,44 @@ def test_launch_passes_over_a_slurm_that_belongs_to_no_cluster():
         launch = [*hosts.on("host1"), *HVDTRAIN, "launch", "-np", 2, "--dry-run", "--config", "mnist.yaml"]
         assert run(*launch).output.startswith("mpirun ")
         assert run(*launch, env={"SLURM_CONF": Path("slurm.conf").absolute()}).output.startswith("srun ")
+
+
+@pytest.mark.parametrize("release", ["system", "openmpi5"])
+@pytest.mark.parametrize(
+    "site",
+    [
+        {},
+        {"OMPI_MCA_mca_base_env_list": "OF_SITE=set;NCCL_DEBUG"},
+        {"PRTE_MCA_prte_if_exclude": "absent0", "OMPI_MCA_oob_tcp_if_exclude": "absent0"},
+    ],
+)
+@pytest.mark.skipif(not can_make_hosts(), reason="needs root and iproute2")
+def test_the_mpirun_line_reaches_another_host_whatever_the_site_has_set(release, site):
+    if release != "system":
+        os.environ["PATH"] = other_mpis.path_with(release)
+    with make_hosts(2) as hosts:
+        for name in hosts.names:  # with the site's list and not ours, mpirun would try it
+            ip("-n", hosts.prefix + name, "link", "delete", "docker0")
+        launch = hosts.launch(PYTHON)
+        variables = site | {"NCCL_DEBUG": "INFO", "HVDTRAIN_MARK": "passed"}
+        line = shlex.split(run(*launch, "--dry-run", "--config", "mnist.yaml", env=variables).output)
+        ranks = [*line[: line.index(PYTHON)], "sh", "-c", 'echo "$(hostname) $NCCL_DEBUG $HVDTRAIN_MARK $OF_SITE."']
+        output = run(*launch[: launch.index(PYTHON)], *ranks, env=variables).output
+    assert f"host2 INFO passed {'set' if 'OMPI_MCA_mca_base_env_list' in site else ''}." in output
+
+
+@pytest.mark.skipif(not can_make_hosts(), reason="needs root and iproute2")
+@pytest.mark.skipif(not open_mpi_version().startswith("4."), reason="Open MPI 5 always tells where it lies")
+def test_an_open_mpi_from_a_module_is_found_on_a_host_that_has_not_loaded_it():
+    module = Path("module/bin").absolute()
+    module.mkdir(parents=True)
+    for program in ("mpirun", "orted"):
+        shutil.copy(shutil.which(program), module)
+    os.environ["PATH"] = f"{module}:{os.environ['PATH']}"
+    with make_hosts(2) as hosts:
+        launch = hosts.launch(PYTHON, login_path=samples.path_with("hostname"))
+        line = shlex.split(run(*launch, "--dry-run", "--config", "mnist.yaml").output)
+        assert "host2" in run(*launch[: launch.index(PYTHON)], *line[: line.index(PYTHON)], "hostname").output
 
 
 def test_launch_prints_its_command():

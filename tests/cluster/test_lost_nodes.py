@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.hosts import make_hosts
 from tests.support.jobs import PROJECT, PYTHON, metrics, summary
+from tests.support.marks import slow
 from tests.support.samples import write_files
 from tests.support.slurm import can_start_slurm, start_slurm_on
 
@@ -20,6 +21,7 @@ shift 6
 [[ $1 == next-start ]] && exec "$PYTHON" -m hvdtrain "$@"
 [[ $SLURM_PROCID == 0 ]] || exit 0
 echo "$SLURM_STEP_NUM_TASKS on $SLURM_STEP_NODELIST" >> starts
+echo "$SLURM_GPUS_ON_NODE $SLURM_OOM_KILL_STEP" >> grants
 start=$(wc -l < starts); course=(- $COURSE); end=${course[start]}
 attempt=$PWD/run/logs/attempt-000$start
 mkdir -p "$attempt"; echo "$attempt" > "$HVDTRAIN_JOB_DIR/run-dir"; touch "$HVDTRAIN_JOB_DIR/advanced"
@@ -49,7 +51,8 @@ def slurm(hosts, monkeypatch):
 def with_apptainer(script):
     folder = write_files(Path("bin"), {"apptainer": script}).absolute()
     (folder / "apptainer").chmod(0o755)
-    return {"PATH": f"{folder}:{os.environ['PATH']}", "PYTHON": PYTHON, "HVDTRAIN_PYTHON": "/no/python/outside"}
+    inside = {"PYTHON": PYTHON, "IMAGE_PYTHONPATH": PROJECT}
+    return {"PATH": f"{folder}:{os.environ['PATH']}", "HVDTRAIN_PYTHON": "/no/python/outside"} | inside
 
 
 def submit_container(slurm, course, *options, flags=()):
@@ -77,6 +80,39 @@ def test_below_the_fewest_nodes_it_requeues_and_avoids_the_bad_one(slurm):
     assert "--min-nodes is 2" in slurm.finish(job)
     assert starts() == ["4 on host[1-2]"] * 2 + ["4 on host[2-3]"]
     assert slurm.facts(job)["ExcNodeList"] == "host1"
+
+
+def test_a_job_that_counts_its_gpus_as_a_whole_is_guarded_and_goes_on_with_fewer_nodes(slurm):
+    """Slurm gives such a count to every step that names none, and refuses the step if it has fewer nodes."""
+    script = Path("by-count.sh")
+    script.write_text((PROJECT / "slurm/apptainer.sh").read_text().replace("--gpus-per-node=4", "--gpus=12"))
+    Path("job.sh").symlink_to(PROJECT / "slurm/job.sh")
+    options = ["--nodes=3", "--ntasks-per-node=4", "--cpus-per-task=1", script.absolute()]
+    job = slurm.submit(*options, COURSE="host2 host2 wait", **with_apptainer(APPTAINER))
+    slurm.wait_for(job, "training")
+    assert starts() == ["12 on host[1-3]"] * 2 + ["8 on host[1,3]"]
+    assert Path("grants").read_text().splitlines() == ["4 0"] * 3
+    assert "bash host[2-3]" in slurm("squeue", "--steps", "--noheader", "--format=%j %N")
+    assert "did not start" not in slurm.output(job)
+
+
+GPU_GOES = r"""#!/bin/bash
+shift 6
+[[ $1 == next-start ]] && exec "$PYTHON" -m hvdtrain "$@"
+export CUDA_VISIBLE_DEVICES=${SLURMD_NODENAME#host}
+[[ $SLURMD_NODENAME == "$SICK" && -e struck ]] && CUDA_VISIBLE_DEVICES=''
+[[ $SLURMD_NODENAME == "$SICK" ]] && export FAULT="SIGKILL $SLURM_PROCID 3"
+exec "$PYTHON" -m tests.support.simulated_gpu -m hvdtrain "$@"
+"""
+
+
+@pytest.mark.parametrize(("nodes", "said"), [(2, "going on with 1 of 2 nodes"), slow(1, "only 0 of 1 nodes")])
+def test_a_node_whose_gpu_goes_in_mid_run_is_left_out_at_once(nodes, said, slurm, photo_flags):
+    options = [f"--nodes={nodes}", "--ntasks-per-node=1", "--cpus-per-task=1", PROJECT / "slurm/apptainer.sh"]
+    flags = [*photo_flags, "--batch-size", 12 // nodes, "--num-workers", 0, "--max-steps", 4]
+    output = slurm.finish(slurm.submit(*options, *flags, SICK=f"host{nodes}", **with_apptainer(GPU_GOES)))
+    assert output.count(f"This is a fault of host{nodes}") == 1 and f"{said} (host{nodes} has a faulty GPU)" in output
+    assert (summary()["status"], summary()["world_size"]) == ("finished", 1)
 
 
 @pytest.mark.slow

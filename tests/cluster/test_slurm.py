@@ -77,6 +77,17 @@ def test_a_rank_in_a_container_sees_every_gpu_of_its_node(slurm):
     assert slurm.finish(slurm.submit(*options, PATH=f"{probe}:{os.environ['PATH']}")).count("sees 0,1,2,3.") == 8
 
 
+@pytest.mark.usefixtures("cluster")
+def test_where_a_cpu_is_a_hardware_thread_a_rank_still_gets_fourteen_cores():
+    probe = write_files(Path("bin"), {"apptainer": '#!/bin/sh\necho "of $SLURM_CPUS_ON_NODE."\n'}).absolute()
+    (probe / "apptainer").chmod(0o755)
+    with start_slurm(threads_a_core=2) as slurm:
+        job = slurm.submit(PROJECT / "slurm/apptainer.sh", PATH=f"{probe}:{os.environ['PATH']}")
+        assert slurm.finish(job).count(f"of {4 * 14 * 2}.") == 8
+    templates = [path.read_text() for path in PROJECT.glob("slurm/*.sh")]
+    assert all("#SBATCH --hint=nomultithread" in text for text in templates if "#SBATCH --cpus-per-task=14" in text)
+
+
 def test_a_crash_that_recurs_at_once_is_tried_again_a_bounded_number_of_times(slurm, photo_flags):
     flags = [*photo_flags, "--batch-size", 6]
     output = slurm.finish(

@@ -9,6 +9,7 @@ import pytest
 
 from benchmarks import kit
 from hvdtrain import UserError
+from hvdtrain.cluster import horovod_build
 from hvdtrain.install import build, source, toolchain
 from tests.support import samples
 from tests.support.jobs import PROJECT, PYTHON, mpirun, run, summary
@@ -36,6 +37,7 @@ def test_the_wheel_runs_outside_the_checkout(digits):
     installed = {"env": {"PYTHONPATH": Path("site").absolute()}}
     where = "from hvdtrain.files import shipped_dir; print(shipped_dir('configs'))"
     assert run(PYTHON, "-c", where, **installed).output.strip() == str(Path("site/hvdtrain/configs").absolute())
+    assert len(list(Path("site").glob("hvdtrain/cluster/horovod_patches/*"))) == len(horovod_build.patch_files()) > 0
     run("site/bin/hvdtrain", "init", "project", **installed)
     for folder in ("configs", "slurm"):
         assert set(os.listdir(PROJECT / folder)) <= set(os.listdir(f"project/{folder}"))
@@ -64,6 +66,12 @@ def test_missing_tools_say_what_to_install(monkeypatch):
     monkeypatch.setenv("PATH", "")
     with pytest.raises(UserError, match=r"apt-get install g\+\+ make cmake\..*module load"):
         toolchain.inspect(None)
+
+
+def test_ninja_serves_where_there_is_no_make(monkeypatch):
+    monkeypatch.setenv("PATH", samples.path_with("c++", "cmake", ninja=""))
+    assert build._build_environment(toolchain.inspect(False), "key", Path())["CMAKE_GENERATOR"] == "Ninja"
+    assert [build._percent_built(line) for line in ("[ 40%] Building", "[30/120] Building", "--")] == [40, 25, 0]
 
 
 def test_the_cache_key_follows_what_the_wheel_was_built_against():

@@ -54,12 +54,16 @@ class Hosts:
             int(subprocess.check_output([*self.on(n), "cat", f])) for n, f in zip(self.names, files, strict=True)
         )
 
-    def launch(self, python):
-        """`hvdtrain launch` with one rank on each host, and a stand-in for ssh that enters a namespace."""
+    def launch(self, python, login_path="$PATH"):
+        """`hvdtrain launch` with one rank on each host, and a stand-in for ssh that enters a namespace.
+
+        As ssh would, that hands on none of the variables for the ranks.
+        """
         agent = Path("enter-host").absolute()
         agent.write_text(
             "#!/bin/sh\nhost=host${1##*.}; shift\n"
-            f'exec ip netns exec {self.prefix}$host unshare --uts sh -c "hostname $host; $*"\n'
+            "unset $(env | grep -oE '^(NCCL|HVDTRAIN)_\\w+')\n"
+            f'exec ip netns exec {self.prefix}$host unshare --uts sh -c "hostname $host; PATH={login_path}; $*"\n'
         )
         agent.chmod(0o755)
         variables = [f"OMPI_MCA_plm_rsh_agent={agent}", f"PRTE_MCA_plm_ssh_agent={agent}"]

@@ -4,6 +4,7 @@ import ctypes
 import os
 import resource
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -56,6 +57,9 @@ class Faulty(nn.Sequential):
             ctypes.string_at(0)
         if kind == "stuck":
             os.read(os.pipe()[0], 1)
+        if kind == "die-in-sum":  # its buckets leave, but its GPU is too busy to join the others' kernels
+            torch.cuda._sleep(60_000_000_000)
+            threading.Timer(2, os.kill, (os.getpid(), signal.SIGKILL)).start()
         if kind == "drift":
             self[0].weight.data.add_(1e-3)
         if kind.startswith("SIG"):
@@ -84,6 +88,21 @@ def smooth(num_classes, channels=1):
 
 def smooth_in_colour(num_classes):
     return smooth(num_classes, channels=3)
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.convolution, self.norm = nn.Conv2d(8, 8, 3, padding=1, bias=False), nn.BatchNorm2d(8)
+
+    def forward(self, images):
+        return images + self.norm(self.convolution(images)).tanh()
+
+
+def residual(num_classes):
+    """Blocks with BatchNorm, which ranks compile one by one."""
+    blocks = nn.Sequential(Residual(), Residual())
+    return nn.Sequential(nn.Conv2d(1, 8, 7, stride=7), blocks, nn.Flatten(), nn.Linear(128, num_classes))
 
 
 class Hungry(nn.Module):

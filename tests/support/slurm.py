@@ -89,13 +89,16 @@ class Slurm:
 
 
 @contextmanager
-def start_slurm():
+def start_slurm(threads_a_core=1):
     """Two nodes on one host, which has only loopback."""
     namespace = f"hvd-slurm-{uuid.uuid4().hex[:6]}"
     ip("netns", "add", namespace)
     try:
         ip("-n", namespace, "link", "set", "lo", "up")
         nodes = NODE.format("node1", HOST, "127.0.0.1", 17001) + NODE.format("node2", HOST, "127.0.0.1", 17002)
+        if threads_a_core > 1:
+            cores = f"Sockets=1 CoresPerSocket=64 ThreadsPerCore={threads_a_core}"
+            nodes = nodes.replace("CPUs=32", cores) + "SelectTypeParameters=CR_Core\n"
         # Without an address other than 127.0.0.1, glibc's resolver refuses to look even that one up.
         ip("-n", namespace, "address", "add", "127.0.0.2/8", "dev", "lo")
         nodes += "CommunicationParameters=NoInAddrAny"

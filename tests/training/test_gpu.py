@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from hvdtrain import UserError, load_config, train
+from hvdtrain import load_config, train
 from hvdtrain.cluster.topology import Member, describe_backend, pick_device
 from tests.support import gpus, jobs, models, reference
 from tests.support.gpus import ON_GPU, WITH_OWN_GPU
@@ -76,10 +76,6 @@ def test_nccl_is_used_only_where_it_can_be():
     assert describe_backend(members("a", "b", "c"), "MPI", True) == "NCCL"
     assert describe_backend(members("a", "a"), "MPI", True) == "MPI"
     assert describe_backend(members("a", "b"), "Gloo", False) == "Gloo"
-    with pytest.raises(UserError, match="Rank 2 on node1 sees no GPU"):
-        describe_backend(members("a", "b", ""), "MPI", True)
-    with pytest.raises(UserError, match="sees no GPU"):
-        pick_device("cuda", 0, 0)
 
 
 @pytest.mark.gpu

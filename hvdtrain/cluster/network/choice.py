@@ -12,6 +12,7 @@ from hvdtrain.cluster.network.site import Site
 from hvdtrain.errors import UserError, did_you_mean
 
 MPI_INCLUDE, MPI_EXCLUDE = "OMPI_MCA_btl_tcp_if_include", "OMPI_MCA_btl_tcp_if_exclude"
+DAEMON_INTERFACE_LISTS = ("oob_tcp_if_include", "oob_tcp_if_exclude", "prte_if_include", "prte_if_exclude")
 MPI_DEFAULTS = {
     # NCCL carries the gradients, so MPI needs only TCP; UCX and openib both quarrel with Horovod's threads.
     "OMPI_MCA_pml": "ob1",
@@ -56,7 +57,9 @@ def choose(node: Node, site: Site, wanted: str | None, on_one_node: bool, has_ve
 
 def launcher_options(choice: Choice, site: Site, mpi_major: int) -> list[str]:
     """mpirun's own daemons start before any rank, so they get a subnet, which holds whatever a node calls it."""
-    if any(name.endswith(("oob_tcp_if_include", "oob_tcp_if_exclude", "prte_if_include")) for name in site.settings):
+    if any(name.endswith(DAEMON_INTERFACE_LISTS) for name in site.settings):
+        return []
+    if mpi_major >= 5 and choice.interface.loopback:  # it drops loopback before it applies the list, and finds none
         return []
     assert choice.interface.address is not None
     subnet = choice.interface.address.network

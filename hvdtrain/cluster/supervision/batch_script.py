@@ -5,6 +5,7 @@ from contextlib import suppress
 from enum import StrEnum
 from pathlib import Path
 
+from hvdtrain import shared_files
 from hvdtrain.files import write_text
 
 FOLDER_VARIABLE = "HVDTRAIN_JOB_DIR"
@@ -18,6 +19,7 @@ class Note(StrEnum):
     ATTEMPT = "run-dir"  # holds this start's folder in logs/; older scripts clear it by this name
     ADVANCED = "advanced"  # a new step has been saved, so a requeue would not go round in circles
     OUT_OF_TIME = "out-of-time"
+    BAD_HOSTS = "bad-hosts"  # those whose GPUs have failed
     EXIT_CODE = "exit-code"  # srun's own is the highest of any task, so one killed rank would hide the true one
     NEXT_START = "next-start"  # from `hvdtrain next-start`, as are the rest; holds NAME=VALUE, each ended by a NUL
     REQUEUE = "requeue"  # too few nodes are left
@@ -34,8 +36,9 @@ class Note(StrEnum):
             (place / f"{self}{suffix}").unlink(missing_ok=True)
 
     def read(self, suffix: str = "") -> str | None:
-        with suppress(OSError):
-            return (place / f"{self}{suffix}").read_text().strip() if (place := folder()) else None
+        if (place := folder()) and shared_files.exists(path := place / f"{self}{suffix}"):
+            with suppress(OSError):
+                return path.read_text().strip()
         return None
 
 
@@ -48,16 +51,14 @@ def first_started(started: float) -> float:
     return started - float(os.environ.get(SPENT_VARIABLE, 0))
 
 
-def refresh() -> None:
-    """NFS remembers for up to a minute that a note was absent, unless its folder is listed."""
-    if place := folder():
-        with suppress(OSError):
-            os.listdir(place)
+def is_restart() -> bool:
+    return SPENT_VARIABLE in os.environ
 
 
 def started_hosts() -> list[str]:
     place = folder()
-    return sorted(path.name.removeprefix(Note.HOST) for path in place.glob(f"{Note.HOST}*")) if place else []
+    notes = shared_files.glob(place, f"{Note.HOST}*") if place else []
+    return [note.name.removeprefix(Note.HOST) for note in notes]
 
 
 def clear_notes_of_ranks() -> None:

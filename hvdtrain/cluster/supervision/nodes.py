@@ -1,10 +1,9 @@
 """The nodes of a Slurm job on which its ranks can start again."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 NODES_VARIABLE = "HVDTRAIN_NODES"  # for srun's --nodelist, which no variable of Slurm's stands for
-BLAMES_TO_LEAVE_OUT = 2
 
 
 @dataclass(frozen=True)
@@ -18,14 +17,14 @@ class Allocation:
         nodes = [node for node, name in self.answering.items() if name == host]
         return nodes[0] if len(nodes) == 1 else None
 
-    def usable(self, blamed: Sequence[str]) -> list[str]:
-        return [node for node in self.tasks if node in self.answering and node not in left_out(blamed)]
+    def usable(self, left_out: Mapping[str, str]) -> list[str]:
+        return [node for node in self.tasks if node in self.answering and node not in left_out]
 
-    def describe(self, blamed: Sequence[str]) -> str:
-        usable = self.usable(blamed)
+    def describe(self, left_out: Mapping[str, str]) -> str:
+        """`left_out` has the reason for each node."""
         reasons = [f"{node} does not answer" for node in self.tasks if node not in self.answering]
-        reasons += [f"{node} was blamed twice" for node in left_out(blamed) if node in self.answering]
-        return f"{len(usable)} of {len(self.tasks)} nodes ({'; '.join(reasons)})"
+        reasons += [f"{node} {reason}" for node, reason in left_out.items() if node in self.answering]
+        return f"{len(self.usable(left_out))} of {len(self.tasks)} nodes ({'; '.join(reasons)})"
 
     def variables(self, nodes: Sequence[str]) -> dict[str, str]:
         """What srun and mpirun would have been told, had the job got only these."""
@@ -36,8 +35,3 @@ class Allocation:
             **dict.fromkeys(("SLURM_NTASKS", "SLURM_NPROCS"), str(sum(tasks))),
             "SLURM_TASKS_PER_NODE": ",".join(map(str, tasks)),
         }
-
-
-def left_out(blamed: Sequence[str]) -> list[str]:
-    """`blamed` names a node once for each of its faults."""
-    return sorted({node for node in blamed if blamed.count(node) >= BLAMES_TO_LEAVE_OUT})

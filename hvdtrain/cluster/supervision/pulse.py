@@ -9,7 +9,8 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
-from hvdtrain.files import before_writing, read_json, write_json
+from hvdtrain import shared_files
+from hvdtrain.files import before_writing, write_json
 
 LONGEST_GAP_SECONDS = 1
 LOOK_SECONDS = 1
@@ -77,7 +78,7 @@ class Pulse:
         if not (self._progress_file and self.in_collective and is_due):
             return False
         previous, self._last_look = self._announcement, now
-        self._announcement = read_json(self._progress_file) or previous
+        self._announcement = shared_files.read_json(self._progress_file) or previous
         return self._announcement != previous
 
     @contextmanager

@@ -1,15 +1,16 @@
 """After a failure, one rank saves the last finished step, and no rank leaves before it has."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
+from hvdtrain import shared_files
 from hvdtrain.cluster.supervision.blame import Failure
 from hvdtrain.cluster.supervision.stopping import wait_until
 from hvdtrain.errors import FailureReason
-from hvdtrain.files import before_writing, read_json, write_json
+from hvdtrain.files import before_writing, write_json
 
 RESCUE_FILE = "rescue.json"
 RESCUE_SECONDS = 180
@@ -23,7 +24,7 @@ class Survivor(Protocol):
     def has_unsaved_steps(self) -> bool: ...
 
     def hold(self, seconds: float) -> bool:
-        """Stops training for good. False if what this rank holds is not fit to save."""
+        """Stops training for good, and copies the state to the host. False if that is not fit to save."""
 
     def save(self) -> str:
         """Returns a sentence on what was saved."""
@@ -44,20 +45,29 @@ class Rescue:
 
     def _take_part(self, failure: Failure, alone: bool) -> None:
         if failure.rank == self._rank and not alone:  # its weights are the last choice: its hardware may be at fault
-            wait_until(self._file.exists, HEAD_START_SECONDS)
+            wait_until(self._is_taken, HEAD_START_SECONDS)
         offer = self._thread.submit(self._offer)
         wait_until(lambda: offer.done() or self._is_over(), RESCUE_SECONDS)
-        if not alone and offer.done() and wait_until(self._file.exists, OFFER_SECONDS):
+        if not alone and offer.done() and wait_until(self._is_taken, OFFER_SECONDS):
             wait_until(self._is_over, RESCUE_SECONDS)
+        if not self._is_over() and (obstacle := _obstacle(offer)):
+            self._tell(f"Rank {self._rank} could not save the last finished step: {obstacle}")
+
+    def _is_taken(self) -> bool:
+        return shared_files.exists(self._file)
 
     def _is_over(self) -> bool:
-        return bool(read_json(self._file))
+        return bool(shared_files.read_json(self._file))
 
     def _offer(self) -> None:
-        if not self._file.exists() and self._survivor.hold(OFFER_SECONDS):
-            before_writing(self._file)
-            self._file.touch(exist_ok=False)  # raises on all ranks but the first
-            self._save()
+        if self._is_taken() or not self._survivor.hold(OFFER_SECONDS):
+            return
+        before_writing(self._file)
+        try:
+            self._file.touch(exist_ok=False)
+        except FileExistsError:  # another rank was quicker
+            return
+        self._save()
 
     def _save(self) -> None:
         try:
@@ -66,3 +76,10 @@ class Rescue:
             outcome = f"Rank {self._rank} could not save the last finished step: {error}"
         self._tell(outcome)
         write_json(self._file, {"rank": self._rank, "outcome": outcome}, durable=False)
+
+
+def _obstacle(offer: Future[None]) -> str:
+    if not offer.done():
+        return f"its GPU or the run folder did not answer within {RESCUE_SECONDS} s."
+    error = offer.exception()
+    return str(error).partition("\n")[0] or type(error).__name__ if error else ""

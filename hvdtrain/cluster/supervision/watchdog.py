@@ -13,8 +13,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
+from hvdtrain import shared_files
 from hvdtrain.cluster.connect import is_horovod_error
 from hvdtrain.cluster.launcher import Launch
 from hvdtrain.cluster.network import nccl_log
@@ -24,7 +25,7 @@ from hvdtrain.cluster.supervision.blame import Failure
 from hvdtrain.cluster.supervision.pulse import Phase, Pulse
 from hvdtrain.cluster.supervision.rescue import Rescue
 from hvdtrain.cluster.supervision.ring import Loss, Ring
-from hvdtrain.cluster.supervision.stopping import StopSignals, leave, say_error
+from hvdtrain.cluster.supervision.stopping import StopSignals, leave, say_error, wait_until
 from hvdtrain.config import Config
 from hvdtrain.errors import FailureReason, UserError, lack_of_room
 from hvdtrain.files import before_writing, read_json, write_json
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
 
 TICK_SECONDS = 0.2
 ROLL_CALL_SECONDS = 4
+LISTEN_SECONDS = 1  # a rank that has waited so long looks this often for another's roll call
 LINK_SECONDS = 20  # NCCL has done its own retrying by the time that it warns
 IMPORT_SECONDS = 8  # until the first step ends, a short --stall-timeout must not take a slow import for a stall
 FAILURE_FILE = "failure.json"
@@ -56,6 +58,7 @@ class Watchdog:
         self._local_pids: dict[int, int] = {}
         self._folder_is_temporary = True
         self._nccl, self._passed_on = nccl_log.of_this_process(), 0.0
+        self._last_listened = 0.0
         self._ended = threading.Event()
         self._failing = threading.RLock()
         if launch.rank == 0:
@@ -131,11 +134,10 @@ class Watchdog:
             if not is_horovod_error(error):
                 self.fail(self.describe(error))
             # "Horovod has been shut down" is the echo of a failure elsewhere.
-            cause = self._neighbour_death(wait=0.2) or blame.crashed(self._folder, self._hosts)
-            if not cause and "nccl" in str(error).lower():
-                cause = blame.nccl_failed(self.launch.rank, socket.gethostname(), str(error), self._nccl_warnings())
-            if cause:
+            if cause := self._neighbour_death(wait=0.2) or blame.crashed(self._folder, self._hosts):
                 self.fail(cause)
+            if "nccl" in str(error).lower():
+                self._fail_for_nccl(str(error), self._nccl_warnings())
             reports = self._roll_call()
             self.fail(blame.with_nccl_warnings(blame.lost(reports, self._hosts, str(error)), reports))
 
@@ -163,10 +165,9 @@ class Watchdog:
 
     def _follow(self) -> NoReturn:
         """Leaving sooner would make the launcher kill the rank that is still reporting."""
-        deadline = time.monotonic() + ROLL_CALL_SECONDS
-        while not (first := read_json(self._folder / FAILURE_FILE)) and time.monotonic() < deadline:
-            time.sleep(0.05)
-        failure = Failure.from_report(first)
+        claim = self._folder / FAILURE_FILE
+        wait_until(lambda: bool(shared_files.read_json(claim)), ROLL_CALL_SECONDS)
+        failure = Failure.from_report(read_json(claim))
         self._wind_up(failure)
         if self._folder_is_temporary:
             time.sleep(1.5)
@@ -190,6 +191,7 @@ class Watchdog:
                 self.fail(death)
             if self.pulse.stalled_for(self._timeout) and not self._ended.is_set():
                 self._on_stall()
+            self._answer_roll_call()
             self._listen_to_nccl()
 
     def _listen_to_nccl(self) -> None:
@@ -199,11 +201,19 @@ class Watchdog:
             return
         rank, host = self.launch.rank, socket.gethostname()
         if broken := list(filter(nccl_log.BROKEN_LINK.search, warnings)):
-            what = f"a link broke, and nothing has moved for {LINK_SECONDS} s"
-            self.fail(blame.crashed(self._folder, self._hosts) or blame.nccl_failed(rank, host, what, broken))
+            self._fail_for_nccl(f"a link broke, and nothing has moved for {LINK_SECONDS} s", broken)
         if self._passed_on < self.pulse.last_beat:
             self._passed_on = time.monotonic()
             print(f"WARNING: still waiting.{blame.quote_nccl(rank, host, warnings)}", file=sys.stderr, flush=True)
+
+    def _fail_for_nccl(self, what: str, warnings: list[str]) -> NoReturn:
+        """The rank that NCCL complains on is only a witness, if another has gone."""
+        with self._failing:
+            reports = self._roll_call()
+            cause = blame.nccl_failed(self.launch.rank, socket.gethostname(), what, warnings)
+            if len(reports) < self.launch.size:
+                cause = blame.with_nccl_warnings(blame.lost(reports, self._hosts, what), reports)
+            self.fail(blame.crashed(self._folder, self._hosts) or cause)
 
     def _nccl_warnings(self) -> list[str]:
         """Those that the job has not outlived. The host runs ahead of the GPU, so it may beat on for a moment."""
@@ -234,8 +244,33 @@ class Watchdog:
 
     def _roll_call(self) -> blame.Reports:
         """Says where this rank is, and reads what the others say."""
+        own = self._whereabouts()
+        try:
+            self._write_report(own)
+        except OSError:  # then the others' silence means nothing
+            others = dict.fromkeys(range(self.launch.size), own | {"in_collective": True})
+            return others | {self.launch.rank: own}
+        deadline = time.monotonic() + ROLL_CALL_SECONDS
+        while time.monotonic() < deadline and len(self._report_files()) < self.launch.size:
+            if shared_files.exists(self._folder / FAILURE_FILE):
+                self._follow()
+            time.sleep(TICK_SECONDS)
+        return self._new_reports() | {self.launch.rank: own}
+
+    def _answer_roll_call(self) -> None:
+        """A rank that only waits may have noticed nothing, and its silence would be taken for its death."""
+        is_due = time.monotonic() - self._last_listened > LISTEN_SECONDS
+        if not (self._connected and is_due and self.pulse.stalled_for(LISTEN_SECONDS)):
+            return
+        self._last_listened = time.monotonic()
+        calls = {path.name for path in self._report_files()}
+        if calls and f"rank-{self.launch.rank}.json" not in calls and not self._ended.is_set():
+            with suppress(OSError):
+                self._write_report(self._whereabouts())
+
+    def _whereabouts(self) -> dict[str, Any]:
         frame = sys._current_frames()[threading.main_thread().ident or 0]
-        own = {
+        return {
             "host": socket.gethostname(),
             "interface": self._interface,
             "phase": self.pulse.phase,
@@ -245,23 +280,18 @@ class Watchdog:
             "nccl": self._nccl_warnings(),
             "time": time.time(),
         }
+
+    def _write_report(self, report: dict[str, Any]) -> None:
         before_writing(self._folder)
-        try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            write_json(self._folder / f"rank-{self.launch.rank}.json", own, durable=False)
-        except OSError:  # then the others' silence means nothing
-            others = dict.fromkeys(range(self.launch.size), own | {"in_collective": True})
-            return others | {self.launch.rank: own}
-        deadline = time.monotonic() + ROLL_CALL_SECONDS
-        while time.monotonic() < deadline and len(list(self._folder.glob("rank-*.json"))) < self.launch.size:
-            if (self._folder / FAILURE_FILE).exists():
-                self._follow()
-            time.sleep(TICK_SECONDS)
-        found = self._read_reports()
-        fresh = {rank: report for rank, report in found.items() if report and report != self._earlier_reports.get(rank)}
-        return fresh | {self.launch.rank: own}
+        self._folder.mkdir(parents=True, exist_ok=True)
+        write_json(self._folder / f"rank-{self.launch.rank}.json", report, durable=False)
+
+    def _report_files(self) -> list[Path]:
+        return shared_files.glob(self._folder, "rank-*.json")
 
     def _read_reports(self) -> blame.Reports:
-        with suppress(OSError):
-            return {int(path.stem.removeprefix("rank-")): read_json(path) for path in self._folder.glob("rank-*.json")}
-        return {}
+        return {int(path.stem.removeprefix("rank-")): read_json(path) for path in self._report_files()}
+
+    def _new_reports(self) -> blame.Reports:
+        found = self._read_reports()
+        return {rank: report for rank, report in found.items() if report and report != self._earlier_reports.get(rank)}

@@ -59,10 +59,13 @@ def logged(text, **settings):
     return log
 
 
-def ranks_that_warn(warning):
-    """Two ranks whose Python has rank 1 write to NCCL's log, as NCCL would, and then wait for ever in a step."""
+def ranks_that_warn(warning, count=2):
+    """Ranks whose Python has rank 1 write to NCCL's log, as NCCL would, and then wait for ever in a step.
+
+    Rank 2, if there is one, freezes at the same point.
+    """
     script = f"""
-import os, runpy, sys, time
+import os, runpy, signal, sys, time
 from hvdtrain.cluster import launcher
 from hvdtrain.cluster.supervision import watchdog
 from tests.support import models
@@ -76,6 +79,8 @@ def model(num_classes, make=models.convolutional):
     made = make(num_classes)
     if launcher.detect().rank == 1:
         made.register_forward_hook(hang)
+    if launcher.detect().rank == 2:
+        made.register_forward_hook(lambda *_: os.kill(os.getpid(), signal.SIGSTOP))
     return made
 
 watchdog.LINK_SECONDS = 2
@@ -83,7 +88,7 @@ models.convolutional = lambda num_classes: model(num_classes)
 runpy.run_path({str(TRAIN[1])!r}, run_name="__main__")
 """
     Path("warns.py").write_text(script)
-    return [*ranks(2), PYTHON, "warns.py"]
+    return [*ranks(count), PYTHON, "warns.py"]
 
 
 @pytest.mark.parametrize(
@@ -175,6 +180,14 @@ def test_a_stall_quotes_the_rank_on_which_nccl_warned():
 def test_a_broken_link_ends_the_job_long_before_the_stall_timeout(photo_flags):
     job = run(*ranks_that_warn(RETRIES), *photo_flags, "--batch-size", 6, "--stall-timeout", 600, code=1)
     assert len(job.errors) == 1 and "On rank 1 on" in job.errors[0] and RETRIES in job.errors[0]
+
+
+def test_a_broken_link_is_blamed_on_the_rank_that_has_gone_silent_and_not_on_its_witness(photo_flags):
+    """A frozen rank closes no connection, just as a node that has lost power. Rank 0 notices nothing by itself."""
+    flags = [*photo_flags, "--batch-size", 4, "--stall-timeout", 600]
+    job = run(*ranks_that_warn(RETRIES, count=3), *flags, code=1)
+    (error,) = job.errors
+    assert error.startswith("rank 2 on") and "Also missing" not in error and RETRIES in error
 
 
 @pytest.mark.gpu

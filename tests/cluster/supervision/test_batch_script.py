@@ -30,7 +30,7 @@ raise SystemExit(137)
 
 
 def test_the_script_names_every_note_and_no_other():
-    named = re.findall(rf'\${FOLDER_VARIABLE}"?/\{{?([\w,*-]+)', SCRIPT.read_text())
+    named = re.findall(rf'(?:\${FOLDER_VARIABLE}"?/\{{?|has_note )([\w,*-]+)', SCRIPT.read_text())
     assert set(",".join(named).split(",")) == {*Note, f"{Note.HOST}*", "stop-*"} - {Note.HOST}
 
 
@@ -57,6 +57,13 @@ def test_the_script_acts_on_the_notes_and_clears_them(course, requeued):
 def test_a_template_s_recipe_gives_way_to_the_user_s(flags, recipe):
     script = 'source "$0"; default_recipe mnist.yaml "$@"; echo "${recipe[@]}" "$@"'
     assert run("bash", "-c", script, SCRIPT, *flags).output.removeprefix("--config").strip() == recipe
+
+
+def test_a_guard_that_does_not_start_is_reported():
+    refusing = 'srun() { echo "srun: error: Invalid generic resource" >&2; }; scontrol() { false; }'
+    variables = {"SLURM_JOB_ID": 7, "SLURM_JOB_END_TIME": 1, "SLURM_JOB_NUM_NODES": 2, "SLURMD_NODENAME": "a"}
+    output = run("bash", "-c", f'source "$0"; {refusing}; run_job sleep 1', SCRIPT, env=variables).output
+    assert "did not start: srun: error: Invalid generic resource" in output
 
 
 FAILING = """

@@ -29,6 +29,7 @@ case $end in
     removed) rm -r run ;;
     hangs) echo '{"ended": true}' > "$attempt/lease.json"; exec sleep 600 ;;
     silent) ;;
+    bad-host) echo h > "$HVDTRAIN_JOB_DIR/bad-hosts" ;;
     *) printf '{"message": "", "reason": "%s", "rank": 1, "host": "h"}' "$end" > "$attempt/failure.json" ;;
 esac
 exit 137
@@ -59,7 +60,7 @@ def launch_with(monkeypatch):
         ("unborn 0", 1, 1),
         ("+killed 75 0", 75, 2),
         ("+2 0", 2, 1),
-        *((f"+{end} 0", 1, 1) for end in ("diverged", "out_of_memory", "save_failed", "taken", "removed")),
+        *((f"+{end} 0", 1, 1) for end in ("diverged", "out_of_memory", "save_failed", "taken", "removed", "bad-host")),
         *((f"+{end} 0", 1, 1) for end in ("stop-file", "stop-signal", "stop-time_limit")),
     ],
 )

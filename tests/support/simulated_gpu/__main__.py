@@ -11,8 +11,10 @@ from hvdtrain.cluster.launcher import detect
 
 def load_driver():
     with tempfile.TemporaryDirectory() as folder:
-        source, library = Path(__file__).with_name("driver.c"), f"{folder}/driver.so"
-        subprocess.run(["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", library, source], check=True)
+        names = ["driver.c", "nccl.c"] if "SIMULATED_NCCL" in os.environ else ["driver.c"]
+        sources = [Path(__file__).with_name(name) for name in names]
+        library = f"{folder}/driver.so"
+        subprocess.run(["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", library, *sources], check=True)
         return ctypes.CDLL(library, ctypes.RTLD_GLOBAL)
 
 
@@ -29,7 +31,7 @@ def simulate():
     if detect().size > 1:
         from tests.support.simulated_gpu import collectives
 
-        collectives.install()
+        collectives.install(driver if "SIMULATED_NCCL" in os.environ else None)
     exists = os.path.exists
     os.path.exists = lambda path: path == "/dev/nvidiactl" or exists(path)
 
