@@ -40,11 +40,12 @@ environment() {
 
 install() { kit/env/bin/python -m pip install --quiet --no-index --no-deps --no-compile --ignore-installed "$@"; }
 
-build() {
+horovod() {
     [[ -e kit/env/has-horovod ]] || install_carried_horovod || compile_horovod
     touch kit/env/has-horovod
-    in_time python -m hvdtrain doctor --run-dir "$results"
 }
+
+doctor() { in_time python -m hvdtrain doctor --run-dir "$results"; }
 
 install_carried_horovod() {
     [[ -e kit/horovod/sm_$generation ]] || return
@@ -57,7 +58,7 @@ compile_horovod() {
     echo "The kit carries no Horovod that loads here, so one is built."
     # Building for this GPU alone is quicker.
     HOROVOD_BUILD_CUDA_CC_LIST=$generation in_time \
-        python -m hvdtrain install-horovod --nccl --source kit/horovod-*.tar.gz || code=$?
+        python -m hvdtrain install-horovod --rebuild --nccl --source kit/horovod-*.tar.gz || code=$?
     cat kit/cache/horovod/*/build.log >"$results/horovod.log" 2>/dev/null || true
     return "$code"
 }
@@ -85,12 +86,17 @@ run_step() {
         resnet --passes 32 --precisions bf16 || code=$?
         ;;
     test)
-        build
+        horovod
+        doctor || code=$?
         run_tests hardware || code=$?
         run_tests 'gpu and not hardware' || code=$?
         ;;
     compiled) resnet --compile --passes 256 ;;
-    build | loading) "$1" ;;
+    build)
+        horovod
+        doctor
+        ;;
+    loading) loading ;;
     esac
     return "$code"
 }
