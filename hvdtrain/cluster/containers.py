@@ -7,18 +7,20 @@ import psutil
 
 from hvdtrain.errors import UserError
 
-PYXIS_SIGNS = ("pyxis_container_image", "pyxis_container_name")  # Slurm names a variable after each plugin's option
+ENROOT_LOCK = "/.lock"  # mounted in each of its containers; Pyxis leaves no variable to know them by
 IN_MEMORY = ("tmpfs", "ramfs")
 
 
 def require_lasting(run_dir: Path) -> None:
     """Pyxis deletes a container after its step, with all that was written outside the host's mounts."""
-    if not any(name.lower().endswith(PYXIS_SIGNS) for name in os.environ):
+    if "SLURM_JOB_ID" not in os.environ:
+        return
+    file_systems = {mount.mountpoint: mount.fstype for mount in psutil.disk_partitions(all=True)}
+    if ENROOT_LOCK not in file_systems:
         return
     path = run_dir.resolve()
-    mounts = [mount for mount in psutil.disk_partitions(all=True) if path.is_relative_to(mount.mountpoint)]
-    topmost = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
-    if topmost is None or topmost.mountpoint == "/" or topmost.fstype in IN_MEMORY:
+    mount_point = max(filter(path.is_relative_to, file_systems), key=len, default="/")
+    if mount_point == "/" or file_systems[mount_point] in IN_MEMORY:
         raise UserError(
             f"{run_dir} lies inside the container, so its checkpoints would vanish when the job ends. "
             "Choose a --run-dir in a mounted folder, or mount this one: MOUNTS=FOLDER:FOLDER sbatch slurm/pyxis.sh ..."

@@ -3,11 +3,15 @@
 import json
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
+from hvdtrain import UserError, load_config, train
+from hvdtrain.cluster import containers
 from tests.support.hosts import can_make_hosts
-from tests.support.jobs import PROJECT, PYTHON, TRAIN, run, saved_steps
+from tests.support.jobs import PROJECT, PYTHON, run, saved_steps
 from tests.support.samples import write_files
 
 RECORDING_SRUN = f"""#!{PYTHON} -E
@@ -15,7 +19,6 @@ import json, os, sys
 json.dump({{"arguments": sys.argv[1:], "variables": dict(os.environ)}}, open("srun.json", "w"))
 """
 SCONTROL = '#!/bin/sh\ncase $2 in job) echo "   Command=$TEMPLATE" ;; config) echo "$CONFIG" ;; esac\n'
-IN_PYXIS = {"SLURM_SPANK__SLURM_SPANK_OPTION_pyxis_container_image": "hvdtrain.sqsh"}
 needs_root = pytest.mark.skipif(not can_make_hosts(), reason="needs root, to mount")
 
 
@@ -72,16 +75,17 @@ def test_a_slurm_that_would_end_the_image_s_server_is_pointed_out(config, image,
     assert ("--sandbox" in start("apptainer", CONFIG=config, IMAGE=image)["output"]) == warns
 
 
-@needs_root
-@pytest.mark.parametrize(
-    ("mount", "lasts"), [("true", False), ("mount -t tmpfs a b", False), ("mount --bind b b", True)]
-)
-def test_under_pyxis_a_run_folder_must_lie_in_a_mount_of_the_host(mount, lasts, mnist_flags, tmp_path):
-    if not lasts and mount == "true" and os.stat(tmp_path).st_dev != os.stat("/").st_dev:
-        pytest.skip("needs a temporary folder in the root file system")
-    Path("b").mkdir()
-    inside = ["unshare", "--mount", "sh", "-c", f'{mount} && exec "$@"', "sh"]
-    job = run(
-        *inside, *TRAIN, *mnist_flags, "--run-dir", "b/run", "--max-steps", 1, env=IN_PYXIS, code=0 if lasts else 2
-    )
-    assert saved_steps("b/run") == [1] if lasts else "would vanish" in job.errors[0]
+def test_under_pyxis_a_run_folder_must_lie_in_a_mount_of_the_host(digits, tmp_path, monkeypatch):
+    """The mounts are those of a container that Pyxis 0.24 started."""
+    mounts = {"/": "ext4", "/tmp": "tmpfs", "/.lock": "ext4", str(tmp_path / "mounted"): "nfs"}
+    table = [SimpleNamespace(mountpoint=point, fstype=kind) for point, kind in mounts.items()]
+    monkeypatch.setattr(psutil, "disk_partitions", lambda all: table)
+    containers.require_lasting(Path("/scratch/run"))  # outside Slurm, Enroot keeps its containers
+    os.environ["SLURM_JOB_ID"] = "7"
+    for inside in ("/scratch/run", "/tmp/run"):
+        with pytest.raises(UserError, match="would vanish"):
+            containers.require_lasting(Path(inside))
+    with pytest.raises(UserError, match="would vanish"):
+        train(load_config("mnist.yaml", data_dir=digits, max_steps=1, run_dir="mounted-not/run"))
+    train(load_config("mnist.yaml", data_dir=digits, max_steps=1, run_dir="mounted/run"))
+    assert saved_steps("mounted/run") == [1] and not Path("mounted-not").exists()
