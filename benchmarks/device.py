@@ -17,7 +17,6 @@ TURNS = 2  # timed; one more warms up
 
 
 def measure(work: resnet.Work, name: str, entrant: resnet.Entrant) -> tuple[float, float]:
-    """Alone on the GPU: a suspended contestant would keep its memory."""
     throughput, peak = resnet.play_round(work, {name: entrant}, [name])[name]
     print(f"{work}: {name}: {throughput:,.1f} images/s", flush=True)
     return throughput, peak

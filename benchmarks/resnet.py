@@ -91,7 +91,11 @@ def play_round(work: Work, entrants: Mapping[str, Entrant], order: list[str]) ->
     """The images a second of each, and its peak memory."""
     with tempfile.TemporaryDirectory() as scratch:
         contestants = {name: entrants[name](Path(tempfile.mkdtemp(dir=scratch))) for name in order}
-        measured = take_turns(contestants, work.steps, work.turns, work.steps)
+        # A suspended job keeps its memory, of which a GPU has too little for all.
+        groups = [{name: each} for name, each in contestants.items()] if torch.cuda.is_available() else [contestants]
+        measured = {}
+        for group in groups:
+            measured |= take_turns(group, work.steps, work.turns, work.steps)
     return {name: (work.ranks * work.batch / seconds, peak) for name, (seconds, peak) in measured.items()}
 
 

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
 PRECISION = 0.05  # half the width of a ratio's 95% confidence interval
-MIN_ROUNDS = 5
+MIN_ROUNDS = 6
 MAX_ROUNDS = 40
 
 Metrics = Sequence[float]  # of one contestant in one round; ratios are of the first
@@ -29,7 +29,7 @@ def repeat(names: Sequence[str], play: Callable[[list[str]], Mapping[str, Metric
             results[name].append(played[name])
             values = ", ".join(f"{value:.4g}" for value in played[name])
             print(f"round {number}: {name}: {values}", file=sys.stderr)
-        if not rounds and number >= MIN_ROUNDS and _are_ratios_known(results):
+        if not rounds and number >= MIN_ROUNDS and number % 2 == 0 and _are_ratios_known(results):
             break
     return results
 

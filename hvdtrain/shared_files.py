@@ -9,13 +9,15 @@ from hvdtrain import files
 
 
 def exists(path: Path) -> bool:
-    """As the file server has it now.
+    """Sees a file as soon as another node has written it.
 
     An NFS client remembers for up to a minute that a name was absent, unless its folder is listed. That holds for
     the folder's own name too, so listing begins at the nearest ancestor that the client knows.
     """
+    if os.path.exists(path):
+        return True
     folder = path.absolute().parent
-    if not (os.path.isdir(folder) or exists(folder)):
+    if not exists(folder):
         return False
     with suppress(OSError):
         os.listdir(folder)
@@ -29,5 +31,5 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def glob(folder: Path, pattern: str) -> list[Path]:
     with suppress(OSError):
-        return sorted(folder.glob(pattern)) if os.path.isdir(folder) or exists(folder) else []
+        return sorted(folder.glob(pattern)) if exists(folder) else []
     return []

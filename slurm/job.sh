@@ -210,6 +210,12 @@ call_nodes() (
         sh -c 'echo "$SLURMD_NODENAME=$(uname -n)"' </dev/null
 ) 2>/dev/null
 
+# A folder may be a node's own, and a container does not start where the source of a mount is missing.
+make_on_all_nodes() (
+    local nodes=${SLURM_JOB_NUM_NODES:-1}
+    side_step timeout --signal=KILL 30 srun --mpi=none --nodes="$nodes" --ntasks="$nodes" mkdir -p "$1" </dev/null
+) 2>/dev/null
+
 # Under --no-kill, Slurm keeps a job running although its script's node has died. The other nodes watch for that.
 start_guard() {
     local others=$((${SLURM_JOB_NUM_NODES:-1} - 1))

@@ -37,11 +37,13 @@ fi
 mounts=$PWD:$PWD
 for cache in HVDTRAIN_CACHE=hvdtrain HF_HOME=huggingface TORCH_HOME=torch; do
     variable=${cache%=*}
-    folder=${!variable:-${XDG_CACHE_HOME:-$HOME/.cache}/${cache#*=}}
-    mkdir -p "$folder" 2>/dev/null || folder=$PWD/.cache/${cache#*=}
-    folder=$(realpath -m "$folder")
-    export "$variable=$folder"
-    [[ $folder == "$PWD"/* ]] || mounts+=,$folder:$folder
+    folder=$(realpath -ms "${!variable:-${XDG_CACHE_HOME:-$HOME/.cache}/${cache#*=}}")
+    if make_on_all_nodes "$folder"; then
+        export "$variable=$folder"
+        [[ $folder == "$PWD"/* ]] || mounts+=,$folder:$folder
+    else # a path of the user's may be meant for the container, and lie in MOUNTS
+        export "$variable=${!variable:-$PWD/.cache/${cache#*=}}"
+    fi
 done
 
 # With --mpi=none the ranks meet over Gloo, so the image's MPI need not match the cluster's. NCCL is the same either way.

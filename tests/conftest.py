@@ -23,6 +23,9 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("hardware") and not gpus.REAL:
         pytest.skip("needs a real CUDA device")
+    simulates = item.get_closest_marker("simulated") or (item.get_closest_marker("gpu") and not gpus.REAL)
+    if simulates and not gpus.CAN_SIMULATE:
+        pytest.skip("the simulated device needs a CUDA build of torch that is newer than 2.9")
 
 
 @pytest.fixture(autouse=True)

@@ -1,10 +1,9 @@
 """The cheap checks, which run at every start and in the doctor."""
 
-import math
 import os
 import resource
 import shutil
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -66,9 +65,10 @@ def _where(finding: Finding, ranks: list[int], hosts: list[str]) -> tuple[str, .
 
 def announce(findings: list[Finding], say: Callable[[str], None]) -> None:
     """Every rank must bring the same findings, since an error ends the job."""
-    for finding in sorted(findings, key=lambda finding: finding.level == "error"):
+    for finding in findings:  # a host's fault comes first, since it may be the cause of the other errors
         if isinstance(finding, GpuTrouble) and finding.hosts:
             raise HostFault(finding.message, finding.hosts)
+    for finding in sorted(findings, key=lambda finding: finding.level == "error"):
         if finding.level == "error":
             raise JobError(str(finding))
         say(f"WARNING: {finding}" if finding.level == "warning" else str(finding))
@@ -126,18 +126,17 @@ def host_memory(config: Config, topology: Topology) -> Iterator[Finding]:
         yield Finding("error", "gpu", f"{message} That means TCP between nodes, which --require-infiniband forbids.")
     elif allowed:
         yield Finding("warning", "gpu", message)
-    elif not (short_hosts := _short_of_gpus(topology)):
-        yield Finding("error", "gpu", f"{message} To accept the slower sums, pass --host-allreduce.")
-    elif topology.me.host in short_hosts:
-        yield GpuTrouble("error", "gpu", f"{message} To accept the slower sums, pass --host-allreduce.")
+    else:
+        kind = GpuTrouble if _has_lost_gpus(topology) else Finding
+        yield kind("error", "gpu", f"{message} To accept the slower sums, pass --host-allreduce.")
 
 
-def _short_of_gpus(topology: Topology) -> set[str]:
-    """Hosts with fewer GPUs than ranks, unless that comes of having more ranks than the others."""
-    ranks = Counter(topology.hosts)
-    gpus = Counter(host for host, _ in {(member.host, member.gpu) for member in topology.members})
-    usual = max((gpus[host] for host in ranks if gpus[host] == ranks[host]), default=math.inf)
-    return {host for host in ranks if gpus[host] < min(ranks[host], usual)}
+def _has_lost_gpus(topology: Topology) -> bool:
+    """Whether this host has fewer GPUs than ranks, although Slurm granted it enough."""
+    ranks = len(topology.neighbours)
+    gpus = len({topology.members[rank].gpu for rank in topology.neighbours})
+    granted = os.environ.get("SLURM_GPUS_ON_NODE", "")
+    return gpus < ranks and not (granted.isdecimal() and int(granted) < ranks)
 
 
 def binding(topology: Topology, root: Path = Path("/")) -> Iterator[Finding]:

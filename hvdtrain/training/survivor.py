@@ -35,8 +35,13 @@ class Survivor:
     def hold(self, seconds: float) -> bool:
         if not self._learner.gate.shut(seconds):
             return False
-        self._held = on_host(self._learner.state_dict())
-        return all(tensor.isfinite().all() for tensor in self._learner.must_be_finite(self._held))
+        state = on_host(self._learner.state_dict())
+        if all(tensor.isfinite().all() for tensor in self._learner.must_be_finite(state)):
+            self._held = state
+        return self._held is not None
+
+    def release(self) -> None:
+        self._held = None
 
     def save(self) -> str:
         step, world = self._learner.finished_step, self._learner.sync.world

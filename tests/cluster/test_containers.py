@@ -16,6 +16,8 @@ from tests.support.samples import write_files
 
 RECORDING_SRUN = f"""#!{PYTHON} -E
 import json, os, sys
+if "mkdir" in sys.argv:
+    os.execvp("mkdir", sys.argv[sys.argv.index("mkdir") :])
 json.dump({{"arguments": sys.argv[1:], "variables": dict(os.environ)}}, open("srun.json", "w"))
 """
 SCONTROL = '#!/bin/sh\ncase $2 in job) echo "   Command=$TEMPLATE" ;; config) echo "$CONFIG" ;; esac\n'
@@ -42,13 +44,19 @@ def test_the_host_s_compilers_and_packages_stay_outside(template, tmp_path):
 
 def test_pyxis_gets_a_read_only_root_and_caches_that_last(tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
-    seen = start("pyxis", HOME=home, HVDTRAIN_CACHE="", HF_HOME="/proc/unwritable", TORCH_HOME="", XDG_CACHE_HOME="")
+    seen = start("pyxis", HOME=home, HVDTRAIN_CACHE="", HF_HOME="", TORCH_HOME="", XDG_CACHE_HOME="")
     (mounts,) = (word.partition("=")[2] for word in seen["arguments"] if word.startswith("--container-mounts"))
     assert "--container-readonly" in seen["arguments"]
     assert seen["variables"]["HVDTRAIN_CACHE"] == f"{home}/.cache/hvdtrain"
     for name in ("HVDTRAIN_CACHE", "HF_HOME", "TORCH_HOME"):
         cache = Path(seen["variables"][name])
         assert any(cache.is_relative_to(mount.partition(":")[2]) for mount in mounts.split(",")), name
+
+
+def test_a_cache_that_the_host_cannot_make_is_the_container_s_if_the_user_named_it(tmp_path):
+    seen = start("pyxis", HOME="/proc/absent", XDG_CACHE_HOME="", HVDTRAIN_CACHE="", HF_HOME="/proc/hf")
+    assert seen["variables"]["HF_HOME"] == "/proc/hf" and "/proc" not in " ".join(seen["arguments"])
+    assert seen["variables"]["HVDTRAIN_CACHE"] == f"{tmp_path}/.cache/hvdtrain"
 
 
 @needs_root

@@ -46,23 +46,24 @@ def test_who_is_at_fault(hosts, troubled, is_restart, expected):
 
 
 @pytest.mark.parametrize(
-    ("hosts", "gpus", "is_restart", "expected"),
+    ("hosts", "gpus", "variables", "expected"),
     [
-        ("aabb", "1233", False, (1, ("b",))),
-        ("aabb", "1133", False, (2, ())),
-        ("aabbb", "12343", False, (2, ())),  # it has as many GPUs as the other, but was given more ranks
-        ("aa", "11", False, (2, ())),
-        ("aa", "11", True, (1, ("a",))),
+        ("aabb", "1233", {"SLURM_GPUS_ON_NODE": "2"}, (1, ("b",))),
+        ("aabb", "1233", {"SLURM_GPUS_ON_NODE": "1"}, (2, ())),  # sbatch --gpus 3
+        ("aabb", "1133", {}, (2, ())),
+        ("aa", "11", {}, (2, ())),
+        ("aa", "11", {SPENT_VARIABLE: "9"}, (1, ("a",))),
     ],
 )
-def test_a_host_that_is_one_gpu_short(hosts, gpus, is_restart, expected):
-    os.environ.update({"SLURM_JOB_ID": "7"} | ({SPENT_VARIABLE: "9"} if is_restart else {}))
+def test_a_host_that_is_one_gpu_short(hosts, gpus, variables, expected):
+    os.environ.update({"SLURM_JOB_ID": "7"} | variables)
     members = [Member(host, 0, "", (0,), "cuda:0", gpu, "", "") for host, gpu in zip(hosts, gpus, strict=True)]
     topologies = [Topology(members, rank, "Gloo") for rank in range(len(members))]
     world = SimpleNamespace(gather=lambda *_: [list(checks.host_memory(load_config(), each)) for each in topologies])
     assert verdict(lambda: checks.announce(checks.merge(world, topologies[0], [], ""), print)) == expected
 
 
+@pytest.mark.simulated
 @pytest.mark.slow
 @pytest.mark.skipif(not can_make_hosts(), reason="needs root and iproute2")
 def test_a_host_on_which_the_convolution_fails_is_named(photo_flags, tmp_path):

@@ -106,6 +106,7 @@ exec "$PYTHON" -m tests.support.simulated_gpu -m hvdtrain "$@"
 """
 
 
+@pytest.mark.simulated
 @pytest.mark.parametrize(("nodes", "said"), [(2, "going on with 1 of 2 nodes"), slow(1, "only 0 of 1 nodes")])
 def test_a_node_whose_gpu_goes_in_mid_run_is_left_out_at_once(nodes, said, slurm, photo_flags):
     options = [f"--nodes={nodes}", "--ntasks-per-node=1", "--cpus-per-task=1", PROJECT / "slurm/apptainer.sh"]

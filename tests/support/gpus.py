@@ -8,6 +8,7 @@ import torch
 
 REAL = torch.cuda.device_count() > 0  # which, unlike is_available(), does not start CUDA in this process
 SIMULATED = [sys.executable, "-m", "tests.support.simulated_gpu"]
+CAN_SIMULATE = torch.backends.cuda.is_built() and hasattr(torch._C, "_ensureCUDADeviceGuardSet")
 
 # Each stands where `python` would in a command line.
 ON_GPU = [sys.executable] if REAL else SIMULATED

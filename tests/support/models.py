@@ -60,6 +60,8 @@ class Faulty(nn.Sequential):
         if kind == "die-in-sum":  # its buckets leave, but its GPU is too busy to join the others' kernels
             torch.cuda._sleep(60_000_000_000)
             threading.Timer(2, os.kill, (os.getpid(), signal.SIGKILL)).start()
+        if kind == "gpu-error":  # only over the mock of NCCL
+            ctypes.CDLL(None).fail_device()
         if kind == "drift":
             self[0].weight.data.add_(1e-3)
         if kind.startswith("SIG"):

@@ -42,6 +42,7 @@ def mock(monkeypatch):
         pytest.skip("the mock lies below Horovod's NCCL code, which this build lacks")
 
 
+@pytest.mark.simulated
 @pytest.mark.usefixtures("mock")
 @pytest.mark.parametrize(
     ("death", "by_mpi"), [("socket", False), ("cuda-error", False), slow("nvlink", False), slow("socket", True)]
@@ -53,11 +54,21 @@ def test_a_survivor_saves_over_the_mock(death, by_mpi, photo_flags):
     assert "ncclCommAbort" not in job.output and "terminate called" not in job.output
 
 
+@pytest.mark.simulated
 @pytest.mark.usefixtures("mock")
 def test_no_partial_sum_reaches_the_saved_weights(photo_flags):
     train(SIMULATED, photo_flags, env=FAULT | {"SIMULATED_NCCL": "cuda-error"}, code=None)
     train(SIMULATED, photo_flags, "--run-dir", "whole", "--max-steps", 2)  # summed by Horovod's CPU code
     assert_same(checkpoint("run")["model"], checkpoint("whole")["model"])
+
+
+@pytest.mark.simulated
+@pytest.mark.usefixtures("mock")
+def test_a_gpu_that_fails_during_a_sum_is_blamed_on_its_own_rank(photo_flags):
+    job = train(SIMULATED, photo_flags, env={"FAULT": "gpu-error 1 3", "SIMULATED_NCCL": "nvlink"}, code=1)
+    (error,) = job.errors
+    assert error.startswith("rank 1 on") and "cudaEventSynchronize failed" in error
+    assert "Rank 0 saved step 2," in job.output
 
 
 @pytest.mark.hardware

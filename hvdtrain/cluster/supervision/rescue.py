@@ -26,6 +26,9 @@ class Survivor(Protocol):
     def hold(self, seconds: float) -> bool:
         """Stops training for good, and copies the state to the host. False if that is not fit to save."""
 
+    def release(self) -> None:
+        """Frees that copy."""
+
     def save(self) -> str:
         """Returns a sentence on what was saved."""
 
@@ -66,6 +69,7 @@ class Rescue:
         try:
             self._file.touch(exist_ok=False)
         except FileExistsError:  # another rank was quicker
+            self._survivor.release()
             return
         self._save()
 

@@ -16,6 +16,7 @@ from hvdtrain.cluster.supervision.batch_script import Note
 
 STOP_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM, signal.SIGINT)
 SECONDS_FOR_RANK_0_TO_SPEAK = 5
+LONGEST_PAUSE_SECONDS = 1
 
 
 class StopSignals:
@@ -52,9 +53,10 @@ def stop_signals_blocked() -> Iterator[None]:
 
 
 def wait_until(condition: Callable[[], bool], seconds: float) -> bool:
-    deadline = time.monotonic() + seconds
-    while not (met := condition()) and time.monotonic() < deadline:
-        time.sleep(0.05)
+    """The pauses grow with the wait, since every rank may be asking the same file server."""
+    began = time.monotonic()
+    while not (met := condition()) and (waited := time.monotonic() - began) < seconds:
+        time.sleep(min(0.02 + waited / 20, LONGEST_PAUSE_SECONDS))
     return met
 
 

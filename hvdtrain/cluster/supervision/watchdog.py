@@ -139,6 +139,8 @@ class Watchdog:
             if "nccl" in str(error).lower():
                 self._fail_for_nccl(str(error), self._nccl_warnings())
             reports = self._roll_call()
+            if "cuda" in str(error).lower() and len(reports) == self.launch.size:  # so it is this rank's own GPU
+                self.fail(self.describe(error))
             self.fail(blame.with_nccl_warnings(blame.lost(reports, self._hosts, str(error)), reports))
 
     def fail(self, failure: Failure) -> NoReturn:

@@ -95,6 +95,9 @@ static void *stream(void *unused) {
 /* For torch.cuda._sleep: no kernel starts before that has ended. */
 void keep_device_busy(double seconds) { busy_until = now() + seconds; }
 
+/* As an uncorrectable error of this rank's own GPU would. */
+void fail_device(void) { cuda_error = CUDA_LAUNCH_FAILURE; }
+
 int ncclGetUniqueId(Id *id) {
     strcpy(id->path, "nccl-XXXXXX");
     int made = mkstemp(id->path);
