@@ -59,7 +59,7 @@ def test_a_killed_rank_costs_no_step(host_count, built, photo_flags):
     with make_hosts(2) as hosts:
         here = [*HVDTRAIN, "launch", "--launcher", "mpirun", "-np", 2]
         launch = hosts.launch(PYTHON) if host_count == 2 else here
-        output = run(*launch, *flags, env=built | {"FAULT": "SIGKILL 1 5"}).output
+        output = run(*launch, *flags, env=built | {"FAULT": "SIGKILL 1 4"}).output
         run(*launch, *flags, "--run-dir", "whole", env=built)
-    assert "Rank 0 saved step 4," in output and "from step 4." in output
+    assert "Rank 0 saved step 3," in output and "from step 3." in output
     assert_same(weights(), weights("whole"))
