@@ -93,7 +93,7 @@ def play_round(work: Work, entrants: Mapping[str, Entrant], order: list[str]) ->
         contestants = {name: entrants[name](Path(tempfile.mkdtemp(dir=scratch))) for name in order}
         # A suspended job keeps its memory, of which a GPU has too little for all.
         groups = [{name: each} for name, each in contestants.items()] if torch.cuda.is_available() else [contestants]
-        measured = {}
+        measured: dict[str, tuple[float, float]] = {}
         for group in groups:
             measured |= take_turns(group, work.steps, work.turns, work.steps)
     return {name: (work.ranks * work.batch / seconds, peak) for name, (seconds, peak) in measured.items()}
