@@ -212,8 +212,8 @@ call_nodes() (
 
 # A folder may be a node's own, and a container does not start where the source of a mount is missing.
 make_on_all_nodes() (
-    local nodes=${SLURM_JOB_NUM_NODES:-1}
-    side_step timeout --signal=KILL 30 srun --mpi=none --nodes="$nodes" --ntasks="$nodes" mkdir -p "$1" </dev/null
+    local count=${SLURM_JOB_NUM_NODES:-1}
+    side_step timeout --signal=KILL 30 srun --mpi=none --nodes="$count" --ntasks="$count" mkdir -p "$1" </dev/null
 ) 2>/dev/null
 
 # Under --no-kill, Slurm keeps a job running although its script's node has died. The other nodes watch for that.
