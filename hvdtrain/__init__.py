@@ -5,3 +5,4 @@ from hvdtrain.config import Config, load_config
 from hvdtrain.errors import UserError
 
 __all__ = ["Config", "Result", "UserError", "load_config", "train"]
+__version__ = "0.3.0"

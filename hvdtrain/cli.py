@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
+from hvdtrain import __version__
 from hvdtrain.cluster.launcher import Launch, detect
 from hvdtrain.cluster.supervision import streams
 from hvdtrain.cluster.supervision.stopping import StopSignals, fail_unconnected, leave
@@ -29,7 +30,8 @@ COMMANDS = {
     "next-start": "for the Slurm scripts: decide whether failed ranks start again, and where",
     "install-horovod": "build Horovod for the installed torch",
 }
-USAGE = "usage: hvdtrain COMMAND [--help] ...\n\n" + "\n".join(f"  {name:17}{text}" for name, text in COMMANDS.items())
+USAGE = "usage: hvdtrain COMMAND [--help] ...\n       hvdtrain --version\n\n"
+USAGE += "\n".join(f"  {name:17}{text}" for name, text in COMMANDS.items())
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -42,6 +44,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         command, *rest = rest
     if command in ("-h", "--help", "help"):
         print(USAGE)
+        return
+    if command == "--version":
+        print(f"hvdtrain {__version__}")
         return
     try:
         if command not in COMMANDS:

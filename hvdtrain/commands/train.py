@@ -8,7 +8,7 @@ from hvdtrain.cluster.launcher import detect
 from hvdtrain.cluster.supervision import streams
 from hvdtrain.cluster.supervision.stopping import StopSignals
 from hvdtrain.config import Config
-from hvdtrain.config.flags import config_from_flags, merge_notice, settings_help
+from hvdtrain.config.flags import config_from_flags, settings_help
 from hvdtrain.errors import EXIT_FINISHED, EXIT_STOPPED, JobError, Status
 
 USAGE = "usage: hvdtrain train --config FILE [--setting VALUE ...]"
@@ -22,11 +22,10 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
             print(f"{USAGE}\n\n{__doc__}\n\n{settings_help()}\n\n{EXITS}")
         return EXIT_FINISHED
     config, name = config_from_flags(arguments)
-    notice = merge_notice(arguments, config)
     if config.dry_run:
         signals.restore()
         if detect().rank == 0:
-            print(f"{notice}\n{plan(config, detect().size)}".lstrip())
+            print(plan(config, detect().size))
         return EXIT_FINISHED
     from hvdtrain.job.lifecycle import exit_job, start_job
 
@@ -38,8 +37,6 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
 
             gc.freeze()
             gc.enable()
-            if notice:
-                job.console.say(notice)
             summary = run.train(job, config, name, run.Supplied())
             code = EXIT_STOPPED if summary["status"] == Status.STOPPED else EXIT_FINISHED
     except JobError as error:

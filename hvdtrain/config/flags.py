@@ -27,20 +27,6 @@ def config_from_flags(arguments: Sequence[str]) -> tuple[Config, str]:
     return load(files, overrides), files[-1].stem if files else "run"
 
 
-def merge_notice(arguments: Sequence[str], config: Config) -> str:
-    """Batch scripts of release 0.1.0 name their own recipe before the user's, which was then read alone."""
-    files, layers = read_flags(arguments)[0], config.origin.layers
-    if len(files) < 2:
-        return ""
-    inherited = {name for layer in layers for name in layer.written} - {*layers[-1].written, *config.origin.overrides}
-    if not inherited:
-        return ""
-    return (
-        f"The configs merge: {', then '.join(map(str, files))}. The last leaves these to the others: "
-        f"{', '.join(sorted(inherited))}. If a batch script added the first, have `hvdtrain init` write it anew."
-    )
-
-
 def read_flags(arguments: Sequence[str]) -> tuple[list[Path], dict[str, Any]]:
     """The files that --config names, and the settings that the other flags give."""
     overrides: dict[str, Any] = {}

@@ -32,6 +32,7 @@ class RunFolder:
         self.metrics = path / "metrics.jsonl"
         self.weights = path / "model.safetensors"
         self.best_weights = path / "best.safetensors"
+        self.seen_images = path / "seen-images.npz"
         self.stop_file = path / "STOP"
         self.checkpoints = path / "checkpoints"
         self.tensorboard = path / "tensorboard"

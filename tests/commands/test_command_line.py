@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from hvdtrain import load_config, train
+from hvdtrain import __version__, load_config, train
 from tests.support import samples
 from tests.support.jobs import HVDTRAIN, PYTHON, TRAIN, Job, gloo, metrics, mpirun, run, summary
 from tests.support.marks import slow
@@ -24,6 +24,10 @@ def test_help_imports_neither_torch_nor_horovod(command):
     output = run(PYTHON, "-X", "importtime", "-m", "hvdtrain", command, "--help").output
     assert f"usage: hvdtrain {command}" in output
     assert not re.search(r"\| +(torch|horovod)$", output, re.MULTILINE)
+
+
+def test_the_version_is_printed(hvdtrain):
+    assert hvdtrain("--version").out == f"hvdtrain {__version__}\n"
 
 
 def test_a_log_file_gets_plain_lines_and_the_run_folder_is_whole(mnist_flags):

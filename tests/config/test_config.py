@@ -141,13 +141,6 @@ def test_several_configs_merge_in_order():
     assert config == load_config("resnet50.yaml", threads=3, data_dir="/new", global_batch_size=512, seed=2)
 
 
-def test_what_the_last_config_leaves_to_the_others_is_said(hvdtrain):
-    Path("mine.yaml").write_text("model: mlp\n")
-    said = hvdtrain("train", "--config", "mnist.yaml", "--config", "mine.yaml", "--dry-run").out.split("\n")[0]
-    assert "mnist.yaml, then mine.yaml" in said and "global_batch_size" in said and "model" not in said
-    assert "merge" not in hvdtrain("train", "--config", "resnet50.yaml", "--config", "mnist.yaml", "--dry-run").out
-
-
 def test_a_second_recipe_replaces_the_one_that_a_batch_script_names():
     assert flags("--config resnet50.yaml --config resnet50-v2.yaml") == flags("--config resnet50-v2.yaml")
 

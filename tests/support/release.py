@@ -1,4 +1,4 @@
-"""What release 0.1.0 stored, and what it got from that. make.sh, beside the files, says how they were made."""
+"""What earlier releases stored, and what they got from that. A script beside the files says how they were made."""
 
 import json
 
@@ -8,6 +8,7 @@ import yaml
 from tests.support.jobs import PROJECT, assert_same, summary, weights
 
 RELEASE = PROJECT / "tests/fixtures/release-0.1.0"
+SECOND_RELEASE = PROJECT / "tests/fixtures/second-release"
 RESULTS = RELEASE / "results"
 COMMANDS = {name: line.split() for name, line in yaml.safe_load((RELEASE / "commands.yaml").read_text()).items()}
 COMMANDS["mnist"] += ["--stage-dir", "scratch"]  # a requeue has another scratch folder
