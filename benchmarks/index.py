@@ -16,7 +16,7 @@ from hvdtrain.data.decoding import JPEG_END
 from hvdtrain.data.formats.reading import Request
 from hvdtrain.data.index import open_or_build
 from hvdtrain.data.sources import Dataset
-from hvdtrain.job import unseen
+from hvdtrain.job import leakage, splits
 from hvdtrain.job.datasets import of_index
 from hvdtrain.models.card import Card
 
@@ -35,8 +35,8 @@ def leak_checks(dataset: Dataset) -> dict[str, str]:
     results = {}
     for what, (data, val_holdout) in cases.items():
         config, began = Config(val_holdout=min(val_holdout, rows // 2)), time.process_time()
-        data = unseen.for_training(data, config)
-        unseen.overlap(unseen.record(Card("", data.classes, 3, 224, 256, 224, [0], [1]), data, None), data)
+        data = splits.for_training(data, config)
+        leakage.find(leakage.record(Card("", data.classes, 3, 224, 256, 224, [0], [1]), data, None), data)
         results[what] = f"{time.process_time() - began:.2f} s"
     return results
 

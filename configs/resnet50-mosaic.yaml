@@ -30,3 +30,4 @@ warmup_epochs: 8  # the source keeps 8 at any length, so give --warmup-epochs 8 
 schedule: cosine
 ema_half_life: 100
 ema_steps: 20
+ema_max_lag: 0.05  # for small data sets: on ImageNet, the lag is 0.009

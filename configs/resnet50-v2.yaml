@@ -27,3 +27,4 @@ schedule: cosine
 lr_by_epoch: true
 ema_decay: 0.99998
 ema_steps: 32
+ema_max_lag: 0.05  # for small data sets: on ImageNet, the lag is 0.039

@@ -103,17 +103,18 @@ def _show(report: dict[str, Any], as_json: bool, output: Path | None) -> None:
 
 
 def _describe(report: dict[str, Any]) -> str:
-    from hvdtrain.job.unseen import remark
+    from hvdtrain.job import leakage
 
     classes = report["per_class"]
     skipped = f", leaving out {report['skipped_images']:,} that are unreadable" if report["skipped_images"] else ""
+    images = "test images" if report["val_split"] == "test" else "images"
     lines = [
-        f"{report['model']} on {report['val_samples']:,} images of {report['dataset']}{skipped}:",
+        f"{report['model']} on {report['val_samples']:,} {images} of {report['dataset']}{skipped}:",
         f"top-1 {report['val_top1']:.2f}%  top-5 {report['val_top5']:.2f}%  loss {report['val_loss']:.4f}",
         "95% interval of top-1: {:.2f}% to {:.2f}%".format(*report["val_top1_interval"]),
         f"balanced accuracy {report['val_balanced_accuracy']:.2f}%  macro F1 {report['val_macro_f1']:.2f}%  "
         f"calibration error {report['val_calibration_error']:.2f}%",
-        *filter(None, [remark(report).replace(" WARNING", "\nWARNING")]),
+        *filter(None, [leakage.describe(report), report.get("val_warning", "").replace(" WARNING", "\nWARNING")]),
         *report["notes"],
         "",
     ]

@@ -48,7 +48,7 @@ def plan(config: Config, ranks: int) -> str:
     """Reads the data's index if the data is named, and otherwise plans for the full-sized data set."""
     import yaml
 
-    from hvdtrain.job import datasets, unseen
+    from hvdtrain.job import datasets, splits
     from hvdtrain.models.building import factory
     from hvdtrain.training.schedule import Schedule
     from hvdtrain.training.supplied import Supplied
@@ -59,7 +59,7 @@ def plan(config: Config, ranks: int) -> str:
     if (config.data_dir or config.train_dir) and not config.synthetic:
         datasets.check_paths(config)
         index = datasets.find_index(config, print, lambda _: None)
-        dataset = unseen.for_training(datasets.of_index(index, index.identities()), config)
+        dataset = splits.for_training(datasets.of_index(index, index.identities()), config)
         samples, data = len(dataset.train_rows), f"{dataset.name}, {len(dataset.classes)} classes"
     else:
         samples = datasets.SYNTHETIC[config.dataset][0]

@@ -109,6 +109,8 @@ def resolve(defaults: Mapping[str, Any], written: Mapping[str, Any], overrides: 
 def _overridden(values: dict[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
     """Options add to the earlier ones, unless those were meant for another part."""
     result = _without_replaced_data(values, later) | dict(later)
+    if {"ema_decay", "ema_half_life"} & set(later) and "ema_max_lag" not in later and "ema_max_lag" in values:
+        result["ema_max_lag"] = None  # a recipe's limit must not overrule a pace that the user has chosen
     for part in PARTS:
         if (name := f"{part}_options") in values:
             is_another = values.get(part) is not None and result[part] != values[part]

@@ -139,9 +139,10 @@ class Config:
     loss_options: Options = recipe(Options(), "arguments for the loss's factory")
     label_smoothing: float = recipe(0, "label smoothing", SHARE)
     clip_grad_norm: float | None = recipe(None, "clip the whole gradient to this norm", (1e-12, None))
-    ema_decay: float | None = recipe(None, "validate and publish a moving average, as torchvision does", SHARE)
+    ema_decay: float | None = recipe(None, "validate and publish an EMA of the weights, as torchvision does", SHARE)
     ema_half_life: float | None = recipe(None, "or one that forgets half of itself in so many steps", (1e-6, None))
-    ema_steps: int = recipe(32, "steps between updates of that average", POSITIVE)
+    ema_steps: int | Auto = recipe("auto", "steps between EMA updates; auto: 32, or fewer", POSITIVE)
+    ema_max_lag: float | None = recipe(None, "shorten the EMA's memory to this fraction of the run", (1e-6, 1))
     best_by: str = recipe("val_top1", "the validation figure that chooses best.safetensors; min: or max: may lead")
     patience: int | None = recipe(None, "finish after this many validations without a better one", POSITIVE)
     seed: int = recipe(0, "seeds weights, order, augmentation and dropout", (0, 2**32 - 1))
@@ -177,6 +178,7 @@ class Config:
     stall_timeout: float = run(600, "end the job after this many seconds without progress", (1, None))
     start_timeout: float = run(120, "end the job if its ranks have not connected after this many seconds", (1, None))
     profile: bool = run(False, "write a torch trace and Horovod's timeline for a few steps")
+    accept_changed_code: bool = run(False, "resume, or use weights, although your own code has changed")
     dry_run: bool = run(False, "print the resolved plan, and do not train")
 
     loaded_from: InitVar[Origin] = Origin()  # not a setting, yet dataclasses.replace hands it on
@@ -213,7 +215,7 @@ class Config:
             ),
             (
                 self.ema_decay is not None and self.ema_half_life,
-                "ema_decay and ema_half_life both set the moving average's pace. Set one of them to none.",
+                "ema_decay and ema_half_life both set the EMA's pace. Set one of them to none.",
             ),
             (self.data_dir and self.train_dir, "Give either --data-dir or --train-dir, not both."),
             (self.val_dir and self.val_holdout, "Give either --val-dir or --val-holdout, not both."),

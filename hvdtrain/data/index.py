@@ -28,7 +28,7 @@ from hvdtrain.errors import UserError
 from hvdtrain.files import atomic_write, cache_dir
 
 FORMAT_VERSION = 1
-READING_VERSION = 3  # raise it when the same files would be read otherwise, so that they are read again
+READING_VERSION = 4  # raise it when the same files would be read otherwise, so that they are read again
 KEPT_VERSIONS = 3
 KEPT_SECONDS = 30 * 86400  # since a job last opened it: one that is running has it mapped
 DTYPES = {"U8": np.uint8, "I32": np.int32, "I64": np.int64}
@@ -55,7 +55,7 @@ class Index:
         self.question: str = self.facts.get("question", "")  # the user must answer it before a new run or pack
         self.train_rows = range(self.facts["train_samples"])
         self.val_rows = range(len(self.train_rows), len(self.labels))
-        self.reads_files, self.draws = self.pixels is None, False
+        self.reads_files = self.pixels is None
         self._archives = OpenArchives()
         self._parquet_rows = self.arrays.get(parquet_rows.TABLE)
         self._parquet = parquet_rows.RowReader(self._archives)
@@ -213,8 +213,9 @@ def _scan(scanner: Scanner, request: Request) -> tuple[Facts, Arrays]:
         facts, arrays = pack_entries(classes, entries, train_samples)
     count_files(scanner, request, entries)
     account = {"found": scanner.found, "left_out": [asdict(kind) for kind in scanner.left_out.values()]}
-    said = {"name": name, "layout": reading.layout, "notices": list(dict.fromkeys(scanner.notices))}
+    said: Facts = {"name": name, "layout": reading.layout, "notices": list(dict.fromkeys(scanner.notices))}
     said["question"] = scanner.question
+    said["validates_on_test"] = scanner.validates_on_test
     return facts | said | account | {"stamps": scanner.stamps}, arrays | reading.arrays
 
 

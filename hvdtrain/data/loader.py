@@ -1,6 +1,7 @@
 """One pool, for training and validation, that makes batches ahead of their use."""
 
 import math
+import pickle
 import queue
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
@@ -15,6 +16,7 @@ from hvdtrain.data.maker import Maker, lanes
 from hvdtrain.data.plan import Slice
 from hvdtrain.data.reader import Reader, Skipped
 from hvdtrain.data.workers import Lane, Worker
+from hvdtrain.errors import UserError
 
 CHUNKS_AHEAD = 4  # for each maker: two in hand, and two that let it go on while another is held up by a large image
 MAX_BYTES_AHEAD = 2**28
@@ -33,7 +35,7 @@ class Loader:
     def __init__(self, reader: Reader, processes: int, threads: int, pin_memory: bool = False) -> None:
         self.reader, self.processes, self._pin_memory = reader, processes, pin_memory
         self.on_progress: Callable[[], None] = lambda: None  # for each chunk, on the thread that takes the batch
-        pickled = cloudpickle.dumps(reader) if processes else b""
+        pickled = _pickled(reader) if processes else b""
         self._makers: list[Worker | Maker] = [
             Worker(pickled, lanes(reader)) if processes else Maker(reader) for _ in range(processes or threads)
         ]
@@ -77,8 +79,13 @@ class Loader:
         images = torch.empty((len(share.rows), *shape), dtype=getattr(torch, dtype), pin_memory=self._pin_memory)
         labels = torch.empty(len(share.rows), dtype=torch.int64, pin_memory=self._pin_memory)
         arrays = images.numpy(), labels.numpy()
-        chunks = [self._pool.submit(self._fill, share, part, *arrays) for part in self.reader.chunks(share)]
-        return Batch(images, labels), chunks
+        batch = Batch(images, labels)
+        if self.processes or not self.reader.calls_users_data_set:
+            return batch, [self._pool.submit(self._fill, share, part, *arrays) for part in self.reader.chunks(share)]
+        for part in self.reader.chunks(share):  # on this thread, as torch does: it may hold a file or a connection
+            batch.skipped += self._fill(share, part, *arrays)
+            self.on_progress()
+        return batch, []
 
     def _fill(self, share: Slice, part: slice, images: np.ndarray, labels: np.ndarray) -> list[Skipped]:
         chunk = Slice(share.rows[part], share.side, share.epoch, share.position + part.start)
@@ -93,3 +100,13 @@ class Loader:
             batch.skipped += chunk.result()
             self.on_progress()
         return batch
+
+
+def _pickled(reader: Reader) -> bytes:
+    try:
+        return cloudpickle.dumps(reader)
+    except (TypeError, pickle.PicklingError) as error:
+        raise UserError(
+            f"The data set cannot be sent to the loader processes: {error}. "
+            "Open its files in __getitem__, or set num_workers=0."
+        ) from None

@@ -2,19 +2,18 @@
 
 import math
 from collections.abc import Mapping
-from contextlib import nullcontext
 from dataclasses import dataclass
 from random import Random
 from typing import NamedTuple
 
 import numpy as np
 
+from hvdtrain.components.seeding import seeded
 from hvdtrain.data.augment import Augmentation, below
 from hvdtrain.data.decoding import Picture, UnreadableImage
 from hvdtrain.data.plan import Rows, Slice
 from hvdtrain.data.retrying import patiently
-from hvdtrain.data.seeding import seeded
-from hvdtrain.data.sources import Sample, Source
+from hvdtrain.data.sources import Sample, Source, Wrapped
 from hvdtrain.errors import UserError
 
 LEFT_OUT = -1
@@ -36,12 +35,15 @@ class Reader:
     seed: int
     training: Augmentation
     validation: Augmentation
-    owns_process: bool = False
+
+    @property
+    def calls_users_data_set(self) -> bool:
+        return isinstance(self.source, Wrapped)
 
     @property
     def draws(self) -> bool:
-        """Whether a user's code in it draws from the global generators."""
-        return self.source.draws or self.training.transform is not None
+        """Whether a user's code in it may draw from the global generators."""
+        return self.calls_users_data_set or self.training.transform is not None
 
     def image_format(self, side: int) -> tuple[tuple[int, ...], str]:
         """The shape and the type of one image."""
@@ -93,11 +95,11 @@ class Reader:
 
     def _load(self, row: int, occasion: str) -> Sample:
         source = self.source
-        may_draw = not source.reads_files and source.pixels is None
-        is_seeded = source.draws or (may_draw and self.owns_process)
 
         def load() -> Sample:
-            with seeded(Random(occasion).getrandbits(32)) if is_seeded else nullcontext():
+            if not isinstance(source, Wrapped):
+                return source.load(row)
+            with seeded(Random(occasion).getrandbits(32), source.generators):
                 return source.load(row)
 
         return patiently(load, lambda: source.name(row))

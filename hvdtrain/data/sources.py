@@ -2,28 +2,26 @@
 
 import os
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 from PIL import Image
 
+from hvdtrain.components.seeding import Generator, own_generators
 from hvdtrain.data import supplied
 from hvdtrain.data.decoding import MAX_IMAGE_BYTES, read_bytes, to_rgb
 from hvdtrain.data.plan import Rows
-from hvdtrain.data.seeding import draws
 from hvdtrain.errors import UserError
 
 Sample = tuple[bytes | np.ndarray, int]
 SYNTHETIC = "synthetic"
-TRIED_ROWS = 8
 
 
 class Source(Protocol):
     channels: int = 1
     reads_files: bool = False  # such a source is safe on many threads, and heeds `max_bytes`
-    draws: bool = False  # from the global generators, as a user's random transforms do
     ready_shape: tuple[int, ...] | None = None  # of float tensors that go to the model as they are
     pixels: np.ndarray | None = None  # all images in one array, whose rows are copied with their `labels`
     labels: np.ndarray = np.empty(0)
@@ -47,6 +45,8 @@ class Dataset:
     identities: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))  # of every row; noise has none
     by_content: bool = False  # whether those mean anything outside this data set
     question: str = ""  # as Index has it
+    validates_on_test: bool = False  # for lack of a validation split
+    held_out_by: str = ""  # as Card has it
 
     def identities_of(self, rows: Rows) -> np.ndarray:
         return self.identities[rows.start : rows.stop] if isinstance(rows, range) else self.identities[rows]
@@ -54,6 +54,10 @@ class Dataset:
     @property
     def holds_out(self) -> bool:
         return not isinstance(self.val_rows, range)
+
+    @property
+    def val_split(self) -> str:
+        return "hold-out" if self.holds_out else "test" if self.validates_on_test else "validation"
 
 
 class Noise(Source):
@@ -77,8 +81,18 @@ class Wrapped(Source):
         first = np.asarray(self.load(0)[0])
         self.ready_shape = first.shape if first.dtype == np.float32 else None
         self.channels = first.shape[2] if first.ndim == 3 else 3
-        rows = np.linspace(0, len(train) + (0 if val is None else len(val)) - 1, TRIED_ROWS, dtype=int).tolist()
-        self.draws = any(draws(partial(self._item, row)) for row in rows)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker imports modules anew, and must find their generators itself."""
+        return {name: value for name, value in vars(self).items() if name != "generators"}
+
+    @cached_property
+    def generators(self) -> list[Generator]:
+        return own_generators([self.train, self.val])
+
+    @cached_property
+    def labels(self) -> np.ndarray:  # type: ignore[override]
+        return np.concatenate([supplied.labels(split) for split in (self.train, self.val) if split is not None])
 
     def load(self, row: int, max_bytes: int = MAX_IMAGE_BYTES) -> Sample:
         image, label = supplied.pair(self._item(row))

@@ -1,15 +1,16 @@
 """--transform: a callable from a PIL image to a PIL image, applied to training images after the crop."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import cloudpickle
 import numpy as np
 from PIL import Image
 
+from hvdtrain.components.seeding import Generator, own_generators, seeded
 from hvdtrain.config import Config, parts
 from hvdtrain.config.parts import Part
-from hvdtrain.data.seeding import seeded
 from hvdtrain.errors import UserError
 
 SHIPPED = {
@@ -36,10 +37,18 @@ class Transform:
         if not callable(self._function):
             raise part.mistake(f"came out as {type(self._function).__name__}.")
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker imports modules anew, and must find their generators itself."""
+        return {name: value for name, value in vars(self).items() if name != "_generators"}
+
+    @cached_property
+    def _generators(self) -> list[Generator]:
+        return own_generators(self._function)
+
     def apply(self, pixels: np.ndarray, seed: int) -> None:
         """In place."""
         image = Image.fromarray(pixels[..., 0].copy() if pixels.shape[2] == 1 else pixels)
-        with seeded(seed), self.part.blamed("failed on an image"):
+        with seeded(seed, self._generators), self.part.blamed("failed on an image"):
             changed = self._function(image)
         if not isinstance(changed, Image.Image):
             raise self.part.mistake(f"gives {type(changed).__name__}. The run makes the tensors, and normalises them.")
@@ -60,6 +69,6 @@ class Transform:
             if not np.array_equal(first, second):
                 yield self.part.warning(
                     "gives two results from one seed, so the run loses exact resume, and its weights depend on ranks "
-                    "and workers. Draw from the global generators of random, NumPy or torch, and keep no state."
+                    "and workers. Make its generators once and not for each image, and keep no other state."
                 )
                 return

@@ -15,7 +15,6 @@ import traceback
 import types
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
-from dataclasses import replace
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import TYPE_CHECKING
@@ -133,7 +132,7 @@ def _serve(*pipes: Connection) -> None:
     open_archives.allow_many()
     threading.Thread(target=_leave_with_rank, daemon=True).start()
     with suppress(EOFError, ConnectionError):
-        reader = replace(pickle.loads(pipes[0].recv_bytes()), owns_process=True)
+        reader = pickle.loads(pipes[0].recv_bytes())
         maker = Maker(reader)
         for pipe in pipes[1:]:
             threading.Thread(target=_serve_lane, args=(pipe, reader, maker), daemon=True).start()

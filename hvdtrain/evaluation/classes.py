@@ -10,10 +10,14 @@ def match_classes(data: list[str], model: list[str], is_named: bool) -> tuple[li
     outputs = {name: number for number, name in enumerate(model)}
     if is_named and outputs.keys() >= set(data):
         return [outputs[name] for name in data], []
+    are_numbers = all(name.isdecimal() for name in data)
+    if are_numbers and not is_named:
+        _check_order_is_plain(data, len(model))
     names_are_numbers = is_named and any(name.isdecimal() for name in model)
-    are_numbers = all(name.isdecimal() and int(name) < len(model) for name in data)
-    if are_numbers and not names_are_numbers:
-        return [int(name) for name in data], [_about_numbers(data, len(model), is_named)]
+    if are_numbers and max(map(int, data)) < len(model) and not names_are_numbers:
+        _check_numbers_are_the_model_s(data, len(model))
+        taken = f"The data's class numbers ({_first(data)}) are taken for those of the model's {len(model):,} outputs."
+        return [int(name) for name in data], [taken]
     if not is_named and len(data) == len(model):
         in_order = {name: number for number, name in enumerate(sorted(data))}
         assumed = f"The weights name no classes, so the data's are taken in ImageFolder's order: {_first(sorted(data))}"
@@ -27,14 +31,26 @@ def match_classes(data: list[str], model: list[str], is_named: bool) -> tuple[li
     )
 
 
-def _about_numbers(data: list[str], outputs: int, is_named: bool) -> str:
-    taken = f"The data's class numbers ({_first(data)}) are taken for those of the model's {outputs:,} outputs"
-    if len(data) < outputs:
-        fix = "Name its classes as the model does, or pass --classes"
-        return f"WARNING: {taken}, but there are only {len(data)}. That is wrong for a subset numbered anew. {fix}."
-    if not is_named and sorted(data) != sorted(data, key=int):
-        return f"WARNING: {taken}, but torchvision sorts such folders as text: 0, 1, 10, 11, 2. For that, {SAY_ORDER}."
-    return f"{taken}."
+def _check_order_is_plain(data: list[str], outputs: int) -> None:
+    """Numbers of one length sort alike as text and as numbers."""
+    widest = len(str(outputs - 1))
+    lengths = {len(name) for name in data}
+    if len(lengths) > 1 or (len(data) < outputs and min(lengths) < widest):
+        raise JobError(
+            "The weights name no classes, and the data's are numbers. Some trainers order those as numbers, and "
+            f"ImageFolder as text: 0, 1, 10, 11, 2. To say which, {SAY_ORDER}."
+        )
+
+
+def _check_numbers_are_the_model_s(data: list[str], outputs: int) -> None:
+    """A subset that keeps its own numbers has gaps. One without any may have been numbered anew."""
+    numbers = sorted(map(int, data))
+    if len(data) < outputs and numbers[0] <= 1 and numbers[-1] - numbers[0] < len(data):
+        raise JobError(
+            f"The data's {len(data)} classes are numbered {numbers[0]} to {numbers[-1]}, and the model has "
+            f"{outputs:,}, so they may be a subset that was numbered anew. Name them as the model does; or pass "
+            "--classes, with a file that gives the data's name for each of the model's outputs."
+        )
 
 
 def _first(names: list[str]) -> str:

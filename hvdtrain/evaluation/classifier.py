@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -14,7 +15,7 @@ from hvdtrain.evaluation.views import VIEWS
 from hvdtrain.files import read_json, read_text
 from hvdtrain.job import devices
 from hvdtrain.job.lifecycle import Job
-from hvdtrain.models import building, fitting, pretrained
+from hvdtrain.models import behaviour, building, fitting, pretrained, trial
 from hvdtrain.models.card import IMAGENET, Card, step_of
 from hvdtrain.models.pretrained import Pretrained, imagenet_synsets
 from hvdtrain.models.timm_models import is_timm
@@ -34,6 +35,7 @@ class Classifier:
     card: Card
     names_classes: bool  # if not, the card's classes are the numbers of the outputs
     notes: list[str]  # what a result rests on; doubts begin with WARNING
+    channels_last: bool  # whether that was asked for, and the model can take it
 
 
 def load_on_ranks(job: Job, config: Config, name: str, classes: Path | None) -> tuple[Pretrained, Classifier]:
@@ -50,6 +52,10 @@ def pass_size(config: Config) -> int:
 
 def load(source: Pretrained, config: Config, device: torch.device, classes: Path | None = None) -> Classifier:
     card, notes = _card(source, config)
+    if source.card and not config.accept_changed_code:
+        behaviour.check_unchanged(
+            replace(source.card, model=card.model, model_options=card.model_options), source.origin
+        )
     names = read_classes(classes) if classes else source.classes
     # Only the model tells which of the tensors is the head.
     outputs = len(source.classes) if source.classes else fitting.count_outputs(building.build(card, Config()), source)
@@ -59,7 +65,10 @@ def load(source: Pretrained, config: Config, device: torch.device, classes: Path
         names = imagenet_synsets()
         notes.append("The weights name no classes, so their 1,000 are taken for ImageNet's. If not, pass --classes.")
     card = replace(card, classes=names or [str(number) for number in range(outputs or IMAGENET_CLASSES)])
-    model = building.build(card, Config())
+    notes += _assumed_preprocessing(source, config, card)
+    build = partial(building.build, card, Config())
+    channels_last = trial.check_fit(build, card, device, config.channels_last)
+    model = build()
     kept_head, fitted = fitting.load_into(model, replace(source, classes=None), card)
     if not kept_head:
         raise UserError(
@@ -69,7 +78,7 @@ def load(source: Pretrained, config: Config, device: torch.device, classes: Path
     notes = [*source.describe(), *which_weights(source), *fitted, *notes]
     if device.type == "cpu":
         notes += [f"WARNING: {finding}" for finding in idle_gpus(config)]
-    return Classifier(building.place(model, device, config.channels_last).eval(), card, bool(names), notes)
+    return Classifier(building.place(model, device, channels_last).eval(), card, bool(names), notes, channels_last)
 
 
 def which_weights(source: Pretrained) -> list[str]:
@@ -79,6 +88,8 @@ def which_weights(source: Pretrained) -> list[str]:
         return []
     step = step_of(best) if best == run.best_weights else checkpoints.step_of(best)
     figure = read_json(run.summary).get("best_by", "val_top1")
+    if figure == "step":
+        return []
     if step == source.step:
         return [f"They are the run's best by {figure}."]
     return [f"The run's best by {figure} are those of step {step}. To take them, name {run.best_weights}."]
@@ -102,11 +113,9 @@ def _card(source: Pretrained, config: Config) -> tuple[Card, list[str]]:
     if not (model := config.model or source.model):
         raise UserError(f"{source.origin} does not say which model it is. Name it with --model, such as resnet50.")
     model = building.full_name(model)
-    given = set(config.origin.overrides) | (set() if source.card else set(config.origin.written))
+    given = _given(source, config)
     statistics = (config.mean, config.std) if "mean" in given else (source.mean, source.std)
-    unknown = {"--mean and --std": not statistics[0], "--image-size": not (source.sides or given & SIDES)}
-    flags = ", and ".join(flag for flag, is_unknown in unknown.items() if is_unknown)
-    if flags and source.card:
+    if (flags := _unknown_preprocessing(source, config)) and source.card:
         raise UserError(
             f"{source.origin} was trained on float tensors, so only the script that made them knows how an image is "
             f"prepared. Say it with {flags}; --val-resize gives a resize before the crop."
@@ -130,9 +139,32 @@ def _card(source: Pretrained, config: Config) -> tuple[Card, list[str]]:
         notes.append(f"Scores are averaged over {views} views of each image: --test-views {card.test_views}.")
     if source.sides and (crop, resize) != source.sides:
         notes.append(f"The weights' own are --image-size {source.sides[0]} --val-resize {source.sides[1]}.")
-    if flags:
-        notes.append(f"The weights do not tell all of that, so it is assumed. If it is wrong, pass {flags}.")
     return card, notes
+
+
+def _given(source: Pretrained, config: Config) -> set[str]:
+    """The settings that the user chose. A run's own config file is not such a choice."""
+    return set(config.origin.overrides) | (set() if source.card else set(config.origin.written))
+
+
+def _unknown_preprocessing(source: Pretrained, config: Config) -> str:
+    """The flags for what neither the weights nor the user say."""
+    given = _given(source, config)
+    mean = config.mean if "mean" in given else source.mean
+    unknown = {"--mean and --std": not mean, "--image-size": not (source.sides or given & SIDES)}
+    return ", and ".join(flag for flag, is_unknown in unknown.items() if is_unknown)
+
+
+def _assumed_preprocessing(source: Pretrained, config: Config, card: Card) -> list[str]:
+    """Only torchvision's networks with ImageNet's 1,000 outputs are all but sure to have had ImageNet's."""
+    if not (flags := _unknown_preprocessing(source, config)):
+        return []
+    if building.is_torchvision(card.model) and len(card.classes) == IMAGENET_CLASSES:
+        return [f"The weights do not tell all of that, so it is assumed. If it is wrong, pass {flags}."]
+    raise UserError(
+        f"{source.origin} does not say how its images were prepared, and a guess would give wrong results. Say it with "
+        f"{flags}. ImageNet's are --mean 0.485,0.456,0.406 --std 0.229,0.224,0.225 --image-size 224."
+    )
 
 
 def _sides(known: tuple[int, int] | None, config: Config, given: set[str], keeps_ratio: bool) -> tuple[int, int]:

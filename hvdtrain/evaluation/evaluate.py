@@ -1,6 +1,6 @@
 """A trained or pretrained model scored class by class, with what the figure rests on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,8 @@ from hvdtrain.evaluation.figures import Totals
 from hvdtrain.evaluation.mistakes import Mistakes
 from hvdtrain.evaluation.predictions import CsvFile, class_name, in_words
 from hvdtrain.evaluation.scoring import Answers, Scorer
-from hvdtrain.evaluation.validation import Validator
-from hvdtrain.job import datasets, unseen
+from hvdtrain.evaluation.validation import Validator, without_leaked
+from hvdtrain.job import datasets, leakage, splits
 from hvdtrain.job.lifecycle import Job
 from hvdtrain.job.unreadable import SkippedImages
 from hvdtrain.job.votes import Votes
@@ -46,6 +46,7 @@ def evaluate(
     world.on_root(lambda: _check_paths(config, name), "paths")
     source, loaded = classifier.load_on_ranks(job, config, name, classes)
     model, card = loaded.model, loaded.card
+    config = replace(config, channels_last=loaded.channels_last)
     dataset = _dataset(job, config, card, set(config.origin.overrides))
     outputs, notes = match_classes(dataset.classes, card.classes, loaded.names_classes)
     renamed = {} if loaded.names_classes else dict(zip(outputs, dataset.classes, strict=True))
@@ -57,17 +58,19 @@ def evaluate(
         label_map, names = torch.arange(len(outputs)), [names[number] for number in outputs]
 
     skipped_rows: list[int] = []
-    skipped = SkippedImages(job, skipped_rows, len(dataset.val_rows), config.max_skipped_share)
+    skipped = SkippedImages(job, skipped_rows, dataset, config.max_skipped_share)
     loader, pass_size = datasets.make_loader(job, config, dataset, card), classifier.pass_size(config)
     scorer = Scorer(job, config, card, loader, pass_size, label_map, outputs if among_data else None)
-    overlap = unseen.overlap(unseen.recall(card, dataset), dataset)
+    leaked = leakage.find(leakage.recall(card, dataset), dataset)
     mistakes, labels = Mistakes(), [names[number] for number in label_map.tolist()]
 
     def take_in(shares: list[Answers]) -> None:
-        mistakes.add(shares)
+        mistakes.add([without_leaked(answers, leaked) for answers in shares])
         table.add(in_words(shares, dataset.source, labels, names))
 
-    validator = Validator(scorer, dataset.val_rows, skipped, overlap, after_round=scorer.on_root(take_in))
+    validator = Validator(
+        scorer, dataset.val_rows, skipped, leaked, dataset.val_split, after_round=scorer.on_root(take_in)
+    )
     with CsvFile(world, predictions) as table:
         figures, totals = validator.run(model, Votes, doubts)
     facts = {"model": source.origin, "step": source.step if source.card else None, "dataset": dataset.name, **figures}
@@ -103,7 +106,7 @@ def _dataset(job: Job, config: Config, card: Card, overridden: set[str]) -> Data
     if is_lost and not DATA & overridden and (card.val_holdout or not dataset.val_rows):
         raise JobError("The run's data has changed, so which images it held out is no longer known. Name --val-dir.")
     val_holdout = config.val_holdout if {"val_holdout", "val_dir"} & overridden else card.val_holdout
-    return unseen.for_evaluation(dataset, card, val_holdout)
+    return splits.for_evaluation(dataset, card, val_holdout)
 
 
 def _by_class(totals: Totals, mistakes: Mistakes, classes: list[str]) -> dict[str, Any]:

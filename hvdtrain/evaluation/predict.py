@@ -25,6 +25,7 @@ UNNAMED = "The weights name no classes, so these are the numbers of their output
 class Predictor:
     def __init__(self, job: Job, config: Config, weights: str, classes: Path | None, top: int) -> None:
         source, loaded = classifier.load_on_ranks(job, config, weights, classes)
+        config = replace(config, channels_last=loaded.channels_last)
         self._job, self._config, self._model, self._card = job, config, loaded.model, loaded.card
         self.top = min(top, len(loaded.card.classes))
         self.notes = [f"Model: {source.origin}", *loaded.notes, *([] if loaded.names_classes else [UNNAMED])]

@@ -1,16 +1,20 @@
-"""Gives a model's figures on the validation split, with the warnings that belong to them."""
+"""Gives a model's metrics on the validation split, with the warnings that belong to them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
+from hvdtrain.data.identities import among
 from hvdtrain.data.plan import Rows
+from hvdtrain.data.reader import LEFT_OUT
 from hvdtrain.errors import JobError
 from hvdtrain.evaluation.figures import Totals
-from hvdtrain.evaluation.scoring import Answers, Scorer
+from hvdtrain.evaluation.scoring import NO_ANSWER, Answers, Scorer
+from hvdtrain.job.leakage import INFLATED_TOP1, Leakage
 from hvdtrain.job.unreadable import SkippedImages
 from hvdtrain.job.votes import Votes
 
@@ -22,37 +26,57 @@ class Validator:
     scorer: Scorer
     rows: Rows
     skipped: SkippedImages
-    overlap: dict[str, Any] = field(default_factory=dict)  # with the training images; it goes with every figure
-    doubts: Sequence[str] = ()  # so do these warnings
+    leakage: Leakage = field(default_factory=Leakage)
+    split: str = "validation"  # or test, or hold-out
     after_round: Callable[[Answers], None] = lambda answers: None  # every rank calls it
 
     def run(
         self, model: nn.Module, ballot: Callable[[], Votes], doubts: Sequence[str] = ()
     ) -> tuple[dict[str, Any], Totals]:
-        """The same on every rank. `doubts` are about `model`."""
-        job, totals = self.scorer.job, Totals(len(self.scorer.card.classes))
+        """The same on every rank. `doubts` are warnings about `model`."""
+        job, num_classes = self.scorer.job, len(self.scorer.card.classes)
+        totals, with_leakage = Totals(num_classes), Totals(num_classes)
         with job.pulse.doing("validation"):
             for batch, answers in self.scorer.rounds(model, self.rows, ballot):
                 self.skipped.note(batch.skipped)
                 if job.world.sum(torch.tensor([len(self.skipped.unshared)]), "validation.skipped"):
                     self.skipped.share()
-                totals.add(answers)
+                totals.add(without_leaked(answers, self.leakage))
+                with_leakage.add(answers)
                 self.after_round(answers)
             totals.add_other_ranks(job.world)
+            with_leakage.add_other_ranks(job.world)
         if not totals.count:
             raise JobError("None of the validation images is readable. `hvdtrain doctor --check-data` says why.")
-        counts = {"val_samples": totals.count, "val_skipped": len(self.rows) - totals.count}
-        figures = {**totals.figures(), **counts, **self.overlap}
-        warnings = [figures.get("val_warning"), *self.doubts, *doubts, *self._gaps(totals.count, totals.non_finite)]
+        unreadable = len(self.rows) - with_leakage.count
+        figures: dict[str, Any] = {**totals.figures(), "val_samples": totals.count, "val_skipped": unreadable}
+        figures |= {"val_split": self.split, **self.leakage.facts}
+        if len(self.leakage.excluded_rows):
+            figures[INFLATED_TOP1] = with_leakage.figures()["val_top1"]
+        warnings = [figures.get("val_warning"), *doubts, *self._gaps(totals, unreadable)]
         if any(warnings):
             figures["val_warning"] = " ".join(filter(None, warnings))
         return figures, totals
 
-    def _gaps(self, scored: int, non_finite: int) -> Iterator[str]:
-        if len(self.rows) - scored > ALARMING_SHARE * len(self.rows):
+    def _gaps(self, totals: Totals, unreadable: int) -> Iterator[str]:
+        if unreadable > ALARMING_SHARE * len(self.rows):
             yield (
-                f"WARNING: This figure rests on {scored:,} of {len(self.rows):,} images; the others are unreadable. "
-                "`hvdtrain doctor --check-data` lists them."
+                f"WARNING: {unreadable:,} of {len(self.rows):,} images are unreadable, and are left out of the "
+                "metrics. `hvdtrain doctor --check-data` lists them."
             )
-        if non_finite:
-            yield f"WARNING: The scores for {non_finite:,} of {scored:,} images are not finite, and count as wrong."
+        if totals.non_finite:
+            yield (
+                f"WARNING: The logits for {totals.non_finite:,} of {totals.count:,} images are not finite, "
+                "and count as wrong."
+            )
+
+
+def without_leaked(answers: Answers, leakage: Leakage) -> Answers:
+    """The leaked images then count for as little as unreadable ones."""
+    is_leaked = among(np.asarray(answers.rows), leakage.excluded_rows)
+    return replace(
+        answers,
+        labels=np.where(is_leaked, LEFT_OUT, answers.labels),
+        in_top5=answers.in_top5 & ~is_leaked,
+        guesses=np.where(is_leaked[:, None], NO_ANSWER, answers.guesses),
+    )

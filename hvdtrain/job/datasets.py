@@ -70,7 +70,8 @@ def synthetic(config: Config) -> Dataset:
 def of_index(index: Index, known: np.ndarray) -> Dataset:
     name, fingerprint, labels = index.facts["name"], index.facts["fingerprint"], index.labels[: len(index.train_rows)]
     rows = index.train_rows, index.val_rows
-    return Dataset(name, fingerprint, index.classes, index, *rows, labels, known, True, index.question)
+    on_test = index.facts.get("validates_on_test", False)
+    return Dataset(name, fingerprint, index.classes, index, *rows, labels, known, True, index.question, on_test)
 
 
 def find_index(config: Config, tell: Any, on_progress: Any, classes: tuple[str, ...] = ()) -> Index:

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from hvdtrain.components.seeding import seed_generators
 from hvdtrain.config import Config, parts
 from hvdtrain.config.parts import Part
-from hvdtrain.data.seeding import seed_generators
 from hvdtrain.models.building import place
 from hvdtrain.models.outputs import scores_of
 

@@ -30,6 +30,7 @@ def make_card(config: Config, dataset: Dataset, pretrained: Pretrained | None, o
     inherited = pretrained.options_for(model) if pretrained and not own_model else {}
     card = Card(model, dataset.classes, max(channels, len(mean)), side, resize, crop, mean, std, *origin)
     card = replace(card, model_options=inherited | config.model_options, test_views=config.test_views)
+    card = with_tensor_shape(card, dataset)
     if pretrained and pretrained.card:
         card = replace(card, blur_pool=pretrained.card.blur_pool)
     if pretrained and (pretrained.card or is_timm(model)):
@@ -39,6 +40,13 @@ def make_card(config: Config, dataset: Dataset, pretrained: Pretrained | None, o
     return replace(
         card, interpolation=config.interpolation or card.interpolation, blur_pool=config.blur_pool or card.blur_pool
     )
+
+
+def with_tensor_shape(card: Card, dataset: Dataset) -> Card:
+    if not dataset.source.ready_shape:
+        return card
+    height, width, channels = dataset.source.ready_shape
+    return replace(card, tensor_shape=[channels, height, width])
 
 
 def _with_own_sizes(card: Card, config: Config, pretrained: Pretrained) -> Card:

@@ -35,6 +35,7 @@ class Votes:
     out_of_memory: int = 0
     diverged: int = 0
     skipped_images: int = 0
+    reshaped_buffers: int = 0
     save: int = 0
     log: int = 0
     stop_file: int = 0

@@ -2,7 +2,8 @@
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,13 +11,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from hvdtrain.components.seeding import seed_on_host
 from hvdtrain.config import Config, parts
 from hvdtrain.config.foreign import REPLACED
 from hvdtrain.eager import import_torchvision
 from hvdtrain.errors import UserError, did_you_mean, is_out_of_memory
 from hvdtrain.models import blur, dropping, timm_models
 from hvdtrain.models.card import Card
-from hvdtrain.models.outputs import scores_of
 from hvdtrain.models.small import SMALL_MODELS
 from hvdtrain.models.timm_models import is_timm
 
@@ -28,7 +29,11 @@ LOADING_OPTIONS = {"weights", "pretrained", "pretrained_cfg", "pretrained_cfg_ov
 
 
 def is_from_library(name: str) -> bool:
-    return name not in (*SMALL_MODELS, OWN_MODEL) and ":" not in name
+    return name not in SMALL_MODELS and not is_users(name)
+
+
+def is_users(name: str) -> bool:
+    return name == OWN_MODEL or ":" in name
 
 
 def is_torchvision(name: str) -> bool:
@@ -80,17 +85,42 @@ def factory(name: str, channels: int, side: int) -> Callable[..., nn.Module]:
 def construct(card: Card, seed: int, own: OwnModel | None) -> nn.Module:
     if is_from_library(card.model) and (refused := LOADING_OPTIONS & set(card.model_options)):
         raise UserError(f"{min(refused)} cannot be an option of {card.model}. Name weights with --pretrained.")
-    torch.default_generator.manual_seed(seed)
     shipped = {card.model: factory(card.model, card.channels, card.image_size)} if own is None else {}
     part = parts.resolve("model", card.model, card.model_options, shipped, own)
-    model = part.make(num_classes=len(card.classes))
-    if not isinstance(model, nn.Module):
-        raise part.mistake(f"came out as {type(model).__name__}.")
-    return copy.deepcopy(model).cpu() if model is own else model
+
+    def make() -> nn.Module:
+        seed_on_host(seed)
+        model = part.make(num_classes=len(card.classes))
+        if not isinstance(model, nn.Module):
+            raise part.mistake(f"came out as {type(model).__name__}.")
+        return model
+
+    model = make()
+    # A copy's hooks would still call the original, so only what the user holds on to is copied.
+    if part.is_own and _tensors(model) & _tensors(make()):
+        with part.blamed("could not be copied, so make all of it anew in a factory"):
+            return _copy(model).cpu()
+    return model
+
+
+def with_factory(card: Card, own: OwnModel | None) -> list[Any]:
+    """A user's model and what makes it, which between them lead to all of its code."""
+    return [factory(card.model, 0, 0) if own is None else own, construct(card, 0, own)]
+
+
+def _tensors(model: nn.Module) -> set[torch.Tensor]:
+    return {*model.parameters(), *model.buffers()}
+
+
+def _copy(model: nn.Module) -> nn.Module:
+    """deepcopy refuses computed tensors, which pruning and weight norm keep on their modules."""
+    values = [value for module in model.modules() for value in vars(module).values()]
+    computed = [value for value in values if isinstance(value, torch.Tensor) and not value.is_leaf]
+    return copy.deepcopy(model, {id(tensor): tensor.detach().clone() for tensor in computed})
 
 
 def build(card: Card, config: Config, own: OwnModel | None = None) -> nn.Module:
-    """On the CPU, with initial weights that depend on the seed alone."""
+    """On the CPU and in training mode, with initial weights that depend on the seed alone. It has never been run."""
     model = _construct_timm(card, config) if is_timm(card.model) else construct(card, config.seed, own)
     if any(
         isinstance(module, nn.SyncBatchNorm) or type(module).__name__ == "SyncBatchNorm" for module in model.modules()
@@ -98,16 +128,15 @@ def build(card: Card, config: Config, own: OwnModel | None = None) -> nn.Module:
         raise UserError(REPLACED["sync_bn"])
     if card.blur_pool != "off":
         blur.add_blur_pool(model, max_pools=card.blur_pool == "all")
-    _check_fit(model, card)
+    _materialise(model, card, lambda: construct(card, config.seed, own))
     _initialise(model, config)
     if config.dropout == 0 or (config.dropout and not is_timm(card.model)):
         dropping.set_dropout(model, model.get_submodule(head_name(model)), config.dropout)
     if config.drop_path is not None or config.dropout == 0:
         dropping.set_drop_path(model, card.model, config.drop_path or 0)
+    _set_training(model)
     if config.freeze_backbone:
-        model.requires_grad_(False)
-        for head in head_names(model):
-            model.get_submodule(head).requires_grad_(True)
+        _freeze_backbone(model)
     return model
 
 
@@ -145,9 +174,31 @@ def head_names(model: nn.Module) -> list[str]:
     return [name for name in ([named] if isinstance(named, str) else named) if name in layers] or layers[-1:]
 
 
-def set_training(model: nn.Module, frozen_backbone: bool) -> None:
+def _set_training(model: nn.Module) -> None:
+    """What the factory froze stays in eval mode: a part without trainable parameters, or a layer that it picked out.
+
+    Any other part is trained, since libraries hand out whole pretrained models in eval mode.
+    """
+    frozen = [child for parent in model.modules() for child in parent.children() if _is_frozen(child, parent)]
     model.train()
-    for module in model.modules() if frozen_backbone else ():
+    for module in frozen:
+        module.eval()
+
+
+def _is_frozen(module: nn.Module, parent: nn.Module) -> bool:
+    is_picked_out = parent.training and not list(module.children())
+    return not module.training and (is_picked_out or _has_only_frozen_parameters(module))
+
+
+def _has_only_frozen_parameters(module: nn.Module) -> bool:
+    return {parameter.requires_grad for parameter in module.parameters()} == {False}
+
+
+def _freeze_backbone(model: nn.Module) -> None:
+    model.requires_grad_(False)
+    for head in head_names(model):
+        model.get_submodule(head).requires_grad_(True)
+    for module in model.modules():
         if isinstance(module, BatchNorm):
             module.eval()
 
@@ -157,30 +208,47 @@ def smallest_pass(model: nn.Module) -> int:
     return 2 if any(isinstance(module, BatchNorm) and module.training for module in model.modules()) else 1
 
 
+@contextmanager
+def explaining_failure(card: Card, shape: Sequence[int]) -> Iterator[None]:
+    """Around a trial of the model on images of that shape."""
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        if isinstance(error, RuntimeError | AssertionError | ValueError):  # as layers refuse a size
+            cause = f"{error} Check --image-size."
+        else:
+            cause = f"it raised {parts.describe(error)}."
+        raise UserError(f"{card.model} cannot take images of shape {tuple(shape)}: {cause}") from None
+
+
 @torch.no_grad()
-def _check_fit(model: nn.Module, card: Card) -> None:
-    """One image shows a wrong size before any time is spent, and gives lazy layers their shapes."""
-    for side in {card.image_size, card.crop} if card.image_size else ():
-        shape = (1, card.channels, side, side)
-        try:
-            output = scores_of(model.eval()(torch.zeros(shape)))
-        except Exception as error:
-            if is_out_of_memory(error):
-                raise
-            if isinstance(error, RuntimeError | AssertionError | ValueError):  # as layers refuse a size
-                cause = f"{error} Check --image-size."
-            else:
-                cause = f"it raised {parts.describe(error)}."
-            raise UserError(f"{card.model} cannot take images of shape {shape}: {cause}") from None
-        if not isinstance(output, torch.Tensor) or output.dim() != 2 or output.shape[1] < len(card.classes):
-            got = tuple(output.shape) if isinstance(output, torch.Tensor) else type(output).__name__
-            raise UserError(f"{card.model} must return one score for each of {len(card.classes)} classes, not {got}.")
+def _materialise(model: nn.Module, card: Card, make_twin: Callable[[], nn.Module]) -> None:
+    """Lazy layers take their weights from a twin that has seen an image."""
+    lazy = [name for name, module in model.named_modules() if _is_lazy(module)]
+    if not lazy:
+        return
+    twin = make_twin().eval()
+    shape = (2, *card.input_shapes[0])
+    with explaining_failure(card, shape):
+        twin(torch.zeros(shape))
+    for name in lazy:
+        if _is_lazy(twin.get_submodule(name)):
+            raise UserError(f"The lazy layer {name} of {card.model} is not used in eval mode. Give it its size.")
+        model.get_submodule(name).load_state_dict(twin.get_submodule(name).state_dict())
+
+
+def _is_lazy(module: nn.Module) -> bool:
+    return any(map(nn.parameter.is_lazy, [*module.parameters(recurse=False), *module.buffers(recurse=False)]))
 
 
 def _initialise(model: nn.Module, config: Config) -> None:
+    """What the factory froze keeps its weights, which could never be learnt again."""
+    modules = [module for module in model.modules() if not _has_only_frozen_parameters(module)]
     if config.init == "mosaic":
-        _initialise_as_mosaic(model)
-    for module in model.modules():
+        _initialise_as_mosaic(model, modules)
+    for module in modules:
         if config.init == "he_fan_in" and isinstance(module, nn.Conv2d):
             nn.init.kaiming_normal_(module.weight, mode="fan_in", nonlinearity="relu")
         if config.zero_gamma and type(module).__name__ in ("Bottleneck", "BasicBlock"):
@@ -189,8 +257,8 @@ def _initialise(model: nn.Module, config: Config) -> None:
         nn.init.normal_(model.get_parameter(f"{head_name(model)}.weight"), std=config.head_std)
 
 
-def _initialise_as_mosaic(model: nn.Module) -> None:
-    for module in model.modules():
+def _initialise_as_mosaic(model: nn.Module, modules: list[nn.Module]) -> None:
+    for module in modules:
         if isinstance(module, nn.Conv2d | nn.Linear):
             nn.init.kaiming_normal_(module.weight)
         if isinstance(module, BatchNorm) and module.affine:

@@ -13,11 +13,14 @@ import torch
 from hvdtrain.config.parts import GIVEN_IN_PYTHON
 from hvdtrain.errors import UserError
 from hvdtrain.files import atomic_write
+from hvdtrain.models.state import State, extra_state_from_text, extra_state_to_text
 
 FORMAT_VERSION = 1
 IMAGENET = ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])  # mean and deviation
 LEAST_AVERAGE_PROGRESS = 1 / 3  # at its worst, that of torchvision's ResNet-50 V2 stands at 45% of the steps
 PREPROCESSING = ("resize", "crop", "mean", "std")
+# These tell who was in the data, so no weights file has them.
+PRIVATE = ("trained_images", "held_out_images", "held_out_rows")
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Card:
     trained_images: str = ""  # their identities, also those of the weights that the run started from, in base64
     held_out_images: str = ""
     held_out_rows: str = ""
+    held_out_by: str = ""  # content or position, if that rule gives those rows again; otherwise list, or not recorded
     trained_on_more: bool = False  # on images of these classes that trained_images lacks
     interpolation: str = "bilinear"
     average_step: int | None = None  # for a moving average: the mean step of the weights in it
@@ -45,6 +49,9 @@ class Card:
     test_views: str = "one"  # of each image, over which the scores are averaged
     squash: bool = False  # whether both sides are resized to `resize`, and not only the shorter
     blur_pool: str = "off"
+    tensor_shape: list[int] = field(default_factory=list)  # of an input, if it was given float tensors
+    reference_logits: list[list[float]] = field(default_factory=list)  # of a user's model: see behaviour.py
+    reference_gradients: list[list[float]] = field(default_factory=list)
 
     def normalise(self, images: torch.Tensor) -> torch.Tensor:
         """Samples x height x width x channels, as the loader makes them, to the model's input."""
@@ -67,6 +74,13 @@ class Card:
         return self.image_size > 0
 
     @property
+    def input_shapes(self) -> list[tuple[int, ...]]:
+        """Of one image in training, and of one in validation."""
+        if self.tensor_shape:
+            return [tuple(self.tensor_shape)]
+        return [(self.channels, side, side) for side in (self.image_size or self.crop, self.crop)]
+
+    @property
     def statistics(self) -> str:
         mean, std = (",".join(f"{value:.4g}" for value in values) for values in (self.mean, self.std))
         return f"mean {mean} and std {std}"
@@ -77,12 +91,12 @@ class Card:
         return f"{self.interpolation} resize to {resize}, crop of {self.crop}, {self.statistics}"
 
     def doubts(self, step: int) -> list[str]:
-        """About weights with this card that were saved at `step`."""
+        """About weights with this card that an older release saved at `step`."""
         if self.average_step is None or self.average_step >= LEAST_AVERAGE_PROGRESS * step:
             return []
         return [
-            f"WARNING: The weights are a moving average that has barely moved: at step {step}, it stands at about step "
-            f"{self.average_step}. Lower --ema-decay or --ema-steps; or take the latest weights, as CHECKPOINT#model."
+            f"WARNING: The weights are an EMA that has barely moved: at step {step}, it stands at about step "
+            f"{self.average_step}. Take the latest weights, as CHECKPOINT#model."
         ]
 
 
@@ -95,16 +109,19 @@ def _constants(mean: tuple[float, ...], std: tuple[float, ...], device: torch.de
     return torch.tensor([mean, std], device=device).mul(255).view(2, -1, 1, 1)
 
 
-def write_weights(path: Path, weights: dict[str, torch.Tensor], card: Card, step: int) -> None:
+def write_weights(path: Path, weights: State, card: Card, step: int) -> None:
     facts: dict[str, Any] = asdict(card) | ({} if card.prepares_images else dict.fromkeys(PREPROCESSING))
     metadata = {name: value if name in PLAIN_TEXT else json.dumps(value) for name, value in facts.items()}
+    metadata = {name: text for name, text in metadata.items() if name not in PRIVATE}
+    if extra_state := extra_state_to_text(weights):
+        metadata["extra_state"] = extra_state
     tensors = _unshared({name: tensor for name, tensor in weights.items() if isinstance(tensor, torch.Tensor)})
     metadata |= {"format": "pt", "format_version": str(FORMAT_VERSION), "step": str(step), "crc32": _checksum(tensors)}
     with atomic_write(path) as file:
         file.write(safetensors.torch.save(tensors, metadata))
 
 
-def read_weights(path: Path) -> tuple[dict[str, torch.Tensor], Card | None, int]:
+def read_weights(path: Path) -> tuple[State, Card | None, int]:
     """Any safetensors file; and if it is ours, its card and its step."""
     with safetensors.safe_open(path, "pt") as file:
         weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
@@ -116,16 +133,26 @@ def read_weights(path: Path) -> tuple[dict[str, torch.Tensor], Card | None, int]
             f"{path} is damaged: its tensors fail their checksum. Copy it again, or use a checkpoint. "
             "If you changed them on purpose, drop crc32 from its metadata."
         )
-    return weights, card, int(metadata.get("step", 0))
+    return weights | extra_state_from_text(metadata.get("extra_state", "")), card, int(metadata.get("step", 0))
 
 
 def step_of(path: Path) -> int | None:
     """Of a file of ours; None where it is absent or unreadable."""
+    step = _metadata(path).get("step")
+    return None if step is None else int(step)
+
+
+def lists_images(path: Path) -> bool:
+    """Whether an older release wrote them into this file."""
+    return any(map(_metadata(path).get, PRIVATE))
+
+
+def _metadata(path: Path) -> dict[str, str]:
     try:
         with safetensors.safe_open(path, "pt") as file:
-            return int((file.metadata() or {})["step"])
-    except (OSError, KeyError, safetensors.SafetensorError):
-        return None
+            return file.metadata() or {}
+    except (OSError, safetensors.SafetensorError):
+        return {}
 
 
 def _unshared(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:

@@ -4,27 +4,29 @@ import re
 from collections import Counter
 from typing import Any
 
-import torch
 from torch import nn
 
 from hvdtrain.errors import UserError
 from hvdtrain.models import blur, timm_models
-from hvdtrain.models.building import head_name, head_names
+from hvdtrain.models.building import head_name, head_names, is_users
 from hvdtrain.models.card import Card
 from hvdtrain.models.pretrained import Pretrained
+from hvdtrain.models.state import EXTRA_STATE, fit_buffers, load_state
 from hvdtrain.models.torch_files import Tensors, is_average
 
 POSITIONS = "encoder.pos_embedding"  # of torchvision's ViTs
-NOT_LEARNT = ("num_batches_tracked", blur.BUFFER)  # so a file may lack them
+NOT_LEARNT = ("num_batches_tracked", blur.BUFFER, EXTRA_STATE)  # so a file may lack them
 UNNEEDED = re.compile(r"(?i)aux|n_averaged$")  # heads that serve only in training, and AveragedModel's counter
 
 
 def load_into(model: nn.Module, source: Pretrained, card: Card) -> tuple[bool, list[str]]:
     """Whether the head was kept, which it is only for the same classes; and what the user should know."""
-    own, head = model.state_dict(), head_name(model)
     weights, notes = _renamed(source.weights, model)
+    if is_users(card.model):
+        fit_buffers(model, weights)
+    own, head = model.state_dict(), head_name(model)
     heads = head_names(model)
-    head_keys = [name for name in own if name.rpartition(".")[0] in heads]
+    head_keys = [name for name in own if name.rpartition(".")[0] in heads and not name.endswith(NOT_LEARNT)]
     not_learnt = [name for name in own if name.endswith(NOT_LEARNT)]
     backbones = (_without(tensors, head_keys + not_learnt) for tensors in (weights, own))
     if timm_models.is_timm(card.model) and describe_differences(*backbones):
@@ -34,7 +36,7 @@ def load_into(model: nn.Module, source: Pretrained, card: Card) -> tuple[bool, l
             weights = adapted
             notes.append(f"timm adapted the weights to its model for images of {card.image_size} pixels.")
     keeps_head = source.classes in (None, card.classes)
-    keeps_head &= all(name in weights and weights[name].shape == own[name].shape for name in head_keys)
+    keeps_head &= not describe_differences(_only(weights, head_keys), _only(own, head_keys))
     if not keeps_head:
         weights = _without(weights, _foreign_head(weights, own, head)) | {name: own[name] for name in head_keys}
     if _has_other_positions(weights, own):
@@ -45,7 +47,7 @@ def load_into(model: nn.Module, source: Pretrained, card: Card) -> tuple[bool, l
         other = source.model not in (None, card.model)
         fix = f"Pass --model {source.model}" if other else "Another network, or another library's, needs its --model"
         raise UserError(f"{source.origin} does not fit {card.model}: {differences}. {fix}.")
-    model.load_state_dict(weights)
+    load_state(model, weights)
     return keeps_head, notes
 
 
@@ -63,10 +65,14 @@ def describe_differences(weights: Tensors, own: Tensors) -> str:
         "have another shape": [
             f"{name}, {list(weights[name].shape)} for {list(own[name].shape)}"
             for name in own
-            if name in weights and isinstance(own[name], torch.Tensor) and weights[name].shape != own[name].shape
+            if name in weights and not name.endswith(EXTRA_STATE) and weights[name].shape != own[name].shape
         ],
     }
     return "; ".join(f"{len(names)} tensors {kind}, such as {names[0]}" for kind, names in kinds.items() if names)
+
+
+def _only(weights: Tensors, names: list[str]) -> Tensors:
+    return {name: weights[name] for name in names if name in weights}
 
 
 def _without(weights: Tensors, names: list[str]) -> Tensors:

@@ -10,9 +10,9 @@ from typing import Any
 from hvdtrain.config.options import to_options
 from hvdtrain.errors import UserError, missing_path
 from hvdtrain.files import read_json
-from hvdtrain.models import timm_models, torch_files, trust
+from hvdtrain.models import seen_images, timm_models, torch_files, trust
 from hvdtrain.models.building import is_torchvision
-from hvdtrain.models.card import Card, read_weights
+from hvdtrain.models.card import IMAGENET, Card, read_weights
 from hvdtrain.models.torch_files import Tensors
 from hvdtrain.runs.folder import RunFolder
 
@@ -20,6 +20,7 @@ TORCHVISION_NAME = re.compile(r"(\w+_Weights\.)?(DEFAULT|IMAGENET\w+)", re.IGNOR
 HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".tar")
 IN_A_FOLDER = ("model.safetensors", "pytorch_model.bin")
+OF_OUR_CHECKPOINTS = ("published", "ema", "model")  # the first that is there stands for the file
 USUAL_CROP_SHARE = 224 / 256
 CHOSEN_BY_THE_RUN = ("num_classes", "img_size", "drop_rate", "drop_path_rate")  # of timm's arguments
 
@@ -74,7 +75,7 @@ def fetch(name: str, model: str | None, offline: bool) -> Pretrained:
     else:
         source = _from_hub(name, offline)
     trust.check_model_name(source.model or "", model, source.origin, run if source.card else None)
-    return replace(source, by_name=not located)
+    return replace(source, by_name=not located, card=source.card and seen_images.added_to(source.card, run))
 
 
 def imagenet_synsets(table: str = "imagenet_synsets.txt") -> list[str]:
@@ -122,19 +123,20 @@ def _from_torch_file(path: Path, key: str | None) -> Pretrained:
     content = torch_files.load(path)
     found = torch_files.state_dicts(content, path)
     is_ours = "card" in content and "format_version" in content
-    key = key or ("ema" if is_ours and "ema" in found else next(iter(found)))
+    key = key or next(iter([name for name in OF_OUR_CHECKPOINTS if is_ours and name in found] or found))
     if key not in found:
         raise UserError(f"{path} has no weights under {key}. It has: {', '.join(found)}.")
     if is_ours:
         card = Card(**content["card"])
-        return _with_card(path, found[key], card if key == "ema" else replace(card, average_step=None), content["step"])
+        card = card if key == "ema" else replace(card, average_step=None)
+        return _with_card(path, content.get(key, found[key]), card, content["step"])
     others = " or ".join(f"{path.name}#{other}" for other in found if other not in (key, ""))
     part = f"those under {key}" + (f" (for others, name {others})" if others else "")
     return _with_arguments(Pretrained(str(path), found[key], part=part if key else ""), torch_files.arguments(content))
 
 
 def _with_card(path: Path, weights: Tensors, card: Card, step: int) -> Pretrained:
-    part = f"those saved at step {step}" if card.average_step is None else f"the moving average at step {step}"
+    part = f"those saved at step {step}" if card.average_step is None else f"the EMA at step {step}"
     source = Pretrained(str(path), weights, card.model, card.classes, card=card, step=step, part=part)
     if not card.prepares_images:
         return source
@@ -161,6 +163,8 @@ def _with_arguments(source: Pretrained, told: dict[str, Any]) -> Pretrained:
         options = to_options({key: value for key, value in given.items() if key not in CHOSEN_BY_THE_RUN})
         source = replace(source, model=timm_models.model_for(source.model, options), options=dict(options))
         source = replace(source, squash=told.get("crop_mode") == "squash")
+    if told.get("val_crop_size"):  # torchvision's script always normalises so
+        source = replace(source, mean=IMAGENET[0], std=IMAGENET[1])
     if told.get("mean") and told.get("std"):
         source = replace(source, mean=list(map(float, told["mean"])), std=list(map(float, told["std"])))
     crop = told.get("val_crop_size") or told.get("img_size") or told.get("input_size")

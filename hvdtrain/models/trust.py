@@ -1,15 +1,20 @@
-"""No file chooses code: a module is imported if the user names it, or if the user's own run was trained with it."""
+"""No file chooses code: a module is imported if the user names it, or has named it before for the same run.
 
+That is recorded in the user's own cache, where whoever sends a run cannot write.
+"""
+
+import hashlib
 import importlib.util
 import os
+import secrets
 import shlex
-import sys
+from contextlib import suppress
 from pathlib import Path
 
 from hvdtrain.config.parts import search_current_folder
 from hvdtrain.config.schema import PARTS, Config
 from hvdtrain.errors import UserError
-from hvdtrain.files import read_json, write_json
+from hvdtrain.files import cache_dir, read_json, write_json
 from hvdtrain.runs.folder import RunFolder
 
 
@@ -18,7 +23,9 @@ def check_model_name(
 ) -> None:
     """`stored` is the model that `origin` names, and `named` is the user's choice."""
     module, is_factory, _ = stored.partition(":")
-    if is_factory and not named and not (run and _is_own(run, module.partition(".")[0])):
+    if run and named == stored:
+        allow(run, stored)
+    if is_factory and not named and not (run and _is_allowed(run, stored)):
         raise UserError(
             f"{origin} names the Python module {module} as its {kind}, and a file may not choose code to run. "
             f"If you trust that module, pass --{kind} {shlex.quote(stored)}"
@@ -26,8 +33,18 @@ def check_model_name(
 
 
 def record_start(run: RunFolder) -> None:
-    """The current folder's modules are the user's own only for a run that began there."""
-    write_json(run.origin, {"working_dir": str(Path.cwd())})
+    """Gives a new run an id, by which it is known after it has moved."""
+    write_json(run.origin, {"id": secrets.token_hex(16)})
+
+
+def allow(run: RunFolder, *names: str | None) -> None:
+    """Lets this run name these factories from now on, as long as their modules stay where they are."""
+    for name in names:
+        if name and ":" in name:
+            with suppress(OSError):  # the user will be asked to name it again
+                record = _record(run, name)
+                record.parent.mkdir(exist_ok=True)
+                record.touch()
 
 
 def check_kept_parts(asked: Config, kept: Config, run: RunFolder) -> None:
@@ -37,25 +54,19 @@ def check_kept_parts(asked: Config, kept: Config, run: RunFolder) -> None:
             check_model_name(stored or "", None, run.path, run, kind)
 
 
-def _is_own(run: RunFolder, package: str) -> bool:
-    """Of a run that has been moved or copied, only the user's own folders may supply the code."""
-    places, folder = _places(package), run.path.resolve()
-    came_with_run = any(place.is_relative_to(folder) or folder.is_relative_to(place) for place in places)
-    if run.path.stat().st_uid != os.getuid() or came_with_run:
+def _is_allowed(run: RunFolder, name: str) -> bool:
+    try:
+        return _record(run, name).stat().st_uid == os.getuid()
+    except OSError:
         return False
-    if read_json(run.summary).get("run_dir") in (str(run.path), str(folder)):
-        return True
-    here, homes = Path.cwd(), {place.parent for place in places}
-    named = {Path(each).resolve() for each in os.environ.get("PYTHONPATH", "").split(":") if each}
-    if not homes or not homes <= {*named, here, Path(sys.path[0]).resolve()}:
-        return False
-    if here not in homes - named:
-        return True
-    if run.origin.exists():
-        return read_json(run.origin).get("working_dir") == str(here)
-    # A project that was moved with its older runs must go on working, and nothing tells it from someone else's.
-    print(f"WARNING: importing {places[0]}, which {run.path} names. It may have come with that run.", file=sys.stderr)
-    return True
+
+
+def _record(run: RunFolder, name: str) -> Path:
+    """A run without an id is known by its path and by the time of its config file."""
+    run_id = read_json(run.origin).get("id") or (run.path.resolve(), run.config.stat().st_mtime_ns)
+    places = _places(name.partition(":")[0].partition(".")[0])
+    key = hashlib.sha256(os.fsencode(repr((os.getuid(), run_id, name, places)))).hexdigest()
+    return cache_dir() / "allowed-modules" / key
 
 
 def _places(package: str) -> list[Path]:
@@ -66,5 +77,5 @@ def _places(package: str) -> list[Path]:
     except (ImportError, ValueError):
         return []
     if spec and spec.submodule_search_locations:
-        return [Path(folder).resolve() for folder in spec.submodule_search_locations]
+        return sorted({Path(folder).resolve() for folder in spec.submodule_search_locations})
     return [Path(spec.origin).resolve()] if spec and spec.origin and spec.has_location else []

@@ -40,6 +40,11 @@ class Checkpoint(LearnerState):
     card: dict[str, Any]  # Card's
     data: dict[str, Any]  # by which a resume knows its data set
     survivor: NotRequired[int]  # the rank that saved it alone, after a failure
+    published: NotRequired[dict[str, torch.Tensor]]  # where that is not the EMA or else the model; empty if not known
+
+
+def published_weights(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
+    return checkpoint.get("published", checkpoint["ema"] or checkpoint["model"])
 
 
 def path_for(run: RunFolder, step: int) -> Path:
@@ -63,7 +68,9 @@ def write(path: Path, content: Checkpoint) -> None:
         # An archive ends with the length of its comment. torch checks none of its own checksums when it loads.
         length = file.tell() - 2
         if problem := _unloadable(file):
-            raise UserError(f"The state of an optimizer or a hook holds {problem}, so it was not saved. {PLAIN_STATE}")
+            raise UserError(
+                f"The state of a model, an optimizer or a hook holds {problem}, so it was not saved. {PLAIN_STATE}"
+            )
         file.write(_trailer(file, length))
 
 

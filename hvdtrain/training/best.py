@@ -1,22 +1,27 @@
 """Which weights are the best by --best-by, when --patience has run out, and best.safetensors."""
 
+import difflib
 import math
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
+from hvdtrain.components.source_code import SourceCode
 from hvdtrain.config import Config
 from hvdtrain.errors import JobError, did_you_mean
 from hvdtrain.evaluation import figures
 from hvdtrain.files import atomic_write
-from hvdtrain.models.card import Card, step_of, write_weights
+from hvdtrain.models.card import Card, lists_images, step_of, write_weights
 from hvdtrain.runs import checkpoints
 from hvdtrain.runs.folder import RunFolder
 from hvdtrain.training.state import RunState
 
 PATIENCE = "patience"  # as a stop_reason
+LAST = "step"  # as a criterion: the latest weights are the best
+NEAR_MISS = 0.8  # of difflib's similarity
 
 
 @dataclass(frozen=True)
@@ -36,13 +41,21 @@ class Criterion:
         return math.isfinite(value) and (other is None or (value < other if self.is_lower_better else value > other))
 
 
-def check_figure(config: Config, has_hooks: bool) -> None:
-    """What a hook will log is not known beforehand."""
-    if (name := Criterion.of(config.best_by).figure) not in figures.NAMES and not has_hooks:
-        raise JobError(
-            f"--best-by {name} is no figure of this run.{did_you_mean(name, figures.NAMES)} "
-            f"Choose one of {', '.join(figures.NAMES)}, or one that a hook logs after a validation."
-        )
+def check_metric(config: Config, hooks: Sequence[Any]) -> None:
+    """What a hook will log is not known beforehand, so with hooks only a near miss of a shipped name is refused."""
+    name = Criterion.of(config.best_by).figure
+    if name in figures.NAMES:
+        return
+    if hooks:
+        spelling = name.lower().removeprefix("val_")
+        shipped = [each.removeprefix("val_") for each in figures.NAMES]
+        is_in_a_hook = name in "".join(SourceCode(list(hooks)).texts())
+        if name != config.best_by or is_in_a_hook or not difflib.get_close_matches(spelling, shipped, 1, NEAR_MISS):
+            return
+    raise JobError(
+        f"--best-by {name} is no metric of this run.{did_you_mean(name, figures.NAMES)} Choose one of "
+        f"{', '.join(figures.NAMES)}. For one that a hook logs after a validation, write max:{name} or min:{name}."
+    )
 
 
 def weigh(state: RunState, config: Config, is_regular: bool, tell: Callable[[str], None]) -> None:
@@ -50,13 +63,17 @@ def weigh(state: RunState, config: Config, is_regular: bool, tell: Callable[[str
 
     Patience counts only regular ones, so that a pause with --max-steps does not move the end of the run.
     """
+    if state.best_by == LAST:
+        _keep_if_best(state, Criterion(LAST, is_lower_better=False), state.step)
+        return
     criterion = Criterion.of(config.best_by)
     if not isinstance(value := state.validation.get(criterion.figure), int | float):
         hint = did_you_mean(criterion.figure, state.validation)
         tell(f"WARNING: No hook logged {criterion.figure}, so this validation does not count for --best-by.{hint}")
+        if state.best_by != criterion.figure or state.best_step is None:  # so that there are best weights at all
+            _keep_if_best(state, Criterion.of("val_top1"), state.validation["val_top1"])
         return
-    if criterion.beats(value, state.best_value):
-        state.best_step, state.best_value, state.best_top1 = state.step, value, state.validation["val_top1"]
+    _keep_if_best(state, criterion, value)
     if not is_regular:
         return
     if criterion.beats(value, state.best_regular_value):
@@ -67,12 +84,26 @@ def weigh(state: RunState, config: Config, is_regular: bool, tell: Callable[[str
         state.ended_by = state.ended_by or PATIENCE
 
 
+def _keep_if_best(state: RunState, criterion: Criterion, value: float) -> None:
+    if criterion.beats(value, state.best_value if state.best_by == criterion.figure else None):
+        state.best_by = criterion.figure
+        state.best_step = state.step
+        state.best_value = value
+        state.best_top1 = state.validation["val_top1"]
+
+
 def describe(state: RunState, config: Config, run: RunFolder) -> str:
-    figure, lines = Criterion.of(config.best_by).figure, []
+    lines = []
     if state.ended_by == PATIENCE:
-        lines.append(f"Ended by --patience {config.patience}: {figure} has not improved for that many validations.")
-    if run.best_weights.exists() and state.best_value is not None:
-        lines.append(f"Best: {run.best_weights}, of step {state.best_step}, with {figure} {state.best_value:.4g}")
+        lines.append(
+            f"Ended by --patience {config.patience}: {state.best_by} has not improved for that many validations."
+        )
+    if run.best_weights.exists() and state.best_by == LAST:
+        lines.append(f"Best: {run.best_weights} holds the last validated weights, since a test split must not choose.")
+    elif run.best_weights.exists() and state.best_value is not None:
+        lines.append(
+            f"Best: {run.best_weights}, of step {state.best_step}, with {state.best_by} {state.best_value:.4g}"
+        )
     return "\n".join(lines)
 
 
@@ -83,8 +114,10 @@ def publish(run: RunFolder, best_step: int | None, saved_step: int | None = None
     if best_step == saved_step:
         with run.weights.open("rb") as latest, atomic_write(run.best_weights) as best:
             shutil.copyfileobj(latest, best)
-    elif step_of(run.best_weights) != best_step:  # an older release's run, or one that was killed in between
+    # An older release's run, or one that was killed in between.
+    elif step_of(run.best_weights) != best_step or lists_images(run.best_weights):
         checkpoint = checkpoints.path_for(run, best_step)
         if checkpoint.exists() and checkpoints.is_intact(checkpoint):
             content = torch.load(checkpoint, map_location="cpu", weights_only=True, mmap=True)
-            write_weights(run.best_weights, content["ema"] or content["model"], Card(**content["card"]), best_step)
+            if weights := checkpoints.published_weights(content):
+                write_weights(run.best_weights, weights, Card(**content["card"]), best_step)

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from hvdtrain.cluster.world import World
+from hvdtrain.models.state import State
 
 Place = tuple[nn.Module, str]  # not the tensor, since a module may replace a buffer
 
@@ -15,14 +16,36 @@ def infinite_by_design(model: nn.Module) -> set[str]:
     return {name for name, buffer in model.named_buffers(remove_duplicate=False) if buffer.isinf().any()}
 
 
+class Layout:
+    """Where the buffers are, by type. A buffer may change its shape, or be None until the first input."""
+
+    def __init__(self, places: list[Place]) -> None:
+        self.places = places
+        by_type: dict[torch.dtype, list[Place]] = {}
+        for place, buffer in zip(places, _buffers(places), strict=True):
+            if buffer is not None:
+                by_type.setdefault(buffer.dtype, []).append(place)
+        self.groups = list(by_type.values())
+        self._watched = [place for place in places if not isinstance(place[0], nn.modules.batchnorm._NormBase)]
+        self._forms = self._current_forms()
+
+    def is_outdated(self) -> bool:
+        return self._current_forms() != self._forms
+
+    def _current_forms(self) -> list[object]:
+        return [None if buffer is None else (buffer.shape, buffer.dtype) for buffer in _buffers(self._watched)]
+
+
 class Statistics:
     """Keeps them as they were before the step."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._groups = [_Group(places) for places in _places_by_type(model, lambda place: True)]
+        self._lay_out(_places(model))
         self._remembers = False
 
     def remember(self) -> None:
+        if self._layout.is_outdated():
+            self._lay_out(self._layout.places)
         for group in self._groups:
             _copy(group.before_parts, _buffers(group.places))
         self._remembers = True
@@ -30,28 +53,50 @@ class Statistics:
     def forget(self) -> None:
         self._remembers = False
 
-    def as_remembered(self, module: nn.Module, state: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    def as_remembered(self, module: nn.Module, state: Mapping[str, torch.Tensor]) -> State:
         """`state` has tensors of `module`, by name."""
         if not self._remembers:
             return dict(state)
-        before: dict[object, torch.Tensor] = {}
-        for group in self._groups:
-            before.update(zip(group.places, group.before_parts, strict=True))
+        before = self._before()
         owners = dict(module.named_modules(remove_duplicate=False))
-        places = {path: (owners.get(path.rpartition(".")[0]), path.rpartition(".")[2]) for path in state}
-        return dict(state) | {path: before[place].clone() for path, place in places.items() if place in before}
+        remembered = dict(state)
+        for path in state:
+            owner, _, name = path.rpartition(".")
+            if owner in owners and (place := (owners[owner], name)) in before:
+                if (buffer := before[place]) is None:
+                    del remembered[path]
+                else:
+                    remembered[path] = buffer.clone()
+        return remembered
 
     def restore(self) -> None:
+        if self._layout.is_outdated():
+            for (module, name), buffer in self._before().items():
+                setattr(module, name, None if buffer is None else buffer.clone())
         for group in self._groups:
             _copy(_buffers(group.places), group.before_parts)
 
     def restore_unless(self, keep: torch.Tensor) -> None:
         """The device decides, so the host need not wait to read `keep`."""
+        if self._layout.is_outdated():
+            if not keep:
+                self.restore()
+            return
         for group in self._groups:
             buffers = _buffers(group.places)
             _copy(group.after_parts, buffers)
             torch.where(keep, group.after, group.before, out=group.after)
             _copy(buffers, group.after_parts)
+
+    def _lay_out(self, places: list[Place]) -> None:
+        self._layout = Layout(places)
+        self._groups = [_Group(of_one_type) for of_one_type in self._layout.groups]
+
+    def _before(self) -> dict[Place, torch.Tensor | None]:
+        before: dict[Place, torch.Tensor | None] = dict.fromkeys(self._layout.places)
+        for group in self._groups:
+            before.update(zip(group.places, group.before_parts, strict=True))
+        return before
 
 
 class SharedStatistics:
@@ -62,39 +107,58 @@ class SharedStatistics:
     """
 
     def __init__(self, world: World, model: nn.Module, wire: torch.device) -> None:
-        # The widest type first, so that each starts on a multiple of its width.
-        groups = sorted(_places_by_type(model, _is_saved), key=lambda places: -_buffers(places)[0].itemsize)
-        sizes = [sum(buffer.nbytes for buffer in _buffers(places)) for places in groups]
-        self._world, self._wire = world, wire
-        self._words = torch.zeros(-(-sum(sizes) // 4), dtype=torch.int32, device=next(model.parameters()).device)
-        raws = self._words.view(torch.uint8)[: sum(sizes)].split(sizes) if groups else []
-        self._groups = [
-            (places, _views(raw.view(_buffers(places)[0].dtype), _buffers(places)))
-            for places, raw in zip(groups, raws, strict=True)
-        ]
+        self._world = world
+        self._wire = wire
+        self._device = next(model.parameters()).device
         self._arrived: Callable[[], torch.Tensor] | None = None
+        self._lay_out([place for place in _places(model) if _is_saved(place)])
         self.send()  # NCCL takes its memory at the first use
-        self.receive()
+        self.receive(reshaped_anywhere=False)
 
-    def send(self) -> None:
-        """All in one message, which travels while the ranks wait for the gradients."""
+    def send(self) -> bool:
+        """All in one message, which travels while the ranks wait for the gradients. Returns if any was reshaped."""
+        is_reshaped = self._layout.is_outdated()
         if not self._groups:
-            return
-        if self._world.is_root:
+            return is_reshaped
+        if self._world.is_root and not is_reshaped:
             for places, parts in self._groups:
                 _copy(parts, _buffers(places))
         else:
             self._words.zero_()
         self._arrived = self._world.begin_sum(self._words.to(self._wire), "statistics")
+        return is_reshaped
 
-    def receive(self) -> None:
-        if not self._arrived:
-            return
-        words = self._arrived()
-        if not self._world.is_root:
+    def receive(self, reshaped_anywhere: bool) -> None:
+        words = self._arrived() if self._groups and self._arrived else self._words
+        if reshaped_anywhere:
+            self._broadcast_with_shapes()
+        elif not self._world.is_root:
             self._words.copy_(words)
             for places, parts in self._groups:
                 _copy(_buffers(places), parts)
+
+    def _broadcast_with_shapes(self) -> None:
+        places = self._layout.places
+        own = [None if buffer is None else buffer.detach().cpu() for buffer in _buffers(places)]
+        for (module, name), buffer in zip(places, self._world.broadcast(own, "reshaped"), strict=True):
+            current = module._buffers[name]
+            if buffer is None or current is None or (current.shape, current.dtype) != (buffer.shape, buffer.dtype):
+                setattr(module, name, None if buffer is None else buffer.to(self._device))
+            else:
+                _copy([current], [buffer])
+        self._lay_out(places)
+
+    def _lay_out(self, places: list[Place]) -> None:
+        self._layout = Layout(places)
+        # The widest type first, so that each starts on a multiple of its width.
+        groups = sorted(self._layout.groups, key=lambda group: -_buffers(group)[0].itemsize)
+        sizes = [sum(buffer.nbytes for buffer in _buffers(group)) for group in groups]
+        self._words = torch.zeros(-(-sum(sizes) // 4), dtype=torch.int32, device=self._device)
+        raws = self._words.view(torch.uint8)[: sum(sizes)].split(sizes) if sum(sizes) else []
+        self._groups = [
+            (group, _views(raw.view(_buffers(group)[0].dtype), _buffers(group)))
+            for group, raw in zip(groups, raws, strict=False)
+        ]
 
 
 class _Group:
@@ -107,13 +171,8 @@ class _Group:
         self.before_parts, self.after_parts = _views(self.before, buffers), _views(self.after, buffers)
 
 
-def _places_by_type(model: nn.Module, wanted: Callable[[Place], bool]) -> list[list[Place]]:
-    places: dict[torch.dtype, list[Place]] = {}
-    for module in model.modules():
-        for name, buffer in module.named_buffers(recurse=False):
-            if wanted((module, name)):
-                places.setdefault(buffer.dtype, []).append((module, name))
-    return list(places.values())
+def _places(model: nn.Module) -> list[Place]:
+    return [(module, name) for module in model.modules() for name in module._buffers]
 
 
 def _is_saved(place: Place) -> bool:

@@ -2,7 +2,7 @@
 
 import copy
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -53,8 +53,10 @@ class Checkpointer:
             self.agreement = self.check_health(state.step)
             content = self._content(state, own := learner.state_dict())
             content["ranks"] = learner.sync.states_of_ranks(own)
-            content["model"] = dict(learner.sync.agreed(learner.model).state_dict())
-            content["ema"] = dict(learner.published().state_dict()) if learner.average else None
+            content["model"] = learner.sync.agreed(own["model"])
+            content["ema"] = own["ema"] and learner.sync.agreed(own["ema"])
+            if "published" in content:
+                content["published"] = learner.published(state.step)
             if not world.is_root:
                 return
             self.wait()  # so that there is only ever one snapshot
@@ -83,16 +85,23 @@ class Checkpointer:
                 pending.result()
 
     def _content(self, state: RunState, own: LearnerState) -> Checkpoint:
-        return Checkpoint(
+        learner = self._learner
+        card = replace(learner.card_at(state.step), trained_images="", held_out_images="")  # they have their own file
+        content = Checkpoint(
             **own,
             ranks=[],
             step=state.step,
             world_size=self._job.world.size,
             state=asdict(state),
-            config=self._learner.config.as_dict(),
-            card=asdict(self._learner.card_at(state.step)),
+            config=learner.config.as_dict(),
+            card=asdict(card),
             data=self._data_facts,
         )
+        if learner.needs_eval_mode(state.step):
+            content["published"] = {}  # a rank that saves alone cannot call the optimizer
+        elif learner.ema and not learner.publishes_ema(state.step):
+            content["published"] = own["model"]
+        return content
 
     def _write(self, content: Checkpoint) -> None:
         run, step = self._attempt.run, content["step"]
@@ -100,13 +109,15 @@ class Checkpointer:
             checkpoints.write(checkpoints.path_for(run, step), content)
             if step > self._first_step:
                 Note.ADVANCED.leave(step)
-            weights = content["ema"] or content["model"]
+            weights = checkpoints.published_weights(content)
             best_step = content["state"]["best_step"]
             # The export takes a copy of the weights, in the room that the rest leaves.
-            content.update({"model": {}, "ema": None, "optimizer": {}, "ranks": []})
-            write_weights(run.weights, weights, self._learner.card_at(step), step)
+            content.update({"model": {}, "ema": None, "published": {}, "optimizer": {}, "ranks": []})
+            weights_step = step if weights else None
+            if weights:
+                write_weights(run.weights, weights, self._learner.card_at(step), step)
             del weights
-            best.publish(run, best_step, step)
+            best.publish(run, best_step, weights_step)
             return_freed_memory()  # or the holes that snapshots leave would add up
             checkpoints.prune(run, self._learner.config.keep_checkpoints, best_step)
         except OSError as error:

@@ -1,6 +1,5 @@
 """Push-pull parameter averaging: ranks step on their own, and now and then average with a few others."""
 
-import copy
 import io
 from collections.abc import Iterable
 
@@ -11,6 +10,7 @@ from torch import nn
 from hvdtrain.cluster.supervision.pulse import Phase
 from hvdtrain.cluster.world import World
 from hvdtrain.config import Config
+from hvdtrain.models.state import State, cloned
 from hvdtrain.runs.checkpoints import LearnerState
 from hvdtrain.training.sync import Agreement, Sync
 
@@ -42,11 +42,11 @@ class Gossip(Sync):
             _unflatten(own.div_(len(received) + 1), _trained(self.model))
 
     @torch.no_grad()
-    def agreed(self, model: nn.Module) -> nn.Module:
-        average = copy.deepcopy(model)
+    def agreed(self, state: State) -> State:
+        average = cloned(state)
         # Frozen parameters are the same everywhere, and averaging could only round them.
-        pairs = zip(average.parameters(), self.model.parameters(), strict=True)
-        moving = [own for own, live in pairs if live.requires_grad]
+        named = self.model.named_parameters(remove_duplicate=False)
+        moving = [average[name] for name, parameter in named if parameter.requires_grad and name in average]
         _unflatten(self._average(moving), moving)
         return super().agreed(average)
 

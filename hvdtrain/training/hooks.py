@@ -12,6 +12,7 @@ from torch import nn
 
 from hvdtrain.config.parts import Part
 from hvdtrain.evaluation import figures as validation_figures
+from hvdtrain.job.leakage import INFLATED_TOP1
 from hvdtrain.job.lifecycle import Job
 from hvdtrain.runs.checkpoints import PLAIN_STATE, unstorable
 from hvdtrain.runs.folder import SUMMARY_KEYS
@@ -25,7 +26,7 @@ RUN_S_OWN_NAMES = {
     *SUMMARY_KEYS.split(),
     *validation_figures.NAMES,
     *["epoch", "lr", "train_loss", "train_top1", "memory_mib", "last_step", "attempt", "run_dir"],
-    *["val_skipped", "val_trained_on", "val_warning"],
+    *["val_skipped", "val_trained_on", "val_warning", "val_split", INFLATED_TOP1],
 }
 
 

@@ -8,21 +8,23 @@ import torch
 from torch import nn
 
 from hvdtrain.cluster.supervision.pulse import Phase
+from hvdtrain.components.seeding import seed_generators
 from hvdtrain.data.loader import Batch
 from hvdtrain.data.plan import even_passes
-from hvdtrain.data.seeding import seed_generators
 from hvdtrain.job.devices import surviving_out_of_memory
 from hvdtrain.job.losses import Loss
 from hvdtrain.job.mixing import draw_mix
 from hvdtrain.job.objective import Objective
 from hvdtrain.job.votes import Votes
-from hvdtrain.models.building import set_training, smallest_pass
+from hvdtrain.models.building import smallest_pass
 from hvdtrain.models.card import Card
+from hvdtrain.models.state import Modes, State, cloned, load_state
 from hvdtrain.runs.checkpoints import LearnerState
 from hvdtrain.training.buffers import Statistics, infinite_by_design
 from hvdtrain.training.compiling import compiled
+from hvdtrain.training.ema import Ema
 from hvdtrain.training.gate import Gate
-from hvdtrain.training.optimizers import MovingAverage, ScheduledOptimizer
+from hvdtrain.training.optimizers import ScheduledOptimizer
 from hvdtrain.training.schedule import Schedule
 from hvdtrain.training.sync import Sync
 from hvdtrain.training.tally import Figures, Tally, add_pass
@@ -61,8 +63,9 @@ class Learner:
         uses_fp16 = self.objective.precision == "fp16" or self.config.fp16_allreduce
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=uses_fp16)
         self.scaler.scale(torch.zeros((), device=self.device))  # on every rank, even one whose first pass fails
-        self.average = MovingAverage(model, schedule) if self.config.averages_weights else None
-        self.resume_training()
+        self.ema = Ema(model, schedule) if self.config.averages_weights else None
+        self._modes = Modes(model)
+        self._set_aside: State | None = None  # the model's own state, while it is validated
         self.floor = smallest_pass(model)
         self.tally = Tally(self.device)
         self.gate = Gate()
@@ -72,9 +75,6 @@ class Learner:
         self._parameters = list(model.parameters())  # walking the modules would cost half a millisecond a step
         self._statistics = Statistics(nn.ModuleList([model, self.loss.module]))
         self._infinite = infinite_by_design(model)
-
-    def resume_training(self) -> None:
-        set_training(self.model, self.config.freeze_backbone)
 
     def step(self, batch: Batch, step: int, batch_size: int, ballot: Callable[[], Votes] = Votes) -> Outcome:
         """Queues the step's work on the device, and returns without waiting for it."""
@@ -126,22 +126,56 @@ class Learner:
             nn.utils.clip_grad_norm_(self._parameters, self.config.clip_grad_norm)
         self.scaler.step(self.optimizer.inner)
         self.scaler.update()
+        if self.optimizer.part.is_own:
+            self.optimizer.inner.zero_grad()  # it may do more than drop them
         self._drop_gradients()
         self.sync.after_update(step)
-        if self.average:
-            self.average.update(step)
+        if self.ema:
+            self.ema.update(step)
 
     def _drop_gradients(self) -> None:
         for parameter in self._parameters:
             parameter.grad = None
 
-    def published(self) -> nn.Module:
-        """The model that is validated and exported. Every rank must call it."""
-        return self.sync.agreed(self.average.model if self.average else self.model)
+    def published(self, step: int) -> State:
+        """The weights that are validated and exported. Every rank must call it."""
+        if self.ema and self.publishes_ema(step):
+            return self.sync.agreed(self.ema.state)
+        if self.needs_eval_mode(step):
+            with self.gate.changing():
+                state = self.optimizer.state_in_eval_mode(self.model)
+            return self.sync.agreed(state)
+        return self.sync.agreed(dict(self.model.state_dict()))
+
+    def publishes_ema(self, step: int) -> bool:
+        """Early in a run, the EMA may still be little more than the initial weights."""
+        return self.ema is not None and not self.ema.schedule.lags_at(step)
+
+    def needs_eval_mode(self, step: int) -> bool:
+        """Whether only the optimizer's eval() gives the published weights."""
+        return self.optimizer.has_eval_mode and not self.publishes_ema(step)
 
     def card_at(self, step: int) -> Card:
-        """That of the published model."""
-        return replace(self.card, average_step=self.average.mean_step(step) if self.average else None)
+        """That of the published weights."""
+        mean_step = self.ema.schedule.mean_step(step) if self.ema and self.publishes_ema(step) else None
+        return replace(self.card, average_step=mean_step)
+
+    def for_validation(self, step: int) -> nn.Module:
+        """The model, holding the published weights until `resume_training`. Every rank must call it."""
+        published = self.published(step)
+        own = cloned(self.model.state_dict())
+        with self.gate.changing():
+            self._set_aside = own
+        load_state(self.model, published)
+        return self.model
+
+    def resume_training(self) -> None:
+        """Undoes all that validation did to the model, such as folding an adapter or calibrating a layer."""
+        with self.gate.changing():
+            self._modes.restore()
+            if self._set_aside is not None:
+                load_state(self.model, self._set_aside)
+                self._set_aside = None
 
     def must_be_finite(self, state: Any) -> Iterator[torch.Tensor]:
         """The tensors of a state, at any depth, in which divergence shows."""
@@ -154,19 +188,19 @@ class Learner:
     def state_dict(self) -> LearnerState:
         """That of the last finished step, even while the passes of the next are running."""
         return {
-            "model": self._statistics.as_remembered(self.model, self.model.state_dict()),
-            "ema": dict(self.average.model.state_dict()) if self.average else None,
+            "model": self._set_aside or self._statistics.as_remembered(self.model, self.model.state_dict()),
+            "ema": dict(self.ema.state) if self.ema else None,
             "optimizer": self.optimizer.state_dict(),
             "scaler": self.scaler.state_dict(),
             "loss": self._statistics.as_remembered(self.loss.module, self.loss.changed_buffers()),
         }
 
     def load_state_dict(self, state: LearnerState) -> None:
-        self.model.load_state_dict(state["model"])
+        load_state(self.model, state["model"])
         self.optimizer.load_state_dict(state["optimizer"])
         self.loss.load_buffers(state.get("loss", {}), self.device)
-        if self.average:
+        if self.ema:
             assert state["ema"] is not None
-            self.average.model.load_state_dict(state["ema"])
+            self.ema.load_state_dict(state["ema"])
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,11 +19,13 @@ from hvdtrain.data.reader import LEFT_OUT
 from hvdtrain.data.sources import Dataset
 from hvdtrain.data.transform import Transform, find_transform
 from hvdtrain.errors import JobError
-from hvdtrain.job import datasets, devices, unseen
+from hvdtrain.job import datasets, devices, leakage
 from hvdtrain.job.lifecycle import Job
 from hvdtrain.job.model_card import describe_start, make_card
-from hvdtrain.models import building, fitting, pretrained
+from hvdtrain.models import behaviour, building, fitting, pretrained, trial
 from hvdtrain.models.card import Card
+from hvdtrain.models.pretrained import Pretrained
+from hvdtrain.models.state import fit_buffers
 from hvdtrain.runs.checkpoints import Checkpoint
 from hvdtrain.training.gossip import Gossip
 from hvdtrain.training.learner import Ingredients, Learner
@@ -37,32 +40,56 @@ SMALL_BATCH_NORM_PASS = 16
 SHOWN_AT_ONCE = 64
 
 
+def fetch_start(job: Job, config: Config, supplied: Supplied) -> Pretrained | None:
+    """The pretrained weights of a new run."""
+    if not (name := config.pretrained):
+        return None
+    named = building.chosen_name(config, supplied.model)
+    return job.world.on_root(lambda: pretrained.fetch(name, named, config.offline), "pretrained")
+
+
+def new_card(job: Job, config: Config, dataset: Dataset, start: Pretrained | None, supplied: Supplied) -> Card:
+    card = make_card(config, dataset, start, supplied.model is not None)
+    earlier = start.card if start else None
+    if start and earlier and earlier.model == card.model != building.OWN_MODEL and not config.accept_changed_code:
+        with job.pulse.doing("building the model"):
+            job.world.on_root(lambda: behaviour.check_unchanged(earlier, start.origin), "pretrained.code")
+    return leakage.record(card, dataset, earlier)
+
+
 def make_learner(
-    job: Job, schedule: Schedule, dataset: Dataset, state: RunState, checkpoint: Checkpoint | None, supplied: Supplied
+    job: Job,
+    schedule: Schedule,
+    dataset: Dataset,
+    state: RunState,
+    card: Card,
+    origin: Checkpoint | Pretrained | None,
+    supplied: Supplied,
 ) -> tuple[Learner, Loader]:
-    config, world, own, start = schedule.config, job.world, supplied.model, None
-    if (name := config.pretrained) and not checkpoint:
-        named = building.chosen_name(config, own)
-        start = world.on_root(lambda: pretrained.fetch(name, named, config.offline), "pretrained")
-    card = Card(**checkpoint["card"]) if checkpoint else make_card(config, dataset, start, own is not None)
+    config, world, device = schedule.config, job.world, job.topology.device
+    start, checkpoint = (origin, None) if isinstance(origin, Pretrained) else (None, origin)
     if start and config.leaves_size_to_weights and card.prepares_images:
         config = replace(config, image_size=card.image_size)
-        schedule = replace(schedule, config=config)
-    card = unseen.record(card, dataset, card if checkpoint else start.card if start else None)
-
-    def make_model() -> nn.Module:
-        return building.place(building.build(card, config, own), job.topology.device, config.channels_last)
-
     loader = _make_loader(job, config, dataset, card, supplied)
     devices.configure(config, world, job.topology)
+    build = partial(building.build, card, config, supplied.model)
+    config = _try_model(job, config, build, card, is_new=not checkpoint)
+    schedule = replace(schedule, config=config)
+
+    def make_model() -> nn.Module:
+        return building.place(build(), device, config.channels_last)
+
     ingredients = Ingredients(supplied.loss, supplied.optimizer, _class_counts(dataset))
-    image = loader.reader.image_format(config.image_size)
-    _warn(job, lambda: check_parts(make_model, card, schedule, ingredients, image), "parts.check")
+    if not checkpoint or config.accept_changed_code:
+        image = loader.reader.image_format(config.image_size)
+        _warn(job, lambda: check_parts(make_model, card, schedule, ingredients, image), "parts.check")
     fit_to_hardware(job, state, make_model, card, schedule, ingredients, loader)
     model = world.on_each(make_model, "model")
     if start:
         kept_head, notes = world.on_each(lambda: fitting.load_into(model, start, card), "weights")
         job.console.say("\n".join([*describe_start(start, card, kept_head), *notes]))
+    if checkpoint:
+        fit_buffers(model, checkpoint["model"])
     if checkpoint and (differences := fitting.describe_differences(checkpoint["model"], model.state_dict())):
         raise JobError(f"The run's checkpoint is of another model: {differences}. Put it back, or use a new --run-dir.")
     if not (start or checkpoint) and hasattr(model, "start_from_data"):
@@ -80,12 +107,27 @@ def make_learner(
         world.on_each(lambda: learner.load_state_dict(saved), "resumed")
         if config.sync == "gossip" and not exact and max(checkpoint["world_size"], world.size) > 1:
             average = f"the average of the {checkpoint['world_size']} ranks that saved"
-            origin = f"the replica of rank {checkpoint['survivor']}" if "survivor" in checkpoint else average
-            job.console.say(f"Every rank resumes from {origin}.")
+            whose = f"the replica of rank {checkpoint['survivor']}" if "survivor" in checkpoint else average
+            job.console.say(f"Every rank resumes from {whose}.")
     size = sum(parameter.numel() for parameter in model.parameters())
     about = f"{card.model}, {size:,} parameters, {learner.objective.precision}"
     job.console.say(f"Model: {about}; loader processes a rank: {loader.processes}.")
     return learner, loader
+
+
+def _try_model(job: Job, config: Config, build: trial.Build, card: Card, is_new: bool) -> Config:
+    """Returns the config with the memory format that the model can take."""
+    world, device = job.world, job.topology.device
+    is_users = building.is_users(card.model)
+    if not (is_new or is_users):
+        return config
+    takes_format = world.on_each(lambda: trial.check_fit(build, card, device, config.channels_last), "model.fit")
+    if config.channels_last and not all(world.gather(takes_format, "model.format")):
+        job.console.say("The model fails on channels-last tensors, so the run goes on as with --no-channels-last.")
+        config = replace(config, channels_last=False)
+    if is_new and is_users:
+        world.on_each(lambda: trial.check_contract(build, card, device, config.channels_last), "model.contract")
+    return config
 
 
 def _make_loader(job: Job, config: Config, dataset: Dataset, card: Card, supplied: Supplied) -> Loader:

@@ -112,8 +112,7 @@ class Loop:
         state = self.state
         self._log()
         agreement = self.checkpointer.check_health(state.step)
-        doubts = self.learner.card_at(state.step).doubts(state.step)
-        state.validation, totals = self.validator.run(self.learner.published(), self.ballot.cast, doubts)
+        state.validation, totals = self.validator.run(self.learner.for_validation(state.step), self.ballot.cast)
         self.learner.resume_training()
         state.validated_step = state.step
         self.hooks.after_validation()
@@ -143,6 +142,7 @@ class Loop:
         self.ballot.last_save = time.monotonic()
 
     def _save_and_wait(self) -> None:
+        self.learner.resume_training()  # a validation may have been cut short
         if self._ranks_non_finite_for(2):  # once is an overflow, which fp16 survives
             raise diverged(self.state.step)
         self._log()

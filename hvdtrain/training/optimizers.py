@@ -1,8 +1,6 @@
-"""The optimizers, and the moving average of the weights."""
+"""The optimizers."""
 
-import copy
 import inspect
-import math
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,12 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from hvdtrain.components.seeding import seed_generators
 from hvdtrain.config import Config, parts
 from hvdtrain.config.parts import Factory, Part
-from hvdtrain.data.seeding import seed_generators
 from hvdtrain.eager import eager
+from hvdtrain.models.state import State, cloned
 from hvdtrain.training.airbench import AirbenchSgd
-from hvdtrain.training.buffers import infinite_by_design
 from hvdtrain.training.groups import parameter_groups
 from hvdtrain.training.schedule import Schedule
 
@@ -45,6 +43,24 @@ class ScheduledOptimizer:
         with self.part.blamed("has a group without a rate"):
             self._ratios = [float(group["lr"]) / peak for group in self.inner.param_groups]
         _give_fused_sgd_its_buffers(self.inner)
+        self.has_eval_mode = all(callable(getattr(self.inner, name, None)) for name in ("train", "eval"))
+        self._switch_to("train")
+
+    @torch.no_grad()
+    def state_in_eval_mode(self, model: nn.Module) -> State:
+        """A schedule-free optimizer trains at one point, and its eval() moves the weights to its result."""
+        parameters = list[torch.Tensor](model.parameters())
+        before = [parameter.clone() for parameter in parameters]
+        self._switch_to("eval")
+        state = cloned(model.state_dict())
+        self._switch_to("train")
+        torch._foreach_copy_(parameters, before)  # the way back may have rounded them
+        return state
+
+    def _switch_to(self, mode: str) -> None:
+        if self.has_eval_mode:
+            with self.part.blamed(f"failed in {mode}()"):
+                getattr(self.inner, mode)()
 
     def prepare(self, step: int) -> None:
         rate = self._schedule.lr(step)
@@ -73,8 +89,9 @@ class ScheduledOptimizer:
         # Fused kernels walk a parameter and its state in memory order, so the state must take the parameter's strides.
         for parameter, state in self.inner.state.items():
             for name, value in state.items() if isinstance(parameter, nn.Parameter) else ():
-                if isinstance(value, torch.Tensor) and value.shape == parameter.shape and value.dim():
-                    state[name] = torch.empty_like(parameter).copy_(value)
+                is_like = isinstance(value, torch.Tensor) and value.shape == parameter.shape
+                if is_like and value.stride() != parameter.stride():
+                    state[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 
 def find_optimizer(config: Config, own: Any = None) -> Part:
@@ -178,41 +195,3 @@ class Lars(torch.optim.Optimizer):
             for weight, buffer, velocity in zip(weights, buffers, velocities, strict=True):
                 torch.where(overflow.view(()) > 0, buffer, velocity, out=buffer)
                 weight.sub_(torch.where(overflow.view(()) > 0, 0, velocity))
-
-
-class MovingAverage:
-    """As torchvision's reference: buffers too, a decay adjusted to the batch and the epochs, and none in warm-up."""
-
-    def __init__(self, model: nn.Module, schedule: Schedule) -> None:
-        config = schedule.config
-        self.model, self._source = copy.deepcopy(model).requires_grad_(False), model
-        self._infinite = infinite_by_design(model)
-        self._every, self._warmup_steps = config.ema_steps, schedule.warmup_steps
-        if config.ema_half_life:
-            self._weight = 1 - 0.5 ** (config.ema_steps / config.ema_half_life)
-        else:
-            assert config.ema_decay is not None
-            adjustment = schedule.global_batch_size * config.ema_steps / (config.schedule_epochs or config.epochs)
-            self._weight = min(1.0, (1 - config.ema_decay) * adjustment)
-        if schedule.total_steps <= self._every:  # it would never get past the first step, so it follows the weights
-            self._every, self._weight = 1, 1.0
-
-    def mean_step(self, steps: int) -> int:
-        """The mean step of the weights that it holds after so many."""
-        updates = range(0, steps, self._every)
-        blends = len(updates[math.ceil(self._warmup_steps / self._every) + 1 :])  # the others are copies
-        keep = 1 - self._weight
-        lag = keep * (1 - keep**blends) / self._weight if self._weight else blends
-        return round(updates[-1] + 1 - lag * self._every) if updates else 0
-
-    @torch.no_grad()
-    def update(self, step: int) -> None:
-        if step % self._every:
-            return
-        weight = 1.0 if step < self._warmup_steps + self._every else self._weight
-        averages = self.model.state_dict()
-        for name, current in self._source.state_dict().items():
-            if current.is_floating_point() and name not in self._infinite:  # a blend of infinities is NaN
-                averages[name].lerp_(current, weight)
-            else:
-                averages[name].copy_(current)

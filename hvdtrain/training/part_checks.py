@@ -2,6 +2,7 @@
 
 import inspect
 import io
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -10,16 +11,17 @@ from typing import Any
 import torch
 from torch import nn
 
+from hvdtrain.components.seeding import seed_generators
+from hvdtrain.components.source_code import SourceCode
 from hvdtrain.config.schema import DEFAULTS
 from hvdtrain.data.loader import Batch
-from hvdtrain.data.seeding import seed_generators
 from hvdtrain.job.devices import surviving_out_of_memory
 from hvdtrain.job.losses import WHOLE, Loss
 from hvdtrain.job.mixing import Mix
 from hvdtrain.job.objective import Objective, Scored
-from hvdtrain.models.building import set_training
 from hvdtrain.models.card import Card
 from hvdtrain.models.outputs import each_tensor
+from hvdtrain.models.state import load_state
 from hvdtrain.runs.checkpoints import PLAIN_STATE, unstorable
 from hvdtrain.training.learner import Ingredients
 from hvdtrain.training.optimizers import ScheduledOptimizer
@@ -53,7 +55,6 @@ def _try_loss(
     if not loss.part.is_own:
         return
     batch = _noise(image, len(card.classes))
-    set_training(model, config.freeze_backbone)
     outputs = _outputs(model, Objective(config, card, device), batch)
 
     def score(rows: slice, seed: int = 0, mix: Mix | None = None, precision: Any = "fp32") -> Scored:
@@ -123,10 +124,10 @@ def _try_optimizer(model: nn.Module, schedule: Schedule, own: Any) -> Iterator[s
     part = optimizer.part
     if not part.is_own:
         return optimizer.step_without_data(0)
-    for setting, value in _overruled(optimizer.inner, schedule):
-        flag = setting.replace("_", "-")
-        yield part.warning(
-            f"has its own {setting} of {value}, which does nothing: each group brings one. Use --{flag}."
+    for setting, value in _overruled(optimizer, schedule):
+        raise part.mistake(
+            f"has its own {setting} of {value}, which would do nothing: each group brings one. "
+            f"Remove it, and pass --{setting.replace('_', '-')} {value}."
         )
     held = {parameter for group in optimizer.inner.param_groups for parameter in group["params"]}
     if not held <= set(model.parameters()):
@@ -145,7 +146,7 @@ def _try_optimizer(model: nn.Module, schedule: Schedule, own: Any) -> Iterator[s
     with saved:
         weights, state = torch.load(saved, map_location="cpu", weights_only=True)
     optimizer = ScheduledOptimizer(model, schedule, own)
-    model.load_state_dict(weights)
+    load_state(model, weights)
     optimizer.load_state_dict(state)
     _take_steps(optimizer, range(STEPS, 2 * STEPS))
     if checksum(model) != uninterrupted:
@@ -155,13 +156,16 @@ def _try_optimizer(model: nn.Module, schedule: Schedule, own: Any) -> Iterator[s
         )
 
 
-def _overruled(optimizer: torch.optim.Optimizer, schedule: Schedule) -> Iterator[tuple[str, Any]]:
+def _overruled(optimizer: ScheduledOptimizer, schedule: Schedule) -> Iterator[tuple[str, Any]]:
     """What the factory chose for the whole optimizer, and no group has."""
-    usual = inspect.signature(type(optimizer)).parameters
+    made, factory = optimizer.inner, optimizer.part.factory
+    usual = inspect.signature(type(made)).parameters
+    source = "".join(SourceCode(factory).texts()) if inspect.isfunction(factory) else ""
     for name, ours in (("lr", schedule.peak_lr or 1), ("weight_decay", schedule.config.weight_decay)):
-        value = optimizer.defaults.get(name)
-        harmless = [None, ours, getattr(usual.get(name), "default", None)]
-        if value not in harmless + [group.get(name) for group in optimizer.param_groups]:
+        harmless = [None, ours, *(group.get(name) for group in made.param_groups if not group.get("spared"))]
+        if not re.search(rf"\b{name} ?= ?[\d.]", source):  # a number that is typed may equal the class's default
+            harmless.append(getattr(usual.get(name), "default", None))
+        if (value := made.defaults.get(name)) not in harmless:
             yield name, value
 
 

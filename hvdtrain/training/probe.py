@@ -104,7 +104,7 @@ def probe(
     """`wanted` is the largest pass that would be of use. The ranks probe alone, and then take the smallest answer."""
     config, model = replace(schedule.config, compile=False), make_model()
     shape, dtype = loader.reader.image_format(config.image_size)  # the largest size of a progressive recipe
-    weight_bytes = sum(tensor.nbytes for tensor in model.state_dict().values())
+    weight_bytes = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
     slice_bytes = schedule.largest_slice(ranks) * torch.empty(shape, dtype=getattr(torch, dtype)).nbytes
     on_gpu = isinstance(memory, GpuMemory)
     ahead = loader.batches_ahead(schedule.largest_slice(ranks), config.image_size)

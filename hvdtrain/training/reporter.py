@@ -100,8 +100,9 @@ class Reporter:
         self._marks["epoch"] = Counter(job.pulse.seconds)
         if not self._metrics:
             return
+        split = "test" if figures["val_split"] == "test" else "validation"
         job.console.say(
-            f"epoch {self._epoch()}  step {self._state.step}  validation: top-1 {figures['val_top1']:.2f}%  "
+            f"epoch {self._epoch()}  step {self._state.step}  {split}: top-1 {figures['val_top1']:.2f}%  "
             f"top-5 {figures['val_top5']:.2f}%  loss {figures['val_loss']:.4f}  "
             f"balanced {figures['val_balanced_accuracy']:.2f}%  macro F1 {figures['val_macro_f1']:.2f}%"
         )

@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Generator, Sequence
 from contextlib import closing, suppress
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 from hvdtrain.cluster import checks
@@ -18,12 +18,14 @@ from hvdtrain.errors import EXIT_FINISHED, EXIT_STOPPED, JobError, Status
 from hvdtrain.evaluation.scoring import Scorer
 from hvdtrain.evaluation.validation import Validator
 from hvdtrain.files import read_json
-from hvdtrain.job import datasets, devices, unseen
+from hvdtrain.job import datasets, devices, leakage, splits
 from hvdtrain.job.attempt_record import AttemptRecord
+from hvdtrain.job.leakage import Leakage
 from hvdtrain.job.lifecycle import Job
+from hvdtrain.job.model_card import with_tensor_shape
 from hvdtrain.job.unreadable import SkippedImages
 from hvdtrain.job.votes import Ballot, StopReason
-from hvdtrain.models import building, trust
+from hvdtrain.models import behaviour, building, seen_images, trust
 from hvdtrain.models.card import Card
 from hvdtrain.runs import checkpoints
 from hvdtrain.runs.checkpoints import Checkpoint
@@ -33,9 +35,10 @@ from hvdtrain.runs.tracking.beside import LAST_SECONDS
 from hvdtrain.training import best, own_code
 from hvdtrain.training.chance import ChanceWatch
 from hvdtrain.training.checkpointer import Checkpointer
+from hvdtrain.training.ema import EmaSchedule
 from hvdtrain.training.hooks import Hooks, check_hooks
 from hvdtrain.training.learner import Learner
-from hvdtrain.training.learner_setup import make_learner
+from hvdtrain.training.learner_setup import fetch_start, make_learner, new_card
 from hvdtrain.training.loop import Loop
 from hvdtrain.training.profiling import profiled
 from hvdtrain.training.reporter import Reporter
@@ -63,57 +66,63 @@ def train(job: Job, config: Config, name: str, supplied: Supplied) -> dict[str, 
         world.on_each(lambda: building.factory(model, 1, 1), "model.name")
     config = supplied.named_in(config)
     world.on_each(lambda: (supplied.parts(config), check_hooks(supplied.hooks)), "parts")
-    best.check_figure(config, has_hooks=bool(supplied.hooks))
+    if not supplied.hooks:
+        best.check_metric(config, hooks=())
     world.on_root(job.tracker.check, "tracker")
     record = AttemptRecord(job, config, name)
     checkpoint = _load_checkpoint(job, record.run)
     if checkpoint:
-        stored, named = checkpoint["card"]["model"], building.chosen_name(config, supplied.model)
-        named = named if named in (stored, building.OWN_MODEL) else None  # it is the stored one that gets built
-        world.on_root(lambda: trust.check_model_name(stored, named, record.run.path, record.run), "trust")
-        presets = world.on_root(lambda: Presets.read(record.run.presets), "presets")
-        asked, config = config, continued_config(config, presets, checkpoint, record.run.path, say)
-        world.on_root(lambda: trust.check_kept_parts(asked, config, record.run), "trust.parts")
+        config = _resumed_config(job, config, checkpoint, record.run, supplied)
     else:
+        world.on_root(lambda: best.check_metric(config, supplied.hooks), "best-by")
         world.on_root(lambda: record.run.write_presets(config), "presets")
         world.on_root(lambda: trust.record_start(record.run), "origin")
     dataset = datasets.open_dataset(job, config, supplied.train_data, supplied.val_data)
     if dataset.question and not checkpoint:
         raise JobError(dataset.question)
-    dataset = unseen.for_training(dataset, config, Card(**checkpoint["card"]) if checkpoint else None)
+    start = None if checkpoint else fetch_start(job, config, supplied)
+    if checkpoint:
+        stored = with_tensor_shape(Card(**checkpoint["card"]), dataset)
+        card = world.on_root(lambda: seen_images.added_to(stored, record.run), "seen")
+        dataset = splits.for_training(dataset, config, resumed=card)
+        check_same_data(dataset, checkpoint, record.run.path)
+        card = leakage.record(card, dataset, card)
+        state = RunState(**checkpoint["state"])
+    else:
+        seen = leakage.recall(start.card, dataset) if start and start.card else None
+        dataset = splits.for_training(dataset, config, start=seen)
+        card = new_card(job, config, dataset, start, supplied)
+        state = RunState(best_by=best.LAST if dataset.validates_on_test else "")
+    state.best_by = state.best_by or best.Criterion.of(config.best_by).figure
     schedule = Schedule(config, len(dataset.train_rows))
+    leaked = leakage.find(card, dataset)
+    if not checkpoint:
+        _refuse_untrue_result(schedule, leaked, supplied)
+    elif len(leaked.excluded_rows) and leakage.INFLATED_TOP1 not in state.validation:  # an older release scored them
+        state.forget_best_metric()
     record.facts |= dataset_facts(dataset)
     record.facts.update(global_batch_size=schedule.global_batch_size, last_step=schedule.last_step)
-    record.facts["best_by"] = best.Criterion.of(config.best_by).figure
-    state = RunState(**checkpoint["state"]) if checkpoint else RunState()
-    check_own_code = partial(_check_own_code, job, record, config, supplied, state)
-    if checkpoint:
-        doubts = check_own_code(Card(**checkpoint["card"]))
-        check_same_data(dataset, checkpoint, record.run.path)
-        if summary := world.on_root(lambda: _summary_if_finished(record, schedule, state), "finished"):
-            is_paused = state.step < schedule.total_steps and not state.ended_by
-            more = "Raise or drop --max-steps" if is_paused else "Choose a new --run-dir"
-            say(f"This run is already finished, at step {state.step}. {more} to train more.")
-            warnings = " ".join(dict.fromkeys([summary.get("val_warning", ""), *doubts])).strip()
-            return summary | ({"val_warning": warnings} if doubts else {})
+    with job.pulse.doing("building the model"):
+        card = _check_own_code(job, record.run, schedule, supplied, state, card)
+    if checkpoint and (summary := world.on_root(lambda: _summary_if_finished(record, schedule, state), "finished")):
+        is_paused = state.step < schedule.total_steps and not state.ended_by
+        more = "Raise or drop --max-steps" if is_paused else "Choose a new --run-dir"
+        say(f"This run is already finished, at step {state.step}. {more} to train more.")
+        return summary
     say(job.topology.table())
-    held_out = ", held out" if dataset.holds_out else ""
-    counts = f"{len(dataset.train_rows):,} images to train on, {len(dataset.val_rows):,} to validate on{held_out}"
-    say(f"Data: {dataset.name}, {len(dataset.classes)} classes; {counts}.")
+    say(_describe_data(dataset, leaked))
     say("\n".join(schedule.describe(world.size)))
 
     with job.pulse.doing("building the model"):
-        learner, loader = make_learner(job, schedule, dataset, state, checkpoint, supplied)
-    if not checkpoint:  # pretrained weights may have named the model, so a new run knows it only now
-        doubts = check_own_code(learner.card)
-    del checkpoint
+        learner, loader = make_learner(job, schedule, dataset, state, card, checkpoint or start, supplied)
+    checkpoint = start = None  # their tensors
+    world.on_root(lambda: seen_images.write(record.run, card), "seen.written")
     record.facts["model"] = learner.card.model
     if (side := learner.config.image_size) != config.image_size:  # the weights chose it, so it is the run's default
         world.on_root(lambda: record.run.write_presets(config, image_size=side), "presets.size")
     say(f"Resuming {record.run.path} from step {state.step}." if state.step else f"The run is in {record.run.path}")
     record.begin_training(lambda: state.summary_fields(record.run), state.step)
-    loop = _make_loop(job, record, learner, loader, dataset, state, supplied.hooks)
-    loop.validator.doubts = doubts
+    loop = _make_loop(job, record, learner, loader, dataset, leaked, state, supplied.hooks)
     job.tracker.follow(record.attempt)
     batches = _batches(job, record, learner.schedule, dataset, loader, state.step)
     with job.pulse.doing(Phase.TRAINING), closing(batches):
@@ -130,18 +139,59 @@ def _load_checkpoint(job: Job, run: RunFolder) -> Checkpoint | None:
         return job.world.on_each(lambda: checkpoints.parse(stored, run), "checkpoint.parsed") if stored else None
 
 
-def _check_own_code(
-    job: Job, record: AttemptRecord, config: Config, supplied: Supplied, state: RunState, card: Card
-) -> list[str]:
-    def fingerprints() -> dict[str, str]:
-        return own_code.record(own_code.survey(config, supplied, card), record.run.code)
+def _resumed_config(job: Job, asked: Config, checkpoint: Checkpoint, run: RunFolder, supplied: Supplied) -> Config:
+    world = job.world
+    stored, named = checkpoint["card"]["model"], building.chosen_name(asked, supplied.model)
+    named = named if named in (stored, building.OWN_MODEL) else None  # it is the stored one that gets built
+    world.on_root(lambda: trust.check_model_name(stored, named, run.path, run), "trust")
+    presets = world.on_root(lambda: Presets.read(run.presets), "presets")
+    config = continued_config(asked, presets, checkpoint, run.path, job.console.say)
+    world.on_root(lambda: trust.check_kept_parts(asked, config, run), "trust.parts")
+    return config
 
-    now = job.world.on_root(fingerprints, "own-code")
-    state.own_code = now | state.own_code
-    doubts = own_code.doubts(state.own_code, now)
-    for doubt in doubts:
-        job.console.say(doubt)
-    return doubts
+
+def _refuse_untrue_result(schedule: Schedule, leaked: Leakage, supplied: Supplied) -> None:
+    """Before a new run. One object that a script passes as both splits asks for the accuracy on training data."""
+    if schedule.config.averages_weights:
+        EmaSchedule(schedule).check()
+    if leaked.is_total and (supplied.val_data is None or supplied.val_data is not supplied.train_data):
+        raise JobError(
+            "Every validation image has been trained on, or is also in the training set, so the accuracy would be too "
+            "high. Name other images with --val-dir, or hold some out with --val-holdout 0.1."
+        )
+
+
+def _check_own_code(
+    job: Job, run: RunFolder, schedule: Schedule, supplied: Supplied, state: RunState, card: Card
+) -> Card:
+    """Refuses changed code unless the user accepts it. Returns the card with the reference outputs of today's code."""
+    config = schedule.config
+
+    def check() -> tuple[dict[str, str], bool, Card]:
+        code = own_code.OwnCode(config, supplied, card, run.code)
+        changed = code.changed_since(state.own_code)
+        if changed and not config.accept_changed_code:
+            raise own_code.refusal(changed, run.path)
+        if state.step and state.is_finished(schedule.last_step):  # today's code will not train it
+            return state.own_code, False, card
+        code.save()
+        needs_reference = own_code.MODEL in changed or not card.reference_logits
+        return code.fingerprints, bool(changed), behaviour.record(card, supplied.model) if needs_reference else card
+
+    state.own_code, has_changed, card = job.world.on_root(check, "own-code")
+    if has_changed:
+        state.code_changed_at = [*state.code_changed_at, state.step]
+        job.console.say(f"From step {state.step} on, the run uses the changed code.")
+    return card
+
+
+def _describe_data(dataset: Dataset, leaked: Leakage) -> str:
+    purpose = {"validation": "validate on", "hold-out": "validate on, held out", "test": "test on"}[dataset.val_split]
+    counts = f"{len(dataset.train_rows):,} images to train on, {len(dataset.val_rows):,} to {purpose}"
+    line = f"Data: {dataset.name}, {len(dataset.classes)} classes; {counts}."
+    if excluded := len(leaked.excluded_rows):
+        return f"{line}\n{excluded:,} of the latter are also trained on, and will be left out of the metrics."
+    return f"{line}\n{leaked.facts.get('val_warning') or leakage.describe(leaked.facts)}".rstrip()
 
 
 def _summary_if_finished(record: AttemptRecord, schedule: Schedule, state: RunState) -> dict[str, Any] | None:
@@ -160,22 +210,20 @@ def _make_loop(
     learner: Learner,
     loader: Loader,
     dataset: Dataset,
+    leaked: Leakage,
     state: RunState,
     hooks: Sequence[Any],
 ) -> Loop:
     config, metrics = learner.config, None
     if job.world.is_root:
-        record.run.write_config(config)
+        record.run.write_config(replace(config, accept_changed_code=False))  # it was said of this start alone
+        trust.allow(record.run, learner.card.model, config.loss, config.optimizer, config.transform)
         metrics = Metrics(record.attempt, state.step, state.metrics_bytes)
         job.cleanup.callback(metrics.close)
         metrics.text(state.step, "config", record.run.config.read_text())
-    samples = len(dataset.train_rows) + len(dataset.val_rows)
-    skipped = SkippedImages(job, state.skipped_rows, samples, config.max_skipped_share)
-    val_batch_size = config.val_batch_size or state.batch_size
-    validator = Validator(Scorer(job, config, learner.card, loader, val_batch_size), dataset.val_rows, skipped)
-    validator.overlap = unseen.overlap(learner.card, dataset)
-    if remark := unseen.remark(validator.overlap):
-        job.console.say(remark)
+    skipped = SkippedImages(job, state.skipped_rows, dataset, config.max_skipped_share)
+    scorer = Scorer(job, config, learner.card, loader, config.val_batch_size or state.batch_size)
+    validator = Validator(scorer, dataset.val_rows, skipped, leaked, dataset.val_split)
     checkpointer = Checkpointer(job, record.attempt, learner, dataset_facts(dataset), state.step)
     survivor = Survivor(learner, checkpointer, record.run, state)
     record.rescue_by(survivor)
@@ -218,6 +266,8 @@ def _conclude(job: Job, record: AttemptRecord, loop: Loop, stop_reason: StopReas
     else:
         top1 = state.validation["val_top1"]
         message = f"Finished at step {state.step}: top-1 {top1:.2f}% on {record.facts['dataset']}{_counts(state)}."
+        if leakage.INFLATED_TOP1 in state.validation:
+            message = f"{message} {leakage.describe(state.validation)}"
         message = f"{message} {state.validation.get('val_warning', '')}".rstrip()
     message = f"{message} {state.at_chance or ''}".rstrip()
     reason = stop_reason or state.ended_by or ("max_steps" if state.step < loop.schedule.total_steps else "completed")
@@ -234,4 +284,5 @@ def _conclude(job: Job, record: AttemptRecord, loop: Loop, stop_reason: StopReas
 
 def _counts(state: RunState) -> str:
     skipped = state.validation.get("val_skipped")
-    return f" ({state.validation['val_samples']:,} scored{f', {skipped:,} unreadable' if skipped else ''})"
+    scored = "test images scored" if state.validation.get("val_split") == "test" else "scored"
+    return f" ({state.validation['val_samples']:,} {scored}{f', {skipped:,} unreadable' if skipped else ''})"

@@ -14,9 +14,10 @@ class RunState:
     step: int = 0
     validated_step: int | None = None
     validation: dict[str, Any] = field(default_factory=dict)
+    best_by: str = ""  # the metric that chose the best so far, which may not be the one that was asked for
     best_step: int | None = None
     best_top1: float | None = None  # at that step
-    best_value: float | None = None  # of --best-by, at that step
+    best_value: float | None = None  # of that metric, at that step
     best_regular_value: float | None = None  # the same without the validations that --max-steps adds
     stale_validations: int = 0  # since that one
     ended_by: str = ""  # what finished the run ahead of its schedule, for good
@@ -29,12 +30,18 @@ class RunState:
     batch_size: int = 0
     threads: int = 1
     roomy: bool = False
-    own_code: dict[str, str] = field(default_factory=dict)  # its fingerprints when the run began
+    own_code: dict[str, str] = field(default_factory=dict)  # the fingerprint of each component
+    code_changed_at: list[int] = field(default_factory=list)  # the steps at which the user accepted a change
     hooks: dict[str, Any] = field(default_factory=dict)  # the state of each
 
     def __post_init__(self) -> None:
         if self.best_value is None:  # older runs went by top-1
             self.best_value = self.best_regular_value = self.best_top1
+
+    def forget_best_metric(self) -> None:
+        """The best weights stay until the next validation."""
+        self.best_value = self.best_regular_value = self.best_top1 = None
+        self.stale_validations = 0
 
     def is_finished(self, last_step: int) -> bool:
         return bool(self.ended_by) or self.step >= last_step
@@ -44,4 +51,5 @@ class RunState:
         fields = {"step": self.step, "batch_size": self.batch_size, "skipped_images": len(self.skipped_rows)}
         scores = {**self.validation, "validated_step": self.validated_step, "best_top1": self.best_top1}
         scores |= {"best_step": self.best_step, "best_value": self.best_value, "at_chance": self.at_chance}
+        scores |= {"best_by": self.best_by, "code_changed_at": self.code_changed_at}
         return {**fields, **scores, "best_checkpoint": best, "images_per_second": self.images_per_second}

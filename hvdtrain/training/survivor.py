@@ -13,7 +13,7 @@ from hvdtrain.training.checkpointer import Checkpointer, on_host
 from hvdtrain.training.learner import Learner
 from hvdtrain.training.state import RunState
 
-BEST_FIELDS = ("best_step", "best_value", "best_top1")
+BEST_FIELDS = ("best_by", "best_step", "best_value", "best_top1")
 
 
 class Survivor:
@@ -59,7 +59,9 @@ class Survivor:
 
     def _has_weights_of(self, step: int | None) -> bool:
         """Rank 0 may still be writing them, or may have died in doing so."""
-        if step is None or step == self._learner.finished_step or self._state.best_step == self._before_best.best_step:
+        if step is None or self._state.best_step == self._before_best.best_step:
+            return True
+        if step == self._learner.finished_step and not self._learner.needs_eval_mode(step):
             return True
         return wait_until(lambda: self._is_saved(step), OFFER_SECONDS)
 

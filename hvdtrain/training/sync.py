@@ -16,6 +16,7 @@ from hvdtrain.errors import FailureReason, JobError
 from hvdtrain.job import votes
 from hvdtrain.job.devices import mark
 from hvdtrain.job.votes import Votes
+from hvdtrain.models.state import State
 from hvdtrain.runs.checkpoints import LearnerState
 from hvdtrain.training.buffers import SharedStatistics
 
@@ -61,10 +62,11 @@ class Sync:
     def after_update(self, step: int) -> None:
         """After the optimizer has stepped."""
 
-    def agreed(self, model: nn.Module) -> nn.Module:
-        """The model to validate and save, the same on every rank. Rank 0's BatchNorm statistics are the run's."""
-        self.world.broadcast_tensors(model.buffers(), "buffers")
-        return model
+    def agreed(self, state: State) -> State:
+        """The state to validate and save, the same on every rank. Rank 0's BatchNorm statistics are the run's."""
+        buffers = [state[name] for name, _ in self.model.named_buffers() if name in state]
+        self.world.broadcast_tensors(buffers, "buffers")
+        return state
 
     def agreement(self) -> Agreement:
         """Every rank must call it."""
@@ -102,14 +104,14 @@ class Allreduce(Sync):
     def finish(self, own: Votes) -> Votes:
         used_here = self._gradients.send_rest()
         backward = mark(self._device)
-        self._statistics.send()
+        own.reshaped_buffers = int(self._statistics.send())
         total, used_anywhere = votes.count(self.world, own, used_here)
         # The sums cannot come sooner than this. Counting it as work tells a slow or stuck GPU from a slow network.
         with self.world.pulse.doing(Phase.COMPUTING):
             while not backward.query():
                 time.sleep(POLL_SECONDS)
         self._gradients.receive(used_anywhere)
-        self._statistics.receive()
+        self._statistics.receive(reshaped_anywhere=bool(total.reshaped_buffers))
         return total
 
 

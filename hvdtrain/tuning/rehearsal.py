@@ -27,7 +27,7 @@ from hvdtrain.job.unreadable import SkippedImages
 from hvdtrain.job.votes import Votes
 from hvdtrain.runs.folder import RunFolder
 from hvdtrain.training.checkpointer import Checkpointer
-from hvdtrain.training.learner_setup import make_learner
+from hvdtrain.training.learner_setup import fetch_start, make_learner, new_card
 from hvdtrain.training.schedule import Schedule
 from hvdtrain.training.state import RunState
 from hvdtrain.training.supplied import Supplied
@@ -55,7 +55,9 @@ class Rehearsal:
         self.samples = samples or schedule.global_batch_size  # in a timed step
         self._steps, self._done = steps, 0
         with job.pulse.doing("building the model"):
-            self.learner, self.loader = make_learner(self.job, schedule, dataset, self.state, None, Supplied())
+            start = fetch_start(job, config, Supplied())
+            card = new_card(job, config, dataset, start, Supplied())
+            self.learner, self.loader = make_learner(self.job, schedule, dataset, self.state, card, start, Supplied())
         self.schedule = self.learner.schedule  # pretrained weights may have chosen the image size
 
     def close(self) -> None:
@@ -104,10 +106,12 @@ class Rehearsal:
         config, learner, rows = self.schedule.config, self.learner, self.dataset.val_rows
         scorer = Scorer(self.job, config, learner.card, self.loader, config.val_batch_size or self.state.batch_size)
 
+        model = learner.for_validation(self.state.step)
+
         def validate(count: int) -> float:
             spread = take(rows, np.linspace(0, len(rows) - 1, count, dtype=int))
-            validator = Validator(scorer, spread, SkippedImages(self.job, [], len(rows), 1))
-            return self._time(lambda: validator.run(learner.published(), Votes))
+            validator = Validator(scorer, spread, SkippedImages(self.job, [], self.dataset, 1))
+            return self._time(lambda: validator.run(model, Votes))
 
         count = min(len(rows), self.samples)
         validate(count)  # the first has kernels to choose

@@ -14,7 +14,7 @@ from hvdtrain.cluster import checks, resources
 from hvdtrain.config import Config
 from hvdtrain.data.sources import Dataset
 from hvdtrain.errors import JobError
-from hvdtrain.job import datasets, unseen
+from hvdtrain.job import datasets, splits
 from hvdtrain.job.lifecycle import Job
 from hvdtrain.runs.console import Console
 from hvdtrain.training.reporter import DOMINANT_SHARE
@@ -115,7 +115,7 @@ class Search:
         indexing, began = job.pulse.seconds["indexing"], time.monotonic()
         dataset = datasets.open_dataset(self._muted, config)
         indexing_again = job.pulse.seconds["indexing"] - indexing
-        return unseen.for_training(dataset, config), time.monotonic() - began + indexing - indexing_again
+        return splits.for_training(dataset, config), time.monotonic() - began + indexing - indexing_again
 
     def _changes(self, first: Trial) -> Iterator[tuple[str, Any]]:
         """Those of the slower side come first. A setting that a flag gives is kept."""

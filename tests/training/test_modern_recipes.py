@@ -18,8 +18,8 @@ from torch import nn
 from hvdtrain import Config, UserError, load_config, train
 from hvdtrain.cluster.supervision.pulse import Pulse
 from hvdtrain.cluster.world import World
+from hvdtrain.components.seeding import seed_generators
 from hvdtrain.data.loader import Batch
-from hvdtrain.data.seeding import seed_generators
 from hvdtrain.evaluation import classifier
 from hvdtrain.job.mixing import draw_mix
 from hvdtrain.models import pretrained

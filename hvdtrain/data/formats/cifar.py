@@ -34,6 +34,8 @@ def read(scanner: Scanner, request: Request) -> Reading | None:
     if kind == 10 and 0 < len(files["train"]) < CIFAR_10_BATCHES:
         found = ", ".join(path.name for path in files["train"])
         scanner.notices.append(f"WARNING: CIFAR-10 has {CIFAR_10_BATCHES} training batches, but here are only {found}.")
+    if files["val"] and not request.val_dir:
+        scanner.use_test_split("the test batch")
     splits = {}
     for split in filter(files.__getitem__, files):
         batches = [_batch(scanner, path, LABEL_KEYS[kind], key) for path in files[split]]

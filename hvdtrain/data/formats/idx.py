@@ -35,6 +35,8 @@ def read_data_set(scanner: Scanner, request: Request) -> Reading | None:
         files |= {key: path for key, path in own.items() if key[0] == "val"}
     names = ["train", "val"] if any(split == "val" for split, _ in files) else ["train"]
     splits = {split: _read_split(scanner, files, split) for split in names}
+    if "val" in splits and not request.val_dir:
+        scanner.use_test_split("the test split")
     if (first := files["train", "images"].name).lower().startswith("emnist"):
         scanner.notices.append(
             "WARNING: EMNIST stores its images transposed, and they are trained on as stored. "

@@ -26,7 +26,8 @@ def read(scanner: Scanner, request: Request) -> Reading:
         classes = _training_classes(splits["train"], paths[0], request)
         if _is_table(paths[0]) and "test" in splits and "val" not in splits:
             splits["val"] = splits.pop("test")
-            scanner.notices.append(f"There is no validation split, so the test rows of {paths[0].name} serve as one.")
+            if "val" not in places.splits:
+                scanner.use_test_split(f"the test rows of {paths[0].name}")
         _leave_out(scanner, splits.pop("test", []), paths[0], TEST_SPLIT)
         if "val" in places.splits:
             _leave_out(scanner, splits.pop("val", []), paths[0], "replaced by another validation split")
@@ -103,7 +104,7 @@ def _test(scanner: Scanner, request: Request, places: Places, classes: list[str]
         _leave_out(scanner, entries, place, reason)
         return None
     del scanner.passed_over[place]
-    scanner.notices.append(f"There is no validation split, so {place} serves as one.")
+    scanner.use_test_split(f"the test split, {place}")
     return entries, layout
 
 

@@ -42,7 +42,7 @@ def read(scanner: Scanner, request: Request) -> Reading | None:
         raise UserError(f"No array in {request.root} is named train. Name the files with --train-dir and --val-dir.")
     pairs = {split: _pair(candidates, request) for split, candidates in chosen.items() if candidates}
     if not request.val_dir and "val" in pairs and pairs["val"][0].split == "test":
-        scanner.notices.append("There is no validation split, so the test split serves as one.")
+        scanner.use_test_split("the test split")
     names = [array for array in arrays if array.name.rpartition(":")[2] in CLASS_NAMES][:1]
     _count(scanner, arrays, [*names, *(array for pair in pairs.values() for array in pair)])
     splits = {split: Pixels(_images(images), _labels(labels)) for split, (images, labels) in pairs.items()}

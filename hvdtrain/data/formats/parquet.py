@@ -53,7 +53,7 @@ def read(scanner: Scanner, request: Request) -> Reading | None:
     if name := next((name for name in ("val", "test", "train")[: 2 + has_own_val] if name in present), None):
         sources["val"] = (val_shards, name)
     if name == "test" and not has_own_val:
-        scanner.notices.append("There is no validation split, so the test split serves as one.")
+        scanner.use_test_split("the test split")
     every = list({shard.path: shard for shard in shards + val_shards}.values())
     _count_rows(scanner, every, {(shard.path, name) for own, name in sources.values() for shard in own})
     return _reading(scanner, request, sources)

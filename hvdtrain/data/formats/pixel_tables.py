@@ -24,6 +24,8 @@ def read(scanner: Scanner, request: Request) -> Reading | None:
             raise UserError(f"{found['train']} is a table of pixels, so --val-dir must be one too, with labels.")
         found["val"] = request.val_dir
     chosen = {"train": found["train"], "val": found.get("val") or found.get("test")}
+    if "test" in found and "val" not in found:
+        scanner.use_test_split(f"the test split, {found['test'].name}")
     splits = {split: _pixels(scanner, path) for split, path in chosen.items() if path}
     return Reading(f"pixels in {' and '.join(path.name for path in chosen.values() if path)}", splits)
 

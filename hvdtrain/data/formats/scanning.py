@@ -73,6 +73,7 @@ class Scanner:
         self.stamps: dict[str, list[int]] = {}
         self.notices: list[str] = []
         self.question = ""  # about a reading that older runs go on with, but that nothing new may start from
+        self.validates_on_test = False  # for lack of a validation split
         self.found = Counter[str]()
         self.left_out: dict[tuple[str, str], LeftOut] = {}
         self.used: set[str] = set()  # real paths of the tables and archives that were read
@@ -99,6 +100,10 @@ class Scanner:
         kind.count += count
         if len(kind.examples) < EXAMPLES:
             kind.examples.append(example)
+
+    def use_test_split(self, place: str) -> None:
+        self.validates_on_test = True
+        self.notices.append(f"There is no validation split, so the metrics are those of {place}.")
 
     def tick(self, count: int = 1) -> None:
         self._seen += count

@@ -1,0 +1,123 @@
+"""Tells whether a model's code still computes what it did, from its outputs for made-up weights and images.
+
+Trained weights would serve as well, but a rank that saves alone after a failure cannot run the model.
+Weights files store these numbers, so the way to make the weights and the images must never change.
+"""
+
+import math
+import zlib
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+from hvdtrain.components.seeding import own_generators, seed_on_host
+from hvdtrain.components.source_code import SourceCode
+from hvdtrain.config import Config
+from hvdtrain.errors import UserError, is_out_of_memory
+from hvdtrain.models import building
+from hvdtrain.models.card import Card
+from hvdtrain.models.outputs import scores_of
+from hvdtrain.runs.folder import RunFolder
+
+CONTRASTS = (0.25, 1, 8)  # one for each image. The largest shows a changed clamp or activation
+KEPT_COLUMNS = 16
+TOLERANCE = 2e-4  # of the largest value in a row. Another CPU rounds otherwise
+ACCEPT = "pass --accept-changed-code"
+Rows = list[list[float]]
+
+
+def record(card: Card, own: building.OwnModel | None) -> Card:
+    """For a user's model. A model that gives other numbers each time that it is built gets none."""
+    if not building.is_users(card.model):
+        return card
+    logits = _logits(card, own)
+    if not logits or _differ(logits, _logits(card, own)):
+        return replace(card, reference_logits=[], reference_gradients=[])
+    return replace(card, reference_logits=logits, reference_gradients=_gradients(card, own))
+
+
+def predicts_otherwise(card: Card, own: building.OwnModel | None = None) -> bool:
+    return bool(card.reference_logits) and _differ(card.reference_logits, _logits(card, own))
+
+
+def trains_as_before(card: Card, own: building.OwnModel | None) -> bool:
+    return bool(card.reference_gradients) and not _differ(card.reference_gradients, _gradients(card, own))
+
+
+def check_unchanged(card: Card, origin: str) -> None:
+    """For weights with this card, before they are used."""
+    if predicts_otherwise(card) or _departs_from_saved_source(card, RunFolder.holding(Path(origin))):
+        raise UserError(
+            f"The code of the model {card.model} has changed since {origin} was trained, so the weights would give "
+            f"other results. Restore the code from the run's folder code/. If the change is meant, {ACCEPT}."
+        )
+
+
+def _departs_from_saved_source(card: Card, run: RunFolder | None) -> bool:
+    """For weights without reference logits."""
+    if card.reference_logits or not run or not building.is_users(card.model):
+        return False
+    return SourceCode(building.with_factory(card, None)).departs_from(run.code.glob("model-*.py"))
+
+
+def _logits(card: Card, own: building.OwnModel | None) -> Rows:
+    @torch.no_grad()
+    def compute(model: nn.Module, images: torch.Tensor) -> Rows:
+        model.eval()
+        return scores_of(model(images))[:, :KEPT_COLUMNS].tolist()
+
+    return _try(compute, card, own)
+
+
+def _gradients(card: Card, own: building.OwnModel | None) -> Rows:
+    """Their norms in training mode, which show dropout, further outputs and frozen layers."""
+
+    def compute(model: nn.Module, images: torch.Tensor) -> Rows:
+        outputs = [each for each in tree_leaves(model(images)) if getattr(each, "requires_grad", False)]
+        torch.stack([each.float().square().mean() for each in outputs]).sum().backward()
+        norms = [0.0 if each.grad is None else float(each.grad.norm()) for each in model.parameters()]
+        return [[sum(norms[first::KEPT_COLUMNS]) for first in range(KEPT_COLUMNS)]]
+
+    return _try(compute, card, own)
+
+
+def _try(compute: Callable[[nn.Module, torch.Tensor], Rows], card: Card, own: building.OwnModel | None) -> Rows:
+    """Gives nothing for a model that cannot run so, such as one that needs a GPU."""
+    model = building.build(card, Config(), own)
+    _make_up_weights(model)
+    noise = np.random.RandomState(0).standard_normal((len(CONTRASTS), *card.input_shapes[0]))
+    images = torch.from_numpy(noise * np.reshape(CONTRASTS, (-1, 1, 1, 1))).float()
+    seed_on_host(0, own_generators(model))
+    try:
+        rows = compute(model, images)
+    except Exception as error:
+        if is_out_of_memory(error) and card.reference_logits:  # that is no sign of a change
+            raise
+        return []
+    return rows if np.isfinite(rows).all() else []
+
+
+@torch.no_grad()
+def _make_up_weights(model: nn.Module) -> None:
+    """Initial weights would not do: some are zero, and hide the layers around them."""
+    for name, parameter in model.named_parameters():
+        if not parameter.is_floating_point():
+            continue
+        values: Any = np.random.RandomState(zlib.crc32(name.encode())).uniform(-1, 1, parameter.shape)
+        if parameter.dim() > 1:
+            values *= math.sqrt(6 / max(1, math.prod(parameter.shape[1:])))
+        else:
+            values = values / 4 + (0 if name.endswith("bias") else 1)
+        parameter.copy_(torch.as_tensor(values))
+
+
+def _differ(then: Rows, now: Rows) -> bool:
+    if np.shape(then) != np.shape(now):
+        return True
+    return bool((np.abs(np.subtract(then, now)) > TOLERANCE * np.abs(then).max(axis=1, keepdims=True)).any())

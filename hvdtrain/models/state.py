@@ -1,0 +1,67 @@
+"""Copies and loads a model's state. It is always saved and loaded in training mode, since eval() may change it."""
+
+import base64
+import copy
+import io
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+State = dict[str, Any]  # tensors, and whatever get_extra_state() gives
+EXTRA_STATE = "_extra_state"
+
+
+class Modes:
+    """Remembers which modules are in training mode."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._modes = [(module, module.training) for module in model.modules()]
+
+    def restore(self) -> None:
+        for module, is_training in self._modes:
+            if module.training != is_training:
+                module.train(is_training)
+
+
+def cloned(state: Mapping[str, Any]) -> State:
+    return {name: clone(value) for name, value in state.items()}
+
+
+def clone(value: Any) -> Any:
+    return value.detach().clone() if isinstance(value, torch.Tensor) else copy.deepcopy(value)
+
+
+@torch.no_grad()
+def load_state(model: nn.Module, state: Mapping[str, Any]) -> None:
+    """Without the versions of its modules, torch would take the state for one in an old format."""
+    versioned: Any = OrderedDict(state)
+    versioned._metadata = getattr(model.state_dict(), "_metadata", None)
+    fit_buffers(model, state)
+    model.load_state_dict(versioned)
+
+
+def fit_buffers(model: nn.Module, state: Mapping[str, Any]) -> None:
+    """A buffer may have taken its shape from the first input, or may have been None until then."""
+    device = next(model.parameters()).device
+    for prefix, module in model.named_modules():
+        for name, buffer in list(module._buffers.items()):
+            saved = state.get(f"{prefix}.{name}" if prefix else name)
+            if isinstance(saved, torch.Tensor) and (buffer is None or buffer.shape != saved.shape):
+                setattr(module, name, saved.to(device, copy=True))
+
+
+def extra_state_to_text(state: Mapping[str, Any]) -> str:
+    """The entries that are no tensors, for a file's metadata; or nothing."""
+    extra = {name: value for name, value in state.items() if not isinstance(value, torch.Tensor)}
+    if not extra:
+        return ""
+    file = io.BytesIO()
+    torch.save(extra, file)
+    return base64.b64encode(file.getvalue()).decode()
+
+
+def extra_state_from_text(text: str) -> State:
+    return torch.load(io.BytesIO(base64.b64decode(text)), map_location="cpu", weights_only=True) if text else {}
