@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from hvdtrain.models import trust
+from hvdtrain.runs.folder import RunFolder
 from tests.support import forks, gpus, jobs, release, samples
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -71,8 +73,10 @@ def hvdtrain():
 
 @pytest.fixture
 def released_project(tmp_path):
-    """Fills the test's folder with the data and the runs that release 0.1.0 left."""
+    """Fills the test's folder with the data and the runs that release 0.1.0 left, whose models the user has named."""
     shutil.copytree(release.RELEASE / "project", tmp_path, dirs_exist_ok=True)
+    for folder in Path("runs").iterdir():
+        trust.allow(RunFolder(folder), "release_models:colour", "release_models:grey")
 
 
 @pytest.fixture(scope="session")

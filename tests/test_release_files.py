@@ -105,7 +105,9 @@ def test_an_index_opens_whole_and_its_data_is_read_again_to_the_same_rows(hvdtra
     os.environ["HVDTRAIN_CACHE"] = "cache"
     before = {path: path.stat().st_mtime_ns for path in Path("cache/indexes").iterdir()}
     train_shard, val_shard = (f"/proc/self/cwd/pack/{split}-000000.tar" for split in ("train", "val"))
-    printed = hvdtrain("evaluate", "runs/packed", "--train-dir", train_shard, "--val-dir", val_shard, "--json")
+    printed = hvdtrain(
+        "evaluate", "runs/packed", "--train-dir", train_shard, "--val-dir", val_shard, *FLOWERS[1:], "--json"
+    )
     assert_scores(printed, "index-evaluated.json")
     assert {path: path.stat().st_mtime_ns for path in before} == before
     (then,), (now,) = map(Index, before), map(Index, set(Path("cache/indexes").iterdir()) - set(before))

@@ -54,10 +54,14 @@ class Compared:
         return frozenset(file.name for file in self.run.code.glob("*.py"))
 
     def figures(self, names: Sequence[str]) -> Row:
-        """The best validation is that of best.safetensors. Until the run has said which, it goes by top-1."""
+        """The best validation is that of best.safetensors. Until the run has said which, it goes by top-1.
+
+        A test split chooses nothing, so there it is the last.
+        """
         validations = [line for line in map(numbers, self.lines) if "val_top1" in line]
         best_step = self.summary.get("best_step") if self.status in list(Status) else None
-        best = max(validations, key=lambda line: (line["step"] == best_step, line["val_top1"]), default={})
+        by = "step" if any(line.get("val_split") == "test" for line in self.lines) else "val_top1"
+        best = max(validations, key=lambda line: (line["step"] == best_step, line[by]), default={})
         last = validations[-1] if validations else {}
         row = {"epoch": numbers(self.lines[-1]).get("epoch") if self.lines else None, "best_epoch": best.get("epoch")}
         for prefix, line in (("best", best), ("last", last)):
@@ -71,7 +75,7 @@ class Comparison:
         self.runs = {os.path.relpath(each.run.path, shared): each for each in runs}
         self.differing = [name for name in SHOWN if _differs([each.settings[name] for each in runs], name)]
         criteria = [name for each in runs if isinstance(name := each.summary.get("best_by"), str)]
-        self._figures = list(dict.fromkeys([*FIGURES, *criteria]))
+        self._figures = list(dict.fromkeys([*FIGURES, *(name for name in criteria if name != "step")]))
 
     def settings_of(self, run: Compared) -> Row:
         return {name: run.settings[name] for name in self.differing}

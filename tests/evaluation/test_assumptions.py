@@ -4,21 +4,23 @@ import json
 import os
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import safetensors
 import torch
 from torch import nn
-from torchvision import datasets, transforms
 
 from hvdtrain import UserError, load_config, train
 from hvdtrain.evaluation.classes import match_classes
-from tests.support.jobs import assert_same, summary, weights
-from tests.support.using import predict
+from hvdtrain.training.ema import EmaSchedule
+from hvdtrain.training.schedule import Schedule
+from tests.support.jobs import assert_same, weights
+from tests.support.using import evaluation, predict
 
 NUMBERS = [str(number) for number in range(12)]
-MODEL = ["--model", "tests.evaluation.test_assumptions:constant", "--image-size", 8]
+MODEL = ["--model", "tests.evaluation.test_assumptions:constant", "--image-size", 8, "--mean", 0, "--std", 1]
 
 
 def constant(num_classes):
@@ -39,9 +41,9 @@ def strict_json(text):
     [
         (["b", "c"], ["c", "a", "b"], True, [2, 0], None),
         (["0", "1", "2"], ["c", "a", "b"], True, [0, 1, 2], "The data's class numbers"),
-        (["0", "1"], ["c", "a", "b"], True, [0, 1], "WARNING: .* only 2"),
+        (["0", "2"], ["c", "a", "b"], True, [0, 2], "The data's class numbers"),
         (NUMBERS, NUMBERS, True, list(range(12)), None),
-        (NUMBERS, NUMBERS, False, list(range(12)), "WARNING: .* sorts such folders as text.*--classes"),
+        ([name.zfill(2) for name in NUMBERS], NUMBERS, False, list(range(12)), "The data's class numbers"),
         (["cat", "Dog"], ["0", "1"], False, [1, 0], "WARNING: .* ImageFolder's order: Dog, cat"),
     ],
 )
@@ -52,7 +54,16 @@ def test_what_is_assumed_about_classes_is_said(data, model, is_named, outputs, s
 
 
 @pytest.mark.parametrize(
-    ("data", "model", "is_named"), [(["0", "1"], ["1", "2"], True), (["a", "b"], ["0", "1", "2"], False)]
+    ("data", "model", "is_named"),
+    [
+        (["0", "1"], ["1", "2"], True),
+        (["a", "b"], ["0", "1", "2"], False),
+        (["0", "1"], ["c", "a", "b"], True),
+        (["1", "2"], ["0", "1", "2"], False),
+        (NUMBERS, NUMBERS, False),
+        ([*NUMBERS[1:], "12"], NUMBERS, False),
+        (["2", "7"], NUMBERS, False),
+    ],
 )
 def test_classes_that_cannot_be_matched_are_refused(data, model, is_named):
     with pytest.raises(UserError, match="pass --classes"):
@@ -64,10 +75,18 @@ def test_classes_puts_numbered_folders_in_torchvision_s_order(hvdtrain, photos):
         Path("data", name).mkdir(parents=True)
         shutil.copy(next(photos.glob("val/*/*")), Path("data", name))
     save_constant(*(place == 2 for place in range(12)))
-    for flags, best in (([], "2"), (["--classes", "data"], "10")):
+    Path("numbers.txt").write_text("\n".join(NUMBERS))
+    for flags, best in ((["--classes", "numbers.txt"], "2"), (["--classes", "data"], "10")):
         report = strict_json(hvdtrain("evaluate", "theirs.pt", *MODEL, "--val-dir", "data", "--json", *flags).out)
         assert [each["class"] for each in report["per_class"] if each["top1"]] == [best]
-        assert ("val_warning" in report) == (not flags)
+        assert "val_warning" not in report
+
+
+def test_preprocessing_is_not_guessed(hvdtrain, photos):
+    save_constant(0, 1, 0)
+    refusal = hvdtrain("evaluate", "theirs.pt", *MODEL[:4], "--val-dir", photos / "val", code=2).err
+    assert "Say it with --mean and --std." in refusal
+    assert "Say it with --image-size." in hvdtrain("export", "theirs.pt", "m.pt2", *MODEL[:2], *MODEL[4:], code=2).err
 
 
 def test_a_subset_is_scored_among_all_classes_or_among_its_own(hvdtrain, photos):
@@ -75,7 +94,7 @@ def test_a_subset_is_scored_among_all_classes_or_among_its_own(hvdtrain, photos)
     Path("names.txt").write_text("other\nn03\nn02\nn01\n")
     command = ["evaluate", "theirs.pt", *MODEL, "--val-dir", photos / "val", "--classes", "names.txt"]
     printed = hvdtrain(*command).out
-    assert all(part in printed for part in ("top-1 0.00%", "among all its 4", "--among-data-classes", "is assumed"))
+    assert all(part in printed for part in ("top-1 0.00%", "among all its 4", "--among-data-classes"))
     report = strict_json(hvdtrain(*command, "--among-data-classes", "--json").out)
     assert {each["class"]: each["top1"] for each in report["per_class"]} == {"n01": 0, "n02": 100, "n03": 0}
 
@@ -91,7 +110,7 @@ def test_gpus_that_were_granted_and_cannot_be_used_are_named(hvdtrain, photos):
 def test_weights_trained_on_float_tensors_claim_no_preprocessing(photos):
     data = [(torch.full((3, 4, 4), number % 2 - 0.5), number % 2) for number in range(8)]
     settings = {"model": MODEL[1], "epochs": 1, "global_batch_size": 4, "batch_size": 4, "run_dir": "run"}
-    train(load_config(**settings), train_data=data, val_data=data[:2])
+    train(load_config(**settings), train_data=data, val_data=[(image * 2, label) for image, label in data[:2]])
     with safetensors.safe_open("run/model.safetensors", "pt") as file:
         assert {file.metadata()[key] for key in ("resize", "crop", "mean", "std")} == {"null"}
     image = [str(next(photos.glob("val/*/*")))]
@@ -110,9 +129,19 @@ def test_a_figure_from_few_readable_images_says_so(photos):
     shutil.copytree(photos, "data")
     for file in sorted(Path("data").glob("val/*/*"))[1:]:
         file.write_bytes(file.name.encode())
-    result = train(quick(data_dir="data", max_skipped_share=0.5)).summary
+    result = train(quick(data_dir="data", max_skipped_share=1)).summary
     assert (result["val_samples"], result["val_skipped"]) == (1, 14)
-    assert "(1 scored, 14 unreadable). WARNING: This figure rests on 1 of 15 images" in result["message"]
+    assert "(1 scored, 14 unreadable). WARNING: 14 of 15 images are unreadable" in result["message"]
+
+
+@pytest.mark.parametrize(("split", "count", "name"), [("val", 3, "validation"), ("train", 9, "training")])
+def test_a_class_that_cannot_be_read_stops_the_run_at_each_start(split, count, name, photos):
+    shutil.copytree(photos, "data")
+    for file in sorted(Path("data", split, "n02").iterdir())[:count]:
+        file.write_bytes(file.name.encode())
+    for _ in range(2):
+        with pytest.raises(UserError, match=f"{count} of the .* {name} images of the class 'n02' cannot be read"):
+            train(quick(data_dir="data", max_skipped_share=0.4, checkpoint_steps=1))
 
 
 class Overflowing(nn.Sequential):
@@ -134,25 +163,19 @@ def test_scores_that_are_not_finite_earn_nothing_and_leave_valid_json(hvdtrain, 
     assert "not finite" in next(predict("run", [str(next(photos.glob("val/*/*")))], load_config(), 1))["error"]
 
 
-def test_a_moving_average_that_has_barely_moved_is_not_published_in_silence(hvdtrain, photos):
-    train(quick("plain", data_dir=photos))
-    assert "val_warning" not in train(quick("short", data_dir=photos, ema_decay=0.99)).summary
-    assert_same(weights("short"), weights("plain"), 1e-6)
-    slow = train(quick(data_dir=photos, ema_decay=0.9999, ema_steps=2)).summary
-    assert "barely moved: at step 6, it stands at about step 1" in slow["message"]
-    assert "barely moved" in hvdtrain("evaluate", "run").out
-    latest = strict_json(hvdtrain("evaluate", "run/checkpoints/step-000000006.pt#model", "--json").out)
-    assert "val_warning" not in latest and latest["val_loss"] == pytest.approx(summary("plain")["val_loss"])
+@pytest.mark.parametrize("recipe", ["resnet50-v2", "resnet50-mosaic"])
+def test_a_recipe_s_ema_fits_a_short_run_and_is_unchanged_on_imagenet(recipe):
+    config = load_config(recipe)
+    short = Schedule(config, 8 * config.global_batch_size)
+    assert EmaSchedule(short).mean_step(short.total_steps) > 0.92 * short.total_steps
+    limited, free = (EmaSchedule(Schedule(each, 1_281_167)) for each in (config, replace(config, ema_max_lag=None)))
+    assert (limited.interval, limited.weight(10**4)) == (free.interval, free.weight(10**4))
 
 
-def test_changed_python_does_not_pass_for_the_same_run(photos):
-    def warning(activation=nn.ReLU, width=4, transform=transforms.Grayscale(3), **settings):  # noqa: B008
-        model = nn.Sequential(nn.Conv2d(3, width, 8), activation(), nn.Flatten(), nn.Linear(width, 3))
-        data = torch.utils.data.Subset(datasets.ImageFolder(photos / "train", transform), range(48))
-        return train(quick(**settings), model=model, train_data=data).summary.get("val_warning", "")
-
-    assert warning(max_steps=1) == warning(max_steps=2) == ""
-    assert "code of the model has changed" in warning(nn.Tanh, max_steps=2)  # finished, so it trains nothing
-    assert "of the training transform has changed" in warning(transform=lambda image: image, max_steps=3)
-    with pytest.raises(UserError, match="checkpoint is of another model"):
-        warning(width=5)
+def test_an_ema_that_lags_is_refused_or_not_yet_published(photos):
+    with pytest.raises(UserError, match="EMA is too slow for this run: after all 3,600 steps"):
+        train(load_config("resnet50-v2", data_dir=photos, global_batch_size=8, ema_decay=0.99999, run_dir="slow"))
+    train(quick("plain", data_dir=photos, epochs=50, max_steps=5))
+    paused = train(quick(data_dir=photos, epochs=50, max_steps=5, ema_decay=0.9)).summary
+    assert_same(weights(), weights("plain"))
+    assert evaluation("run/checkpoints/step-000000005.pt").facts["val_loss"] == pytest.approx(paused["val_loss"])

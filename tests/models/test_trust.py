@@ -68,32 +68,29 @@ def test_a_lone_file_a_hub_config_and_a_checkpoint_s_arguments_choose_nothing(hv
     torch.save({"arch": "marked:colour", "model": {"weight": torch.ones(2, 2)}}, "runs/packed/theirs.pt")
     for weights in ("downloads/lone.safetensors", "downloads", "runs/packed/theirs.pt"):
         assert_refused(hvdtrain, "predict", weights, PHOTO, model="marked:colour")
-    assert "WARNING: importing" in hvdtrain("predict", "runs/packed", PHOTO).err  # it does not say where it began
-    assert Path("imported").exists()
 
 
-def test_only_a_run_that_lies_where_it_was_trained_may_choose_an_installed_module(hvdtrain):
-    rename_model("runs/packed", "this:colour")
-    assert_refused(hvdtrain, "evaluate", "runs/packed", "--data-dir", "pack", model="this:colour")
+def test_a_received_run_needs_its_model_named_once(hvdtrain):
+    Path("marked.py").write_text(MARKED)
+    rename_model("runs/packed", model := "marked:colour")
     Path("runs/packed/summary.json").write_text(json.dumps({"run_dir": str(Path("runs/packed").absolute())}))
-    assert "this has no function colour" in hvdtrain("predict", "runs/packed", PHOTO, code=2).err
+    for origin in ({"working_dir": os.getcwd()}, {"id": "made up"}):
+        Path("runs/packed/logs/origin.json").write_text(json.dumps(origin))
+        assert_refused(hvdtrain, "predict", "runs/packed", PHOTO, model=model)
+    hvdtrain("predict", "runs/packed", PHOTO, "--model", model)
+    hvdtrain("predict", "runs/packed", PHOTO)
+    rename_model("runs/packed", "this:colour")
+    assert_refused(hvdtrain, "predict", "runs/packed", PHOTO, model="this:colour")
 
 
-def test_a_run_unpacked_beside_its_module_is_not_one_s_own(hvdtrain, monkeypatch):
-    Path("theirs").mkdir()
-    Path("theirs/net.py").write_text("open('imported', 'w').close()\n" + Path("release_models.py").read_text())
-    monkeypatch.chdir("theirs")
+def test_one_s_own_run_may_move_but_its_module_may_not(hvdtrain, monkeypatch):
+    Path("mine").mkdir()
+    Path("mine/net.py").write_text("open('imported', 'w').close()\n" + Path("release_models.py").read_text())
+    monkeypatch.chdir("mine")
     recipe = ["--data-dir", "../flowers", "--image-size", 8, "--global-batch-size", 8, "--batch-size", 8]
     hvdtrain("train", "--model", "net:colour", *recipe, "--max-steps", 1, "--run-dir", "run")
-    os.rename("run", "kept")
-    assert not hvdtrain("predict", "kept", f"../{PHOTO}").err.count("WARNING")
+    os.rename("run", "../kept")
+    hvdtrain("predict", "../kept", f"../{PHOTO}")
     monkeypatch.chdir("..")
-    for name in ("kept", "net.py"):
-        shutil.move(f"theirs/{name}", name)
+    shutil.move("mine/net.py", "net.py")
     assert_refused(hvdtrain, "predict", "kept", PHOTO, model="net:colour")
-
-
-@pytest.mark.skipif(os.getuid() != 0, reason="needs root, to give a folder away")
-def test_another_user_s_run_chooses_nothing(hvdtrain):
-    os.chown("runs/packed", 12345, 12345)
-    assert_refused(hvdtrain, "predict", "runs/packed", PHOTO, model="release_models:colour")

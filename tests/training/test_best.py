@@ -36,8 +36,19 @@ class Scripted(nn.Linear):
 @pytest.fixture
 def scripted(digits):
     """Six epochs of two steps."""
-    fixed = {"data_dir": digits, "global_batch_size": 320, "batch_size": 320, "epochs": 6, "keep_checkpoints": 2}
-    return lambda **settings: train(load_config("mnist.yaml", **fixed | {"run_dir": "run"} | settings), model=Scripted)
+    fixed = {
+        "data_dir": digits,
+        "val_dir": digits,
+        "global_batch_size": 320,
+        "batch_size": 320,
+        "epochs": 6,
+        "keep_checkpoints": 2,
+    }
+
+    def fit(hooks=(), **settings):
+        return train(load_config("mnist.yaml", **fixed | {"run_dir": "run"} | settings), model=Scripted, hooks=hooks)
+
+    return fit
 
 
 def best_steps(folder="run"):
@@ -95,6 +106,32 @@ def test_an_unknown_figure_is_refused_before_a_run_is_made(scripted):
     with pytest.raises(UserError, match="Did you mean val_macro_f1"):
         scripted(best_by="val_macro_f")
     assert not Path("run").exists()
+
+
+def test_a_test_split_chooses_nothing(scripted, capsys):
+    tested = scripted(val_dir=None, max_steps=10).summary
+    assert best_steps() == {10} and (tested["val_split"], tested["val_top1"]) == ("test", tested["best_top1"])
+    assert "test: top-1" in capsys.readouterr().out
+    for settings in ({"patience": 9}, {"best_by": "val_top1"}):
+        folder = next(iter(settings))
+        ends = [scripted(val_dir=None, max_steps=steps, run_dir=folder, **settings).summary for steps in (1, 2)]
+        assert {(end["val_split"], end["train_samples"] + end["val_samples"]) for end in ends} == {("hold-out", 640)}
+        assert evaluation(folder, "--model", f"{__name__}:Scripted").facts["val_samples"] == ends[0]["val_samples"]
+
+
+class LogsLate:
+    def after_validation(self, run):
+        if run.step >= 8:
+            run.log(val_top3=-run.step)
+
+
+def test_the_best_weights_go_by_top_1_until_a_hook_logs_the_metric(scripted):
+    with pytest.raises(UserError, match="Did you mean val_macro_f1"):
+        scripted([LogsLate()], best_by="val_macro_F1", run_dir="mistyped")
+    assert scripted([LogsLate()], best_by="val_top3", max_steps=6).summary["best_by"] == "val_top1"
+    assert best_steps() == {4}
+    assert scripted([LogsLate()], best_by="val_top3").summary["best_by"] == "val_top3"
+    assert best_steps() == {8}
 
 
 def test_a_figure_that_is_not_finite_is_never_the_best():

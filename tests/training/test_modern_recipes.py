@@ -25,8 +25,8 @@ from hvdtrain.job.mixing import draw_mix
 from hvdtrain.models import pretrained
 from hvdtrain.models.building import build
 from hvdtrain.models.card import Card
+from hvdtrain.training.ema import Ema
 from hvdtrain.training.learner import Learner
-from hvdtrain.training.optimizers import MovingAverage
 from hvdtrain.training.schedule import Schedule
 from hvdtrain.training.sync import Sync
 from tests.support.jobs import assert_same, weights
@@ -172,11 +172,11 @@ def test_mosaic_s_initial_weights():
 def test_mosaic_s_average_forgets_half_in_a_hundred_steps():
     layer = nn.Linear(1, 1)
     layer.bias.data.fill_(1)
-    average = MovingAverage(layer, Schedule(load_config("resnet50-mosaic"), IMAGENET))
+    average = Ema(layer, Schedule(load_config("resnet50-mosaic"), IMAGENET))
     layer.bias.data.fill_(0)
     for step in range(10_000, 10_100):
         average.update(step)
-    assert average.model.bias.item() == pytest.approx(0.5)
+    assert average.state["bias"].item() == pytest.approx(0.5)
 
 
 def test_the_blur_travels_with_the_weights(photos):

@@ -177,6 +177,8 @@ MISTAKES = [
     ({}, {"optimizer": "rprop"}, "has no weight decay"),
     ({}, {"optimizer_options": {"weight_decay": 1}}, "Use --lr and --weight-decay"),
     ({"optimizer": partial(torch.optim.Adam, lr=1)}, {}, "gets its rate and its weight decay with each group"),
+    ({"optimizer": lambda groups, lr: torch.optim.AdamW(groups, lr, weight_decay=5)}, {}, "own weight_decay of 5"),
+    ({"optimizer": lambda groups, lr: torch.optim.AdamW(groups, lr=1e-3)}, {}, "and pass --lr 0.001"),
     ({}, {"loss_options": {"num_classes": 1}}, "gets num_classes from the run"),
     ({"optimizer": lambda groups, lr: None}, {}, "came out as NoneType"),
     ({"optimizer": torch.optim.SGD(nn.Linear(1, 1).parameters())}, {}, "functools.partial(SGD, ...)"),
@@ -210,7 +212,6 @@ def over_pairs(outputs, labels, images):
         ({"loss": over_pairs}, "depends on the others in its pass (in pairs), so the run loses the guarantee of"),
         ({"loss": lambda outputs, *rest: per_sample(outputs, *rest) * random.random()}, "draws random numbers"),
         ({"loss": Centred}, "keeps state that each rank changes"),
-        ({"optimizer": lambda groups, lr: torch.optim.AdamW(groups, lr, weight_decay=5)}, "own weight_decay of 5"),
         ({"optimizer": Forgetful}, "loses exact resume"),
         ({"optimizer": lambda groups, lr: torch.optim.SGD(groups[0]["params"][1:], lr)}, "such as body.1.weight"),
         ({"transform": lambda image: image.rotate(np.random.default_rng().uniform(0, 90))}, "two results from one"),
@@ -307,20 +308,6 @@ def make(num_classes):
     return lambda outputs, labels, images: cross_entropy(helper(outputs[0]), labels, reduction="none")
 open("imported", "w").close()
 """
-
-
-def test_a_run_keeps_the_source_and_says_when_it_has_changed(digits, hvdtrain):
-    command = ["train", "--config", "mnist.yaml", *as_flags(SHORT), "--data-dir", digits, "--run-dir", "run"]
-    told = []
-    for steps, source in enumerate([MINE, f"# a remark\n{MINE}", MINE.replace("* 2", "* 2.5")], 1):
-        Path("mine.py").write_text(source)
-        told.append(
-            "code of the loss has changed" in hvdtrain(*command, "--loss", "mine:make", "--max-steps", steps).out
-        )
-    assert told == [False, False, True] and "code of the loss" in summary()["val_warning"]
-    kept = [path.read_text() for path in Path("run/code").glob("loss-*.py")]
-    assert sorted("* 2.5" in source for source in kept) == [False, True] and "secret" not in "".join(kept)
-    assert "class TwoHeads" in next(Path("run/code").glob("model-*.py")).read_text()
 
 
 def test_a_model_that_pretrained_weights_name_is_recorded_too(fit):

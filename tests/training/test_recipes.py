@@ -18,8 +18,9 @@ from hvdtrain.data.plan import StepPlan, even_passes
 from hvdtrain.job.mixing import draw_mix
 from hvdtrain.models.building import build
 from hvdtrain.models.card import Card
+from hvdtrain.training.ema import Ema
 from hvdtrain.training.learner import Learner
-from hvdtrain.training.optimizers import MovingAverage, ScheduledOptimizer
+from hvdtrain.training.optimizers import ScheduledOptimizer
 from hvdtrain.training.schedule import Schedule
 from hvdtrain.training.sync import Sync
 from tests.support.jobs import assert_same
@@ -110,7 +111,7 @@ def test_lars_by_hand():
 
 def test_the_moving_average_is_that_of_torchvision_s_reference():
     model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
-    ours = MovingAverage(model, Schedule(load_config("resnet50-v2"), 20 * 1024))  # 100 steps of warm-up
+    ours = Ema(model, Schedule(load_config("resnet50-v2", ema_max_lag=None), 20 * 1024))  # 100 steps of warm-up
     decay = 1 - (1 - 0.99998) * 1024 * 32 / 600
     theirs = torch.optim.swa_utils.AveragedModel(
         model, avg_fn=lambda a, b, _: decay * a + (1 - decay) * b, use_buffers=True
@@ -123,7 +124,7 @@ def test_the_moving_average_is_that_of_torchvision_s_reference():
             theirs.update_parameters(model)
             theirs.n_averaged *= step >= 100
     for name in ("0.weight", "1.running_mean"):
-        torch.testing.assert_close(ours.model.state_dict()[name], theirs.module.state_dict()[name])
+        torch.testing.assert_close(ours.state[name], theirs.module.state_dict()[name])
 
 
 @pytest.mark.parametrize(
@@ -163,8 +164,8 @@ def test_the_pass_size_changes_no_pair(batch_size, step):
 def test_the_average_knows_the_mean_step_of_its_weights(settings):
     counter = torch.nn.Linear(1, 1, bias=False)
     config = load_config(**{"epochs": 4, "global_batch_size": 2, "ema_decay": 0.9, "ema_steps": 3} | settings)
-    average = MovingAverage(counter, Schedule(config, 20))
+    average = Ema(counter, Schedule(config, 20))
     for step in range(40):
         counter.weight.data.fill_(step + 1)
         average.update(step)
-        assert average.mean_step(step + 1) == pytest.approx(average.model.weight.item(), abs=0.501)
+        assert average.schedule.mean_step(step + 1) == pytest.approx(average.state["weight"].item(), abs=0.501)

@@ -1,15 +1,16 @@
-"""A figure is about unseen images, or carries a warning wherever it goes."""
+"""Images that were trained on do not count in a metric, and weights do not tell which they were."""
 
 import json
 import shutil
 from pathlib import Path
 
 import pytest
+import safetensors
 import torch
 import torchvision
 from torch.utils.data import Subset
 
-from hvdtrain import Config, train
+from hvdtrain import Config, UserError, train
 from tests.support import release, samples
 from tests.support.jobs import metrics, summary
 
@@ -49,7 +50,7 @@ def test_a_run_is_scored_on_what_it_held_out_wherever_that_now_lies(data, hvdtra
         path.rename(path.with_name(f"{number}.jpg"))
     assert figure(evaluate("run")) == figure(logged)
     data.rename("moved")
-    assert figure(evaluate("run", "--val-dir", "moved"))[::2] == (68, 39)
+    assert figure(evaluate("run", "--val-dir", "moved"))[::2] == (29, 39)
 
 
 def test_starting_from_a_run_with_more_images_scores_none_of_its_own(data):
@@ -58,24 +59,53 @@ def test_starting_from_a_run_with_more_images_scores_none_of_its_own(data):
     assert go("more", data_dir=data, pretrained="run")["val_trained_on"] == 0
 
 
-def test_weights_hand_on_what_they_were_trained_on(data, evaluate):
+def test_a_run_hands_on_what_it_was_trained_on_and_what_it_held_out(data, evaluate):
     first = go(data_dir=data)
     add_images(Path("other"), 30)
     go("second", data_dir="other", pretrained="run")
-    shutil.copy("second/model.safetensors", "copy.safetensors")
-    report = evaluate("copy.safetensors", "--val-dir", data)
-    assert (report["val_samples"], report["val_trained_on"]) == (48, first["train_samples"])
-    assert "WARNING" in go("third", data_dir=data, pretrained="second", seed=1, val_holdout=0.5)["val_warning"]
+    report = evaluate("second", "--val-dir", data)
+    assert (report["val_samples"], report["val_trained_on"]) == (first["val_samples"], first["train_samples"])
+    reseeded = go("third", data_dir=data, pretrained="run", seed=1)
+    assert (reseeded["val_samples"], reseeded["val_trained_on"]) == (first["val_samples"], 0)
+    assert figure(evaluate("third")) == figure(reseeded)
 
 
-def test_the_warning_goes_with_the_figure(data, hvdtrain):
-    warning = go(train_dir=data, val_dir=data)["val_warning"]
-    assert warning.startswith("WARNING: 48 of the 48") and warning in summary()["message"]
-    assert metrics(having="val_top1")[-1]["val_warning"] == warning
-    assert warning in Path("run/logs/train.log").read_text().partition("validation: top-1")[2]
-    assert warning in hvdtrain("status", "run").out.partition("top-1")[2].splitlines()[0]
-    assert warning in hvdtrain("evaluate", "run", "--output", "report.json").out
-    assert json.loads(Path("report.json").read_text())["val_warning"] == warning
+def test_weights_and_checkpoints_list_no_image_yet_are_scored_on_their_hold_out(data, evaluate, hvdtrain):
+    logged = go(data_dir=data, val_holdout=0.3)
+    for file in ("run/model.safetensors", "run/best.safetensors"):
+        with safetensors.safe_open(file, "pt") as opened:
+            assert not {"trained_images", "held_out_images", "held_out_rows"} & set(opened.metadata())
+    card = torch.load("run/checkpoints/step-000000002.pt")["card"]
+    assert card["trained_images"] == card["held_out_images"] == ""
+    assert Path("run/seen-images.npz").stat().st_mode & 0o077 == 0
+    shutil.copy("run/model.safetensors", "alone.safetensors")
+    assert figure(evaluate("alone.safetensors", "--data-dir", data)) == figure(logged)
+    go("next", data_dir=data, pretrained="alone.safetensors", val_holdout=0.3, seed=1)
+    assert figure(evaluate("next"))[::2] == (logged["val_samples"], 0)
+    shutil.copy("next/model.safetensors", "alone.safetensors")
+    assert "seen-images.npz" in hvdtrain("evaluate", "alone.safetensors", "--data-dir", data, code=2).err
+
+
+def test_duplicates_of_training_images_are_left_out_of_the_metrics(data, photos, evaluate):
+    clean = go("clean", train_dir=data, val_dir=photos / "val")
+    shutil.copytree(photos / "val", "val")
+    shutil.copytree(data / "n01", "val/n01", dirs_exist_ok=True)
+    leaked = go(train_dir=data, val_dir="val")
+    for report in (leaked, metrics(having="val_top1")[-1], evaluate("run")):
+        assert figure(report) == (*figure(clean)[:2], 16)
+        assert (report["val_top1"], report["val_skipped"]) == (clean["val_top1"], 0)
+    whole = (16 * evaluate("run", "--val-dir", data)["per_class"][0]["top1"] + 15 * clean["val_top1"]) / 31
+    assert leaked["val_top1_with_leakage"] == pytest.approx(whole)
+    assert "16 validation images were also trained on, and are left out" in leaked["message"]
+
+
+def test_a_run_without_an_unseen_image_is_refused(data, photos, evaluate):
+    with pytest.raises(UserError, match="Every validation image"):
+        go(train_dir=data, val_dir=data)
+    go("all", data_dir=photos)
+    with pytest.raises(UserError, match="trained on all the images that could be held out"):
+        go(data_dir=data, pretrained="all")
+    assert "the accuracy on training data" in evaluate("all", "--val-dir", data)["val_warning"]
 
 
 def test_a_few_copies_across_a_published_split_are_only_counted(data):
@@ -83,7 +113,7 @@ def test_a_few_copies_across_a_published_split_are_only_counted(data):
     shutil.copy(min(data.glob("n01/*")), "val/n01")
     assert go(train_dir=data, val_dir="val")["val_trained_on"] == 1
     log = Path("run/logs/train.log").read_text()
-    assert "copies of training images: 1." in log and "WARNING" not in log
+    assert "1 of the scored images are duplicates" in log and "WARNING" not in log
 
 
 def test_a_run_keeps_its_hold_out_when_its_images_are_overwritten(data):
@@ -99,7 +129,7 @@ def test_weights_of_the_release_tell_what_they_can(hvdtrain, evaluate):
     flags = ["--pretrained", "runs/finetuned", "--model", "release_models:colour", "--image-size", 24]
     flags += ["--data-dir", "flowers", "--global-batch-size", 8, "--batch-size", 8, "--max-steps", 0]
     hvdtrain("train", *flags, "--val-holdout", 18, "--run-dir", "run")
-    assert summary()["val_trained_on"] >= 18 - release.result("finetuned/summary.json")["val_samples"]
+    assert figure(summary())[::2] == (release.result("finetuned/summary.json")["val_samples"], 0)
     shutil.copy(min(Path("photos/val/n01").iterdir()), "flowers/rose")
     assert "may be among them" in evaluate("runs/finetuned", "--data-dir", "flowers")["val_warning"]
     assert (
