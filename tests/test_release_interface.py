@@ -157,12 +157,13 @@ def test_install_horovod(hvdtrain):
 
 def test_the_python_names():
     data = [(torch.full((1, 2, 2), number % 2 - 0.5), number % 2) for number in range(8)]
+    unseen = [(2 * image, label) for image, label in data[:2]]
     config = load_config("mnist.yaml", global_batch_size=4, batch_size=4, run_dir="run")
     module = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(4, 2))
-    result = train(config=config, model=module, train_data=data, val_data=data[:2])
+    result = train(config=config, model=module, train_data=data, val_data=unseen)
     fields = {"status": "finished", "run_dir": Path("run").absolute(), "val_top1": summary()["val_top1"]}
     assert result == Result(**fields, summary=summary()) and summary()["val_samples"] == 2
     with pytest.raises(UserError, match="lr was"):
-        train(dataclasses.replace(config, lr=1), model=lambda num_classes: module, train_data=data, val_data=data[:2])
+        train(dataclasses.replace(config, lr=1), model=lambda num_classes: module, train_data=data, val_data=unseen)
     with pytest.raises(dataclasses.FrozenInstanceError):
         config.lr = 1

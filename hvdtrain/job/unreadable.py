@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from hvdtrain.data.decoding import Picture, UnreadableImage
 from hvdtrain.data.reader import Skipped
 from hvdtrain.data.skipping import check_unreadable
 from hvdtrain.data.sources import Dataset
@@ -9,6 +10,10 @@ from hvdtrain.errors import JobError
 from hvdtrain.job.lifecycle import Job
 
 NAMED_IN_LOG = 100
+ADVICE = (
+    "`hvdtrain doctor --check-data` lists them all. "
+    "Fix them, or raise --max-skipped-share; from 0.5 on, it also lets a class lose its images."
+)
 
 
 class SkippedImages:
@@ -28,25 +33,38 @@ class SkippedImages:
         """Every rank calls it, once any has voted that it has some."""
         found = {image.row: image for images in self._job.world.gather(self.unshared, "skipped") for image in images}
         self.unshared = []
-        for count, image in enumerate(found.values(), len(self._rows) + 1):
+        for image in found.values():
+            self._known.add(image.row)
+            self._rows.append(image.row)
             line = f"WARNING: skipping the unreadable image {image.name}: {image.reason}"
-            if count <= NAMED_IN_LOG:
+            if len(self._rows) <= NAMED_IN_LOG:
                 self._job.console.say(line)
             else:
                 self._job.console.record(line + "\n")
-        if problem := self._problem([*self._rows, *found]):
-            raise JobError(
-                f"{problem} The last was {image.name} ({image.reason}). `hvdtrain doctor --check-data` lists them all. "
-                "Fix them, or raise --max-skipped-share; from 0.5 on, it also lets a class lose its images."
-            )
-        # Only now, or a resume would take the same images for known, and go on without them.
-        self._known.update(found)
-        self._rows.extend(found)
+        if problem := self._problem():
+            raise JobError(f"{problem} The last was {image.name} ({image.reason}). {ADVICE}")
 
-    def _problem(self, unreadable: list[int]) -> str:
+    def check_earlier(self) -> None:
+        """A run that was stopped for its unreadable images goes on only once enough of them have been fixed."""
+        if not self._rows or not self._problem():
+            return
+        self._rows[:] = self._job.world.on_root(lambda: list(filter(self._is_unreadable, self._rows)), "unreadable")
+        self._known = set(self._rows)
+        if problem := self._problem():
+            raise JobError(f"{problem} {ADVICE}")
+
+    def _is_unreadable(self, row: int) -> bool:
+        self._job.pulse.beat()
+        try:
+            Picture(self._dataset.source.load(row)[0]).exact()
+        except UnreadableImage:
+            return True
+        return False
+
+    def _problem(self) -> str:
         dataset, labels = self._dataset, self._dataset.source.labels
         is_unreadable = np.zeros(len(labels), bool)
-        is_unreadable[unreadable] = True
+        is_unreadable[self._rows] = True
         for split, rows in (("training", dataset.train_rows), ("validation", dataset.val_rows)):
             chosen = slice(rows.start, rows.stop) if isinstance(rows, range) else rows
             lost = labels[chosen][is_unreadable[chosen]].tolist()

@@ -222,6 +222,7 @@ def _make_loop(
         job.cleanup.callback(metrics.close)
         metrics.text(state.step, "config", record.run.config.read_text())
     skipped = SkippedImages(job, state.skipped_rows, dataset, config.max_skipped_share)
+    skipped.check_earlier()
     scorer = Scorer(job, config, learner.card, loader, config.val_batch_size or state.batch_size)
     validator = Validator(scorer, dataset.val_rows, skipped, leaked, dataset.val_split)
     checkpointer = Checkpointer(job, record.attempt, learner, dataset_facts(dataset), state.step)

@@ -142,6 +142,8 @@ def test_a_class_that_cannot_be_read_stops_the_run_at_each_start(split, count, n
     for _ in range(2):
         with pytest.raises(UserError, match=f"{count} of the .* {name} images of the class 'n02' cannot be read"):
             train(quick(data_dir="data", max_skipped_share=0.4, checkpoint_steps=1))
+    shutil.copytree(photos, "data", dirs_exist_ok=True)
+    assert train(quick(data_dir="data", max_skipped_share=0.4)).status == "finished"
 
 
 class Overflowing(nn.Sequential):

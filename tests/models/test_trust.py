@@ -79,6 +79,7 @@ def test_a_received_run_needs_its_model_named_once(hvdtrain):
         assert_refused(hvdtrain, "predict", "runs/packed", PHOTO, model=model)
     hvdtrain("predict", "runs/packed", PHOTO, "--model", model)
     hvdtrain("predict", "runs/packed", PHOTO)
+    Path("imported").unlink()
     rename_model("runs/packed", "this:colour")
     assert_refused(hvdtrain, "predict", "runs/packed", PHOTO, model="this:colour")
 

@@ -129,4 +129,4 @@ def test_an_older_run_is_compared_with_the_source_that_it_saved(tmp_path):
     shutil.copytree(SECOND_RELEASE / "project", tmp_path, dirs_exist_ok=True)
     module = Path("second_parts.py")
     module.write_text(module.read_text().replace("nn.Tanh()", "nn.ReLU()"))
-    assert refuses(lambda: evaluation("finished/folders", "--model", "second_parts:network", "--data-dir", "folders"))
+    assert refuses(lambda: evaluation("finished/folders", "--model", "second_parts:network", "--data-dir", "photos"))

@@ -70,6 +70,7 @@ def test_the_weights_are_the_same_on_any_ranks_passes_and_workers_and_across_a_k
 
     fit("passes", own | {"batch_size": 7})
     hooked = {"run_dir": "hooked", "own_hook": ("Counting", {"stop_at": 13, "rank": 2}), "best_by": "earliness"}
+    hooked["val_dir"] = digits
     runs = [{"run_dir": "three", "batch_size": 5}, {"run_dir": "moved-to-three"}, hooked]
     train_many(3, [settings | run for run in runs])
     for run in ("passes", "three", "moved-to-three"):
