@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from hvdtrain import extras
 from hvdtrain.cluster.supervision.stopping import StopSignals, say_error
 from hvdtrain.commands.arguments import Parser, path
+from hvdtrain.credentials import hide_credentials
 from hvdtrain.errors import EXIT_BAD_INPUT, Status, UserError, missing_path
 from hvdtrain.runs.folder import RunFolder
 from hvdtrain.runs.lease import is_alive
@@ -36,7 +37,8 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
                 _advance(follower, unsent, options.follow)
             except Exception as error:  # the trackers' errors have no common base
                 again = "Trying again." if options.follow else "Mend that, and run this again."
-                say_error(f"{follower.run.path} is not in {options.to}: {str(error).rstrip('.')}. {again}")
+                cause = hide_credentials(str(error)).rstrip(".")
+                say_error(f"{follower.run.path} is not in {options.to}: {cause}. {again}")
         if not (options.follow and unsent):
             return EXIT_BAD_INPUT if unsent else 0
         time.sleep(POLL_SECONDS)

@@ -12,6 +12,7 @@ from hvdtrain.config import foreign
 from hvdtrain.config.options import Options
 from hvdtrain.config.schema import DATA_PATHS, DEFAULTS, PARTS, SETTINGS, Config, Layer, Origin, checked
 from hvdtrain.config.values import BOOLEANS, expanded
+from hvdtrain.credentials import without_credentials
 from hvdtrain.errors import UserError, did_you_mean, missing_path
 from hvdtrain.files import read_text, shipped_dir
 
@@ -149,6 +150,19 @@ def parse(key: str, typed: Any, spelt: str) -> tuple[str, Any]:
         return name, checked(SETTINGS[name], typed)
     except ValueError as error:
         raise UserError(f"{spelt} {error}") from None
+
+
+def refuse_credentials(config: Config) -> None:
+    """A run could not be repeated or evaluated from its files if it had an option that they must not hold."""
+    for part in PARTS:
+        options = getattr(config, f"{part}_options")
+        stored = without_credentials(options)
+        if names := [name for name in options if name not in stored or stored[name] != options[name]]:
+            raise UserError(
+                f"The option {names[0]} of --{part}-options looks like a token or a password, and a run stores its "
+                "options in files that people share. Leave it out, and read it from an environment variable in your "
+                "code; the Hugging Face Hub reads HF_TOKEN by itself. If it is no secret, give the option another name."
+            )
 
 
 def flag(name: str) -> str:

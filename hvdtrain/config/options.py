@@ -8,6 +8,8 @@ from typing import Any
 
 import yaml
 
+from hvdtrain.credentials import without_credentials
+
 MAX_OPTIONS = 100
 NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
 TYPED_TAGS = tuple(f"tag:yaml.org,2002:{kind}" for kind in ("int", "float", "bool", "null"))
@@ -20,9 +22,12 @@ class Options(dict[str, Any]):
     def __hash__(self) -> int:  # type: ignore[override]
         return hash(frozenset(self))
 
+    def __repr__(self) -> str:
+        return repr(without_credentials(self))
+
 
 def to_options(typed: Any) -> Options:
-    """Raises ValueError with a message that follows the setting's name."""
+    """Raises ValueError with a message that follows the setting's name. It shows no value, which may be a token."""
     if isinstance(typed, yaml.MappingNode):
         _check_count(typed.value)
         pairs = [(key.value, _from_yaml(node)) for key, node in typed.value]
@@ -33,9 +38,9 @@ def to_options(typed: Any) -> Options:
         pairs = []
     elif isinstance(typed, str) and "=" in typed:
         key, _, text = typed.partition("=")
-        pairs = [(key, _from_flag(text))]
+        pairs = [(key, _from_flag(key, text))]
     else:
-        raise ValueError(f"must be KEY=VALUE, or in a file {{KEY: VALUE, ...}}, not {typed!r}.")
+        raise ValueError("must be KEY=VALUE, or in a file {KEY: VALUE, ...}.")
     options = Options()
     for key, value in pairs:
         if not isinstance(key, str) or not (name := key.strip().replace("-", "_")).isidentifier():
@@ -52,7 +57,7 @@ def _check_count(options: Any) -> None:
         raise ValueError(f"holds {len(options):,} options, over the limit of {MAX_OPTIONS}.")
 
 
-def _from_flag(text: str) -> Any:
+def _from_flag(key: str, text: str) -> Any:
     if re.fullmatch(f"{NUMBER}(, *{NUMBER})+", text):
         text = f"[{text}]"
     if not text.startswith(("[", "'", '"')):
@@ -60,7 +65,7 @@ def _from_flag(text: str) -> Any:
     try:
         return _from_yaml(yaml.compose(text, yaml.BaseLoader))
     except (yaml.YAMLError, RecursionError):
-        raise ValueError(f"has the value {text!r:.80}, whose quotes or brackets do not close.") from None
+        raise ValueError(f"gives {key:.80} a value whose quotes or brackets do not close.") from None
 
 
 def _from_yaml(node: yaml.Node | None, in_list: bool = False) -> Any:
@@ -88,4 +93,4 @@ def _plain(name: str, value: Any) -> Any:
         return value
     if isinstance(value, float) and math.isfinite(value):
         return float(value)
-    raise ValueError(f"gives {name} the value {value!r:.80}. A run stores its options, so each is {PLAIN_VALUES}.")
+    raise ValueError(f"gives {name} a value that a run cannot store. Each option is {PLAIN_VALUES}.")

@@ -9,6 +9,7 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, NewType, Union, get_args, get_origin
 
 from hvdtrain.config.options import Options, to_options
+from hvdtrain.credentials import hide_credentials, without_credentials
 from hvdtrain.errors import did_you_mean
 
 Bytes = NewType("Bytes", int)
@@ -52,11 +53,13 @@ def convert(value: Any, kind: Any) -> Any:
 
 
 def as_written(value: Any) -> Any:
-    """What `convert` turns back into `value`, in the types that YAML has."""
+    """What `convert` turns back into `value`, in the types that YAML has. Credentials are never written."""
     if isinstance(value, Path):
         return str(value).replace("$", "$$")
     if isinstance(value, Options):
-        return dict(value)
+        return without_credentials(value)
+    if isinstance(value, str):
+        return hide_credentials(value)
     return list(value) if isinstance(value, tuple) else value
 
 

@@ -1,10 +1,12 @@
 """Fetches a well-known data set's files from the first mirror that has them whole."""
 
+import base64
 import fcntl
 import gzip
 import hashlib
 import http.client
 import tarfile
+import urllib.parse
 import urllib.request
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,6 +16,7 @@ from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import IO
 
+from hvdtrain.credentials import hide_credentials
 from hvdtrain.files import atomic_write
 
 TIMEOUT_SECONDS = 10
@@ -44,7 +47,7 @@ class Download:
                     self._fetch_missing(mirror.rstrip("/"))
                     return ""
                 except FAILURES as error:
-                    failures.append(f"{mirror}: {error}")
+                    failures.append(hide_credentials(f"{mirror}: {error}"))
         return f"the download failed ({'; '.join(failures)})"
 
     def _missing(self) -> list[str]:
@@ -63,8 +66,14 @@ class Download:
                 self._keep(name, file)
 
     def _open(self, url: str) -> http.client.HTTPResponse:
-        self.tell(f"Downloading {url}")
-        return urllib.request.urlopen(url, timeout=TIMEOUT_SECONDS)
+        self.tell(f"Downloading {hide_credentials(url)}")
+        parts = urllib.parse.urlsplit(url)
+        login, _, host = parts.netloc.rpartition("@")
+        request = urllib.request.Request(parts._replace(netloc=host).geturl())
+        if login:  # urllib would take it for a part of the host's name, and quote it in its error
+            encoded = base64.b64encode(urllib.parse.unquote_to_bytes(login if ":" in login else f"{login}:"))
+            request.add_unredirected_header("Authorization", f"Basic {encoded.decode()}")
+        return urllib.request.urlopen(request, timeout=TIMEOUT_SECONDS)
 
     def _keep(self, name: str, file: IO[bytes] | gzip.GzipFile) -> None:
         content = bytearray()

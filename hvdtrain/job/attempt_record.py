@@ -12,11 +12,13 @@ from hvdtrain.cluster.supervision.blame import Failure
 from hvdtrain.cluster.supervision.rescue import Rescue, Survivor
 from hvdtrain.cluster.supervision.stopping import fail_unconnected
 from hvdtrain.config import Config
+from hvdtrain.config.loading import refuse_credentials
 from hvdtrain.errors import EXIT_BAD_INPUT, FailureReason, Status, UserError, unwritable_run_dir
 from hvdtrain.files import before_writing, guarding, write_json
 from hvdtrain.job.lifecycle import Job
 from hvdtrain.runs import checkpoints, cost
 from hvdtrain.runs.folder import Attempt, RunFolder
+from hvdtrain.runs.foreign_files import refuse_foreign_files
 from hvdtrain.runs.lease import EXPIRY_SECONDS, Lease
 from hvdtrain.runs.naming import default_run_dir
 
@@ -58,6 +60,12 @@ class AttemptRecord:
             run = RunFolder(config.run_dir or default_run_dir(config, name))
         except OSError as error:
             raise UserError(f"Cannot make {Path('runs').absolute()}: {error.strerror}. Choose a --run-dir.") from None
+        try:
+            refuse_foreign_files(run, config)
+            if not checkpoints.oldest_first(run):  # a run of an older release may have begun with them
+                refuse_credentials(config)
+        except OSError as error:
+            raise unwritable_run_dir(run.path, error) from None
         lease = Lease(run, job.console.say)
         job.cleanup.callback(lease.release)
         lease.progress = self.progress

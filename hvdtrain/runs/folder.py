@@ -20,6 +20,7 @@ SUMMARY_KEYS = (
     "val_top1 val_top5 val_loss images_per_second skipped_images"
 )
 FULL_CONFIG = "config.full.yaml"
+USERS_CONFIG = "config.yaml.orig"
 SPARE_BYTES = 2**16
 
 
@@ -69,7 +70,7 @@ class RunFolder:
         if _names_run_dir(self.config):  # the same command must read the same file, or it would not come back here
             self.config = self.path / FULL_CONFIG
         elif self.config.exists() and not self.config.read_bytes().startswith(heading.encode()):
-            self.config.replace(self.path / "config.yaml.orig")  # the user's own
+            self.config.replace(self.path / USERS_CONFIG)
         settings = {name: value for name, value in config.as_dict().items() if name != "run_dir"}
         write_text(self.config, heading + yaml.safe_dump(settings, sort_keys=False, default_flow_style=None))
 

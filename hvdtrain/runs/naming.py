@@ -11,6 +11,7 @@ from hvdtrain.config import Config
 from hvdtrain.config.loading import FROM_ENVIRONMENT, read_file
 from hvdtrain.config.presets import Presets, stored_settings
 from hvdtrain.config.schema import RECIPE, SETTINGS
+from hvdtrain.config.values import as_written
 from hvdtrain.errors import Status
 from hvdtrain.files import read_json
 from hvdtrain.runs.folder import RunFolder
@@ -49,8 +50,8 @@ def _find_begun(config: Config, runs: list[RunFolder]) -> Path | None:
             continue
         then = stored_settings(read_file(run.config))
         replayed = Presets.read(run.presets).replay(config)
-        inexact = {name for name in TELLING if then[name] != replayed[name]}
-        changed = {name for name in inexact if then[name] != getattr(config, name)}
+        inexact = {name for name in TELLING if as_written(then[name]) != as_written(replayed[name])}
+        changed = {name for name in inexact if as_written(then[name]) != as_written(getattr(config, name))}
         # A requeue may bring other paths and hardware. Within one start of the job, they mean another command.
         if not changed or (changed.isdisjoint(RECIPE) and _awaits_requeue(run)):
             candidates.append((len(changed), len(inexact), read_lease(run.attempt(1)).get("renewed", 0), run.path))

@@ -1,5 +1,6 @@
 """Getting MNIST and CIFAR-10, from a mirror on loopback or not at all."""
 
+import base64
 import gzip
 import hashlib
 import pickle
@@ -76,6 +77,16 @@ def test_a_bad_download_is_not_kept(content, mirror, monkeypatch):
     for _ in range(2):
         with pytest.raises(UserError, match=r"download failed.*train-images-idx3-ubyte.gz.*--data-dir"):
             mirror[0](False)
+
+
+def test_a_mirror_s_password_is_sent_and_never_shown(mirror, server, monkeypatch):
+    logins, said = [], []
+    monkeypatch.setattr(
+        SimpleHTTPRequestHandler, "log_error", lambda self, *_: logins.append(self.headers["Authorization"])
+    )
+    mirror[0](False, mirror=server[0].replace("//", "//name:made-up@") + "/absent", tell=said.append)
+    assert logins == [f"Basic {base64.b64encode(b'name:made-up').decode()}"]
+    assert "404" in str(said) and "made-up" not in str(said)
 
 
 def test_offline_opens_no_connection(mirror):

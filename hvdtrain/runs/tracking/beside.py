@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +15,7 @@ from shlex import quote
 
 from hvdtrain import extras
 from hvdtrain.cluster.supervision.stopping import stop_signals_blocked
+from hvdtrain.credentials import hide_credentials
 from hvdtrain.errors import Status
 from hvdtrain.runs.folder import Attempt, RunFolder
 from hvdtrain.runs.tracking.follower import POLL_SECONDS, Follower
@@ -81,7 +83,7 @@ def _follow(tracker: str) -> None:
             pause = POLL_SECONDS
         except Exception as error:  # the trackers' errors have no common base
             pause = min(max(POLL_SECONDS, 2 * pause), LONGEST_PAUSE_SECONDS)
-            print(f"{time.strftime('%F %T')}  {error}\nTrying again in {pause} s.", flush=True)
+            print(f"{time.strftime('%F %T')}  {hide_credentials(str(error))}\nTrying again in {pause} s.", flush=True)
     if attempt.owns_run():
         follower.close(has_ended=True)
 
@@ -96,4 +98,7 @@ def _await_the_end(ended: threading.Event) -> None:
 
 
 if __name__ == "__main__":
-    _follow(sys.argv[1])
+    try:
+        _follow(sys.argv[1])
+    except Exception:  # a tracker's error may quote its URL
+        sys.exit(hide_credentials(traceback.format_exc()))
