@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from hvdtrain.errors import UserError
+from hvdtrain.permissions import EVERYONE, Readers, private_folder
 
 PARTIAL_SUFFIX = ".partial"
 
@@ -31,6 +32,15 @@ def cache_dir() -> Path:
     if fallback.lstat().st_uid != os.getuid():
         raise UserError(f"Neither {folder} nor {fallback} is yours to write. Set HVDTRAIN_CACHE to a folder that is.")
     return fallback
+
+
+def private_cache_dir(name: str) -> Path:
+    """A folder in the cache for what comes from the user's data. The cache itself may be shared."""
+    usual = cache_dir() / name
+    try:
+        return private_folder(usual)
+    except OSError as error:
+        raise UserError(f"Cannot write to {usual}: {error.strerror}. Set HVDTRAIN_CACHE to another folder.") from None
 
 
 def shipped_dir(name: str) -> Path:
@@ -57,7 +67,9 @@ def before_writing(path: Path) -> None:
 
 
 @contextmanager
-def atomic_write(path: Path, durable: bool = True, replace: bool = True) -> Iterator[BinaryIO]:
+def atomic_write(
+    path: Path, durable: bool = True, replace: bool = True, readers: Readers = EVERYONE
+) -> Iterator[BinaryIO]:
     """Writes under a hidden name, and gives the file its real one only once it is whole.
 
     Without `replace`, a file that already has that name stays.
@@ -65,7 +77,7 @@ def atomic_write(path: Path, durable: bool = True, replace: bool = True) -> Iter
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
     before_writing(path)
     try:
-        with partial.open("w+b") as file:
+        with open(partial, "w+b", opener=readers.open) as file:
             yield file
             file.flush()
             if durable:

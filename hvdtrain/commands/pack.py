@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from hvdtrain.cluster.supervision.stopping import StopSignals
 from hvdtrain.commands.arguments import Parser, path, positive
 from hvdtrain.commands.data_flags import add_data_flags, request_from
+from hvdtrain.config.loading import parse
+from hvdtrain.config.schema import DEFAULTS
 from hvdtrain.errors import UserError
 
 
@@ -21,7 +23,14 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     )
     parser.add_argument("--shard-images", type=positive, default=2000, metavar="N", help="images in a shard [2000]")
     parser.add_argument("--threads", type=positive, default=len(os.sched_getaffinity(0)), help="[one for each core]")
+    parser.add_argument(
+        "--max-skipped-share",
+        default=DEFAULTS["max_skipped_share"],
+        metavar="X",
+        help="stop when a larger fraction of a split is unreadable [%(default)s]",
+    )
     options = parser.parse(arguments)
+    _, max_skipped_share = parse("max_skipped_share", options.max_skipped_share, "--max-skipped-share")
     request = request_from(options, options.source)
     if options.target.resolve().is_relative_to(request.root.resolve()):
         raise UserError(f"{options.target} lies inside the data set. Choose a folder outside it.")
@@ -44,10 +53,11 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     console.say("\n".join(report.short_form(index)))
     settings = (options.shorter_side, options.quality, options.shard_images, options.threads)
     try:
-        skipped = pack(index, options.target, *settings, on_progress)
+        skipped = pack(index, options.target, *settings, on_progress, max_skipped_share)
     except OSError as error:
-        raise UserError(f"Packing stopped: {error}. Mend that, and run the same command to go on.") from None
-    console.close_bar()
+        raise UserError(f"Packing stopped: {error}. Fix that, and run the same command to go on.") from None
+    finally:
+        console.close_bar()
     for image in skipped:
         console.say(f"WARNING: left out the unreadable image {image.name}: {image.reason}")
     console.say(

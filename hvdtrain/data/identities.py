@@ -16,7 +16,7 @@ import numpy as np
 from hvdtrain.data.decoding import MAX_IMAGE_BYTES
 from hvdtrain.data.formats.scanning import stamp
 from hvdtrain.errors import UserError
-from hvdtrain.files import atomic_write, cache_dir
+from hvdtrain.files import atomic_write, private_cache_dir
 
 Progress = Callable[[int], object]
 
@@ -61,7 +61,7 @@ def of_files(paths: Sequence[str], on_progress: Progress) -> np.ndarray:
 
 def cached(key: str, count: int, identify: Callable[[int], int], on_progress: Progress) -> np.ndarray:
     """The identities of `count` rows, which are read only the first time that `key` is seen."""
-    path = cache_dir() / "identities" / key
+    path = private_cache_dir("identities") / key
     with suppress(OSError):
         content = path.read_bytes()
         if content[:32] == hashlib.sha256(memoryview(content)[32:]).digest():
@@ -113,7 +113,6 @@ def _identify_all(count: int, identify: Callable[[int], int], on_progress: Progr
 
 
 def _store(path: Path, content: bytes) -> None:
-    path.parent.mkdir(exist_ok=True)
     with atomic_write(path) as file:
         file.write(content)
     for unused in sorted(path.parent.glob("[!.]*"), key=stamp)[:-KEPT_FILES]:

@@ -25,7 +25,7 @@ from hvdtrain.data.formats.recognition import recognise
 from hvdtrain.data.formats.scanning import LOOSE_FILE, Entry, Scanner, stamp
 from hvdtrain.data.open_archives import OpenArchives
 from hvdtrain.errors import UserError
-from hvdtrain.files import atomic_write, cache_dir
+from hvdtrain.files import atomic_write, private_cache_dir
 
 FORMAT_VERSION = 1
 READING_VERSION = 3  # raise it when the same files would be read otherwise, so that they are read again
@@ -151,12 +151,12 @@ def open_or_build(request: Request, on_progress: Callable[[int], None] = lambda 
 
 
 def _note_use(path: Path) -> None:
-    with suppress(OSError):  # it may be another user's
+    with suppress(OSError):  # the cache may be read-only
         os.utime(path)
 
 
 def index_dir() -> Path:
-    return cache_dir() / "indexes"
+    return private_cache_dir("indexes")
 
 
 def is_intact(path: Path) -> bool:
@@ -173,7 +173,6 @@ def store(name: str, *parts: bytes | memoryview) -> Path:
     """The name tells the content, so an intact file stays: under NFS 3, replacing it kills the jobs that map it."""
     path = index_dir() / name
     try:
-        index_dir().mkdir(exist_ok=True)
         with atomic_write(path, replace=path.exists() and not is_intact(path)) as file:
             file.writelines(parts)
     except OSError as error:

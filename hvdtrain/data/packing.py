@@ -11,13 +11,17 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from hvdtrain.config.schema import DEFAULTS
 from hvdtrain.data.augment import resize
 from hvdtrain.data.decoding import Picture, UnreadableImage, encode_jpeg
 from hvdtrain.data.formats.archives import PACK_FORMAT, PACK_MANIFEST, shard_index_path
+from hvdtrain.data.formats.scanning import LOOSE_FILE
 from hvdtrain.data.index import Index
 from hvdtrain.data.reader import Skipped
+from hvdtrain.data.skipping import check_unreadable
 from hvdtrain.errors import UserError
 from hvdtrain.files import PARTIAL_SUFFIX, atomic_write, read_json, write_json
+from hvdtrain.permissions import EVERYONE, Readers
 
 
 def pack(
@@ -28,8 +32,9 @@ def pack(
     shard_images: int,
     threads: int,
     on_progress: Callable[[int], object],
+    max_skipped_share: float = DEFAULTS["max_skipped_share"],
 ) -> list[Skipped]:
-    """Returns the unreadable images, which are left out."""
+    """Returns the unreadable images, which are left out. With too many of them, the pack stays unfinished."""
     shards = dict(_shards(index, shard_images))
     settings = {"source": index.facts["fingerprint"], "shorter_side": shorter_side, "quality": quality}
     manifest = {"format_version": PACK_FORMAT, **settings, "classes": index.classes, "shards": list(shards)}
@@ -52,20 +57,46 @@ def pack(
             return Skipped(row, index.name(row), str(error))
 
     skipped, identities = [], index.identities(lambda _: on_progress(0))
+    source_readers = EVERYONE.who_may_read([*index.facts["stamps"], *index.facts["containers"]])
     pool = ThreadPoolExecutor(threads)
     try:
         for name, rows in shards.items():
             shard = target / name
             listed = read_json(shard_index_path(shard))
-            if shard.exists() and listed.get("bytes") == shard.stat().st_size and _rows_of(listed) == set(rows):
+            readers = source_readers.who_may_read(_loose_files(index, rows))
+            is_whole = shard.exists() and listed.get("bytes") == shard.stat().st_size and _rows_of(listed) == set(rows)
+            # An image that was left out may have been repaired since.
+            if is_whole and all(isinstance(encode(row), Skipped) for row, *_ in listed["skipped"]):
                 on_progress(len(rows))
             else:
-                listed = _write_shard(shard, index, identities, rows, pool.map(encode, rows), on_progress)
+                listed = _write_shard(shard, readers, index, identities, rows, pool.map(encode, rows), on_progress)
+            for file in (shard, shard_index_path(shard)):
+                readers.restrict(file)
             skipped += [Skipped(*image) for image in listed["skipped"]]
+            _check_skipped(index, skipped, max_skipped_share)
     finally:
         pool.shutdown(cancel_futures=True)
     write_json(target / PACK_MANIFEST, manifest | {"complete": True})
     return skipped
+
+
+def _check_skipped(index: Index, skipped: list[Skipped], max_share: float) -> None:
+    for split, rows in (("training", index.train_rows), ("validation", index.val_rows)):
+        lost = [image for image in skipped if image.row in rows]
+        lost_labels = [int(index.labels[image.row]) for image in lost]
+        if cause := check_unreadable(
+            split, index.labels[rows.start : rows.stop], lost_labels, index.classes, max_share
+        ):
+            raise UserError(
+                f"{cause} One unreadable image is {lost[-1].name} ({lost[-1].reason}), and "
+                "`hvdtrain doctor --check-data` lists them all. The pack is unfinished. Repair those images, or "
+                "raise --max-skipped-share, and run the command again."
+            )
+
+
+def _loose_files(index: Index, rows: list[int]) -> Iterator[str]:
+    if index.reads_files:
+        yield from (index.name(row) for row in rows if index.arrays["offsets"][row] == LOOSE_FILE)
 
 
 def _shards(index: Index, shard_images: int) -> Iterator[tuple[str, list[int]]]:
@@ -84,6 +115,7 @@ def _rows_of(listed: dict[str, Any]) -> set[int]:
 
 def _write_shard(
     shard: Path,
+    readers: Readers,
     index: Index,
     identities: np.ndarray,
     rows: list[int],
@@ -91,7 +123,10 @@ def _write_shard(
     on_progress: Callable[[int], object],
 ) -> dict[str, list[Any]]:
     listed: dict[str, list[Any]] = {"samples": [], "identities": [], "skipped": []}
-    with atomic_write(shard) as file, tarfile.open(fileobj=file, mode="w", format=tarfile.USTAR_FORMAT) as tar:
+    with (
+        atomic_write(shard, readers=readers) as file,
+        tarfile.open(fileobj=file, mode="w", format=tarfile.USTAR_FORMAT) as tar,
+    ):
         for row, image in zip(rows, images, strict=True):
             on_progress(1)
             if isinstance(image, Skipped):

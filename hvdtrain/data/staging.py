@@ -5,27 +5,32 @@ import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
 from hvdtrain.data.formats.scanning import LOOSE_FILE
 from hvdtrain.data.index import Index
 from hvdtrain.errors import UserError
+from hvdtrain.permissions import close_if_own, private_folder
 
 COPIERS = 8
 SAMPLE_ROWS = 1000
 BLOCK_BYTES = 2**24
+ANY_STAGED_FOLDER = f"hvdtrain-{'[0-9a-f]' * 16}-*"
 
 
 def staged_folder(index: Index, stage_dir: Path) -> Path:
-    """Named after the index, which changes whenever the data does."""
-    return stage_dir / f"hvdtrain-{index.path.stem}"
+    """Named after the index, which changes whenever the data does. Only this user can enter it."""
+    return private_folder(stage_dir / f"hvdtrain-{index.path.stem}")
 
 
 def stage(index: Index, stage_dir: Path, on_progress: Callable[[], None]) -> None:
-    folder = staged_folder(index, stage_dir)
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        folder = staged_folder(index, stage_dir)
+        for earlier in stage_dir.glob(ANY_STAGED_FOLDER):  # older releases left their copies open
+            with suppress(OSError):
+                close_if_own(earlier)
         with (folder / "lock").open("w") as lock:
             while not _try_lock(lock):  # another job on this node is making the same copy
                 on_progress()

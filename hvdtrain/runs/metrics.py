@@ -16,6 +16,8 @@ from tensorboard.compat.proto.tensor_pb2 import TensorProto
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from hvdtrain.files import before_writing
+from hvdtrain.permissions import EVERYONE, Readers
+from hvdtrain.runs.data_readers import data_readers
 from hvdtrain.runs.folder import Attempt
 
 GRID_COLUMNS = 8
@@ -24,9 +26,9 @@ GRID_COLUMNS = 8
 class _Records(io.FileIO):
     """A file that grows by whole records, even as the disk fills."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, readers: Readers = EVERYONE) -> None:
         before_writing(path)
-        super().__init__(path, "a")
+        super().__init__(path, "a", opener=readers.open)
         self._path = path
 
     def write(self, record: Any) -> int:
@@ -55,7 +57,10 @@ class Metrics:
         self._lines = _Records(attempt.run.metrics)
         self._lines.cut(kept_bytes)
         name = f"events.out.tfevents.{int(time.time())}.{attempt.number:04d}.{socket.gethostname()}"
-        self._events = RecordWriter(_Records(attempt.run.tensorboard / name))
+        readers = data_readers(attempt.run)  # the events hold sample images
+        for earlier in attempt.run.tensorboard.glob("events.out.tfevents.*"):
+            readers.restrict(earlier)
+        self._events = RecordWriter(_Records(attempt.run.tensorboard / name, readers))
         self._event(0, file_version="brain.Event:2")
         self._event(step + 1 if step else 0, session_log=SessionLog(status=SessionLog.START))
 
