@@ -14,7 +14,9 @@ import torch
 from torch import nn
 
 from hvdtrain import extras
+from hvdtrain.credentials import without_credentials
 from hvdtrain.errors import UserError
+from hvdtrain.evaluation.anonymous import anonymous_value
 from hvdtrain.evaluation.views import Viewed
 from hvdtrain.files import write_json
 from hvdtrain.models import timm_models
@@ -62,7 +64,11 @@ def description(card: Card) -> dict[str, Any]:
 def _traced(model: nn.Module, card: Card) -> torch.export.ExportedProgram:
     example = torch.rand(TRACED_BATCH, card.channels, card.crop, card.crop)
     free_batch = {"images": {0: torch.export.Dim.DYNAMIC}}
-    return torch.export.export(Deployed(model, card), (example,), dynamic_shapes=free_batch)
+    program = torch.export.export(Deployed(model, card), (example,), dynamic_shapes=free_batch)
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+            node.meta.pop("stack_trace", None)  # it has the paths of this machine
+    return program
 
 
 def _write_pt2(model: nn.Module, card: Card, path: Path) -> None:
@@ -80,8 +86,8 @@ def _write_onnx(model: nn.Module, card: Card, path: Path) -> None:
     assert program
     for name, value in description(card).items():
         program.model.metadata_props[name] = value if isinstance(value, str) else json.dumps(value)
-    for node in program.model.graph:
-        node.metadata_props.clear()  # stack traces, with the paths of this machine
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # the exporter's own notes may have paths too
     program.save(path)  # weights that one file cannot hold go into a second
 
 
@@ -113,12 +119,13 @@ def _write_timm(model: nn.Module, card: Card, path: Path) -> None:
         "std": card.std,
     }
     layers = getattr(model, "pretrained_cfg", None) or vars(timm.models.get_pretrained_cfg(name) or object)
+    options = anonymous_value(without_credentials(card.model_options))
     config = {
         "architecture": name,
         "exported_by": "hvdtrain",
         "num_classes": len(card.classes),
         "label_names": card.classes,
-        "model_args": ({"img_size": card.image_size} if is_fixed else {}) | card.model_options,
+        "model_args": ({"img_size": card.image_size} if is_fixed else {}) | options,
         "pretrained_cfg": preparation | {key: layers.get(key) for key in ("first_conv", "classifier")},
     }
     path.mkdir()

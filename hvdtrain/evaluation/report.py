@@ -15,6 +15,9 @@ from hvdtrain import extras
 from hvdtrain.config import Config
 from hvdtrain.config.values import as_written
 from hvdtrain.data.decoding import Picture, UnreadableImage
+from hvdtrain.data.index import Index
+from hvdtrain.errors import Status
+from hvdtrain.evaluation.anonymous import anonymous_name, anonymous_text, anonymous_value
 from hvdtrain.evaluation.evaluate import Evaluation
 from hvdtrain.evaluation.mistakes import Mistake
 from hvdtrain.evaluation.predictions import class_name, imagenet_names
@@ -27,6 +30,8 @@ FLAG = "--report"
 TEMPLATE = Path(__file__).with_name("report.html")
 MATRIX_CLASSES = WORST_CLASSES = 20
 THUMBNAIL_SIDE = 192
+MAX_PATH_PARTS = 3  # the split, the class and the file; a tar's member may have a whole path as its name
+ABOUT_THE_SITE = ("stage_dir", "interface", "mnist_mirror", "cifar10_mirror")
 PHASES = {"data": "waiting for data", "compute": "computing", "ranks": "waiting for other ranks", "saving": "saving"}
 
 
@@ -35,9 +40,16 @@ def render(found: Evaluation) -> str:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     run = None if facts["step"] is None else RunFolder.holding(Path(facts["model"]))
     found = replace(found, classes=[imagenet_names().get(name, name) for name in found.classes])
+    known_paths = [facts["model"], *([str(run.path)] if run else [])]
+    texts = {
+        "model": anonymous_value(facts["model"]),
+        "dataset": anonymous_name(facts["dataset"]),
+        "val_warning": anonymous_text(facts.get("val_warning", ""), known_paths),
+        "notes": [anonymous_text(note, known_paths) for note in facts["notes"]],
+    }
     return environment.from_string(TEMPLATE.read_text("utf-8")).render(
-        title=run.path.name if run else os.path.basename(facts["model"]),
-        facts=facts,
+        title=anonymous_name(run.path.name if run else os.path.basename(facts["model"])),
+        facts=facts | texts,
         classes=len(found.classes),
         matrix=_matrix(found),
         overview=_overview(found) if len(found.classes) > MATRIX_CLASSES else None,
@@ -97,17 +109,38 @@ def _pictured(mistake: Mistake, found: Evaluation) -> dict[str, Any]:
         image.save(picture, "JPEG", quality=90, subsampling=0)
     return {
         "picture": _embedded(picture.getvalue(), "jpeg"),
-        "path": found.source.name(mistake.row),
+        "path": _path_in_data(found, mistake.row),
         "label": found.classes[mistake.label],
         "guess": class_name(mistake.guess, found.classes),
         "probability": mistake.probability,
     }
 
 
+def _path_in_data(found: Evaluation, row: int) -> str:
+    """From the data set's root. Where its splits lie apart and it has none, from the image's folder."""
+    path = Path(found.source.name(row))
+    containers = found.source.facts["containers"] if isinstance(found.source, Index) else []
+    root = Path(os.path.commonpath(containers or ["/"]))
+    parts = path.parts[len(root.parts) :] if root.name == found.facts["dataset"] else path.parts[-2:]
+    return anonymous_name("/".join(parts[-MAX_PATH_PARTS:]))
+
+
+def _ending(summary: dict[str, Any]) -> str:
+    """The message of a run that stopped or failed is for its user, and names paths and hosts."""
+    if summary.get("status") == Status.FINISHED:
+        name = str(summary.get("dataset"))
+        return anonymous_text(str(summary.get("message")).replace(name, anonymous_name(name)), [])
+    if not summary.get("status"):
+        return ""
+    return f"It {summary['status']} at step {summary.get('step') or 0}, with the reason {summary.get('stop_reason')}."
+
+
 def _about(run: RunFolder) -> dict[str, Any]:
     lines, summary = history.read_metrics(run), read_json(run.summary)
     defaults, settings = Config().as_dict(), history.read_settings(run)
-    written = {name: as_written(value) for name, value in settings.items()}
+    written = {
+        name: anonymous_value(as_written(value)) for name, value in settings.items() if name not in ABOUT_THE_SITE
+    }
     drawn = [curves.draw_curves({"": lines}, "svg", FLAG, columns) for columns in (2, 1)] if lines else []
     numbers = history.numbers(summary)
     return {
@@ -117,7 +150,7 @@ def _about(run: RunFolder) -> dict[str, Any]:
         "shares": _shares_of_time(lines),
         "duration": format_duration(numbers["elapsed_seconds"]) if "elapsed_seconds" in numbers else None,
         "numbers": numbers,
-        "message": summary.get("message"),
+        "message": _ending(summary),
     }
 
 

@@ -1,6 +1,8 @@
 """An export is opened as its user would open it: by the other library, and with only what the file says."""
 
 import json
+import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -13,6 +15,7 @@ from torchvision.transforms import v2
 from hvdtrain import load_config
 from hvdtrain.commands import export
 from hvdtrain.errors import UserError
+from hvdtrain.evaluation.export import FORMATS
 from hvdtrain.models import building
 from hvdtrain.models.card import Card, write_weights
 from tests.support import release
@@ -50,15 +53,21 @@ def save(model, side=16, **more):
     return network
 
 
+def assert_holds_no_path(file):
+    content = Path(file).read_bytes()
+    if zipfile.is_zipfile(file):
+        with zipfile.ZipFile(file) as archive:
+            content += b"".join(map(archive.read, archive.namelist()))
+    for folder in (Path.cwd(), Path(__file__).parents[2], sys.prefix, sys.base_prefix):
+        assert f"{folder}/".encode() not in content
+
+
 def open_onnx(path):
     import onnxruntime
 
     session = onnxruntime.InferenceSession(path)
     told = session.get_modelmeta().custom_metadata_map
-    assert (
-        session.get_inputs()[0].shape[0] == "batch"
-        and str(Path(__file__).parents[2]).encode() not in Path(path).read_bytes()
-    )
+    assert session.get_inputs()[0].shape[0] == "batch"
     told = {name: json.loads(told[name]) for name in ("classes", "resize", "crop")}
     return lambda images: torch.from_numpy(session.run(["scores"], {"images": images.numpy()})[0]), told
 
@@ -72,6 +81,7 @@ def open_pt2(path):
 def test_a_run_of_the_release_scores_as_it_did_then(target, opener, monkeypatch):
     monkeypatch.syspath_prepend(Path.cwd())
     exported("runs/packed", target, "--model", "release_models:colour")
+    assert_holds_no_path(target)
     model, told = opener(target)
     prepare = v2.Compose([v2.Resize(told["resize"]), v2.CenterCrop(told["crop"]), v2.PILToTensor()])
     files = sorted(Path("photos/val").glob("*/*"))
@@ -101,6 +111,13 @@ def test_timm_loads_the_folder_with_its_preprocessing_and_classes(model, options
     resize, crop, _, normalise = timm.data.create_transform(**timm.data.resolve_model_data_config(loaded)).transforms
     assert (resize.size, crop.size, normalise.mean.tolist()) == (35, (32, 32), pytest.approx([0.2, 0.5, 0.7]))
     assert loaded.pretrained_cfg["label_names"] == CLASSES
+
+
+def test_timm_s_folder_gets_no_token_and_no_path_from_the_options():
+    options = {"token": "made-up", "notes": str(Path("notes.txt").absolute())}
+    card = Card("timm/test_resnet", CLASSES, 3, 32, 32, 32, [0.5] * 3, [0.5] * 3, model_options=options)
+    FORMATS["timm"].write(nn.Linear(1, 1), card, Path("folder"))
+    assert json.loads(Path("folder/config.json").read_text())["model_args"] == {"notes": "notes.txt"}
 
 
 @pytest.mark.parametrize(

@@ -2,19 +2,28 @@
 
 import base64
 import io
+import re
+import socket
 from pathlib import Path
 
 import numpy as np
 import pytest
 from bs4 import BeautifulSoup
 from PIL import Image
+from torch import nn
 
 from hvdtrain import load_config, train
 from hvdtrain.evaluation.report import render
+from hvdtrain.files import write_json
 from tests.support import samples
+from tests.support.jobs import summary
 from tests.support.using import evaluation
 
 HOSTILE = ['<img src="x" onerror=alert(1)>', "{{ 7*7 }}$\\frac{$", "'\"><script>é"]
+
+
+def with_a_file(num_classes, file):
+    return nn.Sequential(nn.Flatten(), nn.Linear(3 * 16 * 16, num_classes))
 
 
 def page_of(data):
@@ -52,6 +61,32 @@ def test_the_page_loads_nothing_keeps_names_as_text_and_shows_the_right_pictures
     chances = [mistake.probability for mistake in found.mistakes.surest]
     assert chances == sorted(chances, reverse=True)
     assert page.select("picture img") and "computing" in page.text and "max_steps1" in page.text
+
+
+@pytest.mark.parametrize("status", ["finished", "failed"])
+def test_the_page_names_no_folder_user_or_host_of_the_machine(status, monkeypatch):
+    monkeypatch.setenv("LOGNAME", "jdoe")
+    monkeypatch.setattr(socket, "gethostname", lambda: "gpu7.example")
+    home = Path("acme contract/jdoe").absolute()
+    samples.write_folders(home, train=2, val=2)
+    small = {
+        "model": f"{__name__}:with_a_file",
+        "image_size": 16,
+        "global_batch_size": 3,
+        "batch_size": 3,
+        "threads": 1,
+    }
+    places = {"data_dir": home, "stage_dir": "scratch/jdoe", "model_options": {"file": home / "table.pt"}}
+    run = train(load_config("mnist.yaml", lr=0, epochs=2, run_dir=home.parent / "run", **small, **places)).run_dir
+    if status == "failed":
+        write_json(run / "summary.json", summary(run) | {"status": status, "message": f"node3 cannot read {home}."})
+    page = render(evaluation(run, "--model", small["model"], "--threads", 1))
+    pictures = [base64.b64decode(each).decode("latin-1") for each in re.findall(r'base64,([^"]+)', page)]
+    words = re.sub(r'base64,[^"]+', "", page)
+    for private in (Path.cwd().name, "acme", "contract", "jdoe", "gpu7", "node3"):
+        assert private not in "".join([words, *pictures])
+    assert "name run/best.safetensors" in words and "table.pt" in words
+    assert re.search(r'title="val/n0\d/\w+\.JPEG"', words)
 
 
 def test_a_thousand_classes_give_a_small_matrix_of_the_commonest_confusions():
