@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from enum import StrEnum
 from pathlib import Path
 
+from hvdtrain.credentials import hide_credentials
+
 EXIT_FINISHED = 0
 EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2
@@ -50,6 +52,9 @@ class UserError(Exception):
     """Bad input or set-up. The message names the cause and the fix, and is shown without a traceback."""
 
     exit_code, reason = EXIT_BAD_INPUT, FailureReason.BAD_INPUT
+
+    def __init__(self, message: object = "") -> None:
+        super().__init__(hide_credentials(str(message)))  # it may quote what the user typed, and it goes into logs
 
 
 class JobError(UserError):

@@ -1,5 +1,6 @@
 """What the second release stored opens whole, and gives what that release got. make.py, beside the files, made them."""
 
+import functools
 import importlib
 import json
 import shutil
@@ -45,8 +46,8 @@ def assert_scores(model, name, recorded):
     return now
 
 
-def resume(name, folder):
-    config, _ = config_from_flags([*COMMANDS[name], *SHARED_FLAGS, "--run-dir", folder])
+def resume(name, folder, *flags):
+    config, _ = config_from_flags([*COMMANDS[name], *SHARED_FLAGS, "--run-dir", str(folder), *flags])
     hooks = [importlib.import_module("second_parts").Shrinking()] if name == "hooked" else []
     return train(config, hooks=hooks)
 
@@ -78,6 +79,26 @@ def test_a_finished_run_stays_finished(name):
     then = summary(f"finished/{name}")
     assert_holds(resume(name, f"finished/{name}").summary, {key: then[key] for key in ("status", "step", "val_loss")})
     assert_same(weights(f"finished/{name}"), weights(SECOND_RELEASE / f"project/finished/{name}"))
+
+
+def test_a_run_with_a_token_resumes_with_it_and_writes_it_nowhere(hvdtrain, monkeypatch):
+    run, parts, tokens = Path("stopped/token"), importlib.import_module("second_parts"), set()
+    network = parts.network
+
+    @functools.wraps(network)
+    def watched(num_classes, token=None):
+        tokens.add(token)
+        return network(num_classes)
+
+    monkeypatch.setattr(parts, "network", watched)
+    assert "made-up" not in hvdtrain("compare", run, "stopped/parquet").out
+    before = {file: file.read_bytes() for file in run.rglob("*") if file.is_file()}
+    resume("token", run, "--max-steps", "7")
+    resume("token", run)
+    assert tokens == {"made-up-token"}
+    assert_same(weights(run), weights("finished/token"), release.TOLERANCE)
+    written = [file for file in run.rglob("*") if file.is_file() and file.read_bytes() != before.get(file)]
+    assert not [file for file in written if b"made-up" in file.read_bytes()]
 
 
 def test_a_weights_file_alone_knows_its_hold_out_and_starts_a_run():

@@ -25,6 +25,7 @@ from hvdtrain.commands.arguments import Parser, positive
 from hvdtrain.commands.launch_lines import LAUNCHERS, SPARING_SURVIVORS, command_of, default_launcher
 from hvdtrain.config import Config, load_config
 from hvdtrain.config.flags import config_from_flags
+from hvdtrain.credentials import hide_credentials
 from hvdtrain.errors import EXIT_BAD_INPUT, EXIT_FAILED, UserError, unwritable_run_dir
 from hvdtrain.runs import post_mortem, restarts
 from hvdtrain.runs.lease import has_ended, read_lease
@@ -78,7 +79,7 @@ def _start(name: str, options: argparse.Namespace, config: Config, command: list
     launcher, tried = command_of(name, options, config)
     launcher += SPARING_SURVIVORS.get(name, []) if trains else []
     line = [*launcher, sys.executable, "-m", "hvdtrain", *command]
-    print(shlex.join(line), file=sys.stdout if options.dry_run else sys.stderr, flush=True)
+    print(hide_credentials(shlex.join(line)), file=sys.stdout if options.dry_run else sys.stderr, flush=True)
     if options.dry_run:
         return 0
     # srun may be waiting in the queue, but the others are late only if they cannot reach a host.

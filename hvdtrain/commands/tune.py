@@ -10,7 +10,7 @@ from hvdtrain.cluster.supervision.stopping import StopSignals
 from hvdtrain.commands.arguments import Parser, positive
 from hvdtrain.config import Config
 from hvdtrain.config.flags import config_from_flags
-from hvdtrain.config.loading import flag
+from hvdtrain.config.loading import flag, refuse_credentials
 from hvdtrain.errors import JobError, UserError
 from hvdtrain.files import to_json
 from hvdtrain.runs.console import format_duration
@@ -31,6 +31,7 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     parser.add_argument("--json", action="store_true", help="print JSON")
     options, flags = parser.parse_known_args(arguments)
     config, _ = config_from_flags(flags)
+    refuse_credentials(config)
     if config.dry_run:
         raise UserError("--dry-run is for `hvdtrain train`. tune leaves no run behind as it is.")
     run_dir = config.run_dir or Path("runs").absolute()

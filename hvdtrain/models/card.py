@@ -11,6 +11,7 @@ import safetensors.torch
 import torch
 
 from hvdtrain.config.parts import GIVEN_IN_PYTHON
+from hvdtrain.credentials import without_credentials
 from hvdtrain.errors import UserError
 from hvdtrain.files import atomic_write
 from hvdtrain.models.state import State, extra_state_from_text, extra_state_to_text
@@ -65,6 +66,10 @@ class Card:
         mean, std = _constants(tuple(self.mean), tuple(self.std), images.device)
         return images.expand(-1, self.channels, -1, -1).to(torch.float32, copy=True).sub_(mean).div_(std)
 
+    def as_stored(self) -> dict[str, Any]:
+        """Weights of an older release may have brought a token among their options."""
+        return asdict(self) | {"model_options": without_credentials(self.model_options)}
+
     def options_for(self, model: str) -> dict[str, Any]:
         """Those that rebuild these weights' model; none for another. An object may since have been given a name."""
         return self.model_options if self.model in (model, GIVEN_IN_PYTHON) else {}
@@ -110,7 +115,7 @@ def _constants(mean: tuple[float, ...], std: tuple[float, ...], device: torch.de
 
 
 def write_weights(path: Path, weights: State, card: Card, step: int) -> None:
-    facts: dict[str, Any] = asdict(card) | ({} if card.prepares_images else dict.fromkeys(PREPROCESSING))
+    facts: dict[str, Any] = card.as_stored() | ({} if card.prepares_images else dict.fromkeys(PREPROCESSING))
     metadata = {name: value if name in PLAIN_TEXT else json.dumps(value) for name, value in facts.items()}
     metadata = {name: text for name, text in metadata.items() if name not in PRIVATE}
     if extra_state := extra_state_to_text(weights):

@@ -8,6 +8,7 @@ from typing import Any
 from hvdtrain.config.loading import read_file
 from hvdtrain.config.parts import GIVEN_IN_PYTHON
 from hvdtrain.config.presets import stored_settings
+from hvdtrain.config.values import as_written
 from hvdtrain.errors import UserError
 from hvdtrain.files import read_json
 from hvdtrain.runs.folder import RunFolder
@@ -18,7 +19,8 @@ Line = dict[str, Any]
 def read_settings(run: RunFolder) -> dict[str, Any]:
     """To show. config.yaml keeps the recipe's model even where Python gave another, since a requeue goes by it."""
     was_given = read_json(run.summary).get("model") == GIVEN_IN_PYTHON
-    return stored_settings(read_file(run.config)) | ({"model": GIVEN_IN_PYTHON} if was_given else {})
+    shown = {name: as_written(value) for name, value in read_file(run.config).items()}  # without credentials
+    return stored_settings(shown) | ({"model": GIVEN_IN_PYTHON} if was_given else {})
 
 
 def read_metrics(run: RunFolder, strict: bool = False) -> list[Line]:

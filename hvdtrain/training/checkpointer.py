@@ -94,7 +94,7 @@ class Checkpointer:
             world_size=self._job.world.size,
             state=asdict(state),
             config=learner.config.as_dict(),
-            card=asdict(card),
+            card=card.as_stored(),
             data=self._data_facts,
         )
         if learner.needs_eval_mode(state.step):

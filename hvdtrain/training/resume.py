@@ -9,6 +9,7 @@ from typing import Any
 from hvdtrain.config import Config
 from hvdtrain.config.presets import Presets, stored_settings
 from hvdtrain.config.schema import RECIPE, SETTINGS
+from hvdtrain.config.values import as_written
 from hvdtrain.data.sources import Dataset
 from hvdtrain.errors import JobError
 from hvdtrain.models.timm_models import is_timm
@@ -36,6 +37,10 @@ def continued_config(
     replayed = presets.replay(config)
     if config.model == checkpoint["card"]["model"]:  # the run may have had that name from its pretrained weights
         then = replace(then, model=config.model)
+    # A run stores no credentials, so they are the command's.
+    alike = [name for name in RECIPE if as_written(getattr(config, name)) == as_written(getattr(then, name))]
+    then = replace(then, **{name: getattr(config, name) for name in alike})
+    checkpoint["card"]["model_options"] = checkpoint["card"].get("model_options", {}) | then.model_options
     differing = [name for name in RECIPE if getattr(config, name) != getattr(then, name)]
     epochs = replayed["epochs"] if "epochs" in differing else then.epochs
     scheduled = then.schedule_epochs or then.epochs

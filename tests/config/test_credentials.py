@@ -52,6 +52,12 @@ def test_a_mistyped_option_is_not_quoted(typed):
     assert SECRET not in str(refusal.value)
 
 
+def test_errors_and_the_launcher_s_line_hide_what_was_typed(hvdtrain):
+    url = f"https://name:{SECRET}@127.0.0.1/"
+    assert SECRET not in hvdtrain("inspect", url, code=2).err
+    assert SECRET not in hvdtrain("launch", "--dry-run", "-np", 1, "--config", "mnist", "--mnist-mirror", url).out
+
+
 def test_a_new_run_stores_no_secret(digits):
     os.environ["HVDTRAIN_MNIST_MIRROR"] = f"http://name:{SECRET}@127.0.0.1/"
     small = {"data_dir": digits, "model": "tests.support.models:tiny", "batch_size": 64, "max_steps": 1, "threads": 1}
