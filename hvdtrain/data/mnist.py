@@ -41,7 +41,7 @@ def locate(offline: bool, mirror: str | None, tell: Callable[[str], None], on_pr
     if not why:
         return folder
     fix = f"Put {', '.join(f'{name}.gz' for name in MD5)} in {folder}, or name their folder with --data-dir."
-    if not _has_sample():
+    if not _has_sample() or (mirror and not offline):  # whoever names a mirror expects MNIST itself
         raise UserError(f"MNIST is not on disk, and {why}. {fix}")
     tell(f"WARNING: MNIST is not on disk, and {why}.")
     tell(f"WARNING: TRAINING ON A SAMPLE OF 5,000 DIGITS INSTEAD. The accuracy is not MNIST's. {fix}")

@@ -15,7 +15,7 @@ from hvdtrain.evaluation.views import VIEWS
 from hvdtrain.files import read_json, read_text
 from hvdtrain.job import devices
 from hvdtrain.job.lifecycle import Job
-from hvdtrain.models import behaviour, building, fitting, pretrained, trial
+from hvdtrain.models import behaviour, building, fitting, pretrained
 from hvdtrain.models.card import IMAGENET, Card, step_of
 from hvdtrain.models.pretrained import Pretrained, imagenet_synsets
 from hvdtrain.models.timm_models import is_timm
@@ -65,9 +65,7 @@ def load(source: Pretrained, config: Config, device: torch.device, classes: Path
         names = imagenet_synsets()
         notes.append("The weights name no classes, so their 1,000 are taken for ImageNet's. If not, pass --classes.")
     card = replace(card, classes=names or [str(number) for number in range(outputs or IMAGENET_CLASSES)])
-    notes += _assumed_preprocessing(source, config, card)
     build = partial(building.build, card, Config())
-    channels_last = trial.check_fit(build, card, device, config.channels_last)
     model = build()
     kept_head, fitted = fitting.load_into(model, replace(source, classes=None), card)
     if not kept_head:
@@ -75,6 +73,8 @@ def load(source: Pretrained, config: Config, device: torch.device, classes: Path
             f"{source.origin} has no head that fits {card.model} with {len(card.classes)} classes. "
             "Build the model with its own head, and pass --model package.module:factory."
         )
+    notes += _assumed_preprocessing(source, config, card)
+    channels_last = devices.trial_of(build, card, config, device).check_fit(config.channels_last, trains=False)
     notes = [*source.describe(), *which_weights(source), *fitted, *notes]
     if device.type == "cpu":
         notes += [f"WARNING: {finding}" for finding in idle_gpus(config)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -12,6 +13,8 @@ from hvdtrain.cluster.world import World
 from hvdtrain.config import Config
 from hvdtrain.data.loader import Batch
 from hvdtrain.errors import OUT_OF_MEMORY_SIGNS, is_out_of_memory
+from hvdtrain.models.card import Card
+from hvdtrain.models.trial import Trial
 
 T = TypeVar("T")
 # Convolutions swallow the real error when their workspace does not fit, and say this for other causes too.
@@ -67,6 +70,10 @@ def autocast(precision: str, device: torch.device) -> AbstractContextManager[Any
     if precision == "fp32":
         return nullcontext()
     return torch.autocast(device.type, torch.float16 if precision == "fp16" else torch.bfloat16)
+
+
+def trial_of(build: Callable[[], torch.nn.Module], card: Card, config: Config, device: torch.device) -> Trial:
+    return Trial(build, card, device, partial(autocast, resolve_precision(config.precision, device), device))
 
 
 def configure(config: Config, world: World, topology: Topology) -> None:

@@ -2,6 +2,8 @@
 
 import io
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,76 +19,88 @@ from hvdtrain.models.state import cloned, load_state
 from hvdtrain.runs.checkpoints import PLAIN_STATE, unstorable
 
 SAMPLES = 2
-Build = Callable[[], nn.Module]  # makes the model anew, on the CPU
 KEEP_STATE = "Keep what it remembers in buffers that __init__ registers, or in get_extra_state()."
 
 
-def check_fit(build: Build, card: Card, device: torch.device, channels_last: bool) -> bool:
-    """Refuses a model that does not suit the images or the classes. Returns whether to use channels-last."""
-    model = building.place(build(), device, channels_last).eval()
-    try:
-        for shape in dict.fromkeys(card.input_shapes):
-            _check_logits(_outputs(model, card, _noise(shape, device, channels_last)), card)
-    except UserError:
-        if not (channels_last and building.is_users(card.model)):
-            raise
-        return check_fit(build, card, device, channels_last=False)  # Tensor.view() fails on that layout
-    return channels_last
+@dataclass(frozen=True)
+class Trial:
+    build: Callable[[], nn.Module]  # makes the model anew, on the CPU
+    card: Card
+    device: torch.device
+    autocast: Callable[[], AbstractContextManager[Any]]
 
+    def check_fit(self, channels_last: bool, trains: bool) -> bool:
+        """Refuses a model that does not suit the images or the classes. Returns whether to use channels-last."""
+        is_users = building.is_users(self.card.model)
+        model = self._model(channels_last)
+        try:
+            if trains and is_users:
+                self._check_logits(self._run(model, self._noise(self.card.input_shapes[0], channels_last)))
+            model.eval()
+            for shape in dict.fromkeys(self.card.input_shapes):
+                self._check_logits(self._run(model, self._noise(shape, channels_last)))
+        except UserError:
+            if not (channels_last and is_users):
+                raise
+            return self.check_fit(channels_last=False, trains=trains)  # Tensor.view() fails on that layout
+        return channels_last
 
-def check_contract(build: Build, card: Card, device: torch.device, channels_last: bool) -> None:
-    """For a user's model, before a new run: what it returns is its logits, and its saved state is all of its state."""
-    images = _noise(card.input_shapes[0], device, channels_last)
-    trained, loaded = (building.place(build(), device, channels_last) for _ in range(2))
-    _outputs(trained, card, 2 * images + 1)
-    state = cloned(trained.state_dict())
-    if problem := unstorable(state, io.BytesIO()):
-        raise UserError(f"The model {card.model} has {problem} in its state_dict(). {PLAIN_STATE}")
-    try:
-        load_state(loaded, state)
-    except RuntimeError as error:
-        cause = " ".join(str(error).split())[:300]
-        raise UserError(f"The model {card.model} cannot load the state that it saves: {cause} {KEEP_STATE}") from None
-    expected, found = (_outputs(model.eval(), card, images) for model in (trained, loaded))
-    _check_order(expected, trained, card)
-    if not torch.allclose(scores_of(expected), scores_of(found), rtol=1e-2, atol=1e-3, equal_nan=True):
-        raise UserError(
-            f"The model {card.model} gives other logits after its state_dict() is loaded into a new copy, so its saved "
-            f"weights would not be the ones that were validated. {KEEP_STATE}"
-        )
+    def check_contract(self, channels_last: bool) -> None:
+        """For a user's model: what it returns is its logits, and its state_dict() is all of its state."""
+        name = self.card.model
+        images = self._noise(self.card.input_shapes[0], channels_last)
+        trained = self._model(channels_last)
+        self._run(trained, 2 * images + 1)
+        state = cloned(trained.state_dict())
+        if problem := unstorable(state, io.BytesIO()):
+            raise UserError(f"The model {name} has {problem} in its state_dict(). {PLAIN_STATE}")
+        loaded = self._model(channels_last)
+        try:
+            load_state(loaded, state)
+        except RuntimeError as error:
+            cause = " ".join(str(error).split())[:300]
+            raise UserError(f"The model {name} cannot load the state that it saves: {cause} {KEEP_STATE}") from None
+        trained.eval()
+        loaded.eval()
+        expected, found = self._run(trained, images), self._run(loaded, images)
+        self._check_order(expected, trained)
+        if not torch.allclose(scores_of(expected), scores_of(found), rtol=1e-2, atol=1e-3, equal_nan=True):
+            raise UserError(
+                f"The model {name} gives other logits after its state_dict() is loaded into a new copy, so its saved "
+                f"weights would not be the ones that were validated. {KEEP_STATE}"
+            )
 
+    def _model(self, channels_last: bool) -> nn.Module:
+        return building.place(self.build(), self.device, channels_last)
 
-def _noise(shape: tuple[int, ...], device: torch.device, channels_last: bool) -> torch.Tensor:
-    images = torch.randn((SAMPLES, *shape), generator=torch.Generator().manual_seed(0)).to(device)
-    return images.contiguous(memory_format=torch.channels_last) if channels_last else images
+    def _noise(self, shape: tuple[int, ...], channels_last: bool) -> torch.Tensor:
+        images = torch.randn((SAMPLES, *shape), generator=torch.Generator().manual_seed(0)).to(self.device)
+        return images.contiguous(memory_format=torch.channels_last) if channels_last else images
 
+    def _run(self, model: nn.Module, images: torch.Tensor) -> Any:
+        seed_on_host(0, own_generators(model) if building.is_users(self.card.model) else ())
+        seed_generators([0], self.device)
+        explained = building.explaining_failure(self.card, images.shape)
+        with explained, torch.set_grad_enabled(model.training), self.autocast():
+            return model(images.clone())  # it may change its input
 
-@torch.no_grad()
-def _outputs(model: nn.Module, card: Card, images: torch.Tensor) -> Any:
-    seed_on_host(0, own_generators(model) if building.is_users(card.model) else ())
-    seed_generators([0], images.device)
-    with building.explaining_failure(card, images.shape):
-        return model(images)
+    def _check_logits(self, outputs: Any) -> None:
+        logits, num_classes = scores_of(outputs), len(self.card.classes)
+        is_table = isinstance(logits, torch.Tensor) and logits.dim() == 2
+        if not is_table or len(logits) != SAMPLES or logits.shape[1] < num_classes:
+            got = tuple(logits.shape) if isinstance(logits, torch.Tensor) else type(logits).__name__
+            raise UserError(
+                f"{self.card.model} must return one score for each of {num_classes} classes and {SAMPLES} images, "
+                f"not {got}."
+            )
 
-
-def _check_logits(outputs: Any, card: Card) -> None:
-    logits = scores_of(outputs)
-    is_table = isinstance(logits, torch.Tensor) and logits.dim() == 2
-    if not is_table or len(logits) != SAMPLES or logits.shape[1] < len(card.classes):
-        got = tuple(logits.shape) if isinstance(logits, torch.Tensor) else type(logits).__name__
-        raise UserError(
-            f"{card.model} must return one score for each of {len(card.classes)} classes and {SAMPLES} images, "
-            f"not {got}."
-        )
-
-
-def _check_order(outputs: Any, model: nn.Module, card: Card) -> None:
-    """A head may have outputs to spare. But where another tensor has one column for each class, that is the head's."""
-    columns = scores_of(outputs).shape[1]
-    widths = [each.shape[1] for each in tree_leaves(outputs) if isinstance(each, torch.Tensor) and each.dim() == 2]
-    widths += [layer.out_features for layer in model.modules() if isinstance(layer, nn.Linear)][-1:]
-    if columns != len(card.classes) and len(card.classes) in widths:
-        raise UserError(
-            f"The first output of the model {card.model} has {columns} columns for {len(card.classes)} classes, so it "
-            "is not that of the head. Return the logits alone, first in a tuple, or in a dict under the key logits."
-        )
+    def _check_order(self, outputs: Any, model: nn.Module) -> None:
+        """A head may have outputs to spare. But a tensor with one column for each class is the head's."""
+        columns, num_classes = scores_of(outputs).shape[1], len(self.card.classes)
+        widths = [each.shape[1] for each in tree_leaves(outputs) if isinstance(each, torch.Tensor) and each.dim() == 2]
+        widths += [layer.out_features for layer in model.modules() if isinstance(layer, nn.Linear)][-1:]
+        if columns != num_classes and num_classes in widths:
+            raise UserError(
+                f"The first output of the model {self.card.model} has {columns} columns for {num_classes} classes, so "
+                "it is not that of the head. Return the logits alone, first in a tuple, or in a dict under logits."
+            )

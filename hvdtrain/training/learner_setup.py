@@ -22,10 +22,11 @@ from hvdtrain.errors import JobError
 from hvdtrain.job import datasets, devices, leakage
 from hvdtrain.job.lifecycle import Job
 from hvdtrain.job.model_card import describe_start, make_card
-from hvdtrain.models import behaviour, building, fitting, pretrained, trial
+from hvdtrain.models import behaviour, building, fitting, pretrained
 from hvdtrain.models.card import Card
 from hvdtrain.models.pretrained import Pretrained
 from hvdtrain.models.state import fit_buffers
+from hvdtrain.models.trial import Trial
 from hvdtrain.runs.checkpoints import Checkpoint
 from hvdtrain.training.gossip import Gossip
 from hvdtrain.training.learner import Ingredients, Learner
@@ -73,7 +74,7 @@ def make_learner(
     loader = _make_loader(job, config, dataset, card, supplied)
     devices.configure(config, world, job.topology)
     build = partial(building.build, card, config, supplied.model)
-    config = _try_model(job, config, build, card, is_new=not checkpoint)
+    config = _try_model(job, config, devices.trial_of(build, card, config, device), is_new=not checkpoint)
     schedule = replace(schedule, config=config)
 
     def make_model() -> nn.Module:
@@ -115,18 +116,20 @@ def make_learner(
     return learner, loader
 
 
-def _try_model(job: Job, config: Config, build: trial.Build, card: Card, is_new: bool) -> Config:
-    """Returns the config with the memory format that the model can take."""
-    world, device = job.world, job.topology.device
-    is_users = building.is_users(card.model)
-    if not (is_new or is_users):
-        return config
-    takes_format = world.on_each(lambda: trial.check_fit(build, card, device, config.channels_last), "model.fit")
-    if config.channels_last and not all(world.gather(takes_format, "model.format")):
-        job.console.say("The model fails on channels-last tensors, so the run goes on as with --no-channels-last.")
-        config = replace(config, channels_last=False)
+def _try_model(job: Job, config: Config, trial: Trial, is_new: bool) -> Config:
+    """Returns the config with the memory format that the model takes. The probe explains a lack of memory."""
+    world, is_users = job.world, building.is_users(trial.card.model)
+
+    def on_each_rank(check: Callable[[], bool | None], name: str) -> list[bool | None]:
+        return world.gather(world.on_each(lambda: devices.surviving_out_of_memory(check)[0], name), name)
+
+    if is_new or is_users:
+        takes_format = on_each_rank(lambda: trial.check_fit(config.channels_last, trains=True), "model.fit")
+        if config.channels_last and False in takes_format:
+            job.console.say("The model fails on channels-last tensors, so the run goes on as with --no-channels-last.")
+            config = replace(config, channels_last=False)
     if is_new and is_users:
-        world.on_each(lambda: trial.check_contract(build, card, device, config.channels_last), "model.contract")
+        on_each_rank(lambda: trial.check_contract(config.channels_last), "model.contract")
     return config
 
 

@@ -84,7 +84,9 @@ def test_a_mirror_s_password_is_sent_and_never_shown(mirror, server, monkeypatch
     monkeypatch.setattr(
         SimpleHTTPRequestHandler, "log_error", lambda self, *_: logins.append(self.headers["Authorization"])
     )
-    mirror[0](False, mirror=server[0].replace("//", "//name:made-up@") + "/absent", tell=said.append)
+    with pytest.raises(UserError) as raised:  # a mirror that fails is no reason to train on the sample
+        mirror[0](False, mirror=server[0].replace("//", "//name:made-up@") + "/absent", tell=said.append)
+    said.append(str(raised.value))
     assert logins == [f"Basic {base64.b64encode(b'name:made-up').decode()}"]
     assert "404" in str(said) and "made-up" not in str(said)
 

@@ -225,7 +225,7 @@ def test_unreadable_images_are_named_counted_and_replaced_alike_on_any_ranks(set
     assert_same(weights(go(settings).run_dir), weights(), 1e-5)
     for path in Path("data/train/n02").iterdir():
         path.write_bytes(b"")
-    with pytest.raises(UserError, match=r"images are unreadable.*--max-skipped-share"):
+    with pytest.raises(UserError, match=r"images cannot be read.*--max-skipped-share"):
         go(settings)
 
 

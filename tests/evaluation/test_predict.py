@@ -82,5 +82,7 @@ def test_the_interpolation_is_a_flag(hvdtrain, released_project):
 def test_weights_that_do_not_say_their_model_s_options_take_them_as_a_flag(hvdtrain, photos):
     torch.save(smooth(3, channels=3).state_dict(), "weights.pt")
     model = ["--model", "tests.support.models:smooth", "--model-options", "channels=3"]
-    said = hvdtrain("predict", "weights.pt", next(photos.glob("val/*/*")), *model, "--image-size", 28)
+    said = hvdtrain(
+        "predict", "weights.pt", next(photos.glob("val/*/*")), *model, "--image-size", 28, "--mean", 0, "--std", 1
+    )
     assert said.out.count("%") == 3

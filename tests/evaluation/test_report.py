@@ -103,6 +103,7 @@ def test_a_thousand_classes_give_a_small_matrix_of_the_commonest_confusions():
 @pytest.mark.usefixtures("released_project")
 def test_a_run_of_the_release_has_a_report(monkeypatch):
     monkeypatch.syspath_prepend(Path.cwd())
-    page = BeautifulSoup(render(evaluation("runs/finetuned", "--data-dir", "flowers", "--threads", 1)), "html.parser")
+    flags = ["--model", "release_models:colour", "--data-dir", "flowers", "--threads", 1]
+    page = BeautifulSoup(render(evaluation("runs/finetuned", *flags)), "html.parser")
     assert page.select("picture img") and set(matrix_of(page)) == {"daisy", "rose", "tulip"}
     assert "computing" in page.text

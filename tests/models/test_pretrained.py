@@ -43,7 +43,7 @@ class Runner:
 
 
 def loaded(name, model=SMALL, **settings):
-    config = load_config(model=model, **settings)
+    config = load_config(model=model, **{"image_size": 32, "mean": [0.5], "std": [0.5]} | settings)
     return classifier.load(pretrained.fetch(name, model, offline=True), config, torch.device("cpu"))
 
 
@@ -194,7 +194,7 @@ def test_googlenet_s_weights_get_the_input_that_torchvision_gives_them(monkeypat
 
 
 def test_named_weights_are_scored_at_the_common_sizes_until_their_own_are_asked_for(state):
-    source = pretrained.Pretrained("name", state, SMALL, sides=(224, 235), interpolation="bicubic", by_name=True)
+    source = pretrained.Pretrained("name", state, SMALL, None, [0], [1], (224, 235), "bicubic", by_name=True)
     common, own = (
         classifier.load(source, config, torch.device("cpu")) for config in (load_config(), load_config(val_resize=235))
     )

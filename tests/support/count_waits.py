@@ -29,7 +29,7 @@ def watch_backward(model, inputs, scores):
     def count(gradient):
         seen["passes"] += 1
 
-    if scores.requires_grad:
+    if scores.requires_grad and scores.is_cuda:
         scores.register_hook(count)
         if seen["reads_a_score"]:
             scores[0, 0].item()

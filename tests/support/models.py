@@ -35,7 +35,7 @@ class Faulty(nn.Sequential):
     def forward(self, images):
         kind, rank, when = os.environ.get("FAULT", "none -1 0").split()
         self.passes += self.training
-        validating = not self.training and self.passes > 0
+        validating = not self.training and self.passes > 1  # the trial of a model has one
         if detect().rank == int(rank):
             if when == ("validation" if validating else str(self.passes)):
                 Path("struck").write_text(str(time.time()))

@@ -99,7 +99,7 @@ def test_a_killed_job_resumes_from_its_checkpoint_and_its_logs_read_as_one(photo
     assert {"val/top1", "run/lr", "run/images_per_second", "run/memory_mib", "share/data"} <= set(
         events.Tags()["scalars"]
     )
-    assert events.Tags()["images"] == ["samples"] and events.Tags()["tensors"] == ["config"]
+    assert events.Tags()["images"] == ["samples"] and events.Tags()["tensors"] == ["config", "val/split"]
 
 
 @pytest.mark.parametrize("damage", ["cut", "empty", "flipped"])
@@ -136,8 +136,8 @@ def test_a_run_without_a_good_checkpoint_never_starts_afresh(harm, go):
             go()
 
 
-def test_the_latest_few_and_the_best_are_kept(go):
-    go(epochs=4, checkpoint_steps=2, lr=0)  # every validation ties with the first
+def test_the_latest_few_and_the_best_are_kept(go, digits):
+    go(epochs=4, checkpoint_steps=2, lr=0, val_dir=digits)  # every validation ties with the first
     assert saved_steps() == [10, 36, 38, 40]
     assert summary()["best_checkpoint"] == "step-000000010.pt"
 

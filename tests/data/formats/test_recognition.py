@@ -306,7 +306,7 @@ def test_one_of_several_idx_sets_must_be_named_and_emnist_is_said_to_be_transpos
     with pytest.raises(UserError, match=r"several data sets.*emnist-digits.*emnist-letters"):
         read({})
     index = read({}, train_dir="emnist-letters-train-images-idx3-ubyte")
-    assert (len(index.train_rows), len(index.val_rows)) == (30, 10) and "transposed" in index.facts["notices"][0]
+    assert (len(index.train_rows), len(index.val_rows)) == (30, 10) and "transposed" in index.facts["notices"][-1]
 
 
 @pytest.mark.parametrize("layout", ["QMNIST", "Kaggle"])
