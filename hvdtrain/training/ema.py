@@ -53,7 +53,8 @@ class EmaSchedule:
         return self.mean_step(steps) < LEAST_AVERAGE_PROGRESS * steps
 
     def check(self) -> None:
-        if self.lags_at(self._last_step):
+        """A trial of a few steps is let through, and publishes the latest weights."""
+        if self._last_step > USUAL_INTERVAL and self.lags_at(self._last_step):
             raise JobError(
                 f"The EMA is too slow for this run: after all {self._last_step:,} steps, it would stand at about step "
                 f"{self.mean_step(self._last_step):,}. Lower --ema-decay, --ema-half-life or --ema-steps, or pass "

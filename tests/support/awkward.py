@@ -58,10 +58,10 @@ class Calibrated(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.register_buffer("scale", torch.tensor(0.0))
+        self.register_buffer("scale", torch.tensor(-1.0))
 
     def forward(self, images):
-        scale = torch.where(self.scale > 0, self.scale, images.detach().std())
+        scale = torch.where(self.scale >= 0, self.scale, images.detach().std())
         if not torch.compiler.is_exporting():
             self.scale.copy_(scale)
         return images / scale
