@@ -39,10 +39,13 @@ def all_references(thing: Any) -> list[Reference]:
     if isinstance(thing, property):
         return [("function", thing.fget)]
     if isinstance(thing, FunctionType):
-        function = inspect.unwrap(thing)
-        return [*bound_values(function), *globals_of(function)] if is_users(function) else []
+        if is_users(thing):
+            return [*bound_values(thing), *globals_of(thing)]
+        return [("wrapped", thing.__wrapped__)] if hasattr(thing, "__wrapped__") else []
     if inspect.isroutine(thing):
-        return [(name, getattr(thing, name)) for name in ("__func__", "__self__") if hasattr(thing, name)]
+        return [
+            (name, getattr(thing, name)) for name in ("__func__", "__self__", "__wrapped__") if hasattr(thing, name)
+        ]
     if inspect.isclass(thing):
         return [("bases", thing.__bases__), *_class_members(thing)] if is_users(thing) else []
     if inspect.ismodule(thing):
@@ -51,7 +54,9 @@ def all_references(thing: Any) -> list[Reference]:
 
 
 def attributes(thing: Any) -> dict[str, Any]:
-    return vars(thing) if type(thing).__dictoffset__ else {}
+    slots = [name for base in type(thing).__mro__ if "__slots__" in vars(base) for name in _slot_names(base)]
+    in_slots = {name: getattr(thing, name) for name in slots if hasattr(thing, name)}
+    return in_slots | (vars(thing) if type(thing).__dictoffset__ else {})
 
 
 def bound_values(function: FunctionType) -> list[Reference]:
@@ -87,6 +92,10 @@ def is_users(definition: Any) -> bool:
         return is_users_file(inspect.getfile(definition))
     except (OSError, TypeError):
         return False
+
+
+def _slot_names(kind: type) -> list[str]:
+    return [name for name, member in vars(kind).items() if inspect.ismemberdescriptor(member)]
 
 
 def _class_members(kind: type) -> list[Reference]:

@@ -1,7 +1,6 @@
 """One pool, for training and validation, that makes batches ahead of their use."""
 
 import math
-import pickle
 import queue
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
@@ -16,7 +15,6 @@ from hvdtrain.data.maker import Maker, lanes
 from hvdtrain.data.plan import Slice
 from hvdtrain.data.reader import Reader, Skipped
 from hvdtrain.data.workers import Lane, Worker
-from hvdtrain.errors import UserError
 
 CHUNKS_AHEAD = 4  # for each maker: two in hand, and two that let it go on while another is held up by a large image
 MAX_BYTES_AHEAD = 2**28
@@ -35,7 +33,7 @@ class Loader:
     def __init__(self, reader: Reader, processes: int, threads: int, pin_memory: bool = False) -> None:
         self.reader, self.processes, self._pin_memory = reader, processes, pin_memory
         self.on_progress: Callable[[], None] = lambda: None  # for each chunk, on the thread that takes the batch
-        pickled = _pickled(reader) if processes else b""
+        pickled = cloudpickle.dumps(reader) if processes else b""
         self._makers: list[Worker | Maker] = [
             Worker(pickled, lanes(reader)) if processes else Maker(reader) for _ in range(processes or threads)
         ]
@@ -100,13 +98,3 @@ class Loader:
             batch.skipped += chunk.result()
             self.on_progress()
         return batch
-
-
-def _pickled(reader: Reader) -> bytes:
-    try:
-        return cloudpickle.dumps(reader)
-    except (TypeError, pickle.PicklingError) as error:
-        raise UserError(
-            f"The data set cannot be sent to the loader processes: {error}. "
-            "Open its files in __getitem__, or set num_workers=0."
-        ) from None

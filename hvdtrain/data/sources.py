@@ -1,10 +1,12 @@
 """What the loader reads from: an index, random pixels, or a user's own data set."""
 
 import os
+import pickle
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
 
+import cloudpickle
 import numpy as np
 import torch
 from PIL import Image
@@ -76,18 +78,25 @@ class Noise(Source):
 class Wrapped(Source):
     """Map-style data sets, training and then validation. Float tensors are taken as ready for the model."""
 
-    def __init__(self, train: Any, val: Any) -> None:
+    def __init__(self, train: Any, val: Any, for_workers: bool = False) -> None:
         self.train, self.val = train, val
+        self._pickled = _pickled(train, val) if for_workers else b""  # before an item is read, which may open a file
         first = np.asarray(self.load(0)[0])
         self.ready_shape = first.shape if first.dtype == np.float32 else None
         self.channels = first.shape[2] if first.ndim == 3 else 3
 
     def __getstate__(self) -> dict[str, Any]:
         """A worker imports modules anew, and must find their generators itself."""
-        return {name: value for name, value in vars(self).items() if name != "generators"}
+        pickled = self._pickled or _pickled(self.train, self.val)
+        return {"splits": pickled, "ready_shape": self.ready_shape, "channels": self.channels}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.train, self.val = pickle.loads(state.pop("splits"))
+        vars(self).update(state)
 
     @cached_property
     def generators(self) -> list[Generator]:
+        self._item(0)  # it may make them at the first call
         return own_generators([self.train, self.val])
 
     @cached_property
@@ -114,3 +123,13 @@ class Wrapped(Source):
 
     def _item(self, row: int) -> Any:
         return self.train[row] if row < len(self.train) else self.val[row - len(self.train)]
+
+
+def _pickled(*splits: Any) -> bytes:
+    try:
+        return cloudpickle.dumps(splits)
+    except (TypeError, pickle.PicklingError) as error:
+        raise UserError(
+            f"The data set cannot be sent to the loader processes: {error}. "
+            "Open its files in __getitem__, or set num_workers=0."
+        ) from None

@@ -65,7 +65,7 @@ def load(source: Pretrained, config: Config, device: torch.device, classes: Path
         names = imagenet_synsets()
         notes.append("The weights name no classes, so their 1,000 are taken for ImageNet's. If not, pass --classes.")
     card = replace(card, classes=names or [str(number) for number in range(outputs or IMAGENET_CLASSES)])
-    build = partial(building.build, card, Config())
+    build = partial(building.build, card, Config(seed=card.seed))  # it may draw numbers that are not saved
     model = build()
     kept_head, fitted = fitting.load_into(model, replace(source, classes=None), card)
     if not kept_head:
@@ -78,7 +78,8 @@ def load(source: Pretrained, config: Config, device: torch.device, classes: Path
     notes = [*source.describe(), *which_weights(source), *fitted, *notes]
     if device.type == "cpu":
         notes += [f"WARNING: {finding}" for finding in idle_gpus(config)]
-    return Classifier(building.place(model, device, channels_last).eval(), card, bool(names), notes, channels_last)
+    building.place(model, device, channels_last).eval()
+    return Classifier(model, card, bool(names), notes, channels_last)
 
 
 def which_weights(source: Pretrained) -> list[str]:

@@ -46,7 +46,7 @@ def open_dataset(
 ) -> Dataset:
     """With its splits as they are given. Nothing is held out yet."""
     if train_data is not None:
-        return _wrap(job, train_data, val_data)
+        return _wrap(job, train_data, val_data, job.has_forkserver)
     if config.synthetic:
         return synthetic(config)
     index = open_index(job, config, classes)
@@ -142,9 +142,9 @@ def _identify(job: Job, identify: Callable[[identities.Progress], Any]) -> Any:
         return job.world.on_root(lambda: identify(on_progress), "identities")
 
 
-def _wrap(job: Job, train_data: Any, val_data: Any) -> Dataset:
+def _wrap(job: Job, train_data: Any, val_data: Any, for_workers: bool) -> Dataset:
     splits = [train_data] if val_data is None else [train_data, val_data]
-    source = job.world.on_each(lambda: Wrapped(train_data, val_data), "wrap")
+    source = job.world.on_each(lambda: Wrapped(train_data, val_data, for_workers), "wrap")
     labels = job.world.on_each(lambda: supplied.labels(train_data, job.pulse.beat), "labels")
     known, by_content = _identify(job, lambda on_progress: supplied.identify(splits, on_progress))
     name, fingerprint = type(train_data).__name__, f"{zlib.crc32(labels.tobytes()):08x}"

@@ -91,7 +91,7 @@ class Loss:
         if isinstance(made, nn.Module):
             with self.part.blamed("could not be copied to the device"):
                 made = self.module = place(copy.deepcopy(made) if made is own else made, device, config.channels_last)
-            self.module.eval().requires_grad_(False)
+            self.module.requires_grad_(False).eval()
         self._function = made
         self.takes_class_numbers = bool(getattr(made, "takes_class_numbers", False))
         self._buffers_at_first = {name: buffer.to("cpu", copy=True) for name, buffer in self.module.named_buffers()}

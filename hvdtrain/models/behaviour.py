@@ -9,7 +9,6 @@ import zlib
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -28,16 +27,17 @@ from hvdtrain.runs.folder import RunFolder
 CONTRASTS = (0.25, 1, 8)  # one for each image. The largest shows a changed clamp or activation
 KEPT_COLUMNS = 16
 TOLERANCE = 2e-4  # of the largest value in a row. Another CPU rounds otherwise
+ROUNDING = 3e-6
 ACCEPT = "pass --accept-changed-code"
 Rows = list[list[float]]
 
 
 def record(card: Card, own: building.OwnModel | None) -> Card:
-    """For a user's model. A model that gives other numbers each time that it is built gets none."""
+    """For a user's model. It gets none if they depend on rounding, as after quantisation, or differ in each build."""
     if not building.is_users(card.model):
         return card
     logits = _logits(card, own)
-    if not logits or _differ(logits, _logits(card, own)):
+    if not logits or _differ(logits, _logits(card, own, jitter=ROUNDING)):
         return replace(card, reference_logits=[], reference_gradients=[])
     return replace(card, reference_logits=logits, reference_gradients=_gradients(card, own))
 
@@ -66,11 +66,11 @@ def _departs_from_saved_source(card: Card, run: RunFolder | None) -> bool:
     return SourceCode(building.with_factory(card, None)).departs_from(run.code.glob("model-*.py"))
 
 
-def _logits(card: Card, own: building.OwnModel | None) -> Rows:
+def _logits(card: Card, own: building.OwnModel | None, jitter: float = 0) -> Rows:
     @torch.no_grad()
     def compute(model: nn.Module, images: torch.Tensor) -> Rows:
         model.eval()
-        return scores_of(model(images))[:, :KEPT_COLUMNS].tolist()
+        return scores_of(model(images * (1 + jitter)))[:, :KEPT_COLUMNS].tolist()
 
     return _try(compute, card, own)
 
@@ -90,7 +90,7 @@ def _gradients(card: Card, own: building.OwnModel | None) -> Rows:
 def _try(compute: Callable[[nn.Module, torch.Tensor], Rows], card: Card, own: building.OwnModel | None) -> Rows:
     """Gives nothing for a model that cannot run so, such as one that needs a GPU."""
     model = building.build(card, Config(), own)
-    _make_up_weights(model)
+    _make_up_state(model)
     noise = np.random.RandomState(0).standard_normal((len(CONTRASTS), *card.input_shapes[0]))
     images = torch.from_numpy(noise * np.reshape(CONTRASTS, (-1, 1, 1, 1))).float()
     seed_on_host(0, own_generators(model))
@@ -104,17 +104,26 @@ def _try(compute: Callable[[nn.Module, torch.Tensor], Rows], card: Card, own: bu
 
 
 @torch.no_grad()
-def _make_up_weights(model: nn.Module) -> None:
-    """Initial weights would not do: some are zero, and hide the layers around them."""
-    for name, parameter in model.named_parameters():
-        if not parameter.is_floating_point():
-            continue
-        values: Any = np.random.RandomState(zlib.crc32(name.encode())).uniform(-1, 1, parameter.shape)
-        if parameter.dim() > 1:
-            values *= math.sqrt(6 / max(1, math.prod(parameter.shape[1:])))
-        else:
-            values = values / 4 + (0 if name.endswith("bias") else 1)
-        parameter.copy_(torch.as_tensor(values))
+def _make_up_state(model: nn.Module) -> None:
+    """The initial state would not do: some weights are zero, and a model that is given as an object may be random."""
+    saved = model.state_dict().keys()
+    buffers = [(name, buffer) for name, buffer in model.named_buffers() if name in saved and buffer.numel()]
+    for name, tensor in [*model.named_parameters(), *buffers]:
+        if tensor.is_floating_point():
+            made_up = _made_up_values(name, tensor.shape, is_weight=isinstance(tensor, nn.Parameter))
+            tensor.data = made_up.to(tensor.dtype).where(tensor.isfinite(), tensor)
+        elif not tensor.is_complex():  # indices, masks and counts
+            tensor.data = (
+                (torch.arange(tensor.numel()) % (int(tensor.max()) + 1 or 1)).view(tensor.shape).to(tensor.dtype)
+            )
+
+
+def _made_up_values(name: str, shape: torch.Size, is_weight: bool) -> torch.Tensor:
+    """Of a size at which activations neither vanish nor explode."""
+    values = torch.as_tensor(np.random.RandomState(zlib.crc32(name.encode())).uniform(-1, 1, shape))
+    if is_weight and len(shape) > 1:
+        return values * math.sqrt(6 / max(1, math.prod(shape[1:])))
+    return values / 4 + (0 if name.endswith(("bias", "mean")) else 1)
 
 
 def _differ(then: Rows, now: Rows) -> bool:

@@ -24,6 +24,7 @@ from hvdtrain.models.timm_models import is_timm
 OwnModel = nn.Module | Callable[..., nn.Module]
 OWN_MODEL = parts.GIVEN_IN_PYTHON
 BatchNorm = nn.modules.batchnorm._BatchNorm
+HeadLayer = nn.Linear | nn.Conv2d
 # With these, the libraries' builders read files and URLs. Options may come from a file of weights.
 LOADING_OPTIONS = {"weights", "pretrained", "pretrained_cfg", "pretrained_cfg_overlay", "checkpoint_path", "cache_dir"}
 
@@ -136,7 +137,7 @@ def build(card: Card, config: Config, own: OwnModel | None = None) -> nn.Module:
         dropping.set_drop_path(model, card.model, config.drop_path or 0)
     _set_training(model)
     if config.freeze_backbone:
-        _freeze_backbone(model)
+        _freeze_backbone(model, len(card.classes))
     return model
 
 
@@ -165,9 +166,13 @@ def head_name(model: nn.Module) -> str:
     return head_names(model)[0]
 
 
+def has_head(model: nn.Module) -> bool:
+    return any(isinstance(module, HeadLayer) for module in model.modules())
+
+
 def head_names(model: nn.Module) -> list[str]:
     """The last layer; or those that timm names, of which a distilled model has two."""
-    layers = [name for name, module in model.named_modules() if isinstance(module, nn.Linear | nn.Conv2d)]
+    layers = [name for name, module in model.named_modules() if isinstance(module, HeadLayer)]
     if not layers:
         raise UserError("The model has no Linear or Conv2d layer to serve as its head.")
     named = getattr(model, "pretrained_cfg", {}).get("classifier") or ()
@@ -194,10 +199,15 @@ def _has_only_frozen_parameters(module: nn.Module) -> bool:
     return {parameter.requires_grad for parameter in module.parameters()} == {False}
 
 
-def _freeze_backbone(model: nn.Module) -> None:
+def _freeze_backbone(model: nn.Module, num_classes: int) -> None:
+    """The head may be a plain parameter after the last layer, as in a cosine classifier."""
+    head = [parameter for name in head_names(model) for parameter in model.get_submodule(name).parameters()]
+    for_classes = [each for each in model.parameters() if each.dim() == 2 and num_classes in each.shape]
+    if for_classes and all(len(parameter) != num_classes for parameter in head):
+        head = for_classes[-1:]
     model.requires_grad_(False)
-    for head in head_names(model):
-        model.get_submodule(head).requires_grad_(True)
+    for parameter in head:
+        parameter.requires_grad_(True)
     for module in model.modules():
         if isinstance(module, BatchNorm):
             module.eval()
@@ -229,7 +239,8 @@ def _materialise(model: nn.Module, card: Card, make_twin: Callable[[], nn.Module
     lazy = [name for name, module in model.named_modules() if _is_lazy(module)]
     if not lazy:
         return
-    twin = make_twin().eval()
+    twin = make_twin()
+    twin.eval()
     shape = (2, *card.input_shapes[0])
     with explaining_failure(card, shape):
         twin(torch.zeros(shape))

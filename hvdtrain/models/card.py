@@ -14,7 +14,7 @@ from hvdtrain.config.parts import GIVEN_IN_PYTHON
 from hvdtrain.credentials import without_credentials
 from hvdtrain.errors import UserError
 from hvdtrain.files import atomic_write
-from hvdtrain.models.state import State, extra_state_from_text, extra_state_to_text
+from hvdtrain.models.state import State, from_text, to_text
 
 FORMAT_VERSION = 1
 IMAGENET = ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])  # mean and deviation
@@ -118,8 +118,8 @@ def write_weights(path: Path, weights: State, card: Card, step: int) -> None:
     facts: dict[str, Any] = card.as_stored() | ({} if card.prepares_images else dict.fromkeys(PREPROCESSING))
     metadata = {name: value if name in PLAIN_TEXT else json.dumps(value) for name, value in facts.items()}
     metadata = {name: text for name, text in metadata.items() if name not in PRIVATE}
-    if extra_state := extra_state_to_text(weights):
-        metadata["extra_state"] = extra_state
+    if extra_state := {name: value for name, value in weights.items() if not isinstance(value, torch.Tensor)}:
+        metadata["extra_state"] = to_text(extra_state)
     tensors = _unshared({name: tensor for name, tensor in weights.items() if isinstance(tensor, torch.Tensor)})
     metadata |= {"format": "pt", "format_version": str(FORMAT_VERSION), "step": str(step), "crc32": _checksum(tensors)}
     with atomic_write(path) as file:
@@ -138,7 +138,8 @@ def read_weights(path: Path) -> tuple[State, Card | None, int]:
             f"{path} is damaged: its tensors fail their checksum. Copy it again, or use a checkpoint. "
             "If you changed them on purpose, drop crc32 from its metadata."
         )
-    return weights | extra_state_from_text(metadata.get("extra_state", "")), card, int(metadata.get("step", 0))
+    extra_state = from_text(metadata["extra_state"]) if "extra_state" in metadata else {}
+    return weights | extra_state, card, int(metadata.get("step", 0))
 
 
 def step_of(path: Path) -> int | None:

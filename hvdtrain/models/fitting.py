@@ -8,7 +8,7 @@ from torch import nn
 
 from hvdtrain.errors import UserError
 from hvdtrain.models import blur, timm_models
-from hvdtrain.models.building import head_name, head_names, is_users
+from hvdtrain.models.building import has_head, head_name, head_names, is_users
 from hvdtrain.models.card import Card
 from hvdtrain.models.pretrained import Pretrained
 from hvdtrain.models.state import EXTRA_STATE, fit_buffers, load_state
@@ -21,6 +21,10 @@ UNNEEDED = re.compile(r"(?i)aux|n_averaged$")  # heads that serve only in traini
 
 def load_into(model: nn.Module, source: Pretrained, card: Card) -> tuple[bool, list[str]]:
     """Whether the head was kept, which it is only for the same classes; and what the user should know."""
+    if not has_head(model):
+        fit_buffers(model, source.weights)
+        _load_whole(model, source.weights, source, card)
+        return True, []
     weights, notes = _renamed(source.weights, model)
     if is_users(card.model):
         fit_buffers(model, weights)
@@ -42,13 +46,16 @@ def load_into(model: nn.Module, source: Pretrained, card: Card) -> tuple[bool, l
     if _has_other_positions(weights, own):
         weights = _resize_positions(weights, model)
         notes.append(f"The position embeddings were resized to fit images of {card.image_size} pixels.")
-    weights = {name: own[name] for name in not_learnt} | weights
-    if differences := describe_differences(weights, own):
+    _load_whole(model, {name: own[name] for name in not_learnt} | weights, source, card)
+    return keeps_head, notes
+
+
+def _load_whole(model: nn.Module, weights: Tensors, source: Pretrained, card: Card) -> None:
+    if differences := describe_differences(weights, model.state_dict()):
         other = source.model not in (None, card.model)
         fix = f"Pass --model {source.model}" if other else "Another network, or another library's, needs its --model"
         raise UserError(f"{source.origin} does not fit {card.model}: {differences}. {fix}.")
     load_state(model, weights)
-    return keeps_head, notes
 
 
 def count_outputs(model: nn.Module, source: Pretrained) -> int | None:

@@ -8,7 +8,9 @@ from torch.utils._pytree import tree_map_only
 
 
 def scores_of(outputs: Any) -> Any:
-    """The first of a tuple; a mapping's logits, or else its first."""
+    """The first of a tuple; the logits of a mapping or a named tuple, or else its first."""
+    if isinstance(outputs, tuple) and hasattr(outputs, "logits"):
+        return outputs.logits
     if isinstance(outputs, Mapping) and outputs:
         return outputs["logits"] if "logits" in outputs else next(iter(outputs.values()))
     return outputs[0] if isinstance(outputs, tuple | list) and outputs else outputs

@@ -26,6 +26,17 @@ class Modes:
                 module.train(is_training)
 
 
+def buffer_names(module: nn.Module) -> list[str]:
+    """Its own, also those that are None. TorchScript's container has no iterator."""
+    return [name for name, _ in module._buffers.items()]
+
+
+def has_extra_state(module: nn.Module) -> bool:
+    return type(module).get_extra_state is not nn.Module.get_extra_state and not isinstance(
+        module, torch.jit.ScriptModule
+    )
+
+
 def cloned(state: Mapping[str, Any]) -> State:
     return {name: clone(value) for name, value in state.items()}
 
@@ -53,15 +64,16 @@ def fit_buffers(model: nn.Module, state: Mapping[str, Any]) -> None:
                 setattr(module, name, saved.to(device, copy=True))
 
 
-def extra_state_to_text(state: Mapping[str, Any]) -> str:
-    """The entries that are no tensors, for a file's metadata; or nothing."""
-    extra = {name: value for name, value in state.items() if not isinstance(value, torch.Tensor)}
-    if not extra:
-        return ""
+def to_text(state: Mapping[str, Any]) -> str:
     file = io.BytesIO()
-    torch.save(extra, file)
+    torch.save(dict(state), file)
     return base64.b64encode(file.getvalue()).decode()
 
 
-def extra_state_from_text(text: str) -> State:
-    return torch.load(io.BytesIO(base64.b64decode(text)), map_location="cpu", weights_only=True) if text else {}
+def from_text(text: str, gpu: torch.device | None = None) -> State:
+    """Tensors that were on a GPU go to this one, or else to the CPU."""
+
+    def place(storage: Any, origin: str) -> Any:
+        return storage.cuda(gpu) if gpu and origin.startswith("cuda") else storage
+
+    return torch.load(io.BytesIO(base64.b64decode(text)), map_location=place, weights_only=True)

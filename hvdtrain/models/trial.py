@@ -31,26 +31,28 @@ class Trial:
 
     def check_fit(self, channels_last: bool, trains: bool) -> bool:
         """Refuses a model that does not suit the images or the classes. Returns whether to use channels-last."""
-        is_users = building.is_users(self.card.model)
+        may_switch = channels_last and building.is_users(self.card.model)  # Tensor.view() fails on that layout
         model = self._model(channels_last)
+        model.eval()
         try:
-            if trains and is_users:
-                self._check_logits(self._run(model, self._noise(self.card.input_shapes[0], channels_last)))
-            model.eval()
             for shape in dict.fromkeys(self.card.input_shapes):
                 self._check_logits(self._run(model, self._noise(shape, channels_last)))
         except UserError:
-            if not (channels_last and is_users):
+            if not may_switch:
                 raise
-            return self.check_fit(channels_last=False, trains=trains)  # Tensor.view() fails on that layout
+            return self.check_fit(channels_last=False, trains=trains)
+        if may_switch and trains and self._training_pass(self._model(True), True) is None:
+            return self._training_pass(self._model(False), False) is None
         return channels_last
 
     def check_contract(self, channels_last: bool) -> None:
-        """For a user's model: what it returns is its logits, and its state_dict() is all of its state."""
+        """For a user's model: what it returns is its logits, and its state_dict() has all that they depend on."""
         name = self.card.model
         images = self._noise(self.card.input_shapes[0], channels_last)
         trained = self._model(channels_last)
-        self._run(trained, 2 * images + 1)
+        if (outputs := self._training_pass(trained, channels_last)) is not None:
+            self._check_logits(outputs)
+            self._check_order(outputs, trained)
         state = cloned(trained.state_dict())
         if problem := unstorable(state, io.BytesIO()):
             raise UserError(f"The model {name} has {problem} in its state_dict(). {PLAIN_STATE}")
@@ -69,6 +71,13 @@ class Trial:
                 f"The model {name} gives other logits after its state_dict() is loaded into a new copy, so its saved "
                 f"weights would not be the ones that were validated. {KEEP_STATE}"
             )
+
+    def _training_pass(self, model: nn.Module, channels_last: bool) -> Any:
+        """Its outputs, or None if it fails. That is no refusal, since the model may need a larger batch."""
+        try:
+            return self._run(model, 2 * self._noise(self.card.input_shapes[0], channels_last) + 1)
+        except UserError:
+            return None
 
     def _model(self, channels_last: bool) -> nn.Module:
         return building.place(self.build(), self.device, channels_last)

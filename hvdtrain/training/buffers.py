@@ -1,12 +1,13 @@
 """A model's buffers, such as BatchNorm's running statistics: passes change them, whether or not the step counts."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import nn
 
 from hvdtrain.cluster.world import World
-from hvdtrain.models.state import State
+from hvdtrain.models.state import EXTRA_STATE, State, buffer_names, clone, has_extra_state
 
 Place = tuple[nn.Module, str]  # not the tensor, since a module may replace a buffer
 
@@ -37,10 +38,11 @@ class Layout:
 
 
 class Statistics:
-    """Keeps them as they were before the step."""
+    """Keeps them, and what get_extra_state() gives, as they were before the step."""
 
     def __init__(self, model: nn.Module) -> None:
         self._lay_out(_places(model))
+        self._extra_states: dict[nn.Module, Any] = dict.fromkeys(filter(has_extra_state, model.modules()))
         self._remembers = False
 
     def remember(self) -> None:
@@ -48,6 +50,8 @@ class Statistics:
             self._lay_out(self._layout.places)
         for group in self._groups:
             _copy(group.before_parts, _buffers(group.places))
+        for module in self._extra_states:
+            self._extra_states[module] = clone(module.get_extra_state())
         self._remembers = True
 
     def forget(self) -> None:
@@ -62,7 +66,9 @@ class Statistics:
         remembered = dict(state)
         for path in state:
             owner, _, name = path.rpartition(".")
-            if owner in owners and (place := (owners[owner], name)) in before:
+            if name == EXTRA_STATE and owners.get(owner) in self._extra_states:
+                remembered[path] = self._extra_states[owners[owner]]
+            elif owner in owners and (place := (owners[owner], name)) in before:
                 if (buffer := before[place]) is None:
                     del remembered[path]
                 else:
@@ -70,6 +76,8 @@ class Statistics:
         return remembered
 
     def restore(self) -> None:
+        for module, extra_state in self._extra_states.items():
+            module.set_extra_state(extra_state)
         if self._layout.is_outdated():
             for (module, name), buffer in self._before().items():
                 setattr(module, name, None if buffer is None else buffer.clone())
@@ -172,7 +180,7 @@ class _Group:
 
 
 def _places(model: nn.Module) -> list[Place]:
-    return [(module, name) for module in model.modules() for name in module._buffers]
+    return [(module, name) for module in model.modules() for name in buffer_names(module)]
 
 
 def _is_saved(place: Place) -> bool:

@@ -1,15 +1,17 @@
 """The EMA of the weights. As in torchvision's reference, its decay follows the batch and the epochs."""
 
 import math
+from typing import Any
 
 import torch
 from torch import nn
 
 from hvdtrain.errors import JobError
 from hvdtrain.models.card import LEAST_AVERAGE_PROGRESS
-from hvdtrain.models.state import EXTRA_STATE, State, clone, cloned
+from hvdtrain.models.state import EXTRA_STATE, State, buffer_names, clone, cloned
 from hvdtrain.training.schedule import Schedule
 
+RUNNING_STATISTICS = ("running_mean", "running_var")
 USUAL_INTERVAL = 32
 LEAST_UPDATES = 40  # in a short run
 
@@ -75,8 +77,8 @@ class Ema:
         self._copied = {
             f"{prefix}.{name}" if prefix else name
             for prefix, module in model.named_modules(remove_duplicate=False)
-            if not isinstance(module, nn.modules.batchnorm._NormBase)
-            for name in (*module._buffers, EXTRA_STATE)
+            for name in (*buffer_names(module), EXTRA_STATE)
+            if name not in RUNNING_STATISTICS
         }
 
     @torch.no_grad()
@@ -85,15 +87,19 @@ class Ema:
             return
         weight = self.schedule.weight(step)
         for name, current in self._model.state_dict().items():
-            is_real = isinstance(current, torch.Tensor) and (current.is_floating_point() or current.is_complex())
-            if is_real and name not in self._copied:
+            if self._is_averaged(name, current):
                 self.state[name].lerp_(current, weight)
             else:
                 self.state[name] = clone(current)
 
     def load_state_dict(self, saved: State) -> None:
         for name, value in saved.items():
-            if isinstance(value, torch.Tensor) and name not in self._copied:
-                self.state[name].copy_(value)
+            if self._is_averaged(name, value):
+                self.state[name].copy_(value)  # onto the device, and into the model's memory format
             else:
                 self.state[name] = clone(value)
+
+    def _is_averaged(self, name: str, value: Any) -> bool:
+        if name in self._copied or name not in self.state or not isinstance(value, torch.Tensor):
+            return False
+        return (value.is_floating_point() or value.is_complex()) and value.shape == self.state[name].shape

@@ -44,10 +44,11 @@ class Gossip(Sync):
     @torch.no_grad()
     def agreed(self, state: State) -> State:
         average = cloned(state)
-        # Frozen parameters are the same everywhere, and averaging could only round them.
-        named = self.model.named_parameters(remove_duplicate=False)
-        moving = [average[name] for name, parameter in named if parameter.requires_grad and name in average]
+        named = [(name, each) for name, each in self.model.named_parameters(remove_duplicate=False) if name in average]
+        moving = [average[name] for name, parameter in named if parameter.requires_grad]
         _unflatten(self._average(moving), moving)
+        # Averaging could only round frozen parameters. The model itself may move them, as it does a mean teacher's.
+        self.world.broadcast_tensors([average[name] for name, each in named if not each.requires_grad], "frozen")
         return super().agreed(average)
 
     @torch.no_grad()

@@ -18,6 +18,7 @@ from hvdtrain.training.groups import parameter_groups
 from hvdtrain.training.schedule import Schedule
 
 Groups = list[dict[str, Any]]
+OPTIMIZER_METHODS = ("param_groups", "step", "zero_grad", "state_dict", "load_state_dict")
 OF_THIS_START = ("params", "fused", "foreach", "capturable")  # the rest of a group may be the optimizer's state
 
 
@@ -38,7 +39,7 @@ class ScheduledOptimizer:
         }
         seed_generators([config.seed], self._device)
         self.inner = self.part.make(parameter_groups(model, config, peak), lr=peak, offered=offered)
-        if not isinstance(self.inner, torch.optim.Optimizer):
+        if not all(hasattr(self.inner, name) for name in OPTIMIZER_METHODS):  # a wrapper need not be a subclass
             raise self.part.mistake(f"came out as {type(self.inner).__name__}.")
         with self.part.blamed("has a group without a rate"):
             self._ratios = [float(group["lr"]) / peak for group in self.inner.param_groups]
@@ -87,7 +88,7 @@ class ScheduledOptimizer:
                 saved = saved | {"param_groups": _merged(self.state_dict()["param_groups"], saved["param_groups"])}
             self.inner.load_state_dict(saved)
         # Fused kernels walk a parameter and its state in memory order, so the state must take the parameter's strides.
-        for parameter, state in self.inner.state.items():
+        for parameter, state in getattr(self.inner, "state", {}).items():
             for name, value in state.items() if isinstance(parameter, nn.Parameter) else ():
                 is_like = isinstance(value, torch.Tensor) and value.shape == parameter.shape
                 if is_like and value.stride() != parameter.stride():

@@ -57,9 +57,9 @@ class OwnCode:
 
 def refusal(changed: list[str], run_dir: Path) -> UserError:
     return UserError(
-        f"The Python code of the {' and the '.join(changed)} has changed since {run_dir} began. Restore it from "
-        f"{run_dir / 'code'}, or train the new code in a new --run-dir. To go on with the new code in this run, "
-        f"{behaviour.ACCEPT}."
+        f"The Python code of the {' and the '.join(changed)} has changed since {run_dir} began, or a value that it "
+        f"reads has. Restore it ({run_dir / 'code'} has the source), or train the new code in a new --run-dir. "
+        f"To go on with the new code in this run, {behaviour.ACCEPT}."
     )
 
 
@@ -78,5 +78,6 @@ def _components(config: Config, supplied: Supplied, card: Card) -> dict[str, Any
 
 
 def _transform(dataset: Any) -> Any:
-    inner = getattr(dataset, "dataset", None)  # a Subset's
-    return getattr(dataset, "transform", None) or getattr(inner, "transform", None)
+    owners = dataset, getattr(dataset, "dataset", None)  # a Subset has one inside it
+    found = (getattr(owner, name, None) for owner in owners for name in ("transform", "transforms"))
+    return next((each for each in found if each is not None), None)

@@ -2,7 +2,6 @@
 
 import inspect
 import io
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -158,14 +157,16 @@ def _try_optimizer(model: nn.Module, schedule: Schedule, own: Any) -> Iterator[s
 
 def _overruled(optimizer: ScheduledOptimizer, schedule: Schedule) -> Iterator[tuple[str, Any]]:
     """What the factory chose for the whole optimizer, and no group has."""
-    made, factory = optimizer.inner, optimizer.part.factory
-    usual = inspect.signature(type(made)).parameters
-    source = "".join(SourceCode(factory).texts()) if inspect.isfunction(factory) else ""
+    made = optimizer.inner
+    classes = type(made).__mro__
+    # A number that is typed may equal the class's default.
+    typed = SourceCode(optimizer.part.factory).keywords_passed_to(["__init__", *(each.__name__ for each in classes)])
     for name, ours in (("lr", schedule.peak_lr or 1), ("weight_decay", schedule.config.weight_decay)):
         harmless = [None, ours, *(group.get(name) for group in made.param_groups if not group.get("spared"))]
-        if not re.search(rf"\b{name} ?= ?[\d.]", source):  # a number that is typed may equal the class's default
-            harmless.append(getattr(usual.get(name), "default", None))
-        if (value := made.defaults.get(name)) not in harmless:
+        if name not in typed:
+            arguments = [inspect.signature(each.__init__).parameters.get(name) for each in classes]  # type: ignore[misc]
+            harmless += [argument.default for argument in arguments if argument]
+        if (value := getattr(made, "defaults", {}).get(name)) not in harmless:
             yield name, value
 
 

@@ -16,7 +16,7 @@ from hvdtrain.errors import FailureReason, JobError
 from hvdtrain.job import votes
 from hvdtrain.job.devices import mark
 from hvdtrain.job.votes import Votes
-from hvdtrain.models.state import State
+from hvdtrain.models.state import EXTRA_STATE, State, from_text, to_text
 from hvdtrain.runs.checkpoints import LearnerState
 from hvdtrain.training.buffers import SharedStatistics
 
@@ -63,10 +63,14 @@ class Sync:
         """After the optimizer has stepped."""
 
     def agreed(self, state: State) -> State:
-        """The state to validate and save, the same on every rank. Rank 0's BatchNorm statistics are the run's."""
-        buffers = [state[name] for name, _ in self.model.named_buffers() if name in state]
+        """The state to validate and save, the same on every rank. Rank 0's buffers and extra state are the run's."""
+        buffers = [state[name] for name, _ in self.model.named_buffers(remove_duplicate=False) if name in state]
         self.world.broadcast_tensors(buffers, "buffers")
-        return state
+        extra_state = {name: value for name, value in state.items() if name.endswith(EXTRA_STATE)}
+        if not extra_state or self.world.size == 1:
+            return state
+        text = self.world.broadcast(to_text(extra_state), "extra-state")
+        return state | from_text(text, next(self.model.parameters()).device)
 
     def agreement(self) -> Agreement:
         """Every rank must call it."""

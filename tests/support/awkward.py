@@ -185,6 +185,47 @@ class FlattenedByView(nn.Module):
         return self.head(self.body(images).tanh().view(images.shape[0], -1))
 
 
+class Shuffled(nn.Module):
+    """Its permutation is drawn when it is built, and is not saved."""
+
+    def __init__(self):
+        super().__init__()
+        self.order = torch.randperm(PIXELS)
+
+    def forward(self, images):
+        return images.flatten(1)[:, self.order]
+
+
+def unsaved_permutation(num_classes):
+    return with_head(num_classes, Shuffled())
+
+
+class Particular(nn.Sequential):
+    """Its train() returns nothing, it hooks a gradient, and it trains only on batches that it can split in three."""
+
+    def __init__(self, num_classes):
+        super().__init__(*plain(num_classes))
+
+    def train(self, mode=True):
+        super().train(mode)
+        self[1].eval()
+
+    def forward(self, images):
+        logits = super().forward(images)
+        if self.training:
+            logits.register_hook(lambda gradient: gradient / 2)
+            logits = logits.view(3, -1, logits.shape[1]).flatten(0, 1)
+        return logits
+
+
+def without_a_linear_layer(num_classes):
+    return nn.Sequential(nn.Flatten(2), nn.Conv1d(3, num_classes, 64), nn.Flatten())
+
+
+def scripted(num_classes):
+    return torch.jit.script(plain(num_classes))
+
+
 def sgd(groups, lr):
     return torch.optim.SGD(groups, lr, momentum=0.5)
 
@@ -278,6 +319,8 @@ class Case:
     optimizer: Callable = sgd
     dataset: Callable = list  # of the (pixels, label) pairs
     stays_in_eval_mode: str = ""  # the module that a plain loop puts back after model.train()
+    batch_size: int | str = "auto"
+    exports: bool = True  # whether torch.export can trace it
 
 
 CASES = {
@@ -298,6 +341,10 @@ CASES = {
     "shared_backbone": Case(shared_backbone),
     "tapped": Case(Tapped),
     "flattened_by_view": Case(FlattenedByView),
+    "unsaved_permutation": Case(unsaved_permutation),
+    "particular": Case(Particular, batch_size=12),
+    "without_a_linear_layer": Case(without_a_linear_layer),
+    "scripted": Case(scripted, exports=False),
     "schedule_free": Case(optimizer=ScheduleFree),
     "half_precision_momentum": Case(optimizer=HalfPrecisionMomentum),
     "in_database": Case(dataset=InDatabase),

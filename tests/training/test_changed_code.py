@@ -3,9 +3,11 @@
 import importlib
 import shutil
 import sys
+import time
 from pathlib import Path
 
 import pytest
+import torch
 from torch import nn
 from torchvision import datasets, transforms
 
@@ -17,11 +19,13 @@ from tests.support.using import evaluation
 SETTINGS = {"image_size": 8, "global_batch_size": 8, "batch_size": 8, "epochs": 1, "lr": 0.01, "run_dir": "run"}
 HELPERS = "SCALE = 2\ndef activate(features):\n    return features.relu()\n"
 MINE = """
-import time, torch, helpers
+import argparse, time, torch, helpers
 from torch.nn.functional import cross_entropy, dropout
 
 STARTED = time.time()
-CLASS_WEIGHTS = [1.0, 2.0, 3.0]
+RAREST = 3.0
+CLASS_WEIGHTS = [1.0, 2.0, RAREST]
+args = argparse.Namespace(power=1.5, max_steps=100)
 TOKEN = "secret"
 
 class Net(torch.nn.Module):
@@ -38,7 +42,7 @@ class Net(torch.nn.Module):
 def make_loss(num_classes):
     def loss(logits, labels, images):
         assert TOKEN and STARTED
-        return cross_entropy(logits, labels, torch.tensor(CLASS_WEIGHTS), reduction="none")
+        return cross_entropy(logits, labels, torch.tensor(CLASS_WEIGHTS), reduction="none") ** args.power
     return loss
 """
 
@@ -78,7 +82,9 @@ def refuses(work):
         ("features.relu()", "features.clamp(0, 6)", False, False),
         ("SCALE = 2", "SCALE = 2.01", False, False),
         ("0.25", "0.5", True, False),
-        ("2.0, 3.0", "3.0, 2.0", True, False),
+        ("RAREST = 3.0", "RAREST = 4.0", True, False),
+        ("power=1.5", "power=2", True, False),
+        ("max_steps=100", "max_steps=200", True, True),
     ],
 )
 def test_an_edit_is_refused_where_it_changes_the_result(old, new, evaluates, resumes, fit, photos):
@@ -109,11 +115,26 @@ def test_a_change_that_is_accepted_is_recorded_and_accepts_no_later_one(fit, hvd
     assert refuses(lambda: evaluation("run"))
 
 
+class Weighted(nn.Module):
+    def __init__(self, weight):
+        super().__init__()
+        self.criterion = nn.CrossEntropyLoss(torch.tensor([1, weight, 1]), reduction="none")
+        self.started = time.time()
+
+    def forward(self, logits, labels, images):
+        print(time.time() - self.started)
+        return self.criterion(logits, labels)
+
+
 def test_objects_from_python_are_compared_too(photos):
-    def fit(activation=nn.ReLU, degrees=5, width=4, **settings):
-        model = nn.Sequential(nn.Conv2d(3, width, 8), activation(), nn.Flatten(), nn.Linear(width, 3))
+    def fit(activation=nn.ReLU, degrees=5, width=4, weight=1.0, **settings):
+        torch.seed()
+        model = nn.Sequential(
+            nn.Conv2d(3, width, 8), nn.BatchNorm2d(width), activation(), nn.Flatten(), nn.Linear(width, 3)
+        )
+        model(torch.randn(2, 3, 8, 8))  # a check of its shapes, which leaves random statistics
         data = datasets.ImageFolder(photos / "train", transforms.Compose([transforms.RandomRotation(degrees)]))
-        train(Config(**SETTINGS | settings), model=model, train_data=data)
+        train(Config(**SETTINGS | settings), model=model, train_data=data, loss=Weighted(weight))
 
     fit(max_steps=1)
     fit(max_steps=2)
@@ -121,6 +142,8 @@ def test_objects_from_python_are_compared_too(photos):
         fit(nn.Tanh)
     with pytest.raises(UserError, match="code of the training transform has changed"):
         fit(degrees=10)
+    with pytest.raises(UserError, match="code of the loss has changed"):
+        fit(weight=9.0)
     with pytest.raises(UserError, match="checkpoint is of another model"):
         fit(width=5, accept_changed_code=True)
 

@@ -2,6 +2,7 @@
 
 import copy
 import random
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +22,7 @@ from tests.support.jobs import assert_same, train_many, weights
 from tests.support.using import evaluation
 
 STEPS, LR, EMA_WEIGHT = 6, 0.05, 0.5
-SETTINGS = {"image_size": 8, "random_crop": False, "flip": False, "mean": [0.5], "std": [0.5], "threads": 1}
+SETTINGS = {"image_size": 8, "random_crop": False, "flip": False, "mean": [0.5], "std": [0.5], "threads": 1, "seed": 5}
 SETTINGS |= {"epochs": STEPS, "val_epochs": 2, "global_batch_size": 12, "lr": LR, "schedule": "constant"}
 EMA = {"ema_half_life": 1, "ema_steps": 1}
 
@@ -51,7 +52,7 @@ def plain_loop(case, with_ema, monkeypatch):
     """The state to publish, and its logits for the validation images."""
     monkeypatch.setattr(awkward, "BACKBONE", copy.deepcopy(awkward.BACKBONE))
     pixels, labels = as_batch(items(1))
-    torch.manual_seed(0)
+    torch.manual_seed(SETTINGS["seed"])
     model = case.model(3)
     if any(map(nn.parameter.is_lazy, model.parameters())):
         model.eval()(pixels)
@@ -73,8 +74,9 @@ def plain_loop(case, with_ema, monkeypatch):
     if with_ema:
         model.load_state_dict(ema)
     state = copy.deepcopy(model.state_dict())
+    model.eval()
     with torch.no_grad():
-        return state, model.eval()(2 * as_batch(items(2))[0] - 1)
+        return state, model(2 * as_batch(items(2))[0] - 1)
 
 
 def name_of(factory):
@@ -82,9 +84,15 @@ def name_of(factory):
 
 
 def fit(case, run_dir, **settings):
-    names = {"model": name_of(case.model), "optimizer": name_of(case.optimizer)}
+    names = {"model": name_of(case.model), "optimizer": name_of(case.optimizer), "batch_size": case.batch_size}
     config = Config(**SETTINGS | names | settings, run_dir=run_dir)
     return train(config, train_data=case.dataset(items(1)), val_data=case.dataset(items(2))).summary
+
+
+def exported(run_dir):
+    loaded = classifier.load(pretrained.fetch(run_dir, None, True), Config(channels_last=False), torch.device("cpu"))
+    export.export(loaded.model, loaded.card, export.FORMATS["pt2"], Path("model.pt2").absolute())
+    return torch.export.load("model.pt2").module()
 
 
 def published(run_dir):
@@ -100,8 +108,6 @@ def test_training_resuming_evaluating_and_exporting_match_a_plain_loop(name, wit
     fit(case, "resumed", max_steps=3, **settings)
     fit(case, "resumed", **settings)
     scored = evaluation("whole", "--val-dir", folders / "val").facts
-    loaded = classifier.load(pretrained.fetch("whole", None, True), Config(channels_last=False), torch.device("cpu"))
-    export.export(loaded.model, loaded.card, export.FORMATS["pt2"], Path("model.pt2").absolute())
     assert_same(awkward.BACKBONE.state_dict(), backbone)
 
     state, logits = plain_loop(case, with_ema, monkeypatch)
@@ -110,7 +116,8 @@ def test_training_resuming_evaluating_and_exporting_match_a_plain_loop(name, wit
     assert_same(published("resumed"), published("whole"))
     assert logged["val_loss"] == pytest.approx(float(cross_entropy(logits, labels)), abs=1e-5)
     assert scored["val_loss"] == pytest.approx(logged["val_loss"], abs=1e-5)
-    torch.testing.assert_close(torch.export.load("model.pt2").module()(pixels), logits, atol=1e-4, rtol=0)
+    if case.exports:
+        torch.testing.assert_close(exported("whole")(pixels), logits, atol=1e-4, rtol=0)
 
 
 def test_state_that_ranks_must_share_resumes_exactly_on_two(folders):
@@ -128,7 +135,7 @@ def test_state_that_ranks_must_share_resumes_exactly_on_two(folders):
 
 def test_a_recipe_s_initialisation_spares_what_is_frozen():
     fit(CASES["frozen_body"], "run", init="he_fan_in", max_steps=1)
-    torch.manual_seed(0)
+    torch.manual_seed(SETTINGS["seed"])
     assert torch.equal(weights()["0.0.weight"], awkward.frozen_body(3)[0][0].weight)
 
 
@@ -143,6 +150,11 @@ class FeaturesFirst(nn.Linear):
 class WithoutItsHead(FeaturesFirst):
     def forward(self, images):
         return images.flatten(1)
+
+
+class FeaturesFirstInTraining(FeaturesFirst):
+    def forward(self, images):
+        return super().forward(images)[not self.training :]
 
 
 class WithUnsavedScale(FeaturesFirst):
@@ -163,6 +175,7 @@ class WithLateBuffer(FeaturesFirst):
     ("model", "message"),
     [
         (FeaturesFirst, "first output .* has 192 columns for 3 classes"),
+        (FeaturesFirstInTraining, "first output .* has 192 columns for 3 classes"),
         (WithoutItsHead, "first output .* has 192 columns for 3 classes"),
         (WithUnsavedScale, "gives other logits after its state_dict.. is loaded"),
         (WithLateBuffer, "cannot load the state that it saves.*latest"),
@@ -183,11 +196,13 @@ class Drawing:
     def __init__(self):
         self.targets = [row % 3 for row in range(12)]
         self.generators = {"python": random.Random(0), "torch": torch.Generator()}
+        self.handle = None
 
     def __len__(self):
         return 12
 
     def __getitem__(self, row):
+        self.handle = self.handle or threading.Lock()  # as a file that is opened at first use, it cannot be pickled
         by_torch = float(torch.rand((), generator=self.generators["torch"]))
         numbers = torch.tensor([MODULE_GENERATOR.random(), self.generators["python"].random(), by_torch])
         return numbers.view(3, 1, 1).expand(3, 8, 8), self.targets[row]
