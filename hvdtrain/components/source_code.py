@@ -97,6 +97,8 @@ class SourceCode:
         return self._settings_of(thing)
 
     def _used_by(self, function: FunctionType) -> list[Reference]:
+        if not self._trees(function):  # generated, as a dataclass's methods are
+            return []
         read = syntax.names_read(self._trees(function)) | {"defaults"}
         bound = [(name, value) for name, value in references.bound_values(function) if name in read]
         named = [(name, value) for name, value in references.globals_of(function) if name in read]

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from types import FunctionType
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+Assignment = ast.Assign | ast.AnnAssign | ast.AugAssign
 LOGGING_CALL = re.compile(r"p?print|warnings\.warn|(self\.)?_?log(ger|ging)?\.\w+", re.IGNORECASE)
 MUTATING_METHODS = ("append", "extend", "insert", "add", "update", "setdefault", "pop", "clear")
 
@@ -29,8 +30,8 @@ class SourceFile:
                 self.functions_by_line[first_line].append(node)
         self.assignments_by_name: dict[str, list[ast.AST]] = defaultdict(list)
         for statement in _global_assignments(tree):
-            for node in ast.walk(statement):
-                if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            for node in _nodes(statement.targets if isinstance(statement, ast.Assign) else [statement.target]):
+                if isinstance(node, ast.Name):
                     self.assignments_by_name[node.id].append(statement)
 
 
@@ -67,8 +68,8 @@ def _name_of(node: ast.AST) -> str:
     return getattr(node, "id", "") or getattr(node, "attr", "")
 
 
-def _global_assignments(node: ast.AST) -> Iterator[ast.AST]:
-    if isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign):
+def _global_assignments(node: ast.AST) -> Iterator[Assignment]:
+    if isinstance(node, Assignment):
         yield node
     elif not isinstance(node, Function | ast.ClassDef):
         for child in ast.iter_child_nodes(node):
