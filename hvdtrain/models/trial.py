@@ -32,7 +32,7 @@ class Trial:
     def check_fit(self, channels_last: bool, trains: bool) -> bool:
         """Refuses a model that does not suit the images or the classes. Returns whether to use channels-last."""
         may_switch = channels_last and building.is_users(self.card.model)  # Tensor.view() fails on that layout
-        model = self._model(channels_last)
+        model = self.new_model(channels_last)
         model.eval()
         try:
             for shape in dict.fromkeys(self.card.input_shapes):
@@ -41,22 +41,22 @@ class Trial:
             if not may_switch:
                 raise
             return self.check_fit(channels_last=False, trains=trains)
-        if may_switch and trains and self._training_pass(self._model(True), True) is None:
-            return self._training_pass(self._model(False), False) is None
+        if may_switch and trains and self._training_pass(self.new_model(True), True) is None:
+            return self._training_pass(self.new_model(False), False) is None
         return channels_last
 
     def check_contract(self, channels_last: bool) -> None:
         """For a user's model: what it returns is its logits, and its state_dict() has all that they depend on."""
         name = self.card.model
         images = self._noise(self.card.input_shapes[0], channels_last)
-        trained = self._model(channels_last)
+        trained = self.new_model(channels_last)
         if (outputs := self._training_pass(trained, channels_last)) is not None:
             self._check_logits(outputs)
             self._check_order(outputs, trained)
         state = cloned(trained.state_dict())
         if problem := unstorable(state, io.BytesIO()):
             raise UserError(f"The model {name} has {problem} in its state_dict(). {PLAIN_STATE}")
-        loaded = self._model(channels_last)
+        loaded = self.new_model(channels_last)
         try:
             load_state(loaded, state)
         except RuntimeError as error:
@@ -79,7 +79,7 @@ class Trial:
         except UserError:
             return None
 
-    def _model(self, channels_last: bool) -> nn.Module:
+    def new_model(self, channels_last: bool) -> nn.Module:
         return building.place(self.build(), self.device, channels_last)
 
     def _noise(self, shape: tuple[int, ...], channels_last: bool) -> torch.Tensor:

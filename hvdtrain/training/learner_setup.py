@@ -1,7 +1,7 @@
 """Brings the learner to where training starts: from the seed, pretrained weights, or a checkpoint."""
 
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -30,7 +30,7 @@ from hvdtrain.models.trial import Trial
 from hvdtrain.runs.checkpoints import Checkpoint
 from hvdtrain.training.gossip import Gossip
 from hvdtrain.training.learner import Ingredients, Learner
-from hvdtrain.training.part_checks import check_parts
+from hvdtrain.training.part_checks import ImageFormat, check_parts
 from hvdtrain.training.passes import fit_to_hardware
 from hvdtrain.training.schedule import Schedule
 from hvdtrain.training.state import RunState
@@ -74,16 +74,20 @@ def make_learner(
     loader = _make_loader(job, config, dataset, card, supplied)
     devices.configure(config, world, job.topology)
     build = partial(building.build, card, config, supplied.model)
-    config = _try_model(job, config, devices.trial_of(build, card, config, device), is_new=not checkpoint)
+    ingredients = Ingredients(supplied.loss, supplied.optimizer, _class_counts(dataset))
+    if not checkpoint or config.accept_changed_code:
+        trial = devices.trial_of(build, card, config, device)
+        image = loader.reader.image_format(config.image_size)
+        takes_format = _try_components(job, trial, replace(schedule, config=config), ingredients, image)
+        state.fails_on_channels_last = config.channels_last and not takes_format
+    if config.channels_last and state.fails_on_channels_last:
+        job.console.say("Your code fails on channels-last tensors, so the run goes on as with --no-channels-last.")
+        config = replace(config, channels_last=False)
     schedule = replace(schedule, config=config)
 
     def make_model() -> nn.Module:
         return building.place(build(), device, config.channels_last)
 
-    ingredients = Ingredients(supplied.loss, supplied.optimizer, _class_counts(dataset))
-    if not checkpoint or config.accept_changed_code:
-        image = loader.reader.image_format(config.image_size)
-        _warn(job, lambda: check_parts(make_model, card, schedule, ingredients, image), "parts.check")
     fit_to_hardware(job, state, make_model, card, schedule, ingredients, loader)
     model = world.on_each(make_model, "model")
     if start:
@@ -116,21 +120,28 @@ def make_learner(
     return learner, loader
 
 
-def _try_model(job: Job, config: Config, trial: Trial, is_new: bool) -> Config:
-    """Returns the config with the memory format that the model takes. The probe explains a lack of memory."""
-    world, is_users = job.world, building.is_users(trial.card.model)
+def _try_components(job: Job, trial: Trial, schedule: Schedule, ingredients: Ingredients, image: ImageFormat) -> bool:
+    """Returns whether to use channels-last, on which Tensor.view() fails. The probe explains a lack of memory."""
+    world, config = job.world, schedule.config
 
     def on_each_rank(check: Callable[[], bool | None], name: str) -> list[bool | None]:
         return world.gather(world.on_each(lambda: devices.surviving_out_of_memory(check)[0], name), name)
 
-    if is_new or is_users:
-        takes_format = on_each_rank(lambda: trial.check_fit(config.channels_last, trains=True), "model.fit")
-        if config.channels_last and False in takes_format:
-            job.console.say("The model fails on channels-last tensors, so the run goes on as with --no-channels-last.")
-            config = replace(config, channels_last=False)
-    if is_new and is_users:
-        on_each_rank(lambda: trial.check_contract(config.channels_last), "model.contract")
-    return config
+    def try_the_others(channels_last: bool) -> None:
+        in_format = replace(schedule, config=replace(config, channels_last=channels_last))
+        make_model = partial(trial.new_model, channels_last)
+        _warn(job, lambda: check_parts(make_model, trial.card, in_format, ingredients, image), "parts.check")
+
+    takes_format = False not in on_each_rank(lambda: trial.check_fit(config.channels_last, trains=True), "model.fit")
+    channels_last = config.channels_last and takes_format
+    if building.is_users(trial.card.model):
+        on_each_rank(lambda: trial.check_contract(channels_last), "model.contract")
+    if channels_last:
+        with suppress(JobError):  # any other cause shows again
+            try_the_others(channels_last=True)
+            return True
+    try_the_others(channels_last=False)
+    return False
 
 
 def _make_loader(job: Job, config: Config, dataset: Dataset, card: Card, supplied: Supplied) -> Loader:

@@ -30,6 +30,7 @@ class RunState:
     batch_size: int = 0
     threads: int = 1
     roomy: bool = False
+    fails_on_channels_last: bool = False  # the user's code does
     own_code: dict[str, str] = field(default_factory=dict)  # the fingerprint of each component
     code_changed_at: list[int] = field(default_factory=list)  # the steps at which the user accepted a change
     hooks: dict[str, Any] = field(default_factory=dict)  # the state of each

@@ -280,6 +280,19 @@ class HalfPrecisionMomentum(torch.optim.Optimizer):
             state["signs"] = state["signs"].bfloat16()
 
 
+class Centralised(torch.optim.SGD):
+    """It flattens each gradient with view()."""
+
+    def __init__(self, groups, lr):
+        super().__init__(groups, lr)
+
+    def step(self):
+        for weight in (each for group in self.param_groups for each in group["params"] if each.dim() > 1):
+            rows = weight.grad.view(len(weight), -1)
+            rows -= rows.mean(1, keepdim=True)
+        super().step()
+
+
 class InDatabase:
     """sqlite refuses any other thread than the one that connected."""
 
@@ -347,6 +360,7 @@ CASES = {
     "scripted": Case(scripted, exports=False),
     "schedule_free": Case(optimizer=ScheduleFree),
     "half_precision_momentum": Case(optimizer=HalfPrecisionMomentum),
+    "centralised": Case(optimizer=Centralised),
     "in_database": Case(dataset=InDatabase),
     "in_one_buffer": Case(dataset=InOneBuffer),
 }
