@@ -93,7 +93,7 @@ def problems(config: Config, launch: Launch, topology: Topology, choice: Choice)
 
 
 def outdated_horovod(uses_nccl: bool) -> Iterator[Finding]:
-    """Under NCCL the patches decide whether a survivor can save. Elsewhere they only make a step faster."""
+    """Under NCCL the patches decide whether a survivor can save. Those for security are checked on connecting."""
     if outdated := outdated_patches():
         message = f"Horovod was built without this release's patches ({', '.join(outdated)}). {INSTALL}"
         yield Finding("error" if uses_nccl else "warning", "horovod", message)

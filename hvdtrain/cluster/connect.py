@@ -5,17 +5,18 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hvdtrain.cluster.horovod_build import import_horovod
+from hvdtrain.cluster.horovod_build import import_horovod, require_security_patches
 from hvdtrain.cluster.launcher import Launch
 from hvdtrain.cluster.network.choice import Choice, choose
 from hvdtrain.cluster.network.node import read_node
 from hvdtrain.cluster.network.site import read_site
 from hvdtrain.cluster.rendezvous import gloo_rendezvous
 from hvdtrain.cluster.resources import has_gpu_driver, raise_soft_limits
+from hvdtrain.cluster.secret import SHARING_ADVICE, Secret, SecretFile
 from hvdtrain.cluster.supervision.pulse import Phase, Pulse
 from hvdtrain.config import Config
 from hvdtrain.errors import UserError
@@ -106,13 +107,15 @@ def connect(launch: Launch, choice: Choice, pulse: Pulse, shared_folder: Path) -
     if launch.size == 1:
         return World(pulse)
     hvd = import_horovod()
+    if not (launch.uses_mpi and hvd.mpi_built()):
+        require_security_patches()
     assert choice.interface.address is not None
-    rendezvous = gloo_rendezvous(launch, str(choice.interface.address.ip), shared_folder)
     pulse.beat()
-    with (
-        pulse.doing(Phase.CONNECTING),
-        rendezvous if launch.needs_rendezvous(hvd.mpi_built()) and not hvd.is_initialized() else nullcontext(),
-    ):
+    with pulse.doing(Phase.CONNECTING), ExitStack() as cleanup:
+        secret_file = cleanup.enter_context(closing(SecretFile(shared_folder)))
+        secret = None
+        if launch.needs_rendezvous(hvd.mpi_built()) and not hvd.is_initialized():
+            secret = cleanup.enter_context(gloo_rendezvous(launch, str(choice.interface.address.ip), secret_file))
         with pulse.collective():
             hvd.init()
         if hvd.size() != launch.size:
@@ -120,9 +123,21 @@ def connect(launch: Launch, choice: Choice, pulse: Pulse, shared_folder: Path) -
                 f"{launch.name} started {launch.size} ranks, but MPI joined {hvd.size()}, so each would train alone. "
                 "Use the mpirun of the Open MPI that Horovod was built with, or `srun --mpi=none`, which needs no MPI."
             )
-        world = World(pulse, hvd)
+        world = World(pulse, hvd, secret or _share_secret(World(pulse, hvd), secret_file))
         world.barrier("connected")
     if world.is_root:
         with suppress(OSError):
             shared_folder.rmdir()
     return world
+
+
+def _share_secret(world: "World", secret_file: SecretFile) -> Secret:
+    """For ranks that have met without our rendezvous. Their connections are not authenticated, so none carries it."""
+    if world.is_root:
+        secret_file.write(Secret())
+    world.barrier("secret.written")
+    found = secret_file.read()
+    any_lacks_it, rank = world.largest(found is None, "secret.read")
+    if any_lacks_it or found is None:
+        raise UserError(f"Rank {rank} cannot read {secret_file.path}, the secret of this launch. {SHARING_ADVICE}")
+    return found[0]

@@ -13,6 +13,7 @@ from hvdtrain.files import read_json
 PATCH_FOLDER = Path(__file__).with_name("horovod_patches")
 RECORD_FILE = "hvdtrain_patches.json"  # in the installed package
 INSTALL = "Run: hvdtrain install-horovod"
+SECURITY_PATCHES = ("12-private-command-lines", "13-rendezvous-token")
 
 
 def patch_files() -> list[Path]:
@@ -30,6 +31,15 @@ def outdated_patches() -> list[str]:
     """Those that the installed Horovod lacks, has in another version, or should no longer have."""
     recorded = read_json(_package_folder() / RECORD_FILE)
     return sorted({name for name, _ in recorded.items() ^ patch_digests().items()})
+
+
+def require_security_patches() -> None:
+    """For Gloo, and for horovodrun."""
+    if lacking := [name for name in outdated_patches() if name in SECURITY_PATCHES]:
+        raise UserError(
+            f"Horovod was built without the patches that keep other users out of a job ({', '.join(lacking)}). "
+            f"{INSTALL}"
+        )
 
 
 def import_horovod() -> Any:

@@ -21,9 +21,8 @@ class Meeting(Enum):
     """How the ranks find each other where MPI does not join them."""
 
     HOROVOD = auto()  # horovodrun's own rendezvous
-    TORCHRUN = auto()  # ours, whose address is in torchrun's store
-    MASTER = auto()  # ours, at MASTER_ADDR
     FILE = auto()  # ours, whose address is in a shared folder
+    MASTER = auto()  # the same, listening at MASTER_ADDR and MASTER_PORT
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ class Launch:
     on_one_node: bool = True
     uses_mpi: bool = False  # if Horovod was built with it
     ends_job_on_failure: bool = True
-    token: str = ""  # the same on every rank of this launch, and different on the next where possible
+    token: str = ""  # no secret: a name that this launch's ranks share, and where possible no other launch
     hosts: tuple[str, ...] = ()  # each rank's, where the launcher tells
 
     def needs_rendezvous(self, mpi_built: bool) -> bool:
@@ -61,6 +60,8 @@ def detect(env: Mapping[str, str] = os.environ) -> Launch:
         token = re.sub(r"[^\w.]+", "-", " ".join(env.get(part, "") for part in token.split()))
         if not token.strip("-"):
             token = _token_by_command(env)
+        if one_node or token.startswith(("127.", "localhost")):  # a job on another node may have the same port
+            token += f"-{os.uname().nodename}"
         ends_job = meeting is not Meeting.MASTER  # such ranks were started one by one
         place = number(rank, 0), number(size), number(local_rank, 0)
         return Launch(name, meeting, *place, one_node, mpi, ends_job, token)
@@ -68,7 +69,7 @@ def detect(env: Mapping[str, str] = os.environ) -> Launch:
     plain = "RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE"
     if "TORCHELASTIC_RUN_ID" in env:
         # Its count of restarts is of no use in the token, since each node keeps its own.
-        return launch("torchrun", plain, "MASTER_ADDR MASTER_PORT", Meeting.TORCHRUN)
+        return launch("torchrun", plain, "MASTER_ADDR MASTER_PORT")
     if "HVDTRAIN_SPAWN" in env:
         return launch("hvdtrain launch", plain, "HVDTRAIN_SPAWN")
     if "HOROVOD_GLOO_RENDEZVOUS_ADDR" in env:

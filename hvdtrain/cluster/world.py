@@ -1,5 +1,7 @@
 """The collectives. Every rank must make the same calls, with the same names; one process needs no Horovod."""
 
+import hmac
+import io
 import pickle
 import socket
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -9,6 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from hvdtrain.cluster.secret import SIGNATURE_BYTES, Secret
 from hvdtrain.cluster.supervision.pulse import Pulse
 from hvdtrain.errors import JobError, UserError
 
@@ -17,8 +20,9 @@ MESSAGE_BYTES = 2**26
 
 
 class World:
-    def __init__(self, pulse: Pulse, hvd: Any = None) -> None:
+    def __init__(self, pulse: Pulse, hvd: Any = None, secret: Secret | None = None) -> None:
         self.pulse, self.hvd = pulse, hvd
+        self._secret = secret or Secret()
         self.rank: int = hvd.rank() if hvd else 0
         self.size: int = hvd.size() if hvd else 1
         self.is_root = self.rank == 0
@@ -39,19 +43,30 @@ class World:
 
     def gather(self, value: T, name: str) -> list[T]:
         """Every rank's small value, on every rank."""
-        raw = _as_tensor(pickle.dumps(value))
-        sizes = self._call("allgather", torch.tensor([len(raw)]), f"{name}.sizes").tolist()
-        return [pickle.loads(part.numpy().data) for part in self._call("allgather", raw, name).split(sizes)]
+        raw = _pickle(value)
+        signed = torch.cat([self._sign(raw, name, self.rank), raw])
+        sizes = self._call("allgather", torch.tensor([len(signed)]), f"{name}.sizes").tolist()
+        values = []
+        for sender, message in enumerate(self._call("allgather", signed, name).split(sizes)):
+            signature = message[:SIGNATURE_BYTES]
+            raw = message[SIGNATURE_BYTES:]
+            _verify(signature, self._sign(raw, name, sender), name, sender)
+            values.append(pickle.loads(raw.numpy().data))
+        return values
 
     def broadcast(self, value: T, name: str) -> T:
         """Rank 0's value. Tensors in it must be on the CPU."""
         if not self.hvd:
             return value
-        raw = _as_tensor(pickle.dumps(value if self.is_root else None))
+        raw = _pickle(value if self.is_root else None)
         size = int(self._call("broadcast", torch.tensor([len(raw)]), f"{name}.size", root_rank=0))
         raw = raw if self.is_root else torch.empty(size, dtype=torch.uint8)
         for part in raw.split(MESSAGE_BYTES):
             self._wait(self.hvd.broadcast_async_(part, root_rank=0, name=name))
+        # The signature follows the message, so that rank 0 and the others hash a checkpoint at the same time.
+        expected = self._sign(raw, name, sender=0)
+        offered = expected if self.is_root else torch.zeros_like(expected)
+        _verify(self._call("broadcast", offered, f"{name}.signature", root_rank=0), expected, name, sender=0)
         return value if self.is_root else pickle.loads(raw.numpy().data)
 
     @torch.no_grad()
@@ -110,6 +125,10 @@ class World:
                 recording.callback(self.hvd.stop_timeline)
             yield
 
+    def _sign(self, raw: torch.Tensor, name: str, sender: int) -> torch.Tensor:
+        signature = self._secret.sign(f"{name} from rank {sender}", raw.numpy().data)
+        return torch.frombuffer(bytearray(signature), dtype=torch.uint8)
+
     def _call(self, operation: str, tensor: torch.Tensor, name: str, **options: Any) -> torch.Tensor:
         if not self.hvd:
             with self.pulse.collective():
@@ -121,8 +140,20 @@ class World:
             return self.hvd.synchronize(handle)
 
 
-def _as_tensor(raw: bytes) -> torch.Tensor:
-    return torch.frombuffer(bytearray(raw), dtype=torch.uint8)
+def _pickle(value: object) -> torch.Tensor:
+    """`pickle.dumps` would cost one more copy, since torch wants a buffer that it can write."""
+    buffer = io.BytesIO()
+    pickle.dump(value, buffer)
+    return torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8)
+
+
+def _verify(signature: torch.Tensor, expected: torch.Tensor, name: str, sender: int) -> None:
+    """Call it before unpickling, which runs code. Neither MPI nor Gloo checks who has connected."""
+    if not hmac.compare_digest(signature.numpy().data, expected.numpy().data):
+        raise RuntimeError(
+            f"The message '{name}' from rank {sender} is not signed with the secret of this launch. Either the network "
+            "has damaged it, or a process outside the job has sent it. Report this to the cluster's administrators."
+        )
 
 
 def _attempt(work: Callable[[], Any]) -> tuple[Any, Any]:

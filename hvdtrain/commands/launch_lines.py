@@ -9,6 +9,7 @@ from pathlib import Path
 
 from hvdtrain.cluster import spawn
 from hvdtrain.cluster.grants import srun_without_gpu_binding
+from hvdtrain.cluster.horovod_build import require_security_patches
 from hvdtrain.cluster.launcher import open_mpi_version, output_of
 from hvdtrain.cluster.network.choice import MPI_DEFAULTS, choose, launcher_options
 from hvdtrain.cluster.network.node import read_node
@@ -21,6 +22,7 @@ from hvdtrain.files import read_text
 
 LAUNCHERS = ("srun", "mpirun", "local", "horovodrun")
 MAX_HOSTFILE_BYTES = 2**20
+MPI_VARIABLE_LIST = "OMPI_MCA_mca_base_env_list"
 # What keeps a launcher from killing the other ranks when one dies. They save, and then leave by themselves.
 SPARING_SURVIVORS = {
     "srun": ["--kill-on-bad-exit=0", "--no-kill", f"--wait={SURVIVORS_SECONDS}"],
@@ -48,6 +50,8 @@ def command_of(name: str, options: argparse.Namespace, config: Config) -> tuple[
     if name == "mpirun":
         return _mpirun(options, config)
     if name == "horovodrun":
+        if not options.dry_run:
+            require_security_patches()
         line = [sys.executable, "-m", "horovod.runner.launch", "--gloo", "-np", str(_count_ranks(options))]
         return line + _host_options(options.hosts), f"horovodrun over ssh to {options.hosts or 'this host'}"
     if options.hosts:
@@ -110,7 +114,8 @@ def _mpirun(options: argparse.Namespace, config: Config) -> tuple[list[str], str
         os.environ.update(SLURM_NO_KILL="set", SLURM_KILL_BAD_EXIT="0")
     # Each rank would set these too; here they are in view. Interface names are left to each node.
     for name, value in choice.variables.items():
-        line += ["--mca", name.removeprefix("OMPI_MCA_"), value] if name in MPI_DEFAULTS else []
+        if MPI_DEFAULTS.get(name) == value:
+            line += ["--mca", name.removeprefix("OMPI_MCA_"), value]
     line += _forwarding(site, major)
     hosts = options.hosts or os.environ.get("SLURM_JOB_NODELIST", "this host")
     return line, f"mpirun from {os.uname().nodename} by {choice.interface} to {hosts}"
@@ -125,12 +130,17 @@ def _mpirun_path() -> str:
 
 
 def _forwarding(site: Site, mpi_major: int) -> list[str]:
-    """The options that pass our variables on. Open MPI 4 refuses -x beside a list of variables, so they join that."""
+    """The options that pass our variables on, by name alone.
+
+    Open MPI 4 refuses -x beside a list of variables, so they join that. It may hold values, so it is no option itself.
+    """
     names = list(filter(FORWARDED.fullmatch, sorted(os.environ)))
-    listed = site.settings.get("OMPI_MCA_mca_base_env_list")
+    listed = site.settings.get(MPI_VARIABLE_LIST)
     if not listed or mpi_major >= 5:
         return [word for name in names for word in ("-x", name)]
-    delimiter = site.settings.get("OMPI_MCA_mca_base_env_list_delimiter", ";")
+    delimiter = site.settings.get(f"{MPI_VARIABLE_LIST}_delimiter", ";")
     entries = list(filter(None, listed.split(delimiter)))
     taken = {entry.partition("=")[0] for entry in entries}
-    return ["--mca", "mca_base_env_list", delimiter.join([*entries, *(name for name in names if name not in taken)])]
+    entries += [name for name in names if name not in taken]
+    os.environ[MPI_VARIABLE_LIST] = delimiter.join(entries)
+    return []

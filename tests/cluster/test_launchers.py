@@ -1,5 +1,6 @@
 """One engine under any launcher; and once MPI has started, no rank forks."""
 
+import http.client
 import os
 import re
 import shlex
@@ -84,6 +85,10 @@ def test_bare_variables_and_a_rendezvous_that_listens_only_where_and_while_it_mu
 
     first = start(0)
     assert until(listening) == [("127.0.0.1", port)]
+    for method in ("GET", "PUT"):
+        stranger = http.client.HTTPConnection("127.0.0.1", port)
+        stranger.request(method, "/hosts/0", headers={"Authorization": "Bearer guess"})
+        assert stranger.getresponse().status == 403
     second = start(1)
     first.wait_for("step 1/")
     assert all(address.ip == "127.0.0.1" and address.port != port for address in listening())
@@ -138,6 +143,13 @@ def test_ranks_of_one_command_agree_on_a_token_where_the_launcher_exports_none()
     tokens = {detect({"PMI_SIZE": "2", "PMI_RANK": rank, "SLURM_JOB_ID": "7"}).token for rank in "01"}
     assert len(tokens) == 1 and tokens != {""}
     assert detect({"PMI_SIZE": "2", "PMI_RANK": "0", "SLURM_JOB_ID": "8"}).token not in tokens
+
+
+def test_jobs_on_two_nodes_that_have_the_same_port_do_not_share_a_token(monkeypatch):
+    variables = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "localhost", "MASTER_PORT": "29500"}
+    here = detect(variables).token
+    monkeypatch.setattr(os, "uname", lambda: os.uname_result(("Linux", "another-node", "", "", "")))
+    assert detect(variables).token != here
 
 
 def test_a_horovod_without_mpi_meets_by_gloo_under_mpi_s_launchers():
@@ -218,11 +230,9 @@ def test_the_mpirun_line_reaches_another_host_whatever_the_site_has_set(release,
     with make_hosts(2) as hosts:
         for name in hosts.names:  # with the site's list and not ours, mpirun would try it
             ip("-n", hosts.prefix + name, "link", "delete", "docker0")
-        launch = hosts.launch(PYTHON)
         variables = site | {"NCCL_DEBUG": "INFO", "HVDTRAIN_MARK": "passed"}
-        line = shlex.split(run(*launch, "--dry-run", "--config", "mnist.yaml", env=variables).output)
-        ranks = [*line[: line.index(PYTHON)], "sh", "-c", 'echo "$(hostname) $NCCL_DEBUG $HVDTRAIN_MARK $OF_SITE."']
-        output = run(*launch[: launch.index(PYTHON)], *ranks, env=variables).output
+        script = 'echo "$(hostname) $NCCL_DEBUG $HVDTRAIN_MARK $OF_SITE."'
+        output = run(*hosts.launch_script(PYTHON, "mpirun", script), env=variables).output
     assert f"host2 INFO passed {'set' if 'OMPI_MCA_mca_base_env_list' in site else ''}." in output
 
 

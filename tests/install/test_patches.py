@@ -41,6 +41,12 @@ def test_the_doctor_and_a_run_on_cpus_ask_for_a_rebuild(older_horovod, mnist_fla
     assert summary()["status"] == "finished"
 
 
+def test_launch_refuses_a_horovodrun_that_would_show_tokens(older_horovod, mnist_flags):
+    Path("site/horovod", horovod_build.RECORD_FILE).write_text("{}")
+    job = run(*HVDTRAIN, "launch", "--launcher", "horovodrun", "-np", 1, *mnist_flags, env=older_horovod, code=2)
+    assert "12-private-command-lines" in job.errors[0] and "hvdtrain install-horovod" in job.errors[0]
+
+
 @pytest.mark.gpu
 def test_a_run_under_nccl_refuses_it(older_horovod, mnist_flags):
     job = run(*ranks(2), *WITH_OWN_GPU, TRAIN[1], *mnist_flags, "--num-workers", 0, env=older_horovod, code=2)

@@ -10,6 +10,15 @@ from pathlib import Path
 
 from tests.support.jobs import until
 
+START_SCRIPT = """
+import argparse, os, sys
+from hvdtrain.commands.launch_lines import command_of
+from hvdtrain.config import Config
+launcher, hosts, script = sys.argv[1:]
+line, _ = command_of(launcher, argparse.Namespace(hosts=hosts, ranks=None, dry_run=False), Config())
+os.execvp(line[0], [*line, "sh", "-c", script])
+"""
+
 
 def can_make_hosts():
     return os.geteuid() == 0 and shutil.which("ip") and subprocess.run(["unshare", "-n", "true"]).returncode == 0
@@ -29,7 +38,8 @@ def kill_all_in(namespace):
 class Hosts:
     """host1, host2... Each calls its link to the others by another name, and has a docker0 with the same address."""
 
-    def __init__(self, prefix, count):
+    def __init__(self, prefix, count, same_names=False):
+        self._same_names = same_names
         self.prefix, self.names = prefix, [f"host{number}" for number in range(1, count + 1)]
 
     def on(self, name):
@@ -41,7 +51,7 @@ class Hosts:
         return f"10.77.0.{name.removeprefix('host')}"
 
     def link(self, name):
-        return f"eth{name.removeprefix('host')}"
+        return "eth0" if self._same_names else f"eth{name.removeprefix('host')}"
 
     def power_off(self, name):
         """Its link goes first, so that no connection is closed."""
@@ -55,25 +65,39 @@ class Hosts:
         )
 
     def launch(self, python, login_path="$PATH"):
-        """`hvdtrain launch` with one rank on each host, and a stand-in for ssh that enters a namespace.
+        """`hvdtrain launch` with one rank on each host."""
+        return [*self._with_ssh(login_path), python, "-m", "hvdtrain", "launch", "--hosts", self._slots()]
+
+    def launch_script(self, python, launcher, script):
+        """Starts a shell script on each host, as `hvdtrain launch` would start the ranks."""
+        return [*self._with_ssh("$PATH"), python, "-c", START_SCRIPT, launcher, self._slots(), script]
+
+    def _slots(self):
+        return ",".join(f"{self.address(name)}:1" for name in self.names)
+
+    def _with_ssh(self, login_path):
+        """On host1, with a stand-in for ssh that enters a namespace.
 
         As ssh would, that hands on none of the variables for the ranks.
         """
-        agent = Path("enter-host").absolute()
+        agent = Path("agent/ssh").absolute()
+        agent.parent.mkdir(exist_ok=True)
         agent.write_text(
-            "#!/bin/sh\nhost=host${1##*.}; shift\n"
-            "unset $(env | grep -oE '^(NCCL|HVDTRAIN)_\\w+')\n"
+            "#!/bin/sh\n"
+            'skip_options=\'while [ "$1" != "${1#-}" ]; do [ "$1" = -o ] && shift; shift; done\'\n'
+            'eval "$skip_options"; host=host${1##*.}; shift; eval "$skip_options"\n'
+            "unset $(env | grep -oE '^(NCCL|HVDTRAIN|HOROVOD|HF)_\\w+')\n"
             f'exec ip netns exec {self.prefix}$host unshare --uts sh -c "hostname $host; PATH={login_path}; $*"\n'
         )
         agent.chmod(0o755)
         variables = [f"OMPI_MCA_plm_rsh_agent={agent}", f"PRTE_MCA_plm_ssh_agent={agent}"]
-        hosts = ",".join(f"{self.address(name)}:1" for name in self.names)
-        return [*self.on("host1"), "env", *variables, python, "-m", "hvdtrain", "launch", "--hosts", hosts]
+        return [*self.on("host1"), "env", *variables, f"PATH={agent.parent}:{os.environ['PATH']}"]
 
 
 @contextmanager
-def make_hosts(count):
-    hosts = Hosts(f"hvd-{uuid.uuid4().hex[:6]}-", count)
+def make_hosts(count, same_names=False):
+    """horovodrun needs the links to have the same name."""
+    hosts = Hosts(f"hvd-{uuid.uuid4().hex[:6]}-", count, same_names)
     switch = hosts.prefix + "switch"
     try:
         ip("netns", "add", switch)

@@ -12,11 +12,12 @@ from hvdtrain.cluster.network.site import Site
 from hvdtrain.errors import UserError, did_you_mean
 
 MPI_INCLUDE, MPI_EXCLUDE = "OMPI_MCA_btl_tcp_if_include", "OMPI_MCA_btl_tcp_if_exclude"
+MPI_TRANSPORTS = "OMPI_MCA_btl"
 DAEMON_INTERFACE_LISTS = ("oob_tcp_if_include", "oob_tcp_if_exclude", "prte_if_include", "prte_if_exclude")
 MPI_DEFAULTS = {
     # NCCL carries the gradients, so MPI needs only TCP; UCX and openib both quarrel with Horovod's threads.
     "OMPI_MCA_pml": "ob1",
-    "OMPI_MCA_btl": "^openib",
+    MPI_TRANSPORTS: "^openib",
     # An idle MPI otherwise spins against the compute threads.
     "OMPI_MCA_mpi_yield_when_idle": "1",
     # Where a site does use UCX: one set of memory hooks, not two that miss each other's unmaps.
@@ -52,6 +53,8 @@ def choose(node: Node, site: Site, wanted: str | None, on_one_node: bool, has_ve
         del variables["OMPI_MCA_pml"]  # the site has tuned another path, so leave the choice to Open MPI
     transport, why_tcp = _transport(node, site, has_verbs, warnings)
     variables = {name: value for name, value in variables.items() if name not in settings}
+    if on_one_node:
+        variables |= _without_mpi_tcp(settings.get(MPI_TRANSPORTS, MPI_DEFAULTS[MPI_TRANSPORTS]))
     return Choice(interface, variables, transport, why_tcp, warnings)
 
 
@@ -65,6 +68,17 @@ def launcher_options(choice: Choice, site: Site, mpi_major: int) -> list[str]:
     subnet = choice.interface.address.network
     where = choice.interface.name if choice.interface.point_to_point or choice.interface.loopback else str(subnet)
     return ["--prtemca", "prte_if_include", where] if mpi_major >= 5 else ["--mca", "oob_tcp_if_include", where]
+
+
+def _without_mpi_tcp(transports: str) -> dict[str, str]:
+    """Open MPI's TCP transport listens on every interface, whichever it is told to use. One node needs none.
+
+    A list of the transports to use is left alone, and so is one that excludes shared memory.
+    """
+    excluded = {name.strip() for name in transports.removeprefix("^").split(",")}
+    if not transports.startswith("^") or excluded & {"tcp", "vader", "sm"}:
+        return {}
+    return {MPI_TRANSPORTS: f"{transports},tcp"}
 
 
 def _interface(node: Node, site: Site, wanted: str | None, on_one_node: bool, warnings: list[str]) -> Interface:

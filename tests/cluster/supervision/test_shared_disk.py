@@ -2,15 +2,13 @@
 
 import os
 import time
-from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from hvdtrain import load_config, shared_files
-from hvdtrain.cluster import rendezvous
-from hvdtrain.cluster.launcher import Launch
+from hvdtrain.cluster.secret import Secret, SecretFile
 from hvdtrain.cluster.supervision import rescue
 from hvdtrain.cluster.supervision.batch_script import FOLDER_VARIABLE, Note
 from hvdtrain.cluster.supervision.blame import Failure
@@ -60,10 +58,11 @@ def test_the_exit_code_and_the_end_of_an_attempt(client):
 
 def test_the_rendezvous_in_a_new_run_folder(client):
     folder = Path("runs/new/.start-1")
-    lookup = rendezvous._through_file(Launch(rank=1, size=2), ("", 0), folder / "rendezvous.json", ExitStack())
-    assert lookup() is None
-    client.written_elsewhere(folder / "rendezvous.json", '{"address": "a", "port": 1}').wait()
-    assert lookup() == ("a", 1)
+    file = SecretFile(folder)
+    assert file.read() is None
+    client.written_elsewhere(file.path, '{"key": "k", "rendezvous": ["a", 1]}').wait()
+    file.path.chmod(0o600)
+    assert file.read() == (Secret("k"), ("a", 1))
 
 
 def test_a_rank_that_cannot_save_waits_for_the_one_that_does(client, monkeypatch):
