@@ -18,7 +18,6 @@ from hvdtrain.cluster.horovod_build import horovod_libraries
 from hvdtrain.cluster.mpi import mpi_communicator
 from hvdtrain.cluster.network.choice import choose
 from hvdtrain.cluster.network.node import read_node
-from hvdtrain.cluster.network.site import read_site
 from hvdtrain.config import Config
 from hvdtrain.data import report
 from hvdtrain.data.decoding import JPEG_DECODER, Picture, UnreadableImage
@@ -76,8 +75,7 @@ def _network(job: Job, config: Config) -> Iterator[Finding]:
     """What a job across nodes would use, even if this one has a single node."""
     choice = job.network
     if job.launch.on_one_node:
-        chosen_for_us = dict.fromkeys(choice.variables, "")
-        choice = choose(read_node(), read_site(os.environ | chosen_for_us), config.interface, False, has_verbs())
+        choice = choose(read_node(), choice.site, config.interface, False, has_verbs())
         warnings = choice.warnings + ([f"NCCL would fall back to TCP: {choice.why_tcp}."] if choice.why_tcp else [])
         yield from (Finding("warning", "network", warning) for warning in warnings)
         yield from checks.limits(job.topology.device.type == "cuda", choice.uses_rdma, job.world.size)

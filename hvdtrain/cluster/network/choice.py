@@ -32,6 +32,7 @@ class Choice:
     transport: str  # expected of NCCL between nodes: InfiniBand, RoCE, EFA, Slingshot, TCP, or a plugin
     why_tcp: str  # given only where the node has RDMA hardware that NCCL will not use
     warnings: list[str]
+    site: Site  # as it was before `variables` were added
 
     @property
     def uses_rdma(self) -> bool:
@@ -40,22 +41,23 @@ class Choice:
 
 def choose(node: Node, site: Site, wanted: str | None, on_one_node: bool, has_verbs: bool) -> Choice:
     settings, warnings = site.settings, site.misspellings()
+    plugin = site.plugin
     if MPI_INCLUDE in settings and MPI_EXCLUDE in settings and site.origins[MPI_INCLUDE] == site.origins[MPI_EXCLUDE]:
         raise UserError(f"Open MPI refuses {site.cite(MPI_INCLUDE)} beside {site.cite(MPI_EXCLUDE)}. Remove one.")
     interface = _interface(node, site, wanted, on_one_node, warnings)
     variables = {"NCCL_SOCKET_IFNAME": f"={interface.name}", "HOROVOD_GLOO_IFACE": interface.name, **MPI_DEFAULTS}
     if node.plugin_fabric and site.spare_plugin and not site.plugin and "NCCL_NET_PLUGIN" not in settings:
         variables["NCCL_NET_PLUGIN"] = site.spare_plugin
-        site = replace(site, plugin=site.spare_plugin)
+        plugin = site.spare_plugin
     if MPI_EXCLUDE not in settings:
         variables[MPI_INCLUDE] = interface.name
-    if any(name.startswith(("UCX_", "OMPI_MCA_pml_ucx", "OMPI_MCA_mtl_")) for name in settings) or site.plugin:
+    if any(name.startswith(("UCX_", "OMPI_MCA_pml_ucx", "OMPI_MCA_mtl_")) for name in settings) or plugin:
         del variables["OMPI_MCA_pml"]  # the site has tuned another path, so leave the choice to Open MPI
-    transport, why_tcp = _transport(node, site, has_verbs, warnings)
+    transport, why_tcp = _transport(node, replace(site, plugin=plugin), has_verbs, warnings)
     variables = {name: value for name, value in variables.items() if name not in settings}
     if on_one_node:
         variables |= _without_mpi_tcp(settings.get(MPI_TRANSPORTS, MPI_DEFAULTS[MPI_TRANSPORTS]))
-    return Choice(interface, variables, transport, why_tcp, warnings)
+    return Choice(interface, variables, transport, why_tcp, warnings, site)
 
 
 def launcher_options(choice: Choice, site: Site, mpi_major: int) -> list[str]:

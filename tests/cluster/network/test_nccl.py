@@ -120,7 +120,8 @@ def test_the_transport_is_read_from_the_log(lines, words):
     ],
 )
 def test_what_nccl_did_is_judged_and_not_what_was_expected(lines, expected, required, verdict):
-    findings = judge_transport(logged(info(*lines)).transport, Choice(None, {}, expected, "", []), required, True)
+    choice = Choice(None, {}, expected, "", [], None)
+    findings = judge_transport(logged(info(*lines)).transport, choice, required, True)
     assert [finding.level for finding in findings] == verdict
 
 
@@ -155,7 +156,7 @@ def test_the_check_after_the_first_sum_reports_and_refuses(monkeypatch):
     log = logged(info(*SOCKETS) + warn("NET/IB : Unable to open device mlx5_0"))
     monkeypatch.setattr(nccl_log, "of_this_process", lambda: log)
     topology, said = Topology([Member("a", 1, "", (0,), "cpu", "", "ib0", "InfiniBand")], 0, "NCCL"), []
-    choice = Choice(None, {}, "InfiniBand", "", [])
+    choice = Choice(None, {}, "InfiniBand", "", [], None)
     findings = checks.fabric(load_config(require_infiniband=True), World(Pulse()), topology, choice)
     with pytest.raises(UserError, match="fell back to TCP between nodes: it could not use InfiniBand"):
         checks.announce(findings, said.append)
