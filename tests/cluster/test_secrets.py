@@ -55,7 +55,7 @@ for method, token, status in (("PUT", "", 403), ("HEAD", "", 403), ("GET", own, 
 
 
 def test_ranks_under_mpirun_open_no_port_and_unpickle_only_what_is_signed():
-    run(*mpirun(2), PYTHON, "-c", CONNECTED)
+    run(*mpirun(2), "--mca", "btl", "^openib", PYTHON, "-c", CONNECTED)  # horovodrun's list, which replaces the site's
     assert not Path("unpickled").exists() and not Path("meeting").exists()
 
 

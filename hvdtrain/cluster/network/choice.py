@@ -13,6 +13,7 @@ from hvdtrain.errors import UserError, did_you_mean
 
 MPI_INCLUDE, MPI_EXCLUDE = "OMPI_MCA_btl_tcp_if_include", "OMPI_MCA_btl_tcp_if_exclude"
 MPI_TRANSPORTS = "OMPI_MCA_btl"
+MPI_NETWORK_TRANSPORTS = ("tcp", "ofi", "uct", "usnic")
 DAEMON_INTERFACE_LISTS = ("oob_tcp_if_include", "oob_tcp_if_exclude", "prte_if_include", "prte_if_exclude")
 MPI_DEFAULTS = {
     # NCCL carries the gradients, so MPI needs only TCP; UCX and openib both quarrel with Horovod's threads.
@@ -56,7 +57,7 @@ def choose(node: Node, site: Site, wanted: str | None, on_one_node: bool, has_ve
     transport, why_tcp = _transport(node, replace(site, plugin=plugin), has_verbs, warnings)
     variables = {name: value for name, value in variables.items() if name not in settings}
     if on_one_node:
-        variables |= _without_mpi_tcp(settings.get(MPI_TRANSPORTS, MPI_DEFAULTS[MPI_TRANSPORTS]))
+        variables |= _without_mpi_network(settings.get(MPI_TRANSPORTS, MPI_DEFAULTS[MPI_TRANSPORTS]))
     return Choice(interface, variables, transport, why_tcp, warnings, site)
 
 
@@ -72,15 +73,15 @@ def launcher_options(choice: Choice, site: Site, mpi_major: int) -> list[str]:
     return ["--prtemca", "prte_if_include", where] if mpi_major >= 5 else ["--mca", "oob_tcp_if_include", where]
 
 
-def _without_mpi_tcp(transports: str) -> dict[str, str]:
-    """Open MPI's TCP transport listens on every interface, whichever it is told to use. One node needs none.
+def _without_mpi_network(transports: str) -> dict[str, str]:
+    """Open MPI's network transports listen beyond loopback, whichever interface it is told to use. One node needs none.
 
     A list of the transports to use is left alone, and so is one that excludes shared memory.
     """
-    excluded = {name.strip() for name in transports.removeprefix("^").split(",")}
-    if not transports.startswith("^") or excluded & {"tcp", "vader", "sm"}:
+    excluded = [name.strip() for name in transports.removeprefix("^").split(",")]
+    if not transports.startswith("^") or {"vader", "sm"}.intersection(excluded):
         return {}
-    return {MPI_TRANSPORTS: f"{transports},tcp"}
+    return {MPI_TRANSPORTS: "^" + ",".join(dict.fromkeys([*excluded, *MPI_NETWORK_TRANSPORTS]))}
 
 
 def _interface(node: Node, site: Site, wanted: str | None, on_one_node: bool, warnings: list[str]) -> Interface:
