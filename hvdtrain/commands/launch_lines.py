@@ -36,11 +36,10 @@ FORWARDED = re.compile(
 
 
 def default_launcher(options: argparse.Namespace) -> str:
-    if not options.hosts and _has_slurm():
-        return "srun"
-    if open_mpi_version():
-        return "mpirun"
-    return "horovodrun" if options.hosts else "local"
+    """Not mpirun on one host, since nothing keeps its control port off the network."""
+    if not options.hosts:
+        return "srun" if _has_slurm() else "local"
+    return "mpirun" if open_mpi_version() else "horovodrun"
 
 
 def command_of(name: str, options: argparse.Namespace, config: Config) -> tuple[list[str], str]:

@@ -210,7 +210,7 @@ def test_launch_passes_over_a_slurm_that_belongs_to_no_cluster():
     Path("slurm.conf").write_text("ClusterName=test\nSlurmctldHost=localhost\n")
     with make_hosts(1) as hosts:  # without a config, srun asks DNS for one
         launch = [*hosts.on("host1"), *HVDTRAIN, "launch", "-np", 2, "--dry-run", "--config", "mnist.yaml"]
-        assert run(*launch).output.startswith("mpirun ")
+        assert "hvdtrain.cluster.spawn" in run(*launch).output  # not mpirun, which would listen on the network
         assert run(*launch, env={"SLURM_CONF": Path("slurm.conf").absolute()}).output.startswith("srun ")
 
 
