@@ -72,11 +72,13 @@ def hvdtrain():
 
 
 @pytest.fixture
-def released_project(tmp_path):
+def released_project(tmp_path, monkeypatch):
     """Fills the test's folder with the data and the runs that release 0.1.0 left, whose models the user has named."""
     shutil.copytree(release.RELEASE / "project", tmp_path, dirs_exist_ok=True)
-    for folder in Path("runs").iterdir():
-        trust.allow(RunFolder(folder), "release_models:colour", "release_models:grey")
+    with monkeypatch.context() as patch:
+        patch.syspath_prepend(tmp_path)
+        for folder in Path("runs").iterdir():
+            trust.allow(RunFolder(folder), "release_models:colour", "release_models:grey")
 
 
 @pytest.fixture(scope="session")

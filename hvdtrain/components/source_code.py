@@ -91,7 +91,7 @@ class SourceCode:
         if isinstance(thing, list | tuple):  # texts often come out of a set, in any order
             return [("" if isinstance(item, str) else place, item) for place, item in references.all_references(thing)]
         if isinstance(thing, type):
-            return [(name, member) for name, member in references.all_references(thing) if self._is_used(thing, name)]
+            return self._members_of(thing)
         if isinstance(thing, dict | partial | property) or inspect.isroutine(thing):
             return references.all_references(thing)
         return self._settings_of(thing)
@@ -112,6 +112,16 @@ class SourceCode:
                 value = self._globals.setdefault(key, Global(function, assignments, value))
             found.append((name, value))
         return found
+
+    def _members_of(self, kind: type) -> list[Reference]:
+        """Without a library's functions: torch wraps an optimizer's step, in its class, when the first one is made."""
+        members = []
+        for name, member in references.all_references(kind):
+            if isinstance(member, FunctionType):
+                member = inspect.unwrap(member, stop=is_users)
+            if self._is_used(kind, name) and (not isinstance(member, FunctionType) or is_users(member)):
+                members.append((name, member))
+        return members
 
     def _is_used(self, kind: type, member: str) -> bool:
         """A library calls the methods that override its own."""

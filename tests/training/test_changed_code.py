@@ -12,6 +12,7 @@ from torch import nn
 from torchvision import datasets, transforms
 
 from hvdtrain import Config, UserError, train
+from hvdtrain.components.source_code import SourceCode
 from tests.support.jobs import summary
 from tests.support.release import SECOND_RELEASE
 from tests.support.using import evaluation
@@ -153,3 +154,18 @@ def test_an_older_run_is_compared_with_the_source_that_it_saved(tmp_path):
     module = Path("second_parts.py")
     module.write_text(module.read_text().replace("nn.Tanh()", "nn.ReLU()"))
     assert refuses(lambda: evaluation("finished/folders", "--model", "second_parts:network", "--data-dir", "photos"))
+
+
+def test_making_an_optimizer_does_not_change_its_fingerprint():
+    class Inheriting(torch.optim.SGD):
+        pass
+
+    class Overriding(torch.optim.SGD):
+        @torch.no_grad()
+        def step(self):
+            super().step()
+
+    for kind in (Inheriting, Overriding):
+        before = SourceCode(kind).fingerprint()
+        kind(nn.Linear(1, 1).parameters())
+        assert SourceCode(kind).fingerprint() == before
