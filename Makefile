@@ -1,6 +1,6 @@
 BIN := .venv/bin
 
-.PHONY: setup lint test test-slow test-mpi5 chaos image-test
+.PHONY: setup lint test test-ci test-slow test-mpi5 chaos image-test
 
 setup:
 	./run setup
@@ -14,6 +14,9 @@ lint: setup
 
 test:
 	./run test
+
+test-ci:
+	./run test -m 'ci and not slow' --dist load
 
 test-slow:
 	./run test -m slow --deselect tests/job/test_chaos.py

@@ -3,10 +3,11 @@
 import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import nn
@@ -27,6 +28,8 @@ BatchNorm = nn.modules.batchnorm._BatchNorm
 HeadLayer = nn.Linear | nn.Conv2d
 # With these, the libraries' builders read files and URLs. Options may come from a file of weights.
 LOADING_OPTIONS = {"weights", "pretrained", "pretrained_cfg", "pretrained_cfg_overlay", "checkpoint_path", "cache_dir"}
+
+_makes_all_anew: WeakValueDictionary[int, Any] = WeakValueDictionary()  # users' factories that have been seen to
 
 
 def is_from_library(name: str) -> bool:
@@ -98,9 +101,13 @@ def construct(card: Card, seed: int, own: OwnModel | None) -> nn.Module:
 
     model = make()
     # A copy's hooks would still call the original, so only what the user holds on to is copied.
-    if part.is_own and _tensors(model) & _tensors(make()):
+    if not part.is_own or _makes_all_anew.get(id(part.factory)) is part.factory:
+        return model
+    if _tensors(model) & _tensors(make()):
         with part.blamed("could not be copied, so make all of it anew in a factory"):
             return _copy(model).cpu()
+    with suppress(TypeError):  # not every callable has weak references
+        _makes_all_anew[id(part.factory)] = part.factory
     return model
 
 

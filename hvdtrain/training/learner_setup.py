@@ -1,5 +1,6 @@
 """Brings the learner to where training starts: from the seed, pretrained weights, or a checkpoint."""
 
+import gc
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -80,6 +81,7 @@ def make_learner(
         image = loader.reader.image_format(config.image_size)
         takes_format = _try_components(job, trial, replace(schedule, config=config), ingredients, image)
         state.fails_on_channels_last = config.channels_last and not takes_format
+        gc.collect()  # the throwaway models, before memory is measured
     if config.channels_last and state.fails_on_channels_last:
         job.console.say("Your code fails on channels-last tensors, so the run goes on as with --no-channels-last.")
         config = replace(config, channels_last=False)

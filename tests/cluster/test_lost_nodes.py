@@ -11,6 +11,7 @@ from tests.support.marks import slow
 from tests.support.samples import write_files
 from tests.support.slurm import can_start_slurm, start_slurm_on
 
+pytestmark = pytest.mark.ci
 THREE_NODES = ["--nodes=3", "--ntasks-per-node=1"]
 MNIST = PROJECT / "slurm/mnist.sh"
 

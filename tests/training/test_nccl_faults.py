@@ -11,6 +11,8 @@ from tests.support.gpus import SIMULATED, WITH_OWN_GPU
 from tests.support.jobs import TRAIN, assert_same, ranks, run, saved_steps, summary
 from tests.support.marks import slow
 
+pytestmark = pytest.mark.ci
+
 # One micro-batch a step, so the fault strikes in step 3.
 FLAGS = ["--batch-size", 6, "--num-workers", 0, "--precision", "fp32", "--deterministic", "--stall-timeout", 60]
 FAULT = {"FAULT": "die-in-sum 1 3"}

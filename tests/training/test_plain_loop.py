@@ -21,6 +21,7 @@ from tests.support.awkward import CASES
 from tests.support.jobs import assert_same, train_many, weights
 from tests.support.using import evaluation
 
+pytestmark = pytest.mark.ci
 STEPS, LR, EMA_WEIGHT = 6, 0.05, 0.5
 SETTINGS = {"image_size": 8, "random_crop": False, "flip": False, "mean": [0.5], "std": [0.5], "threads": 1, "seed": 5}
 SETTINGS |= {"epochs": STEPS, "val_epochs": 2, "global_batch_size": 12, "lr": LR, "schedule": "constant"}
