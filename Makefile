@@ -16,7 +16,7 @@ test:
 	./run test
 
 test-ci:
-	./run test -m 'ci and not slow' --dist load
+	./run test -m 'ci and not slow'
 
 test-slow:
 	./run test -m slow --deselect tests/job/test_chaos.py

@@ -13,6 +13,7 @@ from tests.support.jobs import HVDTRAIN, PROJECT, PYTHON, assert_same, mpirun, r
 from tests.support.samples import write_files
 from tests.support.slurm import can_start_slurm, start_slurm
 
+pytestmark = pytest.mark.ci
 TWO_RANKS = ["--ntasks-per-node=1"]
 MNIST = PROJECT / "slurm/mnist.sh"
 RESNET = [PROJECT / "slurm/resnet50.sh", "--device", "cpu"]  # this Slurm's GPUs are /dev/null

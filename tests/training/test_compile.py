@@ -5,6 +5,7 @@ import pytest
 from tests.support.gpus import WITH_OWN_GPU
 from tests.support.jobs import PYTHON, assert_same, summary, train_many, weights
 
+pytestmark = pytest.mark.ci
 SETTINGS = {
     "model": "tests.support.models:residual",
     "global_batch_size": 32,

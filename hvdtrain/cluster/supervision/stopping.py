@@ -64,7 +64,9 @@ def say_error(message: str, details: str = "") -> None:
     with suppress(OSError, ValueError):
         sys.stdout.flush()
     with suppress(OSError, ValueError):
-        print(f"{details.rstrip()}\nhvdtrain: error: {message}".lstrip("\n"), file=sys.stderr, flush=True)
+        # In one write with its line's end, or a launcher's own output could land in between.
+        sys.stderr.write(f"{details.rstrip()}\nhvdtrain: error: {message}\n".lstrip("\n"))
+        sys.stderr.flush()
 
 
 def fail_unconnected(launch: Launch, signals: StopSignals, message: str, code: int) -> NoReturn:

@@ -11,6 +11,7 @@ import torch
 from tests.support.jobs import PYTHON, TRAIN, Job, gloo, mpirun, run, saved_steps, summary
 from tests.support.marks import slow
 
+pytestmark = pytest.mark.ci
 HOST = socket.gethostname()
 
 
