@@ -34,6 +34,8 @@ def test_the_wheel_runs_outside_the_checkout(digits):
         "./source",
     )
     shutil.rmtree("source")
+    modules = [path.relative_to(PROJECT) for path in PROJECT.glob("hvdtrain/**/*.py")]
+    assert [module for module in modules if not Path("site", module).exists()] == []  # the checkout would fill a gap
     installed = {"env": {"PYTHONPATH": Path("site").absolute()}}
     where = "from hvdtrain.files import shipped_dir; print(shipped_dir('configs'))"
     assert run(PYTHON, "-c", where, **installed).output.strip() == str(Path("site/hvdtrain/configs").absolute())
