@@ -92,14 +92,14 @@ def close_if_own(folder: Path) -> bool:
     """Closes a folder to other users if it is this user's, and says whether it is."""
     status = folder.stat()
     owners = {status.st_uid, folder.lstat().st_uid}
-    if owners != {os.getuid()} and owners != {_owner_of_new_files(folder)}:
+    if owners != {os.getuid()} and owners != {owner_of_new_files(folder)}:
         return False
     if status.st_mode & 0o077:
         folder.chmod(stat.S_IMODE(status.st_mode) & ~0o077)
     return True
 
 
-def _owner_of_new_files(folder: Path) -> int | None:
+def owner_of_new_files(folder: Path) -> int | None:
     """A file system may give our files another id than ours, as NFS does for root."""
     with suppress(OSError), tempfile.TemporaryFile(dir=folder) as file:
         return os.fstat(file.fileno()).st_uid

@@ -17,6 +17,7 @@ from typing import IO, Any
 from hvdtrain import shared_files
 from hvdtrain.errors import UserError
 from hvdtrain.files import cache_dir
+from hvdtrain.permissions import owner_of_new_files
 
 SIGNATURE_BYTES = hashlib.sha256().digest_size
 SHARING_ADVICE = "Choose a --run-dir that every node shares, on a file system that keeps file permissions."
@@ -84,10 +85,6 @@ def _write_private(path: Path, content: dict[str, Any]) -> None:
 
 def _is_private(file: IO[str], folder: Path) -> bool:
     status = os.fstat(file.fileno())
-    return not status.st_mode & 0o077 and (status.st_uid == os.geteuid() or status.st_uid == _own_uid_in(folder))
-
-
-def _own_uid_in(folder: Path) -> int:
-    """A file server may know this user by another id, as NFS does root."""
-    with tempfile.TemporaryFile(dir=folder) as probe:
-        return os.fstat(probe.fileno()).st_uid
+    if status.st_mode & 0o077:
+        return False
+    return status.st_uid == os.geteuid() or status.st_uid == owner_of_new_files(folder)

@@ -13,6 +13,7 @@ import numpy as np
 from hvdtrain.errors import unwritable_run_dir
 from hvdtrain.files import atomic_write
 from hvdtrain.models.card import PRIVATE, Card
+from hvdtrain.permissions import NOBODY
 from hvdtrain.runs.folder import RunFolder
 
 
@@ -22,8 +23,7 @@ def write(run: RunFolder, card: Card) -> None:
     texts = {name: getattr(card, name) for name in PRIVATE} | {"run": _run_of(card)}
     arrays: dict[str, Any] = {name: np.frombuffer(text.encode(), np.uint8) for name, text in texts.items()}
     try:
-        with atomic_write(run.seen_images) as file:
-            os.fchmod(file.fileno(), 0o600)
+        with atomic_write(run.seen_images, readers=NOBODY) as file:
             np.savez(file, **arrays)
     except OSError as error:
         raise unwritable_run_dir(run.path, error) from None
