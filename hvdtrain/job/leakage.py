@@ -20,6 +20,7 @@ class Leakage:
     facts: dict[str, Any] = field(default_factory=dict)  # they go with every metric
     excluded_rows: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
     is_total: bool = False  # every validation image was trained on, so none can be excluded
+    is_unknown: bool = False  # the weights may have been trained on them, and nothing lists their images
 
 
 def record(card: Card, dataset: Dataset, earlier: Card | None) -> Card:
@@ -75,6 +76,7 @@ def find(card: Card, dataset: Dataset) -> Leakage:
             "WARNING: It is not known which images these weights were trained on, and these may be among them. "
             "Name images that they have not seen with --val-dir."
         )
+        return Leakage(facts, is_unknown=True)
     return Leakage(facts)
 
 

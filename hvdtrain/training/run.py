@@ -159,6 +159,11 @@ def _refuse_untrue_result(schedule: Schedule, leaked: Leakage, supplied: Supplie
             "Every validation image has been trained on, or is also in the training set, so the accuracy would be too "
             "high. Name other images with --val-dir, or hold some out with --val-holdout 0.1."
         )
+    if leaked.is_unknown:
+        raise JobError(
+            "It is not known which images the --pretrained weights were trained on, so the accuracy on images from "
+            "the training set could be too high. Name images that the weights have not seen with --val-dir."
+        )
 
 
 def _check_own_code(

@@ -108,6 +108,18 @@ def test_a_run_without_an_unseen_image_is_refused(data, photos, evaluate):
     assert "the accuracy on training data" in evaluate("all", "--val-dir", data)["val_warning"]
 
 
+def test_a_warning_goes_wherever_its_metric_does(data, photos, hvdtrain):
+    both = torchvision.datasets.ImageFolder(data)
+    warning = go(train_data=both, val_data=both)["val_warning"]
+    assert warning.startswith("WARNING: All 48") and warning in summary()["message"]
+    assert metrics(having="val_top1")[-1]["val_warning"] == warning
+    assert warning in Path("run/logs/train.log").read_text().partition("validation: top-1")[2]
+    assert warning in hvdtrain("status", "run").out.partition("top-1")[2].splitlines()[0]
+    go("all", train_dir=data, val_dir=photos / "val")
+    assert warning in hvdtrain("evaluate", "all", "--val-dir", data, "--output", "report.json").out
+    assert json.loads(Path("report.json").read_text())["val_warning"] == warning
+
+
 def test_a_few_copies_across_a_published_split_are_only_counted(data):
     add_images(Path("val"), 120)
     shutil.copy(min(data.glob("n01/*")), "val/n01")
@@ -131,6 +143,8 @@ def test_weights_of_the_release_tell_what_they_can(hvdtrain, evaluate):
     hvdtrain("train", *flags, "--val-holdout", 18, "--run-dir", "run")
     assert figure(summary())[::2] == (release.result("finetuned/summary.json")["val_samples"], 0)
     shutil.copy(min(Path("photos/val/n01").iterdir()), "flowers/rose")
+    refused = hvdtrain("train", *flags, "--val-holdout", 18, "--run-dir", "changed", code=2)
+    assert "not known which images the --pretrained weights" in refused.err
     assert "may be among them" in evaluate("runs/finetuned", "--data-dir", "flowers")["val_warning"]
     assert (
         "may be among them"
