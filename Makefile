@@ -19,13 +19,13 @@ test-ci:
 	./run test -m 'ci and not slow'
 
 test-slow:
-	./run test -m slow --deselect tests/job/test_chaos.py
+	./run test -m slow --deselect tests/runtime/test_chaos.py
 
 test-mpi5:
-	./run test -m slow tests/cluster/test_open_mpi_5.py
+	./run test -m slow tests/runtime/test_open_mpi_5.py
 
 chaos:
-	./run test -m slow -n 0 -s tests/job/test_chaos.py
+	./run test -m slow -n 0 -s tests/runtime/test_chaos.py
 
 image-test:
 	docker/test-image.sh

@@ -48,10 +48,12 @@ def kill_once_saved(arguments: list[str], run: str, step: int) -> None:
 def killed_twice(ranks: int, other_ranks: int, every: int, flags: list[str]) -> list[tuple[float, float]]:
     """Finished on the same ranks, where it ends as an unbroken run would; and, from a copy, on the others."""
     with tempfile.TemporaryDirectory() as run, tempfile.TemporaryDirectory() as copy:
-        began, flags = time.perf_counter(), [*flags, "--checkpoint-steps", str(every)]
+        began = time.perf_counter()
+        flags = [*flags, "--checkpoint-steps", str(every)]
         for step in (every, 2 * every):
             kill_once_saved(command(ranks, run, flags), run, step)
-        until_killed, results = time.perf_counter() - began, []
+        until_killed = time.perf_counter() - began
+        results = []
         shutil.copytree(run, copy, dirs_exist_ok=True)
         for folder, count in ((run, ranks), (copy, other_ranks)):
             seconds = execute(command(count, folder, flags)).seconds
@@ -76,7 +78,8 @@ def main() -> None:
 
     results = []
     for seed in options.seeds:
-        name, seeded = f"seed {seed}, on {options.ranks} ranks", [*flags, "--seed", seed]
+        name = f"seed {seed}, on {options.ranks} ranks"
+        seeded = [*flags, "--seed", seed]
         if options.kill_every and seed == options.seeds[-1]:
             same, other = killed_twice(options.ranks, options.other_ranks, options.kill_every, seeded)
             results.append(same)

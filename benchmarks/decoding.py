@@ -4,7 +4,6 @@ import argparse
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import nullcontext
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
@@ -18,10 +17,11 @@ from torchvision.io import ImageReadMode, decode_jpeg
 from benchmarks.harness import CORES, describe_machine, linked_copies
 from benchmarks.loader import BATCH, SIDE, our_batches
 from benchmarks.rounds import in_turn, print_table
-from hvdtrain.data.augment import crop_box
+from hvdtrain.data.augment.policies import crop_box
 from hvdtrain.data.formats.reading import Request
 from hvdtrain.data.index import open_or_build
-from hvdtrain.data.workers import start_forkserver
+from hvdtrain.data.loading import WORKER_MODULE
+from hvdtrain.runtime.forkserver import start_forkserver
 
 SECONDS = 2
 
@@ -44,7 +44,8 @@ def by_torchvision(files: list[Path], device: torch.device) -> Iterator[torch.Te
 def rate(make: Any) -> tuple[float]:
     batches = make()
     for _ in range(2):  # the first spell warms up
-        began, count = perf_counter(), 0
+        began = perf_counter()
+        count = 0
         while (seconds := perf_counter() - began) < SECONDS:
             next(batches)
             count += BATCH
@@ -57,10 +58,11 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--rounds", type=int, default=2)
     options = parser.parse_args()
-    start_forkserver(nullcontext, too_late=False)
+    start_forkserver(WORKER_MODULE)
     torch.set_num_threads(1)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    files, workers = sorted(options.data.glob("*/*")), max(1, CORES - 3)
+    files = sorted(options.data.glob("*/*"))
+    workers = max(1, CORES - 3)
     with tempfile.TemporaryDirectory() as name:
         os.environ["HVDTRAIN_CACHE"] = f"{name}/cache"
         index = open_or_build(Request(linked_copies(options.data, Path(name, "images"), -(-BATCH // len(files)))))

@@ -44,7 +44,8 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="class folders with a few thousand images or more")
     parser.add_argument("--seconds", type=int, default=40, help="for each `hvdtrain tune` [40]")
     parser.add_argument("--only", default="", help="the runs whose names hold this")
-    options, misses = parser.parse_args(), 0
+    options = parser.parse_args()
+    misses = 0
     print(f"{describe_machine()}\n\n| run | bottleneck | estimate, s | run, s | error |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         link_some(options.data, Path(folder, "data"))

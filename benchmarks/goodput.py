@@ -52,21 +52,27 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=int, default=10)
     parser.add_argument("--launcher")
-    options, choices = parser.parse_args(), random.Random(0)
+    options = parser.parse_args()
+    choices = random.Random(0)
     with tempfile.TemporaryDirectory() as folder:
-        broken, whole = Path(folder, "broken"), Path(folder, "whole")
-        began, job = time.monotonic(), start(broken, options.launcher)
+        broken = Path(folder, "broken")
+        whole = Path(folder, "whole")
+        began = time.monotonic()
+        job = start(broken, options.launcher)
         for minute in range(options.minutes):
             time.sleep(began + 60 * minute + 30 - time.monotonic())
             kill_rank(job, choices.randrange(RANKS))
         time.sleep(began + 60 * options.minutes - time.monotonic())
         job.terminate()
-        hit, hit_seconds = finish(job, broken, 75), time.monotonic() - began
+        hit = finish(job, broken, 75)
+        hit_seconds = time.monotonic() - began
         # Its validation is left out of the time, since the other run has none.
-        began, job = time.monotonic(), start(whole, options.launcher, "--max-steps", str(hit["step"]))
+        began = time.monotonic()
+        job = start(whole, options.launcher, "--max-steps", str(hit["step"]))
         while job.poll() is None and f"step {hit['step']}/" not in whole.with_suffix(".log").read_text():
             time.sleep(0.2)
-        whole_seconds, unbroken = time.monotonic() - began, finish(job, whole, 0)
+        whole_seconds = time.monotonic() - began
+        unbroken = finish(job, whole, 0)
         logged = re.findall(r"step (\d+)/", broken.with_suffix(".log").read_text())
         first, second = (load_file(run / "model.safetensors") for run in (broken, whole))
         same = all(tensor.equal(second[name]) for name, tensor in first.items())

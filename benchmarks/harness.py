@@ -11,8 +11,8 @@ from pathlib import Path
 
 import torch
 
-from hvdtrain.cluster import spawn
-from hvdtrain.cluster.launcher import open_mpi_version
+from hvdtrain.runtime.ranks import spawn
+from hvdtrain.runtime.ranks.launcher import open_mpi_version
 
 PROJECT = Path(__file__).resolve().parent.parent
 TRAIN = [sys.executable, PROJECT / "train.py"]
@@ -51,7 +51,8 @@ def execute(command: Sequence[object], **variables: str) -> Finished:
             list(map(str, command)), env=environment(**variables), stdout=log, stderr=subprocess.STDOUT
         )
         _, status, usage = os.wait4(process.pid, 0)
-        process.returncode, seconds = os.waitstatus_to_exitcode(status), time.perf_counter() - began
+        process.returncode = os.waitstatus_to_exitcode(status)
+        seconds = time.perf_counter() - began
         log.seek(0)
         output = log.read()
     if process.returncode:

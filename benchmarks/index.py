@@ -12,12 +12,12 @@ import psutil
 import torchvision
 
 from hvdtrain.config import Config
-from hvdtrain.data.decoding import JPEG_END
+from hvdtrain.data.datasets import of_index
 from hvdtrain.data.formats.reading import Request
 from hvdtrain.data.index import open_or_build
+from hvdtrain.data.loading.decoding import JPEG_END
 from hvdtrain.data.sources import Dataset
-from hvdtrain.job import leakage, splits
-from hvdtrain.job.datasets import of_index
+from hvdtrain.data.splits import choosing, leakage
 from hvdtrain.models.card import Card
 
 IMAGE_BYTES = 110_000
@@ -34,8 +34,9 @@ def leak_checks(dataset: Dataset) -> dict[str, str]:
     cases = {"with a validation split": (published, 0), "holding out 10%": (dataset, 0), "or 50,000": (dataset, 50_000)}
     results = {}
     for what, (data, val_holdout) in cases.items():
-        config, began = Config(val_holdout=min(val_holdout, rows // 2)), time.process_time()
-        data = splits.for_training(data, config)
+        config = Config(val_holdout=min(val_holdout, rows // 2))
+        began = time.process_time()
+        data = choosing.for_training(data, config)
         leakage.find(leakage.record(Card("", data.classes, 3, 224, 256, 224, [0], [1]), data, None), data)
         results[what] = f"{time.process_time() - began:.2f} s"
     return results
@@ -56,7 +57,8 @@ def main() -> None:
         for what in ("building", "opening"):
             began = time.process_time()
             index = open_or_build(Request(root))
-            listed_at, known = time.process_time(), index.identities()
+            listed_at = time.process_time()
+            known = index.identities()
             seconds = f"{listed_at - began:.2f} s, and their identities: {time.process_time() - listed_at:.2f} s"
             print(f"{what} the index of {len(index.labels):,} images: {seconds}")
         # The files of a class are links to one, to spare the disk. The check is timed on as many distinct images.
@@ -64,7 +66,8 @@ def main() -> None:
         for what, seconds in leak_checks(of_index(index, distinct)).items():
             print(f"the leak check, {what}: {seconds}")
         print(f"its size, mapped once a node: {index.path.stat().st_size / 1e6:.0f} MB")
-        began, before = time.process_time(), psutil.Process().memory_info().rss
+        began = time.process_time()
+        before = psutil.Process().memory_info().rss
         listed = torchvision.datasets.ImageFolder(root)
         grown = (psutil.Process().memory_info().rss - before) / 1e6
         print(f"ImageFolder of {len(listed):,}, on every rank: {time.process_time() - began:.2f} s, {grown:.0f} MB")

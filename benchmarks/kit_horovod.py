@@ -35,7 +35,8 @@ def build_for(host: Host) -> Path:
     if host.machine != os.uname().machine:
         raise UserError(f"this machine cannot compile for {host.machine}")
     environment = cache_dir() / "kit" / f"python{host.python}-torch{host.torch}"
-    python, answer = environment / "bin/python", environment / "wheel-path"
+    python = environment / "bin/python"
+    answer = environment / "wheel-path"
     if not python.exists():
         # pyenv's python3.12 runs only where that version is chosen.
         _run(f"python{host.python}", "-m", "venv", environment, PYENV_VERSION=host.python)

@@ -6,7 +6,6 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
@@ -21,18 +20,21 @@ import torch
 from benchmarks.harness import CORES, linked_copies
 from benchmarks.peer import image_folder
 from benchmarks.rounds import add_rounds_option, in_turn, print_table
-from hvdtrain.cluster.resources import keep_freed_memory
-from hvdtrain.data import decoding
-from hvdtrain.data.augment import Augmentation
+from hvdtrain.data.augment.policies import Augmentation
 from hvdtrain.data.formats.reading import Request
 from hvdtrain.data.index import Index, open_or_build
-from hvdtrain.data.loader import Loader
-from hvdtrain.data.packing import pack
-from hvdtrain.data.plan import StepPlan
-from hvdtrain.data.reader import Reader
-from hvdtrain.data.workers import start_forkserver
+from hvdtrain.data.loading import WORKER_MODULE, decoding
+from hvdtrain.data.loading.loader import Loader
+from hvdtrain.data.loading.plan import StepPlan
+from hvdtrain.data.loading.reader import Reader
+from hvdtrain.data.tools.packing import pack
+from hvdtrain.runtime.forkserver import start_forkserver
+from hvdtrain.runtime.ranks.resources import keep_freed_memory
 
-BATCH, SIDE, WARMUP, TIMED = 32, 224, 4 * CORES, 20 * CORES
+BATCH = 32
+SIDE = 224
+WARMUP = 4 * CORES
+TIMED = 20 * CORES
 LAUNCHES = 2000
 CROPS = Augmentation(1, random_crop=True, flip=True), Augmentation(1)
 
@@ -103,7 +105,8 @@ def rate(make: Any, timed: int = TIMED) -> tuple[float]:
 
 def stand_in_step(make: Any) -> tuple[float]:
     """Milliseconds for many short calls that each release the GIL, as kernel launches do, while a loader runs."""
-    tensor, times = torch.zeros(16), []
+    tensor = torch.zeros(16)
+    times = []
     batches = make()
     for _ in islice(batches, WARMUP + TIMED // 2):
         began = time.perf_counter()
@@ -115,12 +118,14 @@ def stand_in_step(make: Any) -> tuple[float]:
 
 
 def growth(make: Any) -> str:
-    batches, marks = make(), []
+    batches = make()
+    marks = []
     for _ in range(2):
         for _ in islice(batches, 2 * TIMED):
             pass
         family = [psutil.Process(), *psutil.Process().children(recursive=True)]
-        memory, files = sum(each.memory_info().rss for each in family), sum(each.num_fds() for each in family)
+        memory = sum(each.memory_info().rss for each in family)
+        files = sum(each.num_fds() for each in family)
         marks.append(f"{memory / 2**20:.0f} MiB and {files} open files")
     batches.close()
     return f"After {2 * TIMED * BATCH:,} images: {marks[0]}. After twice as many: {marks[1]}."
@@ -141,7 +146,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         os.environ["HVDTRAIN_CACHE"] = f"{name}/cache"
         delay_opens(Path(name))
-        start_forkserver(nullcontext, too_late=False)
+        start_forkserver(WORKER_MODULE)
         copies = -(-(WARMUP + TIMED + 8) * BATCH // len(list(options.data.glob("*/*"))))
         folder = linked_copies(options.data, Path(name, "images"), copies)
         originals = open_or_build(Request(folder))

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from hvdtrain.cluster.resources import children_memory
 
 from benchmarks.harness import TRAIN, execute, launcher, linked_copies
-from hvdtrain.cluster.resources import children_memory
 from tests.support.jobs import metrics
 
 ON_CPU = {"ranks": 2, "side": 64, "batch": 8, "epochs": 50, "copies": 1}
@@ -31,7 +31,8 @@ def main() -> None:
     if options.epochs < 2 * PARTS:
         parser.error(f"--epochs must be at least {2 * PARTS}, so that each of the {PARTS} parts has samples")
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(1) as pool:
-        train, run = linked_copies(options.data, Path(scratch, "train"), options.copies), Path(scratch, "run")
+        train = linked_copies(options.data, Path(scratch, "train"), options.copies)
+        run = Path(scratch, "run")
         flags = ["--train-dir", train, "--val-dir", options.data, "--run-dir", run, "--epochs", options.epochs]
         flags += ["--image-size", options.side, "--global-batch-size", options.batch * options.ranks]
         job = pool.submit(execute, [*launcher(options.ranks), *TRAIN, "--config", "resnet50.yaml", *flags])

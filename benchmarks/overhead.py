@@ -13,9 +13,11 @@ from typing import Any
 import psutil
 
 from benchmarks.harness import execute, launcher
-from hvdtrain.cluster.launcher import detect
+from hvdtrain.runtime.ranks.launcher import detect
 
-STEPS, SAVE_STEPS, DEFAULT_SAVE_SECONDS = 30, 10, 300
+STEPS = 30
+SAVE_STEPS = 10
+DEFAULT_SAVE_SECONDS = 300
 RANKS = 2
 EVERY_STEP = ("control word", "sharing BatchNorm's statistics", "logging")
 
@@ -28,8 +30,10 @@ def horovod_seconds() -> float:
 
 def observe(run_dir: str) -> None:
     import hvdtrain
-    from hvdtrain.job import votes
-    from hvdtrain.training import buffers, checkpointer, learner, loop, reporter
+    from hvdtrain.runtime.gradients import buffers
+    from hvdtrain.runtime.state import checkpointer
+    from hvdtrain.runtime.supervision import votes
+    from hvdtrain.training import learner, loop, reporter
 
     spent: defaultdict[str, list[float]] = defaultdict(list)
 
@@ -55,7 +59,7 @@ def observe(run_dir: str) -> None:
     timed(learner.Learner, "_passes", "forward and backward", time.thread_time)
     timed(learner.Learner, "_update", "the update", time.thread_time)
     # Processor time, since the rest of these calls is waiting for the other rank, which the gradients need anyway.
-    for owner, name in ((votes, "count"), (votes.Ballot, "cast"), (buffers.Statistics, "remember")):
+    for owner, name in ((votes, "count"), (votes.Voter, "cast"), (buffers.Statistics, "remember")):
         timed(owner, name, "control word", time.thread_time)
     for name in ("send", "receive"):
         timed(buffers.SharedStatistics, name, "sharing BatchNorm's statistics", time.thread_time)
@@ -71,7 +75,8 @@ def observe(run_dir: str) -> None:
 
 
 def report(spent: dict[str, list[float]]) -> None:
-    total, save = sum(spent["step"]), (sum(spent["snapshot"]) + sum(spent["writing"])) / len(spent["writing"])
+    total = sum(spent["step"])
+    save = (sum(spent["snapshot"]) + sum(spent["writing"])) / len(spent["writing"])
     work = {name: sum(spent[name]) / total for name in ("forward and backward", "the update", "Horovod's thread")}
     safeguards = {name: sum(spent[name]) / total for name in EVERY_STEP}
     safeguards["watchdog and lease"] = (spent["threads"][-1] - spent["threads"][0]) / total

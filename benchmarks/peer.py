@@ -68,7 +68,8 @@ def main() -> None:
     rank = int(os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ["RANK"])
     size = int(os.environ.get("OMPI_COMM_WORLD_SIZE") or os.environ["WORLD_SIZE"])
     device = torch.device("cuda", rank) if torch.cuda.is_available() else torch.device("cpu")
-    on_gpu, tuned = device.type == "cuda", options.kind in ("tuned-ddp", "limit")
+    on_gpu = device.type == "cuda"
+    tuned = options.kind in ("tuned-ddp", "limit")
     if on_gpu:
         torch.cuda.set_device(device)
         torch.backends.cudnn.benchmark = True

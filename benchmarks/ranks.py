@@ -19,7 +19,8 @@ def observe(data: str, run_dir: str) -> None:
 
     import hvdtrain
 
-    opened, steps = [], [Counter[str]()]
+    opened = []
+    steps = [Counter[str]()]
     shared = (data, run_dir, os.environ["HVDTRAIN_CACHE"])
     sys.addaudithook(
         lambda event, path: (

@@ -14,7 +14,9 @@ import hvdtrain
 from hvdtrain.data.formats import idx
 from hvdtrain.data.formats.scanning import Scanner
 
-STEPS, TARGET, TEST_IMAGES = 80, 90, 2000
+STEPS = 80
+TARGET = 90
+TEST_IMAGES = 2000
 
 
 def with_fewer_test_images(source: Path, target: Path) -> Path:

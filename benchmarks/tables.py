@@ -34,7 +34,8 @@ def plain_list(table: Path) -> str:
 
 
 def measure(work: Callable[[Path], str], table: Path) -> str:
-    before, began = psutil.Process().memory_info().rss, time.process_time()
+    before = psutil.Process().memory_info().rss
+    began = time.process_time()
     outcome = work(table)
     grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
     return f"{time.process_time() - began:.1f} s of CPU, {grown / table.stat().st_size:.1f} times its size; {outcome}"

@@ -7,7 +7,9 @@ import tempfile
 from benchmarks.harness import execute
 from tests.support.hosts import make_hosts
 
-RANKS, SHORT, LONG = 4, 2, 42
+RANKS = 4
+SHORT = 2
+LONG = 42
 WAYS = {
     "allreduce": ["--sync", "allreduce"],
     "fp16 allreduce": ["--sync", "allreduce", "--fp16-allreduce"],

@@ -18,7 +18,8 @@ class Distillation(nn.Module):
 
     def __init__(self, num_classes: int, teacher: str, temperature: float = 4) -> None:
         super().__init__()
-        self.teacher, self.temperature = network(num_classes, width=512), temperature
+        self.teacher = network(num_classes, width=512)
+        self.temperature = temperature
         self.teacher.load_state_dict(load_file(teacher))
 
     def forward(self, scores: Tensor, labels: Tensor, images: Tensor) -> dict[str, Tensor]:

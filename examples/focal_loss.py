@@ -21,7 +21,8 @@ class FocalLoss:
 
 
 folder = sys.argv[1] if len(sys.argv) > 1 else "data"
-train, val = MNIST(folder, download=True), MNIST(folder, train=False)
+train = MNIST(folder, download=True)
+val = MNIST(folder, train=False)
 chance = 0.01 ** (train.targets / 9)  # all of the zeros, and one in a hundred of the nines
 kept = torch.rand(len(train), generator=torch.Generator().manual_seed(0)) < chance
 long_tail = Subset(train, kept.nonzero().flatten().tolist())

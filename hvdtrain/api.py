@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hvdtrain.cluster.supervision import streams
-from hvdtrain.cluster.supervision.batch_script import Note
-from hvdtrain.cluster.supervision.stopping import StopSignals
 from hvdtrain.config import Config
 from hvdtrain.errors import Status, UserError
+from hvdtrain.runtime.supervision import streams
+from hvdtrain.runtime.supervision.batch_script import Note
+from hvdtrain.runtime.supervision.stopping import StopSignals
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,8 @@ def train(
     and give (image, label) by number. `loss` and `transform` are those parts or their factories, and `optimizer` is
     a factory, such as a class. Bad input and failed training raise UserError.
     """
-    from hvdtrain.job.lifecycle import start_job
-    from hvdtrain.runs.restarts import RUN_VARIABLE
+    from hvdtrain.runtime.folder.restarts import RUN_VARIABLE
+    from hvdtrain.training.start import training_job
 
     if config.dry_run or (train_data is None and val_data is not None):
         raise UserError("dry_run is for the command line." if config.dry_run else "val_data needs train_data.")
@@ -50,11 +50,11 @@ def train(
     streams.replace_closed()
     signals = StopSignals()
     try:
-        with start_job(config, signals, trains=True) as job:
+        with training_job(config, signals) as (job, tracker):
             from hvdtrain.training import run
 
             supplied = run.Supplied(model, train_data, val_data, loss, optimizer, transform, hooks)
-            summary = run.train(job, config, "run", supplied)
+            summary = run.train(job, tracker, config, "run", supplied)
     finally:
         signals.restore()
     if summary["status"] == Status.FINISHED and job.world.is_root:  # the script goes on, and may yet fail by itself

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from hvdtrain import __version__
-from hvdtrain.cluster.launcher import Launch, detect
-from hvdtrain.cluster.supervision import streams
-from hvdtrain.cluster.supervision.stopping import StopSignals, fail_unconnected, leave
 from hvdtrain.errors import EXIT_BAD_INPUT, UserError, did_you_mean
+from hvdtrain.runtime.ranks.launcher import Launch, detect
+from hvdtrain.runtime.supervision import streams
+from hvdtrain.runtime.supervision.stopping import StopSignals, fail_unconnected, leave
 
 COMMANDS = {
     "train": "train a recipe, or resume its run",

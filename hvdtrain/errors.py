@@ -51,7 +51,8 @@ class FailureReason(StrEnum):
 class UserError(Exception):
     """Bad input or set-up. The message names the cause and the fix, and is shown without a traceback."""
 
-    exit_code, reason = EXIT_BAD_INPUT, FailureReason.BAD_INPUT
+    exit_code = EXIT_BAD_INPUT
+    reason = FailureReason.BAD_INPUT
 
     def __init__(self, message: object = "") -> None:
         super().__init__(hide_credentials(str(message)))  # it may quote what the user typed, and it goes into logs
@@ -62,7 +63,8 @@ class JobError(UserError):
 
     def __init__(self, message: str, reason: FailureReason = FailureReason.BAD_INPUT) -> None:
         super().__init__(message)
-        self.reason, self.exit_code = reason, reason.exit_code
+        self.reason = reason
+        self.exit_code = reason.exit_code
 
 
 class HostFault(JobError):

@@ -176,7 +176,8 @@ def read_text(path: Path, max_bytes: int) -> str:
     decoded = UnicodeDammit(raw or b"\n", user_encodings=["utf-8", "windows-1252"])
     # It guesses at other encodings, but only where a detector happens to be installed.
     is_known = (decoded.original_encoding or "").lower().startswith(("utf", "windows-1252"))
-    text, is_text = decoded.unicode_markup or "", is_known and not decoded.contains_replacement_characters
+    text = decoded.unicode_markup or ""
+    is_text = is_known and not decoded.contains_replacement_characters
     del raw, decoded  # a table may be large
     if not is_text or "\0" in text:
         cause = "holds NUL bytes" if is_text else "is not in UTF-8, UTF-16 or Windows-1252"

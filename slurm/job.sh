@@ -49,7 +49,7 @@ forget_host_software() {
 
 # Runs a command to its end: again after a fault, on the nodes that are left, and in a new allocation where it must.
 # Signals reach the ranks as files in HVDTRAIN_JOB_DIR: srun and mpirun would die of one that came while they start.
-# hvdtrain/cluster/supervision/batch_script.py says what each file there means.
+# hvdtrain/runtime/supervision/batch_script.py says what each file there means.
 run_job() {
     local command=() min_nodes='' code guard='' advanced='' cancelled='' began=$SECONDS
     take_min_nodes "$@" || return 2

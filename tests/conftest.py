@@ -8,7 +8,7 @@ import pytest
 from hypothesis import settings
 
 from hvdtrain.models import trust
-from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runtime.folder.run_folder import RunFolder
 from tests.support import forks, gpus, jobs, release, samples
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)

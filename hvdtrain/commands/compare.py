@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from hvdtrain import extras
-from hvdtrain.cluster.supervision.stopping import StopSignals
 from hvdtrain.commands import status
 from hvdtrain.commands.arguments import Parser, path
 from hvdtrain.errors import UserError, missing_path
 from hvdtrain.files import atomic_write, writing
 from hvdtrain.runs import curves
-from hvdtrain.runs.comparison import Compared, Comparison, Row
-from hvdtrain.runs.console import format_duration
-from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runs.comparison import Cells, Compared, Comparison
+from hvdtrain.runtime.console import format_duration
+from hvdtrain.runtime.folder.run_folder import RunFolder
+from hvdtrain.runtime.supervision.stopping import StopSignals
 from hvdtrain.spreadsheet import as_text
 
 STDOUT = "-"
@@ -79,12 +79,13 @@ def _as_table(comparison: Comparison) -> str:
     """Where many settings differ, they get a table of their own, with a line for each."""
     apart = comparison.differing if len(comparison.differing) > MOST_SETTING_COLUMNS else []
 
-    def cells(row: Row) -> dict[str, str]:
+    def cells(row: Cells) -> dict[str, str]:
         shown = (name for name in row if name not in apart)
         return {name: _show(row[name], "" if name in comparison.differing else name) for name in shown}
 
-    def spread(means: Row, deviations: Row) -> dict[str, str]:
-        mean, deviation = cells(means), cells(deviations)
+    def spread(means: Cells, deviations: Cells) -> dict[str, str]:
+        mean = cells(means)
+        deviation = cells(deviations)
         labels = ("run", *comparison.differing)
         figures = {
             name: f"{mean[name]} ± {deviation[name]}" for name in mean if name not in (*labels, "status", "epoch")
@@ -139,7 +140,8 @@ def _as_csv(comparison: Comparison) -> str:
     def cell(value: Any) -> Any:
         return value if value is None or type(value) in (int, float) else as_text(_as_typed(value))
 
-    rows, text = comparison.rows(), io.StringIO()
+    rows = comparison.rows()
+    text = io.StringIO()
     rows += [row for pair in comparison.over_seeds() for row in pair]
     writer = csv.DictWriter(text, list(rows[0]))
     writer.writeheader()

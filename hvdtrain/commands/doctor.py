@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from hvdtrain.cluster.launcher import detect
-from hvdtrain.cluster.supervision.stopping import StopSignals
 from hvdtrain.commands.arguments import Parser
 from hvdtrain.config.flags import read_flags
 from hvdtrain.config.loading import load
 from hvdtrain.errors import EXIT_BAD_INPUT, JobError, UserError
 from hvdtrain.files import to_json
+from hvdtrain.runtime.ranks.launcher import detect
+from hvdtrain.runtime.supervision.stopping import StopSignals
 
 
 def main(arguments: Sequence[str], signals: StopSignals) -> int:
@@ -20,10 +20,10 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     options, flags = parser.parse_known_args(arguments)
     files, overrides = read_flags(flags)
     config = load(files, {"start_timeout": 45} | overrides)
-    from hvdtrain.job.lifecycle import exit_job, start_job
+    from hvdtrain.runtime.job import exit_job, start_job
 
     try:
-        with start_job(config, signals, with_workers=False, quiet=options.json) as job:
+        with start_job(config.runtime, signals, quiet=options.json) as job:
             from hvdtrain.doctor.diagnosis import diagnose
 
             findings, measured = diagnose(job, config, options.check_data)

@@ -8,15 +8,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hvdtrain import extras
-from hvdtrain.cluster.supervision.stopping import StopSignals
 from hvdtrain.commands.arguments import CLASSES_HELP, Parser, path
 from hvdtrain.config import Config
 from hvdtrain.config.flags import read_flags
 from hvdtrain.config.loading import combine, load, read_file
 from hvdtrain.config.schema import DATA_PATHS, SETTINGS, Layer
+from hvdtrain.data.loading import WORKER_MODULE
 from hvdtrain.errors import JobError, UserError
 from hvdtrain.files import check_output, to_json, write_json, write_text, writing
-from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runtime.folder.run_folder import RunFolder
+from hvdtrain.runtime.supervision.stopping import StopSignals
 
 if TYPE_CHECKING:
     from hvdtrain.evaluation.evaluate import Evaluation
@@ -38,10 +39,10 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     options, flags = parser.parse_known_args(arguments)
     name = flags.pop(0) if flags and not flags[0].startswith("-") else None
     config, name = settings_for(name, flags)
-    from hvdtrain.job.lifecycle import exit_job, start_job
+    from hvdtrain.runtime.job import exit_job, start_job
 
     try:
-        with start_job(config, signals, quiet=options.json) as job:
+        with start_job(config.runtime, signals, WORKER_MODULE, quiet=options.json) as job:
             from hvdtrain.evaluation.evaluate import evaluate
 
             job.world.on_root(lambda: _check_outputs(options, config), "outputs")
@@ -103,7 +104,7 @@ def _show(report: dict[str, Any], as_json: bool, output: Path | None) -> None:
 
 
 def _describe(report: dict[str, Any]) -> str:
-    from hvdtrain.job import leakage
+    from hvdtrain.data.splits import leakage
 
     classes = report["per_class"]
     skipped = f", leaving out {report['skipped_images']:,} that are unreadable" if report["skipped_images"] else ""

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hvdtrain import extras
-from hvdtrain.cluster.supervision.stopping import StopSignals
 from hvdtrain.commands.arguments import CLASSES_HELP, Parser, path
 from hvdtrain.config.flags import read_flags
 from hvdtrain.config.loading import load
 from hvdtrain.errors import UserError, missing_path
 from hvdtrain.files import read_json
+from hvdtrain.runtime.supervision.stopping import StopSignals
 
 EPILOG = """MODEL is a run folder, a file such as RUN/best.safetensors, or a name, as for --pretrained.
 TARGET is FILE.onnx, FILE.pt2, or a FOLDER for timm.create_model.
@@ -28,7 +28,8 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
         parser.error("Name the model and then the target, before any flag")
     name, typed, *flags = words
     files, overrides = read_flags(flags)
-    config, target = load(files, overrides | {"device": "cpu", "channels_last": False}), path(typed)
+    config = load(files, overrides | {"device": "cpu", "channels_last": False})
+    target = path(typed)
     kind = _kind_of(target, is_folder=typed.endswith("/") or os.path.isdir(target))
     import torch
 
@@ -37,7 +38,8 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
 
     source = pretrained.fetch(name, config.model, config.offline)
     loaded = classifier.load(source, config, torch.device("cpu"), options.classes)
-    card, form = loaded.card, export.FORMATS[kind]
+    card = loaded.card
+    form = export.FORMATS[kind]
     print(*loaded.notes, sep="\n", flush=True)
     if card.test_views != "one" and not form.has_views:
         print("WARNING: timm scores one view of each image, so its figures will differ from the run's.")

@@ -5,10 +5,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from hvdtrain.cluster.supervision.stopping import StopSignals
 from hvdtrain.commands.arguments import Parser, path
 from hvdtrain.errors import UserError
 from hvdtrain.files import shipped_dir
+from hvdtrain.runtime.supervision.stopping import StopSignals
 
 TRAIN_PY = (
     'import sys\n\nfrom hvdtrain.cli import main\n\nif __name__ == "__main__":\n    main(["train", *sys.argv[1:]])\n'

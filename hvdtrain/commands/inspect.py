@@ -5,10 +5,10 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from hvdtrain.cluster.supervision.stopping import StopSignals
 from hvdtrain.commands.arguments import Parser, path
 from hvdtrain.commands.data_flags import add_data_flags, request_from
 from hvdtrain.files import atomic_write, writing
+from hvdtrain.runtime.supervision.stopping import StopSignals
 
 SHOWN_CLASSES = 40
 
@@ -21,15 +21,16 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     parser.add_argument("--contact-sheet", type=path, metavar="FILE.png", help="draw a few images of each class")
     options = parser.parse(arguments)
     request = request_from(options, options.data)
-    from hvdtrain.data import contact_sheet, copies, report
     from hvdtrain.data.index import open_or_build
-    from hvdtrain.runs.console import Console
+    from hvdtrain.data.splits import duplicates
+    from hvdtrain.data.tools import contact_sheet, report
+    from hvdtrain.runtime.console import Console
 
     console = Console(speaks=True, width=None, stream=sys.stderr)
     index = open_or_build(request, lambda files: console.busy(f"Indexing the data: {files:,} files so far"))
     facts = report.describe(index)
-    facts["copies"] = copies.find(index, index.identities(lambda done: console.busy(f"Comparing images: {done:,}")))
-    lines = [*report.short_form(index), *copies.describe(facts["copies"]), *_details(facts)]
+    facts["copies"] = duplicates.find(index, index.identities(lambda done: console.busy(f"Comparing images: {done:,}")))
+    lines = [*report.short_form(index), *duplicates.describe(facts["copies"]), *_details(facts)]
     print(json.dumps(facts, indent=2) if options.json else "\n".join(lines))
     if options.contact_sheet:
         sheet = contact_sheet.draw(index)

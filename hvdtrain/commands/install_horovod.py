@@ -3,8 +3,8 @@
 import argparse
 from collections.abc import Sequence
 
-from hvdtrain.cluster.supervision.stopping import StopSignals
 from hvdtrain.commands.arguments import Parser, path
+from hvdtrain.runtime.supervision.stopping import StopSignals
 
 
 def main(arguments: Sequence[str], signals: StopSignals) -> int:
@@ -14,7 +14,7 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     parser.add_argument("--mpi", action=argparse.BooleanOptionalAction, help="insist on Open MPI, or do without it")
     parser.add_argument("--rebuild", action="store_true", help="compile even if a wheel is cached")
     options = parser.parse(arguments)
-    from hvdtrain.data.mnist import install_sample
+    from hvdtrain.data.downloads.mnist import install_sample
     from hvdtrain.install.build import install_horovod
 
     if not options.source:

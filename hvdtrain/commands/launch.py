@@ -14,21 +14,21 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from hvdtrain.cluster import spawn
-from hvdtrain.cluster.launcher import expand_counts, slurm_owner
-from hvdtrain.cluster.supervision import batch_script, streams
-from hvdtrain.cluster.supervision.batch_script import Note
-from hvdtrain.cluster.supervision.nodes import NODES_VARIABLE
-from hvdtrain.cluster.supervision.rescue import SURVIVORS_SECONDS
-from hvdtrain.cluster.supervision.stopping import StopSignals, say_error
 from hvdtrain.commands.arguments import Parser, positive
 from hvdtrain.commands.launch_lines import LAUNCHERS, SPARING_SURVIVORS, command_of, default_launcher
 from hvdtrain.config import Config, load_config
 from hvdtrain.config.flags import config_from_flags
 from hvdtrain.credentials import hide_credentials
 from hvdtrain.errors import EXIT_BAD_INPUT, EXIT_FAILED, UserError, unwritable_run_dir
-from hvdtrain.runs import post_mortem, restarts
-from hvdtrain.runs.lease import has_ended, read_lease
+from hvdtrain.runtime.folder import post_mortem, restarts
+from hvdtrain.runtime.folder.lease import has_ended, read_lease
+from hvdtrain.runtime.ranks import spawn
+from hvdtrain.runtime.ranks.launcher import expand_counts, slurm_owner
+from hvdtrain.runtime.supervision import batch_script, streams
+from hvdtrain.runtime.supervision.batch_script import Note
+from hvdtrain.runtime.supervision.nodes import NODES_VARIABLE
+from hvdtrain.runtime.supervision.rescue import SURVIVORS_SECONDS
+from hvdtrain.runtime.supervision.stopping import StopSignals, say_error
 
 LEAVING_SECONDS = 3
 
@@ -62,7 +62,8 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
             cleanup.enter_context(streams.shielding_children())
         if not options.dry_run and not batch_script.folder():
             os.environ[batch_script.FOLDER_VARIABLE] = cleanup.enter_context(_temporary_job_dir(config))
-        history, began = restarts.History(), time.monotonic()
+        history = restarts.History()
+        began = time.monotonic()
         while True:
             code = _start(name, options, config, [command, *flags], signals)
             if options.dry_run or not restarts_here or signals.received:
@@ -119,7 +120,8 @@ def _supervise(line: list[str], signals: StopSignals, patience: float, ending: s
         start_new_session=True,
         preexec_fn=lambda: spawn.end_with_parent(ending),
     )
-    deadline, last_exit = time.monotonic() + patience, math.inf
+    deadline = time.monotonic() + patience
+    last_exit = math.inf
     while launcher.poll() is None and time.monotonic() < last_exit:
         last_exit = min(last_exit, time.monotonic() + _seconds_to_leave())
         if time.monotonic() > deadline:

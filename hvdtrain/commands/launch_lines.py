@@ -7,18 +7,18 @@ import shutil
 import sys
 from pathlib import Path
 
-from hvdtrain.cluster import spawn
-from hvdtrain.cluster.grants import srun_without_gpu_binding
-from hvdtrain.cluster.horovod_build import require_security_patches
-from hvdtrain.cluster.launcher import open_mpi_version, output_of
-from hvdtrain.cluster.network.choice import MPI_DEFAULTS, choose, launcher_options
-from hvdtrain.cluster.network.node import read_node
-from hvdtrain.cluster.network.site import Site, read_site
-from hvdtrain.cluster.supervision.nodes import NODES_VARIABLE
-from hvdtrain.cluster.supervision.rescue import SURVIVORS_SECONDS
 from hvdtrain.config import Config
 from hvdtrain.errors import UserError
 from hvdtrain.files import read_text
+from hvdtrain.runtime.network.choice import MPI_DEFAULTS, choose, launcher_options
+from hvdtrain.runtime.network.node import read_node
+from hvdtrain.runtime.network.site import Site, read_site
+from hvdtrain.runtime.ranks import spawn
+from hvdtrain.runtime.ranks.grants import srun_without_gpu_binding
+from hvdtrain.runtime.ranks.horovod_build import require_security_patches
+from hvdtrain.runtime.ranks.launcher import open_mpi_version, output_of
+from hvdtrain.runtime.supervision.nodes import NODES_VARIABLE
+from hvdtrain.runtime.supervision.rescue import SURVIVORS_SECONDS
 
 LAUNCHERS = ("srun", "mpirun", "local", "horovodrun")
 MAX_HOSTFILE_BYTES = 2**20

@@ -4,14 +4,14 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from hvdtrain.cluster.launcher import detect, expand_counts, expand_hosts
-from hvdtrain.cluster.supervision import batch_script
-from hvdtrain.cluster.supervision.batch_script import Note
-from hvdtrain.cluster.supervision.nodes import Allocation
-from hvdtrain.cluster.supervision.stopping import StopSignals
 from hvdtrain.commands.arguments import Parser, positive
 from hvdtrain.errors import UserError
-from hvdtrain.runs import restarts
+from hvdtrain.runtime.folder import restarts
+from hvdtrain.runtime.ranks.launcher import detect, expand_counts, expand_hosts
+from hvdtrain.runtime.supervision import batch_script
+from hvdtrain.runtime.supervision.batch_script import Note
+from hvdtrain.runtime.supervision.nodes import Allocation
+from hvdtrain.runtime.supervision.stopping import StopSignals
 
 
 def main(arguments: Sequence[str], signals: StopSignals) -> int:

@@ -4,12 +4,12 @@ import os
 import time
 from collections.abc import Sequence
 
-from hvdtrain.cluster.supervision.stopping import StopSignals
 from hvdtrain.commands.arguments import Parser, path, positive
 from hvdtrain.commands.data_flags import add_data_flags, request_from
 from hvdtrain.config.loading import parse
 from hvdtrain.config.schema import DEFAULTS
 from hvdtrain.errors import UserError
+from hvdtrain.runtime.supervision.stopping import StopSignals
 
 
 def main(arguments: Sequence[str], signals: StopSignals) -> int:
@@ -34,13 +34,15 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     request = request_from(options, options.source)
     if options.target.resolve().is_relative_to(request.root.resolve()):
         raise UserError(f"{options.target} lies inside the data set. Choose a folder outside it.")
-    from hvdtrain.cluster.terminal import terminal_width
-    from hvdtrain.data import report
     from hvdtrain.data.index import open_or_build
-    from hvdtrain.data.packing import pack
-    from hvdtrain.runs.console import Console
+    from hvdtrain.data.tools import report
+    from hvdtrain.data.tools.packing import pack
+    from hvdtrain.runtime.console import Console
+    from hvdtrain.runtime.terminal import terminal_width
 
-    console, began, done = Console(speaks=True, width=(width := terminal_width())), time.monotonic(), 0
+    console = Console(speaks=True, width=(width := terminal_width()))
+    began = time.monotonic()
+    done = 0
     index = open_or_build(request, lambda files: console.busy(f"Indexing the data: {files:,} files so far"))
 
     def on_progress(images: int) -> None:

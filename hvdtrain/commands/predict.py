@@ -13,17 +13,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
-from hvdtrain.cluster.launcher import detect
-from hvdtrain.cluster.supervision.stopping import StopSignals, leave, say_error
 from hvdtrain.commands.arguments import CLASSES_HELP, Parser, path, positive
 from hvdtrain.config import Config, load_config
 from hvdtrain.config.flags import read_flags
+from hvdtrain.data.loading import WORKER_MODULE
 from hvdtrain.errors import EXIT_BAD_INPUT, JobError, missing_path
 from hvdtrain.files import check_output, to_json
+from hvdtrain.runtime.ranks.launcher import detect
+from hvdtrain.runtime.supervision.stopping import StopSignals, leave, say_error
 
 if TYPE_CHECKING:
     from hvdtrain.evaluation.predictions import Prediction
-    from hvdtrain.job.lifecycle import Job
+    from hvdtrain.runtime.job import Job
 
 SHOWN_CLASSES = 3
 UNLIMITED_SECONDS = 1e9
@@ -66,11 +67,14 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     for place in options.images:
         if not place.exists():
             raise missing_path("The image", place)
-    from hvdtrain.job.lifecycle import exit_job, start_job
+    from hvdtrain.runtime.job import exit_job, start_job
 
     try:
         # JSON is kept back until the end, so that no message lands in the middle of it.
-        with start_job(config, signals, quiet=True) as job, tempfile.TemporaryFile("w+") as kept_back:
+        with (
+            start_job(config.runtime, signals, WORKER_MODULE, quiet=True) as job,
+            tempfile.TemporaryFile("w+") as kept_back,
+        ):
             shares_images = len(set(job.world.gather(zlib.crc32(repr(arguments).encode()), "command"))) == 1
             errors = (_predict if shares_images else _predict_alone)(job, config, options, Printer(options, kept_back))
     except JobError as error:
@@ -80,10 +84,10 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
 
 def _predict_alone(job: "Job", config: Config, options: argparse.Namespace, printer: "Printer") -> int:
     """A script has given each rank a command of its own."""
-    from hvdtrain.cluster.world import World
+    from hvdtrain.runtime.ranks.world import World
 
     try:
-        return _predict(replace(job, world=World(job.pulse)), config, options, printer)
+        return _predict(replace(job, world=World(job.heartbeat)), config, options, printer)
     except JobError as error:  # which no other rank knows of
         say_error(str(error))
         return 1
@@ -111,7 +115,9 @@ def _predict(job: "Job", config: Config, options: argparse.Namespace, printer: "
 
 class Printer:
     def __init__(self, options: argparse.Namespace, kept_back: TextIO) -> None:
-        self._as_json, self._file, self._kept_back = options.json, options.predictions, kept_back
+        self._as_json = options.json
+        self._file = options.predictions
+        self._kept_back = kept_back
         self._images = self._errors = 0
 
     def add(self, predictions: list["Prediction"]) -> None:

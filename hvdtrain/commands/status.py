@@ -4,17 +4,19 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from hvdtrain.cluster.supervision.stopping import StopSignals
 from hvdtrain.commands.arguments import Parser, path
 from hvdtrain.errors import FailureReason, Status, UserError, missing_path
 from hvdtrain.files import read_json, to_json
-from hvdtrain.runs import cost
-from hvdtrain.runs.console import format_duration
-from hvdtrain.runs.folder import RunFolder
-from hvdtrain.runs.lease import is_alive, read_lease
-from hvdtrain.runs.post_mortem import cause_of_death
+from hvdtrain.runtime.console import format_duration
+from hvdtrain.runtime.folder import cost
+from hvdtrain.runtime.folder.lease import is_alive, read_lease
+from hvdtrain.runtime.folder.post_mortem import cause_of_death
+from hvdtrain.runtime.folder.run_folder import RunFolder
+from hvdtrain.runtime.supervision.stopping import StopSignals
 
-RUNNING, DEAD = "running", "dead"  # of a job that has written no Status
+# Of a job that has written no Status.
+RUNNING = "running"
+DEAD = "dead"
 
 
 def main(arguments: Sequence[str], signals: StopSignals) -> int:
@@ -30,7 +32,8 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
 
 
 def inspect(run: RunFolder) -> dict[str, Any]:
-    attempt, summary = run.latest_attempt(), read_json(run.summary)
+    attempt = run.latest_attempt()
+    summary = read_json(run.summary)
     if not attempt.number and not summary:
         raise UserError(f"{run.path} holds no run. Name the folder that has config.yaml and checkpoints/ in it.")
     lease = read_lease(attempt)
@@ -39,7 +42,8 @@ def inspect(run: RunFolder) -> dict[str, Any]:
     last_stop = summary.get("message")
     state = RUNNING if alive else summary.get("status", Status.FAILED)
     if not alive and attempt.number and not lease.get("ended") and not attempt.summary():
-        state, last_stop = DEAD, cause_of_death(attempt).message
+        state = DEAD
+        last_stop = cause_of_death(attempt).message
     saved = sorted(run.checkpoints.glob("step-*.pt"))
     progress = lease if state in (RUNNING, DEAD) else summary
     return {
@@ -65,7 +69,8 @@ def describe(status: dict[str, Any]) -> str:
         job = f", Slurm job {status['slurm_job']}" if status["slurm_job"] else ""
         lines["status"] = f"running (alive {status['seconds_since_sign_of_life']} s ago on {status['host']}{job})"
     if status["step"] is not None and status["last_step"]:
-        step, last = status["step"], status["last_step"]
+        step = status["step"]
+        last = status["last_step"]
         lines["progress"] = f"step {step} of {last} ({step / last:.0%})"
     if status["seconds_left"] is not None:
         lines["time left"] = format_duration(status["seconds_left"])

@@ -4,14 +4,14 @@ import time
 from collections.abc import Sequence
 
 from hvdtrain import extras
-from hvdtrain.cluster.supervision.stopping import StopSignals, say_error
 from hvdtrain.commands.arguments import Parser, path
 from hvdtrain.credentials import hide_credentials
 from hvdtrain.errors import EXIT_BAD_INPUT, Status, UserError, missing_path
-from hvdtrain.runs.folder import RunFolder
-from hvdtrain.runs.lease import is_alive
-from hvdtrain.runs.tracking.follower import POLL_SECONDS, Follower
-from hvdtrain.runs.tracking.trackers import TRACKERS
+from hvdtrain.runtime.folder.lease import is_alive
+from hvdtrain.runtime.folder.run_folder import RunFolder
+from hvdtrain.runtime.supervision.stopping import StopSignals, say_error
+from hvdtrain.tracking.follower import POLL_SECONDS, Follower
+from hvdtrain.tracking.trackers import TRACKERS
 
 EPILOG = """The tracker's own variables say where: MLFLOW_TRACKING_URI and MLFLOW_EXPERIMENT_NAME,
 or WANDB_PROJECT, WANDB_ENTITY and WANDB_MODE."""

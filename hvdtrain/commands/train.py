@@ -4,12 +4,12 @@ import gc
 from collections.abc import Sequence
 from dataclasses import replace
 
-from hvdtrain.cluster.launcher import detect
-from hvdtrain.cluster.supervision import streams
-from hvdtrain.cluster.supervision.stopping import StopSignals
 from hvdtrain.config import Config
 from hvdtrain.config.flags import config_from_flags, settings_help
 from hvdtrain.errors import EXIT_FINISHED, EXIT_STOPPED, JobError, Status
+from hvdtrain.runtime.ranks.launcher import detect
+from hvdtrain.runtime.supervision import streams
+from hvdtrain.runtime.supervision.stopping import StopSignals
 
 USAGE = "usage: hvdtrain train --config FILE [--setting VALUE ...]"
 FULL_SIZED = {"images": "ImageNet", "mnist": "MNIST", "cifar10": "CIFAR-10"}
@@ -27,17 +27,18 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
         if detect().rank == 0:
             print(plan(config, detect().size))
         return EXIT_FINISHED
-    from hvdtrain.job.lifecycle import exit_job, start_job
+    from hvdtrain.runtime.job import exit_job
+    from hvdtrain.training.start import training_job
 
     streams.forgive_failed_writes()
     gc.disable()  # the imports make no garbage, and looking for some delays every restart
     try:
-        with start_job(config, signals, trains=True) as job:
+        with training_job(config, signals) as (job, tracker):
             from hvdtrain.training import run
 
             gc.freeze()
             gc.enable()
-            summary = run.train(job, config, name, run.Supplied())
+            summary = run.train(job, tracker, config, name, run.Supplied())
             code = EXIT_STOPPED if summary["status"] == Status.STOPPED else EXIT_FINISHED
     except JobError as error:
         code = error.exit_code
@@ -48,9 +49,10 @@ def plan(config: Config, ranks: int) -> str:
     """Reads the data's index if the data is named, and otherwise plans for the full-sized data set."""
     import yaml
 
-    from hvdtrain.job import datasets, splits
+    from hvdtrain.data import datasets
+    from hvdtrain.data.splits import choosing
     from hvdtrain.models.building import factory
-    from hvdtrain.training.schedule import Schedule
+    from hvdtrain.optim.schedule import Schedule
     from hvdtrain.training.supplied import Supplied
 
     if config.model:
@@ -59,8 +61,9 @@ def plan(config: Config, ranks: int) -> str:
     if (config.data_dir or config.train_dir) and not config.synthetic:
         datasets.check_paths(config)
         index = datasets.find_index(config, print, lambda _: None)
-        dataset = splits.for_training(datasets.of_index(index, index.identities()), config)
-        samples, data = len(dataset.train_rows), f"{dataset.name}, {len(dataset.classes)} classes"
+        dataset = choosing.for_training(datasets.of_index(index, index.identities()), config)
+        samples = len(dataset.train_rows)
+        data = f"{dataset.name}, {len(dataset.classes)} classes"
     else:
         samples = datasets.SYNTHETIC[config.dataset][0]
         samples -= int(config.val_holdout if config.val_holdout >= 1 else config.val_holdout * samples)

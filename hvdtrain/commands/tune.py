@@ -6,14 +6,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hvdtrain.cluster.supervision.stopping import StopSignals
 from hvdtrain.commands.arguments import Parser, positive
 from hvdtrain.config import Config
 from hvdtrain.config.flags import config_from_flags
 from hvdtrain.config.loading import flag, refuse_credentials
+from hvdtrain.data.loading import WORKER_MODULE
 from hvdtrain.errors import JobError, UserError
 from hvdtrain.files import to_json
-from hvdtrain.runs.console import format_duration
+from hvdtrain.runtime.console import format_duration
+from hvdtrain.runtime.supervision.stopping import StopSignals
 
 EPILOG = "Give it the flags of `hvdtrain train`. On several ranks: hvdtrain launch -np N tune FLAGS"
 BOTTLENECKS = {
@@ -38,10 +39,11 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     place = next(folder for folder in (run_dir, *run_dir.parents) if folder.is_dir())  # on the run's file system
     # Loader processes can only be tried if their server starts before MPI does.
     workers = config.num_workers if "num_workers" in config.origin.overrides else 1
-    from hvdtrain.job.lifecycle import exit_job, start_job
+    runtime = replace(config.runtime, run_dir=place, num_workers=workers)
+    from hvdtrain.runtime.job import exit_job, start_job
 
     try:
-        with start_job(replace(config, run_dir=place, num_workers=workers), signals, quiet=options.json) as job:
+        with start_job(runtime, signals, WORKER_MODULE, quiet=options.json) as job:
             from hvdtrain.tuning.search import Search
 
             search = Search(job, config, options.seconds)
@@ -64,7 +66,8 @@ def as_flags(settings: dict[str, Any], config: Config) -> list[str]:
 
 def describe(report: dict[str, Any], config: Config, ranks: int) -> str:
     seconds = {name: format_duration(value) for name, value in report["seconds"].items()}
-    total, parts = seconds.pop("total"), ", ".join(f"{name} {time}" for name, time in seconds.items())
+    total = seconds.pop("total")
+    parts = ", ".join(f"{name} {time}" for name, time in seconds.items())
     options = [f"--{name}={value}" for name, value in report["sbatch"].items()]
     start = ["train"] if ranks == 1 else ["launch", "-np", str(ranks)]
     lines = [

@@ -9,7 +9,7 @@ from itertools import islice
 from types import CodeType, FunctionType
 from typing import Any
 
-from hvdtrain.config.parts import is_users_file
+from hvdtrain.components.factories import is_users_file
 
 MAX_ITEMS = 1000  # of one container, which may list a million samples
 MAX_OBJECTS = 100_000

@@ -11,11 +11,11 @@ from hvdtrain.config import foreign
 from hvdtrain.config.loading import find, flag, load, parse, shipped_configs
 from hvdtrain.config.options import Options
 from hvdtrain.config.schema import SETTINGS, Config
-from hvdtrain.config.values import BOOLEANS, Bytes, PartName, alternatives, choices
+from hvdtrain.config.values import BOOLEANS, Bytes, ComponentName, alternatives, choices
 from hvdtrain.errors import UserError
 
 PLACEHOLDERS = {int: "N", float: "X", str: "TEXT", Path: "PATH", Bytes: "SIZE", tuple[float, ...]: "X,Y"}
-PLACEHOLDERS |= {PartName: "NAME", Options: "KEY=VALUE ..."}
+PLACEHOLDERS |= {ComponentName: "NAME", Options: "KEY=VALUE ..."}
 
 
 def config_from_flags(arguments: Sequence[str]) -> tuple[Config, str]:
@@ -30,7 +30,8 @@ def config_from_flags(arguments: Sequence[str]) -> tuple[Config, str]:
 def read_flags(arguments: Sequence[str]) -> tuple[list[Path], dict[str, Any]]:
     """The files that --config names, and the settings that the other flags give."""
     overrides: dict[str, Any] = {}
-    files, words = [], list(arguments)
+    files = []
+    words = list(arguments)
     while words:
         word = words.pop(0)
         # A pasted command may have lost its two hyphens to a dash.

@@ -10,7 +10,7 @@ import yaml
 
 from hvdtrain.config import foreign
 from hvdtrain.config.options import Options
-from hvdtrain.config.schema import DATA_PATHS, DEFAULTS, PARTS, SETTINGS, Config, Layer, Origin, checked
+from hvdtrain.config.schema import COMPONENTS, DATA_PATHS, DEFAULTS, SETTINGS, Config, Layer, Origin, checked
 from hvdtrain.config.values import BOOLEANS, expanded
 from hvdtrain.credentials import without_credentials
 from hvdtrain.errors import UserError, did_you_mean, missing_path
@@ -103,7 +103,7 @@ def resolve(defaults: Mapping[str, Any], written: Mapping[str, Any], overrides: 
         if leader in overrides and base[name]:
             values[name] = scaled(base[name], overrides[leader] / base[leader])
     # Options in a file that names no part are for whichever part a flag names.
-    unnamed = {part: overrides[part] for part in PARTS if part in overrides and part not in written}
+    unnamed = {part: overrides[part] for part in COMPONENTS if part in overrides and part not in written}
     return _overridden(values | unnamed, overrides)
 
 
@@ -112,7 +112,7 @@ def _overridden(values: dict[str, Any], later: Mapping[str, Any]) -> dict[str, A
     result = _without_replaced_data(values, later) | dict(later)
     if {"ema_decay", "ema_half_life"} & set(later) and "ema_max_lag" not in later and "ema_max_lag" in values:
         result["ema_max_lag"] = None  # a recipe's limit must not overrule a pace that the user has chosen
-    for part in PARTS:
+    for part in COMPONENTS:
         if (name := f"{part}_options") in values:
             is_another = values.get(part) is not None and result[part] != values[part]
             result[name] = Options(({} if is_another else values[name]) | later.get(name, {}))
@@ -156,7 +156,7 @@ def parse(key: str, typed: Any, spelt: str) -> tuple[str, Any]:
 
 def refuse_credentials(config: Config) -> None:
     """A run could not be repeated or evaluated from its files if it had an option that they must not hold."""
-    for part in PARTS:
+    for part in COMPONENTS:
         options = getattr(config, f"{part}_options")
         stored = without_credentials(options)
         if names := [name for name in options if name not in stored or stored[name] != options[name]]:

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from hvdtrain.config.options import Options
-from hvdtrain.config.values import Bytes, PartName, as_written, convert
+from hvdtrain.config.values import Bytes, ComponentName, as_written, convert
 from hvdtrain.errors import UserError
+from hvdtrain.runtime.options import RuntimeOptions
 
 Auto = Literal["auto"]
 Numbers = tuple[float, ...]
@@ -37,7 +38,9 @@ recipe = _group("recipe", recipe=True)
 machine = _group("hardware", recipe=False)
 run = _group("run", recipe=False)
 
-POSITIVE, COUNT, SHARE = (1, None), (0, None), (0, 1)
+POSITIVE = (1, None)
+COUNT = (0, None)
+SHARE = (0, 1)
 # timm passes over a part that it cannot read.
 RAND_AUGMENT = r"rand(-(m\d\d?|mmax\d\d?|mstd\d+(\.\d+)?|n[1-9]|p(0|0\.\d+|1|1\.0)|inc[01]|t(weights|3aw?)))*"
 
@@ -105,7 +108,7 @@ class Config:
     shift: int = images(0, "move training images by up to so many pixels, reflecting their edges", (0, 4096))
     trivial_augment: bool = images(False, "TrivialAugmentWide")
     rand_augment: str | None = images(None, "RandAugment, by timm's policy, such as rand-m7-mstd0.5-inc1")
-    transform: PartName | None = images(None, "augmix, autoaugment, color_jitter or package.module:factory")
+    transform: ComponentName | None = images(None, "augmix, autoaugment, color_jitter or package.module:factory")
     transform_options: Options = images(Options(), "arguments for the transform's factory")
     random_erasing: float = images(0, "chance of erasing a rectangle", SHARE)
     repeats: int = images(1, "repeated augmentation: copies of an image in a step", POSITIVE)
@@ -129,13 +132,13 @@ class Config:
     layer_decay: float = recipe(1, "each layer learns at this share of the rate of the one above it", SHARE)
     final_lr: float = recipe(0, "where cosine, linear and quadratic end", COUNT)
     lr_by_epoch: bool = recipe(False, "change the rate once an epoch, not every step")
-    optimizer: PartName = recipe("sgd", "lars, lamb, muon, sgdw, airbench, torch's, or package.module:factory")
+    optimizer: ComponentName = recipe("sgd", "lars, lamb, muon, sgdw, airbench, torch's, or package.module:factory")
     optimizer_options: Options = recipe(Options(), "arguments for the optimizer's factory")
     momentum: float = recipe(0.9, "momentum, or Adam's first beta", (0, 0.99999))
     nesterov: bool = recipe(False, "Nesterov momentum, for sgd")
     weight_decay: float = recipe(0, "weight decay", COUNT)
     no_decay_on: Literal["nothing", "norm", "norm_and_bias"] = recipe("norm", "what weight decay spares")
-    loss: PartName = recipe("cross_entropy", "cross_entropy, bce or package.module:factory")
+    loss: ComponentName = recipe("cross_entropy", "cross_entropy, bce or package.module:factory")
     loss_options: Options = recipe(Options(), "arguments for the loss's factory")
     label_smoothing: float = recipe(0, "label smoothing", SHARE)
     clip_grad_norm: float | None = recipe(None, "clip the whole gradient to this norm", (1e-12, None))
@@ -195,7 +198,8 @@ class Config:
                 raise UserError(message)
 
     def _conflicts(self) -> list[tuple[object, str]]:
-        means, deviations = len(self.mean or ()), len(self.std or ())
+        means = len(self.mean or ())
+        deviations = len(self.std or ())
         return [
             (
                 self.warmup_epochs > self.epochs,
@@ -231,6 +235,10 @@ class Config:
         return vars(self)["loaded_from"]
 
     @property
+    def runtime(self) -> RuntimeOptions:
+        return RuntimeOptions(**{option.name: getattr(self, option.name) for option in fields(RuntimeOptions)})
+
+    @property
     def val_side(self) -> tuple[int, int]:
         """The validation crop, and the shorter side that it is cut from."""
         crop = self.val_image_size or self.image_size
@@ -254,7 +262,7 @@ class Config:
 
 SETTINGS: dict[str, Field[Any]] = {setting.name: setting for setting in fields(Config)}
 DEFAULTS: dict[str, Any] = {name: setting.default for name, setting in SETTINGS.items()}
-PARTS = ("model", "loss", "optimizer", "transform")  # each has its options in PART_options
+COMPONENTS = ("model", "loss", "optimizer", "transform")  # each has its options in PART_options
 DATA_PATHS = ("data_dir", "train_dir", "val_dir", "val_labels", "image_root")
 DATA_COLUMNS = ("path_column", "label_column", "split_column")
 RECIPE = [name for name, setting in SETTINGS.items() if setting.metadata["recipe"]] + ["val_holdout"]

@@ -13,7 +13,7 @@ from hvdtrain.credentials import hide_credentials, without_credentials
 from hvdtrain.errors import did_you_mean
 
 Bytes = NewType("Bytes", int)
-PartName = Annotated[str, "a shipped name, in any case, or package.module:factory"]
+ComponentName = Annotated[str, "a shipped name, in any case, or package.module:factory"]
 
 BOOLEANS = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
 NOTHING = {"", "~", "null", "none"}
@@ -22,7 +22,7 @@ NAMES = {
     float: "a number",
     bool: "true or false",
     str: "text",
-    PartName: "a name",
+    ComponentName: "a name",
     Path: "a path",
     Bytes: "a size with a unit, such as 2GiB",
 }
@@ -90,7 +90,7 @@ def _convert_one(value: Any, kind: Any) -> Any:
         return Path(os.path.expanduser(literal)).absolute()
     if kind is str:
         return text
-    if kind == PartName:
+    if kind == ComponentName:
         return text if ":" in text else text.lower()
     raise ValueError
 
@@ -102,7 +102,3 @@ def _bytes(text: str) -> int:
     if not (match := re.fullmatch(r"([\d.]+) *([kmgt])(ib?|b|)", text.lower())):
         raise ValueError
     return int(float(match[1]) * (1000 if match[3] == "b" else 1024) ** ("kmgt".index(match[2]) + 1))
-
-
-def format_bytes(count: float) -> str:
-    return f"{count / 2**30:.1f} GiB" if abs(count) >= 2**30 else f"{count / 2**20:.0f} MiB"

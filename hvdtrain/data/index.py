@@ -14,8 +14,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from hvdtrain.data import identities, mnist
-from hvdtrain.data.decoding import MAX_IMAGE_BYTES, MissingImage, UnreadableImage, read_bytes
+from hvdtrain.data.downloads import mnist
 from hvdtrain.data.formats import archives, parquet_rows
 from hvdtrain.data.formats.accounting import count_files
 from hvdtrain.data.formats.entries import Entries, labels_of
@@ -23,7 +22,9 @@ from hvdtrain.data.formats.labels import sort_classes
 from hvdtrain.data.formats.reading import Images, Pixels, Request, split_of
 from hvdtrain.data.formats.recognition import recognise
 from hvdtrain.data.formats.scanning import LOOSE_FILE, Entry, Scanner, stamp
-from hvdtrain.data.open_archives import OpenArchives
+from hvdtrain.data.loading.decoding import MAX_IMAGE_BYTES, MissingImage, UnreadableImage, read_bytes
+from hvdtrain.data.loading.open_archives import OpenArchives
+from hvdtrain.data.splits import identities
 from hvdtrain.errors import UserError
 from hvdtrain.files import atomic_write, private_cache_dir
 
@@ -40,7 +41,8 @@ class Index:
     """Rows hold the training split and then validation. `staged` names a node's own copy of the containers."""
 
     def __init__(self, path: Path, staged: Path | None = None) -> None:
-        self.path, self.staged = path, staged
+        self.path = path
+        self.staged = staged
         mapped = np.memmap(path, np.uint8, "r").view(np.ndarray)
         start = 8 + int.from_bytes(mapped[:8].tobytes(), "little")
         self.arrays = {
@@ -122,13 +124,13 @@ class Index:
 
     def in_reading_order(self, rows: list[int]) -> list[int]:
         """As they are, unless some can be reached quickly only after those before them in their file."""
-        if self._parquet_rows is None or self._parquet_rows[:, parquet_rows.Row._fields.index("stored")].all():
+        if self._parquet_rows is None or self._parquet_rows[:, parquet_rows.ParquetRow._fields.index("stored")].all():
             return rows
         return sorted(rows, key=self.arrays["offsets"].item)
 
-    def _parquet_row(self, row: int) -> parquet_rows.Row:
+    def _parquet_row(self, row: int) -> parquet_rows.ParquetRow:
         assert self._parquet_rows is not None
-        return parquet_rows.Row(*self._parquet_rows[self.arrays["offsets"][row]].view(np.uint64).tolist())
+        return parquet_rows.ParquetRow(*self._parquet_rows[self.arrays["offsets"][row]].view(np.uint64).tolist())
 
 
 def open_or_build(request: Request, on_progress: Callable[[int], None] = lambda _: None) -> Index:
@@ -139,7 +141,8 @@ def open_or_build(request: Request, on_progress: Callable[[int], None] = lambda 
             if is_intact(path) and not (index := Index(path)).is_stale():
                 _note_use(path)
                 return index
-    parts, digest = serialise(*_scan(Scanner(on_progress), request)), hashlib.sha256()
+    parts = serialise(*_scan(Scanner(on_progress), request))
+    digest = hashlib.sha256()
     for part in parts:
         digest.update(part)
     checksum = _checksum(parts)
@@ -186,7 +189,9 @@ def serialise(facts: Facts, arrays: Arrays) -> list[memoryview]:
     """The parts of a safetensors file. Its library would copy every array twice."""
     arrays = arrays | {"facts": np.frombuffer(json.dumps(facts).encode(), np.uint8)}
     names = {np.dtype(kind): name for name, kind in DTYPES.items()}
-    header, parts, end = {}, [], 0
+    header = {}
+    parts = []
+    end = 0
     for name, array in sorted(arrays.items(), key=lambda item: -item[1].itemsize):  # so that each is aligned
         header[name] = {"dtype": names[array.dtype], "shape": array.shape, "data_offsets": [end, end + array.nbytes]}
         parts.append(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
@@ -197,7 +202,9 @@ def serialise(facts: Facts, arrays: Arrays) -> list[memoryview]:
 
 
 def _scan(scanner: Scanner, request: Request) -> tuple[Facts, Arrays]:
-    reading, root, entries = recognise(scanner, request), request.root, Entries()
+    reading = recognise(scanner, request)
+    root = request.root
+    entries = Entries()
     name = reading.name or (root.parent.name if split_of(root.name) == "train" else root.name)
     if any(isinstance(split, Pixels) for split in reading.splits.values()):
         facts, arrays = _pack_pixels(root, reading.classes, cast(Mapping[str, Pixels], reading.splits))

@@ -11,11 +11,12 @@ import numpy as np
 import torch
 from PIL import Image
 
-from hvdtrain.components.seeding import Generator, own_generators
+from hvdtrain.components.generators import own_generators
 from hvdtrain.data import supplied
-from hvdtrain.data.decoding import MAX_IMAGE_BYTES, read_bytes, to_rgb
-from hvdtrain.data.plan import Rows
+from hvdtrain.data.loading.decoding import MAX_IMAGE_BYTES, read_bytes, to_rgb
+from hvdtrain.data.loading.plan import Rows
 from hvdtrain.errors import UserError
+from hvdtrain.runtime.seeding import Generator
 
 Sample = tuple[bytes | np.ndarray, int]
 SYNTHETIC = "synthetic"
@@ -68,7 +69,8 @@ class Noise(Source):
     IMAGES = 16
 
     def __init__(self, side: int, channels: int, classes: int) -> None:
-        self.channels, self.classes = channels, classes
+        self.channels = channels
+        self.classes = classes
         self.images = np.random.RandomState(0).randint(0, 256, (self.IMAGES, side, side, channels), np.uint8)
 
     def load(self, row: int, max_bytes: int = MAX_IMAGE_BYTES) -> tuple[np.ndarray, int]:
@@ -79,7 +81,8 @@ class Wrapped(Source):
     """Map-style data sets, training and then validation. Float tensors are taken as ready for the model."""
 
     def __init__(self, train: Any, val: Any, for_workers: bool = False) -> None:
-        self.train, self.val = train, val
+        self.train = train
+        self.val = val
         self._pickled = _pickled(train, val) if for_workers else b""  # before an item is read, which may open a file
         first = np.asarray(self.load(0)[0])
         self.ready_shape = first.shape if first.dtype == np.float32 else None

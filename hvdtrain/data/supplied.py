@@ -9,12 +9,12 @@ import torch
 from PIL import Image
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
-from hvdtrain.data import identities
 from hvdtrain.data.columns import IMAGE_NAMES, LABEL_NAMES, only_one
+from hvdtrain.data.splits import identities
 from hvdtrain.errors import UserError
 
 CHECKED_ROWS = 8
-Part = tuple[Any, np.ndarray]  # a data set that is made of no others, and the rows taken from it
+SourceRows = tuple[Any, np.ndarray]  # a data set that is made of no others, and the rows taken from it
 
 
 def pair(item: Any) -> tuple[Any, int]:
@@ -70,11 +70,12 @@ def identify(splits: Sequence[Any], on_progress: identities.Progress) -> tuple[n
     return np.concatenate([np.asarray(known[id(base)], identities.DTYPE)[rows] for base, rows in parts]), by_content
 
 
-def _parts(data: Any) -> list[Part]:
+def _parts(data: Any) -> list[SourceRows]:
     if isinstance(data, ConcatDataset):
         return [part for each in data.datasets for part in _parts(each)]
     if isinstance(data, Subset):
-        inner, chosen = _parts(data.dataset), np.asarray(data.indices, np.int64)
+        inner = _parts(data.dataset)
+        chosen = np.asarray(data.indices, np.int64)
         owners = np.concatenate([np.full(len(rows), place) for place, (_, rows) in enumerate(inner)])[chosen]
         rows = np.concatenate([rows for _, rows in inner])[chosen]
         runs = np.split(np.arange(len(chosen)), np.flatnonzero(np.diff(owners)) + 1)

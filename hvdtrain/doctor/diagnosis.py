@@ -11,21 +11,21 @@ from typing import Any
 
 import torch
 
-from hvdtrain.cluster import checks
-from hvdtrain.cluster.checks import Finding
-from hvdtrain.cluster.connect import has_verbs
-from hvdtrain.cluster.horovod_build import horovod_libraries
-from hvdtrain.cluster.mpi import mpi_communicator
-from hvdtrain.cluster.network.choice import choose
-from hvdtrain.cluster.network.node import read_node
 from hvdtrain.config import Config
-from hvdtrain.data import report
-from hvdtrain.data.decoding import JPEG_DECODER, Picture, UnreadableImage
+from hvdtrain.data import datasets
 from hvdtrain.data.index import Index
+from hvdtrain.data.loading.decoding import JPEG_DECODER, Picture, UnreadableImage
+from hvdtrain.data.tools import report
 from hvdtrain.doctor import links
 from hvdtrain.errors import JobError, UserError, unwritable_run_dir
-from hvdtrain.job import datasets
-from hvdtrain.job.lifecycle import Job
+from hvdtrain.runtime.job import Job
+from hvdtrain.runtime.network.choice import choose
+from hvdtrain.runtime.network.node import read_node
+from hvdtrain.runtime.ranks import checks
+from hvdtrain.runtime.ranks.checks import Finding
+from hvdtrain.runtime.ranks.connect import has_verbs
+from hvdtrain.runtime.ranks.horovod_build import horovod_libraries
+from hvdtrain.runtime.ranks.mpi import mpi_communicator
 
 RESNET50_GRADIENT_BYTES = 102e6
 SAMPLED_IMAGES = 8
@@ -33,10 +33,11 @@ SLOW_PAIR_FACTOR = 2
 
 
 def diagnose(job: Job, config: Config, whole_data: bool) -> tuple[list[Finding], dict[str, Any]]:
-    world, topology = job.world, job.topology
+    world = job.world
+    topology = job.topology
     communicator, mpi = mpi_communicator(world)
     own = [*_software(topology.uses_nccl), mpi, *_network(job, config)]
-    own += checks.problems(config, job.launch, topology, job.network)
+    own += checks.problems(job.options, job.launch, topology, job.network)
     own += [_run_folder(config.run_dir or Path("runs").absolute()), *_data(job, config, whole_data)]
     findings = checks.merge(world, topology, own, "findings") + list(_differences(job))
     if not any(isinstance(finding, checks.Shortage) for finding in findings):
@@ -46,7 +47,7 @@ def diagnose(job: Job, config: Config, whole_data: bool) -> tuple[list[Finding],
     usable = all(world.gather(communicator is not None, "mpi4py"))
     allreduce = links.measure_allreduce(world, topology)
     pairs = links.measure_pairs(world, topology, communicator if usable else None)
-    findings += checks.fabric(config, world, topology, job.network)
+    findings += checks.fabric(job.options, world, topology, job.network)
     measured = {"allreduce": allreduce | {"backend": topology.backend}, "pairs": pairs}
     return findings + list(_speed(topology.backend, allreduce, pairs)), measured
 
@@ -112,7 +113,7 @@ def _data(job: Job, config: Config, whole: bool) -> list[Finding]:
     with ThreadPoolExecutor(job.topology.cores) as pool:
         for first in range(0, len(rows), 256):
             unreadable += filter(None, pool.map(lambda row: _problem(index, row), rows[first : first + 256]))
-            job.pulse.beat()
+            job.heartbeat.beat()
             job.console.busy(f"Checking the data: {first / len(rows):.0%}")
     unreadable = list(dict.fromkeys(each for found in world.gather(unreadable, "unreadable") for each in found))
     checked = count if whole else len(rows)
@@ -160,7 +161,8 @@ def _speed(backend: str, allreduce: dict[str, float], pairs: list[dict[str, Any]
     milliseconds = RESNET50_GRADIENT_BYTES / rate / 1e6
     yield Finding("ok", "speed", f"{speed}; ResNet-50's gradients take {milliseconds:.0f} ms a step.")
     if pairs:
-        slowest, median = pairs[0], pairs[len(pairs) // 2]["gigabytes_per_second"]
+        slowest = pairs[0]
+        median = pairs[len(pairs) // 2]["gigabytes_per_second"]
         lags = slowest["gigabytes_per_second"] * SLOW_PAIR_FACTOR < median
         message = "The slowest pair of hosts is {from} to {to}: {gigabytes_per_second:.2f} GB/s".format(**slowest)
         fix = " Try sbatch --exclude." if lags else ""

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from hvdtrain.cluster.topology import Topology
-from hvdtrain.cluster.world import World
+from hvdtrain.runtime.ranks.topology import Topology
+from hvdtrain.runtime.ranks.world import World
 
 HOST_BYTES = 2**24
 NCCL_BYTES = 2**28  # eight InfiniBand rails carry less in the time that Horovod takes to start a sum
@@ -37,7 +37,8 @@ def measure_pairs(world: World, topology: Topology, communicator: Any) -> list[d
     for shift in range(1, min(len(leaders), MAX_ROUNDS + 1)):
         leads = world.rank in leaders
         place = leaders.index(world.rank) if leads else 0
-        target, source = leaders[(place + shift) % len(leaders)], leaders[(place - shift) % len(leaders)]
+        target = leaders[(place + shift) % len(leaders)]
+        source = leaders[(place - shift) % len(leaders)]
         world.barrier("pairs")
         seconds = _time_transfer(world, communicator, leads, target, source)
         if leads:
@@ -48,14 +49,15 @@ def measure_pairs(world: World, topology: Topology, communicator: Any) -> list[d
 
 
 def _time_transfer(world: World, communicator: Any, leads: bool, target: int, source: int) -> float:
-    outgoing, incoming = np.zeros(PAIR_BYTES, np.uint8), np.zeros(PAIR_BYTES, np.uint8)
+    outgoing = np.zeros(PAIR_BYTES, np.uint8)
+    incoming = np.zeros(PAIR_BYTES, np.uint8)
 
     def by_horovod() -> None:
         world.exchange(torch.from_numpy(outgoing), [target] if leads else [], "pairs.exchange")
 
     def by_mpi() -> None:
         if leads:
-            with world.pulse.collective():
+            with world.heartbeat.collective():
                 communicator.Sendrecv(outgoing, target, recvbuf=incoming, source=source)
 
     return _median_seconds(by_horovod if communicator is None else by_mpi, repeats=3)

@@ -8,23 +8,24 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from hvdtrain.cluster.checks import idle_gpus
 from hvdtrain.config import Config
 from hvdtrain.errors import UserError, missing_path
-from hvdtrain.evaluation.views import VIEWS
 from hvdtrain.files import read_json, read_text
-from hvdtrain.job import devices
-from hvdtrain.job.lifecycle import Job
 from hvdtrain.models import behaviour, building, fitting, pretrained
 from hvdtrain.models.card import IMAGENET, Card, step_of
 from hvdtrain.models.pretrained import Pretrained, imagenet_synsets
 from hvdtrain.models.timm_models import is_timm
-from hvdtrain.runs import checkpoints
-from hvdtrain.runs.folder import RunFolder
+from hvdtrain.models.trial import Trial
+from hvdtrain.runtime import devices
+from hvdtrain.runtime.folder.run_folder import RunFolder
+from hvdtrain.runtime.job import Job
+from hvdtrain.runtime.ranks.checks import idle_gpus
+from hvdtrain.runtime.state import checkpoints
+from hvdtrain.tasks.classification.tta import VIEWS
 
 IMAGENET_CLASSES = 1000
 COMMON_SIDES = (224, 256)  # at which named models of that crop are scored, so that they compare
-PASS_SIZE = 32
+MICRO_BATCH_SIZE = 32
 MAX_CLASS_LIST_BYTES = 2**24
 SIDES = {"image_size", "val_image_size", "val_resize"}
 
@@ -39,15 +40,16 @@ class Classifier:
 
 
 def load_on_ranks(job: Job, config: Config, name: str, classes: Path | None) -> tuple[Pretrained, Classifier]:
-    world, device = job.world, job.topology.device
+    world = job.world
+    device = job.topology.device
     source = world.on_root(lambda: pretrained.fetch(name, config.model, config.offline), "weights")
     torch.set_num_threads(job.topology.cores if config.threads == "auto" else config.threads)
-    devices.configure(config, world, job.topology)
+    devices.configure(job.options, config.precision, world, job.topology)
     return source, world.on_each(lambda: load(source, config, device, classes), "model")
 
 
-def pass_size(config: Config) -> int:
-    return config.val_batch_size or (PASS_SIZE if config.batch_size == "auto" else config.batch_size)
+def micro_batch_size(config: Config) -> int:
+    return config.val_batch_size or (MICRO_BATCH_SIZE if config.batch_size == "auto" else config.batch_size)
 
 
 def load(source: Pretrained, config: Config, device: torch.device, classes: Path | None = None) -> Classifier:
@@ -74,10 +76,10 @@ def load(source: Pretrained, config: Config, device: torch.device, classes: Path
             "Build the model with its own head, and pass --model package.module:factory."
         )
     notes += _assumed_preprocessing(source, config, card)
-    channels_last = devices.trial_of(build, card, config, device).check_fit(config.channels_last, trains=False)
+    channels_last = Trial(build, card, device, config.precision).check_fit(config.channels_last, trains=False)
     notes = [*source.describe(), *which_weights(source), *fitted, *notes]
     if device.type == "cpu":
-        notes += [f"WARNING: {finding}" for finding in idle_gpus(config)]
+        notes += [f"WARNING: {finding}" for finding in idle_gpus(config.runtime)]
     building.place(model, device, channels_last).eval()
     return Classifier(model, card, bool(names), notes, channels_last)
 

@@ -7,21 +7,22 @@ from typing import Any
 import torch
 
 from hvdtrain.config import Config
+from hvdtrain.data import datasets
+from hvdtrain.data.loading.unreadable import SkippedImages
 from hvdtrain.data.sources import Dataset, Source
+from hvdtrain.data.splits import choosing, leakage
 from hvdtrain.errors import JobError
 from hvdtrain.evaluation import classifier
-from hvdtrain.evaluation.classes import match_classes
-from hvdtrain.evaluation.figures import Totals
-from hvdtrain.evaluation.mistakes import Mistakes
 from hvdtrain.evaluation.predictions import CsvFile, class_name, in_words
 from hvdtrain.evaluation.scoring import Answers, Scorer
 from hvdtrain.evaluation.validation import Validator, without_leaked
-from hvdtrain.job import datasets, leakage, splits
-from hvdtrain.job.lifecycle import Job
-from hvdtrain.job.unreadable import SkippedImages
-from hvdtrain.job.votes import Votes
 from hvdtrain.models import pretrained
 from hvdtrain.models.card import Card
+from hvdtrain.runtime.job import Job
+from hvdtrain.runtime.supervision.votes import Votes
+from hvdtrain.tasks.classification.classes import match_classes
+from hvdtrain.tasks.classification.metrics import Totals
+from hvdtrain.tasks.classification.mistakes import Mistakes
 
 CONFUSED_PAIRS = 10
 DATA = {"data_dir", "train_dir", "val_dir"}
@@ -45,7 +46,8 @@ def evaluate(
     world = job.world
     world.on_root(lambda: _check_paths(config, name), "paths")
     source, loaded = classifier.load_on_ranks(job, config, name, classes)
-    model, card = loaded.model, loaded.card
+    model = loaded.model
+    card = loaded.card
     config = replace(config, channels_last=loaded.channels_last)
     dataset = _dataset(job, config, card, set(config.origin.overrides))
     outputs, notes = match_classes(dataset.classes, card.classes, loaded.names_classes)
@@ -55,14 +57,17 @@ def evaluate(
     doubts = [note for note in notes if note.startswith("WARNING")]
     label_map = torch.tensor(outputs)
     if among_data:
-        label_map, names = torch.arange(len(outputs)), [names[number] for number in outputs]
+        label_map = torch.arange(len(outputs))
+        names = [names[number] for number in outputs]
 
     skipped_rows: list[int] = []
     skipped = SkippedImages(job, skipped_rows, dataset, config.max_skipped_share)
-    loader, pass_size = datasets.make_loader(job, config, dataset, card), classifier.pass_size(config)
-    scorer = Scorer(job, config, card, loader, pass_size, label_map, outputs if among_data else None)
+    loader = datasets.make_loader(job, config, dataset, card)
+    micro_batch_size = classifier.micro_batch_size(config)
+    scorer = Scorer(job, config, card, loader, micro_batch_size, label_map, outputs if among_data else None)
     leaked = leakage.find(leakage.recall(card, dataset), dataset)
-    mistakes, labels = Mistakes(), [names[number] for number in label_map.tolist()]
+    mistakes = Mistakes()
+    labels = [names[number] for number in label_map.tolist()]
 
     def take_in(shares: list[Answers]) -> None:
         mistakes.add([without_leaked(answers, leaked) for answers in shares])
@@ -106,7 +111,7 @@ def _dataset(job: Job, config: Config, card: Card, overridden: set[str]) -> Data
     if is_lost and not DATA & overridden and (card.val_holdout or not dataset.val_rows):
         raise JobError("The run's data has changed, so which images it held out is no longer known. Name --val-dir.")
     val_holdout = config.val_holdout if {"val_holdout", "val_dir"} & overridden else card.val_holdout
-    return splits.for_evaluation(dataset, card, val_holdout)
+    return choosing.for_evaluation(dataset, card, val_holdout)
 
 
 def _by_class(totals: Totals, mistakes: Mistakes, classes: list[str]) -> dict[str, Any]:

@@ -17,13 +17,14 @@ from hvdtrain import extras
 from hvdtrain.credentials import without_credentials
 from hvdtrain.errors import UserError
 from hvdtrain.evaluation.anonymous import anonymous_value
-from hvdtrain.evaluation.views import Viewed
 from hvdtrain.files import write_json
 from hvdtrain.models import timm_models
 from hvdtrain.models.card import Card
+from hvdtrain.tasks.classification.tta import WithTta
 
-Scorer = Callable[[torch.Tensor], torch.Tensor]  # from samples x channels x height x width, between 0 and 1
-TRACED_BATCH, CHECKED_BATCHES = 2, (1, 5)
+LogitsFunction = Callable[[torch.Tensor], torch.Tensor]  # from samples x channels x height x width, between 0 and 1
+TRACED_BATCH = 2
+CHECKED_BATCHES = (1, 5)
 TOLERANCE = 1e-3  # of the largest score
 NOT_TIMMS = "timm's network of that name may be another. Export to .onnx or .pt2, or train with --model timm/NAME."
 DESCRIPTION_FILE = "hvdtrain.json"  # inside a .pt2
@@ -37,7 +38,7 @@ class Deployed(nn.Module):
 
     def __init__(self, model: nn.Module, card: Card) -> None:
         super().__init__()
-        self.viewed = Viewed(model, card.test_views, slice(len(card.classes)))
+        self.viewed = WithTta(model, card.test_views, slice(len(card.classes)))
         self.register_buffer("mean", torch.tensor(card.mean).view(-1, 1, 1))
         self.register_buffer("std", torch.tensor(card.std).view(-1, 1, 1))
         self.eval()
@@ -75,7 +76,7 @@ def _write_pt2(model: nn.Module, card: Card, path: Path) -> None:
     torch.export.save(_traced(model, card), path, extra_files={DESCRIPTION_FILE: json.dumps(description(card))})
 
 
-def _open_pt2(path: Path) -> Scorer:
+def _open_pt2(path: Path) -> LogitsFunction:
     return torch.export.load(path).module()
 
 
@@ -91,7 +92,7 @@ def _write_onnx(model: nn.Module, card: Card, path: Path) -> None:
     program.save(path)  # weights that one file cannot hold go into a second
 
 
-def _open_onnx(path: Path) -> Scorer:
+def _open_onnx(path: Path) -> LogitsFunction:
     runtime = extras.load("onnxruntime", "ONNX")
     options = runtime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()  # or it would pin threads to cores that are not the job's
@@ -134,7 +135,7 @@ def _write_timm(model: nn.Module, card: Card, path: Path) -> None:
     (path / "model.safetensors").write_bytes(safetensors.torch.save(weights, {"format": "pt"}))
 
 
-def _open_timm(path: Path) -> Scorer:
+def _open_timm(path: Path) -> LogitsFunction:
     import timm
 
     model = timm.create_model(f"local-dir:{path}", pretrained=True).eval()
@@ -144,29 +145,29 @@ def _open_timm(path: Path) -> Scorer:
 
 
 @dataclass(frozen=True)
-class Format:
+class ExportFormat:
     loader: str
     write: Callable[[nn.Module, Card, Path], None]
-    open: Callable[[Path], Scorer]
+    open: Callable[[Path], LogitsFunction]
     advice: str = "Try another format. A traced model must not draw random numbers, or branch on its values or batch."
     has_views: bool = True
 
 
 FORMATS = {
-    "onnx": Format("ONNX Runtime", _write_onnx, _open_onnx),
-    "pt2": Format("torch.export.load", _write_pt2, _open_pt2),
-    "timm": Format("timm.create_model", _write_timm, _open_timm, NOT_TIMMS, has_views=False),
+    "onnx": ExportFormat("ONNX Runtime", _write_onnx, _open_onnx),
+    "pt2": ExportFormat("torch.export.load", _write_pt2, _open_pt2),
+    "timm": ExportFormat("timm.create_model", _write_timm, _open_timm, NOT_TIMMS, has_views=False),
 }
 
 
 @torch.no_grad()
-def export(model: nn.Module, card: Card, form: Format, target: Path) -> float:
+def export(model: nn.Module, card: Card, form: ExportFormat, target: Path) -> float:
     """Returns the largest difference between the export's scores and ours."""
     try:
         with tempfile.TemporaryDirectory(prefix=".export-", dir=target.parent) as scratch:
             draft = Path(scratch, "folder" if form is FORMATS["timm"] else target.name)
             form.write(model, card, draft)
-            ours = Viewed(model, card.test_views if form.has_views else "one", slice(len(card.classes)))
+            ours = WithTta(model, card.test_views if form.has_views else "one", slice(len(card.classes)))
             difference = _check(form, form.open(draft), ours, card)
             destination = target if draft.is_dir() else target.parent
             destination.mkdir(exist_ok=True)
@@ -187,8 +188,9 @@ def export(model: nn.Module, card: Card, form: Format, target: Path) -> float:
     return difference
 
 
-def _check(form: Format, exported: Scorer, ours: nn.Module, card: Card) -> float:
-    largest, generator = 0.0, torch.Generator().manual_seed(0)
+def _check(form: ExportFormat, exported: LogitsFunction, ours: nn.Module, card: Card) -> float:
+    largest = 0.0
+    generator = torch.Generator().manual_seed(0)
     for batch in CHECKED_BATCHES:
         pixels = _test_images(batch, card, generator)
         expected = ours(card.normalise(pixels.permute(0, 2, 3, 1)))

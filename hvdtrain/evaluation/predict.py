@@ -8,16 +8,16 @@ from typing import Any
 import torch
 
 from hvdtrain.config import Config
-from hvdtrain.data import listing
+from hvdtrain.data import datasets
 from hvdtrain.data.formats.reading import Request
 from hvdtrain.data.formats.scanning import Scanner
 from hvdtrain.data.index import Index
 from hvdtrain.data.sources import Dataset
+from hvdtrain.data.tools import listing
 from hvdtrain.evaluation import classifier
 from hvdtrain.evaluation.predictions import Prediction, imagenet_names, in_words
 from hvdtrain.evaluation.scoring import Scorer
-from hvdtrain.job import datasets
-from hvdtrain.job.lifecycle import Job
+from hvdtrain.runtime.job import Job
 
 UNNAMED = "The weights name no classes, so these are the numbers of their outputs. --classes names them."
 
@@ -26,14 +26,17 @@ class Predictor:
     def __init__(self, job: Job, config: Config, weights: str, classes: Path | None, top: int) -> None:
         source, loaded = classifier.load_on_ranks(job, config, weights, classes)
         config = replace(config, channels_last=loaded.channels_last)
-        self._job, self._config, self._model, self._card = job, config, loaded.model, loaded.card
+        self._job = job
+        self._config = config
+        self._model = loaded.model
+        self._card = loaded.card
         self.top = min(top, len(loaded.card.classes))
         self.notes = [f"Model: {source.origin}", *loaded.notes, *([] if loaded.names_classes else [UNNAMED])]
 
     def run(self, places: list[Path], take_in: Callable[[list[Prediction]], None]) -> None:
         """Only rank 0 calls `take_in`."""
         job = self._job
-        with job.pulse.doing("indexing"):
+        with job.heartbeat.doing("indexing"):
             listed = job.world.on_root(lambda: self._list(places), "listed")
         for path, is_data_set in listed:
             if is_data_set:
@@ -41,23 +44,29 @@ class Predictor:
             else:
                 index = Index(datasets.reach_every_node(job, path))
                 job.cleanup.callback(index.path.unlink, missing_ok=True)
-            with job.pulse.doing("predicting"):
+            with job.heartbeat.doing("predicting"):
                 self._predict(index, take_in)
 
     def _list(self, places: list[Path]) -> list[tuple[Path, bool]]:
         """The path of an index, or of a data set that needs one."""
-        config, scanner = self._config, Scanner(lambda files: self._job.pulse.beat())
+        config = self._config
+        scanner = Scanner(lambda files: self._job.heartbeat.beat())
         of_tables = {name: getattr(config, name) for name in ("path_column", "label_column", "image_root")}
         request = Request(classes=tuple(self._card.classes), **of_tables)
         listed = listing.list_images(scanner, places, request)
         return [(each, True) if isinstance(each, Path) else (listing.store(each), False) for each in listed]
 
     def _predict(self, index: Index, take_in: Callable[[list[Prediction]], None]) -> None:
-        job, config, classes, rows = self._job, self._config, self._card.classes, range(len(index.labels))
+        job = self._job
+        config = self._config
+        classes = self._card.classes
+        rows = range(len(index.labels))
         loader = datasets.make_loader(job, config, Dataset("", "", index.classes, index, range(0), rows), self._card)
         unscored = torch.zeros(len(index.classes), dtype=torch.int64)  # the labels need not be the model's
         outputs = slice(len(classes))
-        scorer = Scorer(job, config, self._card, loader, classifier.pass_size(config), unscored, outputs, self.top)
+        scorer = Scorer(
+            job, config, self._card, loader, classifier.micro_batch_size(config), unscored, outputs, self.top
+        )
         hand_over = scorer.on_root(lambda shares: take_in(list(in_words(shares, index, index.classes, classes))))
         for _, answers in scorer.rounds(self._model, rows):
             hand_over(answers)

@@ -8,11 +8,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hvdtrain.cluster.world import World
 from hvdtrain.data.sources import Source
 from hvdtrain.evaluation.scoring import Answers
 from hvdtrain.files import atomic_write, writing
 from hvdtrain.models.pretrained import imagenet_synsets
+from hvdtrain.runtime.ranks.world import World
 from hvdtrain.spreadsheet import as_text
 
 FLAG = "--predictions"
@@ -52,7 +52,9 @@ class CsvFile:
     """Every rank enters it, and rank 0 adds the rows. It takes its name once it is whole; without one, it is idle."""
 
     def __init__(self, world: World, path: Path | None, top: int = 1) -> None:
-        self._world, self._path, self._top = world, path, top
+        self._world = world
+        self._path = path
+        self._top = top
         self._unfinished = ExitStack()
 
     def __enter__(self) -> "CsvFile":

@@ -14,17 +14,17 @@ from PIL import Image
 from hvdtrain import extras
 from hvdtrain.config import Config
 from hvdtrain.config.values import as_written
-from hvdtrain.data.decoding import Picture, UnreadableImage
 from hvdtrain.data.index import Index
+from hvdtrain.data.loading.decoding import Picture, UnreadableImage
 from hvdtrain.errors import Status
 from hvdtrain.evaluation.anonymous import anonymous_name, anonymous_text, anonymous_value
 from hvdtrain.evaluation.evaluate import Evaluation
-from hvdtrain.evaluation.mistakes import Mistake
 from hvdtrain.evaluation.predictions import class_name, imagenet_names
 from hvdtrain.files import read_json
 from hvdtrain.runs import curves, history
-from hvdtrain.runs.console import format_duration
-from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runtime.console import format_duration
+from hvdtrain.runtime.folder.run_folder import RunFolder
+from hvdtrain.tasks.classification.mistakes import Mistake
 
 FLAG = "--report"
 TEMPLATE = Path(__file__).with_name("report.html")
@@ -36,7 +36,8 @@ PHASES = {"data": "waiting for data", "compute": "computing", "ranks": "waiting 
 
 
 def render(found: Evaluation) -> str:
-    jinja2, facts = extras.load("jinja2", FLAG), found.facts
+    jinja2 = extras.load("jinja2", FLAG)
+    facts = found.facts
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     run = None if facts["step"] is None else RunFolder.holding(Path(facts["model"]))
     found = replace(found, classes=[imagenet_names().get(name, name) for name in found.classes])
@@ -61,7 +62,9 @@ def render(found: Evaluation) -> str:
 
 def _matrix(found: Evaluation) -> list[dict[str, Any]]:
     """Of all classes; or of those in the commonest confusions, each beside the one that it is taken for."""
-    totals, pairs, count = found.totals, found.mistakes.pairs, len(found.classes)
+    totals = found.totals
+    pairs = found.mistakes.pairs
+    count = len(found.classes)
     shown = list(range(count))
     if count > MATRIX_CLASSES:
         confused = (number for pair in found.mistakes.commonest() for number in pair if number < count)
@@ -77,10 +80,12 @@ def _matrix(found: Evaluation) -> list[dict[str, Any]]:
 def _overview(found: Evaluation) -> str:
     """A dot for each confusion: as pixels, most cells of a large matrix would be too small to see."""
     figure = extras.load("matplotlib.figure", FLAG).Figure((5.2, 4.4), layout="constrained")
-    pairs, last = found.mistakes.commonest()[::-1], len(found.classes) - 1
+    pairs = found.mistakes.commonest()[::-1]
+    last = len(found.classes) - 1
     labels, guesses = np.array(pairs, int).reshape(-1, 2).T
     shares = 100 * np.array([found.mistakes.pairs[pair] for pair in pairs]) / found.totals.samples[labels]
-    axes, largest = figure.subplots(), shares.max(initial=1)
+    axes = figure.subplots()
+    largest = shares.max(initial=1)
     dots = axes.scatter(guesses, labels, 1 + 40 * shares / largest, shares, cmap="plasma_r", vmin=0, linewidths=0)
     ends = -0.02 * last, 1.02 * last
     axes.set(xlim=ends, ylim=ends[::-1], xlabel="predicted class, by number", ylabel="true class", aspect=1)
@@ -136,8 +141,10 @@ def _ending(summary: dict[str, Any]) -> str:
 
 
 def _about(run: RunFolder) -> dict[str, Any]:
-    lines, summary = history.read_metrics(run), read_json(run.summary)
-    defaults, settings = Config().as_dict(), history.read_settings(run)
+    lines = history.read_metrics(run)
+    summary = read_json(run.summary)
+    defaults = Config().as_dict()
+    settings = history.read_settings(run)
     written = {
         name: anonymous_value(as_written(value)) for name, value in settings.items() if name not in ABOUT_THE_SITE
     }

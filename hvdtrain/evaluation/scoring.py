@@ -8,17 +8,18 @@ import torch
 from torch import nn
 
 from hvdtrain.config import Config
-from hvdtrain.data.loader import Batch, Loader
-from hvdtrain.data.plan import Rows, Slice, even_passes, validation_slices
-from hvdtrain.data.reader import LEFT_OUT
-from hvdtrain.evaluation.views import Viewed
-from hvdtrain.job import votes
-from hvdtrain.job.devices import copied_ahead, surviving_out_of_memory
-from hvdtrain.job.lifecycle import Job
-from hvdtrain.job.objective import Objective
-from hvdtrain.job.shrinking import note_out_of_memory, smaller
-from hvdtrain.job.votes import Votes
+from hvdtrain.data.loading.loader import Batch, Loader
+from hvdtrain.data.loading.plan import BatchRequest, Rows, split_evenly, validation_requests
+from hvdtrain.data.loading.reader import LEFT_OUT
+from hvdtrain.data.loading.transfer import copied_ahead
 from hvdtrain.models.card import Card
+from hvdtrain.runtime.devices import surviving_out_of_memory
+from hvdtrain.runtime.gradients.micro_batches import note_out_of_memory, smaller
+from hvdtrain.runtime.job import Job
+from hvdtrain.runtime.supervision import votes
+from hvdtrain.runtime.supervision.votes import Votes
+from hvdtrain.tasks.classification.objective import Objective
+from hvdtrain.tasks.classification.tta import WithTta
 
 NO_ANSWER = -1  # the guess where an image is unreadable, or its scores are not finite
 NOT_FINITE = "the model's scores for it are not finite"
@@ -59,13 +60,13 @@ class Scorer:
     top: int = 1  # at most the number of classes
 
     def rounds(
-        self, model: nn.Module, rows: Rows, ballot: Callable[[], Votes] = Votes
+        self, model: nn.Module, rows: Rows, voter: Callable[[], Votes] = Votes
     ) -> Iterator[tuple[Batch, Answers]]:
         """As many on every rank. Rank by rank and round by round, the images are in the order of `rows`."""
-        viewed = Viewed(model, self.card.test_views, self.outputs or slice(None)).eval()
+        viewed = WithTta(model, self.card.test_views, self.outputs or slice(None)).eval()
         batches = copied_ahead(self.loader.batches(self._slices(rows)), self.job.topology.device)
         for batch, share in zip(batches, self._slices(rows), strict=True):
-            results = self._round(viewed, batch, ballot).double().numpy()
+            results = self._round(viewed, batch, voter).double().numpy()
             labels, losses, in_top5 = results[:, :3].T
             guesses, probabilities = np.hsplit(results[:, 3:], 2)
             unreadable = {image.row: image.reason for image in batch.skipped}
@@ -81,16 +82,17 @@ class Scorer:
 
         return gather
 
-    def _slices(self, rows: Rows) -> Iterator[Slice]:
-        world, side = self.job.world, self.card.crop
+    def _slices(self, rows: Rows) -> Iterator[BatchRequest]:
+        world = self.job.world
+        side = self.card.crop
         per_rank = max(self.batch_size, min(ROUND_IMAGES, ROUND_BYTES // (3 * side**2)))
-        return validation_slices(rows, per_rank, world.rank, world.size, side)
+        return validation_requests(rows, per_rank, world.rank, world.size, side)
 
-    def _round(self, model: nn.Module, batch: Batch, ballot: Callable[[], Votes]) -> torch.Tensor:
+    def _round(self, model: nn.Module, batch: Batch, voter: Callable[[], Votes]) -> torch.Tensor:
         """The ranks meet after each round, as after a step, so that they can stop or shrink together."""
         while True:
             results, ran_out = surviving_out_of_memory(lambda: self._passes(model, batch))
-            own = ballot()
+            own = voter()
             own.out_of_memory = int(results is None)
             total = votes.count(self.job.world, own, name="validation.votes").votes
             if total.stop_reason:
@@ -103,13 +105,13 @@ class Scorer:
     def _passes(self, model: nn.Module, batch: Batch) -> torch.Tensor:
         if not len(batch.labels):
             return torch.empty(0, 3 + 2 * self.top)
-        parts = even_passes(len(batch.labels), self.batch_size)
+        parts = split_evenly(len(batch.labels), self.batch_size)
         return torch.cat([self._score(model, batch, part) for part in parts]).cpu()
 
     @torch.no_grad()
     def _score(self, model: nn.Module, batch: Batch, part: slice) -> torch.Tensor:
         """The columns of Answers in one tensor, so that a round waits for the device once."""
-        self.job.pulse.beat()
+        self.job.heartbeat.beat()
         device = self.job.topology.device
         labels = batch.labels[part].to(device)
         readable = labels != LEFT_OUT

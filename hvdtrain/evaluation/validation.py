@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from torch import nn
 
-from hvdtrain.data.identities import among
-from hvdtrain.data.plan import Rows
-from hvdtrain.data.reader import LEFT_OUT
+from hvdtrain.data.loading.plan import Rows
+from hvdtrain.data.loading.reader import LEFT_OUT
+from hvdtrain.data.loading.unreadable import SkippedImages
+from hvdtrain.data.splits.identities import among
+from hvdtrain.data.splits.leakage import INFLATED_TOP1, Leakage
 from hvdtrain.errors import JobError
-from hvdtrain.evaluation.figures import Totals
 from hvdtrain.evaluation.scoring import NO_ANSWER, Answers, Scorer
-from hvdtrain.job.leakage import INFLATED_TOP1, Leakage
-from hvdtrain.job.unreadable import SkippedImages
-from hvdtrain.job.votes import Votes
+from hvdtrain.runtime.supervision.votes import Votes
+from hvdtrain.tasks.classification.metrics import Totals
 
 ALARMING_SHARE = 0.02  # of unreadable images
 
@@ -31,13 +31,15 @@ class Validator:
     after_round: Callable[[Answers], None] = lambda answers: None  # every rank calls it
 
     def run(
-        self, model: nn.Module, ballot: Callable[[], Votes], doubts: Sequence[str] = ()
+        self, model: nn.Module, voter: Callable[[], Votes], doubts: Sequence[str] = ()
     ) -> tuple[dict[str, Any], Totals]:
         """The same on every rank. `doubts` are warnings about `model`."""
-        job, num_classes = self.scorer.job, len(self.scorer.card.classes)
-        totals, with_leakage = Totals(num_classes), Totals(num_classes)
-        with job.pulse.doing("validation"):
-            for batch, answers in self.scorer.rounds(model, self.rows, ballot):
+        job = self.scorer.job
+        num_classes = len(self.scorer.card.classes)
+        totals = Totals(num_classes)
+        with_leakage = Totals(num_classes)
+        with job.heartbeat.doing("validation"):
+            for batch, answers in self.scorer.rounds(model, self.rows, voter):
                 self.skipped.note(batch.skipped)
                 if job.world.sum(torch.tensor([len(self.skipped.unshared)]), "validation.skipped"):
                     self.skipped.share()

@@ -10,22 +10,24 @@ import tempfile
 import time
 from pathlib import Path
 
-from hvdtrain.cluster import resources, spawn
-from hvdtrain.cluster.horovod_build import patch_digests
 from hvdtrain.errors import UserError
 from hvdtrain.files import atomic_write, cache_dir
 from hvdtrain.install import source, toolchain
+from hvdtrain.runtime.ranks import resources, spawn
+from hvdtrain.runtime.ranks.horovod_build import patch_digests
 
 BYTES_PER_COMPILER = 2 * 2**30
 MAX_COMPILERS = 16
 PROOF_TIMEOUT_SECONDS = 300
 PROOF = """
 import sys, pathlib, torch
-from hvdtrain.cluster import connect, launcher
-from hvdtrain.cluster.supervision import pulse
-from hvdtrain.config import Config
+from hvdtrain.runtime.ranks import connect
+from hvdtrain.runtime.ranks import launcher
+from hvdtrain.runtime.supervision import heartbeat
+from hvdtrain.runtime.options import RuntimeOptions
 launch = launcher.detect()
-world = connect.connect(launch, connect.prepare_environment(Config(), launch), pulse.Pulse(), pathlib.Path(sys.argv[1]))
+network = connect.prepare_environment(RuntimeOptions(), launch)
+world = connect.connect(launch, network, heartbeat.Heartbeat(), pathlib.Path(sys.argv[1]))
 total = world.sum(torch.tensor([world.rank + 1.0]), "proof").item()
 assert (world.size, total) == (2, 3.0), (world.size, total)
 assert (world.uses_mpi, world.has_nccl) == ({mpi}, {nccl})
@@ -86,7 +88,9 @@ def _build(archive: Path, tools: toolchain.Toolchain, key: str, folder: Path) ->
             errors="replace",
         )
         assert pip.stdout is not None
-        started, shown, errors = time.monotonic(), 0, []
+        started = time.monotonic()
+        shown = 0
+        errors = []
         for line in pip.stdout:
             log.write(line)
             if re.search(r": (fatal )?error:|CMake Error", line):

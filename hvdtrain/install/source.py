@@ -10,9 +10,9 @@ from pathlib import Path
 
 import patch_ng
 
-from hvdtrain.cluster.horovod_build import RECORD_FILE, patch_digests, patch_files
 from hvdtrain.errors import UserError, missing_path
 from hvdtrain.files import atomic_write, cache_dir, write_json
+from hvdtrain.runtime.ranks.horovod_build import RECORD_FILE, patch_digests, patch_files
 
 VERSION = "0.28.1"
 SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"

@@ -12,9 +12,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from hvdtrain.cluster.launcher import open_mpi_version, output_of
-from hvdtrain.cluster.resources import has_gpu_driver
 from hvdtrain.errors import UserError
+from hvdtrain.runtime.ranks.launcher import open_mpi_version, output_of
+from hvdtrain.runtime.ranks.resources import has_gpu_driver
 
 SUPPORTED_TORCH = ((2, 9), (2, 14))
 DEBIAN_PACKAGES = {"c++": "g++", "make": "make", "cmake": "cmake"}

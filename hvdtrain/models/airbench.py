@@ -32,7 +32,9 @@ class Whitening(nn.Conv2d):
 
     @torch.no_grad()
     def fit(self, batches: Iterable[torch.Tensor]) -> None:
-        products, patch_count, images_left = torch.zeros((), dtype=torch.float64), 0, WHITENING_IMAGES
+        products = torch.zeros((), dtype=torch.float64)
+        patch_count = 0
+        images_left = WHITENING_IMAGES
         for images in batches:
             patches = nn.functional.unfold(images[:images_left].cpu(), PATCH_SIDE).transpose(1, 2).flatten(0, 1)
             products = products + patches.double().T @ patches.double()

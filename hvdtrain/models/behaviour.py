@@ -15,21 +15,22 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from hvdtrain.components.seeding import own_generators, seed_on_host
+from hvdtrain.components.generators import own_generators
 from hvdtrain.components.source_code import SourceCode
 from hvdtrain.config import Config
 from hvdtrain.errors import UserError, is_out_of_memory
 from hvdtrain.models import building
 from hvdtrain.models.card import Card
-from hvdtrain.models.outputs import scores_of
-from hvdtrain.runs.folder import RunFolder
+from hvdtrain.models.outputs import logits_of
+from hvdtrain.runtime.folder.run_folder import RunFolder
+from hvdtrain.runtime.seeding import seed_on_host
 
 CONTRASTS = (0.25, 1, 8)  # one for each image. The largest shows a changed clamp or activation
 KEPT_COLUMNS = 16
 TOLERANCE = 2e-4  # of the largest value in a row. Another CPU rounds otherwise
 ROUNDING = 3e-6
 ACCEPT = "pass --accept-changed-code"
-Rows = list[list[float]]
+Matrix = list[list[float]]
 
 
 def record(card: Card, own: building.OwnModel | None) -> Card:
@@ -66,19 +67,19 @@ def _departs_from_saved_source(card: Card, run: RunFolder | None) -> bool:
     return SourceCode(building.with_factory(card, None)).departs_from(run.code.glob("model-*.py"))
 
 
-def _logits(card: Card, own: building.OwnModel | None, jitter: float = 0) -> Rows:
+def _logits(card: Card, own: building.OwnModel | None, jitter: float = 0) -> Matrix:
     @torch.no_grad()
-    def compute(model: nn.Module, images: torch.Tensor) -> Rows:
+    def compute(model: nn.Module, images: torch.Tensor) -> Matrix:
         model.eval()
-        return scores_of(model(images * (1 + jitter)))[:, :KEPT_COLUMNS].tolist()
+        return logits_of(model(images * (1 + jitter)))[:, :KEPT_COLUMNS].tolist()
 
     return _try(compute, card, own)
 
 
-def _gradients(card: Card, own: building.OwnModel | None) -> Rows:
+def _gradients(card: Card, own: building.OwnModel | None) -> Matrix:
     """Their norms in training mode, which show dropout, further outputs and frozen layers."""
 
-    def compute(model: nn.Module, images: torch.Tensor) -> Rows:
+    def compute(model: nn.Module, images: torch.Tensor) -> Matrix:
         outputs = [each for each in tree_leaves(model(images)) if getattr(each, "requires_grad", False)]
         torch.stack([each.float().square().mean() for each in outputs]).sum().backward()
         norms = [0.0 if each.grad is None else float(each.grad.norm()) for each in model.parameters()]
@@ -87,7 +88,7 @@ def _gradients(card: Card, own: building.OwnModel | None) -> Rows:
     return _try(compute, card, own)
 
 
-def _try(compute: Callable[[nn.Module, torch.Tensor], Rows], card: Card, own: building.OwnModel | None) -> Rows:
+def _try(compute: Callable[[nn.Module, torch.Tensor], Matrix], card: Card, own: building.OwnModel | None) -> Matrix:
     """Gives nothing for a model that cannot run so, such as one that needs a GPU."""
     model = building.build(card, Config(), own)
     _make_up_state(model)
@@ -126,7 +127,7 @@ def _made_up_values(name: str, shape: torch.Size, is_weight: bool) -> torch.Tens
     return values / 4 + (0 if name.endswith(("bias", "mean")) else 1)
 
 
-def _differ(then: Rows, now: Rows) -> bool:
+def _differ(then: Matrix, now: Matrix) -> bool:
     if np.shape(then) != np.shape(now):
         return True
     return bool((np.abs(np.subtract(then, now)) > TOLERANCE * np.abs(then).max(axis=1, keepdims=True)).any())

@@ -12,8 +12,8 @@ from weakref import WeakValueDictionary
 import torch
 from torch import nn
 
-from hvdtrain.components.seeding import seed_on_host
-from hvdtrain.config import Config, parts
+from hvdtrain.components import factories
+from hvdtrain.config import Config
 from hvdtrain.config.foreign import REPLACED
 from hvdtrain.eager import import_torchvision
 from hvdtrain.errors import UserError, did_you_mean, is_out_of_memory
@@ -21,9 +21,10 @@ from hvdtrain.models import blur, dropping, timm_models
 from hvdtrain.models.card import Card
 from hvdtrain.models.small import SMALL_MODELS
 from hvdtrain.models.timm_models import is_timm
+from hvdtrain.runtime.seeding import seed_on_host
 
 OwnModel = nn.Module | Callable[..., nn.Module]
-OWN_MODEL = parts.GIVEN_IN_PYTHON
+OWN_MODEL = factories.GIVEN_IN_PYTHON
 BatchNorm = nn.modules.batchnorm._BatchNorm
 HeadLayer = nn.Linear | nn.Conv2d
 # With these, the libraries' builders read files and URLs. Options may come from a file of weights.
@@ -48,7 +49,8 @@ def full_name(name: str) -> str:
     """A name that only timm has gets its prefix, so that it keeps its meaning if torchvision takes it up."""
     if not is_from_library(name) or (not is_timm(name) and name in _torchvision_names()):
         return name
-    timm_names, prefixed = timm_models.names(), timm_models.PREFIX + name.removeprefix(timm_models.PREFIX)
+    timm_names = timm_models.names()
+    prefixed = timm_models.PREFIX + name.removeprefix(timm_models.PREFIX)
     if prefixed in timm_names:
         return prefixed
     if prefixed.partition(".")[0] in timm_names:
@@ -77,7 +79,7 @@ def factory(name: str, channels: int, side: int) -> Callable[..., nn.Module]:
     if name == OWN_MODEL:
         raise UserError("These weights belong to a model given in Python. Name it with --model package.module:factory.")
     if ":" in name:
-        return parts.import_factory("model", name)
+        return factories.import_factory("model", name)
     if is_timm(name := full_name(name)):
         return partial(timm_models.create, name, side)
     options: dict[str, object] = {"image_size": side} if name.startswith("vit_") else {}
@@ -90,7 +92,7 @@ def construct(card: Card, seed: int, own: OwnModel | None) -> nn.Module:
     if is_from_library(card.model) and (refused := LOADING_OPTIONS & set(card.model_options)):
         raise UserError(f"{min(refused)} cannot be an option of {card.model}. Name weights with --pretrained.")
     shipped = {card.model: factory(card.model, card.channels, card.image_size)} if own is None else {}
-    part = parts.resolve("model", card.model, card.model_options, shipped, own)
+    part = factories.resolve("model", card.model, card.model_options, shipped, own)
 
     def make() -> nn.Module:
         seed_on_host(seed)
@@ -220,7 +222,7 @@ def _freeze_backbone(model: nn.Module, num_classes: int) -> None:
             module.eval()
 
 
-def smallest_pass(model: nn.Module) -> int:
+def smallest_micro_batch(model: nn.Module) -> int:
     """BatchNorm cannot learn from one sample."""
     return 2 if any(isinstance(module, BatchNorm) and module.training for module in model.modules()) else 1
 
@@ -236,7 +238,7 @@ def explaining_failure(card: Card, shape: Sequence[int]) -> Iterator[None]:
         if isinstance(error, RuntimeError | AssertionError | ValueError):  # as layers refuse a size
             cause = f"{error} Check --image-size."
         else:
-            cause = f"it raised {parts.describe(error)}."
+            cause = f"it raised {factories.describe(error)}."
         raise UserError(f"{card.model} cannot take images of shape {tuple(shape)}: {cause}") from None
 
 

@@ -10,11 +10,11 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from hvdtrain.config.parts import GIVEN_IN_PYTHON
+from hvdtrain.components.factories import GIVEN_IN_PYTHON
 from hvdtrain.credentials import without_credentials
 from hvdtrain.errors import UserError
 from hvdtrain.files import atomic_write
-from hvdtrain.models.state import State, from_text, to_text
+from hvdtrain.runtime.state.modules import State, from_text, to_text
 
 FORMAT_VERSION = 1
 IMAGENET = ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])  # mean and deviation
@@ -163,7 +163,8 @@ def _metadata(path: Path) -> dict[str, str]:
 
 def _unshared(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """safetensors refuses tied weights, so each name gets memory of its own."""
-    seen, separate = set(), {}
+    seen = set()
+    separate = {}
     for name, tensor in tensors.items():
         memory = tensor.untyped_storage().data_ptr()
         separate[name] = tensor.detach().to("cpu", copy=memory in seen).contiguous()

@@ -11,8 +11,8 @@ from hvdtrain.models import blur, timm_models
 from hvdtrain.models.building import has_head, head_name, head_names, is_users
 from hvdtrain.models.card import Card
 from hvdtrain.models.pretrained import Pretrained
-from hvdtrain.models.state import EXTRA_STATE, fit_buffers, load_state
 from hvdtrain.models.torch_files import Tensors, is_average
+from hvdtrain.runtime.state.modules import EXTRA_STATE, fit_buffers, load_state
 
 POSITIONS = "encoder.pos_embedding"  # of torchvision's ViTs
 NOT_LEARNT = ("num_batches_tracked", blur.BUFFER, EXTRA_STATE)  # so a file may lack them
@@ -28,7 +28,8 @@ def load_into(model: nn.Module, source: Pretrained, card: Card) -> tuple[bool, l
     weights, notes = _renamed(source.weights, model)
     if is_users(card.model):
         fit_buffers(model, weights)
-    own, head = model.state_dict(), head_name(model)
+    own = model.state_dict()
+    head = head_name(model)
     heads = head_names(model)
     head_keys = [name for name in own if name.rpartition(".")[0] in heads and not name.endswith(NOT_LEARNT)]
     not_learnt = [name for name in own if name.endswith(NOT_LEARNT)]
@@ -88,7 +89,9 @@ def _without(weights: Tensors, names: list[str]) -> Tensors:
 
 
 def _renamed(saved: Tensors, model: nn.Module) -> tuple[Tensors, list[str]]:
-    own, head, notes = model.state_dict(), head_name(model), []
+    own = model.state_dict()
+    head = head_name(model)
+    notes = []
     names = {_plain(name): name for name in own}
     saved = {_plain(name): tensor for name, tensor in saved.items()}
     prefix = _prefix(saved, set(names))
@@ -128,7 +131,8 @@ def _foreign_head(weights: Tensors, own: Tensors, head: str) -> list[str]:
 def _has_other_positions(weights: Tensors, own: Tensors) -> bool:
     if POSITIONS not in weights or POSITIONS not in own:
         return False
-    saved, wanted = weights[POSITIONS].shape, own[POSITIONS].shape
+    saved = weights[POSITIONS].shape
+    wanted = own[POSITIONS].shape
     return saved != wanted and saved[2:] == wanted[2:]
 
 

@@ -7,7 +7,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 
-def scores_of(outputs: Any) -> Any:
+def logits_of(outputs: Any) -> Any:
     """The first of a tuple; the logits of a mapping or a named tuple, or else its first."""
     if isinstance(outputs, tuple) and hasattr(outputs, "logits"):
         return outputs.logits

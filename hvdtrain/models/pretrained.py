@@ -14,7 +14,7 @@ from hvdtrain.models import seen_images, timm_models, torch_files, trust
 from hvdtrain.models.building import is_torchvision
 from hvdtrain.models.card import IMAGENET, Card, read_weights
 from hvdtrain.models.torch_files import Tensors
-from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runtime.folder.run_folder import RunFolder
 
 TORCHVISION_NAME = re.compile(r"(\w+_Weights\.)?(DEFAULT|IMAGENET\w+)", re.IGNORECASE)
 HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
@@ -68,7 +68,8 @@ def fetch(name: str, model: str | None, offline: bool) -> Pretrained:
     check_name(name)
     run = None
     if located := _locate(name):
-        source, run = _from_file(*located), RunFolder.holding(located[0])
+        source = _from_file(*located)
+        run = RunFolder.holding(located[0])
         source = _as_published(source, located[0].name, model)
     elif TORCHVISION_NAME.fullmatch(name):
         source = _from_torchvision(name, model, offline)

@@ -14,7 +14,7 @@ from hvdtrain.errors import unwritable_run_dir
 from hvdtrain.files import atomic_write
 from hvdtrain.models.card import PRIVATE, Card
 from hvdtrain.permissions import NOBODY
-from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runtime.folder.run_folder import RunFolder
 
 
 def write(run: RunFolder, card: Card) -> None:

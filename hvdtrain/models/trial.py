@@ -2,7 +2,6 @@
 
 import io
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,13 +9,15 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from hvdtrain.components.seeding import own_generators, seed_generators, seed_on_host
+from hvdtrain.components.generators import own_generators
 from hvdtrain.errors import UserError
 from hvdtrain.models import building
 from hvdtrain.models.card import Card
-from hvdtrain.models.outputs import scores_of
-from hvdtrain.models.state import cloned, load_state
-from hvdtrain.runs.checkpoints import PLAIN_STATE, unstorable
+from hvdtrain.models.outputs import logits_of
+from hvdtrain.runtime.devices import autocast, resolve_precision
+from hvdtrain.runtime.seeding import seed_generators, seed_on_host
+from hvdtrain.runtime.state.checkpoints import PLAIN_STATE, unstorable
+from hvdtrain.runtime.state.modules import cloned, load_state
 
 SAMPLES = 2
 KEEP_STATE = "Keep what it remembers in buffers that __init__ registers, or in get_extra_state()."
@@ -27,7 +28,7 @@ class Trial:
     build: Callable[[], nn.Module]  # makes the model anew, on the CPU
     card: Card
     device: torch.device
-    autocast: Callable[[], AbstractContextManager[Any]]
+    precision: str
 
     def check_fit(self, channels_last: bool, trains: bool) -> bool:
         """Refuses a model that does not suit the images or the classes. Returns whether to use channels-last."""
@@ -64,9 +65,10 @@ class Trial:
             raise UserError(f"The model {name} cannot load the state that it saves: {cause} {KEEP_STATE}") from None
         trained.eval()
         loaded.eval()
-        expected, found = self._run(trained, images), self._run(loaded, images)
+        expected = self._run(trained, images)
+        found = self._run(loaded, images)
         self._check_order(expected, trained)
-        if not torch.allclose(scores_of(expected), scores_of(found), rtol=1e-2, atol=1e-3, equal_nan=True):
+        if not torch.allclose(logits_of(expected), logits_of(found), rtol=1e-2, atol=1e-3, equal_nan=True):
             raise UserError(
                 f"The model {name} gives other logits after its state_dict() is loaded into a new copy, so its saved "
                 f"weights would not be the ones that were validated. {KEEP_STATE}"
@@ -90,11 +92,13 @@ class Trial:
         seed_on_host(0, own_generators(model) if building.is_users(self.card.model) else ())
         seed_generators([0], self.device)
         explained = building.explaining_failure(self.card, images.shape)
-        with explained, torch.set_grad_enabled(model.training), self.autocast():
+        precision = resolve_precision(self.precision, self.device)
+        with explained, torch.set_grad_enabled(model.training), autocast(precision, self.device):
             return model(images.clone())  # it may change its input
 
     def _check_logits(self, outputs: Any) -> None:
-        logits, num_classes = scores_of(outputs), len(self.card.classes)
+        logits = logits_of(outputs)
+        num_classes = len(self.card.classes)
         is_table = isinstance(logits, torch.Tensor) and logits.dim() == 2
         if not is_table or len(logits) != SAMPLES or logits.shape[1] < num_classes:
             got = tuple(logits.shape) if isinstance(logits, torch.Tensor) else type(logits).__name__
@@ -105,7 +109,8 @@ class Trial:
 
     def _check_order(self, outputs: Any, model: nn.Module) -> None:
         """A head may have outputs to spare. But a tensor with one column for each class is the head's."""
-        columns, num_classes = scores_of(outputs).shape[1], len(self.card.classes)
+        columns = logits_of(outputs).shape[1]
+        num_classes = len(self.card.classes)
         widths = [each.shape[1] for each in tree_leaves(outputs) if isinstance(each, torch.Tensor) and each.dim() == 2]
         widths += [layer.out_features for layer in model.modules() if isinstance(layer, nn.Linear)][-1:]
         if columns != num_classes and num_classes in widths:

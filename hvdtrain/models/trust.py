@@ -11,11 +11,11 @@ import shlex
 from contextlib import suppress
 from pathlib import Path
 
-from hvdtrain.config.parts import search_current_folder
-from hvdtrain.config.schema import PARTS, Config
+from hvdtrain.components.factories import search_current_folder
+from hvdtrain.config.schema import COMPONENTS, Config
 from hvdtrain.errors import UserError
 from hvdtrain.files import cache_dir, read_json, write_json
-from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runtime.folder.run_folder import RunFolder
 
 
 def check_model_name(
@@ -47,9 +47,9 @@ def allow(run: RunFolder, *names: str | None) -> None:
                 record.touch()
 
 
-def check_kept_parts(asked: Config, kept: Config, run: RunFolder) -> None:
+def check_kept_components(asked: Config, kept: Config, run: RunFolder) -> None:
     """A resume keeps the run's own recipe where the shipped one has changed, and so may keep a factory's name."""
-    for kind in PARTS:
+    for kind in COMPONENTS:
         if (stored := getattr(kept, kind)) != getattr(asked, kind):
             check_model_name(stored or "", None, run.path, run, kind)
 

@@ -1,1 +1,1 @@
-"""What a run leaves behind."""
+"""A run's settings and results: naming its folder, and reading and comparing what it holds."""

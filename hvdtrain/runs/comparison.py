@@ -12,10 +12,10 @@ from typing import Any
 from hvdtrain.config.schema import RECIPE, SETTINGS
 from hvdtrain.errors import Status, UserError
 from hvdtrain.files import read_json
-from hvdtrain.runs.folder import RunFolder
 from hvdtrain.runs.history import Line, numbers, read_metrics, read_settings
+from hvdtrain.runtime.folder.run_folder import RunFolder
 
-Row = dict[str, Any]
+Cells = dict[str, Any]
 FIGURES = ("val_top1", "val_loss")
 SHOWN = [name for name, setting in SETTINGS.items() if setting.metadata["group"] != "run" and name != "stage_dir"]
 SHOWN += ["max_steps", "world_size"]
@@ -53,7 +53,7 @@ class Compared:
         """The fingerprints of the user's parts. No setting tells apart two that were given in Python."""
         return frozenset(file.name for file in self.run.code.glob("*.py"))
 
-    def figures(self, names: Sequence[str]) -> Row:
+    def figures(self, names: Sequence[str]) -> Cells:
         """The best validation is that of best.safetensors. Until the run has said which, it goes by top-1.
 
         A test split chooses nothing, so there it is the last.
@@ -77,16 +77,16 @@ class Comparison:
         criteria = [name for each in runs if isinstance(name := each.summary.get("best_by"), str)]
         self._figures = list(dict.fromkeys([*FIGURES, *(name for name in criteria if name != "step")]))
 
-    def settings_of(self, run: Compared) -> Row:
+    def settings_of(self, run: Compared) -> Cells:
         return {name: run.settings[name] for name in self.differing}
 
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[Cells]:
         return [
             {"run": name, **self.settings_of(run), "status": run.status, **run.figures(self._figures)}
             for name, run in self.runs.items()
         ]
 
-    def over_seeds(self) -> Iterator[tuple[Row, Row]]:
+    def over_seeds(self) -> Iterator[tuple[Cells, Cells]]:
         """For finished runs that differ only in seed: a row of means, and one of sample standard deviations."""
         groups: defaultdict[object, dict[int, str]] = defaultdict(dict)
         for name, run in self.runs.items():

@@ -24,14 +24,16 @@ STYLE = {
     "axes.grid": True,
     "grid.alpha": 0.3,
 }
-COLOURS, DASHES = 10, ("-", "--", ":", "-.")
+COLOURS = 10
+DASHES = ("-", "--", ":", "-.")
 MOST_MARKERS = 30
 LEGEND_ROW_INCHES = 0.22
 
 
 def draw_curves(runs: Mapping[str, list[Line]], file_format: str, purpose: str = "--plot", columns: int = 2) -> bytes:
     """`runs` are the lines of each run's metrics, by the name that the legend gives it. One run has no legend."""
-    matplotlib, picture = extras.load("matplotlib", purpose), io.BytesIO()
+    matplotlib = extras.load("matplotlib", purpose)
+    picture = io.BytesIO()
     legend_rows = len(runs) if len(runs) > 1 else 0
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
@@ -52,5 +54,6 @@ def draw_curves(runs: Mapping[str, list[Line]], file_format: str, purpose: str =
 
 
 def _draw(axes: Any, number: int, epochs: list[float], values: list[float]) -> Any:
-    dashes, marker = DASHES[number // COLOURS % len(DASHES)], "." if len(epochs) <= MOST_MARKERS else ""
+    dashes = DASHES[number // COLOURS % len(DASHES)]
+    marker = "." if len(epochs) <= MOST_MARKERS else ""
     return axes.plot(epochs, values, color=f"C{number % COLOURS}", linestyle=dashes, marker=marker)[0]

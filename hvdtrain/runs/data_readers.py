@@ -10,7 +10,7 @@ from pathlib import Path
 from hvdtrain.config.loading import read_file
 from hvdtrain.config.schema import DATA_PATHS
 from hvdtrain.permissions import EVERYONE, NOBODY, Readers
-from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runtime.folder.run_folder import RunFolder
 
 # Every start looks, so it goes by a sample of a large data set.
 MAX_PATHS = 2000

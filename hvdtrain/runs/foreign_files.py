@@ -9,8 +9,8 @@ from hvdtrain.config import Config
 from hvdtrain.config.loading import read_file
 from hvdtrain.errors import UserError
 from hvdtrain.files import PARTIAL_SUFFIX, read_json
-from hvdtrain.runs import checkpoints
-from hvdtrain.runs.folder import FULL_CONFIG, USERS_CONFIG, RunFolder
+from hvdtrain.runtime.folder.run_folder import FULL_CONFIG, USERS_CONFIG, RunFolder
+from hvdtrain.runtime.state import checkpoints
 
 SLURM_LOG = re.compile(r"slurm.*|.*\.(out|err)")
 OUR_PARTIAL_FILE = re.compile(rf".*\.[0-9a-f]{{8}}{re.escape(PARTIAL_SUFFIX)}")

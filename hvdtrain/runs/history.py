@@ -5,13 +5,13 @@ import math
 from contextlib import suppress
 from typing import Any
 
+from hvdtrain.components.factories import GIVEN_IN_PYTHON
 from hvdtrain.config.loading import read_file
-from hvdtrain.config.parts import GIVEN_IN_PYTHON
 from hvdtrain.config.presets import stored_settings
 from hvdtrain.config.values import as_written
 from hvdtrain.errors import UserError
 from hvdtrain.files import read_json
-from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runtime.folder.run_folder import RunFolder
 
 Line = dict[str, Any]
 

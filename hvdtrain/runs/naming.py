@@ -6,7 +6,6 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from hvdtrain.cluster.launcher import slurm_owner
 from hvdtrain.config import Config
 from hvdtrain.config.loading import FROM_ENVIRONMENT, read_file
 from hvdtrain.config.presets import Presets, stored_settings
@@ -14,9 +13,10 @@ from hvdtrain.config.schema import RECIPE, SETTINGS
 from hvdtrain.config.values import as_written
 from hvdtrain.errors import Status
 from hvdtrain.files import read_json
-from hvdtrain.runs.folder import RunFolder
-from hvdtrain.runs.lease import read_lease
-from hvdtrain.runs.restarts import RUN_VARIABLE
+from hvdtrain.runtime.folder.lease import read_lease
+from hvdtrain.runtime.folder.restarts import RUN_VARIABLE
+from hvdtrain.runtime.folder.run_folder import RunFolder
+from hvdtrain.runtime.ranks.launcher import slurm_owner
 
 # The settings that tell two commands of one Slurm job apart.
 TELLING = [
@@ -60,7 +60,8 @@ def _find_begun(config: Config, runs: list[RunFolder]) -> Path | None:
 
 def _awaits_requeue(run: RunFolder) -> bool:
     """Whether an earlier start of this job had the run last, or an earlier retry left it unfinished."""
-    last, ours = read_lease(run.latest_attempt()).get("slurm", ""), slurm_owner()
+    last = read_lease(run.latest_attempt()).get("slurm", "")
+    ours = slurm_owner()
     if last.rpartition(".")[0] != ours.rpartition(".")[0]:
         return True
     return last != ours and read_json(run.summary).get("status") != Status.FINISHED

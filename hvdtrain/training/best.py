@@ -12,11 +12,11 @@ import torch
 from hvdtrain.components.source_code import SourceCode
 from hvdtrain.config import Config
 from hvdtrain.errors import JobError, did_you_mean
-from hvdtrain.evaluation import figures
 from hvdtrain.files import atomic_write
 from hvdtrain.models.card import Card, lists_images, step_of, write_weights
-from hvdtrain.runs import checkpoints
-from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runtime.folder.run_folder import RunFolder
+from hvdtrain.runtime.state import checkpoints
+from hvdtrain.tasks.classification import metrics
 from hvdtrain.training.state import RunState
 
 PATIENCE = "patience"  # as a stop_reason
@@ -33,8 +33,9 @@ class Criterion:
     def of(cls, best_by: str) -> "Criterion":
         direction, _, name = best_by.partition(":")
         if direction not in ("min", "max") or not name:
-            name, direction = best_by, "min" if "loss" in best_by.lower() or "error" in best_by.lower() else "max"
-        return cls(f"val_{name}" if f"val_{name}" in figures.NAMES else name, direction == "min")
+            name = best_by
+            direction = "min" if "loss" in best_by.lower() or "error" in best_by.lower() else "max"
+        return cls(f"val_{name}" if f"val_{name}" in metrics.NAMES else name, direction == "min")
 
     def beats(self, value: float, other: float | None) -> bool:
         """Of equals, the earlier stays."""
@@ -44,17 +45,17 @@ class Criterion:
 def check_metric(config: Config, hooks: Sequence[Any]) -> None:
     """What a hook will log is not known beforehand, so with hooks only a near miss of a shipped name is refused."""
     name = Criterion.of(config.best_by).figure
-    if name in figures.NAMES:
+    if name in metrics.NAMES:
         return
     if hooks:
         spelling = name.lower().removeprefix("val_")
-        shipped = [each.removeprefix("val_") for each in figures.NAMES]
+        shipped = [each.removeprefix("val_") for each in metrics.NAMES]
         is_in_a_hook = name in "".join(SourceCode(list(hooks)).texts())
         if name != config.best_by or is_in_a_hook or not difflib.get_close_matches(spelling, shipped, 1, NEAR_MISS):
             return
     raise JobError(
-        f"--best-by {name} is no metric of this run.{did_you_mean(name, figures.NAMES)} Choose one of "
-        f"{', '.join(figures.NAMES)}. For one that a hook logs after a validation, write max:{name} or min:{name}."
+        f"--best-by {name} is no metric of this run.{did_you_mean(name, metrics.NAMES)} Choose one of "
+        f"{', '.join(metrics.NAMES)}. For one that a hook logs after a validation, write max:{name} or min:{name}."
     )
 
 
@@ -77,7 +78,8 @@ def weigh(state: RunState, config: Config, is_regular: bool, tell: Callable[[str
     if not is_regular:
         return
     if criterion.beats(value, state.best_regular_value):
-        state.best_regular_value, state.stale_validations = value, 0
+        state.best_regular_value = value
+        state.stale_validations = 0
         return
     state.stale_validations += 1
     if config.patience and state.stale_validations >= config.patience:

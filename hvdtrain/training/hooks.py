@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from hvdtrain.config.parts import Part
-from hvdtrain.evaluation import figures as validation_figures
-from hvdtrain.job.leakage import INFLATED_TOP1
-from hvdtrain.job.lifecycle import Job
-from hvdtrain.runs.checkpoints import PLAIN_STATE, unstorable
-from hvdtrain.runs.folder import SUMMARY_KEYS
+from hvdtrain.components.factories import Component
+from hvdtrain.data.splits.leakage import INFLATED_TOP1
+from hvdtrain.runtime.folder.run_folder import SUMMARY_KEYS
+from hvdtrain.runtime.job import Job
+from hvdtrain.runtime.state.checkpoints import PLAIN_STATE, unstorable
+from hvdtrain.tasks.classification import metrics as validation_figures
 from hvdtrain.training.learner import Learner
 from hvdtrain.training.reporter import Reporter
 from hvdtrain.training.state import RunState
@@ -59,7 +59,8 @@ class Hook:
     """It is called once at each moment, even where a resume comes to that moment again."""
 
     def __init__(self, name: str, own: Any) -> None:
-        self.own, self._part = own, Part("hook", name, type(own), {})
+        self.own = own
+        self._part = Component("hook", name, type(own), {})
         self._latest: dict[str, dict[str, Any]] = {}  # at each kind of moment: the step, and what it asked for
         if isinstance(own, type):
             raise self._part.mistake(f"is a class. Pass an instance, such as {name}().")
@@ -102,7 +103,8 @@ class Hook:
 
 def check_hooks(given: Sequence[Any]) -> dict[str, Hook]:
     """Each under the name that its state is saved by."""
-    hooks, seen = {}, Counter[str]()
+    hooks = {}
+    seen = Counter[str]()
     for own in given:
         kind = getattr(own, "__name__", type(own).__name__)
         seen[kind] += 1
@@ -113,7 +115,10 @@ def check_hooks(given: Sequence[Any]) -> dict[str, Hook]:
 
 class Hooks:
     def __init__(self, given: Sequence[Any], job: Job, state: RunState, learner: Learner, reporter: Reporter) -> None:
-        self._job, self._state, self._learner, self._reporter = job, state, learner, reporter
+        self._job = job
+        self._state = state
+        self._learner = learner
+        self._reporter = reporter
         hooks = check_hooks(given)
         for name, hook in hooks.items():
             if name in state.hooks:
@@ -136,8 +141,9 @@ class Hooks:
 
     def _call(self, moment: str) -> list[dict[str, Any]]:
         """The ranks then agree whether to stop."""
-        job, state = self._job, self._state
-        with job.pulse.doing(f"a hook's {moment}"), self._learner.gate.changing():
+        job = self._job
+        state = self._state
+        with job.heartbeat.doing(f"a hook's {moment}"), self._learner.gate.changing():
             answers = [hook.call(moment, self._describe_run()) for hook in self._at[moment]]
         self._learner.resume_training()
         stops = any(answer["stops"] for answer in answers)
@@ -147,7 +153,8 @@ class Hooks:
         return answers
 
     def _describe_run(self) -> Run:
-        step, schedule = self._state.step, self._learner.schedule
+        step = self._state.step
+        schedule = self._learner.schedule
         return Run(
             step=step,
             epoch=step / schedule.steps_per_epoch,

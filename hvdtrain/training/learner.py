@@ -7,27 +7,27 @@ from typing import Any
 import torch
 from torch import nn
 
-from hvdtrain.cluster.supervision.pulse import Phase
-from hvdtrain.components.seeding import seed_generators
-from hvdtrain.data.loader import Batch
-from hvdtrain.data.plan import even_passes
-from hvdtrain.job.devices import surviving_out_of_memory
-from hvdtrain.job.losses import Loss
-from hvdtrain.job.mixing import draw_mix
-from hvdtrain.job.objective import Objective
-from hvdtrain.job.votes import Votes
-from hvdtrain.models.building import smallest_pass
+from hvdtrain.data.loading.loader import Batch
+from hvdtrain.data.loading.plan import split_evenly
+from hvdtrain.models.building import smallest_micro_batch
 from hvdtrain.models.card import Card
-from hvdtrain.models.state import Modes, State, cloned, load_state
-from hvdtrain.runs.checkpoints import LearnerState
-from hvdtrain.training.buffers import Statistics, infinite_by_design
+from hvdtrain.optim.ema import Ema
+from hvdtrain.optim.optimizers import ScheduledOptimizer
+from hvdtrain.optim.schedule import Schedule
+from hvdtrain.runtime.accumulator import Figures, MetricAccumulator, add_pass
+from hvdtrain.runtime.devices import surviving_out_of_memory
+from hvdtrain.runtime.gradients.buffers import Statistics, infinite_by_design
+from hvdtrain.runtime.gradients.sync import Sync
+from hvdtrain.runtime.seeding import seed_generators
+from hvdtrain.runtime.state.checkpoints import LearnerState
+from hvdtrain.runtime.state.lock import StateLock
+from hvdtrain.runtime.state.modules import Modes, State, cloned, load_state
+from hvdtrain.runtime.supervision.heartbeat import Phase
+from hvdtrain.runtime.supervision.votes import Votes
+from hvdtrain.tasks.classification.losses import Loss
+from hvdtrain.tasks.classification.mixing import draw_mix
+from hvdtrain.tasks.classification.objective import Objective
 from hvdtrain.training.compiling import compiled
-from hvdtrain.training.ema import Ema
-from hvdtrain.training.gate import Gate
-from hvdtrain.training.optimizers import ScheduledOptimizer
-from hvdtrain.training.schedule import Schedule
-from hvdtrain.training.sync import Sync
-from hvdtrain.training.tally import Figures, Tally, add_pass
 
 NON_FINITE_STEPS = 10
 
@@ -54,8 +54,12 @@ class Learner:
         self, model: nn.Module, card: Card, schedule: Schedule, sync: Sync, ingredients: Ingredients | None = None
     ) -> None:
         given = ingredients or Ingredients()
-        self.model, self.card, self.schedule, self.sync = model, card, schedule, sync
-        self.config, self.device = schedule.config, next(model.parameters()).device
+        self.model = model
+        self.card = card
+        self.schedule = schedule
+        self.sync = sync
+        self.config = schedule.config
+        self.device = next(model.parameters()).device
         self.loss = Loss(self.config, len(card.classes), self.device, given.loss, given.class_counts)
         self.objective = Objective(self.config, card, self.device, self.loss)
         self.optimizer = ScheduledOptimizer(model, schedule, given.optimizer)
@@ -66,9 +70,9 @@ class Learner:
         self.ema = Ema(model, schedule) if self.config.averages_weights else None
         self._modes = Modes(model)
         self._set_aside: State | None = None  # the model's own state, while it is validated
-        self.floor = smallest_pass(model)
-        self.tally = Tally(self.device)
-        self.gate = Gate()
+        self.floor = smallest_micro_batch(model)
+        self.tally = MetricAccumulator(self.device)
+        self.gate = StateLock()
         self.finished_step: int | None = None  # by this learner
         self._last_labels = torch.empty(0)  # on which a step's guesses score what chance would
         self._forward = compiled(model, by_block=sync.overlaps_backward) if self.config.compile else model
@@ -76,26 +80,26 @@ class Learner:
         self._statistics = Statistics(nn.ModuleList([model, self.loss.module]))
         self._infinite = infinite_by_design(model)
 
-    def step(self, batch: Batch, step: int, batch_size: int, ballot: Callable[[], Votes] = Votes) -> Outcome:
+    def step(self, batch: Batch, step: int, batch_size: int, voter: Callable[[], Votes] = Votes) -> Outcome:
         """Queues the step's work on the device, and returns without waiting for it."""
-        pulse = self.sync.world.pulse
-        with pulse.doing(Phase.COMPUTING):
+        heartbeat = self.sync.world.heartbeat
+        with heartbeat.doing(Phase.COMPUTING):
             with self.gate.changing():
                 self._statistics.remember()
             sums, ran_out = surviving_out_of_memory(lambda: self._passes(batch, step, batch_size))
             if sums is not None and self.scaler.is_enabled():  # the weights survive an overflow, so these must too
                 self._statistics.restore_unless(sums["loss"].isfinite())
             self.tally.settle()  # the step's one wait, for the step before it
-        own = ballot()
+        own = voter()
         own.out_of_memory = int(sums is None)
         own.diverged = int(self.tally.non_finite_steps >= NON_FINITE_STEPS)
-        with pulse.doing(Phase.WAITING):
+        with heartbeat.doing(Phase.WAITING):
             votes = self.sync.finish(own)
         if sums is None or votes.out_of_memory:
             self._statistics.restore()
             self._drop_gradients()
             return Outcome(votes, ran_out)
-        with pulse.doing(Phase.COMPUTING), self.gate.changing():
+        with heartbeat.doing(Phase.COMPUTING), self.gate.changing():
             self._update(step)
             self._statistics.forget()
             self.finished_step = step + 1
@@ -104,7 +108,7 @@ class Learner:
         return Outcome(votes)
 
     def _passes(self, batch: Batch, step: int, batch_size: int) -> Figures:
-        passes = even_passes(len(batch.labels), batch_size, self.floor)
+        passes = split_evenly(len(batch.labels), batch_size, self.floor)
         seed = [self.config.seed, step, self.sync.world.rank]
         seed_generators(seed, self.device)
         mix = draw_mix(self.config.mixup, self.config.cutmix, batch.images.shape[1], batch.images.shape[2], seed)
@@ -112,11 +116,11 @@ class Learner:
         other_labels = self._last_labels if len(self._last_labels) == len(batch.labels) else batch.labels
         sums: Figures = {}
         for part in passes:
-            self.sync.begin_pass(is_last=part is passes[-1])
+            self.sync.begin_micro_batch(is_last=part is passes[-1])
             scored = self.objective.score(self._forward, batch, part, mix)
             self.scaler.scale(scored.losses.sum() / divisor).backward()
             add_pass(sums, scored, other_labels[part])
-            self.sync.world.pulse.beat()
+            self.sync.world.heartbeat.beat()
         return sums
 
     def _update(self, step: int) -> None:

@@ -11,32 +11,34 @@ import numpy as np
 import torch
 from torch import nn
 
-from hvdtrain.cluster import checks
+from hvdtrain.components.factories import Component
 from hvdtrain.config import Config
-from hvdtrain.config.parts import Part
-from hvdtrain.data.loader import Loader
-from hvdtrain.data.plan import validation_slices
-from hvdtrain.data.reader import LEFT_OUT
+from hvdtrain.data import datasets
+from hvdtrain.data.augment.transform import Transform, find_transform
+from hvdtrain.data.loading.loader import Loader
+from hvdtrain.data.loading.plan import validation_requests
+from hvdtrain.data.loading.reader import LEFT_OUT
 from hvdtrain.data.sources import Dataset
-from hvdtrain.data.transform import Transform, find_transform
+from hvdtrain.data.splits import leakage
 from hvdtrain.errors import JobError
-from hvdtrain.job import datasets, devices, leakage
-from hvdtrain.job.lifecycle import Job
-from hvdtrain.job.model_card import describe_start, make_card
 from hvdtrain.models import behaviour, building, fitting, pretrained
 from hvdtrain.models.card import Card
 from hvdtrain.models.pretrained import Pretrained
-from hvdtrain.models.state import fit_buffers
 from hvdtrain.models.trial import Trial
-from hvdtrain.runs.checkpoints import Checkpoint
-from hvdtrain.training.gossip import Gossip
+from hvdtrain.optim.schedule import Schedule
+from hvdtrain.runtime import devices
+from hvdtrain.runtime.gradients.gossip import Gossip
+from hvdtrain.runtime.gradients.sync import Allreduce, Sync
+from hvdtrain.runtime.job import Job
+from hvdtrain.runtime.ranks import checks
+from hvdtrain.runtime.state.checkpoints import Checkpoint
+from hvdtrain.runtime.state.modules import fit_buffers
+from hvdtrain.training.component_checks import ImageFormat, check_components
+from hvdtrain.training.hardware import fit_to_hardware
 from hvdtrain.training.learner import Ingredients, Learner
-from hvdtrain.training.part_checks import ImageFormat, check_parts
-from hvdtrain.training.passes import fit_to_hardware
-from hvdtrain.training.schedule import Schedule
+from hvdtrain.training.model_card import describe_start, make_card
 from hvdtrain.training.state import RunState
 from hvdtrain.training.supplied import Supplied
-from hvdtrain.training.sync import Allreduce, Sync
 
 SMALL_BATCH_NORM_PASS = 16
 SHOWN_AT_ONCE = 64
@@ -54,7 +56,7 @@ def new_card(job: Job, config: Config, dataset: Dataset, start: Pretrained | Non
     card = make_card(config, dataset, start, supplied.model is not None)
     earlier = start.card if start else None
     if start and earlier and earlier.model == card.model != building.OWN_MODEL and not config.accept_changed_code:
-        with job.pulse.doing("building the model"):
+        with job.heartbeat.doing("building the model"):
             job.world.on_root(lambda: behaviour.check_unchanged(earlier, start.origin), "pretrained.code")
     return leakage.record(card, dataset, earlier)
 
@@ -68,16 +70,18 @@ def make_learner(
     origin: Checkpoint | Pretrained | None,
     supplied: Supplied,
 ) -> tuple[Learner, Loader]:
-    config, world, device = schedule.config, job.world, job.topology.device
+    config = schedule.config
+    world = job.world
+    device = job.topology.device
     start, checkpoint = (origin, None) if isinstance(origin, Pretrained) else (None, origin)
     if start and config.leaves_size_to_weights and card.prepares_images:
         config = replace(config, image_size=card.image_size)
     loader = _make_loader(job, config, dataset, card, supplied)
-    devices.configure(config, world, job.topology)
+    devices.configure(job.options, config.precision, world, job.topology)
     build = partial(building.build, card, config, supplied.model)
     ingredients = Ingredients(supplied.loss, supplied.optimizer, _class_counts(dataset))
     if not checkpoint or config.accept_changed_code:
-        trial = devices.trial_of(build, card, config, device)
+        trial = Trial(build, card, device, config.precision)
         image = loader.reader.image_format(config.image_size)
         takes_format = _try_components(job, trial, replace(schedule, config=config), ingredients, image)
         state.fails_on_channels_last = config.channels_last and not takes_format
@@ -105,7 +109,7 @@ def make_learner(
         world.broadcast_tensors([*model.parameters(), *model.buffers()], "initial")
     combine = Gossip if config.sync == "gossip" else Allreduce
     sync = combine(world, model, config, job.topology.wire) if world.size > 1 else Sync(world, model)
-    checks.announce(checks.fabric(config, world, job.topology, job.network), job.console.say)
+    checks.announce(checks.fabric(job.options, world, job.topology, job.network), job.console.say)
     learner = world.on_each(lambda: Learner(model, card, schedule, sync, ingredients), "learner")
     _check_slices(job, learner, state)
     if checkpoint:
@@ -124,7 +128,8 @@ def make_learner(
 
 def _try_components(job: Job, trial: Trial, schedule: Schedule, ingredients: Ingredients, image: ImageFormat) -> bool:
     """Returns whether to use channels-last, on which Tensor.view() fails. The probe explains a lack of memory."""
-    world, config = job.world, schedule.config
+    world = job.world
+    config = schedule.config
 
     def on_each_rank(check: Callable[[], bool | None], name: str) -> list[bool | None]:
         return world.gather(world.on_each(lambda: devices.surviving_out_of_memory(check)[0], name), name)
@@ -132,7 +137,7 @@ def _try_components(job: Job, trial: Trial, schedule: Schedule, ingredients: Ing
     def try_the_others(channels_last: bool) -> None:
         in_format = replace(schedule, config=replace(config, channels_last=channels_last))
         make_model = partial(trial.new_model, channels_last)
-        _warn(job, lambda: check_parts(make_model, trial.card, in_format, ingredients, image), "parts.check")
+        _warn(job, lambda: check_components(make_model, trial.card, in_format, ingredients, image), "parts.check")
 
     takes_format = False not in on_each_rank(lambda: trial.check_fit(config.channels_last, trains=True), "model.fit")
     channels_last = config.channels_last and takes_format
@@ -159,10 +164,15 @@ def _make_loader(job: Job, config: Config, dataset: Dataset, card: Card, supplie
 
 def _start_from_data(model: Any, config: Config, card: Card, dataset: Dataset, loader: Loader) -> None:
     """The model takes as many training images as it wants: shuffled, and prepared as for validation."""
-    rows, device = np.random.RandomState(config.seed).permutation(dataset.train_rows), next(model.parameters()).device
-    batches = loader.batches(validation_slices(rows, SHOWN_AT_ONCE, rank=0, size=1, side=card.crop))
+    rows = np.random.RandomState(config.seed).permutation(dataset.train_rows)
+    device = next(model.parameters()).device
+    batches = loader.batches(validation_requests(rows, SHOWN_AT_ONCE, rank=0, size=1, side=card.crop))
     inputs = (card.normalise(batch.images[batch.labels != LEFT_OUT].to(device)) for batch in batches)
-    with closing(batches), torch.no_grad(), Part("model", card.model, model, {}).blamed("failed in start_from_data"):
+    with (
+        closing(batches),
+        torch.no_grad(),
+        Component("model", card.model, model, {}).blamed("failed in start_from_data"),
+    ):
         model.start_from_data(inputs)
 
 
@@ -180,7 +190,8 @@ def _warn(job: Job, trial: Callable[[], list[str]], name: str) -> None:
 
 
 def _check_slices(job: Job, learner: Learner, state: RunState) -> None:
-    batch, ranks = learner.schedule.global_batch_size, job.world.size
+    batch = learner.schedule.global_batch_size
+    ranks = job.world.size
     if batch < ranks * learner.floor:
         raise JobError(
             f"A global batch of {batch} is too small for {ranks} ranks, which need at least {learner.floor} each. "

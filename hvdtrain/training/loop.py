@@ -6,24 +6,24 @@ from dataclasses import dataclass
 
 import torch
 
-from hvdtrain.cluster.supervision.pulse import Phase
-from hvdtrain.data.loader import Batch
+from hvdtrain.data.loading.loader import Batch
+from hvdtrain.data.loading.unreadable import SkippedImages
 from hvdtrain.evaluation.scoring import Interrupted
 from hvdtrain.evaluation.validation import Validator
-from hvdtrain.job import votes
-from hvdtrain.job.lifecycle import Job
-from hvdtrain.job.shrinking import OutOfMemory, note_out_of_memory, smaller
-from hvdtrain.job.unreadable import SkippedImages
-from hvdtrain.job.votes import Ballot, StopReason, Votes
+from hvdtrain.optim.schedule import Schedule
+from hvdtrain.runtime.gradients.micro_batches import OutOfMemory, note_out_of_memory, smaller
+from hvdtrain.runtime.job import Job
+from hvdtrain.runtime.state.checkpointer import Checkpointer, diverged
+from hvdtrain.runtime.state.survivor import Survivor
+from hvdtrain.runtime.supervision import votes
+from hvdtrain.runtime.supervision.heartbeat import Phase
+from hvdtrain.runtime.supervision.votes import StopReason, Voter, Votes
+from hvdtrain.tasks.classification.chance import ChanceWatch
 from hvdtrain.training import best
-from hvdtrain.training.chance import ChanceWatch
-from hvdtrain.training.checkpointer import Checkpointer, diverged
 from hvdtrain.training.hooks import Hooks
 from hvdtrain.training.learner import Learner, Outcome
 from hvdtrain.training.reporter import Reporter
-from hvdtrain.training.schedule import Schedule
 from hvdtrain.training.state import RunState
-from hvdtrain.training.survivor import Survivor
 
 
 @dataclass
@@ -37,14 +37,15 @@ class Loop:
     survivor: Survivor
     reporter: Reporter
     skipped: SkippedImages
-    ballot: Ballot
+    voter: Voter
     hooks: Hooks
     chance: ChanceWatch
 
     def run(self, batches: Iterator[Batch]) -> StopReason | None:
         """Returns why it stopped early, if it did. Either way the run has been saved."""
-        state, config = self.state, self.schedule.config
-        stop_reason = votes.count(self.job.world, self.ballot.cast(), name="first.votes").votes.stop_reason
+        state = self.state
+        config = self.schedule.config
+        stop_reason = votes.count(self.job.world, self.voter.cast(), name="first.votes").votes.stop_reason
         try:
             while not stop_reason:
                 self.hooks.after_step()  # here, so that a resume makes up for a call that a stop came before
@@ -71,7 +72,7 @@ class Loop:
 
     def _step(self, batches: Iterator[Batch]) -> Votes:
         self.survivor.remember(self.state)
-        with self.job.pulse.doing(Phase.LOADING_DATA):
+        with self.job.heartbeat.doing(Phase.LOADING_DATA):
             batch = next(batches)
         self.skipped.note(batch.skipped)
         while (outcome := self._try_step(batch)).votes.out_of_memory:
@@ -88,18 +89,19 @@ class Loop:
         return outcome.votes
 
     def _try_step(self, batch: Batch) -> Outcome:
-        def ballot() -> Votes:
-            own = self.ballot.cast()
+        def voter() -> Votes:
+            own = self.voter.cast()
             own.skipped_images = len(self.skipped.unshared)
             return own
 
-        return self.learner.step(batch, self.state.step, self.state.batch_size, ballot)
+        return self.learner.step(batch, self.state.step, self.state.batch_size, voter)
 
     def _shrink(self, words_here: str) -> None:
-        state, slice_size = self.state, self.schedule.largest_slice(self.job.world.size)
+        state = self.state
+        slice_size = self.schedule.largest_rank_batch(self.job.world.size)
         size = smaller(state.batch_size, slice_size, self.learner.floor)
         state.batch_size = note_out_of_memory(self.job, words_here, f"in step {state.step + 1}", size)
-        state.roomy = False
+        state.has_spare_memory = False
 
     def _is_finished(self) -> bool:
         return self.state.is_finished(self.schedule.last_step)
@@ -112,7 +114,7 @@ class Loop:
         state = self.state
         self._log()
         agreement = self.checkpointer.check_health(state.step)
-        state.validation, totals = self.validator.run(self.learner.for_validation(state.step), self.ballot.cast)
+        state.validation, totals = self.validator.run(self.learner.for_validation(state.step), self.voter.cast)
         self.learner.resume_training()
         state.validated_step = state.step
         self.hooks.after_validation()
@@ -122,7 +124,7 @@ class Loop:
 
     def _log(self) -> None:
         self.reporter.log_training()
-        self.ballot.last_log = time.monotonic()
+        self.voter.last_log = time.monotonic()
 
     def _save_unless_in_doubt(self) -> None:
         """Not while a loss is non-finite, unless the weights have just proved best; and not just before validation."""
@@ -131,7 +133,7 @@ class Loop:
             self._save()
 
     def _ranks_non_finite_for(self, steps: int) -> int:
-        with self.job.pulse.doing(Phase.COMPUTING):
+        with self.job.heartbeat.doing(Phase.COMPUTING):
             self.learner.tally.settle()
         in_doubt = self.learner.tally.non_finite_steps >= steps
         return int(self.job.world.sum(torch.tensor([int(in_doubt)]), "in-doubt"))
@@ -139,7 +141,7 @@ class Loop:
     def _save(self) -> None:
         self.reporter.note_position()
         self.checkpointer.save(self.state)
-        self.ballot.last_save = time.monotonic()
+        self.voter.last_save = time.monotonic()
 
     def _save_and_wait(self) -> None:
         self.learner.resume_training()  # a validation may have been cut short

@@ -9,20 +9,20 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from hvdtrain.cluster import resources
-from hvdtrain.cluster.gradients import BUCKET_BYTES
-from hvdtrain.cluster.supervision.pulse import Pulse
-from hvdtrain.cluster.topology import Topology
-from hvdtrain.cluster.world import World
-from hvdtrain.config.values import format_bytes
-from hvdtrain.data.loader import Batch, Loader
+from hvdtrain.data.loading.loader import Batch, Loader
 from hvdtrain.errors import UserError
-from hvdtrain.job.devices import surviving_out_of_memory
 from hvdtrain.models.card import Card
+from hvdtrain.optim.optimizers import ScheduledOptimizer
+from hvdtrain.optim.schedule import Schedule
+from hvdtrain.runtime.devices import surviving_out_of_memory
+from hvdtrain.runtime.gradients.buckets import BUCKET_BYTES
+from hvdtrain.runtime.gradients.sync import Sync
+from hvdtrain.runtime.ranks import resources
+from hvdtrain.runtime.ranks.resources import format_bytes
+from hvdtrain.runtime.ranks.topology import Topology
+from hvdtrain.runtime.ranks.world import World
+from hvdtrain.runtime.supervision.heartbeat import Heartbeat
 from hvdtrain.training.learner import Ingredients, Learner, Outcome
-from hvdtrain.training.optimizers import ScheduledOptimizer
-from hvdtrain.training.schedule import Schedule
-from hvdtrain.training.sync import Sync
 
 HEADROOM = 0.1
 CPU_SECONDS = 2
@@ -36,14 +36,15 @@ UNSEEN_BYTES = 2**25  # logs, buffers of MPI, and the allocator's own waste
 class Fit:
     batch_size: int
     why: str
-    roomy: bool  # enough to spare for keeping freed memory, and for saving from a snapshot
+    has_spare_memory: bool  # enough to spare for keeping freed memory, and for saving from a snapshot
 
 
 class CpuMemory:
     """Resident memory. The kernel kills without warning, so a trial stops itself before it gets to the limit."""
 
     def __init__(self, limit: int | None, topology: Topology, loader: Loader) -> None:
-        ranks, self._start = len(topology.neighbours), resources.process_memory("VmRSS")
+        ranks = len(topology.neighbours)
+        self._start = resources.process_memory("VmRSS")
         self.used = self._start + resources.children_memory()
         limits = resources.node_memory(ranks)
         shared = "" if ranks == 1 else f", shared by {ranks} ranks"
@@ -75,7 +76,8 @@ class CpuMemory:
 
 class GpuMemory:
     def __init__(self, limit: int | None, topology: Topology) -> None:
-        self._device, self.used = topology.device, torch.cuda.memory_reserved(topology.device)
+        self._device = topology.device
+        self.used = torch.cuda.memory_reserved(topology.device)
         rooms = [(torch.cuda.mem_get_info(topology.device)[0] // topology.ranks_on_my_gpu, "the GPU's free memory")]
         self.room, self.source = min(rooms + ([(limit - self.used, "--memory-limit")] if limit else []))
         self.room -= 2**29 if topology.wire.type == "cuda" else 0  # NCCL's buffers, which come at its first use
@@ -102,12 +104,13 @@ def probe(
     on_progress: Callable[[], None],
 ) -> Fit:
     """`wanted` is the largest pass that would be of use. The ranks probe alone, and then take the smallest answer."""
-    config, model = replace(schedule.config, compile=False), make_model()
+    config = replace(schedule.config, compile=False)
+    model = make_model()
     shape, dtype = loader.reader.image_format(config.image_size)  # the largest size of a progressive recipe
     weight_bytes = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
-    slice_bytes = schedule.largest_slice(ranks) * torch.empty(shape, dtype=getattr(torch, dtype)).nbytes
+    slice_bytes = schedule.largest_rank_batch(ranks) * torch.empty(shape, dtype=getattr(torch, dtype)).nbytes
     on_gpu = isinstance(memory, GpuMemory)
-    ahead = loader.batches_ahead(schedule.largest_slice(ranks), config.image_size)
+    ahead = loader.batches_ahead(schedule.largest_rank_batch(ranks), config.image_size)
     batch_bytes = (3 if on_gpu else ahead + 2) * slice_bytes  # the one in use, and those made ahead
     reserve = batch_bytes + _reserve(weight_bytes, ranks, config.sync == "gossip", on_gpu)
     budget = memory.room - reserve
@@ -119,7 +122,9 @@ def probe(
         return saving
 
     room_to_save(weight_bytes)  # a guess, before the optimizer is let make any
-    learner = Learner(model, card, Schedule(config, schedule.train_samples), Sync(World(Pulse()), model), ingredients)
+    learner = Learner(
+        model, card, Schedule(config, schedule.train_samples), Sync(World(Heartbeat()), model), ingredients
+    )
     state_bytes, _ = surviving_out_of_memory(lambda: _make_state(learner.optimizer))
     saving = room_to_save(float("inf") if state_bytes is None else state_bytes)
     outcomes: list[Outcome] = []
@@ -137,9 +142,10 @@ def probe(
     if not size:
         words = f" ({outcomes[-1].ran_out_here})" if outcomes[-1].ran_out_here else ""
         raise _too_small(memory, need + reserve, f"a pass of {learner.floor}{words}", batch_bytes)
-    needed, there = format_bytes(memory.used + need + reserve), format_bytes(memory.used + memory.room)
+    needed = format_bytes(memory.used + need + reserve)
+    there = format_bytes(memory.used + memory.room)
     total = f"{needed} of {there} ({memory.source})"
-    return Fit(size, f"needs about {total}", roomy=2 * (need + reserve) + saving < memory.room)
+    return Fit(size, f"needs about {total}", has_spare_memory=2 * (need + reserve) + saving < memory.room)
 
 
 def _make_state(optimizer: ScheduledOptimizer) -> int:
@@ -151,8 +157,10 @@ def _make_state(optimizer: ScheduledOptimizer) -> int:
 
 def search(trial: Callable[[int], float], floor: int, wanted: int, budget: float, verify: bool) -> tuple[int, float]:
     """The size, or 0, and its peak. Doubles while that should fit, then follows the line through the last two."""
-    began, size = time.monotonic(), floor
-    peak, per_sample = trial(size), 0.0
+    began = time.monotonic()
+    size = floor
+    peak = trial(size)
+    per_sample = 0.0
     if peak > budget:
         return 0, peak
     usable = budget - HEADROOM * (budget - peak)

@@ -7,11 +7,12 @@ from pathlib import Path
 
 import torch
 
-from hvdtrain.data.loader import Batch
+from hvdtrain.data.loading.loader import Batch
 from hvdtrain.files import before_writing
-from hvdtrain.job.lifecycle import Job
+from hvdtrain.runtime.job import Job
 
-WARMUP_STEPS, PROFILED_STEPS = 3, 5
+WARMUP_STEPS = 3
+PROFILED_STEPS = 5
 
 
 def profiled(batches: Iterator[Batch], job: Job, folder: Path, steps: int) -> Iterator[Batch]:

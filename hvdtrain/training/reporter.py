@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from hvdtrain.cluster.resources import process_memory
-from hvdtrain.cluster.supervision.pulse import Phase
-from hvdtrain.data.loader import Batch
-from hvdtrain.job.lifecycle import Job
-from hvdtrain.runs.console import format_duration
-from hvdtrain.runs.metrics import Metrics
+from hvdtrain.data.loading.loader import Batch
+from hvdtrain.runtime.console import format_duration
+from hvdtrain.runtime.folder.metrics_log import MetricsLog
+from hvdtrain.runtime.job import Job
+from hvdtrain.runtime.ranks.resources import process_memory
+from hvdtrain.runtime.supervision.heartbeat import Phase
 from hvdtrain.training.learner import Learner
 from hvdtrain.training.state import RunState
 
@@ -25,24 +25,33 @@ ADVICE = {
     "saving": "Saving is the limit: checkpoint less often, or put --run-dir on a faster disk.",
 }
 DOMINANT_SHARE = 0.35
-SLOW_RANK_FACTOR, SLOW_RANK_SECONDS, SLOW_RANK_REPEAT_SECONDS = 1.5, 1, 600
+SLOW_RANK_FACTOR = 1.5
+SLOW_RANK_SECONDS = 1
+SLOW_RANK_REPEAT_SECONDS = 600
 GRID_IMAGES = 16
 NEARLY_BLACK = 16  # the white of a 12-bit image that is read as 16 bits is 15
 
 
 class Reporter:
     def __init__(
-        self, job: Job, learner: Learner, state: RunState, metrics: Metrics | None, progress: dict[str, Any]
+        self, job: Job, learner: Learner, state: RunState, metrics: MetricsLog | None, progress: dict[str, Any]
     ) -> None:
-        self._job, self._state, self._metrics, self._progress = job, state, metrics, progress
-        self._schedule, self._tally = learner.schedule, learner.tally
-        self._first_step, self._began = state.step, time.monotonic()
-        self._marks = {mark: Counter(job.pulse.seconds) for mark in ("start", "line", "epoch", "slow")}
+        self._job = job
+        self._state = state
+        self._metrics = metrics
+        self._progress = progress
+        self._schedule = learner.schedule
+        self._tally = learner.tally
+        self._first_step = state.step
+        self._began = time.monotonic()
+        self._marks = {mark: Counter(job.heartbeat.seconds) for mark in ("start", "line", "epoch", "slow")}
         self._named_slow: dict[int, float] = {}
         self._note = ""  # beside the bar
 
     def after_step(self, batch: Batch) -> None:
-        state, schedule, sums = self._state, self._schedule, self._tally.sums
+        state = self._state
+        schedule = self._schedule
+        sums = self._tally.sums
         done = state.step - self._first_step
         self._progress["step_seconds"] = self._seconds_in(STEP_PHASES, "start") / done
         if not self._metrics:
@@ -56,8 +65,9 @@ class Reporter:
         self._job.console.advance(state.step, schedule.last_step, f"epoch {self._epoch()}", self._note)
 
     def log_training(self) -> None:
-        job, step = self._job, self._state.step
-        with job.pulse.doing(Phase.COMPUTING):  # a rate is true only once the device has caught up
+        job = self._job
+        step = self._state.step
+        with job.heartbeat.doing(Phase.COMPUTING):  # a rate is true only once the device has caught up
             sums = self._tally.take()
         if not sums.samples:
             return
@@ -78,7 +88,7 @@ class Reporter:
             "images_per_second": samples / self._training_seconds("line"),
             "memory_mib": (torch.cuda.memory_reserved() if on_gpu else process_memory("VmRSS")) / 2**20,
         }
-        self._marks["line"] = Counter(job.pulse.seconds)
+        self._marks["line"] = Counter(job.heartbeat.seconds)
         if self._metrics:
             self._metrics.log(step, values)
             named = "".join(f"{name.removeprefix('loss_')} {total / samples:.4f}  " for name, total in terms.items())
@@ -97,7 +107,7 @@ class Reporter:
         own = torch.tensor([self._seconds_in([phase], "epoch") for phase in PHASES.values()], dtype=torch.float64)
         seconds = job.world.sum(own, "shares")
         _, slowest = job.world.largest(self._busy_seconds("epoch"), "slowest")
-        self._marks["epoch"] = Counter(job.pulse.seconds)
+        self._marks["epoch"] = Counter(job.heartbeat.seconds)
         if not self._metrics:
             return
         split = "test" if figures["val_split"] == "test" else "validation"
@@ -130,7 +140,7 @@ class Reporter:
         """Before a checkpoint: a resume cuts the metrics back to here."""
         self._state.metrics_bytes = self._metrics.bytes_written if self._metrics else 0
 
-    def _show_samples(self, metrics: Metrics, images: np.ndarray) -> None:
+    def _show_samples(self, metrics: MetricsLog, images: np.ndarray) -> None:
         metrics.image_grid(self._state.step, "samples", images)
         if (brightest := np.median(images.max(axis=(1, 2, 3)))) < NEARLY_BLACK:
             self._job.console.say(
@@ -142,7 +152,7 @@ class Reporter:
         job = self._job
         longest, rank = job.world.largest(busy, "busy")
         usual = (all_busy - longest) / (job.world.size - 1)
-        self._marks["slow"] = Counter(job.pulse.seconds)
+        self._marks["slow"] = Counter(job.heartbeat.seconds)
         is_news = time.monotonic() - self._named_slow.get(rank, -SLOW_RANK_REPEAT_SECONDS) >= SLOW_RANK_REPEAT_SECONDS
         if longest > SLOW_RANK_FACTOR * usual and longest - usual > SLOW_RANK_SECONDS / 2 and is_news:
             self._named_slow[rank] = time.monotonic()
@@ -154,7 +164,8 @@ class Reporter:
         return images / self._training_seconds("start")
 
     def _seconds_in(self, phases: Iterable[Phase], since: str) -> float:
-        now, then = self._job.pulse.seconds, self._marks[since]
+        now = self._job.heartbeat.seconds
+        then = self._marks[since]
         return sum(now[phase] - then[phase] for phase in phases)
 
     def _training_seconds(self, since: str) -> float:

@@ -13,8 +13,8 @@ from hvdtrain.config.values import as_written
 from hvdtrain.data.sources import Dataset
 from hvdtrain.errors import JobError
 from hvdtrain.models.timm_models import is_timm
-from hvdtrain.runs.checkpoints import Checkpoint
-from hvdtrain.training.schedule import Schedule
+from hvdtrain.optim.schedule import Schedule
+from hvdtrain.runtime.state.checkpoints import Checkpoint
 
 
 def dataset_facts(dataset: Dataset) -> dict[str, Any]:
@@ -69,7 +69,8 @@ def continued_config(
 
 
 def check_same_data(dataset: Dataset, checkpoint: Checkpoint, run_dir: Path) -> None:
-    then, now = checkpoint["data"], dataset_facts(dataset)
+    then = checkpoint["data"]
+    now = dataset_facts(dataset)
     changed = [name for name in now if name in then and then[name] != now[name]]  # an older run knows fewer facts
     differences = [f"{name} was {then[name]}, and is now {now[name]}" for name in changed]
     if set(changed) - {"dataset"}:

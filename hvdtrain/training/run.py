@@ -6,47 +6,49 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any
 
-from hvdtrain.cluster import checks
-from hvdtrain.cluster.supervision.batch_script import Note
-from hvdtrain.cluster.supervision.pulse import Phase
 from hvdtrain.config import Config
 from hvdtrain.config.presets import Presets
-from hvdtrain.data.loader import Batch, Loader
-from hvdtrain.data.plan import StepPlan
+from hvdtrain.data import datasets
+from hvdtrain.data.loading.loader import Batch, Loader
+from hvdtrain.data.loading.plan import StepPlan
+from hvdtrain.data.loading.transfer import copied_ahead
+from hvdtrain.data.loading.unreadable import SkippedImages
 from hvdtrain.data.sources import Dataset
+from hvdtrain.data.splits import choosing, leakage
+from hvdtrain.data.splits.leakage import Leakage
 from hvdtrain.errors import EXIT_FINISHED, EXIT_STOPPED, JobError, Status
 from hvdtrain.evaluation.scoring import Scorer
 from hvdtrain.evaluation.validation import Validator
 from hvdtrain.files import read_json
-from hvdtrain.job import datasets, devices, leakage, splits
-from hvdtrain.job.attempt_record import AttemptRecord
-from hvdtrain.job.leakage import Leakage
-from hvdtrain.job.lifecycle import Job
-from hvdtrain.job.model_card import with_tensor_shape
-from hvdtrain.job.unreadable import SkippedImages
-from hvdtrain.job.votes import Ballot, StopReason
 from hvdtrain.models import behaviour, building, seen_images, trust
 from hvdtrain.models.card import Card
-from hvdtrain.runs import checkpoints
-from hvdtrain.runs.checkpoints import Checkpoint
-from hvdtrain.runs.folder import RunFolder
-from hvdtrain.runs.metrics import Metrics
-from hvdtrain.runs.tracking.beside import LAST_SECONDS
+from hvdtrain.optim.ema import EmaSchedule
+from hvdtrain.optim.schedule import Schedule
+from hvdtrain.runtime.folder.attempt_record import AttemptRecord
+from hvdtrain.runtime.folder.metrics_log import MetricsLog
+from hvdtrain.runtime.folder.run_folder import RunFolder
+from hvdtrain.runtime.job import Job
+from hvdtrain.runtime.ranks import checks
+from hvdtrain.runtime.state import checkpoints
+from hvdtrain.runtime.state.checkpointer import Checkpointer
+from hvdtrain.runtime.state.checkpoints import Checkpoint
+from hvdtrain.runtime.state.survivor import Survivor
+from hvdtrain.runtime.supervision.batch_script import Note
+from hvdtrain.runtime.supervision.heartbeat import Phase
+from hvdtrain.runtime.supervision.votes import StopReason, Voter
+from hvdtrain.tasks.classification.chance import ChanceWatch
+from hvdtrain.tracking.process import LAST_SECONDS, TrackerProcess
 from hvdtrain.training import best, own_code
-from hvdtrain.training.chance import ChanceWatch
-from hvdtrain.training.checkpointer import Checkpointer
-from hvdtrain.training.ema import EmaSchedule
 from hvdtrain.training.hooks import Hooks, check_hooks
 from hvdtrain.training.learner import Learner
 from hvdtrain.training.learner_setup import fetch_start, make_learner, new_card
 from hvdtrain.training.loop import Loop
+from hvdtrain.training.model_card import with_tensor_shape
 from hvdtrain.training.profiling import profiled
 from hvdtrain.training.reporter import Reporter
 from hvdtrain.training.resume import check_same_data, continued_config, dataset_facts
-from hvdtrain.training.schedule import Schedule
 from hvdtrain.training.state import RunState
 from hvdtrain.training.supplied import Supplied
-from hvdtrain.training.survivor import Survivor
 
 STOPPED_BY = {
     StopReason.STOP_FILE: "the stop file",
@@ -55,10 +57,11 @@ STOPPED_BY = {
 }
 
 
-def train(job: Job, config: Config, name: str, supplied: Supplied) -> dict[str, Any]:
+def train(job: Job, tracker: TrackerProcess, config: Config, name: str, supplied: Supplied) -> dict[str, Any]:
     """Returns the summary, on every rank."""
-    world, say = job.world, job.console.say
-    problems = list(checks.problems(config, job.launch, job.topology, job.network))
+    world = job.world
+    say = job.console.say
+    problems = list(checks.problems(job.options, job.launch, job.topology, job.network))
     checks.announce(checks.merge(world, job.topology, problems, "checks"), say)
     if supplied.train_data is None:
         world.on_root(lambda: datasets.check_paths(config), "paths")
@@ -68,7 +71,7 @@ def train(job: Job, config: Config, name: str, supplied: Supplied) -> dict[str, 
     world.on_each(lambda: (supplied.parts(config), check_hooks(supplied.hooks)), "parts")
     if not supplied.hooks:
         best.check_metric(config, hooks=())
-    world.on_root(job.tracker.check, "tracker")
+    world.on_root(tracker.check, "tracker")
     record = AttemptRecord(job, config, name)
     checkpoint = _load_checkpoint(job, record.run)
     if checkpoint:
@@ -84,13 +87,13 @@ def train(job: Job, config: Config, name: str, supplied: Supplied) -> dict[str, 
     if checkpoint:
         stored = with_tensor_shape(Card(**checkpoint["card"]), dataset)
         card = world.on_root(lambda: seen_images.added_to(stored, record.run), "seen")
-        dataset = splits.for_training(dataset, config, resumed=card)
+        dataset = choosing.for_training(dataset, config, resumed=card)
         check_same_data(dataset, checkpoint, record.run.path)
         card = leakage.record(card, dataset, card)
         state = RunState(**checkpoint["state"])
     else:
         seen = leakage.recall(start.card, dataset) if start and start.card else None
-        dataset = splits.for_training(dataset, config, start=seen)
+        dataset = choosing.for_training(dataset, config, start=seen)
         card = new_card(job, config, dataset, start, supplied)
         state = RunState(best_by=best.LAST if dataset.validates_on_test else "")
     state.best_by = state.best_by or best.Criterion.of(config.best_by).figure
@@ -102,7 +105,7 @@ def train(job: Job, config: Config, name: str, supplied: Supplied) -> dict[str, 
         state.forget_best_metric()
     record.facts |= dataset_facts(dataset)
     record.facts.update(global_batch_size=schedule.global_batch_size, last_step=schedule.last_step)
-    with job.pulse.doing("building the model"):
+    with job.heartbeat.doing("building the model"):
         card = _check_own_code(job, record.run, schedule, supplied, state, card)
     if checkpoint and (summary := world.on_root(lambda: _summary_if_finished(record, schedule, state), "finished")):
         is_paused = state.step < schedule.total_steps and not state.ended_by
@@ -113,7 +116,7 @@ def train(job: Job, config: Config, name: str, supplied: Supplied) -> dict[str, 
     say(_describe_data(dataset, leaked))
     say("\n".join(schedule.describe(world.size)))
 
-    with job.pulse.doing("building the model"):
+    with job.heartbeat.doing("building the model"):
         learner, loader = make_learner(job, schedule, dataset, state, card, checkpoint or start, supplied)
     checkpoint = start = None  # their tensors
     world.on_root(lambda: seen_images.write(record.run, card), "seen.written")
@@ -123,30 +126,31 @@ def train(job: Job, config: Config, name: str, supplied: Supplied) -> dict[str, 
     say(f"Resuming {record.run.path} from step {state.step}." if state.step else f"The run is in {record.run.path}")
     record.begin_training(lambda: state.summary_fields(record.run), state.step)
     loop = _make_loop(job, record, learner, loader, dataset, leaked, state, supplied.hooks)
-    job.tracker.follow(record.attempt)
+    tracker.follow(record.attempt)
     batches = _batches(job, record, learner.schedule, dataset, loader, state.step)
-    with job.pulse.doing(Phase.TRAINING), closing(batches):
+    with job.heartbeat.doing(Phase.TRAINING), closing(batches):
         stop_reason = loop.run(batches)
     job.console.close_bar()
     with job.watchdog.allowing(LAST_SECONDS):
-        return world.on_root(lambda: _conclude(job, record, loop, stop_reason), "summary")
+        return world.on_root(lambda: _conclude(job, tracker, record, loop, stop_reason), "summary")
 
 
 def _load_checkpoint(job: Job, run: RunFolder) -> Checkpoint | None:
     """Rank 0 alone reads the file. Its bytes travel far quicker than its tensors would."""
-    with job.pulse.doing("loading the checkpoint"):
+    with job.heartbeat.doing("loading the checkpoint"):
         stored = job.world.on_root(lambda: checkpoints.read_latest(run, job.console.say), "checkpoint")
         return job.world.on_each(lambda: checkpoints.parse(stored, run), "checkpoint.parsed") if stored else None
 
 
 def _resumed_config(job: Job, asked: Config, checkpoint: Checkpoint, run: RunFolder, supplied: Supplied) -> Config:
     world = job.world
-    stored, named = checkpoint["card"]["model"], building.chosen_name(asked, supplied.model)
+    stored = checkpoint["card"]["model"]
+    named = building.chosen_name(asked, supplied.model)
     named = named if named in (stored, building.OWN_MODEL) else None  # it is the stored one that gets built
     world.on_root(lambda: trust.check_model_name(stored, named, run.path, run), "trust")
     presets = world.on_root(lambda: Presets.read(run.presets), "presets")
     config = continued_config(asked, presets, checkpoint, run.path, job.console.say)
-    world.on_root(lambda: trust.check_kept_parts(asked, config, run), "trust.parts")
+    world.on_root(lambda: trust.check_kept_components(asked, config, run), "trust.parts")
     return config
 
 
@@ -219,11 +223,12 @@ def _make_loop(
     state: RunState,
     hooks: Sequence[Any],
 ) -> Loop:
-    config, metrics = learner.config, None
+    config = learner.config
+    metrics = None
     if job.world.is_root:
         record.run.write_config(replace(config, accept_changed_code=False))  # it was said of this start alone
         trust.allow(record.run, learner.card.model, config.loss, config.optimizer, config.transform)
-        metrics = Metrics(record.attempt, state.step, state.metrics_bytes)
+        metrics = MetricsLog(record.attempt, state.step, state.metrics_bytes)
         job.cleanup.callback(metrics.close)
         metrics.text(state.step, "config", record.run.config.read_text())
     skipped = SkippedImages(job, state.skipped_rows, dataset, config.max_skipped_share)
@@ -244,7 +249,7 @@ def _make_loop(
         survivor=survivor,
         reporter=reporter,
         skipped=skipped,
-        ballot=Ballot(job.world, job.signals, config, record.run.stop_file),
+        voter=Voter(job.world, job.signals, job.options, record.run.stop_file),
         hooks=job.world.on_each(lambda: Hooks(hooks, job, state, learner, reporter), "hooks"),
         chance=ChanceWatch(job, learner.schedule, state, learner.tally, len(dataset.classes)),
     )
@@ -253,16 +258,21 @@ def _make_loop(
 def _batches(
     job: Job, record: AttemptRecord, schedule: Schedule, dataset: Dataset, loader: Loader, first: int
 ) -> Generator[Batch, None, None]:
-    config, steps = schedule.config, range(first, schedule.last_step)
+    config = schedule.config
+    steps = range(first, schedule.last_step)
     labels = dataset.train_labels if config.balanced_sampling and len(dataset.train_labels) else None  # noise has none
     plan = StepPlan(dataset.train_rows, schedule.global_batch_size, config.seed, config.repeats, labels)
     slices = (plan.slice(step, job.world.rank, job.world.size, schedule.image_size(step)) for step in steps)
-    batches = devices.copied_ahead(loader.batches(slices), job.topology.device)
+    batches = copied_ahead(loader.batches(slices), job.topology.device)
     yield from profiled(batches, job, record.run.path / "profile", len(steps)) if config.profile else batches
 
 
-def _conclude(job: Job, record: AttemptRecord, loop: Loop, stop_reason: StopReason | None) -> dict[str, Any]:
-    state, run, agreement = loop.state, record.run, loop.checkpointer.agreement
+def _conclude(
+    job: Job, tracker: TrackerProcess, record: AttemptRecord, loop: Loop, stop_reason: StopReason | None
+) -> dict[str, Any]:
+    state = loop.state
+    run = record.run
+    agreement = loop.checkpointer.agreement
     if stop_reason:
         remove = f"Remove {run.stop_file}, and run" if stop_reason is StopReason.STOP_FILE else "Run"
         message = f"Stopped by {STOPPED_BY[stop_reason]} and saved at step {state.step}. "
@@ -284,7 +294,7 @@ def _conclude(job: Job, record: AttemptRecord, loop: Loop, stop_reason: StopReas
     job.console.say(agreement.describe(job.world.size))
     job.console.say(best.describe(state, loop.schedule.config, run))
     job.console.say(f"Model: {run.weights}\nPlots: tensorboard --logdir {shlex.quote(str(run.tensorboard))}")
-    job.tracker.finish(record.attempt, status, job.console.say)
+    tracker.finish(record.attempt, status, job.console.say)
     return summary
 
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from hvdtrain.runs.checkpoints import path_for
-from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runtime.folder.run_folder import RunFolder
+from hvdtrain.runtime.state.checkpoints import path_for
 
 
 @dataclass
@@ -29,7 +29,7 @@ class RunState:
     hardware: str = ""
     batch_size: int = 0
     threads: int = 1
-    roomy: bool = False
+    has_spare_memory: bool = False
     fails_on_channels_last: bool = False  # the user's code does
     own_code: dict[str, str] = field(default_factory=dict)  # the fingerprint of each component
     code_changed_at: list[int] = field(default_factory=list)  # the steps at which the user accepted a change

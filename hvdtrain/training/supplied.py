@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from hvdtrain.components.factories import GIVEN_IN_PYTHON, Component
 from hvdtrain.config import Config
-from hvdtrain.config.parts import GIVEN_IN_PYTHON, Part
-from hvdtrain.data.transform import find_transform
-from hvdtrain.job.losses import find_loss
+from hvdtrain.data.augment.transform import find_transform
 from hvdtrain.models.building import OwnModel
-from hvdtrain.training.optimizers import find_optimizer
+from hvdtrain.optim.optimizers import find_optimizer
+from hvdtrain.tasks.classification.losses import find_loss
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Supplied:
         names: dict[str, Any] = {kind: GIVEN_IN_PYTHON for kind, own in given.items() if own is not None}
         return replace(config, **names)
 
-    def parts(self, config: Config) -> list[Part]:
+    def parts(self, config: Config) -> list[Component]:
         """The loss, the optimizer and any transform: found, and not yet made."""
         transform = find_transform(config, self.transform)
         return [find_loss(config, self.loss), find_optimizer(config, self.optimizer), *filter(None, [transform])]

@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from hvdtrain.cluster.topology import Topology
-from hvdtrain.training.schedule import Schedule
-from hvdtrain.tuning.rehearsal import Saving
+from hvdtrain.optim.schedule import Schedule
+from hvdtrain.runtime.ranks.topology import Topology
+from hvdtrain.tuning.timed_run import Saving
 
 MARGIN = 1.25
 SPARE_MINUTES = 5  # a job is asked to stop two to three minutes before its end
@@ -16,7 +16,9 @@ LAUNCHER_BYTES = 2**29
 
 def steps_by_side(schedule: Schedule) -> Counter[int]:
     """The side changes only between epochs, and not after the last of resize_epochs."""
-    each, last, config = schedule.steps_per_epoch, schedule.last_step, schedule.config
+    each = schedule.steps_per_epoch
+    last = schedule.last_step
+    config = schedule.config
     settled = min(last, math.ceil(config.resize_epochs[1]) * each) if config.start_image_size else 0
     steps = Counter({config.image_size: last - settled})
     for first in range(0, settled, each):
@@ -46,7 +48,8 @@ def whole_run(
 
 def sbatch_options(topology: Topology, seconds: float, bytes_by_rank: list[int]) -> dict[str, Any]:
     """For an allocation like the one that was measured."""
-    ranks, memory = Counter(topology.hosts), Counter[str]()
+    ranks = Counter(topology.hosts)
+    memory = Counter[str]()
     for host, used in zip(topology.hosts, bytes_by_rank, strict=True):
         memory[host] += used
     gpus = Counter(host for host, _ in {(member.host, member.gpu) for member in topology.members if member.gpu})

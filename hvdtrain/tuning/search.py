@@ -10,27 +10,33 @@ from typing import Any
 
 import psutil
 
-from hvdtrain.cluster import checks, resources
 from hvdtrain.config import Config
+from hvdtrain.data import datasets
 from hvdtrain.data.sources import Dataset
+from hvdtrain.data.splits import choosing
 from hvdtrain.errors import JobError
-from hvdtrain.job import datasets, splits
-from hvdtrain.job.lifecycle import Job
-from hvdtrain.runs.console import Console
+from hvdtrain.runtime.console import Console
+from hvdtrain.runtime.job import Job
+from hvdtrain.runtime.ranks import checks, resources
 from hvdtrain.training.reporter import DOMINANT_SHARE
 from hvdtrain.tuning import estimate
-from hvdtrain.tuning.rehearsal import Rehearsal
+from hvdtrain.tuning.timed_run import TimedRun
 
 # Shares of the time allowed.
-ALONE, BOTH, SEARCH, FINAL, VALIDATION = 0.02, 0.04, 0.55, 0.2, 0.08
+ALONE = 0.02
+BOTH = 0.04
+SEARCH = 0.55
+FINAL = 0.2
+VALIDATION = 0.08
 SHORTEST_STEP_LIMIT = 1  # seconds
 WORTH_IT = 0.95  # a smaller gain may be noise
-OF_THE_LOADER, OF_THE_STEP = ("num_workers",), ("threads", "channels_last")
+OF_THE_LOADER = ("num_workers",)
+OF_THE_STEP = ("threads", "channels_last")
 TABLE_HEADING = "workers  threads  channels_last  loader alone  step alone        both  (images/s)"
 
 
 @dataclass(frozen=True)
-class Trial:
+class Measurement:
     """Seconds for one step's images."""
 
     settings: dict[str, Any]
@@ -47,14 +53,18 @@ class Trial:
 
 class Search:
     def __init__(self, job: Job, config: Config, seconds: float) -> None:
-        self._job, self._config, self._seconds = job, config, seconds
-        self._muted, self._steps = replace(job, console=Console(speaks=False, width=None)), itertools.count()
+        self._job = job
+        self._config = config
+        self._seconds = seconds
+        self._muted = replace(job, console=Console(speaks=False, width=None))
+        self._steps = itertools.count()
         if config.max_steps == 0:
             raise JobError("This run has no steps to time. Raise or drop --max-steps.")
         job.console.say(job.topology.table())
         self._dataset, only_once = self._open_data()
-        first = Rehearsal(job, config, self._dataset, self._steps)
-        self._began, self._schedule = time.monotonic(), first.schedule
+        first = TimedRun(job, config, self._dataset, self._steps)
+        self._began = time.monotonic()
+        self._schedule = first.schedule
         self._starting = time.time() - psutil.Process().create_time() - only_once
         job.console.say("\n".join(self._schedule.describe(job.world.size)))
 
@@ -63,36 +73,41 @@ class Search:
         self._starting += first.shorten_steps(max(SHORTEST_STEP_LIMIT, ALONE * seconds), self._side)
         self._samples = first.samples
         # With room to spare, a pass size that is given saves the probe, and holds under a smaller --mem too.
-        has_room = first.state.roomy and not config.memory_limit
+        has_room = first.state.has_spare_memory and not config.memory_limit
         self._fixed: dict[str, Any] = {"batch_size": first.state.batch_size} if has_room else {}
-        self._starting -= job.pulse.seconds["probing memory"] if self._fixed else 0
+        self._starting -= job.heartbeat.seconds["probing memory"] if self._fixed else 0
         own = {"num_workers": first.loader.processes, "threads": first.state.threads}
-        self._trials: list[Trial] = []
+        self._trials: list[Measurement] = []
         job.console.say(TABLE_HEADING)
         self._try(first, job.world.broadcast(own | {"channels_last": config.channels_last}, "first"))
 
-    def best(self) -> Trial:
-        best, world = self._trials[0], self._job.world
+    def best(self) -> Measurement:
+        best = self._trials[0]
+        world = self._job.world
         for name, value in world.broadcast(list(self._changes(best)), "changes"):
             if world.broadcast(time.monotonic() - self._began > SEARCH * self._seconds, "late"):
                 self._job.console.say("There is no time for more settings. --seconds allows more.")
                 break
             settings = best.settings | {name: value}
-            trial = self._try(self._rehearsal(settings), settings)
+            trial = self._try(self._timed_run(settings), settings)
             best = trial if trial.both < WORTH_IT * best.both else best
         return best
 
-    def report(self, best: Trial, place: Path) -> dict[str, Any]:
+    def report(self, best: Measurement, place: Path) -> dict[str, Any]:
         """Times the winner anew and for longer, since it may have won by luck. Checkpoints are timed in `place`."""
-        job, sides = self._job, estimate.steps_by_side(self._schedule)
+        job = self._job
+        sides = estimate.steps_by_side(self._schedule)
         job.console.say("Timing the best of them, with validation and saving.")
-        rehearsal, on_gpu = self._rehearsal(best.settings), job.topology.device.type == "cuda"
-        step = {side: rehearsal.both(FINAL * self._seconds / len(sides), side) for side in sides}
-        validation, saving = rehearsal.validation(VALIDATION * self._seconds), rehearsal.saving(place)
+        timed_run = self._timed_run(best.settings)
+        on_gpu = job.topology.device.type == "cuda"
+        step = {side: timed_run.both(FINAL * self._seconds / len(sides), side) for side in sides}
+        validation = timed_run.validation(VALIDATION * self._seconds)
+        saving = timed_run.saving(place)
         seconds = estimate.whole_run(self._schedule, self._starting, step, validation, saving, on_gpu)
         used = resources.process_memory("VmHWM") + resources.children_memory()
-        used += 0 if on_gpu else rehearsal.unseen_bytes(max(sides))
-        by_rank, images = job.world.gather(used, "memory"), self._schedule.global_batch_size
+        used += 0 if on_gpu else timed_run.unseen_bytes(max(sides))
+        by_rank = job.world.gather(used, "memory")
+        images = self._schedule.global_batch_size
         return {
             "trials": [
                 trial.settings | {name: images / asdict(trial)[name] for name in ("loader", "step", "both")}
@@ -107,19 +122,22 @@ class Search:
 
     def _open_data(self) -> tuple[Dataset, float]:
         """Also the seconds that the run will not spend, since it finds the index that this leaves."""
-        job, config = self._job, self._config
-        problems = list(checks.problems(config, job.launch, job.topology, job.network))
+        job = self._job
+        config = self._config
+        problems = list(checks.problems(job.options, job.launch, job.topology, job.network))
         checks.announce(checks.merge(job.world, job.topology, problems, "checks"), job.console.say)
         job.world.on_root(lambda: datasets.check_paths(config), "paths")
         datasets.open_dataset(job, config)
-        indexing, began = job.pulse.seconds["indexing"], time.monotonic()
+        indexing = job.heartbeat.seconds["indexing"]
+        began = time.monotonic()
         dataset = datasets.open_dataset(self._muted, config)
-        indexing_again = job.pulse.seconds["indexing"] - indexing
-        return splits.for_training(dataset, config), time.monotonic() - began + indexing - indexing_again
+        indexing_again = job.heartbeat.seconds["indexing"] - indexing
+        return choosing.for_training(dataset, config), time.monotonic() - began + indexing - indexing_again
 
-    def _changes(self, first: Trial) -> Iterator[tuple[str, Any]]:
+    def _changes(self, first: Measurement) -> Iterator[tuple[str, Any]]:
         """Those of the slower side come first. A setting that a flag gives is kept."""
-        cores, now = self._job.topology.cores, first.settings
+        cores = self._job.topology.cores
+        now = first.settings
         workers = [min(cores, datasets.MAX_WORKERS), max(1, now["num_workers"] // 2), 0]
         values: dict[str, list[Any]] = {
             "channels_last": [not now["channels_last"]],
@@ -130,27 +148,28 @@ class Search:
             if name not in self._config.origin.overrides:
                 yield from ((name, value) for value in dict.fromkeys(values[name]) if value != now[name])
 
-    def _rehearsal(self, settings: dict[str, Any]) -> Rehearsal:
+    def _timed_run(self, settings: dict[str, Any]) -> TimedRun:
         gc.collect()  # the last one's model
         config = replace(self._config, **self._fixed | settings)
-        return Rehearsal(self._muted, config, self._dataset, self._steps, self._samples)
+        return TimedRun(self._muted, config, self._dataset, self._steps, self._samples)
 
-    def _try(self, rehearsal: Rehearsal, settings: dict[str, Any]) -> Trial:
-        def like(names: tuple[str, ...]) -> Trial | None:
+    def _try(self, timed_run: TimedRun, settings: dict[str, Any]) -> Measurement:
+        def like(names: tuple[str, ...]) -> Measurement | None:
             return next((old for old in self._trials if all(old.settings[n] == settings[n] for n in names)), None)
 
-        alone, side = ALONE * self._seconds, self._side
-        loader = old.loader if (old := like(OF_THE_LOADER)) else rehearsal.loader_alone(alone, side)
+        alone = ALONE * self._seconds
+        side = self._side
+        loader = old.loader if (old := like(OF_THE_LOADER)) else timed_run.loader_alone(alone, side)
         step, waiting = (
-            (old.step, old.waiting_share) if (old := like(OF_THE_STEP)) else rehearsal.step_alone(alone, side)
+            (old.step, old.waiting_share) if (old := like(OF_THE_STEP)) else timed_run.step_alone(alone, side)
         )
-        self._trials.append(Trial(settings, loader, step, rehearsal.both(BOTH * self._seconds, side), waiting))
+        self._trials.append(Measurement(settings, loader, step, timed_run.both(BOTH * self._seconds, side), waiting))
         self._job.console.say(self._trials[-1].row(self._schedule.global_batch_size))
-        rehearsal.close()
+        timed_run.close()
         return self._trials[-1]
 
 
-def bottleneck(trial: Trial, seconds: dict[str, float]) -> str:
+def bottleneck(trial: Measurement, seconds: dict[str, float]) -> str:
     if (longest := max(("training", "validating", "saving"), key=seconds.__getitem__)) != "training":
         return longest
     if trial.loader > trial.step:

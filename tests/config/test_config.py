@@ -10,7 +10,7 @@ from hvdtrain.config.flags import config_from_flags, settings_help
 from hvdtrain.config.loading import shipped_configs
 from hvdtrain.config.presets import Presets
 from hvdtrain.config.schema import SETTINGS
-from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runtime.folder.run_folder import RunFolder
 
 CLEAN = "lr: 0.0001\nbatch_size: 32\nflip: false\nlr_milestones: [1, 2]\nmodel: mlp\n"
 

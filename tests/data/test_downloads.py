@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from hvdtrain import UserError, load_config, train
-from hvdtrain.data import cifar10, mnist
+from hvdtrain.data.downloads import cifar10, mnist
 from tests.support import samples
 
 

@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from hvdtrain import UserError
-from hvdtrain.data import copies, holdout, identities, packing
 from hvdtrain.data.index import Request, open_or_build
+from hvdtrain.data.splits import duplicates, holdout, identities
+from hvdtrain.data.tools import packing
 from tests.support import samples
 
 
@@ -105,14 +106,14 @@ def test_copies_are_counted_by_kind(photos):
     for source, target in ((first, "train/n01/z.jpg"), (first, "val/n03/z.jpg"), (val, "val/n02/z.jpg")):
         shutil.copy(source, data / target)
     index = index_of(data)
-    found = copies.find(index, index.identities())
+    found = duplicates.find(index, index.identities())
     assert {kind: [[Path(name).name for name in pair] for pair in found[kind]["examples"]] for kind in found} == {
         "within_train": [["z.jpg", first.name]],
         "within_val": [["z.jpg", val.name]],
         "across_splits": [["z.jpg", first.name]],
         "with_another_label": [["z.jpg", first.name]],
     }
-    assert len(copies.describe(found)) == 4
+    assert len(duplicates.describe(found)) == 4
 
 
 def test_blank_margins_and_empty_files_are_no_copies():
@@ -122,4 +123,4 @@ def test_blank_margins_and_empty_files_are_no_copies():
         pixels[150, 150] = number
         files[f"{'ab'[number % 2]}/{number}.bmp"] = samples.encoded(Image.fromarray(pixels), "BMP")
     index = index_of(samples.write_files(Path("scans"), files))
-    assert copies.describe(copies.find(index, index.identities())) == ["Copies: none."]
+    assert duplicates.describe(duplicates.find(index, index.identities())) == ["Copies: none."]

@@ -14,8 +14,9 @@ from scipy.stats import ks_2samp
 from torchvision import transforms
 from torchvision.transforms import autoaugment
 
-from hvdtrain.data import augment, decoding
-from hvdtrain.data.decoding import MAX_IMAGE_BYTES, UnreadableImage, read_bytes
+from hvdtrain.data.augment import policies
+from hvdtrain.data.loading import decoding
+from hvdtrain.data.loading.decoding import MAX_IMAGE_BYTES, UnreadableImage, read_bytes
 from tests.support.samples import encoded, photo
 
 IMAGE = photo(0, seed=1, size=(120, 90))
@@ -169,7 +170,7 @@ def test_a_huge_file_is_refused_unread():
 def test_validation_crops_match_torchvision_s(size):
     pixels = np.random.RandomState(0).randint(0, 256, (*size[::-1], 3), np.uint8)
     expected = transforms.CenterCrop(224)(transforms.Resize(256)(Image.fromarray(pixels)))
-    assert np.abs(augment.central_crop(pixels, 224, 256).astype(int) - np.asarray(expected)).max() <= 2
+    assert np.abs(policies.central_crop(pixels, 224, 256).astype(int) - np.asarray(expected)).max() <= 2
 
 
 def assert_same_distribution(ours, theirs):
@@ -183,7 +184,7 @@ def assert_same_distribution(ours, theirs):
 def test_training_crops_are_distributed_as_torchvision_s(shape):
     image = torch.empty(3, *shape)
     assert_same_distribution(
-        lambda random: augment.crop_box(*shape, 0.08, random),
+        lambda random: policies.crop_box(*shape, 0.08, random),
         lambda: transforms.RandomResizedCrop.get_params(image, [0.08, 1], [3 / 4, 4 / 3]),
     )
 
@@ -191,7 +192,7 @@ def test_training_crops_are_distributed_as_torchvision_s(shape):
 def test_erased_boxes_are_distributed_as_torchvision_s():
     image = torch.empty(3, 176, 176)
     assert_same_distribution(
-        lambda random: augment.erase_box(176, random),
+        lambda random: policies.erase_box(176, random),
         lambda: transforms.RandomErasing.get_params(image, (0.02, 0.33), (0.3, 3.3), [0])[:4],
     )
 
@@ -200,10 +201,10 @@ def test_erased_boxes_are_distributed_as_torchvision_s():
 def test_a_training_crop_is_the_antialiased_crop_of_its_box(seed, decoder):
     stripes = np.asarray(photo(0, seed, (900, 700))) // 2 + np.tile(np.uint8([[0], [100]]), (450, 1))
     content, out, random = encoded(Image.fromarray(stripes), quality=98), np.empty((64, 64, 3), np.uint8), Random(seed)
-    augment.Augmentation(1, random_crop=True, flip=True).apply(decoder.Picture(content), 64, Random(seed), out)
+    policies.Augmentation(1, random_crop=True, flip=True).apply(decoder.Picture(content), 64, Random(seed), out)
     flipped = random.random() < 0.5
     expected = transforms.functional.resized_crop(
-        Image.fromarray(stripes), *augment.crop_box(700, 900, 0.08, random), [64, 64]
+        Image.fromarray(stripes), *policies.crop_box(700, 900, 0.08, random), [64, 64]
     )
     assert distance(out[:, ::-1] if flipped else out, expected) < 2
 
@@ -211,12 +212,12 @@ def test_a_training_crop_is_the_antialiased_crop_of_its_box(seed, decoder):
 def test_trivial_augment_draws_and_applies_torchvision_s_operations():
     space, random, drawn = transforms.TrivialAugmentWide()._augmentation_space(31), Random(0), set()
     for _ in range(400):
-        name, magnitude = augment.draw_operation(random)
+        name, magnitude = policies.draw_operation(random)
         levels, signed = space[name]
         nearest = levels.flatten()[(levels.flatten() - abs(magnitude)).abs().argmin()].item()
         assert abs(nearest - abs(magnitude)) <= (0.5 if name == "Posterize" else 1e-4) and (signed or magnitude >= 0)
         theirs = nearest if name == "Posterize" else magnitude
         expected = autoaugment._apply_op(IMAGE, name, theirs, transforms.InterpolationMode.BILINEAR, None)
-        assert np.array_equal(augment.apply_operation(np.asarray(IMAGE), name, magnitude), expected)
+        assert np.array_equal(policies.apply_operation(np.asarray(IMAGE), name, magnitude), expected)
         drawn.add(name)
     assert drawn == set(space)

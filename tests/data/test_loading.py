@@ -20,13 +20,14 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from hvdtrain import UserError, load_config, train
-from hvdtrain.data import decoding, maker, packing, staging
-from hvdtrain.data.augment import Augmentation
+from hvdtrain.data.augment.policies import Augmentation
 from hvdtrain.data.formats.reading import Request
 from hvdtrain.data.index import Index, open_or_build
-from hvdtrain.data.loader import Loader
-from hvdtrain.data.plan import Slice, StepPlan, even_passes, validation_slices
-from hvdtrain.data.reader import Reader
+from hvdtrain.data.loading import chunk_reader, decoding, staging
+from hvdtrain.data.loading.loader import Loader
+from hvdtrain.data.loading.plan import BatchRequest, StepPlan, split_evenly, validation_requests
+from hvdtrain.data.loading.reader import Reader
+from hvdtrain.data.tools import packing
 from tests.data.formats.test_layouts import samples_of
 from tests.support.jobs import HVDTRAIN, PYTHON, TRAIN, assert_same, run, summary, train_many, weights
 
@@ -43,14 +44,14 @@ def test_an_epoch_takes_each_sample_at_most_once_on_any_number_of_ranks(extra, b
 
 @given(st.integers(1, 99), st.integers(1, 9), st.integers(1, 9))
 def test_validation_takes_each_sample_once_in_equal_rounds(count, per_rank, ranks):
-    rounds = [list(validation_slices(range(5, 5 + count), per_rank, rank, ranks, 1)) for rank in range(ranks)]
+    rounds = [list(validation_requests(range(5, 5 + count), per_rank, rank, ranks, 1)) for rank in range(ranks)]
     assert sorted(row for own in rounds for each in own for row in each.rows) == list(range(5, 5 + count))
     assert len({len(own) for own in rounds}) == 1
 
 
 @given(st.integers(2, 300), st.integers(2, 300), st.integers(1, 2))
 def test_passes_are_even(count, size, floor):
-    lengths = [part.stop - part.start for part in even_passes(count, size, floor)]
+    lengths = [part.stop - part.start for part in split_evenly(count, size, floor)]
     assert (
         sum(lengths) == count and floor <= min(lengths) >= max(lengths) - 1 and max(lengths) <= max(size, 2 * floor - 1)
     )
@@ -82,7 +83,7 @@ def cropping(index):
 
 def load_all(index, threads=1, epochs=1):
     with closing(Loader(cropping(index), 0, threads)) as loader:
-        return list(loader.batches(Slice(np.array(index.train_rows), 24, epoch) for epoch in range(epochs)))
+        return list(loader.batches(BatchRequest(np.array(index.train_rows), 24, epoch) for epoch in range(epochs)))
 
 
 def packed_index(photos, shard_images):
@@ -92,7 +93,7 @@ def packed_index(photos, shard_images):
 
 def test_many_reads_are_in_flight_and_go_on_while_a_chunk_is_decoded(photos, monkeypatch):
     index, opened, all_opened = open_or_build(Request(photos)), [], threading.Event()
-    together, real_read = threading.Barrier(maker.READS_IN_FLIGHT, timeout=20), Reader.read
+    together, real_read = threading.Barrier(chunk_reader.READS_IN_FLIGHT, timeout=20), Reader.read
 
     def gated_open(path, *arguments, **options):
         together.wait()
@@ -135,7 +136,7 @@ def test_more_shards_than_descriptors_are_all_read(photos):
 
 
 def test_large_files_are_held_one_at_a_time(photos):
-    data, size = shutil.copytree(photos, Path("data").absolute()), 4 * maker.MAX_BYTES_AHEAD
+    data, size = shutil.copytree(photos, Path("data").absolute()), 4 * chunk_reader.MAX_BYTES_AHEAD
     for path in data.glob("train/*/*"):
         os.truncate(path, size)
     index, expected = open_or_build(Request(data)), load_all(open_or_build(Request(photos)))[0].images
@@ -151,7 +152,7 @@ def test_large_files_are_held_one_at_a_time(photos):
 def test_the_batches_ahead_occupy_every_worker_within_a_bound(images, side, photos):
     reader = cropping(open_or_build(Request(photos)))
     ahead = Loader(reader, 0, 13).batches_ahead(images, side)
-    assert ahead * len(reader.chunks(Slice(np.arange(images), side, 0))) >= 2 * 13
+    assert ahead * len(reader.chunks(BatchRequest(np.arange(images), side, 0))) >= 2 * 13
     assert ahead == 1 or ahead * images * side * side * 3 <= 2**28
 
 
@@ -160,7 +161,13 @@ import random, sys, threading
 from contextlib import nullcontext
 from pathlib import Path
 import numpy as np, torch
-from hvdtrain.data import augment, index, loader, plan, reader, sources, workers
+from hvdtrain.data.augment import policies
+from hvdtrain.data import index
+from hvdtrain.data.loading import loader
+from hvdtrain.data.loading import plan
+from hvdtrain.data.loading import reader
+from hvdtrain.data import sources
+from hvdtrain.data.loading import workers
 
 class Own:
     def __len__(self):
@@ -169,11 +176,13 @@ class Own:
         return np.zeros((8, 8, 3), np.uint8), threading.current_thread() is threading.main_thread()
 
 def load(source, processes):
-    crops = augment.Augmentation(1, random_crop=True, flip=True)
+    crops = policies.Augmentation(1, random_crop=True, flip=True)
     made = loader.Loader(reader.Reader(source, range(48), 0, crops, crops), processes, 1)
     return list(made.batches(plan.Slice(np.arange(48), 24, epoch) for epoch in range(4)))
 
-workers.start_forkserver(nullcontext, too_late=False)
+from hvdtrain.data.loading import WORKER_MODULE
+from hvdtrain.runtime.forkserver import start_forkserver
+start_forkserver(WORKER_MODULE)
 files = index.Index(Path(sys.argv[1]))
 for ours, theirs in zip(load(files, 0), load(files, 2), strict=True):
     assert torch.equal(ours.images, theirs.images) and torch.equal(ours.labels, theirs.labels)

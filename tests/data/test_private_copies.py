@@ -10,12 +10,13 @@ import numpy as np
 import pytest
 
 from hvdtrain import UserError, load_config
-from hvdtrain.data import packing, staging
 from hvdtrain.data.formats.reading import Request
 from hvdtrain.data.index import open_or_build
+from hvdtrain.data.loading import staging
+from hvdtrain.data.tools import packing
 from hvdtrain.files import cache_dir
-from hvdtrain.runs.folder import RunFolder
-from hvdtrain.runs.metrics import Metrics
+from hvdtrain.runtime.folder.metrics_log import MetricsLog
+from hvdtrain.runtime.folder.run_folder import RunFolder
 from tests.support import samples
 
 OTHER_ID = 54321
@@ -40,7 +41,7 @@ def start_metrics(**settings):
     run = RunFolder(Path("run"))
     run.tensorboard.mkdir(parents=True, exist_ok=True)
     run.write_config(load_config(**settings))
-    Metrics(run.attempt(1), 0, 0).close()
+    MetricsLog(run.attempt(1), 0, 0).close()
     return list(run.tensorboard.iterdir())
 
 

@@ -13,9 +13,9 @@ from scipy.stats import ks_2samp
 from timm.data import rand_augment_transform
 
 from hvdtrain import load_config, train
-from hvdtrain.data.augment import Augmentation, crop_box
-from hvdtrain.data.decoding import Picture
-from hvdtrain.data.plan import StepPlan
+from hvdtrain.data.augment.policies import Augmentation, crop_box
+from hvdtrain.data.loading.decoding import Picture
+from hvdtrain.data.loading.plan import StepPlan
 from hvdtrain.models.card import read_weights
 from tests.support.jobs import assert_same, weights
 

@@ -9,7 +9,7 @@ import pytest
 from hvdtrain import UserError
 from hvdtrain.data.formats.reading import Request
 from hvdtrain.data.index import open_or_build
-from hvdtrain.data.skipping import check_unreadable
+from hvdtrain.data.loading.skipping import check_unreadable
 
 
 @pytest.mark.parametrize(

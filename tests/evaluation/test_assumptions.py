@@ -13,9 +13,9 @@ import torch
 from torch import nn
 
 from hvdtrain import UserError, load_config, train
-from hvdtrain.evaluation.classes import match_classes
-from hvdtrain.training.ema import EmaSchedule
-from hvdtrain.training.schedule import Schedule
+from hvdtrain.optim.ema import EmaSchedule
+from hvdtrain.optim.schedule import Schedule
+from hvdtrain.tasks.classification.classes import match_classes
 from tests.support.jobs import assert_same, weights
 from tests.support.using import evaluation, predict
 

@@ -9,10 +9,10 @@ from PIL import Image
 from sklearn import calibration, metrics
 
 from hvdtrain import load_config, train
-from hvdtrain.data.reader import LEFT_OUT
-from hvdtrain.evaluation.figures import Totals
+from hvdtrain.data.loading.reader import LEFT_OUT
 from hvdtrain.evaluation.scoring import NO_ANSWER, Answers
-from hvdtrain.evaluation.views import Viewed
+from hvdtrain.tasks.classification.metrics import Totals
+from hvdtrain.tasks.classification.tta import WithTta
 from tests.support import models, samples
 from tests.support.jobs import summary, weights
 from tests.support.using import evaluation, predict
@@ -66,7 +66,9 @@ def averaged(model, images, views):
 @pytest.mark.parametrize("views", ["one", "mirror", "mirror_shift"])
 def test_views_average_the_scores(views):
     model, images = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(60, 4)), torch.rand(2, 3, 4, 5)
-    np.testing.assert_allclose(Viewed(model, views)(images).detach(), averaged(model, images.numpy(), views), atol=1e-6)
+    np.testing.assert_allclose(
+        WithTta(model, views)(images).detach(), averaged(model, images.numpy(), views), atol=1e-6
+    )
 
 
 def test_training_evaluate_and_predict_take_the_same_views(digits):

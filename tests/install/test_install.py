@@ -9,8 +9,8 @@ import pytest
 
 from benchmarks import kit
 from hvdtrain import UserError
-from hvdtrain.cluster import horovod_build
 from hvdtrain.install import build, source, toolchain
+from hvdtrain.runtime.ranks import horovod_build
 from tests.support import samples
 from tests.support.jobs import PROJECT, PYTHON, mpirun, run, summary
 from tests.support.slurm import can_start_slurm, start_slurm
@@ -39,7 +39,9 @@ def test_the_wheel_runs_outside_the_checkout(digits):
     installed = {"env": {"PYTHONPATH": Path("site").absolute()}}
     where = "from hvdtrain.files import shipped_dir; print(shipped_dir('configs'))"
     assert run(PYTHON, "-c", where, **installed).output.strip() == str(Path("site/hvdtrain/configs").absolute())
-    assert len(list(Path("site").glob("hvdtrain/cluster/horovod_patches/*"))) == len(horovod_build.patch_files()) > 0
+    assert (
+        len(list(Path("site").glob("hvdtrain/runtime/ranks/horovod_patches/*"))) == len(horovod_build.patch_files()) > 0
+    )
     run("site/bin/hvdtrain", "init", "project", **installed)
     for folder in ("configs", "slurm"):
         assert set(os.listdir(PROJECT / folder)) <= set(os.listdir(f"project/{folder}"))

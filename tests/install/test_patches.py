@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from hvdtrain.cluster import horovod_build
+from hvdtrain.runtime.ranks import horovod_build
 from tests.support.gpus import WITH_OWN_GPU
 from tests.support.jobs import HVDTRAIN, PROJECT, TRAIN, ranks, run, summary
 

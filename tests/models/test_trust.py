@@ -9,7 +9,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from hvdtrain.runs import checkpoints
+from hvdtrain.runtime.state import checkpoints
 from tests.support.release import COMMANDS
 
 pytestmark = pytest.mark.usefixtures("released_project")

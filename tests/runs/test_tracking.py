@@ -14,8 +14,8 @@ import pytest
 
 from hvdtrain.commands import track
 from hvdtrain.errors import UserError
-from hvdtrain.runs.folder import RunFolder
-from hvdtrain.runs.tracking.follower import Follower, run_key
+from hvdtrain.runtime.folder.run_folder import RunFolder
+from hvdtrain.tracking.follower import Follower, run_key
 from tests.support.jobs import HVDTRAIN, PYTHON, Job, metrics, ranks, run, summary, until
 
 BLOCK_BYTES = 2**15

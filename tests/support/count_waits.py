@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 import hvdtrain
-from hvdtrain.cluster.launcher import detect
+from hvdtrain.runtime.ranks.launcher import detect
 from tests.support import models
 
 seen = {}

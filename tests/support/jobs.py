@@ -13,8 +13,8 @@ import psutil
 import safetensors.torch
 import torch
 
-from hvdtrain.cluster import spawn
-from hvdtrain.cluster.launcher import open_mpi_version
+from hvdtrain.runtime.ranks import spawn
+from hvdtrain.runtime.ranks.launcher import open_mpi_version
 
 PROJECT = Path(__file__).resolve().parents[2]
 PYTHON = sys.executable

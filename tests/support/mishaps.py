@@ -9,7 +9,7 @@ from pathlib import Path
 
 from torch import nn
 
-from hvdtrain.runs.folder import Attempt, RunFolder
+from hvdtrain.runtime.folder.run_folder import Attempt, RunFolder
 
 RUN = Path("run")
 

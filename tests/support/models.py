@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from hvdtrain.cluster.launcher import detect
-from hvdtrain.cluster.resources import process_memory
+from hvdtrain.runtime.ranks.launcher import detect
+from hvdtrain.runtime.ranks.resources import process_memory
 
 OUT_OF_MEMORY_SHAPES = [
     torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB"),

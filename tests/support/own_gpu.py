@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import torch
 
-from hvdtrain.cluster.launcher import detect
+from hvdtrain.runtime.ranks.launcher import detect
 from tests.support.gpus import run_as_python_would
 
 rank, properties_of = detect().rank, torch.cuda.get_device_properties

@@ -10,16 +10,20 @@ import psutil
 import torch
 from torch import nn
 
-from hvdtrain import Config, UserError
-from hvdtrain.cluster import connect, gradients, launcher
-from hvdtrain.cluster.supervision import pulse
-from hvdtrain.job.devices import surviving_out_of_memory
+from hvdtrain import UserError
+from hvdtrain.runtime.devices import surviving_out_of_memory
+from hvdtrain.runtime.gradients import buckets
+from hvdtrain.runtime.options import RuntimeOptions
+from hvdtrain.runtime.ranks import connect, launcher
+from hvdtrain.runtime.supervision import heartbeat
 from hvdtrain.training.compiling import compiled
 
 launch = launcher.detect()
-world = connect.connect(launch, connect.prepare_environment(Config(), launch), pulse.Pulse(), Path("meeting"))
-gradients.BUCKET_BYTES = gradients.FIRST_LAYERS_BYTES = 600  # one block each
-WIRE = gradients.WireFormat(half=False, device=torch.device("cpu"))
+world = connect.connect(
+    launch, connect.prepare_environment(RuntimeOptions(), launch), heartbeat.Heartbeat(), Path("meeting")
+)
+buckets.BUCKET_BYTES = buckets.FIRST_LAYERS_BYTES = 600  # one block each
+WIRE = buckets.WireFormat(half=False, device=torch.device("cpu"))
 
 
 class Block(nn.Module):
@@ -50,11 +54,11 @@ def backward_order(prepare, passes):
     """When buckets left, and when backward reached the model's first block."""
     torch.compiler.reset()
     model, events = Blocks(), []
-    summing, forward = gradients.GradientSum(world, model, WIRE), prepare(model)
+    summing, forward = buckets.GradientSum(world, model, WIRE), prepare(model)
     send = summing._send
     summing._send = lambda bucket: (events.append("sent"), send(bucket))
     for number in range(passes):
-        summing.begin_pass(is_last=number == passes - 1)
+        summing.begin_micro_batch(is_last=number == passes - 1)
         loss = forward(torch.ones(2, 8))
         first_node(loss.grad_fn).register_prehook(lambda _: events.append("first block"))
         loss.backward()
@@ -72,13 +76,13 @@ def overlap():
 
 
 def broken_sum():
-    class Lossy(gradients.WireFormat):
+    class Lossy(buckets.WireFormat):
         def decompress(self, summed, flat):
             flat[-1] -= world.rank  # one element, on one rank
             return flat
 
     try:
-        gradients.GradientSum(world, Blocks(), Lossy(half=False, device=torch.device("cpu")))
+        buckets.GradientSum(world, Blocks(), Lossy(half=False, device=torch.device("cpu")))
     except UserError as error:
         return str(error)
 
@@ -86,7 +90,7 @@ def broken_sum():
 def out_of_memory_in_sending():
     """The sum of a bias's gradient, after one rank had no room for a bucket's copy on the wire."""
 
-    class Cramped(gradients.WireFormat):
+    class Cramped(buckets.WireFormat):
         is_full = False
 
         def compress(self, flat):
@@ -95,8 +99,8 @@ def out_of_memory_in_sending():
             return super().compress(flat)
 
     model, wire = nn.Linear(1, 1), Cramped(half=True, device=torch.device("cpu"))
-    summing = gradients.GradientSum(world, model, wire)
-    summing.begin_pass(is_last=True)
+    summing = buckets.GradientSum(world, model, wire)
+    summing.begin_micro_batch(is_last=True)
     wire.is_full = world.is_root
     _, words = surviving_out_of_memory(model(torch.ones(1)).backward)
     wire.is_full = False

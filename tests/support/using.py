@@ -3,18 +3,19 @@
 from contextlib import contextmanager
 from pathlib import Path
 
-from hvdtrain.cluster.supervision.stopping import StopSignals
 from hvdtrain.commands.evaluate import settings_for
+from hvdtrain.data.loading import WORKER_MODULE
 from hvdtrain.evaluation.evaluate import evaluate
 from hvdtrain.evaluation.predict import Predictor, as_json
-from hvdtrain.job.lifecycle import start_job
+from hvdtrain.runtime.job import start_job
+from hvdtrain.runtime.supervision.stopping import StopSignals
 
 
 @contextmanager
 def _job(config):
     signals = StopSignals()
     try:
-        with start_job(config, signals) as job:
+        with start_job(config.runtime, signals, WORKER_MODULE) as job:
             yield job
     finally:
         signals.restore()

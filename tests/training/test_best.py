@@ -9,9 +9,9 @@ from torch import nn
 
 from hvdtrain import UserError, load_config, train
 from hvdtrain.models.card import read_weights
-from hvdtrain.training import survivor
+from hvdtrain.runtime.state import survivor
+from hvdtrain.runtime.state.checkpointer import Checkpointer
 from hvdtrain.training.best import Criterion
-from hvdtrain.training.checkpointer import Checkpointer
 from tests.support.jobs import assert_same, metrics, saved_steps, summary, weights
 from tests.support.using import evaluation
 

@@ -11,10 +11,10 @@ from PIL import Image
 from torch.nn import functional
 
 from hvdtrain import UserError, load_config, train
-from hvdtrain.data.plan import Slice
-from hvdtrain.job import datasets
-from hvdtrain.job.model_card import make_card
-from hvdtrain.training.schedule import Schedule
+from hvdtrain.data import datasets
+from hvdtrain.data.loading.plan import BatchRequest
+from hvdtrain.optim.schedule import Schedule
+from hvdtrain.training.model_card import make_card
 from tests.support.jobs import assert_same, summary, train_many, weights
 
 SAMPLES, BATCH, STEPS = 24, 8, 12
@@ -138,14 +138,14 @@ def test_flips_alternate_and_shifts_reflect():
     }
     first_ways, shifts, images = set(), Counter(), np.empty_like(PIXELS[:SAMPLES])
     for epoch in range(30):
-        reader.read(Slice(np.roll(np.arange(SAMPLES), epoch), 16, epoch), images, {})
+        reader.read(BatchRequest(np.roll(np.arange(SAMPLES), epoch), 16, epoch), images, {})
         for row, way, *shift in (variants[image.tobytes()] for image in images):
             first_ways.add((row, way * (-1) ** epoch))
             shifts[tuple(shift)] += 1
     assert len(first_ways) == SAMPLES and {way for _, way in first_ways} == {1, -1}
     assert len(shifts) == 25 and max(shifts.values()) < 2 * 30 * SAMPLES / 25
     unflipped = replace(reader, training=replace(reader.training, flip=False))
-    unflipped.read(Slice(np.arange(SAMPLES), 16, 0), images, {})
+    unflipped.read(BatchRequest(np.arange(SAMPLES), 16, 0), images, {})
     assert {variants[image.tobytes()][1] for image in images} == {1}
 
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from hvdtrain import load_config, train
-from hvdtrain.cluster.topology import Member, describe_backend, pick_device
+from hvdtrain.runtime.ranks.topology import Member, describe_backend, pick_device
 from tests.support import gpus, jobs, models, reference
 from tests.support.gpus import ON_GPU, WITH_OWN_GPU
 from tests.support.jobs import PROJECT, TRAIN, assert_same, metrics, run, summary, train_many, weights
@@ -239,8 +239,8 @@ def test_evaluate_and_predict_agree_with_the_cpu(photos):
 @pytest.mark.gpu
 def test_batches_copied_ahead_arrive_whole_while_the_device_is_busy():
     def check():
-        from hvdtrain.data.loader import Batch
-        from hvdtrain.job.devices import copied_ahead
+        from hvdtrain.data.loading.loader import Batch
+        from hvdtrain.data.loading.transfer import copied_ahead
 
         images = (torch.full((32, 224, 224, 3), n, dtype=torch.uint8).pin_memory() for n in range(30))
         seen = []

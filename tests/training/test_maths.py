@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from hvdtrain.training.gossip import peers
+from hvdtrain.runtime.gradients.gossip import peers
 from tests.support import models, reference
 from tests.support.jobs import assert_same, metrics, summary, train_many, weights
 from tests.support.marks import slow

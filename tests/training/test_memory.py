@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 from hvdtrain import UserError, load_config, train
-from hvdtrain.cluster.resources import cpu_quota, node_memory
-from hvdtrain.job.shrinking import smaller
+from hvdtrain.runtime.gradients.micro_batches import smaller
+from hvdtrain.runtime.ranks.resources import cpu_quota, node_memory
 from hvdtrain.training.probe import search
 from tests.support import models, reference, samples
 from tests.support.jobs import PYTHON, TRAIN, assert_same, mpirun, run, saved_steps, summary, train_many, weights

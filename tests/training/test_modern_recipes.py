@@ -16,19 +16,19 @@ from timm.scheduler import CosineLRScheduler
 from torch import nn
 
 from hvdtrain import Config, UserError, load_config, train
-from hvdtrain.cluster.supervision.pulse import Pulse
-from hvdtrain.cluster.world import World
-from hvdtrain.components.seeding import seed_generators
-from hvdtrain.data.loader import Batch
+from hvdtrain.data.loading.loader import Batch
 from hvdtrain.evaluation import classifier
-from hvdtrain.job.mixing import draw_mix
 from hvdtrain.models import pretrained
 from hvdtrain.models.building import build
 from hvdtrain.models.card import Card
-from hvdtrain.training.ema import Ema
+from hvdtrain.optim.ema import Ema
+from hvdtrain.optim.schedule import Schedule
+from hvdtrain.runtime.gradients.sync import Sync
+from hvdtrain.runtime.ranks.world import World
+from hvdtrain.runtime.seeding import seed_generators
+from hvdtrain.runtime.supervision.heartbeat import Heartbeat
+from hvdtrain.tasks.classification.mixing import draw_mix
 from hvdtrain.training.learner import Learner
-from hvdtrain.training.schedule import Schedule
-from hvdtrain.training.sync import Sync
 from tests.support.jobs import assert_same, weights
 
 IMAGENET, CLASSES, BATCH = 1_281_167, 7, 16
@@ -132,7 +132,7 @@ def test_the_loss_and_the_updates_are_the_source_s(recipe):
     whole, source = Schedule(load_config(recipe, channels_last=False), IMAGENET), source_of(recipe)
     config = replace(whole.config, global_batch_size=BATCH, reference_batch_size=BATCH)
     model = build(card(config.blur_pool), config)
-    learner = Learner(model, card(), Schedule(config, BATCH * whole.steps_per_epoch), Sync(World(Pulse()), model))
+    learner = Learner(model, card(), Schedule(config, BATCH * whole.steps_per_epoch), Sync(World(Heartbeat()), model))
     for step in (100, whole.warmup_steps, whole.total_steps // 2, whole.total_steps // 2 + 1):
         for ours, theirs in zip(model.parameters(), source.model.parameters(), strict=True):
             theirs.data.copy_(ours)  # each time, since a rate of 2 blows rounding up past the effect of the decay

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from hvdtrain.cluster import spawn
-from hvdtrain.cluster.horovod_build import horovod_libraries
+from hvdtrain.runtime.ranks import spawn
+from hvdtrain.runtime.ranks.horovod_build import horovod_libraries
 from tests.support.gpus import SIMULATED, WITH_OWN_GPU
 from tests.support.jobs import TRAIN, assert_same, ranks, run, saved_steps, summary
 from tests.support.marks import slow

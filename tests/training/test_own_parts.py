@@ -18,7 +18,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from hvdtrain import UserError, load_config, train
-from hvdtrain.runs import checkpoints
+from hvdtrain.runtime.state import checkpoints
 from tests.support import parts, reference
 from tests.support.jobs import assert_same, metrics, saved_steps, summary, train_many, weights
 from tests.support.samples import digit_arrays

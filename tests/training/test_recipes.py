@@ -11,18 +11,18 @@ from torch import nn
 from torchvision.transforms import v2
 
 from hvdtrain import Config, load_config
-from hvdtrain.cluster.supervision.pulse import Pulse
-from hvdtrain.cluster.world import World
-from hvdtrain.data.loader import Batch
-from hvdtrain.data.plan import StepPlan, even_passes
-from hvdtrain.job.mixing import draw_mix
+from hvdtrain.data.loading.loader import Batch
+from hvdtrain.data.loading.plan import StepPlan, split_evenly
 from hvdtrain.models.building import build
 from hvdtrain.models.card import Card
-from hvdtrain.training.ema import Ema
+from hvdtrain.optim.ema import Ema
+from hvdtrain.optim.optimizers import ScheduledOptimizer
+from hvdtrain.optim.schedule import Schedule
+from hvdtrain.runtime.gradients.sync import Sync
+from hvdtrain.runtime.ranks.world import World
+from hvdtrain.runtime.supervision.heartbeat import Heartbeat
+from hvdtrain.tasks.classification.mixing import draw_mix
 from hvdtrain.training.learner import Learner
-from hvdtrain.training.optimizers import ScheduledOptimizer
-from hvdtrain.training.schedule import Schedule
-from hvdtrain.training.sync import Sync
 from tests.support.jobs import assert_same
 
 IMAGENET = 1_281_167
@@ -58,7 +58,7 @@ def test_the_schedule_at_its_landmarks(recipe):
     for ranks, expected in zip((8, 256), passes, strict=True):
         own = len(plan.slice(0, ranks - 1, ranks, 224).rows)
         assert own * ranks == schedule.config.global_batch_size
-        assert {part.stop - part.start for part in even_passes(own, schedule.config.max_batch_size)} == {expected}
+        assert {part.stop - part.start for part in split_evenly(own, schedule.config.max_batch_size)} == {expected}
 
 
 def test_the_rate_scales_with_the_batch_unless_the_recipe_says_not_to():
@@ -149,7 +149,7 @@ def test_the_pass_size_changes_no_pair(batch_size, step):
     model = build(card("mnist_cnn"), Config(dropout=0))
     plain = copy.deepcopy(model)
     batch = Batch(torch.randint(0, 256, (10, 32, 32, 3), dtype=torch.uint8), torch.arange(10) % 7)
-    Learner(model, card(), Schedule(config, 100), Sync(World(Pulse()), model)).step(batch, step, batch_size)
+    Learner(model, card(), Schedule(config, 100), Sync(World(Heartbeat()), model)).step(batch, step, batch_size)
 
     mix, images = draw_mix(0.8, 1, 32, 32, [0, step, 0]), (batch.images.permute(0, 3, 1, 2) / 255 - 0.5) / 0.25
     labels = nn.functional.one_hot(batch.labels).float()

@@ -14,8 +14,9 @@ from hypothesis import strategies as st
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from hvdtrain import UserError, load_config, train
-from hvdtrain.runs import checkpoints, lease
-from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runtime.folder import lease
+from hvdtrain.runtime.folder.run_folder import RunFolder
+from hvdtrain.runtime.state import checkpoints
 from tests.support import samples
 from tests.support.jobs import (
     HVDTRAIN,

@@ -16,10 +16,10 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from hvdtrain import Config, UserError, load_config, train
-from hvdtrain.job.losses import Loss
-from hvdtrain.training.groups import parameter_groups
-from hvdtrain.training.optimizers import ScheduledOptimizer
-from hvdtrain.training.schedule import Schedule
+from hvdtrain.optim.groups import parameter_groups
+from hvdtrain.optim.optimizers import ScheduledOptimizer
+from hvdtrain.optim.schedule import Schedule
+from hvdtrain.tasks.classification.losses import Loss
 from tests.support.jobs import assert_same, weights
 from tests.support.reference import SETTINGS
 

@@ -11,10 +11,10 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from hvdtrain import load_config, train
-from hvdtrain.data import retrying
+from hvdtrain.data.loading import retrying
 from hvdtrain.errors import UserError
-from hvdtrain.runs import cost
-from hvdtrain.runs.folder import RunFolder
+from hvdtrain.runtime.folder import cost
+from hvdtrain.runtime.folder.run_folder import RunFolder
 from tests.support.jobs import HVDTRAIN, assert_same, metrics, run, saved_steps, summary, weights
 from tests.support.models import convolutional
 

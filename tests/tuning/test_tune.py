@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from hvdtrain import load_config
-from hvdtrain.cluster.topology import Backend, Member, Topology
-from hvdtrain.training.schedule import Schedule
+from hvdtrain.optim.schedule import Schedule
+from hvdtrain.runtime.ranks.topology import Backend, Member, Topology
 from hvdtrain.tuning import estimate
-from hvdtrain.tuning.rehearsal import Saving
+from hvdtrain.tuning.timed_run import Saving
 from tests.support import gpus
 from tests.support.jobs import HVDTRAIN, assert_same, run, weights
 

@@ -45,7 +45,8 @@ def count_files(scanner: Scanner, request: Request, entries: Entries) -> None:
                 path = folder / name
                 reason, warn = scanner.passed_over.get(path, why or why_unused(name))
                 if not is_image(name) and not os.path.exists(path):  # it may have led to a class
-                    reason, warn = "broken links", True
+                    reason = "broken links"
+                    warn = True
                 scanner.leave_out("files", reason, str(path), warn=warn)
         return folders
 

@@ -92,7 +92,8 @@ def packed_identities(shard: str) -> dict[int, int]:
 
 
 def _scan(scanner: Scanner, file: _Guarded, container: str, start: int, end: int, label: str) -> list[Entry]:
-    entries, inner_tars = [], []
+    entries = []
+    inner_tars = []
     labels: dict[str, str] = {}  # by the member that gives it
     places: dict[str, tuple[int, int]] = {}
     for member in _members(scanner, file, start, end):

@@ -12,9 +12,11 @@ from hvdtrain.data.formats.reading import Pixels, Reading, Request
 from hvdtrain.data.formats.scanning import Scanner
 from hvdtrain.errors import UserError
 
-TRAIN_FILE, TEST_FILE = re.compile(r"(data_batch_\d+|train)(\.bin)?"), re.compile(r"(test_batch|test)(\.bin)?")
+TRAIN_FILE = re.compile(r"(data_batch_\d+|train)(\.bin)?")
+TEST_FILE = re.compile(r"(test_batch|test)(\.bin)?")
 CIFAR_10_BATCHES = 5
-SHAPE, IMAGE_BYTES = (3, 32, 32), 3072
+SHAPE = (3, 32, 32)
+IMAGE_BYTES = 3072
 LABEL_KEYS = {10: ["labels"], 100: ["coarse_labels", "fine_labels"]}  # in the order of a binary record's first bytes
 NAME_FILES = ("batches.meta", "meta", "batches.meta.txt", "{}.txt")
 
@@ -62,10 +64,12 @@ def _batch(scanner: Scanner, path: Path, keys: list[str], key: str) -> Pixels:
     def parse() -> Pixels:
         if path.suffix == ".bin":
             records = np.fromfile(path, np.uint8).reshape(-1, len(keys) + IMAGE_BYTES)
-            images, labels = records[:, len(keys) :], records[:, keys.index(key)]
+            images = records[:, len(keys) :]
+            labels = records[:, keys.index(key)]
         else:
             content = _unpickle(path)
-            images, labels = np.asarray(content["data"]), np.array([int(label) for label in content[key]])
+            images = np.asarray(content["data"])
+            labels = np.array([int(label) for label in content[key]])
         if images.dtype != np.uint8 or images.shape != (len(labels), IMAGE_BYTES) or not len(labels):
             raise ValueError(f"it has {len(labels)} labels, and pixels of the shape {images.shape}")
         return Pixels(images.reshape(-1, *SHAPE).transpose(0, 2, 3, 1), labels)

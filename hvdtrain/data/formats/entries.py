@@ -32,10 +32,14 @@ class Entries:
     """A list of Entry, kept as columns."""
 
     def __init__(self, entries: Iterable[Entry] = (), classes: Iterable[str] = ()) -> None:
-        self.label_numbers, self.container_numbers = Numbering(classes), Numbering()
-        self.labels, self.containers = array("i"), array("i")
-        self.names, self.name_ends = bytearray(), array("q")
-        self.offsets, self.sizes = array("b"), array("b")  # a byte is enough for loose files
+        self.label_numbers = Numbering(classes)
+        self.container_numbers = Numbering()
+        self.labels = array("i")
+        self.containers = array("i")
+        self.names = bytearray()
+        self.name_ends = array("q")
+        self.offsets = array("b")  # a byte is enough for loose files
+        self.sizes = array("b")
         self.extend(entries)
 
     def append(self, entry: Entry) -> None:
@@ -68,7 +72,8 @@ class Entries:
         self.names += b"".join(names)
         self.labels.extend(map(self.label_numbers.__getitem__, labels))
         self.containers.extend(map(self.container_numbers.__getitem__, containers))
-        self.offsets, self.sizes = _extended(self.offsets, offsets), _extended(self.sizes, sizes)
+        self.offsets = _extended(self.offsets, offsets)
+        self.sizes = _extended(self.sizes, sizes)
 
     def __len__(self) -> int:
         return len(self.labels)

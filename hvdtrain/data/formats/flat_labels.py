@@ -56,7 +56,8 @@ def attach(scanner: Scanner, request: Request, entries: list[Entry], source: Pat
 
 
 def _by_name(scanner: Scanner, stems: list[str], table: Table) -> list[str]:
-    wanted, labels = set(stems), dict[str, str]()
+    wanted = set(stems)
+    labels = dict[str, str]()
     for row in table.rows():
         stem = stem_of(row.path)
         if row.split == "train" or stem not in wanted:

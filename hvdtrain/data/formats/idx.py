@@ -21,7 +21,7 @@ FILE_NAME = re.compile(
 )
 FOLDER_NAME = re.compile(r"raw|.*mnist.*|.*ubyte", re.IGNORECASE)
 
-Files = dict[tuple[str, str], Path]  # by (train or val, images or labels)
+IdxFiles = dict[tuple[str, str], Path]  # by (train or val, images or labels)
 
 
 def read_data_set(scanner: Scanner, request: Request) -> Reading | None:
@@ -45,7 +45,7 @@ def read_data_set(scanner: Scanner, request: Request) -> Reading | None:
     return Reading(f"IDX files, such as {first}", splits)
 
 
-def _files_at(scanner: Scanner, path: Path) -> Files:
+def _files_at(scanner: Scanner, path: Path) -> IdxFiles:
     """One file stands for the whole data set that it is part of."""
     if path.is_dir():
         return find(scanner, path)
@@ -53,10 +53,10 @@ def _files_at(scanner: Scanner, path: Path) -> Files:
     return find(scanner, path.parent, depth=0, only=match["set"] or "") if match else {}
 
 
-def find(scanner: Scanner, folder: Path, depth: int = 3, only: str | None = None) -> Files:
+def find(scanner: Scanner, folder: Path, depth: int = 3, only: str | None = None) -> IdxFiles:
     folders, names = scanner.listing(folder)
     matches = [match for match in map(FILE_NAME.fullmatch, names) if match and only in (None, match["set"] or "")]
-    found: Files = {}
+    found: IdxFiles = {}
     for match in matches:
         split = "train" if match["split"].lower() == "train" else "val"
         found.setdefault((split, match["part"].lower()), folder / match[0])
@@ -76,7 +76,7 @@ def find(scanner: Scanner, folder: Path, depth: int = 3, only: str | None = None
     return found
 
 
-def _read_split(scanner: Scanner, files: Files, split: str) -> Pixels:
+def _read_split(scanner: Scanner, files: IdxFiles, split: str) -> Pixels:
     for part in ("images", "labels"):
         if (split, part) not in files:
             name = f"{'train' if split == 'train' else 't10k'}-{part}-idx{3 if part == 'images' else 1}-ubyte"

@@ -45,7 +45,8 @@ def names_of_numbers(scanner: Scanner, labels: Collection[str], classes: list[st
     """Numbers stand for the sorted class names, but only where they plainly count from 0. Empty for other labels."""
     if not all(label.isdecimal() for label in labels) or all(name.isdecimal() for name in classes):
         return {}
-    low, high = min(map(int, labels)), max(map(int, labels))
+    low = min(map(int, labels))
+    high = max(map(int, labels))
     if low != 0 or high >= len(classes):
         raise UserError(
             f"{source} has labels from {low} to {high}, so which of the {len(classes)} classes "

@@ -79,7 +79,8 @@ def _check_validation(scanner: Scanner, present: set[str], classes: list[str]) -
 def _validation(scanner: Scanner, request: Request, places: Places, classes: list[str]) -> tuple[Images, str]:
     place = places.splits["val"][0]
     entries, layout = _read_validation(scanner, request, places.splits["val"])
-    present, known = labels_of(entries), classes or list(request.classes)
+    present = labels_of(entries)
+    known = classes or list(request.classes)
     wrapped = len(present) == 1 and bool(known) and not present <= set(known) and not _is_table(place)
     if request.val_labels or "" in present or wrapped:
         source = request.val_labels or flat_labels.find(scanner, place)
@@ -110,7 +111,8 @@ def _test(scanner: Scanner, request: Request, places: Places, classes: list[str]
 
 def _named(scanner: Scanner, entries: Images, classes: list[str], places: Places, source: Path) -> Images:
     """Turns a list's numbers into class names: as the training list does, or else by their order."""
-    present, names = labels_of(entries), places.class_of_label
+    present = labels_of(entries)
+    names = places.class_of_label
     if not all(names.get(label) in classes for label in present):
         names = labels.names_of_numbers(scanner, present, classes, source)
     return Entries(entry._replace(label=names[entry.label]) for entry in entries) if names else entries
@@ -126,7 +128,8 @@ def _read_validation(scanner: Scanner, request: Request, paths: list[Path]) -> t
 
 def _read(scanner: Scanner, request: Request, paths: list[Path], split: str) -> tuple[dict[str, Images], str]:
     """The images of `split`, and those of the others where a table or a tar holds several; and how they lie."""
-    path, splits = paths[0], dict[str, Images]()
+    path = paths[0]
+    splits = dict[str, Images]()
     if _is_table(path):
         table = Table(scanner, path, request)
         splits.update(table.read(split))

@@ -7,18 +7,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hvdtrain.data.decoding import UnreadableImage, to_8_bits
 from hvdtrain.data.formats.idx import MAX_BYTES
 from hvdtrain.data.formats.labels import sort_classes
 from hvdtrain.data.formats.reading import Pixels, Reading, Request, splits_in
 from hvdtrain.data.formats.scanning import Scanner
+from hvdtrain.data.loading.decoding import UnreadableImage, to_8_bits
 from hvdtrain.errors import UserError
 
 CLASS_NAMES = ("classes", "class_names", "label_names")
 CHANNELS = (1, 3)
 
 
-class Array(NamedTuple):
+class StoredArray(NamedTuple):
     name: str  # FILE:KEY
     split: str
     values: np.ndarray
@@ -37,7 +37,8 @@ def read(scanner: Scanner, request: Request) -> Reading | None:
         own = arrays if request.val_dir == request.root else _arrays_at(scanner, request.val_dir)
         if not own:
             raise UserError(f"{request.root} holds .npz arrays, so --val-dir must name some too.")
-        arrays, chosen["val"] = arrays + own * (own is not arrays), _of_split(own, "val", "test", "", "train")
+        arrays = arrays + own * (own is not arrays)
+        chosen["val"] = _of_split(own, "val", "test", "", "train")
     if not chosen.get("train", True):
         raise UserError(f"No array in {request.root} is named train. Name the files with --train-dir and --val-dir.")
     pairs = {split: _pair(candidates, request) for split, candidates in chosen.items() if candidates}
@@ -56,9 +57,10 @@ def read(scanner: Scanner, request: Request) -> Reading | None:
     return Reading(f"NumPy arrays, {used}", splits, classes, request.root.name.removesuffix(".npz"))
 
 
-def _arrays_at(scanner: Scanner, root: Path) -> list[Array]:
+def _arrays_at(scanner: Scanner, root: Path) -> list[StoredArray]:
     paths = [root / name for name in scanner.listing(root)[1]] if root.is_dir() else [root]
-    arrays, size = [], 0
+    arrays = []
+    size = 0
     for path in (path for path in paths if path.suffix == ".npz"):
         scanner.use(path)
         try:
@@ -70,13 +72,13 @@ def _arrays_at(scanner: Scanner, root: Path) -> list[Array]:
                     key = member.removesuffix(".npy")
                     with archive.open(member) as file:
                         values = np.lib.format.read_array(file, allow_pickle=False)
-                    arrays.append(Array(f"{path.name}:{key}", [*splits_in(f"{key} {path.stem}"), ""][0], values))
+                    arrays.append(StoredArray(f"{path.name}:{key}", [*splits_in(f"{key} {path.stem}"), ""][0], values))
         except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
             raise UserError(f"{path} is not a whole .npz of plain arrays: {error}. Copy or save it again.") from None
     return arrays
 
 
-def _of_split(arrays: list[Array], *splits: str) -> list[Array]:
+def _of_split(arrays: list[StoredArray], *splits: str) -> list[StoredArray]:
     """Those of the first of the splits that has images."""
     for split in splits:
         own = [array for array in arrays if array.split == split and array.name.rpartition(":")[2] not in CLASS_NAMES]
@@ -85,8 +87,8 @@ def _of_split(arrays: list[Array], *splits: str) -> list[Array]:
     return [] if any(array.split for array in arrays) or "" not in splits else arrays
 
 
-def _pair(arrays: list[Array], request: Request) -> tuple[Array, Array]:
-    def only(fit: list[Array], what: str, flag: str, given: str | None) -> Array:
+def _pair(arrays: list[StoredArray], request: Request) -> tuple[StoredArray, StoredArray]:
+    def only(fit: list[StoredArray], what: str, flag: str, given: str | None) -> StoredArray:
         fit = [array for array in fit if not given or given in array.name]
         if len(fit) != 1:
             raise UserError(
@@ -101,7 +103,7 @@ def _pair(arrays: list[Array], request: Request) -> tuple[Array, Array]:
     return images, only(fit, "labels, one for each image", "--label-column", request.label_column)
 
 
-def _count(scanner: Scanner, arrays: list[Array], used: list[Array]) -> None:
+def _count(scanner: Scanner, arrays: list[StoredArray], used: list[StoredArray]) -> None:
     scanner.found["members"] += len(arrays)
     for array in arrays:
         if not any(array is each for each in used):
@@ -109,7 +111,7 @@ def _count(scanner: Scanner, arrays: list[Array], used: list[Array]) -> None:
             scanner.leave_out("members", reason, array.name, warn=array.values.ndim >= 3 and not array.split)
 
 
-def _images(array: Array) -> np.ndarray:
+def _images(array: StoredArray) -> np.ndarray:
     images = array.values[..., None] if array.values.ndim == 3 else array.values
     if images.shape[3] not in CHANNELS and images.shape[1] in CHANNELS:
         images = images.transpose(0, 2, 3, 1)
@@ -123,7 +125,7 @@ def _images(array: Array) -> np.ndarray:
         raise UserError(f"{array.name} cannot be read as images: {error}.") from None
 
 
-def _labels(array: Array) -> np.ndarray:
+def _labels(array: StoredArray) -> np.ndarray:
     labels = array.values.reshape(len(array.values), -1)
     if labels.shape[1] > 1:
         if not (np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all()):

@@ -23,7 +23,8 @@ from hvdtrain.errors import UserError
 SHARD_NUMBER = re.compile(r"(\d+)-of-(\d+)(-[0-9a-f]+)?")
 DEPTH = 3
 NO_LABEL = (None, -1, "")
-FIRST_SYNSET, FIRST_IMAGENET_NAME = "n01440764", "tench"
+FIRST_SYNSET = "n01440764"
+FIRST_IMAGENET_NAME = "tench"
 SLOW_GROUP_BYTES = 2**20
 
 
@@ -39,7 +40,8 @@ class Shard:
 def read(scanner: Scanner, request: Request) -> Reading | None:
     if not (paths := _files_at(scanner, request.root)):
         return None
-    shards, has_own_val = [], request.val_dir is not None
+    shards = []
+    has_own_val = request.val_dir is not None
     if request.data_dir or request.train_dir:
         shards = _shards(scanner, request, paths, "train")
     sources = {"train": (shards, "train")} if shards else {}
@@ -185,7 +187,9 @@ def _count_rows(scanner: Scanner, shards: list[Shard], used: set[tuple[Path, str
 
 
 def _reading(scanner: Scanner, request: Request, sources: dict[str, tuple[list[Shard], str]]) -> Reading:
-    splits, table, slowest = {role: Entries() for role in sources}, array("Q"), 0
+    splits = {role: Entries() for role in sources}
+    table = array("Q")
+    slowest = 0
     used = [(role, name, shard) for role, (shards, name) in sources.items() for shard in shards if name in shard.splits]
     if not used or (odd := next((shard for *_, shard in used if shard.classes != used[0][2].classes), None)):
         raise UserError(
@@ -214,7 +218,7 @@ def _reading(scanner: Scanner, request: Request, sources: dict[str, tuple[list[S
             f"WARNING: to read one image, a row group of up to {slowest / 2**20:,.0f} MiB has to be unpacked, which "
             f"makes training slow. Pack the data first: hvdtrain pack {request.root} NEW_FOLDER"
         )
-    rows = np.frombuffer(table, np.int64).reshape(-1, len(parquet_rows.Row._fields))
+    rows = np.frombuffer(table, np.int64).reshape(-1, len(parquet_rows.ParquetRow._fields))
     return Reading("Parquet files", splits, list(renamed.values()), arrays={parquet_rows.TABLE: rows})
 
 

@@ -9,9 +9,17 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 BLOCK_BYTES = 2**16
-STORED_SIZE, SECOND_VERSION = 3, 8  # fields of PageHeader in parquet.thrift
-LEVEL_SIZES, IS_COMPRESSED = (5, 6), 7  # and of DataPageHeaderV2
-THRIFT_TRUE, THRIFT_FALSE, THRIFT_STRING, THRIFT_STRUCT = 1, 2, 8, 12
+# Fields of PageHeader in parquet.thrift.
+STORED_SIZE = 3
+SECOND_VERSION = 8
+# Fields of DataPageHeaderV2.
+LEVEL_SIZES = (5, 6)
+IS_COMPRESSED = 7
+# Types.
+THRIFT_TRUE = 1
+THRIFT_FALSE = 2
+THRIFT_STRING = 8
+THRIFT_STRUCT = 12
 
 
 class Place(NamedTuple):
@@ -51,7 +59,8 @@ def _find(page: bytes, value: bytes, start: int) -> int:
 
 
 def _in_blocks(blocks: list[int], at: int, size: int, page_size: int) -> Place:
-    first, last = at // BLOCK_BYTES, -(-(at + size) // BLOCK_BYTES)
+    first = at // BLOCK_BYTES
+    last = -(-(at + size) // BLOCK_BYTES)
     unpacked = min(last * BLOCK_BYTES, page_size) - first * BLOCK_BYTES
     return Place(blocks[first], blocks[last] - blocks[first], unpacked, at % BLOCK_BYTES)
 
@@ -61,7 +70,8 @@ def _pages(chunk: bytes) -> Iterator[tuple[int, int, bool]]:
     end = 0
     while end < len(chunk):
         header, start = _struct(chunk, end)
-        end, second = start + header[STORED_SIZE], header.get(SECOND_VERSION, {})
+        end = start + header[STORED_SIZE]
+        second = header.get(SECOND_VERSION, {})
         yield start + sum(second.get(field, 0) for field in LEVEL_SIZES), end, second.get(IS_COMPRESSED, True)
 
 
@@ -70,7 +80,9 @@ def _struct(data: bytes, at: int) -> tuple[dict[int, Any], int]:
     fields: dict[int, Any] = {}
     field = 0
     while head := data[at]:
-        field, kind, at = field + (head >> 4), head & 15, at + 1
+        field = field + (head >> 4)
+        kind = head & 15
+        at = at + 1
         if kind in (THRIFT_TRUE, THRIFT_FALSE):
             fields[field] = kind == THRIFT_TRUE
         elif kind == THRIFT_STRUCT:
@@ -86,7 +98,8 @@ def _struct(data: bytes, at: int) -> tuple[dict[int, Any], int]:
 def _unpack_blocks(chunk: bytes, start: int) -> tuple[bytes, list[int]]:
     """A page's content, and where its blocks begin and the last one ends. Raises unless each unpacks alone."""
     size, at = _varint(chunk, start)
-    blocks, parts = [at], []
+    blocks = [at]
+    parts = []
     for done in range(0, size, BLOCK_BYTES):
         block_size = min(BLOCK_BYTES, size - done)
         blocks.append(_block_end(chunk, blocks[-1], block_size))
@@ -97,13 +110,15 @@ def _unpack_blocks(chunk: bytes, start: int) -> tuple[bytes, list[int]]:
 def _block_end(data: bytes, at: int, size: int) -> int:
     """Steps over Snappy's elements until they have made `size` bytes."""
     while size > 0:
-        kind, length = data[at] & 3, (data[at] >> 2) + 1
+        kind = data[at] & 3
+        length = (data[at] >> 2) + 1
         if kind == 0:  # a literal, whose length may follow in up to four bytes
             width = max(0, length - 60)
             length = int.from_bytes(data[at + 1 : at + 1 + width], "little") + 1 if width else length
             at += 1 + width + length
         elif kind == 1:  # a short copy
-            length, at = (length - 1) % 8 + 4, at + 2
+            length = (length - 1) % 8 + 4
+            at = at + 2
         else:
             at += 3 if kind == 2 else 5
         size -= length

@@ -6,16 +6,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hvdtrain.data import identities
 from hvdtrain.data.formats.parquet_pages import Place, locate
-from hvdtrain.data.open_archives import OpenArchives
+from hvdtrain.data.loading.open_archives import OpenArchives
+from hvdtrain.data.splits import identities
 
 TABLE = "parquet_rows"  # its name in the index. An entry's offset is a row of it
 MAX_SURVEYED_BYTES = 2**27  # a larger row group is never held whole
 BATCH_BYTES = 2**24
 
 
-class Row(NamedTuple):
+class ParquetRow(NamedTuple):
     offset: int  # a Place, if one was found
     stored: int
     unpacked: int
@@ -32,7 +32,7 @@ def open_file(path: str) -> Any:
     return pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False)
 
 
-def survey(file: Any, path: Path, column_name: str) -> Iterator[tuple[Row, int, int]]:
+def survey(file: Any, path: Path, column_name: str) -> Iterator[tuple[ParquetRow, int, int]]:
     """Each row, with the size of its image and that of its row group."""
     column = [each.path for each in file.schema].index(column_name)
     for group in range(file.num_row_groups):
@@ -40,12 +40,13 @@ def survey(file: Any, path: Path, column_name: str) -> Iterator[tuple[Row, int, 
         values: Any = (value for batch in _batches(file, group, column) for value in batch)
         places: dict[bytes, Place] = {}
         if chunk.total_uncompressed_size <= MAX_SURVEYED_BYTES and chunk.compression in ("UNCOMPRESSED", "SNAPPY"):
-            values, start = list(values), chunk.dictionary_page_offset or chunk.data_page_offset
+            values = list(values)
+            start = chunk.dictionary_page_offset or chunk.data_page_offset
             with path.open("rb") as raw:
                 raw.seek(start)
                 places = locate(raw.read(chunk.total_compressed_size), start, chunk.compression, values)
         for number, value in enumerate(values):
-            row = Row(*places.get(value, Place()), column, group, number, identities.of_content(value))
+            row = ParquetRow(*places.get(value, Place()), column, group, number, identities.of_content(value))
             yield row, len(value), chunk.total_uncompressed_size
 
 
@@ -53,17 +54,19 @@ class RowReader:
     """Safe on any number of threads. A row without a place costs its group up to there, so ask for those in order."""
 
     def __init__(self, archives: OpenArchives) -> None:
-        self._archives, self._lock = archives, threading.Lock()
+        self._archives = archives
+        self._lock = threading.Lock()
         self._group: tuple[str, int] | None = None
         self._rest: Iterator[list[bytes]] = iter(())
         self._recent: deque[tuple[int, list[bytes]]] = deque(maxlen=2)  # batches, after the place of their first row
 
-    def read(self, path: str, row: Row, size: int) -> bytes:
+    def read(self, path: str, row: ParquetRow, size: int) -> bytes:
         if row.stored:
             return Place(*row[:4]).value(self._archives.read(path, row.offset, row.stored), size)
         with self._lock:
             if self._group != (path, row.group) or row.place_in_group < self._recent[0][0]:
-                self._group, self._rest = (path, row.group), _batches(open_file(path), row.group, row.column)
+                self._group = (path, row.group)
+                self._rest = _batches(open_file(path), row.group, row.column)
                 self._recent.extend([(0, []), (0, [])])
             while (end := self._recent[-1][0] + len(self._recent[-1][1])) <= row.place_in_group:
                 self._recent.append((end, next(self._rest)))
@@ -72,7 +75,8 @@ class RowReader:
 
 
 def _batches(file: Any, group: int, column: int) -> Iterator[list[bytes]]:
-    facts, name = file.metadata.row_group(group), file.schema.column(column).path
+    facts = file.metadata.row_group(group)
+    name = file.schema.column(column).path
     rows = max(1, BATCH_BYTES * facts.num_rows // max(1, facts.column(column).total_uncompressed_size))
     for batch in file.iter_batches(min(rows, 1024), [group], [name], use_threads=False):
         values = batch.column(0).flatten()[0] if name.endswith(".bytes") else batch.column(0)

@@ -43,7 +43,9 @@ def _side(scanner: Scanner, path: Path) -> int:
 
 def _pixels(scanner: Scanner, path: Path) -> Pixels:
     scanner.use(path)
-    side, pixels, labels = _side(scanner, path), bytearray(), list[int]()
+    side = _side(scanner, path)
+    pixels = bytearray()
+    labels = list[int]()
     for line, (label, *values) in cells_of(path):
         scanner.tick()
         try:

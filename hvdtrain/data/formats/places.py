@@ -81,7 +81,8 @@ class Places:
     def _find(self, split: str, root: Path, folders: list[Path], files: list[str], found: list[Table]) -> list[Path]:
         tars = [root / name for name in files if name.endswith(".tar") and split_of(name[:-4]) == split]
         lists = [table for table in found if _split_of(table.path) == split]
-        sorted_out, flat = [], []
+        sorted_out = []
+        flat = []
         named = [folder for folder in folders if split_of(folder.name) == split]
         for folder in sorted(named, key=lambda each: len(each.name)):
             inner_folders, inner_files = self.scanner.listing(folder)
@@ -129,7 +130,9 @@ class Places:
         """Whether its labels are other than the folders' names, or than one number for each folder."""
         if not table.label and not table.has_columns:
             return False
-        pairs, splits, rows = set[tuple[str, tuple[str, ...]]](), set[str](), 0
+        pairs = set[tuple[str, tuple[str, ...]]]()
+        splits = set[str]()
+        rows = 0
         for row in table.rows(counted=False):
             pairs.add((row.label, tuple(labels.folders_in(row.path))))
             if row.split not in map(split_of, row.path.split("/")[:-1]):

@@ -78,7 +78,8 @@ class Scanner:
         self.left_out: dict[tuple[str, str], LeftOut] = {}
         self.used: set[str] = set()  # real paths of the tables and archives that were read
         self.passed_over: dict[Path, tuple[str, bool]] = {}
-        self._on_progress, self._seen = on_progress, 0
+        self._on_progress = on_progress
+        self._seen = 0
 
     def remember(self, path: str | Path) -> None:
         """Call it before reading, so that a change made meanwhile shows next time."""
@@ -116,7 +117,9 @@ class Scanner:
 
     def look(self, folder: Path) -> tuple[list[Path], list[str], dict[str, str]]:
         """The same, and what is neither, with the reason. Nothing is remembered."""
-        folders, files, ignored = [], [], {}
+        folders = []
+        files = []
+        ignored = {}
         try:
             with os.scandir(folder) as found:
                 for entry in self._ticking(found):

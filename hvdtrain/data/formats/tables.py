@@ -27,10 +27,11 @@ HEADINGS = {
     "split": "split subset partition set istrain istraining isval isvalid isvalidation istest",
 }
 YES_OR_NO = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
-CUB_LIST, CUB_SPLIT = "images.txt", "train_test_split.txt"
+CUB_LIST = "images.txt"
+CUB_SPLIT = "train_test_split.txt"
 
 
-class Row(NamedTuple):
+class TableRow(NamedTuple):
     line: int
     path: str
     label: str
@@ -50,11 +51,14 @@ class Table:
 
     def __init__(self, scanner: Scanner, path: Path, request: Request, stems: Collection[str] = ()) -> None:
         scanner.remember(path)
-        self.scanner, self.path, self.request = scanner, path, request
+        self.scanner = scanner
+        self.path = path
+        self.request = request
         sample = [cells for _, cells in islice(cells_of(path), SAMPLE_ROWS)]
         candidates = self._cells_that_may_be_paths(sample)
         if stems:
-            self.root, found = None, {cell for cell in candidates if stem_of(cell) in stems}
+            self.root = None
+            found = {cell for cell in candidates if stem_of(cell) in stems}
         else:
             words = {cell for cells in sample for cell in cells}
             self.root, found = image_roots.search(scanner, path, request.image_root, candidates, words)
@@ -84,7 +88,7 @@ class Table:
         roles = ", ".join(f"{role} from {column.title}" for role, column in columns.items() if column)
         return f"the table {self.path.name} ({roles})"
 
-    def rows(self, counted: bool = True) -> Iterator[Row]:
+    def rows(self, counted: bool = True) -> Iterator[TableRow]:
         path_column, label, split = self._settled()
         scanner = self.scanner if counted else Scanner(lambda _: self.scanner.tick())
         scanner.use(self.path)
@@ -97,7 +101,7 @@ class Table:
             if place < self.start or cells == self.header or (cells[0].startswith("#") and not is_image(name)):
                 scanner.leave_out("rows", "titles, comments or repeated headers", f"{self.path.name}, line {line}")
                 continue
-            row = Row(line, name.replace("\\", "/"), label.value(cells), split.value(cells) if split else "")
+            row = TableRow(line, name.replace("\\", "/"), label.value(cells), split.value(cells) if split else "")
             if problem := self._problem(row, cells):
                 raise UserError(f"{self.path}, line {line}{problem}")
             yield row
@@ -107,7 +111,7 @@ class Table:
         root = self.root or self.request.image_root or self.path.parent
         folder_of = cache(lambda written: image_roots.folder_of(root, written))
 
-        def as_listed(row: Row) -> Entry:
+        def as_listed(row: TableRow) -> Entry:
             """Until its file is found, its offset holds the line, and its size the number of the split."""
             folder, slash, name = row.path.rpartition("/")
             return Entry(row.label, name, folder_of(folder + slash), row.line, SPLITS.index(row.split or split))
@@ -118,7 +122,8 @@ class Table:
         repeats = 0
         for folder, rows in listed.rows_by_container().items():
             self.scanner.remember(folder)
-            files, label_of = image_roots.Files(self.scanner, folder), dict[str, str]()
+            files = image_roots.Files(self.scanner, folder)
+            label_of = dict[str, str]()
             numbers = np.asarray(listed.sizes)[rows]
             for number in np.unique(numbers):
                 splits[SPLITS[number]].extend(self._found(listed.at(rows[numbers == number]), files, label_of))
@@ -142,7 +147,7 @@ class Table:
                 )
             yield Entry(label, file, folder)
 
-    def _problem(self, row: Row, cells: list[str]) -> str:
+    def _problem(self, row: TableRow, cells: list[str]) -> str:
         if "\t" in row.path:
             return " has a tab, but the other rows have another separator. Use one throughout."
         if not row.path or not row.label:

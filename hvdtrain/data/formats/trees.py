@@ -22,7 +22,8 @@ def read_folder(scanner: Scanner, request: Request, folder: Path, split: str) ->
     loose = list(filter(is_image, files))
     if len(folders) == 1 and not loose and split_of(folders[0].name) == split_of(folder.name) != "":
         return read_folder(scanner, request, folders[0], split)  # train/train/, as unzipping leaves it
-    entries, below = Entries(), list[tuple[str, ...]]()
+    entries = Entries()
+    below = list[tuple[str, ...]]()
 
     def add(place: Path, names: list[str]) -> None:
         below.append(parts := place.relative_to(folder).parts)

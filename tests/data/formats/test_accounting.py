@@ -5,9 +5,9 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hvdtrain.data import report
 from hvdtrain.data.formats.reading import Request
 from hvdtrain.data.index import open_or_build
+from hvdtrain.data.tools import report
 from tests.support.samples import tar_bytes, write_files
 
 SOUND = [f"{split}/{pet}/0.jpg" for split in ("train", "val") for pet in ("cat", "dog")]

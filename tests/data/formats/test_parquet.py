@@ -10,9 +10,11 @@ import pyarrow.parquet
 import pytest
 
 from hvdtrain import Config, UserError, train
-from hvdtrain.data import identities, packing, report, staging
 from hvdtrain.data.formats import parquet_rows
 from hvdtrain.data.index import Index, Request, open_or_build
+from hvdtrain.data.loading import staging
+from hvdtrain.data.splits import identities
+from hvdtrain.data.tools import packing, report
 from tests.support import samples
 
 NAMES = ["tulip", "daisy", "rose"]

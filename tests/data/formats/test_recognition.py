@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from hvdtrain import UserError
-from hvdtrain.data import packing, report
 from hvdtrain.data.formats.reading import Request
 from hvdtrain.data.index import open_or_build
+from hvdtrain.data.tools import packing, report
 from tests.support import samples
 from tests.support.samples import tar_bytes, write_files
 

@@ -6,7 +6,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from hvdtrain.cluster.launcher import detect
+from hvdtrain.runtime.ranks.launcher import detect
 
 
 def load_driver():

@@ -1,1 +1,0 @@
-"""Makes one world of the processes that a launcher started."""

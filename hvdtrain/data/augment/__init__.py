@@ -1,0 +1,1 @@
+"""Crops, flips, augmentation policies and a user's transform."""

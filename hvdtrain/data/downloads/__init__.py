@@ -1,0 +1,1 @@
+"""Finds or downloads MNIST and CIFAR-10."""

@@ -1,0 +1,104 @@
+"""One pool, for training and validation, that makes batches ahead of their use."""
+
+import math
+import queue
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+import cloudpickle
+import numpy as np
+import torch
+
+from hvdtrain.data.loading.chunk_reader import ChunkReader, channels
+from hvdtrain.data.loading.plan import BatchRequest
+from hvdtrain.data.loading.reader import Reader, Skipped
+from hvdtrain.data.loading.workers import Channel, Worker
+
+CHUNKS_AHEAD = 4  # for each maker: two in hand, and two that let it go on while another is held up by a large image
+MAX_BYTES_AHEAD = 2**28
+
+
+@dataclass
+class Batch:
+    images: torch.Tensor  # samples x height x width x channels
+    labels: torch.Tensor
+    skipped: list[Skipped] = field(default_factory=list)
+
+
+class Loader:
+    """Each thread makes one chunk at a time: by itself, or by handing it to a worker process and waiting."""
+
+    def __init__(self, reader: Reader, processes: int, threads: int, pin_memory: bool = False) -> None:
+        self.reader = reader
+        self.processes = processes
+        self._pin_memory = pin_memory
+        self.on_progress: Callable[[], None] = lambda: None  # for each chunk, on the thread that takes the batch
+        pickled = cloudpickle.dumps(reader) if processes else b""
+        self._chunk_readers: list[Worker | ChunkReader] = [
+            Worker(pickled, channels(reader)) if processes else ChunkReader(reader) for _ in range(processes or threads)
+        ]
+        self._idle: queue.SimpleQueue[Channel | ChunkReader] = queue.SimpleQueue()
+        for number in range(channels(reader)):
+            for chunk_reader in self._chunk_readers:
+                self._idle.put(chunk_reader.channels[number] if isinstance(chunk_reader, Worker) else chunk_reader)
+        self._pool = ThreadPoolExecutor(self._idle.qsize(), thread_name_prefix="loader")
+
+    def batches(self, requests: Iterable[BatchRequest]) -> Generator[Batch, None, None]:
+        pending: deque[tuple[Batch, list[Future[list[Skipped]]]]] = deque()
+        try:
+            for request in requests:
+                pending.append(self._begin(request))
+                while len(pending) > self.batches_ahead(len(request.rows), request.side):
+                    yield self._finish(*pending.popleft())
+            while pending:
+                yield self._finish(*pending.popleft())
+        finally:
+            for _, chunks in pending:
+                for chunk in chunks:
+                    chunk.cancel()
+
+    def batches_ahead(self, batch_images: int, side: int) -> int:
+        """Enough to keep every maker busy, if memory allows."""
+        if self.reader.draws and not self.processes:  # threads share those generators with the step, so they take turns
+            return 0
+        images = max(1, batch_images)
+        chunks = math.ceil(images / self.reader.chunk_images(side))
+        wanted = math.ceil(CHUNKS_AHEAD * len(self._chunk_readers) / chunks)
+        return max(1, min(wanted, MAX_BYTES_AHEAD // (images * self.reader.image_bytes(side))))
+
+    def close(self) -> None:
+        self._pool.shutdown(wait=False, cancel_futures=True)
+        while self._chunk_readers:
+            self._chunk_readers.pop().close()
+
+    def _begin(self, request: BatchRequest) -> tuple[Batch, list[Future[list[Skipped]]]]:
+        shape, dtype = self.reader.image_format(request.side)
+        # torch's pinned allocator does not reuse a buffer until the copies from it have ended.
+        images = torch.empty((len(request.rows), *shape), dtype=getattr(torch, dtype), pin_memory=self._pin_memory)
+        labels = torch.empty(len(request.rows), dtype=torch.int64, pin_memory=self._pin_memory)
+        arrays = images.numpy(), labels.numpy()
+        batch = Batch(images, labels)
+        if self.processes or not self.reader.calls_users_data_set:
+            return batch, [
+                self._pool.submit(self._fill, request, part, *arrays) for part in self.reader.chunks(request)
+            ]
+        for part in self.reader.chunks(request):  # on this thread, as torch does: it may hold a file or a connection
+            batch.skipped += self._fill(request, part, *arrays)
+            self.on_progress()
+        return batch, []
+
+    def _fill(self, request: BatchRequest, part: slice, images: np.ndarray, labels: np.ndarray) -> list[Skipped]:
+        chunk = BatchRequest(request.rows[part], request.side, request.epoch, request.position + part.start)
+        channel = self._idle.get()
+        try:
+            return channel.fill(chunk, images[part], labels[part])
+        finally:
+            self._idle.put(channel)
+
+    def _finish(self, batch: Batch, chunks: list[Future[list[Skipped]]]) -> Batch:
+        for chunk in chunks:
+            batch.skipped += chunk.result()
+            self.on_progress()
+        return batch

@@ -1,0 +1,87 @@
+"""Copies a data set to a node's own disk. An interrupted copy goes on where it stopped."""
+
+import fcntl
+import os
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import IO
+
+from hvdtrain.data.formats.scanning import LOOSE_FILE
+from hvdtrain.data.index import Index
+from hvdtrain.errors import UserError
+from hvdtrain.permissions import close_if_own, private_folder
+
+COPIERS = 8
+SAMPLE_ROWS = 1000
+BLOCK_BYTES = 2**24
+ANY_STAGED_FOLDER = f"hvdtrain-{'[0-9a-f]' * 16}-*"
+
+
+def staged_folder(index: Index, stage_dir: Path) -> Path:
+    """Named after the index, which changes whenever the data does. Only this user can enter it."""
+    return private_folder(stage_dir / f"hvdtrain-{index.path.stem}")
+
+
+def stage(index: Index, stage_dir: Path, on_progress: Callable[[], None]) -> None:
+    try:
+        folder = staged_folder(index, stage_dir)
+        for earlier in stage_dir.glob(ANY_STAGED_FOLDER):  # older releases left their copies open
+            with suppress(OSError):
+                close_if_own(earlier)
+        with (folder / "lock").open("w") as lock:
+            while not _try_lock(lock):  # another job on this node is making the same copy
+                on_progress()
+                time.sleep(0.5)
+            if not (folder / "complete").exists() or _looks_purged(index, folder):
+                _copy_all(index, folder, on_progress)
+                (folder / "complete").touch()
+    except OSError as error:
+        raise UserError(
+            f"Cannot stage the data in {stage_dir}: {error}. Make room, or leave out --stage-dir."
+        ) from None
+
+
+def _looks_purged(index: Index, folder: Path) -> bool:
+    """Goes by a sample. Any other file that has gone is read from the data set itself."""
+    rows = range(0, len(index.labels), max(1, len(index.labels) // SAMPLE_ROWS)) if index.reads_files else ()
+    entries = (index.entry(row, folder) for row in rows)
+    paths = (Path(each.container, each.name if each.offset == LOOSE_FILE else "") for each in entries)
+    return not all(path.exists() for path in paths)
+
+
+def _try_lock(lock: IO[str]) -> bool:
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _copy_all(index: Index, folder: Path, on_progress: Callable[[], None]) -> None:
+    def copy_share(copier: int) -> None:
+        for number in archives[copier::COPIERS]:
+            _copy(index.facts["containers"][number], folder / str(number), on_progress)
+        for row in loose_rows[copier::COPIERS]:
+            entry = index.entry(row)
+            target = folder / str(index.arrays["containers"][row]) / entry.name
+            target.parent.mkdir(exist_ok=True)
+            # The loader names and counts an image that is missing, as it would without staging.
+            if os.access(source := os.path.join(entry.container, entry.name), os.R_OK):
+                _copy(source, target, on_progress)
+
+    loose = index.arrays["offsets"] == LOOSE_FILE
+    loose_rows = loose.nonzero()[0]
+    archives = sorted(set(index.arrays["containers"][~loose].tolist()))
+    with ThreadPoolExecutor(COPIERS) as pool:
+        list(pool.map(copy_share, range(COPIERS)))
+
+
+def _copy(source: str, target: Path, on_progress: Callable[[], None]) -> None:
+    with open(source, "rb") as reading, target.open("ab") as writing:
+        reading.seek(writing.tell())
+        while block := reading.read(BLOCK_BYTES):
+            writing.write(block)
+            on_progress()

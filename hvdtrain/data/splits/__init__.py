@@ -1,0 +1,1 @@
+"""Which images are trained on and which are validated on, and leakage between the two."""

@@ -1,0 +1,119 @@
+"""A number for each image, taken from its content, so that it is known again under any name and in any layout.
+
+Runs and packs store these numbers, so the way to compute them must never change.
+"""
+
+import base64
+import hashlib
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from hvdtrain.data.formats.scanning import stamp
+from hvdtrain.data.loading.decoding import MAX_IMAGE_BYTES
+from hvdtrain.errors import UserError
+from hvdtrain.files import atomic_write, private_cache_dir
+
+Progress = Callable[[int], object]
+
+DTYPE = np.dtype("<u8")
+TAIL_BYTES = 2**13
+COMPRESSED_ENDINGS = (b"\xff\xd9", b"IEND\xaeB`\x82")  # of JPEG and PNG
+READS_IN_FLIGHT = 16
+ROWS_A_TASK = 256
+KEPT_FILES = 32
+
+
+def of_content(content: bytes | np.ndarray) -> int:
+    if isinstance(content, np.ndarray):
+        return _digest(content.tobytes())
+    return of_part(lambda size, start: content[start : start + size], len(content))
+
+
+def of_part(read: Callable[[int, int], bytes], size: int) -> int:
+    """The end of a JPEG or PNG tells it from others. A file that is not compressed may end in a blank margin."""
+    tail = read(min(size, TAIL_BYTES), max(0, size - TAIL_BYTES))
+    is_enough = size <= TAIL_BYTES or size > MAX_IMAGE_BYTES or tail.endswith(COMPRESSED_ENDINGS)
+    return _digest(size.to_bytes(8, "little") + (tail if is_enough else read(size, 0)))
+
+
+def of_file(path: str) -> int:
+    """A file that gives nothing is no copy of another such file. The loader names and counts it."""
+    with suppress(FileNotFoundError, PermissionError, IsADirectoryError):
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            if size := os.fstat(descriptor).st_size:
+                return of_part(lambda count, start: os.pread(descriptor, count, start), size)
+        finally:
+            os.close(descriptor)
+    return _digest(os.fsencode(path))
+
+
+def of_files(paths: Sequence[str], on_progress: Progress) -> np.ndarray:
+    folders = sorted({os.path.dirname(path) for path in paths})
+    key = _digest(os.fsencode(repr((paths, [stamp(folder or ".") for folder in folders]))))
+    return cached(f"{key:016x}", len(paths), lambda row: of_file(paths[row]), on_progress)
+
+
+def cached(key: str, count: int, identify: Callable[[int], int], on_progress: Progress) -> np.ndarray:
+    """The identities of `count` rows, which are read only the first time that `key` is seen."""
+    path = private_cache_dir("identities") / key
+    with suppress(OSError):
+        content = path.read_bytes()
+        if content[:32] == hashlib.sha256(memoryview(content)[32:]).digest():
+            path.touch()
+            return np.frombuffer(content, DTYPE, offset=32)
+    identities = _identify_all(count, identify, on_progress)
+    with suppress(OSError):  # a full cache costs only time
+        _store(path, hashlib.sha256(identities.data).digest() + identities.tobytes())
+    return identities
+
+
+def among(identities: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """As np.isin, and several times quicker on a million."""
+    if not len(others):
+        return np.zeros(len(identities), bool)
+    others = np.sort(others)
+    return others[np.searchsorted(others, identities).clip(max=len(others) - 1)] == identities
+
+
+def to_text(numbers: np.ndarray) -> str:
+    return base64.b64encode(numbers.astype(DTYPE).tobytes()).decode()
+
+
+def from_text(text: str) -> np.ndarray:
+    return np.frombuffer(base64.b64decode(text), DTYPE)
+
+
+def _digest(content: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(content).digest()[:8], "little")
+
+
+def _identify_all(count: int, identify: Callable[[int], int], on_progress: Progress) -> np.ndarray:
+    identities = np.empty(count, DTYPE)
+
+    def fill(first: int) -> int:
+        rows = range(count)[first : first + ROWS_A_TASK]
+        identities[first : rows.stop] = [identify(row) for row in rows]
+        return rows.stop
+
+    pool = ThreadPoolExecutor(READS_IN_FLIGHT)
+    try:
+        for done in pool.map(fill, range(0, count, ROWS_A_TASK)):
+            on_progress(done)
+    except OSError as error:
+        raise UserError(f"Cannot read the data: {error}. Check its file system, and try again.") from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return identities
+
+
+def _store(path: Path, content: bytes) -> None:
+    with atomic_write(path) as file:
+        file.write(content)
+    for unused in sorted(path.parent.glob("[!.]*"), key=stamp)[:-KEPT_FILES]:
+        unused.unlink()

@@ -1,0 +1,1 @@
+"""What `inspect`, `pack` and `predict` do with data."""

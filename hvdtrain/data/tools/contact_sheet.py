@@ -1,0 +1,44 @@
+"""A picture of a few images of each class, in which a wrong label or a wrong orientation shows at a glance."""
+
+from contextlib import suppress
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageOps
+
+from hvdtrain.data.index import Index
+from hvdtrain.data.loading.decoding import Picture, UnreadableImage
+
+SIDE = 64
+GAP = 4
+CAPTION = 16
+IMAGES_OF_A_SPLIT = 3
+MAX_CLASSES = 1000
+
+
+def draw(index: Index) -> Image.Image:
+    """A strip for each class: its name, then training images, and after a gap validation images."""
+    shown = min(len(index.classes), MAX_CLASSES)
+    splits = [rows for rows in (index.train_rows, index.val_rows) if rows]
+    split_width = IMAGES_OF_A_SPLIT * (SIDE + GAP) + 3 * GAP
+    width = len(splits) * split_width + 6 * GAP
+    height = CAPTION + SIDE + GAP
+    across = max(1, round((shown * height / width) ** 0.5))
+    sheet = Image.new("RGB", (across * width, -(-shown // across) * height), "white")
+    for label, name in enumerate(index.classes[:shown]):
+        strip = Image.new("RGB", (width, height), "white")
+        ImageDraw.Draw(strip).text((GAP, 2), " ".join(name.encode(errors="replace").decode().split()), "black")
+        for number, rows in enumerate(splits):
+            own = rows.start + np.flatnonzero(index.labels[rows.start : rows.stop] == label)
+            spread = own[:: max(1, len(own) // IMAGES_OF_A_SPLIT)][:IMAGES_OF_A_SPLIT]
+            for place, row in enumerate(spread.tolist()):
+                strip.paste(_thumbnail(index, row), (GAP + number * split_width + place * (SIDE + GAP), CAPTION))
+        sheet.paste(strip, (label % across * width, label // across * height))
+    return sheet
+
+
+def _thumbnail(index: Index, row: int) -> Image.Image:
+    with suppress(UnreadableImage):
+        pixels = Picture(index.load(row)[0]).exact()
+        image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).convert("RGB")
+        return ImageOps.fit(image, (SIDE, SIDE))
+    return Image.new("RGB", (SIDE, SIDE), "magenta")

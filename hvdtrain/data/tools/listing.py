@@ -1,0 +1,95 @@
+"""The images that `predict` is pointed at, in the order given. Unlike a data set's, they need no labels or splits."""
+
+import os
+import secrets
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+from hvdtrain.data import index
+from hvdtrain.data.formats import archives, image_roots, tables
+from hvdtrain.data.formats.entries import Entries
+from hvdtrain.data.formats.reading import Request
+from hvdtrain.data.formats.scanning import Entry, Scanner
+from hvdtrain.errors import UserError
+
+DATA_SET_SUFFIXES = (".parquet", ".npz")
+NO_LABEL = "\0"  # a table refuses an empty one
+
+
+def list_images(scanner: Scanner, places: list[Path], request: Request) -> list[Entries | Path]:
+    """A path in the result is a data set that keeps its images in files of its own kind.
+
+    `request` has the model's classes, and what the user said of tables.
+    """
+    entries = Entries()
+    classes = set(request.classes)
+    listed: list[Entries | Path] = [entries]
+    for place in places:
+        before = len(entries)
+        entries.extend(_labelled_by_folder(entry, classes) for entry in _entries(scanner, place, request))
+        if len(entries) > before:
+            continue
+        if place.suffix not in DATA_SET_SUFFIXES and not (place.is_dir() and any(scanner.listing(place))):
+            raise UserError(f"There are no images in {place}.")
+        listed += [place.absolute(), entries := Entries()]
+    return [each for each in listed if each]
+
+
+def store(entries: Entries) -> Path:
+    """As an index, which the ranks and their loaders map. It is for one use."""
+    facts, arrays = index.pack_entries(entries.label_numbers.names, entries, train_samples=0)
+    return index.store(f"listed-{secrets.token_hex(8)}.index", *index.serialise(facts, arrays))
+
+
+def _entries(scanner: Scanner, place: Path, request: Request) -> Iterable[Entry]:
+    if place.is_dir():
+        return _in_folder(scanner, place)
+    if place.suffix == ".tar":
+        return archives.read(scanner, place, archives.packed(scanner, place.parent)[0])
+    if place.suffix in DATA_SET_SUFFIXES:
+        return []
+    if place.suffix.lower() in tables.SUFFIXES and (table := _table(scanner, place, request)).lists_images:
+        return _in_table(scanner, table, request)
+    return [Entry("", place.name, os.path.dirname(place))]
+
+
+def _labelled_by_folder(entry: Entry, classes: set[str]) -> Entry:
+    folder = os.path.basename(os.path.dirname(entry.name) or entry.container)
+    return entry._replace(label=folder) if not entry.label and folder in classes else entry
+
+
+def _in_folder(scanner: Scanner, folder: Path) -> Iterator[Entry]:
+    """Its image files at any depth; or else the images in its tars."""
+    images = scanner.images_below(folder, "")
+    if first := next(images, None):
+        yield first
+        yield from images
+        return
+    classes, _ = archives.packed(scanner, folder)
+    for name in scanner.listing(folder)[1]:
+        if name.endswith(".tar"):
+            yield from archives.read(scanner, folder / name, classes)
+
+
+def _table(scanner: Scanner, path: Path, request: Request) -> tables.Table:
+    return tables.Table(scanner, path.absolute(), replace(request, split_column="none"))
+
+
+def _in_table(scanner: Scanner, table: tables.Table, request: Request) -> Iterator[Entry]:
+    """Every row, so that the results line up with the table. A missing file is an unreadable image."""
+    if not (root := table.root):
+        raise UserError(f"The images that {table.path} lists are not found. Name their folder with --image-root.")
+    labels = table.label
+    classes = set(request.classes)
+    if labels or not request.label_column:
+        table.label = tables.Column("", lambda cells: (labels and labels.value(cells)) or NO_LABEL)
+    folder_of = cache(lambda written: image_roots.folder_of(root, written))
+    files_in = cache(lambda folder: image_roots.Files(scanner, folder))
+    for row in table.rows():
+        written, name = os.path.split(row.path)
+        if not os.path.isfile(os.path.join(folder := folder_of(written), name)):
+            name = files_in(folder).find(name) or name
+        is_label = row.label in classes or not (table.label_is_guessed or row.label == NO_LABEL)
+        yield Entry(row.label if is_label else "", name, folder)

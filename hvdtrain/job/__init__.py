@@ -1,1 +1,0 @@
-"""What every command that runs on ranks needs."""

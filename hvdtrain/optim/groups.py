@@ -1,0 +1,71 @@
+"""The parameter groups that an optimizer gets: what weight decay spares, and which layers learn more slowly."""
+
+from typing import Any
+
+from torch import nn
+
+from hvdtrain.config import Config
+from hvdtrain.models.building import BatchNorm, head_names
+from hvdtrain.training.compiling import blocks
+
+NORMS = (BatchNorm, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, nn.modules.instancenorm._InstanceNorm)
+
+
+def parameter_groups(model: nn.Module, config: Config, lr: float) -> list[dict[str, Any]]:
+    """Checkpoints number the parameters in this order."""
+    spared = _spared(model, config)
+    scales = _rate_scales(model, config)
+    members: dict[tuple[bool, float], list[nn.Parameter]] = {}
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            members.setdefault((parameter in spared, scales.get(parameter, 1.0)), []).append(parameter)
+    decayed = {"weight_decay": config.weight_decay}
+    undecayed = {"weight_decay": 0.0, "spared": True}
+    return [
+        {"params": members[is_spared, scale], "lr": lr * scale, **(undecayed if is_spared else decayed)}
+        for is_spared, scale in sorted(members)
+    ]
+
+
+def _spared(model: nn.Module, config: Config) -> set[nn.Parameter]:
+    return {
+        parameter
+        for module in model.modules()
+        for name, parameter in module.named_parameters(recurse=False)
+        if (isinstance(module, NORMS) and config.no_decay_on != "nothing")
+        or (name.endswith("bias") and config.no_decay_on == "norm_and_bias")
+    }
+
+
+def _rate_scales(model: nn.Module, config: Config) -> dict[nn.Parameter, float]:
+    """Of the backbone. The head learns at the full rate."""
+    if config.backbone_lr_scale == config.layer_decay == 1:
+        return {}
+    head = {parameter for name in head_names(model) for parameter in model.get_submodule(name).parameters()}
+    depths = _depths_by_timm(model) if hasattr(model, "group_matcher") else _depths(model, head)
+    return {
+        parameter: config.backbone_lr_scale * config.layer_decay**depth
+        for parameter, depth in depths.items()
+        if parameter not in head
+    }
+
+
+def _depths(model: nn.Module, head: set[nn.Parameter]) -> dict[nn.Parameter, int]:
+    """How many layers lie above each parameter. A layer is a block; in a model without any, a Linear or a Conv2d."""
+    layers = list(blocks(model)) or [each for each in model.modules() if isinstance(each, nn.Linear | nn.Conv2d)]
+    firsts = {next(layer.parameters(), None) for layer in layers}
+    numbers = {}
+    number = 0
+    for parameter in model.parameters():
+        if parameter not in head:
+            number += parameter in firsts
+            numbers[parameter] = number
+    return {parameter: number + 1 - own for parameter, own in numbers.items()}
+
+
+def _depths_by_timm(model: Any) -> dict[nn.Parameter, int]:
+    from timm.models import group_parameters
+
+    numbers = group_parameters(model, model.group_matcher(coarse=False), reverse=True)
+    top = max(numbers.values())
+    return {parameter: top - numbers.get(name, top) for name, parameter in model.named_parameters()}

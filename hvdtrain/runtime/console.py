@@ -1,0 +1,81 @@
+"""Rank 0's voice: one bar on a terminal, and timestamped lines in a file."""
+
+import sys
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TextIO
+
+from tqdm import tqdm
+
+from hvdtrain.files import before_writing
+
+tqdm.set_lock(threading.RLock())  # its default is a semaphore between processes, which can start one
+tqdm.monitor_interval = 0
+
+
+class Console:
+    def __init__(self, speaks: bool, width: int | None, stream: TextIO | None = None) -> None:
+        """`width` is the terminal's, or None for lines only."""
+        self._speaks = speaks
+        self._width = width if speaks else None
+        self._stream = stream or sys.stdout
+        self._bar: tqdm[Any] | None = None
+        self._log: Path | None = None
+        self._unlogged: list[str] = []
+        self._last_busy: float | None = None
+
+    def log_to(self, path: Path) -> None:
+        self._log = path
+
+    def say(self, text: str, on_terminal: bool = True) -> None:
+        if not self._speaks:
+            return
+        stamped = "".join(f"{time.strftime('%Y-%m-%d %H:%M:%S')}  {line}\n" for line in text.splitlines())
+        with suppress(OSError):  # a closed pipe or a full log must not cost the run
+            if not self._width:
+                self._stream.write(stamped.encode(errors="backslashreplace").decode())
+            elif on_terminal:
+                tqdm.write(text, file=self._stream)
+            self._stream.flush()
+        self.record(stamped)
+
+    def record(self, text: str) -> None:
+        """To the run's log alone."""
+        self._unlogged.append(text)
+        if self._log:
+            before_writing(self._log)
+            with suppress(OSError), self._log.open("a", errors="backslashreplace") as log:
+                log.writelines(self._unlogged)
+            self._unlogged.clear()
+
+    def busy(self, text: str) -> None:
+        """A sign of life from a long phase, however often it is called."""
+        self._last_busy = self._last_busy or time.monotonic()
+        if time.monotonic() - self._last_busy > 5:
+            self._last_busy = time.monotonic()
+            self.say(text)
+
+    def advance(self, done: int, total: int, label: str, note: str, unit: str = "step") -> None:
+        if not self._width:
+            return
+        with suppress(OSError):
+            if self._bar is None:
+                self._bar = tqdm(
+                    desc=label, total=total, initial=done, file=self._stream, ncols=self._width, unit=unit, leave=False
+                )
+            self._bar.set_description_str(label, refresh=False)
+            self._bar.set_postfix_str(note, refresh=False)
+            self._bar.update(done - self._bar.n)
+
+    def close_bar(self) -> None:
+        if self._bar is not None:
+            with suppress(OSError):
+                self._bar.close()
+            self._bar = None
+
+
+def format_duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02d}:{seconds:02d}"

@@ -1,0 +1,82 @@
+"""What differs between a GPU and a CPU: precision, waiting for work, and the shapes of running out of memory."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
+
+import torch
+
+from hvdtrain.errors import OUT_OF_MEMORY_SIGNS, is_out_of_memory
+from hvdtrain.runtime.options import RuntimeOptions
+from hvdtrain.runtime.ranks import gpu_faults
+from hvdtrain.runtime.ranks.topology import Topology
+from hvdtrain.runtime.ranks.world import World
+
+T = TypeVar("T")
+# Convolutions swallow the real error when their workspace does not fit, and say this for other causes too.
+NO_ENGINE = (
+    "unable to find an engine",
+    "unable to find a valid cudnn algorithm",
+    "could not create a primitive",
+    "could not execute a primitive",
+)
+
+
+def mark(device: torch.device) -> torch.cuda.Event:
+    """A point in the work that has been queued on a device. A CPU has no queue, and is there at once."""
+    event = torch.get_device_module(device).Event()
+    event.record()
+    return event
+
+
+def surviving_out_of_memory(work: Callable[[], T]) -> tuple[T | None, str]:
+    """The result, or None and the error's first sentence. The error itself would hold on to the activations."""
+    try:
+        return work(), ""
+    except Exception as error:
+        if not (isinstance(error, torch.OutOfMemoryError) or is_out_of_memory(error, OUT_OF_MEMORY_SIGNS + NO_ENGINE)):
+            raise
+        return None, str(error).partition("\n")[0].partition(". ")[0].rstrip(".") or type(error).__name__
+
+
+def convolution_problem(precision: str, device: torch.device) -> str:
+    """Tries one too small to run out of memory, so that a broken cuDNN is not taken for a lack of it later."""
+    try:
+        weight = torch.ones(8, 8, 3, 3, device=device, requires_grad=True)
+        with autocast(precision, device):
+            torch.nn.functional.conv2d(torch.ones(1, 8, 8, 8, device=device), weight).sum().backward()
+        mark(device).synchronize()  # a kernel's error shows only when it is waited for
+    except RuntimeError as error:
+        return (
+            f"Even a tiny convolution fails on {device}: {error}\nUnless the GPU is full or broken, the usual cause is "
+            "a site's cuDNN that hides torch's own. Unload that module, or take its folder out of LD_LIBRARY_PATH."
+        )
+    return ""
+
+
+def resolve_precision(wanted: str, device: torch.device) -> str:
+    if wanted != "auto":
+        return wanted
+    if device.type != "cuda":
+        return "fp32"
+    return "bf16" if torch.cuda.get_device_capability(device) >= (8, 0) else "fp16"
+
+
+def autocast(precision: str, device: torch.device) -> AbstractContextManager[Any]:
+    if precision == "fp32":
+        return nullcontext()
+    return torch.autocast(device.type, torch.float16 if precision == "fp16" else torch.bfloat16)
+
+
+def configure(options: RuntimeOptions, precision: str, world: World, topology: Topology) -> None:
+    """Every rank must call it."""
+    device = topology.device
+    if options.deterministic:
+        torch.use_deterministic_algorithms(True, warn_only=True)
+    if device.type == "cuda":
+        torch.backends.cudnn.benchmark = not options.deterministic
+        problem = convolution_problem(resolve_precision(precision, device), device)
+        gpu_faults.raise_for(world.gather(problem, "convolutions"), topology.hosts)
+        if options.memory_limit:  # the allocator's share: the CUDA context and NCCL lie outside it
+            total = torch.cuda.mem_get_info(device)[1]
+            torch.cuda.set_per_process_memory_fraction(min(1.0, options.memory_limit / total), device)

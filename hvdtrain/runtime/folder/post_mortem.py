@@ -1,0 +1,57 @@
+"""Finds out, from outside, why a start of the ranks failed, and reports for ranks that could not."""
+
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+
+from hvdtrain import shared_files
+from hvdtrain.errors import FailureReason, Status
+from hvdtrain.files import read_json, write_json
+from hvdtrain.runtime.folder import cost
+from hvdtrain.runtime.folder.run_folder import Attempt, RunFolder
+from hvdtrain.runtime.supervision import blame
+from hvdtrain.runtime.supervision.batch_script import Note
+from hvdtrain.runtime.supervision.blame import Failure
+from hvdtrain.runtime.supervision.stopping import say_error
+from hvdtrain.runtime.supervision.watchdog import FAILURE_FILE
+
+
+def noted_attempt() -> Attempt | None:
+    """That of the ranks that were started last, if they came as far as taking the run."""
+    if not (noted := Note.ATTEMPT.read()):
+        return None
+    folder = Path(noted)
+    return RunFolder(folder.parents[1]).attempt(int(folder.name.rpartition("-")[2]))
+
+
+def cause_of_death(attempt: Attempt) -> Failure:
+    """For a job that ended before any rank could report."""
+    hosts = shared_files.read_json(attempt.folder / "ranks.json").get("hosts", [])
+    message = "The job was killed before it could report: by its launcher, Slurm, the kernel, or a node going down."
+    return blame.crashed(attempt.folder, hosts) or Failure(message, FailureReason.KILLED)
+
+
+def settle() -> Failure:
+    """For whoever saw the ranks fail. It leaves the attempt marked as ended, so that nobody waits for its lease."""
+    if not (attempt := noted_attempt()):
+        return Failure("The ranks ended before they had taken the run folder.", FailureReason.START_UP)
+    reported = _reported(attempt)
+    failure = reported or cause_of_death(attempt)
+    if not attempt.summary():
+        if not reported and Note.EXIT_CODE.read() is None:
+            say_error(failure.message)
+        with suppress(OSError):
+            attempt.write_summary(read_json(attempt.run.summary) | failure.summary_fields() | cost.of_run(attempt.run))
+    if not shared_files.exists(attempt.folder / FAILURE_FILE):
+        with suppress(OSError):
+            write_json(attempt.folder / FAILURE_FILE, asdict(failure), durable=False)
+    return failure
+
+
+def _reported(attempt: Attempt) -> Failure | None:
+    summary = attempt.summary()
+    if summary.get("status") == Status.FAILED:
+        report = summary["error"] | {"reason": summary["stop_reason"]}
+    else:
+        report = shared_files.read_json(attempt.folder / FAILURE_FILE)
+    return Failure.from_report(report) if report else None

@@ -1,0 +1,172 @@
+"""Sums gradients with Horovod's DistributedOptimizer, in a few flat buckets that leave while backward runs."""
+
+from collections.abc import Iterable, Iterator
+from itertools import accumulate, groupby
+
+import torch
+from torch import nn
+
+from hvdtrain.eager import eager
+from hvdtrain.errors import FailureReason, JobError
+from hvdtrain.runtime.ranks.world import World
+
+BUCKET_BYTES = 25 * 2**20
+FIRST_LAYERS_BYTES = 2**21  # backward reaches them last, so nothing is left to overlap with their sum
+ALIGNMENT = 32  # elements; fused optimizers are slower on tensors that start just anywhere
+LARGEST_COUNT_IN_FP16 = 2048
+
+
+class Bucket:
+    """The gradients of neighbouring parameters in one flat tensor, each laid out as its parameter is."""
+
+    def __init__(self, parameters: list[nn.Parameter]) -> None:
+        self.parameters = parameters
+        *starts, length = accumulate((-(-each.numel() // ALIGNMENT) * ALIGNMENT for each in parameters), initial=0)
+        self.flat = parameters[0].new_zeros(length)
+        self.views = [
+            self.flat.as_strided(each.shape, torch.empty_like(each, device="meta").stride(), start)
+            for each, start in zip(parameters, starts, strict=True)
+        ]
+        # To Horovod, the bucket is one parameter.
+        self.stand_in = self.flat.detach().requires_grad_()
+        self.stand_in.grad = self.flat
+        self.reset()
+
+    def reset(self) -> None:
+        self.used = [False] * len(self.parameters)
+        self.sent = False
+
+    def missing(self) -> nn.Parameter | None:
+        """A parameter that this pass's backward has yet to reach."""
+        return next((each for each in self.parameters if each.grad is None and each.requires_grad), None)
+
+    @torch.no_grad()
+    def collect(self) -> None:
+        """Moves in the gradients that backward has left on the parameters."""
+        arrived = {place: each.grad for place, each in enumerate(self.parameters) if each.grad is not None}
+        is_empty = not any(self.used)
+        if arrived and self.sent:
+            raise RuntimeError("A gradient came twice in one backward. If you checkpoint, pass use_reentrant=False.")
+        if is_empty and not self.sent and len(arrived) < len(self.parameters):
+            self.flat.zero_()
+        if arrived:
+            move = torch._foreach_copy_ if is_empty else torch._foreach_add_
+            move([self.views[place] for place in arrived], list(arrived.values()))
+        for place in arrived:
+            self.parameters[place].grad = None
+            self.used[place] = True
+
+
+class WireFormat:
+    """A Horovod compressor: sends a bucket as it is, as fp16, or from host memory."""
+
+    def __init__(self, half: bool, device: torch.device) -> None:
+        self.half = half
+        self.device = device
+
+    def compress(self, flat: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return flat.to(self.device, torch.float16 if self.half else flat.dtype), flat
+
+    def decompress(self, summed: torch.Tensor, flat: torch.Tensor) -> torch.Tensor:
+        return flat if summed is flat else flat.copy_(summed)
+
+
+class GradientSum:
+    """In a step: `begin_micro_batch` before each backward, then `send_rest` and `receive`, even if one failed."""
+
+    def __init__(self, world: World, model: nn.Module, wire: WireFormat) -> None:
+        self._world = world
+        self._is_last_pass = False
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self._buckets = [Bucket(parameters) for parameters in divide(trained)]
+        named = [(f"bucket.{number}", bucket.stand_in) for number, bucket in enumerate(self._buckets)]
+        # It is never stepped: wrapping rebuilds an optimizer without its state or its defaults, which would cost
+        # the fused kernels their way of skipping an overflow without waiting for the device.
+        unused = eager(torch.optim.SGD)([stand_in for _, stand_in in named])
+        self._horovod = world.hvd.DistributedOptimizer(unused, named, compression=wire, op=world.hvd.Sum)
+        self._senders = {bucket: self._horovod._make_hook(bucket.stand_in) for bucket in self._buckets}
+        self._watched: set[nn.Parameter] = set()
+        for bucket in self._buckets:
+            self._watch(bucket.parameters[0], bucket)
+        self._warm_up()
+
+    def begin_micro_batch(self, is_last: bool) -> None:
+        self._is_last_pass = is_last
+        for bucket in self._buckets:
+            if any(parameter.grad is not None for parameter in bucket.parameters):
+                bucket.collect()
+
+    def send_rest(self) -> list[bool]:
+        """Returns whether this rank has a gradient for each parameter."""
+        self._horovod.set_backward_passes_per_step(1)  # it has counted any send that ran out of memory as made
+        for bucket in reversed(self._buckets):
+            bucket.collect()
+            if not bucket.sent:
+                self._send(bucket)
+        return [used for bucket in self._buckets for used in bucket.used]
+
+    def receive(self, used_anywhere: Iterable[int]) -> None:
+        """A parameter that no rank used gets no gradient: momentum and weight decay would move it by a zero one."""
+        flags = iter(used_anywhere)
+        for bucket in self._buckets:
+            for parameter, view in zip(bucket.parameters, bucket.views, strict=True):
+                parameter.grad = view if next(flags) else None
+        self._wait()
+
+    def _watch(self, parameter: nn.Parameter, bucket: Bucket) -> None:
+        if parameter not in self._watched:
+            self._watched.add(parameter)
+            parameter.register_post_accumulate_grad_hook(lambda _: self._on_gradient(bucket))
+
+    def _on_gradient(self, bucket: Bucket) -> None:
+        """A hook on every parameter would cost milliseconds, so a bucket watches only those that have come last."""
+        if (missing := bucket.missing()) is not None:
+            return self._watch(missing, bucket)
+        bucket.collect()
+        if self._is_last_pass:
+            self._send(bucket)
+
+    def _send(self, bucket: Bucket) -> None:
+        self._senders[bucket]()
+        bucket.sent = True
+
+    def _wait(self) -> None:
+        with self._world.heartbeat.collective():
+            self._horovod.synchronize()
+        for bucket in self._buckets:
+            bucket.reset()
+
+    def _warm_up(self) -> None:
+        """NCCL connects each algorithm, and takes its memory, at its first use; and nothing else checks its sums."""
+        for bucket in self._buckets:
+            bucket.flat.fill_(self._world.rank < LARGEST_COUNT_IN_FP16)
+            self._send(bucket)
+        self._wait()
+        self._world.on_each(self._check_warm_up, "warm-up")
+
+    def _check_warm_up(self) -> None:
+        expected = min(self._world.size, LARGEST_COUNT_IN_FP16)
+        for bucket in self._buckets:
+            lowest, highest = (float(extreme) for extreme in bucket.flat.aminmax())
+            if not lowest == highest == expected:
+                raise JobError(
+                    f"Summing gradients is broken: a 1 from each of {expected} ranks gave {lowest:g} to {highest:g}. "
+                    "Run `hvdtrain install-horovod --rebuild`; if that does not help, suspect a GPU or the network.",
+                    FailureReason.ERROR,
+                )
+            bucket.flat.zero_()
+
+
+def divide(parameters: list[nn.Parameter]) -> Iterator[list[nn.Parameter]]:
+    """Into the parameters of each bucket, which are of one type."""
+    room = FIRST_LAYERS_BYTES
+    for _, alike in groupby(sorted(parameters, key=lambda each: str(each.dtype)), lambda each: each.dtype):
+        bucket: list[nn.Parameter] = []
+        for parameter in alike:
+            if bucket and parameter.nbytes > room:
+                yield bucket
+                bucket = []
+                room = BUCKET_BYTES
+            bucket.append(parameter)
+            room -= parameter.nbytes
+        yield bucket

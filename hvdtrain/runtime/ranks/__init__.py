@@ -1,0 +1,1 @@
+"""Makes one world of the ranks, and knows the hardware that they run on."""

@@ -1,0 +1,192 @@
+"""Horovod's Gloo rendezvous, for launchers that bring neither MPI nor a rendezvous of their own."""
+
+import hmac
+import http.client
+import json
+import os
+import socket
+import socketserver
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler
+
+from hvdtrain.errors import UserError
+from hvdtrain.runtime.ranks.launcher import Launch, Meeting
+from hvdtrain.runtime.ranks.secret import Secret, SecretFile
+
+MAX_VALUE_BYTES = 2**22
+POLL_SECONDS = 0.02
+LONGEST_POLL_SECONDS = 0.2
+
+Address = tuple[str, int]
+
+
+class _Store(socketserver.ThreadingTCPServer):
+    """The key-value store that Gloo expects. It answers only requests that carry the token of its launch."""
+
+    allow_reuse_address = daemon_threads = True
+    request_queue_size = 1024
+
+    def __init__(self, address: Address, size: int, secret: Secret) -> None:
+        super().__init__(address, _Handler)
+        self.secret = secret
+        self.values: dict[str, bytes] = {}
+        self.hosts: list[str | None] = [None] * size
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: _Store
+    timeout = 30
+
+    def parse_request(self) -> bool:
+        if not super().parse_request():
+            return False
+        given = self.headers.get("Authorization", "")
+        if hmac.compare_digest(given.encode(), _authorization(self.server.secret).encode()):
+            return True
+        self.send_error(403)
+        return False
+
+    def do_GET(self) -> None:
+        if self.path == "/hosts" and all(self.server.hosts):
+            self._reply(json.dumps(self.server.hosts).encode())
+        else:
+            self._reply(self.server.values.get(self.path))
+
+    def do_PUT(self) -> None:
+        value = self.rfile.read(min(abs(int(self.headers.get("Content-Length", 0))), MAX_VALUE_BYTES))
+        if self.path.startswith("/hosts/"):
+            self.server.hosts[int(self.path.removeprefix("/hosts/"))] = value.decode()
+        self.server.values[self.path] = value
+        self._reply(b"")
+
+    def do_DELETE(self) -> None:
+        self._reply(b"")
+
+    def _reply(self, value: bytes | None) -> None:
+        self.send_response(404 if value is None else 200)
+        self.send_header("Content-Length", str(len(value or b"")))
+        self.end_headers()
+        self.wfile.write(value or b"")
+
+    def log_message(self, *_: object) -> None:  # type: ignore[override]
+        pass
+
+
+@dataclass(frozen=True)
+class _Client:
+    secret: Secret
+    address: Address
+
+    def ask(self, method: str, path: str, body: bytes | None = None) -> bytes:
+        answers = (self.ask_once(method, path, body) for _ in _tries())
+        return next(answer for answer in answers if answer is not None)
+
+    def ask_once(self, method: str, path: str, body: bytes | None) -> bytes | None:
+        connection = http.client.HTTPConnection(*self.address, timeout=10)
+        with closing(connection), suppress(OSError, http.client.HTTPException):
+            connection.request(method, path, body, {"Authorization": _authorization(self.secret)})
+            if (response := connection.getresponse()).status == 200:
+                return response.read()
+        return None
+
+
+@contextmanager
+def gloo_rendezvous(launch: Launch, own_address: str, secret_file: SecretFile) -> Iterator[Secret]:
+    """Sets the variables that hvd.init() reads. Rank 0 listens until the block ends; the watchdog ends any wait."""
+    with ExitStack() as cleanup:
+        address = _address_of_store(launch, own_address)  # on every rank, so that each refuses a wrong one
+        if launch.rank == 0:
+            secret = Secret()
+            secret_file.write(secret, _serve(address, launch.size, secret, cleanup))
+        store = _check_in(launch.rank, secret_file)
+        hosts = json.loads(store.ask("GET", "/hosts"))
+        _reach_next_rank(launch, own_address, store, cleanup)
+        variables = placement(hosts, launch.rank)
+        variables |= {"GLOO_RENDEZVOUS_ADDR": store.address[0], "GLOO_RENDEZVOUS_PORT": store.address[1]}
+        variables |= {"RENDEZVOUS_TOKEN": _token(store.secret)}
+        variables |= {"CONTROLLER": "gloo", "CPU_OPERATIONS": "gloo"}
+        os.environ.update({f"HOROVOD_{name}": str(value) for name, value in variables.items()})
+        yield store.secret
+
+
+def placement(hosts: list[str], rank: int) -> dict[str, object]:
+    """Horovod's cross communicator joins the ranks that have the same local rank."""
+    local_rank = hosts[:rank].count(hosts[rank])
+    across = [host for host in dict.fromkeys(hosts) if hosts.count(host) > local_rank]
+    return {
+        "HOSTNAME": hosts[rank],
+        "RANK": rank,
+        "SIZE": len(hosts),
+        "LOCAL_RANK": local_rank,
+        "LOCAL_SIZE": hosts.count(hosts[rank]),
+        "CROSS_RANK": across.index(hosts[rank]),
+        "CROSS_SIZE": len(across),
+    }
+
+
+def _reach_next_rank(launch: Launch, own_address: str, store: _Client, cleanup: ExitStack) -> None:
+    """Gloo aborts the process if a peer refuses it. Failing here instead leaves the watchdog to say why."""
+    listener = cleanup.enter_context(socket.create_server((own_address, 0)))
+    store.ask("PUT", f"/listening/{launch.rank}", json.dumps(listener.getsockname()).encode())
+    peer = tuple(json.loads(store.ask("GET", f"/listening/{(launch.rank + 1) % launch.size}")))
+    for _ in _tries():
+        with suppress(OSError), socket.create_connection(peer, timeout=5):
+            break
+
+
+def _token(secret: Secret) -> str:
+    """It travels in the clear, so it is not the key that signs the ranks' messages."""
+    return secret.sign("rendezvous").hex()
+
+
+def _authorization(secret: Secret) -> str:
+    return f"Bearer {_token(secret)}"
+
+
+def _address_of_store(launch: Launch, own_address: str) -> Address:
+    if launch.meeting is not Meeting.MASTER:
+        return own_address, 0
+    try:
+        address = socket.gethostbyname(os.environ["MASTER_ADDR"])
+        port = int(os.environ["MASTER_PORT"])
+    except (KeyError, ValueError, OSError) as error:
+        fix = "set MASTER_ADDR to rank 0's node and MASTER_PORT to a free port"
+        raise UserError(f"With RANK and WORLD_SIZE, {fix} ({error}).") from None
+    # One node needs only loopback. Debian resolves a host's own name to 127.0.1.1, which other nodes cannot reach.
+    if launch.on_one_node or address in ("127.0.1.1", "0.0.0.0"):
+        return own_address, port
+    return address, port
+
+
+def _serve(address: Address, size: int, secret: Secret, cleanup: ExitStack) -> Address:
+    try:
+        store = cleanup.enter_context(_Store(address, size, secret))
+    except OSError as error:
+        raise UserError(
+            f"Rank 0 cannot listen on {address[0]}:{address[1]}: {error.strerror}. "
+            "MASTER_ADDR must be an address of rank 0's node, and MASTER_PORT a free port."
+        ) from None
+    threading.Thread(target=store.serve_forever, args=(POLL_SECONDS,), daemon=True).start()
+    cleanup.callback(store.shutdown)
+    return address[0], store.server_address[1]
+
+
+def _check_in(rank: int, secret_file: SecretFile) -> _Client:
+    """After a refusal the file may be that of an earlier attempt, so each try reads it again."""
+    host = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+    contents = filter(None, (secret_file.read() for _ in _tries()))
+    stores = (_Client(secret, address) for secret, address in contents if address)
+    return next(store for store in stores if store.ask_once("PUT", f"/hosts/{rank}", host.encode()) is not None)
+
+
+def _tries() -> Iterator[None]:
+    """Without end. The pauses grow, so that a short wait ends soon and a long one does not flood rank 0."""
+    pause = POLL_SECONDS
+    while True:
+        yield
+        time.sleep(pause)
+        pause = min(1.2 * pause, LONGEST_POLL_SECONDS)

@@ -1,0 +1,22 @@
+"""Lets another thread halt the learner between two changes of its state, and never in the middle of one."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class StateLock:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._is_whole = True
+
+    @contextmanager
+    def changing(self) -> Iterator[None]:
+        with self._lock:
+            self._is_whole = False
+            yield
+            self._is_whole = True  # not after an exception
+
+    def shut(self, seconds: float) -> bool:
+        """For good. False if a change has failed halfway, or does not end within `seconds`."""
+        return self._lock.acquire(timeout=seconds) and self._is_whole

@@ -1,0 +1,1 @@
+"""What is learnt: the loss, the mixing of targets, and the metrics."""

@@ -1,0 +1,108 @@
+"""The follower's process beside rank 0. They share one pipe, which carries one line and is then only closed."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from shlex import quote
+
+from hvdtrain import extras
+from hvdtrain.credentials import hide_credentials
+from hvdtrain.errors import Status
+from hvdtrain.runtime.folder.run_folder import Attempt, RunFolder
+from hvdtrain.runtime.supervision.stopping import stop_signals_blocked
+from hvdtrain.tracking.follower import POLL_SECONDS, Follower
+
+LOG_FILE = "tracker.log"
+LAST_SECONDS = 20
+LAST_SECONDS_IF_STOPPED = 5  # a stopped job may be short of time, and its next start catches up
+LONGEST_PAUSE_SECONDS = 120
+
+
+class TrackerProcess:
+    """Rank 0's end. Without a tracker, and on other ranks, it does nothing."""
+
+    def __init__(self, tracker: str | None) -> None:
+        """Before MPI starts."""
+        self._tracker = tracker
+        self._process = None
+        if tracker:
+            streams = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+            line = [sys.executable, "-m", __name__, tracker]
+            with stop_signals_blocked(), suppress(OSError):  # `finish` tells of a follower that never began
+                self._process = subprocess.Popen(line, bufsize=0, start_new_session=True, **streams)  # type: ignore[call-overload]
+
+    def check(self) -> None:
+        if self._tracker:
+            extras.require(self._tracker, f"--track {self._tracker}")
+
+    def follow(self, attempt: Attempt) -> None:
+        """Once this start has written its settings, and has cut the metrics back."""
+        if self._process:
+            with suppress(OSError):
+                self._process.stdin.write(json.dumps([str(attempt.run.path), attempt.number]).encode() + b"\n")
+
+    def finish(self, attempt: Attempt, status: Status, tell: Callable[[str], None]) -> None:
+        """Once the summary is written."""
+        self.close()
+        if self._process:
+            try:
+                if self._process.wait(LAST_SECONDS_IF_STOPPED if status is Status.STOPPED else LAST_SECONDS) == 0:
+                    return tell(f"The run is in {self._tracker}.")
+            except subprocess.TimeoutExpired:
+                os.killpg(self._process.pid, signal.SIGKILL)
+        if self._tracker:
+            later = f"hvdtrain track {quote(str(attempt.run.path))} --to {self._tracker}"
+            tell(
+                f"WARNING: {self._tracker} lacks some of the run; see {attempt.folder / LOG_FILE}. To send it: {later}"
+            )
+
+    def close(self) -> None:
+        if self._process:
+            self._process.stdin.close()
+
+
+def _follow(tracker: str) -> None:
+    if not (told := sys.stdin.readline()):
+        return
+    path, number = json.loads(told)
+    attempt = RunFolder(Path(path)).attempt(number)
+    ended = threading.Event()
+    threading.Thread(target=_await_the_end, args=[ended], daemon=True).start()
+    with (attempt.folder / LOG_FILE).open("ab") as log:
+        for stream in (1, 2):
+            os.dup2(log.fileno(), stream)
+    follower = Follower(attempt.run, tracker)
+    pause = 0
+    while not ended.wait(pause) and attempt.owns_run():
+        try:
+            follower.catch_up()
+            pause = POLL_SECONDS
+        except Exception as error:  # the trackers' errors have no common base
+            pause = min(max(POLL_SECONDS, 2 * pause), LONGEST_PAUSE_SECONDS)
+            print(f"{time.strftime('%F %T')}  {hide_credentials(str(error))}\nTrying again in {pause} s.", flush=True)
+    if attempt.owns_run():
+        follower.close(has_ended=True)
+
+
+def _await_the_end(ended: threading.Event) -> None:
+    """The pipe closes however rank 0 ends. No tracker keeps this process for long after that."""
+    while os.read(0, 1):
+        pass
+    ended.set()
+    time.sleep(LAST_SECONDS + 1)
+    os.killpg(0, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    try:
+        _follow(sys.argv[1])
+    except Exception:  # a tracker's error may quote its URL
+        sys.exit(hide_credentials(traceback.format_exc()))

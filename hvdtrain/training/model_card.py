@@ -1,0 +1,75 @@
+"""Settles what the model is and how its input is prepared, from the config, the data and any pretrained weights."""
+
+from dataclasses import replace
+
+from hvdtrain.config import Config
+from hvdtrain.data.sources import Dataset
+from hvdtrain.models.building import OWN_MODEL, full_name, is_from_library
+from hvdtrain.models.card import IMAGENET, Card
+from hvdtrain.models.pretrained import Pretrained
+from hvdtrain.models.timm_models import is_timm
+
+DEFAULT_MODEL = "resnet50"
+GREY = ([0.449], [0.226])
+
+
+def make_card(config: Config, dataset: Dataset, pretrained: Pretrained | None, own_model: bool) -> Card:
+    named = config.model or (pretrained and pretrained.model) or DEFAULT_MODEL
+    model = OWN_MODEL if own_model else full_name(named)
+    channels = 3 if is_from_library(model) else dataset.source.channels
+    mean, std = IMAGENET if channels == 3 else GREY
+    if config.mean and config.std:
+        mean = list(config.mean)
+        std = list(config.std)
+    elif pretrained and pretrained.mean and pretrained.std:
+        mean = list(pretrained.mean)
+        std = list(pretrained.std)
+    if pretrained and pretrained.card:
+        channels = pretrained.card.channels
+    crop, resize = config.val_side
+    side = 0 if dataset.source.ready_shape else config.image_size  # ready tensors have their own
+    origin = (dataset.fingerprint, config.val_holdout, config.seed)
+    inherited = pretrained.options_for(model) if pretrained and not own_model else {}
+    card = Card(model, dataset.classes, max(channels, len(mean)), side, resize, crop, mean, std, *origin)
+    card = replace(card, model_options=inherited | config.model_options, test_views=config.test_views)
+    card = with_tensor_shape(card, dataset)
+    if pretrained and pretrained.card:
+        card = replace(card, blur_pool=pretrained.card.blur_pool)
+    if pretrained and (pretrained.card or is_timm(model)):
+        card = replace(card, interpolation=pretrained.interpolation or card.interpolation)
+    if pretrained and is_timm(model) and card.prepares_images:
+        card = _with_own_sizes(card, config, pretrained)
+    return replace(
+        card, interpolation=config.interpolation or card.interpolation, blur_pool=config.blur_pool or card.blur_pool
+    )
+
+
+def with_tensor_shape(card: Card, dataset: Dataset) -> Card:
+    if not dataset.source.ready_shape:
+        return card
+    height, width, channels = dataset.source.ready_shape
+    return replace(card, tensor_shape=[channels, height, width])
+
+
+def _with_own_sizes(card: Card, config: Config, pretrained: Pretrained) -> Card:
+    """As far as the config leaves them open."""
+    if not pretrained.sides:
+        return card
+    crop, resize = pretrained.sides
+    if config.leaves_size_to_weights:
+        card = replace(card, image_size=crop, crop=crop)
+    if not config.val_resize:
+        card = replace(card, resize=round(card.crop * resize / crop) if config.random_crop else card.crop)
+    return replace(card, squash=pretrained.squash)
+
+
+def describe_start(pretrained: Pretrained, card: Card, kept_head: bool) -> list[str]:
+    lines = [f"Starting from {pretrained.origin}, with {'its head too' if kept_head else 'a new head'}."]
+    lines += pretrained.describe()
+    if card.prepares_images and is_timm(card.model):
+        lines.append(f"Images: {card.image_size} pixels; to validate, {card.preprocessing}.")
+    if kept_head and not pretrained.classes:
+        lines.append("They name no classes, so their head is taken to have the data's, in the same order.")
+    if card.prepares_images and not pretrained.mean:
+        lines.append(f"They give no preprocessing, so {card.statistics} are taken to suit them.")
+    return lines
