@@ -30,10 +30,14 @@ def horovod_seconds() -> float:
 
 def observe(run_dir: str) -> None:
     import hvdtrain
+    from hvdtrain.optim.scheduled import ScheduledOptimizer
     from hvdtrain.runtime.gradients import buffers
+    from hvdtrain.runtime.gradients.backward import Backward
     from hvdtrain.runtime.state import checkpointer
     from hvdtrain.runtime.supervision import votes
-    from hvdtrain.training import learner, loop, reporter
+    from hvdtrain.tasks.classification.task import Classification
+    from hvdtrain.training import reporter
+    from hvdtrain.training.step import Trainer
 
     spent: defaultdict[str, list[float]] = defaultdict(list)
 
@@ -48,21 +52,22 @@ def observe(run_dir: str) -> None:
 
         setattr(owner, name, wrapper)
 
-    def step_and_watch(self: Any, batches: Any, step: Any = loop.Loop._step) -> Any:
+    def step_and_watch(self: Any, batch: Any, vote: Any, step: Any = Trainer.step) -> Any:
         ours = [each.ident or 0 for each in threading.enumerate() if each.name in ("watchdog", "lease")]
         spent["threads"].append(sum(time.clock_gettime(time.pthread_getcpuclockid(ident)) for ident in ours))
-        return step(self, batches)
+        return step(self, batch, vote)
 
-    loop.Loop._step = step_and_watch  # type: ignore[method-assign]
-    timed(loop.Loop, "_step", "step")
-    timed(loop.Loop, "_step", "Horovod's thread", horovod_seconds)
-    timed(learner.Learner, "_passes", "forward and backward", time.thread_time)
-    timed(learner.Learner, "_update", "the update", time.thread_time)
+    Trainer.step = step_and_watch  # type: ignore[method-assign, assignment]
+    timed(Trainer, "step", "step")
+    timed(Trainer, "step", "Horovod's thread", horovod_seconds)
+    timed(Classification, "forward", "forward and backward", time.thread_time)
+    timed(Backward, "add", "forward and backward", time.thread_time)
+    timed(ScheduledOptimizer, "step", "the update", time.thread_time)
     # Processor time, since the rest of these calls is waiting for the other rank, which the gradients need anyway.
-    for owner, name in ((votes, "count"), (votes.Voter, "cast"), (buffers.Statistics, "remember")):
+    for owner, name in ((votes, "count"), (votes.Voter, "cast"), (buffers.BufferSnapshot, "remember")):
         timed(owner, name, "control word", time.thread_time)
     for name in ("send", "receive"):
-        timed(buffers.SharedStatistics, name, "sharing BatchNorm's statistics", time.thread_time)
+        timed(buffers.SharedBuffers, name, "sharing BatchNorm's statistics", time.thread_time)
     for name in ("after_step", "log_training"):
         timed(reporter.Reporter, name, "logging", time.thread_time)
     timed(checkpointer.Checkpointer, "save", "snapshot")

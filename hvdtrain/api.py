@@ -11,6 +11,7 @@ from hvdtrain.errors import Status, UserError
 from hvdtrain.runtime.supervision import streams
 from hvdtrain.runtime.supervision.batch_script import Note
 from hvdtrain.runtime.supervision.stopping import StopSignals
+from hvdtrain.tasks import MAIN_METRIC
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ def train(
     """Trains or resumes. Under a launcher every rank calls it, and gets the same result.
 
     `model` is a torch module, which is copied, or a function of `num_classes`. The data sets have a length,
-    and give (image, label) by number. `loss` and `transform` are those parts or their factories, and `optimizer` is
+    and give (image, label) by number. `loss` and `transform` are objects or their factories, and `optimizer` is
     a factory, such as a class. Bad input and failed training raise UserError.
     """
     from hvdtrain.runtime.folder.restarts import RUN_VARIABLE
@@ -60,4 +61,4 @@ def train(
     if summary["status"] == Status.FINISHED and job.world.is_root:  # the script goes on, and may yet fail by itself
         Note.EXIT_CODE.remove()
         Note.ATTEMPT.remove()
-    return Result(summary["status"], Path(summary["run_dir"]), summary["val_top1"], summary)
+    return Result(summary["status"], Path(summary["run_dir"]), summary[MAIN_METRIC.name], summary)

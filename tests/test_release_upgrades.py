@@ -1,5 +1,6 @@
 """A run outlives an upgrade. These tests edit a copy of the package, as a later release would."""
 
+import dataclasses
 import json
 import os
 import re
@@ -8,10 +9,15 @@ from pathlib import Path
 
 import pytest
 import safetensors
+import torch
 import yaml
 
 from hvdtrain import load_config, train
 from hvdtrain.config.loading import SHIPPED_RECIPES, shipped_configs
+from hvdtrain.config.schema import SETTINGS
+from hvdtrain.migrations.card import upgrade_card
+from hvdtrain.migrations.settings import ADDED_SETTINGS
+from hvdtrain.models.card import Card
 from tests.support import release
 from tests.support.jobs import PROJECT, PYTHON, assert_same, run, summary, weights
 from tests.support.release import COMMANDS, assert_ended_as_the_release_did, folder_of
@@ -35,11 +41,13 @@ def later(tmp_path_factory):
     root = tmp_path_factory.mktemp("later")
     for folder in ("hvdtrain", "configs", "slurm"):
         shutil.copytree(PROJECT / folder, root / folder)
-    new_settings = '    harmless: int = recipe(1, "new")\n    improved: bool = recipe(True, "new", before=False)\n'
+    new_settings = '    harmless: int = recipe(1, "new")\n    improved: bool = recipe(True, "new")\n'
     edit_source(root, r"(?=    momentum: float = recipe)", new_settings)
+    edit_source(root, r"(?=    .resize_stride.: 32,)", '    "harmless": 1,\n    "improved": False,\n')
     edit_source(root, r"(?<=    seed: int = recipe\()0", "5")
     edit_source(root, r"(?<=    crop_min_area: float = images\()[\d.]+", "0.7")
-    edit_source(root, r"(?=\n    def normalise\()", "    licence: str | None = 'unknown'\n")
+    edit_source(root, r"(?=\n    def normalise\()", "    licence: str | None = None\n")
+    edit_source(root, r"(?=    .squash.: False,)", '    "licence": "unknown",\n')
     edit_recipe(root / "configs/mnist.yaml", lr=0.01, epochs=5, global_batch_size=32, optimizer="adamw", threads=1)
     edit_recipe(root / "configs/resnet50-v2.yaml", epochs=300, val_resize=256, mixup=0, harmless=2)
     return root
@@ -63,7 +71,7 @@ def test_a_run_of_the_release_keeps_its_recipe(hvdtrain, upgrade):
     assert (kept["harmless"], kept["improved"], kept["seed"]) == (1, False, 0)
 
 
-def test_older_cards_get_the_new_field_s_default(hvdtrain, upgrade):
+def test_older_cards_get_the_value_that_the_migration_gives(hvdtrain, upgrade):
     upgrade()
     hvdtrain("train", *COMMANDS["finetuned"])
     assert_ended_as_the_release_did("finetuned")
@@ -160,3 +168,9 @@ def test_each_command_of_a_job_keeps_its_folder_when_the_scratch_folder_moves():
     requeue()
     assert job("tmp-1") == folders
     assert folder("digits") not in folders
+
+
+def test_the_migrations_know_every_setting_and_every_field_of_the_card_that_the_first_release_lacked():
+    stored = torch.load(PROJECT / "tests/fixtures/format-1/run/checkpoints/step-000000003.pt")
+    assert {*stored["config"], *ADDED_SETTINGS} == set(SETTINGS)
+    assert set(upgrade_card(stored["card"])) == {field.name for field in dataclasses.fields(Card)}

@@ -22,7 +22,6 @@ from hvdtrain.runtime.supervision.stopping import StopSignals
 if TYPE_CHECKING:
     from hvdtrain.evaluation.evaluate import Evaluation
 
-SHOWN_CLASSES = 20
 # A run's own values for these suited the machine that trained it.
 OF_THE_MACHINE = ("device", "memory_limit", "threads", "interface", "require_infiniband", "stage_dir", "batch_size")
 
@@ -96,39 +95,10 @@ def _write_report(found: "Evaluation", file: Path) -> None:
 
 
 def _show(report: dict[str, Any], as_json: bool, output: Path | None) -> None:
+    from hvdtrain.tasks.classification.results import describe
+
     with suppress(BrokenPipeError):  # piped into head
-        print(to_json(report) if as_json else _describe(report), flush=True)
+        print(to_json(report) if as_json else describe(report), flush=True)
     if output:
         with writing(output, "--output"):
             write_json(output, report)
-
-
-def _describe(report: dict[str, Any]) -> str:
-    from hvdtrain.data.splits import leakage
-
-    classes = report["per_class"]
-    skipped = f", leaving out {report['skipped_images']:,} that are unreadable" if report["skipped_images"] else ""
-    images = "test images" if report["val_split"] == "test" else "images"
-    lines = [
-        f"{report['model']} on {report['val_samples']:,} {images} of {report['dataset']}{skipped}:",
-        f"top-1 {report['val_top1']:.2f}%  top-5 {report['val_top5']:.2f}%  loss {report['val_loss']:.4f}",
-        "95% interval of top-1: {:.2f}% to {:.2f}%".format(*report["val_top1_interval"]),
-        f"balanced accuracy {report['val_balanced_accuracy']:.2f}%  macro F1 {report['val_macro_f1']:.2f}%  "
-        f"calibration error {report['val_calibration_error']:.2f}%",
-        *filter(None, [leakage.describe(report), report.get("val_warning", "").replace(" WARNING", "\nWARNING")]),
-        *report["notes"],
-        "",
-    ]
-    if len(classes) > SHOWN_CLASSES:
-        lines.append(f"The {SHOWN_CLASSES} worst of {len(classes)} classes; --json gives all:")
-        classes = sorted(classes, key=lambda each: each["top1"])[:SHOWN_CLASSES]
-    lines += [
-        " recall precision     F1  images  class",
-        *("{recall:6.1f}%{precision:9.1f}%{f1:6.1f}%{samples:8}  {class}".format_map(each) for each in classes),
-    ]
-    if report["most_confused"]:
-        lines += ["", "Most confused:"]
-        lines += [
-            f"{each['count']:7}  {each['class']} taken for {each['predicted']}" for each in report["most_confused"]
-        ]
-    return "\n".join(lines)

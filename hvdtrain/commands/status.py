@@ -13,6 +13,7 @@ from hvdtrain.runtime.folder.lease import is_alive, read_lease
 from hvdtrain.runtime.folder.post_mortem import cause_of_death
 from hvdtrain.runtime.folder.run_folder import RunFolder
 from hvdtrain.runtime.supervision.stopping import StopSignals
+from hvdtrain.tasks import MAIN_METRIC
 
 # Of a job that has written no Status.
 RUNNING = "running"
@@ -55,7 +56,7 @@ def inspect(run: RunFolder) -> dict[str, Any]:
         "slurm_job": lease.get("slurm", "").partition(".")[0] or None,
         "seconds_since_sign_of_life": round(age),
         "checkpoint": saved[-1].name if saved else None,
-        "val_top1": progress.get("val_top1", summary.get("val_top1")),
+        MAIN_METRIC.name: progress.get(MAIN_METRIC.name, summary.get(MAIN_METRIC.name)),
         "val_warning": progress.get("val_warning", summary.get("val_warning")),
         "stop_reason": FailureReason.KILLED if state == DEAD else summary.get("stop_reason"),
         "last_stop": last_stop,
@@ -74,8 +75,9 @@ def describe(status: dict[str, Any]) -> str:
         lines["progress"] = f"step {step} of {last} ({step / last:.0%})"
     if status["seconds_left"] is not None:
         lines["time left"] = format_duration(status["seconds_left"])
-    if status["val_top1"] is not None:
-        lines["top-1"] = f"{status['val_top1']:.2f}%  {status['val_warning'] or ''}".rstrip()
+    if status[MAIN_METRIC.name] is not None:
+        value = MAIN_METRIC.format(status[MAIN_METRIC.name])
+        lines[MAIN_METRIC.label] = f"{value}  {status['val_warning'] or ''}".rstrip()
     lines["checkpoint"] = status["checkpoint"] or "none yet"
     if status["last_stop"]:
         lines["last stop"] = f"{status['stop_reason']}: {status['last_stop']}"

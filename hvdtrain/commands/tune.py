@@ -9,7 +9,7 @@ from typing import Any
 from hvdtrain.commands.arguments import Parser, positive
 from hvdtrain.config import Config
 from hvdtrain.config.flags import config_from_flags
-from hvdtrain.config.loading import flag, refuse_credentials
+from hvdtrain.config.loading import flag
 from hvdtrain.data.loading import WORKER_MODULE
 from hvdtrain.errors import JobError, UserError
 from hvdtrain.files import to_json
@@ -32,7 +32,6 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     parser.add_argument("--json", action="store_true", help="print JSON")
     options, flags = parser.parse_known_args(arguments)
     config, _ = config_from_flags(flags)
-    refuse_credentials(config)
     if config.dry_run:
         raise UserError("--dry-run is for `hvdtrain train`. tune leaves no run behind as it is.")
     run_dir = config.run_dir or Path("runs").absolute()
@@ -46,8 +45,8 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
         with start_job(runtime, signals, WORKER_MODULE, quiet=options.json) as job:
             from hvdtrain.tuning.search import Search
 
-            search = Search(job, config, options.seconds)
-            report = search.report(search.best(), place)
+            search = Search(job, config, options.seconds, place)
+            report = search.report(search.best())
             report["flags"] = [*flags, *as_flags(report["settings"], config)]
             if job.world.is_root:
                 print(to_json(report) if options.json else describe(report, config, job.world.size), flush=True)

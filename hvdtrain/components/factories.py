@@ -15,7 +15,7 @@ from hvdtrain.errors import UserError, did_you_mean, is_out_of_memory
 
 GIVEN_IN_PYTHON = "custom"  # the name that a run stores for an object
 CONTRACTS = {
-    "model": "A model's factory gets num_classes, and returns a torch.nn.Module that gives a score for each class.",
+    "model": "A model's factory gets num_classes, and returns a torch.nn.Module that gives a logit for each class.",
     "loss": (
         "A loss's factory gets num_classes, and returns a callable of (outputs, labels, images) that gives one loss "
         "for each sample, or a dict of such terms."
@@ -29,6 +29,7 @@ CONTRACTS = {
 }
 GIVEN_TO_FACTORIES = ("num_classes", "class_counts", "label_smoothing", "config")  # of a loss or a transform
 NOT_THE_USER_S = (os.path.dirname(os.__file__), os.path.dirname(os.path.dirname(__file__)) + os.sep)
+LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 Factory = Callable[..., Any]
 
 
@@ -38,6 +39,7 @@ class Component:
     name: str
     factory: Factory
     options: Mapping[str, Any]
+    is_made: bool = False  # the factory only hands out an object that the user gave
 
     @property
     def is_own(self) -> bool:
@@ -76,7 +78,7 @@ class Component:
 
     @contextmanager
     def blamed(self, what: str) -> Iterator[None]:
-        """Turns an exception in the part's code into one message."""
+        """Turns an exception in the component's code into one message."""
         try:
             yield
         except Exception as error:
@@ -86,11 +88,11 @@ class Component:
 
 
 def resolve(
-    kind: str, name: str, options: Mapping[str, Any], shipped: Mapping[str, Factory | str], own: Any = None
+    kind: str, name: str, options: Mapping[str, Any], shipped: Mapping[str, Factory | str], given: Any = None
 ) -> Component:
-    """`own` is what a caller of the Python API gave in place of the name: the part itself, or its factory."""
-    if own is not None:
-        return _of_object(kind, own, options)
+    """`given` is what a caller of the Python API gave in place of the name: the component itself, or its factory."""
+    if given is not None:
+        return _of_object(kind, given, options)
     if ":" in name:
         return Component(kind, name, import_factory(kind, name), options)
     if name in shipped:
@@ -135,25 +137,25 @@ def describe(error: BaseException) -> str:
 
 
 def is_users_file(path: str) -> bool:
-    return not path.startswith((*NOT_THE_USER_S, "<frozen")) and "-packages" not in path
+    return not path.startswith((*NOT_THE_USER_S, "<frozen")) and LIBRARY_FOLDERS.isdisjoint(path.split(os.sep))
 
 
-def _of_object(kind: str, own: Any, options: Mapping[str, Any]) -> Component:
-    if _is_factory(kind, own, options):
-        return Component(kind, GIVEN_IN_PYTHON, own, options)
-    part = Component(kind, GIVEN_IN_PYTHON, lambda *_, **__: own, {})
+def _of_object(kind: str, given: Any, options: Mapping[str, Any]) -> Component:
+    if _is_factory(kind, given, options):
+        return Component(kind, GIVEN_IN_PYTHON, given, options)
+    component = Component(kind, GIVEN_IN_PYTHON, lambda *_, **__: given, {}, is_made=True)
     if options:
-        raise part.mistake(f"is already made, so {kind}_options cannot reach it. Pass its factory instead.")
-    return part
+        raise component.mistake(f"is already made, so {kind}_options cannot reach it. Pass its factory instead.")
+    return component
 
 
-def _is_factory(kind: str, own: Any, options: Mapping[str, Any]) -> bool:
+def _is_factory(kind: str, given: Any, options: Mapping[str, Any]) -> bool:
     """A function may be a loss or a transform itself. Then its first argument is none that a factory would get."""
-    if not (inspect.isclass(own) or inspect.isroutine(own) or isinstance(own, partial)):
-        return kind == "model" and callable(own) and not hasattr(own, "state_dict")
-    if inspect.isclass(getattr(own, "func", own)) or kind in ("model", "optimizer"):
+    if not (inspect.isclass(given) or inspect.isroutine(given) or isinstance(given, partial)):
+        return kind == "model" and callable(given) and not hasattr(given, "state_dict")
+    if inspect.isclass(getattr(given, "func", given)) or kind in ("model", "optimizer"):
         return True
-    first = next(iter(_signature(own).parameters.values()), None)
+    first = next(iter(_signature(given).parameters.values()), None)
     return first is None or first.name in (*GIVEN_TO_FACTORIES, *options) or first.default is not first.empty
 
 

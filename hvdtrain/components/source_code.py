@@ -64,7 +64,7 @@ class SourceCode:
         return hashlib.sha256("\n".join(lines).encode(errors="replace")).hexdigest()[:16]
 
     def departs_from(self, files: Iterable[Path]) -> bool:
-        """Whether a definition differs from its namesake in these files. That is all that older runs can tell."""
+        """Whether a definition differs from its namesake in these files."""
         saved = _without_layout("".join(file.read_text("utf-8") for file in files if file.exists()))
         for text in self.texts():
             heading = re.search(r"(class|def) \w+[(:]", text)

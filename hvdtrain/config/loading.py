@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,10 @@ from hvdtrain.credentials import without_credentials
 from hvdtrain.errors import UserError, did_you_mean, missing_path
 from hvdtrain.files import read_text, shipped_dir
 
+FORMAT_VERSION = 1  # of the settings that a run stores
+RUN_CONFIG_HEADING = "# Every setting of this run. Pass it to --config to run it again.\n"
 MAX_CONFIG_BYTES = 256 * 1024
+MAX_RUN_CONFIG_BYTES = 64 * 2**20  # a script may have given an option a long list, such as a weight for each class
 FROM_ENVIRONMENT = ("offline", "interface", "mnist_mirror", "cifar10_mirror")
 # By name, since any other file that lies in configs/ is the user's own.
 SHIPPED_RECIPES = (
@@ -34,8 +38,6 @@ SHIPPED_RECIPES = (
     "resnet50-mosaic",
     "resnet50-v2",
 )
-# What word processors and web pages put in place of plain characters.
-PLAIN = str.maketrans({"\t": "  ", "\xa0": " ", "\u200b": "", "\u2212": "-"})
 
 
 def load_config(file: str | os.PathLike[str] | None = None, /, **overrides: Any) -> Config:
@@ -45,15 +47,14 @@ def load_config(file: str | os.PathLike[str] | None = None, /, **overrides: Any)
 
 
 def load(files: Sequence[Path], overrides: Mapping[str, Any]) -> Config:
-    """Later files win. A recipe is whole, so one that has a shipped name replaces an earlier such one."""
+    """Later files win."""
     lineages = [_lineage(file) for file in files]
-    with_recipe = [lineage for lineage in lineages if any(file.name in SHIPPED_RECIPES for file in lineage)]
+    _refuse_two_recipes(lineages)
     applied: list[_File] = []
     for *bases, named in lineages:
         applied += [base for base in bases if base not in applied]  # again, it would undo the files between
         applied.append(named)
-    kept = [file for file in applied if file.name not in SHIPPED_RECIPES or file in with_recipe[-1]]
-    return combine([file.layer for file in kept], overrides)
+    return combine([file.layer for file in applied], overrides)
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,17 @@ class _File:
     path: Path  # with its links resolved
     name: str = field(compare=False)
     layer: Layer = field(compare=False)
+
+
+def _refuse_two_recipes(lineages: list[list[_File]]) -> None:
+    """A recipe is whole: merged with another, it would inherit whatever it leaves at the default."""
+    recipes = []
+    for lineage in lineages:
+        recipe = next((file.path for file in lineage if file.name in SHIPPED_RECIPES), None)
+        if recipe and recipe not in recipes:
+            recipes.append(recipe)
+    if len(recipes) > 1:
+        raise UserError(f"The config files bring two whole recipes, {recipes[0]} and {recipes[1]}. Name only one.")
 
 
 def _lineage(path: Path) -> list[_File]:
@@ -87,7 +99,7 @@ def combine(layers: Sequence[Layer], overrides: Mapping[str, Any]) -> Config:
 def merged(files: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for written in files:
-        if "lr" in written and "global_batch_size" in written:  # a rate is meant for the batch beside it
+        if "lr" in written and "global_batch_size" in written:  # a learning rate is meant for the batch beside it
             values["reference_batch_size"] = written["global_batch_size"]
         values = _overridden(values, written)
     return values
@@ -102,19 +114,23 @@ def resolve(defaults: Mapping[str, Any], written: Mapping[str, Any], overrides: 
         leader = setting.metadata["follows"]
         if leader in overrides and base[name]:
             values[name] = scaled(base[name], overrides[leader] / base[leader])
-    # Options in a file that names no part are for whichever part a flag names.
-    unnamed = {part: overrides[part] for part in COMPONENTS if part in overrides and part not in written}
+    # Options in a file that names no component are for whichever one a flag names.
+    unnamed = {
+        component: overrides[component]
+        for component in COMPONENTS
+        if component in overrides and component not in written
+    }
     return _overridden(values | unnamed, overrides)
 
 
 def _overridden(values: dict[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
-    """Options add to the earlier ones, unless those were meant for another part."""
+    """Options add to the earlier ones, unless those were meant for another component."""
     result = _without_replaced_data(values, later) | dict(later)
     if {"ema_decay", "ema_half_life"} & set(later) and "ema_max_lag" not in later and "ema_max_lag" in values:
         result["ema_max_lag"] = None  # a recipe's limit must not overrule a pace that the user has chosen
-    for part in COMPONENTS:
-        if (name := f"{part}_options") in values:
-            is_another = values.get(part) is not None and result[part] != values[part]
+    for component in COMPONENTS:
+        if (name := f"{component}_options") in values:
+            is_another = values.get(component) is not None and result[component] != values[component]
             result[name] = Options(({} if is_another else values[name]) | later.get(name, {}))
     return result
 
@@ -156,14 +172,15 @@ def parse(key: str, typed: Any, spelt: str) -> tuple[str, Any]:
 
 def refuse_credentials(config: Config) -> None:
     """A run could not be repeated or evaluated from its files if it had an option that they must not hold."""
-    for part in COMPONENTS:
-        options = getattr(config, f"{part}_options")
+    for component in COMPONENTS:
+        options = getattr(config, f"{component}_options")
         stored = without_credentials(options)
         if names := [name for name in options if name not in stored or stored[name] != options[name]]:
             raise UserError(
-                f"The option {names[0]} of --{part}-options looks like a token or a password, and a run stores its "
-                "options in files that people share. Leave it out, and read it from an environment variable in your "
-                "code; the Hugging Face Hub reads HF_TOKEN by itself. If it is no secret, give the option another name."
+                f"The option {names[0]} of --{component}-options looks like a token or a password, and a run stores "
+                "its options in files that people share. Leave it out, and read it from an environment variable in "
+                "your code; the Hugging Face Hub reads HF_TOKEN by itself. "
+                "If it is no secret, give the option another name."
             )
 
 
@@ -193,6 +210,14 @@ def find(file: str | os.PathLike[str], extended_by: Path | None = None) -> Path:
     return shipped[name]
 
 
+def is_written_by_run(path: Path) -> bool:
+    with suppress(OSError):
+        if path.is_file():  # a pipe can be read only once
+            with path.open("rb") as file:
+                return file.read(len(RUN_CONFIG_HEADING)) == RUN_CONFIG_HEADING.encode()
+    return False
+
+
 def read_file(path: Path) -> dict[str, Any]:
     return _read(path)[0]
 
@@ -202,8 +227,9 @@ def _read(path: Path) -> tuple[dict[str, Any], str | None]:
 
     Scalars stay text until their setting converts them, so YAML's guesses (1e-4 as a string) play no part.
     """
+    max_bytes = MAX_RUN_CONFIG_BYTES if is_written_by_run(path) else MAX_CONFIG_BYTES
     try:
-        document = yaml.compose(read_text(path, MAX_CONFIG_BYTES).translate(PLAIN), yaml.BaseLoader)
+        document = yaml.compose(read_text(path, max_bytes), yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError) as error:
         mark = getattr(error, "context_mark", None) or getattr(error, "problem_mark", None)
         where = f"{path}, line {mark.line + 1}" if mark else path
@@ -215,8 +241,12 @@ def _read(path: Path) -> tuple[dict[str, Any], str | None]:
     base = None
     for key, node in document.value:
         where = f"{path}, line {key.start_mark.line + 1}"
+        if key.value == "format_version":
+            if node.value != str(FORMAT_VERSION):
+                raise UserError(f"{where}: format {node.value!s:.20} is that of a newer hvdtrain. Upgrade to read it.")
+            continue
         if str(key.value).lower() == "extends":
-            if base or not isinstance(node, yaml.ScalarNode) or not (base := _unquoted(node.value).strip()):
+            if base or not isinstance(node, yaml.ScalarNode) or not (base := node.value.strip()):
                 raise UserError(f"{where}: a file extends one recipe or file. To merge more, repeat --config.")
             continue
         name, value = parse(key.value, _typed(key, node, where), f"{where}: {key.value}")
@@ -231,11 +261,7 @@ def _typed(key: yaml.Node, node: yaml.Node, where: str) -> Any:
     items = node.value if isinstance(node, yaml.SequenceNode) else [node]
     if not all(isinstance(item, yaml.ScalarNode) for item in [key, *items]):
         raise UserError(f"{where}: settings are not nested. Write one unindented `key: value` a line.")
-    return [item.value for item in items] if isinstance(node, yaml.SequenceNode) else _unquoted(node.value)
-
-
-def _unquoted(text: str) -> str:
-    return text[1:-1] if text[:1] + text[-1:] in ("\u201c\u201d", "\u2018\u2019") else text
+    return [item.value for item in items] if isinstance(node, yaml.SequenceNode) else node.value
 
 
 def _from_environment() -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import MISSING, Field, InitVar, dataclass, field, fields
+from dataclasses import Field, InitVar, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
@@ -20,12 +20,11 @@ def _group(name: str, recipe: bool) -> Any:
     """Makes the settings of one group. A run cannot be resumed with another value for a `recipe` setting.
 
     `within` is an inclusive range. A setting that `follows` another is scaled when a flag overrides that one.
-    Runs that are older than a setting go on with its `before`, or else with its default.
+    A new setting needs a value in migrations/settings.py.
     """
 
-    def setting(default: Any, help: str, within: Range | None = None, follows: str = "", before: Any = MISSING) -> Any:
+    def setting(default: Any, help: str, within: Range | None = None, follows: str = "") -> Any:
         metadata = {"group": name, "recipe": recipe, "help": help, "within": within, "follows": follows}
-        metadata["before"] = default if before is MISSING else before
         return field(default=default, metadata=metadata)
 
     return setting

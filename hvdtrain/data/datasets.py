@@ -116,8 +116,13 @@ def make_loader(job: Job, config: Config, dataset: Dataset, card: Card, transfor
     spare = cores - min(BUSY_THREADS, cores // 2) if on_gpu else cores // 8
     useful = min(MAX_WORKERS, max(1, spare))
     processes = (useful if config.num_workers == "auto" else config.num_workers) if job.has_forkserver else 0
-    loader = Loader(make_reader(config, dataset, card, transform), processes, useful, config.pin_memory and on_gpu)
-    loader.on_progress = job.heartbeat.beat
+    loader = Loader(
+        make_reader(config, dataset, card, transform),
+        processes,
+        useful,
+        config.pin_memory and on_gpu,
+        job.heartbeat.beat,
+    )
     job.cleanup.callback(loader.close)
     return loader
 

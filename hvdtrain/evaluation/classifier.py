@@ -11,6 +11,7 @@ from torch import nn
 from hvdtrain.config import Config
 from hvdtrain.errors import UserError, missing_path
 from hvdtrain.files import read_json, read_text
+from hvdtrain.migrations.run_folder import best_weights_file
 from hvdtrain.models import behaviour, building, fitting, pretrained
 from hvdtrain.models.card import IMAGENET, Card, step_of
 from hvdtrain.models.pretrained import Pretrained, imagenet_synsets
@@ -21,7 +22,9 @@ from hvdtrain.runtime.folder.run_folder import RunFolder
 from hvdtrain.runtime.job import Job
 from hvdtrain.runtime.ranks.checks import idle_gpus
 from hvdtrain.runtime.state import checkpoints
+from hvdtrain.tasks import MAIN_METRIC
 from hvdtrain.tasks.classification.tta import VIEWS
+from hvdtrain.tasks.metric import LATEST
 
 IMAGENET_CLASSES = 1000
 COMMON_SIDES = (224, 256)  # at which named models of that crop are scored, so that they compare
@@ -35,7 +38,7 @@ class Classifier:
     model: nn.Module
     card: Card
     names_classes: bool  # if not, the card's classes are the numbers of the outputs
-    notes: list[str]  # what a result rests on; doubts begin with WARNING
+    notes: list[str]  # what a result rests on; warnings begin with WARNING
     channels_last: bool  # whether that was asked for, and the model can take it
 
 
@@ -87,15 +90,16 @@ def load(source: Pretrained, config: Config, device: torch.device, classes: Path
 def which_weights(source: Pretrained) -> list[str]:
     """A run folder stands for its latest weights, so this says where its best are."""
     run = RunFolder.holding(Path(source.origin)) if source.card else None
-    if not run or not (best := run.find_best()):
+    best = best_weights_file(run) if run else None
+    if not run or not best:
         return []
     step = step_of(best) if best == run.best_weights else checkpoints.step_of(best)
-    figure = read_json(run.summary).get("best_by", "val_top1")
-    if figure == "step":
+    metric = read_json(run.summary).get("best_by", MAIN_METRIC.name)
+    if metric == LATEST:
         return []
     if step == source.step:
-        return [f"They are the run's best by {figure}."]
-    return [f"The run's best by {figure} are those of step {step}. To take them, name {run.best_weights}."]
+        return [f"They are the run's best by {metric}."]
+    return [f"The run's best by {metric} are those of step {step}. To take them, name {run.best_weights}."]
 
 
 def read_classes(path: Path) -> list[str]:
@@ -139,7 +143,7 @@ def _card(source: Pretrained, config: Config) -> tuple[Card, list[str]]:
         card = replace(card, test_views=config.test_views)
     notes = [f"Images: {card.preprocessing}."]
     if (views := len(VIEWS[card.test_views])) > 1:
-        notes.append(f"Scores are averaged over {views} views of each image: --test-views {card.test_views}.")
+        notes.append(f"The logits are averaged over {views} views of each image: --test-views {card.test_views}.")
     if source.sides and (crop, resize) != source.sides:
         notes.append(f"The weights' own are --image-size {source.sides[0]} --val-resize {source.sides[1]}.")
     return card, notes

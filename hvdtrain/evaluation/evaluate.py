@@ -1,6 +1,7 @@
-"""A trained or pretrained model scored class by class, with what the figure rests on."""
+"""A trained or pretrained model scored class by class, with what the result rests on."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +14,19 @@ from hvdtrain.data.sources import Dataset, Source
 from hvdtrain.data.splits import choosing, leakage
 from hvdtrain.errors import JobError
 from hvdtrain.evaluation import classifier
-from hvdtrain.evaluation.predictions import CsvFile, class_name, in_words
-from hvdtrain.evaluation.scoring import Answers, Scorer
-from hvdtrain.evaluation.validation import Validator, without_leaked
+from hvdtrain.evaluation.inference import Inference, hand_to_root
+from hvdtrain.evaluation.predictions import CsvFile, in_words
+from hvdtrain.evaluation.validation import Validator
 from hvdtrain.models import pretrained
 from hvdtrain.models.card import Card
 from hvdtrain.runtime.job import Job
-from hvdtrain.runtime.supervision.votes import Votes
+from hvdtrain.tasks.classification import results
+from hvdtrain.tasks.classification.answers import Answers
 from hvdtrain.tasks.classification.classes import match_classes
+from hvdtrain.tasks.classification.evaluator import ClassEvaluator
 from hvdtrain.tasks.classification.metrics import Totals
 from hvdtrain.tasks.classification.mistakes import Mistakes
 
-CONFUSED_PAIRS = 10
 DATA = {"data_dir", "train_dir", "val_dir"}
 
 
@@ -54,34 +56,40 @@ def evaluate(
     renamed = {} if loaded.names_classes else dict(zip(outputs, dataset.classes, strict=True))
     names = [renamed.get(number, name) for number, name in enumerate(card.classes)]
     notes = loaded.notes + notes + _scope(config, len(outputs), len(names), among_data)
-    doubts = [note for note in notes if note.startswith("WARNING")]
+    warnings = [note for note in notes if note.startswith("WARNING")]
     label_map = torch.tensor(outputs)
     if among_data:
         label_map = torch.arange(len(outputs))
         names = [names[number] for number in outputs]
 
-    skipped_rows: list[int] = []
-    skipped = SkippedImages(job, skipped_rows, dataset, config.max_skipped_share)
-    loader = datasets.make_loader(job, config, dataset, card)
-    micro_batch_size = classifier.micro_batch_size(config)
-    scorer = Scorer(job, config, card, loader, micro_batch_size, label_map, outputs if among_data else None)
     leaked = leakage.find(leakage.recall(card, dataset), dataset)
+    chosen_among = outputs if among_data else slice(None)
+    evaluator = ClassEvaluator(config, card, job.topology.device, leaked.excluded_rows, label_map, chosen_among)
+    skipped = SkippedImages(job, dataset, config.max_skipped_share)
+    loader = datasets.make_loader(job, config, dataset, card)
+    inference = Inference(job, loader, card.crop, classifier.micro_batch_size(config))
+    validator = Validator(inference, dataset.val_rows, skipped, leaked, dataset.val_split)
     mistakes = Mistakes()
     labels = [names[number] for number in label_map.tolist()]
 
-    def take_in(shares: list[Answers]) -> None:
-        mistakes.add([without_leaked(answers, leaked) for answers in shares])
-        table.add(in_words(shares, dataset.source, labels, names))
+    def take_in(of_all_ranks: list[Answers]) -> None:
+        mistakes.add([answers.without(leaked.excluded_rows) for answers in of_all_ranks])
+        table.add(in_words(of_all_ranks, dataset.source, labels, names))
 
-    validator = Validator(
-        scorer, dataset.val_rows, skipped, leaked, dataset.val_split, after_round=scorer.on_root(take_in)
-    )
     with CsvFile(world, predictions) as table:
-        figures, totals = validator.run(model, Votes, doubts)
-    facts = {"model": source.origin, "step": source.step if source.card else None, "dataset": dataset.name, **figures}
-    facts |= {"val_top1_interval": totals.top1_interval(), "skipped_images": len(skipped_rows)}
-    facts |= {"notes": [note for note in notes if note not in doubts]} | _by_class(totals, mistakes, names)
-    return Evaluation(facts, names, totals, mistakes, dataset.source)
+        metrics = validator.run(
+            model, evaluator, about_model=warnings, after_round=partial(hand_to_root, world, take_in)
+        )
+    facts = {
+        "model": source.origin,
+        "step": source.step if source.card else None,
+        "dataset": dataset.name,
+        **metrics,
+        **skipped.summary_fields(),
+        "notes": [note for note in notes if note not in warnings],
+        **results.details(evaluator.totals, mistakes, names),
+    }
+    return Evaluation(facts, names, evaluator.totals, mistakes, dataset.source)
 
 
 def _check_paths(config: Config, name: str) -> None:
@@ -112,18 +120,3 @@ def _dataset(job: Job, config: Config, card: Card, overridden: set[str]) -> Data
         raise JobError("The run's data has changed, so which images it held out is no longer known. Name --val-dir.")
     val_holdout = config.val_holdout if {"val_holdout", "val_dir"} & overridden else card.val_holdout
     return choosing.for_evaluation(dataset, card, val_holdout)
-
-
-def _by_class(totals: Totals, mistakes: Mistakes, classes: list[str]) -> dict[str, Any]:
-    shares = {"top1": totals.recall, "precision": totals.precision, "recall": totals.recall, "f1": totals.f1}
-    return {
-        "per_class": [
-            {"class": classes[number], "samples": int(totals.samples[number])}
-            | {name: float(values[number]) for name, values in shares.items()}
-            for number in totals.samples.nonzero()[0]
-        ],
-        "most_confused": [
-            {"class": classes[label], "predicted": class_name(guess, classes), "count": mistakes.pairs[label, guess]}
-            for label, guess in mistakes.commonest()[:CONFUSED_PAIRS]
-        ],
-    }

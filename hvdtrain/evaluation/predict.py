@@ -15,9 +15,11 @@ from hvdtrain.data.index import Index
 from hvdtrain.data.sources import Dataset
 from hvdtrain.data.tools import listing
 from hvdtrain.evaluation import classifier
+from hvdtrain.evaluation.inference import Inference, hand_to_root
 from hvdtrain.evaluation.predictions import Prediction, imagenet_names, in_words
-from hvdtrain.evaluation.scoring import Scorer
 from hvdtrain.runtime.job import Job
+from hvdtrain.tasks.classification.answers import Answers
+from hvdtrain.tasks.classification.evaluator import ClassEvaluator
 
 UNNAMED = "The weights name no classes, so these are the numbers of their outputs. --classes names them."
 
@@ -63,13 +65,16 @@ class Predictor:
         rows = range(len(index.labels))
         loader = datasets.make_loader(job, config, Dataset("", "", index.classes, index, range(0), rows), self._card)
         unscored = torch.zeros(len(index.classes), dtype=torch.int64)  # the labels need not be the model's
-        outputs = slice(len(classes))
-        scorer = Scorer(
-            job, config, self._card, loader, classifier.micro_batch_size(config), unscored, outputs, self.top
+        evaluator = ClassEvaluator(
+            config, self._card, job.topology.device, label_map=unscored, outputs=slice(len(classes)), top=self.top
         )
-        hand_over = scorer.on_root(lambda shares: take_in(list(in_words(shares, index, index.classes, classes))))
-        for _, answers in scorer.rounds(self._model, rows):
-            hand_over(answers)
+
+        def take_in_words(of_all_ranks: list[Answers]) -> None:
+            take_in(list(in_words(of_all_ranks, index, index.classes, classes)))
+
+        inference = Inference(job, loader, self._card.crop, classifier.micro_batch_size(config))
+        for done in inference.rounds(self._model, evaluator, rows):
+            hand_to_root(job.world, take_in_words, evaluator.decode(done.rows, done.outputs, done.unreadable))
         loader.close()
 
 

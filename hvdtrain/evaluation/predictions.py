@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hvdtrain.data.sources import Source
-from hvdtrain.evaluation.scoring import Answers
 from hvdtrain.files import atomic_write, writing
 from hvdtrain.models.pretrained import imagenet_synsets
 from hvdtrain.runtime.ranks.world import World
 from hvdtrain.spreadsheet import as_text
+from hvdtrain.tasks.classification.answers import Answers
+from hvdtrain.tasks.classification.results import class_name
 
 FLAG = "--predictions"
 
@@ -25,20 +26,17 @@ class Prediction(NamedTuple):
     error: str
 
 
-def in_words(shares: list[Answers], source: Source, labels: list[str], classes: list[str]) -> Iterator[Prediction]:
+def in_words(
+    of_all_ranks: list[Answers], source: Source, labels: list[str], classes: list[str]
+) -> Iterator[Prediction]:
     """`labels` name the source's classes, and `classes` the model's."""
-    for answers in shares:
+    for answers in of_all_ranks:
         for place, row in enumerate(answers.rows.tolist()):
             label = labels[source.labels[row] if len(source.labels) else source.load(row)[1]]
             names = [class_name(number, classes) for number in answers.guesses[place].tolist()]
             guesses = list(zip(names, answers.probabilities[place].tolist(), strict=True))
             error = answers.error(place)
             yield Prediction(source.name(row), label, [] if error else guesses, error)
-
-
-def class_name(number: int, classes: list[str]) -> str:
-    """A head may have more outputs than there are classes."""
-    return classes[number] if number < len(classes) else str(number)
 
 
 @cache

@@ -19,12 +19,15 @@ from hvdtrain.data.loading.decoding import Picture, UnreadableImage
 from hvdtrain.errors import Status
 from hvdtrain.evaluation.anonymous import anonymous_name, anonymous_text, anonymous_value
 from hvdtrain.evaluation.evaluate import Evaluation
-from hvdtrain.evaluation.predictions import class_name, imagenet_names
+from hvdtrain.evaluation.predictions import imagenet_names
 from hvdtrain.files import read_json
 from hvdtrain.runs import curves, history
+from hvdtrain.runs.settings import read_settings
 from hvdtrain.runtime.console import format_duration
 from hvdtrain.runtime.folder.run_folder import RunFolder
+from hvdtrain.tasks import METRICS
 from hvdtrain.tasks.classification.mistakes import Mistake
+from hvdtrain.tasks.classification.results import INTERVAL, class_name
 
 FLAG = "--report"
 TEMPLATE = Path(__file__).with_name("report.html")
@@ -51,6 +54,8 @@ def render(found: Evaluation) -> str:
     return environment.from_string(TEMPLATE.read_text("utf-8")).render(
         title=anonymous_name(run.path.name if run else os.path.basename(facts["model"])),
         facts=facts | texts,
+        metrics=METRICS,
+        interval=facts[INTERVAL],
         classes=len(found.classes),
         matrix=_matrix(found),
         overview=_overview(found) if len(found.classes) > MATRIX_CLASSES else None,
@@ -144,7 +149,7 @@ def _about(run: RunFolder) -> dict[str, Any]:
     lines = history.read_metrics(run)
     summary = read_json(run.summary)
     defaults = Config().as_dict()
-    settings = history.read_settings(run)
+    settings = read_settings(run)
     written = {
         name: anonymous_value(as_written(value)) for name, value in settings.items() if name not in ABOUT_THE_SITE
     }

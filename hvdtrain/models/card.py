@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,11 +14,11 @@ from hvdtrain.components.factories import GIVEN_IN_PYTHON
 from hvdtrain.credentials import without_credentials
 from hvdtrain.errors import UserError
 from hvdtrain.files import atomic_write
+from hvdtrain.migrations.card import upgrade_card
 from hvdtrain.runtime.state.modules import State, from_text, to_text
 
 FORMAT_VERSION = 1
 IMAGENET = ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])  # mean and deviation
-LEAST_AVERAGE_PROGRESS = 1 / 3  # at its worst, that of torchvision's ResNet-50 V2 stands at 45% of the steps
 PREPROCESSING = ("resize", "crop", "mean", "std")
 # These tell who was in the data, so no weights file has them.
 PRIVATE = ("trained_images", "held_out_images", "held_out_rows")
@@ -26,7 +26,7 @@ PRIVATE = ("trained_images", "held_out_images", "held_out_rows")
 
 @dataclass(frozen=True)
 class Card:
-    """Files store it: a new field needs a default that is true of the files written without it."""
+    """Files store it, so a new field needs a value in migrations/card.py."""
 
     model: str
     classes: list[str]
@@ -42,12 +42,12 @@ class Card:
     trained_images: str = ""  # their identities, also those of the weights that the run started from, in base64
     held_out_images: str = ""
     held_out_rows: str = ""
-    held_out_by: str = ""  # content or position, if that rule gives those rows again; otherwise list, or not recorded
+    held_out_by: str = ""  # content or position, if that rule gives those rows again; otherwise list
     trained_on_more: bool = False  # on images of these classes that trained_images lacks
     interpolation: str = "bilinear"
-    average_step: int | None = None  # for a moving average: the mean step of the weights in it
+    average_step: int | None = None  # for an EMA: the mean step of the weights in it
     model_options: dict[str, Any] = field(default_factory=dict)  # for the model's factory
-    test_views: str = "one"  # of each image, over which the scores are averaged
+    test_views: str = "one"  # of each image, over which the logits are averaged
     squash: bool = False  # whether both sides are resized to `resize`, and not only the shorter
     blur_pool: str = "off"
     tensor_shape: list[int] = field(default_factory=list)  # of an input, if it was given float tensors
@@ -67,8 +67,10 @@ class Card:
         return images.expand(-1, self.channels, -1, -1).to(torch.float32, copy=True).sub_(mean).div_(std)
 
     def as_stored(self) -> dict[str, Any]:
-        """Weights of an older release may have brought a token among their options."""
         return asdict(self) | {"model_options": without_credentials(self.model_options)}
+
+    def without_image_lists(self) -> "Card":
+        return replace(self, trained_images="", held_out_images="")
 
     def options_for(self, model: str) -> dict[str, Any]:
         """Those that rebuild these weights' model; none for another. An object may since have been given a name."""
@@ -94,15 +96,6 @@ class Card:
     def preprocessing(self) -> str:
         resize = f"{self.resize} x {self.resize}" if self.squash else self.resize
         return f"{self.interpolation} resize to {resize}, crop of {self.crop}, {self.statistics}"
-
-    def doubts(self, step: int) -> list[str]:
-        """About weights with this card that an older release saved at `step`."""
-        if self.average_step is None or self.average_step >= LEAST_AVERAGE_PROGRESS * step:
-            return []
-        return [
-            f"WARNING: The weights are an EMA that has barely moved: at step {step}, it stands at about step "
-            f"{self.average_step}. Take the latest weights, as CHECKPOINT#model."
-        ]
 
 
 PLAIN_TEXT = {field.name for field in fields(Card) if field.type is str}  # the other fields are stored as JSON
@@ -148,11 +141,6 @@ def step_of(path: Path) -> int | None:
     return None if step is None else int(step)
 
 
-def lists_images(path: Path) -> bool:
-    """Whether an older release wrote them into this file."""
-    return any(map(_metadata(path).get, PRIVATE))
-
-
 def _metadata(path: Path) -> dict[str, str]:
     try:
         with safetensors.safe_open(path, "pt") as file:
@@ -185,4 +173,6 @@ def _read_card(metadata: dict[str, Any], path: Path) -> Card | None:
     if int(metadata["format_version"]) > FORMAT_VERSION:
         raise UserError(f"{path} was written by a newer hvdtrain. Upgrade to use it.")
     stored = {field.name: metadata[field.name] for field in fields(Card) if field.name in metadata}
-    return Card(**{name: text if name in PLAIN_TEXT else json.loads(text) for name, text in stored.items()})
+    return Card(
+        **upgrade_card({name: text if name in PLAIN_TEXT else json.loads(text) for name, text in stored.items()})
+    )

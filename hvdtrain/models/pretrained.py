@@ -1,4 +1,4 @@
-"""Weights from a run folder, a file, torchvision or the Hugging Face hub, with what their source says of them."""
+"""Weights from a run folder, a file, torchvision or the Hugging Face Hub, with what their source says of them."""
 
 import importlib.metadata
 import os
@@ -10,18 +10,22 @@ from typing import Any
 from hvdtrain.config.options import to_options
 from hvdtrain.errors import UserError, missing_path
 from hvdtrain.files import read_json
+from hvdtrain.migrations.card import warnings_about
+from hvdtrain.migrations.checkpoint import upgrade_checkpoint
+from hvdtrain.migrations.run_folder import best_weights_file
 from hvdtrain.models import seen_images, timm_models, torch_files, trust
 from hvdtrain.models.building import is_torchvision
 from hvdtrain.models.card import IMAGENET, Card, read_weights
 from hvdtrain.models.torch_files import Tensors
 from hvdtrain.runtime.folder.run_folder import RunFolder
+from hvdtrain.runtime.state.checkpoints import Checkpoint
 
 TORCHVISION_NAME = re.compile(r"(\w+_Weights\.)?(DEFAULT|IMAGENET\w+)", re.IGNORECASE)
 HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".tar")
 IN_A_FOLDER = ("model.safetensors", "pytorch_model.bin")
-OF_OUR_CHECKPOINTS = ("published", "ema", "model")  # the first that is there stands for the file
-USUAL_CROP_SHARE = 224 / 256
+IN_A_CHECKPOINT = ("published", "model", "ema")  # the first that is there stands for the file
+USUAL_CROP_FRACTION = 224 / 256
 CHOSEN_BY_THE_RUN = ("num_classes", "img_size", "drop_rate", "drop_path_rate")  # of timm's arguments
 
 
@@ -51,8 +55,8 @@ class Pretrained:
         return self.options if model == self.model else {}
 
     def describe(self) -> list[str]:
-        doubts = self.card.doubts(self.step) if self.card else []
-        return [f"Weights: {self.part}.", *doubts] if self.part else []
+        warnings = warnings_about(self.card.average_step, self.step) if self.card else []
+        return [f"Weights: {self.part}.", *warnings] if self.part else []
 
 
 def check_name(name: str) -> None:
@@ -93,7 +97,7 @@ def _locate(name: str) -> tuple[Path, str | None] | None:
         return files[0], None
     if path.exists():
         return path, None
-    if (run := RunFolder.holding(path)) and path.name == run.best_weights.name and (best := run.find_best()):
+    if (run := RunFolder.holding(path)) and path.name == run.best_weights.name and (best := best_weights_file(run)):
         return best, None
     file, _, key = str(path).rpartition("#")
     return (Path(file), key) if os.path.isfile(file) else None
@@ -122,18 +126,29 @@ def _from_safetensors(path: Path) -> Pretrained:
 
 def _from_torch_file(path: Path, key: str | None) -> Pretrained:
     content = torch_files.load(path)
+    if "card" in content and "format_version" in content:
+        return _from_checkpoint(path, upgrade_checkpoint(content), key)
     found = torch_files.state_dicts(content, path)
-    is_ours = "card" in content and "format_version" in content
-    key = key or next(iter([name for name in OF_OUR_CHECKPOINTS if is_ours and name in found] or found))
+    key = key or next(iter(found))
     if key not in found:
         raise UserError(f"{path} has no weights under {key}. It has: {', '.join(found)}.")
-    if is_ours:
-        card = Card(**content["card"])
-        card = card if key == "ema" else replace(card, average_step=None)
-        return _with_card(path, content.get(key, found[key]), card, content["step"])
     others = " or ".join(f"{path.name}#{other}" for other in found if other not in (key, ""))
     part = f"those under {key}" + (f" (for others, name {others})" if others else "")
     return _with_arguments(Pretrained(str(path), found[key], part=part if key else ""), torch_files.arguments(content))
+
+
+def _from_checkpoint(path: Path, checkpoint: Checkpoint, key: str | None) -> Pretrained:
+    best = checkpoint["best"]
+    if key == "best" and best["weights"]:
+        return _with_card(path, best["weights"], Card(**best["card"]), best["step"])
+    found = [name for name in IN_A_CHECKPOINT if checkpoint.get(name)]
+    key = key or found[0]
+    if key not in found:
+        raise UserError(f"{path} has no weights under {key}. It has: {', '.join(found)}.")
+    card = Card(**checkpoint["card"])
+    if key == "model":
+        card = replace(card, average_step=None)
+    return _with_card(path, checkpoint[key], card, checkpoint["step"])
 
 
 def _with_card(path: Path, weights: Tensors, card: Card, step: int) -> Pretrained:
@@ -170,7 +185,7 @@ def _with_arguments(source: Pretrained, told: dict[str, Any]) -> Pretrained:
         source = replace(source, mean=list(map(float, told["mean"])), std=list(map(float, told["std"])))
     crop = told.get("val_crop_size") or told.get("img_size") or told.get("input_size")
     if isinstance(crop := crop[-1] if isinstance(crop, list | tuple) and crop else crop, int):
-        resize = told.get("val_resize_size") or crop / (told.get("crop_pct") or USUAL_CROP_SHARE)
+        resize = told.get("val_resize_size") or crop / (told.get("crop_pct") or USUAL_CROP_FRACTION)
         source = replace(source, sides=(crop, max(crop, int(resize))))
     if told.get("interpolation") in ("bilinear", "bicubic"):
         source = replace(source, interpolation=told["interpolation"])

@@ -16,25 +16,28 @@ from hvdtrain.models.card import PRIVATE, Card
 from hvdtrain.permissions import NOBODY
 from hvdtrain.runtime.folder.run_folder import RunFolder
 
+FILE = "seen-images.npz"
+
 
 def write(run: RunFolder, card: Card) -> None:
-    if run.seen_images.exists() and not os.access(run.seen_images, os.R_OK):  # another user began the run
+    path = run.path / FILE
+    if path.exists() and not os.access(path, os.R_OK):  # another user began the run
         return
     texts = {name: getattr(card, name) for name in PRIVATE} | {"run": _run_of(card)}
     arrays: dict[str, Any] = {name: np.frombuffer(text.encode(), np.uint8) for name, text in texts.items()}
     try:
-        with atomic_write(run.seen_images, readers=NOBODY) as file:
+        with atomic_write(path, readers=NOBODY) as file:
             np.savez(file, **arrays)
     except OSError as error:
         raise unwritable_run_dir(run.path, error) from None
 
 
 def added_to(card: Card, run: RunFolder | None) -> Card:
-    """The card of weights in that folder, with its lists if they are there. Older weights have their own."""
+    """The card of weights in that folder, with its lists if they are there."""
     if not run or card.trained_images:
         return card
     try:
-        with np.load(run.seen_images) as stored:
+        with np.load(run.path / FILE) as stored:
             texts = {name: stored[name].tobytes().decode() for name in (*PRIVATE, "run")}
     except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
         return card

@@ -30,10 +30,14 @@ class Trial:
     device: torch.device
     precision: str
 
-    def check_fit(self, channels_last: bool, trains: bool) -> bool:
-        """Refuses a model that does not suit the images or the classes. Returns whether to use channels-last."""
+    def check_fit(self, channels_last: bool, trains: bool, unused_model: nn.Module | None = None) -> bool:
+        """Refuses a model that does not suit the images or the classes. Returns whether to use channels-last.
+
+        `unused_model` saves building one, and is spoilt.
+        """
         may_switch = channels_last and building.is_users(self.card.model)  # Tensor.view() fails on that layout
-        model = self.new_model(channels_last)
+        model = self.build() if unused_model is None else unused_model
+        building.place(model, self.device, channels_last)
         model.eval()
         try:
             for shape in dict.fromkeys(self.card.input_shapes):
@@ -42,8 +46,8 @@ class Trial:
             if not may_switch:
                 raise
             return self.check_fit(channels_last=False, trains=trains)
-        if may_switch and trains and self._training_pass(self.new_model(True), True) is None:
-            return self._training_pass(self.new_model(False), False) is None
+        if may_switch and trains and self._training_forward(self.new_model(True), True) is None:
+            return self._training_forward(self.new_model(False), False) is None
         return channels_last
 
     def check_contract(self, channels_last: bool) -> None:
@@ -51,7 +55,7 @@ class Trial:
         name = self.card.model
         images = self._noise(self.card.input_shapes[0], channels_last)
         trained = self.new_model(channels_last)
-        if (outputs := self._training_pass(trained, channels_last)) is not None:
+        if (outputs := self._training_forward(trained, channels_last)) is not None:
             self._check_logits(outputs)
             self._check_order(outputs, trained)
         state = cloned(trained.state_dict())
@@ -74,7 +78,7 @@ class Trial:
                 f"weights would not be the ones that were validated. {KEEP_STATE}"
             )
 
-    def _training_pass(self, model: nn.Module, channels_last: bool) -> Any:
+    def _training_forward(self, model: nn.Module, channels_last: bool) -> Any:
         """Its outputs, or None if it fails. That is no refusal, since the model may need a larger batch."""
         try:
             return self._run(model, 2 * self._noise(self.card.input_shapes[0], channels_last) + 1)
@@ -103,7 +107,7 @@ class Trial:
         if not is_table or len(logits) != SAMPLES or logits.shape[1] < num_classes:
             got = tuple(logits.shape) if isinstance(logits, torch.Tensor) else type(logits).__name__
             raise UserError(
-                f"{self.card.model} must return one score for each of {num_classes} classes and {SAMPLES} images, "
+                f"{self.card.model} must return one logit for each of {num_classes} classes and {SAMPLES} images, "
                 f"not {got}."
             )
 

@@ -15,6 +15,7 @@ from hvdtrain.components.factories import search_current_folder
 from hvdtrain.config.schema import COMPONENTS, Config
 from hvdtrain.errors import UserError
 from hvdtrain.files import cache_dir, read_json, write_json
+from hvdtrain.migrations.run_folder import stand_in_id
 from hvdtrain.runtime.folder.run_folder import RunFolder
 
 
@@ -62,8 +63,7 @@ def _is_allowed(run: RunFolder, name: str) -> bool:
 
 
 def _record(run: RunFolder, name: str) -> Path:
-    """A run without an id is known by its path and by the time of its config file."""
-    run_id = read_json(run.origin).get("id") or (run.path.resolve(), run.config.stat().st_mtime_ns)
+    run_id = read_json(run.origin).get("id") or stand_in_id(run)
     places = _places(name.partition(":")[0].partition(".")[0])
     key = hashlib.sha256(os.fsencode(repr((os.getuid(), run_id, name, places)))).hexdigest()
     return cache_dir() / "allowed-modules" / key

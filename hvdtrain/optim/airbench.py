@@ -9,8 +9,8 @@ from hvdtrain.config import Config
 from hvdtrain.eager import eager
 from hvdtrain.models.airbench import Whitening
 from hvdtrain.models.building import BatchNorm
+from hvdtrain.optim.groups import Groups
 
-Groups = list[dict[str, Any]]
 Sgd: Any = eager(torch.optim.SGD)
 LOOKAHEAD_STEPS = 5
 FINAL_SLOW_SHARE = 0.95**LOOKAHEAD_STEPS

@@ -7,11 +7,11 @@ import torch
 from torch import nn
 
 from hvdtrain.errors import JobError
-from hvdtrain.models.card import LEAST_AVERAGE_PROGRESS
 from hvdtrain.optim.schedule import Schedule
 from hvdtrain.runtime.state.modules import EXTRA_STATE, State, buffer_names, clone, cloned
 
 RUNNING_STATISTICS = ("running_mean", "running_var")
+LEAST_PROGRESS = 1 / 3  # at its worst, the EMA of torchvision's ResNet-50 V2 stands at 45% of the steps
 USUAL_INTERVAL = 32
 LEAST_UPDATES = 40  # in a short run
 
@@ -52,7 +52,7 @@ class EmaSchedule:
         return round(updates[-1] + 1 - lag * self.interval) if updates else 0
 
     def lags_at(self, steps: int) -> bool:
-        return self.mean_step(steps) < LEAST_AVERAGE_PROGRESS * steps
+        return self.mean_step(steps) < LEAST_PROGRESS * steps
 
     def check(self) -> None:
         """A trial of a few steps is let through, and publishes the latest weights."""
@@ -91,6 +91,9 @@ class Ema:
                 self.state[name].lerp_(current, weight)
             else:
                 self.state[name] = clone(current)
+
+    def state_dict(self) -> State:
+        return dict(self.state)
 
     def load_state_dict(self, saved: State) -> None:
         for name, value in saved.items():

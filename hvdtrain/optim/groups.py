@@ -1,33 +1,36 @@
-"""The parameter groups that an optimizer gets: what weight decay spares, and which layers learn more slowly."""
+"""The parameter groups that an optimizer gets: which have no weight decay, and which layers learn more slowly."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
 
 from hvdtrain.config import Config
+from hvdtrain.models.blocks import blocks
 from hvdtrain.models.building import BatchNorm, head_names
-from hvdtrain.training.compiling import blocks
 
+Groups = list[dict[str, Any]]
+NO_DECAY = "no_decay"  # marks a group that --no-decay-on excludes
 NORMS = (BatchNorm, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, nn.modules.instancenorm._InstanceNorm)
 
 
-def parameter_groups(model: nn.Module, config: Config, lr: float) -> list[dict[str, Any]]:
-    """Checkpoints number the parameters in this order."""
-    spared = _spared(model, config)
+def parameter_groups(
+    model: nn.Module, config: Config, lr: float, parameters: Sequence[nn.Parameter], loss: nn.Module | None = None
+) -> Groups:
+    """Of those parameters of the model and the loss. Checkpoints number them in this order."""
+    undecayed = _without_decay(model, config) | (_without_decay(loss, config) if loss is not None else set())
     scales = _rate_scales(model, config)
     members: dict[tuple[bool, float], list[nn.Parameter]] = {}
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            members.setdefault((parameter in spared, scales.get(parameter, 1.0)), []).append(parameter)
-    decayed = {"weight_decay": config.weight_decay}
-    undecayed = {"weight_decay": 0.0, "spared": True}
-    return [
-        {"params": members[is_spared, scale], "lr": lr * scale, **(undecayed if is_spared else decayed)}
-        for is_spared, scale in sorted(members)
-    ]
+    for parameter in parameters:
+        members.setdefault((parameter in undecayed, scales.get(parameter, 1.0)), []).append(parameter)
+    groups = []
+    for has_no_decay, scale in sorted(members):
+        decay = {"weight_decay": 0.0, NO_DECAY: True} if has_no_decay else {"weight_decay": config.weight_decay}
+        groups.append({"params": members[has_no_decay, scale], "lr": lr * scale, **decay})
+    return groups
 
 
-def _spared(model: nn.Module, config: Config) -> set[nn.Parameter]:
+def _without_decay(model: nn.Module, config: Config) -> set[nn.Parameter]:
     return {
         parameter
         for module in model.modules()
@@ -38,7 +41,7 @@ def _spared(model: nn.Module, config: Config) -> set[nn.Parameter]:
 
 
 def _rate_scales(model: nn.Module, config: Config) -> dict[nn.Parameter, float]:
-    """Of the backbone. The head learns at the full rate."""
+    """Of the backbone. The head learns at the full learning rate."""
     if config.backbone_lr_scale == config.layer_decay == 1:
         return {}
     head = {parameter for name in head_names(model) for parameter in model.get_submodule(name).parameters()}

@@ -48,15 +48,16 @@ class Schedule:
         return -(-self.global_batch_size // ranks)
 
     def lr(self, step: int) -> float:
-        """The rate of the update that follows `step` finished ones."""
+        """The learning rate of the update that follows `step` finished ones."""
         if step >= self.scheduled_steps:
             return min(self._decayed(self.scheduled_steps), self.lr(self.scheduled_steps - 1))
         if self.config.lr_by_epoch:
             step -= step % self.steps_per_epoch
         if step >= self.warmup_steps:
             return self._decayed(step)
-        if self.config.warmup_from == 0:  # no step is wasted at a rate of zero
-            return self.peak_lr * (step + 1) / self.warmup_steps
+        if self.config.warmup_from == 0:  # so that no step is wasted, it goes by where this learning rate ends
+            end = step + (self.steps_per_epoch if self.config.lr_by_epoch else 1)
+            return self.peak_lr * min(end, self.warmup_steps) / self.warmup_steps
         start = self.config.lr if self.config.warmup_from == "reference" else self.config.warmup_from * self.peak_lr
         start = min(start, self.peak_lr)
         return start + (self.peak_lr - start) * step / self.warmup_steps

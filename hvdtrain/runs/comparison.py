@@ -1,4 +1,4 @@
-"""Sets runs side by side: the settings that differ, their figures, and the spread over seeds."""
+"""Sets runs side by side: the settings that differ, their metrics, and the spread over seeds."""
 
 import json
 import os
@@ -12,11 +12,15 @@ from typing import Any
 from hvdtrain.config.schema import RECIPE, SETTINGS
 from hvdtrain.errors import Status, UserError
 from hvdtrain.files import read_json
-from hvdtrain.runs.history import Line, numbers, read_metrics, read_settings
+from hvdtrain.runs.history import numbers, read_metrics
+from hvdtrain.runs.settings import read_settings
+from hvdtrain.runtime.folder.metrics_lines import Line
 from hvdtrain.runtime.folder.run_folder import RunFolder
+from hvdtrain.tasks import MAIN_METRIC
+from hvdtrain.tasks.metric import LATEST, VAL_LOSS
 
 Cells = dict[str, Any]
-FIGURES = ("val_top1", "val_loss")
+ALWAYS_SHOWN = (MAIN_METRIC.name, VAL_LOSS.name)
 SHOWN = [name for name, setting in SETTINGS.items() if setting.metadata["group"] != "run" and name != "stage_dir"]
 SHOWN += ["max_steps", "world_size"]
 SAME_EXPERIMENT = [name for name in (*RECIPE, "max_steps") if name != "seed"]
@@ -50,17 +54,17 @@ class Compared:
 
     @cached_property
     def code(self) -> frozenset[str]:
-        """The fingerprints of the user's parts. No setting tells apart two that were given in Python."""
+        """The fingerprints of the user's components. No setting tells apart two that were given in Python."""
         return frozenset(file.name for file in self.run.code.glob("*.py"))
 
-    def figures(self, names: Sequence[str]) -> Cells:
-        """The best validation is that of best.safetensors. Until the run has said which, it goes by top-1.
+    def metrics(self, names: Sequence[str]) -> Cells:
+        """The best validation is that of best.safetensors. Until the run has said which, the main metric does.
 
         A test split chooses nothing, so there it is the last.
         """
-        validations = [line for line in map(numbers, self.lines) if "val_top1" in line]
+        validations = [line for line in map(numbers, self.lines) if MAIN_METRIC.name in line]
         best_step = self.summary.get("best_step") if self.status in list(Status) else None
-        by = "step" if any(line.get("val_split") == "test" for line in self.lines) else "val_top1"
+        by = LATEST if any(line.get("val_split") == "test" for line in self.lines) else MAIN_METRIC.name
         best = max(validations, key=lambda line: (line["step"] == best_step, line[by]), default={})
         last = validations[-1] if validations else {}
         row = {"epoch": numbers(self.lines[-1]).get("epoch") if self.lines else None, "best_epoch": best.get("epoch")}
@@ -75,14 +79,14 @@ class Comparison:
         self.runs = {os.path.relpath(each.run.path, shared): each for each in runs}
         self.differing = [name for name in SHOWN if _differs([each.settings[name] for each in runs], name)]
         criteria = [name for each in runs if isinstance(name := each.summary.get("best_by"), str)]
-        self._figures = list(dict.fromkeys([*FIGURES, *(name for name in criteria if name != "step")]))
+        self._metrics = list(dict.fromkeys([*ALWAYS_SHOWN, *(name for name in criteria if name != LATEST)]))
 
     def settings_of(self, run: Compared) -> Cells:
         return {name: run.settings[name] for name in self.differing}
 
     def rows(self) -> list[Cells]:
         return [
-            {"run": name, **self.settings_of(run), "status": run.status, **run.figures(self._figures)}
+            {"run": name, **self.settings_of(run), "status": run.status, **run.metrics(self._metrics)}
             for name, run in self.runs.items()
         ]
 
@@ -99,8 +103,8 @@ class Comparison:
                 for name, value in self.settings_of(members[0]).items()
                 if all(member.settings[name] == value for member in members)
             }
-            figures = [member.figures(self._figures) for member in members]
-            columns = {name: [row[name] for row in figures] for name in figures[0]}
+            metrics = [member.metrics(self._metrics) for member in members]
+            columns = {name: [row[name] for row in metrics] for name in metrics[0]}
             whole = {name: values for name, values in columns.items() if None not in values}
             heading = {"run": ", ".join(names), **shared}
             yield (
@@ -113,7 +117,7 @@ class Comparison:
             len({_canonical(run.summary["fingerprint"]) for run in self.runs.values() if "fingerprint" in run.summary})
             > 1
         ):
-            yield "WARNING: These runs did not all have the same data, so their figures may not compare."
+            yield "WARNING: These runs did not all have the same data, so their metrics may not compare."
         firsts: dict[str, str] = {}
         for name, run in self.runs.items():
             if run.code != self.runs[first := firsts.setdefault(run.experiment, name)].code:

@@ -6,12 +6,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from hvdtrain import extras
-from hvdtrain.runs.history import Line, curve
+from hvdtrain.runs.history import curve
+from hvdtrain.runtime.folder.metrics_lines import Line
+from hvdtrain.tasks import MAIN_METRIC
 
 TITLES = {
     "train_loss": "training loss",
     "val_loss": "validation loss",
-    "val_top1": "validation top-1, %",
+    MAIN_METRIC.name: f"validation {MAIN_METRIC.label}{', %' if MAIN_METRIC.is_percentage else ''}",
     "lr": "learning rate",
 }
 FORMATS = ("png", "svg", "pdf")

@@ -7,10 +7,9 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from hvdtrain.config.loading import read_file
+from hvdtrain.config import Config
 from hvdtrain.config.schema import DATA_PATHS
 from hvdtrain.permissions import EVERYONE, NOBODY, Readers
-from hvdtrain.runtime.folder.run_folder import RunFolder
 
 # Every start looks, so it goes by a sample of a large data set.
 MAX_PATHS = 2000
@@ -18,9 +17,9 @@ MAX_PATHS_IN_FOLDER = 40
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl")
 
 
-def data_readers(run: RunFolder) -> Readers:
+def data_readers(config: Config) -> Readers:
     """Nobody, where the run's config does not lead to the images, as with a data set that is given in Python."""
-    settings = read_file(run.config)
+    settings = {name: getattr(config, name) for name in DATA_PATHS}
     roots: list[Path] = [settings[name] for name in DATA_PATHS if settings.get(name)]
     if not settings.get("image_root"):
         tables = [settings.get(name) for name in ("data_dir", "train_dir")]

@@ -7,9 +7,12 @@ from pathlib import Path
 
 from hvdtrain.config import Config
 from hvdtrain.config.loading import read_file
+from hvdtrain.config.presets import PRESETS_FILE
 from hvdtrain.errors import UserError
 from hvdtrain.files import PARTIAL_SUFFIX, read_json
-from hvdtrain.runtime.folder.run_folder import FULL_CONFIG, USERS_CONFIG, RunFolder
+from hvdtrain.models import seen_images
+from hvdtrain.runs.settings import USERS_CONFIG
+from hvdtrain.runtime.folder.run_folder import FULL_CONFIG, RunFolder
 from hvdtrain.runtime.state import checkpoints
 
 SLURM_LOG = re.compile(r"slurm.*|.*\.(out|err)")
@@ -29,8 +32,8 @@ def refuse_foreign_files(run: RunFolder, config: Config) -> None:
 
 
 def _files_at_risk(run: RunFolder, config: Config) -> list[Path]:
-    files = [run.presets, run.summary, run.metrics, run.weights, run.best_weights, run.seen_images]
-    files += [run.path / FULL_CONFIG, run.path / USERS_CONFIG]
+    files = [run.summary, run.metrics, run.weights, run.best_weights]
+    files += [run.path / name for name in (FULL_CONFIG, USERS_CONFIG, PRESETS_FILE, seen_images.FILE)]
     if not _is_read_by_command(run.path / "config.yaml", config):
         files.append(run.path / "config.yaml")
     for folder in (run.checkpoints, run.tensorboard, run.logs, run.path / "profile"):
@@ -49,6 +52,6 @@ def _is_read_by_command(file: Path, config: Config) -> bool:
 
 def _is_ours(run: RunFolder) -> bool:
     """A run's first write is its attempt's folder. One that was copied without its logs still has the others."""
-    if run.latest_attempt().folder.is_dir() or {"defaults", "recipes"} <= set(read_json(run.presets)):
+    if run.latest_attempt().folder.is_dir() or {"defaults", "recipes"} <= set(read_json(run.path / PRESETS_FILE)):
         return True
     return any(map(checkpoints.is_intact, checkpoints.oldest_first(run)))

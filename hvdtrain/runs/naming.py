@@ -1,4 +1,4 @@
-"""Chooses the folder of a run that has no --run-dir."""
+"""Chooses the folder of a run."""
 
 import hashlib
 import os
@@ -8,11 +8,11 @@ from pathlib import Path
 
 from hvdtrain.config import Config
 from hvdtrain.config.loading import FROM_ENVIRONMENT, read_file
-from hvdtrain.config.presets import Presets, stored_settings
 from hvdtrain.config.schema import RECIPE, SETTINGS
 from hvdtrain.config.values import as_written
-from hvdtrain.errors import Status
+from hvdtrain.errors import Status, UserError
 from hvdtrain.files import read_json
+from hvdtrain.migrations.settings import read_presets, upgrade_settings
 from hvdtrain.runtime.folder.lease import read_lease
 from hvdtrain.runtime.folder.restarts import RUN_VARIABLE
 from hvdtrain.runtime.folder.run_folder import RunFolder
@@ -26,20 +26,29 @@ TELLING = [
 ]
 
 
-def default_run_dir(config: Config, name: str) -> Path:
-    """Under Slurm, the same for every requeue of one command; elsewhere, new each time."""
-    if restarted := os.environ.get(RUN_VARIABLE):
-        return Path(restarted)
+def known_run(config: Config, name: str) -> RunFolder | None:
+    """That of --run-dir or of a restart; or under Slurm, one that is the same for every requeue of one command."""
+    if given := config.run_dir or os.environ.get(RUN_VARIABLE):
+        return RunFolder(Path(given))
+    job = os.environ.get("SLURM_JOB_ID")
+    if not job:
+        return None
     runs = Path("runs").absolute()
-    runs.mkdir(exist_ok=True)
-    if not (job := os.environ.get("SLURM_JOB_ID")):
-        return _make_new(runs, f"{name}-{time.strftime('%Y%m%d-%H%M%S')}")
     prefix = f"{name}-job{job}-"
-    of_this_job = [RunFolder(path) for path in runs.iterdir() if path.name.startswith(prefix)]
+    of_this_job = [RunFolder(path) for path in runs.glob("*") if path.name.startswith(prefix)]
     if begun := _find_begun(config, of_this_job):
-        return begun
+        return RunFolder(begun)
     identity = repr([getattr(config, name) for name in TELLING])
-    return runs / (prefix + hashlib.sha256(identity.encode()).hexdigest()[:6])
+    return RunFolder(runs / (prefix + hashlib.sha256(identity.encode()).hexdigest()[:6]))
+
+
+def new_run(name: str) -> RunFolder:
+    runs = Path("runs").absolute()
+    try:
+        runs.mkdir(exist_ok=True)
+        return RunFolder(_make_new(runs, f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"))
+    except OSError as error:
+        raise UserError(f"Cannot make {runs}: {error.strerror}. Choose a --run-dir.") from None
 
 
 def _find_begun(config: Config, runs: list[RunFolder]) -> Path | None:
@@ -48,8 +57,8 @@ def _find_begun(config: Config, runs: list[RunFolder]) -> Path | None:
     for run in runs:
         if not run.config.exists():
             continue
-        then = stored_settings(read_file(run.config))
-        replayed = Presets.read(run.presets).replay(config)
+        then = upgrade_settings(read_file(run.config))
+        replayed = read_presets(run).replay(config)
         inexact = {name for name in TELLING if as_written(then[name]) != as_written(replayed[name])}
         changed = {name for name in inexact if as_written(then[name]) != as_written(getattr(config, name))}
         # A requeue may bring other paths and hardware. Within one start of the job, they mean another command.

@@ -77,5 +77,4 @@ class Console:
 
 
 def format_duration(seconds: float) -> str:
-    minutes, seconds = divmod(round(seconds), 60)
-    return f"{minutes // 60}:{minutes % 60:02d}:{seconds:02d}"
+    return tqdm.format_interval(round(seconds))

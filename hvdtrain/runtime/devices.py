@@ -29,14 +29,34 @@ def mark(device: torch.device) -> torch.cuda.Event:
     return event
 
 
-def surviving_out_of_memory(work: Callable[[], T]) -> tuple[T | None, str]:
-    """The result, or None and the error's first sentence. The error itself would hold on to the activations."""
-    try:
-        return work(), ""
-    except Exception as error:
+class OutOfMemoryTrap:
+    """Ends a `with` block that runs out of memory, and keeps only the error's first sentence.
+
+    The error itself would hold on to the activations.
+    """
+
+    def __init__(self) -> None:
+        self.error = ""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if error is None:
+            return False
         if not (isinstance(error, torch.OutOfMemoryError) or is_out_of_memory(error, OUT_OF_MEMORY_SIGNS + NO_ENGINE)):
-            raise
-        return None, str(error).partition("\n")[0].partition(". ")[0].rstrip(".") or type(error).__name__
+            return False
+        first_line = str(error).partition("\n")[0]
+        self.error = first_line.partition(". ")[0].rstrip(".") or type(error).__name__
+        return True
+
+
+def surviving_out_of_memory(work: Callable[[], T]) -> tuple[T | None, str]:
+    """The result, or None and the error's first sentence."""
+    trap = OutOfMemoryTrap()
+    with trap:
+        return work(), ""
+    return None, trap.error
 
 
 def convolution_problem(precision: str, device: torch.device) -> str:

@@ -1,1 +1,1 @@
-"""The training path. Read loop.py first, then learner.py; run.py puts the parts together."""
+"""The training path. Read run.py, loop.py and step.py first."""

@@ -1,6 +1,9 @@
-"""A user's code after a step and after a validation. Every rank calls it; rank 0's figures count, and any may stop."""
+"""A user's code after a step and after a validation. Every rank calls it; rank 0's metrics count, and any may stop.
 
-import copy
+A call counts only once all ranks have made it. Until then, a checkpoint holds the model and the hooks as they were
+before it, and a resume makes the call again.
+"""
+
 import io
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -11,44 +14,38 @@ import torch
 from torch import nn
 
 from hvdtrain.components.factories import Component
-from hvdtrain.data.splits.leakage import INFLATED_TOP1
-from hvdtrain.runtime.folder.run_folder import SUMMARY_KEYS
+from hvdtrain.errors import JobError, UserError
+from hvdtrain.optim.schedule import Schedule
 from hvdtrain.runtime.job import Job
 from hvdtrain.runtime.state.checkpoints import PLAIN_STATE, unstorable
-from hvdtrain.tasks.classification import metrics as validation_figures
-from hvdtrain.training.learner import Learner
+from hvdtrain.training.freezing import Freezing
 from hvdtrain.training.reporter import Reporter
-from hvdtrain.training.state import RunState
+from hvdtrain.training.step import Trainer
+from hvdtrain.training.summary import RESERVED_METRICS
 
 HOOK = "hook"  # as a stop_reason
 MOMENTS = ("after_step", "after_validation")
-RUN_S_OWN_NAMES = {
-    *SUMMARY_KEYS.split(),
-    *validation_figures.NAMES,
-    *["epoch", "lr", "train_loss", "train_top1", "memory_mib", "last_step", "attempt", "run_dir"],
-    *["val_skipped", "val_trained_on", "val_warning", "val_split", INFLATED_TOP1],
-}
 
 
 @dataclass
-class Run:
-    """What a hook is given."""
+class HookContext:
+    """What a hook is given as `run`."""
 
     step: int  # how many are done
     epoch: float
     last_step: int
     lr: float  # of the latest step
     model: nn.Module  # the one in training
-    validation: Mapping[str, Any]  # the figures of the latest
+    validation: Mapping[str, Any]  # the metrics of the latest
     rank: int
-    _figures: dict[str, float] = field(default_factory=dict)
+    _metrics: dict[str, float] = field(default_factory=dict)
     _stops: bool = False
 
     @torch.no_grad()
-    def log(self, **figures: float | torch.Tensor) -> None:
-        if taken := RUN_S_OWN_NAMES & set(figures):
-            raise ValueError(f"the run logs {min(taken)} itself, so choose another name")
-        self._figures |= {name: float(value) for name, value in figures.items()}
+    def log(self, **metrics: float | torch.Tensor) -> None:
+        if taken := RESERVED_METRICS & set(metrics):
+            raise UserError(f"A hook logs {min(taken)}, but the run logs that itself. Choose another name.")
+        self._metrics |= {name: float(value) for name, value in metrics.items()}
 
     def stop(self) -> None:
         """The run is validated, saved and finished."""
@@ -56,111 +53,133 @@ class Run:
 
 
 class Hook:
-    """It is called once at each moment, even where a resume comes to that moment again."""
+    """One of the user's, held to its contract."""
 
-    def __init__(self, name: str, own: Any) -> None:
-        self.own = own
-        self._part = Component("hook", name, type(own), {})
-        self._latest: dict[str, dict[str, Any]] = {}  # at each kind of moment: the step, and what it asked for
-        if isinstance(own, type):
-            raise self._part.mistake(f"is a class. Pass an instance, such as {name}().")
-        if not any(callable(getattr(own, moment, None)) for moment in MOMENTS):
-            raise self._part.mistake("would never be called.")
-        if hasattr(own, "state_dict") != hasattr(own, "load_state_dict"):
-            raise self._part.mistake("has only one of the two methods that keep state.")
+    def __init__(self, name: str, given: Any) -> None:
+        self.given = given
+        self._component = Component("hook", name, type(given), {})
+        self._has_been_called = False
+        if isinstance(given, type):
+            raise self._component.mistake(f"is a class. Pass an instance, such as {name}().")
+        if not any(callable(getattr(given, moment, None)) for moment in MOMENTS):
+            raise self._component.mistake("would never be called.")
+        if hasattr(given, "state_dict") != hasattr(given, "load_state_dict"):
+            raise self._component.mistake("has only one of the two methods that keep state.")
         self._check_state()
 
-    def call(self, moment: str, run: Run) -> dict[str, Any]:
-        """Returns the figures that it logged, whether it asks to stop, and whether those are news."""
-        before = self._latest.get(moment)
-        if before and before["step"] == run.step:
-            return before | {"is_new": False}
-        with self._part.blamed(f"failed in {moment}"):
-            getattr(self.own, moment)(run)
-        if not before:
+    def call(self, moment: str, context: HookContext) -> None:
+        getattr(self.given, moment)(context)
+        if not self._has_been_called:
+            self._has_been_called = True
             self._check_state()
-        self._latest[moment] = {"step": run.step, "figures": run._figures, "stops": run._stops}
-        return self._latest[moment] | {"is_new": True}
 
-    def __deepcopy__(self, memo: Any) -> dict[str, Any]:
-        """It stands in RunState, which a save copies deeply. So its state is fetched only then."""
-        return copy.deepcopy({"state": self._state(), "latest": self._latest})
+    def state_dict(self) -> Any:
+        with self._component.blamed("failed in state_dict"):
+            return self.given.state_dict() if hasattr(self.given, "state_dict") else None
 
-    def load(self, saved: dict[str, Any]) -> None:
-        self._latest = saved["latest"]
-        if saved["state"] is not None and hasattr(self.own, "load_state_dict"):
-            with self._part.blamed("cannot take up the state that it saved"):
-                self.own.load_state_dict(saved["state"])
-
-    def _state(self) -> Any:
-        with self._part.blamed("failed in state_dict"):
-            return self.own.state_dict() if hasattr(self.own, "state_dict") else None
+    def load_state_dict(self, state: Any) -> None:
+        if state is not None and hasattr(self.given, "load_state_dict"):
+            with self._component.blamed("cannot load the state that it saved"):
+                self.given.load_state_dict(state)
 
     def _check_state(self) -> None:
-        if problem := unstorable(self._state(), io.BytesIO()):
-            raise self._part.mistake(f"has {problem} in its state_dict(). {PLAIN_STATE}")
+        if problem := unstorable(self.state_dict(), io.BytesIO()):
+            raise self._component.mistake(f"has {problem} in its state_dict(). {PLAIN_STATE}")
 
 
-def check_hooks(given: Sequence[Any]) -> dict[str, Hook]:
+def check_hooks(hooks: Sequence[Any]) -> dict[str, Hook]:
     """Each under the name that its state is saved by."""
-    hooks = {}
+    named = {}
     seen = Counter[str]()
-    for own in given:
-        kind = getattr(own, "__name__", type(own).__name__)
+    for given in hooks:
+        kind = getattr(given, "__name__", type(given).__name__)
         seen[kind] += 1
         name = kind if seen[kind] == 1 else f"{kind} {seen[kind]}"
-        hooks[name] = Hook(name, own)
-    return hooks
+        named[name] = Hook(name, given)
+    return named
 
 
 class Hooks:
-    def __init__(self, given: Sequence[Any], job: Job, state: RunState, learner: Learner, reporter: Reporter) -> None:
+    def __init__(
+        self, hooks: Sequence[Any], job: Job, schedule: Schedule, trainer: Trainer, reporter: Reporter
+    ) -> None:
+        self.ended_by = ""
+        self._hooks = check_hooks(hooks)
         self._job = job
-        self._state = state
-        self._learner = learner
+        self._schedule = schedule
+        self._state = trainer.state
+        self._model = trainer.model
         self._reporter = reporter
-        hooks = check_hooks(given)
-        for name, hook in hooks.items():
-            if name in state.hooks:
-                hook.load(state.hooks[name])
-        state.hooks |= hooks
-        self._at = {moment: [hook for hook in hooks.values() if hasattr(hook.own, moment)] for moment in MOMENTS}
+        self._freezing = Freezing(trainer.model)
+        self._called_after_step = 0
+        self._saved_states: dict[str, Any] = {}  # also of hooks that this attempt lacks
 
-    def after_step(self) -> None:
-        if not (self._at["after_step"] and self._state.step):
-            return
-        for answer in self._call("after_step"):
-            if answer["is_new"] and answer["figures"]:
-                self._reporter.log_figures(answer["figures"])
-
-    def after_validation(self) -> None:
-        """Its figures join the validation's, so that --best-by may name one."""
-        if self._at["after_validation"]:
-            for answer in self._job.world.broadcast(self._call("after_validation"), "hooks.figures"):
-                self._state.validation |= answer["figures"]
-
-    def _call(self, moment: str) -> list[dict[str, Any]]:
-        """The ranks then agree whether to stop."""
-        job = self._job
-        state = self._state
-        with job.heartbeat.doing(f"a hook's {moment}"), self._learner.gate.changing():
-            answers = [hook.call(moment, self._describe_run()) for hook in self._at[moment]]
-        self._learner.resume_training()
-        stops = any(answer["stops"] for answer in answers)
-        if job.world.sum(torch.tensor([int(stops)]), "hooks.stop") and not state.ended_by:
-            state.ended_by = HOOK
-            job.console.say(f"A hook ends the run at step {state.step}.")
-        return answers
-
-    def _describe_run(self) -> Run:
+    def after_step(self, validation: Mapping[str, Any]) -> None:
         step = self._state.step
-        schedule = self._learner.schedule
-        return Run(
+        if self._called_after_step == step or not self._having("after_step"):
+            return
+        metrics, root_has_metrics = self._call("after_step", validation)
+        with self._state.committing():
+            self._called_after_step = step
+            if root_has_metrics:
+                self._reporter.log_metrics(metrics)
+
+    def after_validation(self, validation: Mapping[str, Any]) -> dict[str, float]:
+        """Returns rank 0's metrics. The caller commits the call, together with the validation."""
+        if not self._having("after_validation"):
+            return {}
+        metrics, _ = self._call("after_validation", validation)
+        return self._job.world.broadcast(metrics, "hooks.metrics")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "states": self._saved_states | {name: hook.state_dict() for name, hook in self._hooks.items()},
+            "called_after_step": self._called_after_step,
+            "has_ended_run": bool(self.ended_by),
+            "freezing": self._freezing.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._saved_states = dict(state["states"])
+        for name, hook in self._hooks.items():
+            hook.load_state_dict(self._saved_states.pop(name, None))
+        self._called_after_step = state["called_after_step"]
+        self.ended_by = HOOK if state["has_ended_run"] else ""
+        self._freezing.load_state_dict(state["freezing"])
+
+    def _having(self, moment: str) -> dict[str, Hook]:
+        return {name: hook for name, hook in self._hooks.items() if hasattr(hook.given, moment)}
+
+    def _call(self, moment: str, validation: Mapping[str, Any]) -> tuple[dict[str, float], bool]:
+        """Returns what this rank's hooks logged, and whether rank 0's logged anything."""
+        job = self._job
+        self._state.set_aside("model", "hooks")
+        context = self._context(validation)
+        with self._freezing.recording():
+            for name, hook in self._having(moment).items():
+                with job.watchdog.unlimited(f"{moment} of the hook {name}"):
+                    hook.call(moment, context)
+        checksum = self._freezing.checksum()
+        own = [context._stops, job.world.is_root and bool(context._metrics), checksum]
+        stops, root_has_metrics, checksums = job.world.sum(torch.tensor(own, dtype=torch.int64), "hooks").tolist()
+        if checksums != job.world.size * checksum:
+            raise JobError(
+                f"At step {self._state.step}, a hook froze or unfroze layers on some ranks and not on the others. "
+                "Change the model alike on all ranks."
+            )
+        if stops and not self.ended_by:
+            self.ended_by = HOOK
+            job.console.say(f"A hook ends the run at step {self._state.step}.")
+        return context._metrics, bool(root_has_metrics)
+
+    def _context(self, validation: Mapping[str, Any]) -> HookContext:
+        step = self._state.step
+        return HookContext(
             step=step,
-            epoch=step / schedule.steps_per_epoch,
-            last_step=schedule.last_step,
-            lr=schedule.lr(max(0, step - 1)),
-            model=self._learner.model,
-            validation=dict(self._state.validation),
+            epoch=step / self._schedule.steps_per_epoch,
+            last_step=self._schedule.last_step,
+            lr=self._schedule.lr(max(0, step - 1)),
+            model=self._model,
+            validation=dict(validation),
             rank=self._job.world.rank,
         )

@@ -1,156 +1,123 @@
 """The loop. Whatever decides its course is a vote or the step number, so every rank takes the same path."""
 
-import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 
-import torch
-
 from hvdtrain.data.loading.loader import Batch
-from hvdtrain.data.loading.unreadable import SkippedImages
-from hvdtrain.evaluation.scoring import Interrupted
-from hvdtrain.evaluation.validation import Validator
 from hvdtrain.optim.schedule import Schedule
-from hvdtrain.runtime.gradients.micro_batches import OutOfMemory, note_out_of_memory, smaller
+from hvdtrain.runtime.gradients.micro_batches import OutOfMemory
+from hvdtrain.runtime.gradients.sync import diverged
 from hvdtrain.runtime.job import Job
-from hvdtrain.runtime.state.checkpointer import Checkpointer, diverged
-from hvdtrain.runtime.state.survivor import Survivor
-from hvdtrain.runtime.supervision import votes
-from hvdtrain.runtime.supervision.heartbeat import Phase
-from hvdtrain.runtime.supervision.votes import StopReason, Voter, Votes
-from hvdtrain.tasks.classification.chance import ChanceWatch
-from hvdtrain.training import best
+from hvdtrain.runtime.state.run_state import RunState
+from hvdtrain.runtime.supervision.votes import Stopped, StopReason, Voter, Votes
+from hvdtrain.tasks.task import Monitor
+from hvdtrain.training.batches import Batches
 from hvdtrain.training.hooks import Hooks
-from hvdtrain.training.learner import Learner, Outcome
 from hvdtrain.training.reporter import Reporter
-from hvdtrain.training.state import RunState
+from hvdtrain.training.saving import Saver
+from hvdtrain.training.step import Trainer
+from hvdtrain.training.validation import Validation
 
 
-@dataclass
+@dataclass(frozen=True)
 class Loop:
     job: Job
     schedule: Schedule
     state: RunState
-    learner: Learner
-    validator: Validator
-    checkpointer: Checkpointer
-    survivor: Survivor
-    reporter: Reporter
-    skipped: SkippedImages
     voter: Voter
+    batches: Batches
+    trainer: Trainer
     hooks: Hooks
-    chance: ChanceWatch
+    validation: Validation
+    reporter: Reporter
+    saver: Saver
+    monitor: Monitor
 
-    def run(self, batches: Iterator[Batch]) -> StopReason | None:
+    def run(self) -> StopReason | None:
         """Returns why it stopped early, if it did. Either way the run has been saved."""
-        state = self.state
         config = self.schedule.config
-        stop_reason = votes.count(self.job.world, self.voter.cast(), name="first.votes").votes.stop_reason
+        batches = self.batches.starting_at(self.state.step)
+        stop_reason = None
         try:
-            while not stop_reason:
-                self.hooks.after_step()  # here, so that a resume makes up for a call that a stop came before
-                if self._validation_due():
-                    self._validate()
-                    if not self._is_finished():
-                        self._save_unless_in_doubt()
-                if self._is_finished():
-                    break
-                decided = self._step(batches)
-                if decided.log or _every(config.log_steps, state.step):
+            self._catch_up()
+            while not self._is_finished():
+                batch = next(batches)
+                votes = self.trainer.step(batch, self._vote)
+                self._note_step(batch, votes)
+                if votes.log or self._is_every(config.log_steps):
                     self._log()
-                stop_reason = decided.stop_reason
-                if (decided.save or _every(config.checkpoint_steps, state.step)) and not stop_reason:
-                    self._save_unless_in_doubt()
-        except Interrupted as interruption:
-            stop_reason = StopReason(*interruption.args)
+                self.hooks.after_step(self.validation.metrics)
+                votes.raise_if_stopped()
+                validates = self._is_validation_due()
+                if validates:
+                    self._validate()
+                if validates or votes.save or self._is_every(config.checkpoint_steps):
+                    self._save()
+        except Stopped as stop:
+            stop_reason = stop.reason
         except OutOfMemory:
-            state.hardware = ""  # the next start chooses its pass size anew
-            self._save_and_wait()
+            self._save_at_end()
             raise
-        self._save_and_wait()
+        finally:
+            batches.close()
+        self._save_at_end()
         return stop_reason
 
-    def _step(self, batches: Iterator[Batch]) -> Votes:
-        self.survivor.remember(self.state)
-        with self.job.heartbeat.doing(Phase.LOADING_DATA):
-            batch = next(batches)
-        self.skipped.note(batch.skipped)
-        while (outcome := self._try_step(batch)).votes.out_of_memory:
-            self._shrink(outcome.ran_out_here)
-        if outcome.votes.diverged:
-            raise diverged(self.state.step)
-        if outcome.votes.skipped_images:
-            self.skipped.share()
-        self.state.step += 1
-        self.job.watchdog.after_step(self.state.step)
-        self.reporter.after_step(batch)
-        self.chance.after_step()
-        self.checkpointer.raise_if_failed()
-        return outcome.votes
+    def _catch_up(self) -> None:
+        """A stop or a fault may have come between a step and its hooks or its validation."""
+        self.voter.count().raise_if_stopped()
+        self.hooks.after_step(self.validation.metrics)
+        if self._is_validation_due():
+            self._validate()
+            self._save()
 
-    def _try_step(self, batch: Batch) -> Outcome:
-        def voter() -> Votes:
-            own = self.voter.cast()
-            own.skipped_images = len(self.skipped.unshared)
-            return own
+    def _vote(self) -> Votes:
+        votes = self.voter.cast()
+        votes.skipped_samples = len(self.batches.skipped.unreported)
+        return votes
 
-        return self.learner.step(batch, self.state.step, self.state.batch_size, voter)
-
-    def _shrink(self, words_here: str) -> None:
-        state = self.state
-        slice_size = self.schedule.largest_rank_batch(self.job.world.size)
-        size = smaller(state.batch_size, slice_size, self.learner.floor)
-        state.batch_size = note_out_of_memory(self.job, words_here, f"in step {state.step + 1}", size)
-        state.has_spare_memory = False
-
-    def _is_finished(self) -> bool:
-        return self.state.is_finished(self.schedule.last_step)
-
-    def _validation_due(self) -> bool:
+    def _note_step(self, batch: Batch, votes: Votes) -> None:
         step = self.state.step
-        return (self._is_finished() or self.schedule.validates_at(step)) and self.state.validated_step != step
-
-    def _validate(self) -> None:
-        state = self.state
-        self._log()
-        agreement = self.checkpointer.check_health(state.step)
-        state.validation, totals = self.validator.run(self.learner.for_validation(state.step), self.voter.cast)
-        self.learner.resume_training()
-        state.validated_step = state.step
-        self.hooks.after_validation()
-        self.reporter.log_epoch(state.validation | agreement.figures())
-        best.weigh(state, self.schedule.config, self.schedule.validates_at(state.step), self.job.console.say)
-        self.chance.after_validation(totals)
+        if votes.diverged:
+            raise diverged(step)
+        if votes.skipped_samples:
+            self.batches.skipped.report()
+        self.job.watchdog.after_step(step)
+        self.reporter.after_step(batch)
+        self.monitor.after_step(step)
+        self.saver.raise_if_failed()
 
     def _log(self) -> None:
         self.reporter.log_training()
-        self.voter.last_log = time.monotonic()
+        self.voter.note_log()
 
-    def _save_unless_in_doubt(self) -> None:
-        """Not while a loss is non-finite, unless the weights have just proved best; and not just before validation."""
-        in_doubt = self._ranks_non_finite_for(1) and self.state.best_step != self.state.step
-        if not in_doubt and not self._validation_due():
-            self._save()
-
-    def _ranks_non_finite_for(self, steps: int) -> int:
-        with self.job.heartbeat.doing(Phase.COMPUTING):
-            self.learner.tally.settle()
-        in_doubt = self.learner.tally.non_finite_steps >= steps
-        return int(self.job.world.sum(torch.tensor([int(in_doubt)]), "in-doubt"))
+    def _validate(self) -> None:
+        self._log()
+        evaluator = self.validation.run(self.voter.cast)
+        self.monitor.after_validation(self.state.step, self._is_finished(), evaluator)
 
     def _save(self) -> None:
-        self.reporter.note_position()
-        self.checkpointer.save(self.state)
-        self.voter.last_save = time.monotonic()
+        """A loss that is not finite may be the start of a divergence, so the last checkpoint is kept meanwhile."""
+        if not self._is_finished() and not self.trainer.backward.non_finite_steps():
+            self.saver.save()
+            self.voter.note_save()
 
-    def _save_and_wait(self) -> None:
-        self.learner.resume_training()  # a validation may have been cut short
-        if self._ranks_non_finite_for(2):  # once is an overflow, which fp16 survives
+    def _save_at_end(self) -> None:
+        if self.trainer.backward.non_finite_steps() > 1:  # one is an overflow, which fp16 survives
             raise diverged(self.state.step)
         self._log()
-        self._save()
-        self.job.world.on_root(self.checkpointer.wait, "saved")
+        self.saver.save()
+        self.saver.wait()
 
+    def ended_by(self) -> str:
+        """What has finished the run ahead of its schedule, for good."""
+        return self.hooks.ended_by or self.validation.ended_by
 
-def _every(period: int | None, step: int) -> bool:
-    return bool(period and step % period == 0)
+    def _is_finished(self) -> bool:
+        return bool(self.ended_by()) or self.state.step >= self.schedule.last_step
+
+    def _is_validation_due(self) -> bool:
+        step = self.state.step
+        return (self._is_finished() or self.schedule.validates_at(step)) and self.validation.step != step
+
+    def _is_every(self, period: int | None) -> bool:
+        return bool(period and self.state.step % period == 0)

@@ -1,4 +1,4 @@
-"""Finds the largest pass that fits, by running whole steps on a throwaway model."""
+"""Finds the largest micro-batch that fits, by running whole steps on a throwaway model."""
 
 import time
 from collections.abc import Callable
@@ -6,35 +6,35 @@ from dataclasses import dataclass, replace
 
 import psutil
 import torch
-from torch import nn
 from torch.utils._pytree import tree_leaves
 
+from hvdtrain.config import Config
 from hvdtrain.data.loading.loader import Batch, Loader
 from hvdtrain.errors import UserError
-from hvdtrain.models.card import Card
-from hvdtrain.optim.optimizers import ScheduledOptimizer
-from hvdtrain.optim.schedule import Schedule
+from hvdtrain.models.building import smallest_micro_batch
+from hvdtrain.optim.scheduled import ScheduledOptimizer
 from hvdtrain.runtime.devices import surviving_out_of_memory
-from hvdtrain.runtime.gradients.buckets import BUCKET_BYTES
-from hvdtrain.runtime.gradients.sync import Sync
+from hvdtrain.runtime.gradients.micro_batches import MicroBatching, OutOfMemory
+from hvdtrain.runtime.job import Job
 from hvdtrain.runtime.ranks import resources
 from hvdtrain.runtime.ranks.resources import format_bytes
 from hvdtrain.runtime.ranks.topology import Topology
 from hvdtrain.runtime.ranks.world import World
+from hvdtrain.runtime.state.run_state import RunState
 from hvdtrain.runtime.supervision.heartbeat import Heartbeat
-from hvdtrain.training.learner import Ingredients, Learner, Outcome
+from hvdtrain.training.plan import Plan
+from hvdtrain.training.trainer_setup import SYNCS, make_trainer
 
 HEADROOM = 0.1
 CPU_SECONDS = 2
 OWN_OPTIMIZER_STEPS = 6
-GOSSIP_COPIES = 8  # its own, and one sent to and one received from each of a few peers
 WORKER_BYTES = 2**26
 UNSEEN_BYTES = 2**25  # logs, buffers of MPI, and the allocator's own waste
 
 
 @dataclass(frozen=True)
 class Fit:
-    batch_size: int
+    micro_batch_size: int
     why: str
     has_spare_memory: bool  # enough to spare for keeping freed memory, and for saving from a snapshot
 
@@ -92,27 +92,19 @@ class GpuMemory:
         return torch.cuda.max_memory_reserved(self._device) - self.used
 
 
-def probe(
-    make_model: Callable[[], nn.Module],
-    card: Card,
-    schedule: Schedule,
-    ingredients: Ingredients,
-    loader: Loader,
-    memory: CpuMemory | GpuMemory,
-    wanted: int,
-    ranks: int,
-    on_progress: Callable[[], None],
-) -> Fit:
-    """`wanted` is the largest pass that would be of use. The ranks probe alone, and then take the smallest answer."""
-    config = replace(schedule.config, compile=False)
-    model = make_model()
-    shape, dtype = loader.reader.image_format(config.image_size)  # the largest size of a progressive recipe
-    weight_bytes = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
-    slice_bytes = schedule.largest_rank_batch(ranks) * torch.empty(shape, dtype=getattr(torch, dtype)).nbytes
+def probe(job: Job, plan: Plan, loader: Loader, memory: CpuMemory | GpuMemory, wanted: int) -> Fit:
+    """`wanted` is the largest size that would be of use. The ranks probe alone, and then take the smallest answer."""
+    plan = replace(plan, config=replace(plan.config, compile=False), checkpoint=None)
+    config = plan.config
+    device = job.topology.device
     on_gpu = isinstance(memory, GpuMemory)
-    ahead = loader.batches_ahead(schedule.largest_rank_batch(ranks), config.image_size)
-    batch_bytes = (3 if on_gpu else ahead + 2) * slice_bytes  # the one in use, and those made ahead
-    reserve = batch_bytes + _reserve(weight_bytes, ranks, config.sync == "gossip", on_gpu)
+    model = plan.new_model(device)
+    weight_bytes = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+    rank_batch_size = plan.schedule.largest_rank_batch(job.world.size)
+    batches_held = 3 if on_gpu else loader.batches_ahead(rank_batch_size, config.image_size) + 2
+    # The image size is the largest of a progressive recipe.
+    batch_bytes = batches_held * rank_batch_size * loader.reader.image_bytes(config.image_size)
+    reserve = batch_bytes + _reserve(config, weight_bytes, job.world.size, on_gpu)
     budget = memory.room - reserve
 
     def room_to_save(state_bytes: float) -> float:
@@ -122,44 +114,55 @@ def probe(
         return saving
 
     room_to_save(weight_bytes)  # a guess, before the optimizer is let make any
-    learner = Learner(
-        model, card, Schedule(config, schedule.train_samples), Sync(World(Heartbeat()), model), ingredients
-    )
-    state_bytes, _ = surviving_out_of_memory(lambda: _make_state(learner.optimizer))
+    alone = World(Heartbeat())
+    micro_batching = MicroBatching(alone, job.console.say, size=1)
+    trainer = make_trainer(plan, alone, RunState(), model, micro_batching, device)
+    state_bytes, _ = surviving_out_of_memory(lambda: _make_state(trainer.optimizer))
     saving = room_to_save(float("inf") if state_bytes is None else state_bytes)
-    outcomes: list[Outcome] = []
+    errors: list[str] = []
 
-    def trial(size: int) -> float:
-        """The peak of a step in passes of `size`, with the gradients of an earlier pass still held."""
-        on_progress()
-        batch = Batch(torch.zeros((size, *shape), dtype=getattr(torch, dtype)), torch.zeros(size, dtype=torch.int64))
-        for parameter in model.parameters():
-            parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
-        peak = memory.measure(lambda: outcomes.append(learner.step(batch, 0, size)))
-        return float("inf") if outcomes[-1].ran_out_here else peak
+    def peak_of(size: int) -> float:
+        """Of a step with one micro-batch of `size`, and with the gradients of an earlier one still held."""
+        job.heartbeat.beat()
+        batch = Batch.of_zeros(size, *loader.reader.image_format(config.image_size))
+        for parameter in trainer.optimizer.trained:
+            parameter.grad = torch.zeros_like(parameter)
+        trainer.state.step = 0
+        micro_batching.size = micro_batching.minimum = size  # so that it tries no other
+        try:
+            return memory.measure(lambda: trainer.step(batch))
+        except OutOfMemory as error:
+            errors.append(error.cause)
+            return float("inf")
 
-    size, need = search(trial, learner.floor, wanted, budget, verify=on_gpu)
+    minimum = smallest_micro_batch(model)
+    size, need = search(peak_of, minimum, wanted, budget, verify=on_gpu)
     if not size:
-        words = f" ({outcomes[-1].ran_out_here})" if outcomes[-1].ran_out_here else ""
-        raise _too_small(memory, need + reserve, f"a pass of {learner.floor}{words}", batch_bytes)
+        cause = f" ({errors[-1]})" if errors else ""
+        raise _too_small(memory, need + reserve, f"a micro-batch of {minimum}{cause}", batch_bytes)
     needed = format_bytes(memory.used + need + reserve)
-    there = format_bytes(memory.used + memory.room)
-    total = f"{needed} of {there} ({memory.source})"
-    return Fit(size, f"needs about {total}", has_spare_memory=2 * (need + reserve) + saving < memory.room)
+    available = format_bytes(memory.used + memory.room)
+    has_spare_memory = 2 * (need + reserve) + saving < memory.room
+    return Fit(size, f"needs about {needed} of {available} ({memory.source})", has_spare_memory)
 
 
 def _make_state(optimizer: ScheduledOptimizer) -> int:
     """Its bytes. Most optimizers make it in their first step, and one that wraps another may take a few."""
-    for step in range(OWN_OPTIMIZER_STEPS if optimizer.part.is_own else 0 if optimizer.inner.state else 1):
-        optimizer.step_without_data(step)
+    if optimizer.component.is_own:
+        for step in range(OWN_OPTIMIZER_STEPS):
+            optimizer.step_without_data(step)
+    elif not optimizer.optimizers[0].state:
+        optimizer.step_without_data(0)
     return sum(each.nbytes for each in tree_leaves(optimizer.state_dict()) if isinstance(each, torch.Tensor))
 
 
-def search(trial: Callable[[int], float], floor: int, wanted: int, budget: float, verify: bool) -> tuple[int, float]:
+def search(
+    peak_of: Callable[[int], float], minimum: int, wanted: int, budget: float, verify: bool
+) -> tuple[int, float]:
     """The size, or 0, and its peak. Doubles while that should fit, then follows the line through the last two."""
     began = time.monotonic()
-    size = floor
-    peak = trial(size)
+    size = minimum
+    peak = peak_of(size)
     per_sample = 0.0
     if peak > budget:
         return 0, peak
@@ -169,21 +172,23 @@ def search(trial: Callable[[int], float], floor: int, wanted: int, budget: float
         slow = not verify and per_sample and time.monotonic() - began > CPU_SECONDS
         if slow or peak + (larger - size) * per_sample > usable:
             break
-        if (larger_peak := trial(larger)) > budget:
+        if (larger_peak := peak_of(larger)) > budget:
             wanted = larger - 1 if per_sample else size
             break
-        size, peak, per_sample = larger, larger_peak, max(0.0, larger_peak - peak) / (larger - size)
+        per_sample = max(0.0, larger_peak - peak) / (larger - size)
+        size = larger
+        peak = larger_peak
     best = min(wanted, size + max(0, int((usable - peak) / per_sample))) if per_sample else size
-    while verify and best > size and trial(best) > usable:
+    while verify and best > size and peak_of(best) > usable:
         best = max(size, best * 7 // 8)
     return best, peak + (best - size) * per_sample
 
 
-def _reserve(weight_bytes: int, ranks: int, gossips: bool, on_gpu: bool) -> int:
-    """What the real run holds beyond a lone step and its batches: above all, the buffers of the exchange."""
-    in_flight = 2 * min(weight_bytes, BUCKET_BYTES)  # gradients on their way into a bucket, and its copy on the wire
-    exchange = 0 if ranks == 1 else GOSSIP_COPIES * weight_bytes if gossips else in_flight
-    return exchange + (0 if on_gpu else UNSEEN_BYTES)
+def _reserve(config: Config, weight_bytes: int, ranks: int, on_gpu: bool) -> int:
+    """What the real run holds beyond a lone step and its batches."""
+    exchange = SYNCS[config.sync].reserve_bytes(weight_bytes) if ranks > 1 else 0
+    best_weights = weight_bytes
+    return exchange if on_gpu else exchange + best_weights + UNSEEN_BYTES
 
 
 def _too_small(memory: CpuMemory | GpuMemory, need: float, what: str, batch_bytes: int) -> UserError:

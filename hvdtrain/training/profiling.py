@@ -1,6 +1,6 @@
 """--profile: a torch trace of a few steps, and then Horovod's timeline of a few more, since it slows the host."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack, nullcontext
 from itertools import islice
 from pathlib import Path
@@ -15,7 +15,7 @@ WARMUP_STEPS = 3
 PROFILED_STEPS = 5
 
 
-def profiled(batches: Iterator[Batch], job: Job, folder: Path, steps: int) -> Iterator[Batch]:
+def profiled(batches: Iterator[Batch], job: Job, folder: Path, steps: int) -> Generator[Batch, None, None]:
     """Passes the batches on, and records from one being taken until a later one is."""
     world = job.world
 

@@ -1,181 +1,195 @@
 """Tells the user how the run goes and where its time goes. Every rank calls it; rank 0 writes."""
 
+import io
 import time
-from collections import Counter
-from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from PIL import Image
 
 from hvdtrain.data.loading.loader import Batch
+from hvdtrain.optim.schedule import Schedule
+from hvdtrain.runtime.accumulator import LOSS, SAMPLES, Sums, add_to
 from hvdtrain.runtime.console import format_duration
 from hvdtrain.runtime.folder.metrics_log import MetricsLog
 from hvdtrain.runtime.job import Job
 from hvdtrain.runtime.ranks.resources import process_memory
 from hvdtrain.runtime.supervision.heartbeat import Phase
-from hvdtrain.training.learner import Learner
-from hvdtrain.training.state import RunState
+from hvdtrain.runtime.timing import BUSY_PHASES, STEP_PHASES, TRAINING_PHASES, PhaseTimer, SlowRankWatch
+from hvdtrain.tasks import MAIN_METRIC, METRICS
+from hvdtrain.training.step import Trainer
 
 PHASES = {"data": Phase.LOADING_DATA, "compute": Phase.COMPUTING, "ranks": Phase.WAITING, "saving": Phase.SAVING}
-STEP_PHASES = (Phase.LOADING_DATA, Phase.COMPUTING, Phase.WAITING, Phase.TRAINING)
 ADVICE = {
     "data": "The loader is the limit: give each rank more cores, or try `hvdtrain pack` or --stage-dir.",
     "ranks": "Ranks wait for each other: look at the slowest, run `hvdtrain doctor`, or try --fp16-allreduce.",
     "saving": "Saving is the limit: checkpoint less often, or put --run-dir on a faster disk.",
 }
-DOMINANT_SHARE = 0.35
-SLOW_RANK_FACTOR = 1.5
-SLOW_RANK_SECONDS = 1
-SLOW_RANK_REPEAT_SECONDS = 600
+DOMINANT_FRACTION = 0.35
 GRID_IMAGES = 16
+GRID_COLUMNS = 8
 NEARLY_BLACK = 16  # the white of a 12-bit image that is read as 16 bits is 15
+TERM = f"{LOSS}_"
+
+
+class TimeSpent(NamedTuple):
+    fractions: dict[str, float]  # by the names in PHASES; empty if no step was taken
+    slowest_rank: int
 
 
 class Reporter:
     def __init__(
-        self, job: Job, learner: Learner, state: RunState, metrics: MetricsLog | None, progress: dict[str, Any]
+        self, job: Job, schedule: Schedule, trainer: Trainer, log: MetricsLog, progress: dict[str, Any]
     ) -> None:
+        """`progress` is kept up to date for `hvdtrain status`."""
         self._job = job
-        self._state = state
-        self._metrics = metrics
+        self._schedule = schedule
+        self._state = trainer.state
+        self._task = trainer.task
+        self._accumulator = trainer.backward.metrics
+        self.log = log
         self._progress = progress
-        self._schedule = learner.schedule
-        self._tally = learner.tally
-        self._first_step = state.step
         self._began = time.monotonic()
-        self._marks = {mark: Counter(job.heartbeat.seconds) for mark in ("start", "line", "epoch", "slow")}
-        self._named_slow: dict[int, float] = {}
-        self._note = ""  # beside the bar
+        self._since_start = PhaseTimer(job)
+        self._since_log = PhaseTimer(job)
+        self._since_validation = PhaseTimer(job)
+        self._slow_ranks = SlowRankWatch(job)
+        self._images_per_second: float | None = None
+        self._beside_bar = ""
 
     def after_step(self, batch: Batch) -> None:
-        state = self._state
-        schedule = self._schedule
-        sums = self._tally.sums
-        done = state.step - self._first_step
-        self._progress["step_seconds"] = self._seconds_in(STEP_PHASES, "start") / done
-        if not self._metrics:
+        step = self._state.step
+        last_step = self._schedule.last_step
+        done = step - self._state.first_step
+        seconds_left = (time.monotonic() - self._began) / done * (last_step - step)
+        self._progress.update(step=step, last_step=last_step, seconds_left=round(seconds_left))
+        self._progress["step_seconds"] = self._since_start.seconds(STEP_PHASES) / done
+        if not self._job.world.is_root:
             return
         if done == 1 and batch.images.dtype == torch.uint8:
-            self._show_samples(self._metrics, batch.images[:GRID_IMAGES].cpu().numpy())
-        seconds_left = (time.monotonic() - self._began) / done * (schedule.last_step - state.step)
-        self._progress.update(step=state.step, last_step=schedule.last_step, seconds_left=round(seconds_left))
-        if sums.samples:
-            self._note = f"loss {sums.loss / sums.samples:.3f}, {self._rate_since_start():,.0f} images/s"
-        self._job.console.advance(state.step, schedule.last_step, f"epoch {self._epoch()}", self._note)
+            self._show_samples(batch.images[:GRID_IMAGES].cpu().numpy())
+        if sums := self._accumulator.sums:
+            self._beside_bar = f"loss {sums[LOSS] / sums[SAMPLES]:.3f}, {self._throughput_since_start():,.0f} images/s"
+        self._job.console.advance(step, last_step, f"epoch {self._epoch()}", self._beside_bar)
 
     def log_training(self) -> None:
         job = self._job
         step = self._state.step
-        with job.heartbeat.doing(Phase.COMPUTING):  # a rate is true only once the device has caught up
-            sums = self._tally.take()
-        if not sums.samples:
+        with job.heartbeat.doing(Phase.COMPUTING):  # a throughput is true only once the device has caught up
+            own = self._accumulator.take()
+        if not own:
             return
-        self._state.images_per_second = self._rate_since_start()
-        busy = self._busy_seconds("slow")
-        own = torch.tensor([sums.loss, sums.correct, sums.samples, busy, len(sums.terms)], dtype=torch.float64)
-        loss, correct, samples, all_busy, has_terms = job.world.sum(own, "line").tolist()
-        terms = Counter[str]()
-        for of_rank in job.world.gather(sums.terms, "terms") if has_terms else ():
-            terms.update(of_rank)
-        on_gpu = job.topology.device.type == "cuda"
-        values = {
-            "epoch": step / self._schedule.steps_per_epoch,
-            "train_loss": loss / samples,
-            **{f"train_{name}": total / samples for name, total in terms.items()},
-            "train_top1": 100 * correct / samples,
-            "lr": self._schedule.lr(step - 1),
-            "images_per_second": samples / self._training_seconds("line"),
-            "memory_mib": (torch.cuda.memory_reserved() if on_gpu else process_memory("VmRSS")) / 2**20,
-        }
-        self._marks["line"] = Counter(job.heartbeat.seconds)
-        if self._metrics:
-            self._metrics.log(step, values)
-            named = "".join(f"{name.removeprefix('loss_')} {total / samples:.4f}  " for name, total in terms.items())
-            job.console.say(
-                f"epoch {self._epoch()}  step {step}/{self._schedule.last_step}  loss {values['train_loss']:.4f}  "
-                f"{named}lr {values['lr']:.3g}  {values['images_per_second']:,.1f} images/s  "
-                f"{format_duration(self._progress['seconds_left'])} left",
-                on_terminal=False,
-            )
-        if job.world.size > 1 and all_busy > SLOW_RANK_SECONDS:
-            self._name_slow_rank(busy, all_busy)
-
-    def log_epoch(self, figures: dict[str, Any]) -> None:
-        """After validation: its figures, the shares of the time since the last, and the slowest rank."""
-        job = self._job
-        own = torch.tensor([self._seconds_in([phase], "epoch") for phase in PHASES.values()], dtype=torch.float64)
-        seconds = job.world.sum(own, "shares")
-        _, slowest = job.world.largest(self._busy_seconds("epoch"), "slowest")
-        self._marks["epoch"] = Counter(job.heartbeat.seconds)
-        if not self._metrics:
-            return
-        split = "test" if figures["val_split"] == "test" else "validation"
-        job.console.say(
-            f"epoch {self._epoch()}  step {self._state.step}  {split}: top-1 {figures['val_top1']:.2f}%  "
-            f"top-5 {figures['val_top5']:.2f}%  loss {figures['val_loss']:.4f}  "
-            f"balanced {figures['val_balanced_accuracy']:.2f}%  macro F1 {figures['val_macro_f1']:.2f}%"
+        self._images_per_second = self._throughput_since_start()
+        busy_here = self._slow_ranks.busy_seconds()
+        sums = self._of_all_ranks(own | {"busy_seconds": busy_here})
+        losses = {name: total / sums[SAMPLES] for name, total in sums.items() if name == LOSS or name.startswith(TERM)}
+        lr = self._schedule.lr(step - 1)
+        throughput = sums[SAMPLES] / self._since_log.seconds(TRAINING_PHASES)
+        self._since_log.restart()
+        self.log_metrics(
+            {
+                **{f"train_{name}": value for name, value in losses.items()},
+                **self._task.training_metrics(sums),
+                "lr": lr,
+                "images_per_second": throughput,
+                "memory_mib": self._memory_bytes() / 2**20,
+            }
         )
-        if "val_warning" in figures:
-            job.console.say(f"  {figures['val_warning']}")
-        self._progress.update(val_top1=figures["val_top1"], val_warning=figures.get("val_warning"))
-        if seconds.sum():
-            shares = dict(zip(PHASES, (seconds / seconds.sum()).tolist(), strict=True))
-            figures = figures | {f"share_{name}": share for name, share in shares.items()} | {"slowest_rank": slowest}
-            job.console.say(
-                f"  time: waiting for data {shares['data']:.0%}, computing {shares['compute']:.0%}, waiting for other "
-                f"ranks {shares['ranks']:.0%}, saving {shares['saving']:.0%}; slowest: {self._rank(slowest)}"
-            )
-            if shares[worst := max(ADVICE, key=shares.__getitem__)] > DOMINANT_SHARE:
-                crowded = worst == "ranks" and job.topology.is_crowded
-                advice = "There are more ranks than cores, so they take turns." if crowded else ADVICE[worst]
-                job.console.say(f"  {advice}")
-        self.log_figures(figures)
+        described = "  ".join(f"{name.removeprefix(TERM)} {value:.4f}" for name, value in losses.items())
+        job.console.say(
+            f"epoch {self._epoch()}  step {step}/{self._schedule.last_step}  {described}  lr {lr:.3g}  "
+            f"{throughput:,.1f} images/s  {format_duration(self._progress['seconds_left'])} left",
+            on_terminal=False,
+        )
+        self._slow_ranks.check(busy_here, sums["busy_seconds"])
 
-    def log_figures(self, figures: dict[str, float]) -> None:
-        if self._metrics:
-            self._metrics.log(self._state.step, {"epoch": self._state.step / self._schedule.steps_per_epoch} | figures)
+    def time_since_validation(self) -> TimeSpent:
+        timer = self._since_validation
+        seconds = dict(zip(PHASES, timer.seconds_of_all_ranks(PHASES.values()), strict=True))
+        _, slowest_rank = self._job.world.largest(timer.seconds(BUSY_PHASES), "slowest")
+        timer.restart()
+        total = sum(seconds.values())
+        return TimeSpent({name: each / total for name, each in seconds.items() if total}, slowest_rank)
 
-    def note_position(self) -> None:
-        """Before a checkpoint: a resume cuts the metrics back to here."""
-        self._state.metrics_bytes = self._metrics.bytes_written if self._metrics else 0
+    def log_validation(self, metrics: dict[str, Any], time_spent: TimeSpent) -> None:
+        """It holds no collective."""
+        say = self._job.console.say
+        split = "test" if metrics["val_split"] == "test" else "validation"
+        described = "  ".join(metric.describe(metrics[metric.name]) for metric in METRICS if metric.is_printed)
+        say(f"epoch {self._epoch()}  step {self._state.step}  {split}: {described}")
+        if "val_warning" in metrics:
+            say(f"  {metrics['val_warning']}")
+        self._progress.update({name: metrics.get(name) for name in (MAIN_METRIC.name, "val_warning")})
+        if time_spent.fractions:
+            self._describe_time(time_spent)
+            metrics = metrics | {f"share_{name}": fraction for name, fraction in time_spent.fractions.items()}
+            metrics["slowest_rank"] = time_spent.slowest_rank
+        self.log_metrics(metrics)
 
-    def _show_samples(self, metrics: MetricsLog, images: np.ndarray) -> None:
-        metrics.image_grid(self._state.step, "samples", images)
-        if (brightest := np.median(images.max(axis=(1, 2, 3)))) < NEARLY_BLACK:
+    def log_metrics(self, metrics: dict[str, Any]) -> None:
+        step = self._state.step
+        self.log.log(step, {"epoch": step / self._schedule.steps_per_epoch} | metrics)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"images_per_second": self._images_per_second}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._images_per_second = state["images_per_second"]
+
+    def summary_fields(self) -> dict[str, Any]:
+        return self.state_dict()
+
+    def _of_all_ranks(self, own: Sums) -> Sums:
+        """One sum serves the names that every rank has. A loss's terms may differ between ranks, and cost more."""
+        world = self._job.world
+        names = (LOSS, SAMPLES, "busy_seconds", *self._task.statistics)
+        terms = {name: total for name, total in own.items() if name.startswith(TERM)}
+        values = torch.tensor([len(terms), *(own[name] for name in names)], dtype=torch.float64)
+        has_terms, *totals = world.sum(values, "line").tolist()
+        sums = dict(zip(names, totals, strict=True))
+        if has_terms:
+            for of_rank in world.gather(terms, "terms"):
+                add_to(sums, of_rank)
+        return sums
+
+    def _describe_time(self, time_spent: TimeSpent) -> None:
+        job = self._job
+        fractions, rank = time_spent
+        job.console.say(
+            f"  time: waiting for data {fractions['data']:.0%}, computing {fractions['compute']:.0%}, "
+            f"waiting for other ranks {fractions['ranks']:.0%}, saving {fractions['saving']:.0%}; "
+            f"slowest: rank {rank} on {job.topology.hosts[rank]}"
+        )
+        worst = max(ADVICE, key=fractions.__getitem__)
+        if fractions[worst] <= DOMINANT_FRACTION:
+            return
+        if worst == "ranks" and job.topology.is_crowded:
+            job.console.say("  There are more ranks than cores, so they take turns.")
+        else:
+            job.console.say(f"  {ADVICE[worst]}")
+
+    def _show_samples(self, images: np.ndarray) -> None:
+        columns = min(GRID_COLUMNS, len(images))
+        starts = range(0, len(images) - columns + 1, columns)
+        grid = np.vstack([np.hstack(list(images[start : start + columns])) for start in starts])
+        png = io.BytesIO()
+        Image.fromarray(grid[..., 0] if grid.shape[2] == 1 else grid).save(png, "PNG", compress_level=1)
+        self.log.picture(self._state.step, "samples", png.getvalue(), height=grid.shape[0], width=grid.shape[1])
+        brightest = np.median(images.max(axis=(1, 2, 3)))
+        if brightest < NEARLY_BLACK:
             self._job.console.say(
                 f"WARNING: the first images are nearly black: half reach only {brightest:.0f} of 255. In files of "
                 "16 or 32 bits, white is 65,535. If yours use fewer bits, scale them up, or save them with 8."
             )
 
-    def _name_slow_rank(self, busy: float, all_busy: float) -> None:
-        job = self._job
-        longest, rank = job.world.largest(busy, "busy")
-        usual = (all_busy - longest) / (job.world.size - 1)
-        self._marks["slow"] = Counter(job.heartbeat.seconds)
-        is_news = time.monotonic() - self._named_slow.get(rank, -SLOW_RANK_REPEAT_SECONDS) >= SLOW_RANK_REPEAT_SECONDS
-        if longest > SLOW_RANK_FACTOR * usual and longest - usual > SLOW_RANK_SECONDS / 2 and is_news:
-            self._named_slow[rank] = time.monotonic()
-            evidence = f"{longest:.1f} s for work that took the others {usual:.1f} s"
-            job.console.say(f"WARNING: {self._rank(rank)} is slow: {evidence}.")
+    def _memory_bytes(self) -> int:
+        on_gpu = self._job.topology.device.type == "cuda"
+        return torch.cuda.memory_reserved() if on_gpu else process_memory("VmRSS")
 
-    def _rate_since_start(self) -> float:
-        images = (self._state.step - self._first_step) * self._schedule.global_batch_size
-        return images / self._training_seconds("start")
-
-    def _seconds_in(self, phases: Iterable[Phase], since: str) -> float:
-        now = self._job.heartbeat.seconds
-        then = self._marks[since]
-        return sum(now[phase] - then[phase] for phase in phases)
-
-    def _training_seconds(self, since: str) -> float:
-        return self._seconds_in((*STEP_PHASES, Phase.SAVING), since)
-
-    def _busy_seconds(self, since: str) -> float:
-        return self._seconds_in((Phase.LOADING_DATA, Phase.COMPUTING), since)
+    def _throughput_since_start(self) -> float:
+        images = (self._state.step - self._state.first_step) * self._schedule.global_batch_size
+        return images / self._since_start.seconds(TRAINING_PHASES)
 
     def _epoch(self) -> str:
         return f"{-(-self._state.step // self._schedule.steps_per_epoch)}/{self._schedule.config.epochs}"
-
-    def _rank(self, rank: int) -> str:
-        return f"rank {rank} on {self._job.topology.members[rank].host}"

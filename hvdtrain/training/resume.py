@@ -7,17 +7,82 @@ from pathlib import Path
 from typing import Any
 
 from hvdtrain.config import Config
-from hvdtrain.config.presets import Presets, stored_settings
+from hvdtrain.config.presets import Presets
 from hvdtrain.config.schema import RECIPE, SETTINGS
 from hvdtrain.config.values import as_written
 from hvdtrain.data.sources import Dataset
-from hvdtrain.errors import JobError
+from hvdtrain.data.splits import choosing, leakage
+from hvdtrain.errors import JobError, Status
+from hvdtrain.files import read_json
+from hvdtrain.migrations.checkpoint import upgrade_on_ranks, without_inflated_best
+from hvdtrain.migrations.settings import read_presets, upgrade_settings
+from hvdtrain.models import building, seen_images, trust
+from hvdtrain.models.card import Card
 from hvdtrain.models.timm_models import is_timm
 from hvdtrain.optim.schedule import Schedule
+from hvdtrain.runtime.folder.run_folder import RunFolder
+from hvdtrain.runtime.job import Job
+from hvdtrain.runtime.state import checkpoints
 from hvdtrain.runtime.state.checkpoints import Checkpoint
+from hvdtrain.training.early_stopping import PATIENCE
+from hvdtrain.training.hooks import HOOK
+from hvdtrain.training.model_card import with_tensor_shape
+from hvdtrain.training.plan import Plan
+from hvdtrain.training.supplied import Supplied
+
+
+def load_checkpoint(job: Job, run: RunFolder) -> Checkpoint | None:
+    """Rank 0 alone reads the file. Its bytes travel far quicker than its tensors would."""
+    world = job.world
+    with job.heartbeat.doing("loading the checkpoint"):
+        stored = world.on_root(lambda: checkpoints.read_latest(run), "checkpoint")
+        if not stored:
+            return None
+        checkpoint = world.on_each(lambda: checkpoints.parse(stored, run), "checkpoint.parsed")
+        return upgrade_on_ranks(world, checkpoint, run)
+
+
+def resumed_config(job: Job, asked: Config, supplied: Supplied, checkpoint: Checkpoint, run: RunFolder) -> Config:
+    world = job.world
+    stored = checkpoint["card"]["model"]
+    named = building.chosen_name(asked, supplied.model)
+    if named not in (stored, building.OWN_MODEL):  # it is the stored one that gets built
+        named = None
+    world.on_root(lambda: trust.check_model_name(stored, named, run.path, run), "trust")
+    presets = world.on_root(lambda: read_presets(run), "presets")
+    config = _continued_config(asked, presets, checkpoint, run.path, job.console.say)
+    world.on_root(lambda: trust.check_kept_components(asked, config, run), "trust.components")
+    return config
+
+
+def resumed_plan(
+    job: Job, config: Config, supplied: Supplied, dataset: Dataset, checkpoint: Checkpoint, run: RunFolder
+) -> Plan:
+    stored = with_tensor_shape(Card(**checkpoint["card"]), dataset)
+    stored = replace(stored, model_options=stored.model_options | config.model_options)  # a run stores no credentials
+    card = job.world.on_root(lambda: seen_images.added_to(stored, run), "seen")
+    dataset = choosing.for_training(dataset, config, resumed=card)
+    _check_same_data(dataset, checkpoint, run.path)
+    card = leakage.record(card, dataset, card)
+    leaked = leakage.find(card, dataset)
+    last_step = Schedule(config, len(dataset.train_rows)).last_step
+    return Plan(
+        config=config,
+        supplied=supplied,
+        dataset=dataset,
+        card=card,
+        leakage=leaked,
+        checkpoint=without_inflated_best(checkpoint, excludes_images=bool(len(leaked.excluded_rows))),
+        finished_summary=job.world.on_root(
+            lambda: _summary_if_finished(run, checkpoint["step"], last_step), "finished"
+        ),
+        trained_loss_parameters=tuple(checkpoint["loss"]),
+        fails_on_channels_last=checkpoint["fails_on_channels_last"],
+    )
 
 
 def dataset_facts(dataset: Dataset) -> dict[str, Any]:
+    """By which a resume knows its data set."""
     return {
         "dataset": dataset.name,
         "train_samples": len(dataset.train_rows),
@@ -26,21 +91,30 @@ def dataset_facts(dataset: Dataset) -> dict[str, Any]:
     }
 
 
-def continued_config(
+def _summary_if_finished(run: RunFolder, step: int, last_step: int) -> dict[str, Any] | None:
+    summary = read_json(run.summary)
+    if summary.get("status") != Status.FINISHED or summary["step"] != step or not run.weights.exists():
+        return None
+    return summary if step >= last_step or summary["stop_reason"] in (HOOK, PATIENCE) else None
+
+
+def _continued_config(
     config: Config, presets: Presets, checkpoint: Checkpoint, run_dir: Path, tell: Callable[[str], None]
 ) -> Config:
     """Today's hardware and run settings, with the run's own recipe and schedule. `presets` are the run's."""
-    then = Config(**stored_settings(checkpoint["config"]))
+    then = Config(**upgrade_settings(checkpoint["config"]))
     if config.leaves_size_to_weights and is_timm(checkpoint["card"]["model"]):
         config = replace(config, image_size=presets.defaults["image_size"])
     # Judged by the run's own presets, the command differs from it only in what the user has changed.
     replayed = presets.replay(config)
     if config.model == checkpoint["card"]["model"]:  # the run may have had that name from its pretrained weights
         then = replace(then, model=config.model)
+    # With no reference batch size, the learning rate is meant for the global batch, as in the run's config.yaml.
+    if then.reference_batch_size is None and config.reference_batch_size == then.global_batch_size:
+        then = replace(then, reference_batch_size=config.reference_batch_size)
     # A run stores no credentials, so they are the command's.
     alike = [name for name in RECIPE if as_written(getattr(config, name)) == as_written(getattr(then, name))]
     then = replace(then, **{name: getattr(config, name) for name in alike})
-    checkpoint["card"]["model_options"] = checkpoint["card"].get("model_options", {}) | then.model_options
     differing = [name for name in RECIPE if getattr(config, name) != getattr(then, name)]
     epochs = replayed["epochs"] if "epochs" in differing else then.epochs
     scheduled = then.schedule_epochs or then.epochs
@@ -63,15 +137,16 @@ def continued_config(
     schedule = Schedule(config, checkpoint["data"]["train_samples"])
     if config.epochs > then.epochs and schedule.lr(schedule.scheduled_steps) == 0:
         raise JobError(
-            f"The rate of {run_dir} ends at zero after {scheduled} epochs, so more would learn nothing. {afresh}"
+            f"The learning rate of {run_dir} ends at zero after {scheduled} epochs, so more would learn nothing. "
+            f"{afresh}"
         )
     return config
 
 
-def check_same_data(dataset: Dataset, checkpoint: Checkpoint, run_dir: Path) -> None:
+def _check_same_data(dataset: Dataset, checkpoint: Checkpoint, run_dir: Path) -> None:
     then = checkpoint["data"]
     now = dataset_facts(dataset)
-    changed = [name for name in now if name in then and then[name] != now[name]]  # an older run knows fewer facts
+    changed = [name for name in then if then[name] != now[name]]
     differences = [f"{name} was {then[name]}, and is now {now[name]}" for name in changed]
     if set(changed) - {"dataset"}:
         raise JobError(

@@ -9,7 +9,7 @@ from hvdtrain.config import Config
 from hvdtrain.data.augment.transform import find_transform
 from hvdtrain.models.building import OwnModel
 from hvdtrain.optim.optimizers import find_optimizer
-from hvdtrain.tasks.classification.losses import find_loss
+from hvdtrain.tasks.choosing import find_loss
 
 
 @dataclass(frozen=True)
@@ -25,12 +25,12 @@ class Supplied:
     hooks: Sequence[Any] = ()
 
     def named_in(self, config: Config) -> Config:
-        """So that the run's config does not claim a shipped part, and a resume without the object is refused."""
+        """So that the run's config does not claim a shipped component, and a resume without the object is refused."""
         given = {"loss": self.loss, "optimizer": self.optimizer, "transform": self.transform}
         names: dict[str, Any] = {kind: GIVEN_IN_PYTHON for kind, own in given.items() if own is not None}
         return replace(config, **names)
 
-    def parts(self, config: Config) -> list[Component]:
+    def components(self, config: Config) -> list[Component]:
         """The loss, the optimizer and any transform: found, and not yet made."""
         transform = find_transform(config, self.transform)
         return [find_loss(config, self.loss), find_optimizer(config, self.optimizer), *filter(None, [transform])]

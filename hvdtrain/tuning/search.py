@@ -1,4 +1,4 @@
-"""Tries the settings that leave the maths alone, one at a time, and then times the run with the best."""
+"""Tries the settings that leave the results alone, one at a time, and then times the run with the best."""
 
 import gc
 import itertools
@@ -12,17 +12,21 @@ import psutil
 
 from hvdtrain.config import Config
 from hvdtrain.data import datasets
-from hvdtrain.data.sources import Dataset
-from hvdtrain.data.splits import choosing
 from hvdtrain.errors import JobError
+from hvdtrain.runtime import devices
 from hvdtrain.runtime.console import Console
+from hvdtrain.runtime.folder.run_folder import RunFolder
 from hvdtrain.runtime.job import Job
-from hvdtrain.runtime.ranks import checks, resources
-from hvdtrain.training.reporter import DOMINANT_SHARE
+from hvdtrain.runtime.ranks import resources
+from hvdtrain.training.plan import Plan
+from hvdtrain.training.reporter import DOMINANT_FRACTION
+from hvdtrain.training.resolve import check_request, resolve
+from hvdtrain.training.run import check_cluster
+from hvdtrain.training.supplied import Supplied
 from hvdtrain.tuning import estimate
 from hvdtrain.tuning.timed_run import TimedRun
 
-# Shares of the time allowed.
+# Fractions of the time allowed.
 ALONE = 0.02
 BOTH = 0.04
 SEARCH = 0.55
@@ -43,7 +47,7 @@ class Measurement:
     loader: float
     step: float
     both: float
-    waiting_share: float
+    waiting_fraction: float
 
     def row(self, images: int) -> str:
         workers, threads, channels_last = (str(self.settings[name]).lower() for name in (*OF_THE_LOADER, *OF_THE_STEP))
@@ -52,7 +56,9 @@ class Measurement:
 
 
 class Search:
-    def __init__(self, job: Job, config: Config, seconds: float) -> None:
+    def __init__(self, job: Job, config: Config, seconds: float, folder: Path) -> None:
+        """Checkpoints are timed in `folder`."""
+        self._folder = folder
         self._job = job
         self._config = config
         self._seconds = seconds
@@ -61,8 +67,8 @@ class Search:
         if config.max_steps == 0:
             raise JobError("This run has no steps to time. Raise or drop --max-steps.")
         job.console.say(job.topology.table())
-        self._dataset, only_once = self._open_data()
-        first = TimedRun(job, config, self._dataset, self._steps)
+        self._plan, only_once = self._resolve()
+        first = TimedRun(job, self._plan, folder, self._steps)
         self._began = time.monotonic()
         self._schedule = first.schedule
         self._starting = time.time() - psutil.Process().create_time() - only_once
@@ -72,14 +78,14 @@ class Search:
         self._side = max(sides, key=lambda side: sides[side] * side**2)
         self._starting += first.shorten_steps(max(SHORTEST_STEP_LIMIT, ALONE * seconds), self._side)
         self._samples = first.samples
-        # With room to spare, a pass size that is given saves the probe, and holds under a smaller --mem too.
-        has_room = first.state.has_spare_memory and not config.memory_limit
-        self._fixed: dict[str, Any] = {"batch_size": first.state.batch_size} if has_room else {}
+        # With room to spare, a micro-batch size that is given saves the probe, and holds under a smaller --mem too.
+        has_room = first.hardware.has_spare_memory and not config.memory_limit
+        self._fixed: dict[str, Any] = {"batch_size": first.hardware.micro_batching.size} if has_room else {}
         self._starting -= job.heartbeat.seconds["probing memory"] if self._fixed else 0
-        own = {"num_workers": first.loader.processes, "threads": first.state.threads}
+        own = {"num_workers": first.loader.processes, "threads": first.hardware.fit.threads}
         self._trials: list[Measurement] = []
         job.console.say(TABLE_HEADING)
-        self._try(first, job.world.broadcast(own | {"channels_last": config.channels_last}, "first"))
+        self._try(first, job.world.broadcast(own | {"channels_last": self._plan.config.channels_last}, "first"))
 
     def best(self) -> Measurement:
         best = self._trials[0]
@@ -93,8 +99,8 @@ class Search:
             best = trial if trial.both < WORTH_IT * best.both else best
         return best
 
-    def report(self, best: Measurement, place: Path) -> dict[str, Any]:
-        """Times the winner anew and for longer, since it may have won by luck. Checkpoints are timed in `place`."""
+    def report(self, best: Measurement) -> dict[str, Any]:
+        """Times the winner anew and for longer, since it may have won by luck."""
         job = self._job
         sides = estimate.steps_by_side(self._schedule)
         job.console.say("Timing the best of them, with validation and saving.")
@@ -102,7 +108,7 @@ class Search:
         on_gpu = job.topology.device.type == "cuda"
         step = {side: timed_run.both(FINAL * self._seconds / len(sides), side) for side in sides}
         validation = timed_run.validation(VALIDATION * self._seconds)
-        saving = timed_run.saving(place)
+        saving = timed_run.saving()
         seconds = estimate.whole_run(self._schedule, self._starting, step, validation, saving, on_gpu)
         used = resources.process_memory("VmHWM") + resources.children_memory()
         used += 0 if on_gpu else timed_run.unseen_bytes(max(sides))
@@ -120,19 +126,19 @@ class Search:
             "sbatch": estimate.sbatch_options(job.topology, sum(seconds.values()), by_rank),
         }
 
-    def _open_data(self) -> tuple[Dataset, float]:
+    def _resolve(self) -> tuple[Plan, float]:
         """Also the seconds that the run will not spend, since it finds the index that this leaves."""
         job = self._job
         config = self._config
-        problems = list(checks.problems(job.options, job.launch, job.topology, job.network))
-        checks.announce(checks.merge(job.world, job.topology, problems, "checks"), job.console.say)
-        job.world.on_root(lambda: datasets.check_paths(config), "paths")
-        datasets.open_dataset(job, config)
+        check_cluster(job)
+        request = check_request(job, config, Supplied(), RunFolder(config.run_dir) if config.run_dir else None)
+        devices.configure(job.options, config.precision, job.world, job.topology)
+        plan = replace(resolve(job, request), checkpoint=None)  # a run that has begun is timed as a whole
         indexing = job.heartbeat.seconds["indexing"]
         began = time.monotonic()
-        dataset = datasets.open_dataset(self._muted, config)
+        datasets.open_dataset(self._muted, config)
         indexing_again = job.heartbeat.seconds["indexing"] - indexing
-        return choosing.for_training(dataset, config), time.monotonic() - began + indexing - indexing_again
+        return plan, time.monotonic() - began + indexing - indexing_again
 
     def _changes(self, first: Measurement) -> Iterator[tuple[str, Any]]:
         """Those of the slower side come first. A setting that a flag gives is kept."""
@@ -140,7 +146,7 @@ class Search:
         now = first.settings
         workers = [min(cores, datasets.MAX_WORKERS), max(1, now["num_workers"] // 2), 0]
         values: dict[str, list[Any]] = {
-            "channels_last": [not now["channels_last"]],
+            "channels_last": [] if self._plan.fails_on_channels_last else [not now["channels_last"]],
             "threads": [max(1, now["threads"] // 2), max(1, now["threads"] // 4)],
             "num_workers": workers if self._job.has_forkserver else [],
         }
@@ -150,8 +156,8 @@ class Search:
 
     def _timed_run(self, settings: dict[str, Any]) -> TimedRun:
         gc.collect()  # the last one's model
-        config = replace(self._config, **self._fixed | settings)
-        return TimedRun(self._muted, config, self._dataset, self._steps, self._samples)
+        config = replace(self._plan.config, **self._fixed | settings)
+        return TimedRun(self._muted, replace(self._plan, config=config), self._folder, self._steps, self._samples)
 
     def _try(self, timed_run: TimedRun, settings: dict[str, Any]) -> Measurement:
         def like(names: tuple[str, ...]) -> Measurement | None:
@@ -161,7 +167,7 @@ class Search:
         side = self._side
         loader = old.loader if (old := like(OF_THE_LOADER)) else timed_run.loader_alone(alone, side)
         step, waiting = (
-            (old.step, old.waiting_share) if (old := like(OF_THE_STEP)) else timed_run.step_alone(alone, side)
+            (old.step, old.waiting_fraction) if (old := like(OF_THE_STEP)) else timed_run.step_alone(alone, side)
         )
         self._trials.append(Measurement(settings, loader, step, timed_run.both(BOTH * self._seconds, side), waiting))
         self._job.console.say(self._trials[-1].row(self._schedule.global_batch_size))
@@ -174,4 +180,4 @@ def bottleneck(trial: Measurement, seconds: dict[str, float]) -> str:
         return longest
     if trial.loader > trial.step:
         return "loader"
-    return "ranks" if trial.waiting_share > DOMINANT_SHARE else "step"
+    return "ranks" if trial.waiting_fraction > DOMINANT_FRACTION else "step"

@@ -1,8 +1,8 @@
-"""Times the parts of a run under one choice of settings, with the run's own learner, loader and validator."""
+"""Times the phases of a run under one choice of settings, with the run's own trainer, loader and validator."""
 
 import itertools
+import secrets
 import shutil
-import tempfile
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing
@@ -11,31 +11,27 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from torch import nn
 
-from hvdtrain.config import Config
-from hvdtrain.data.loading.loader import Batch
+from hvdtrain.data.loading.loader import Batch, Loader
 from hvdtrain.data.loading.plan import StepPlan, take
 from hvdtrain.data.loading.transfer import copied_ahead
 from hvdtrain.data.loading.unreadable import SkippedImages
-from hvdtrain.data.sources import Dataset
 from hvdtrain.errors import unwritable_run_dir
-from hvdtrain.evaluation.scoring import Scorer
 from hvdtrain.evaluation.validation import Validator
-from hvdtrain.optim.schedule import Schedule
 from hvdtrain.runtime import devices
 from hvdtrain.runtime.folder.run_folder import RunFolder
-from hvdtrain.runtime.gradients.micro_batches import note_out_of_memory, smaller
 from hvdtrain.runtime.job import Job
-from hvdtrain.runtime.state.checkpointer import Checkpointer
 from hvdtrain.runtime.supervision import votes
 from hvdtrain.runtime.supervision.heartbeat import Phase
 from hvdtrain.runtime.supervision.votes import Votes
-from hvdtrain.training.learner_setup import fetch_start, make_learner, new_card
-from hvdtrain.training.state import RunState
-from hvdtrain.training.supplied import Supplied
+from hvdtrain.tasks import MAIN_METRIC
+from hvdtrain.training.build import build
+from hvdtrain.training.hardware import Hardware
+from hvdtrain.training.plan import Plan
 
 FIRST_SAMPLES = 8  # for each rank
-WARM_UP_SHARE = 0.2
+WARM_UP_FRACTION = 0.2
 
 
 @dataclass(frozen=True)
@@ -48,26 +44,33 @@ class Saving:
 class TimedRun:
     """Every rank makes the same calls, and gets the same times. Those of a step are for the whole global batch."""
 
-    def __init__(self, job: Job, config: Config, dataset: Dataset, steps: Iterator[int], samples: int = 0) -> None:
-        """`steps` number the batches, so that no rehearsal reads what another has left in the page cache."""
-        has_forkserver = job.has_forkserver and config.runtime.wants_workers
+    def __init__(self, job: Job, plan: Plan, folder: Path, steps: Iterator[int], samples: int = 0) -> None:
+        """`steps` number the batches, so that no timed run reads what another has left in the page cache.
+
+        Checkpoints are timed in a hidden folder in `folder`.
+        """
+        has_forkserver = job.has_forkserver and plan.config.runtime.wants_workers
         self.job = replace(job, cleanup=ExitStack(), has_forkserver=has_forkserver)
         job.cleanup.push(self.job.cleanup)
-        self.dataset = dataset
-        self.state = RunState()
-        schedule = Schedule(config, len(dataset.train_rows))
-        self.samples = samples or schedule.global_batch_size  # in a timed step
+        self.dataset = plan.dataset
+        self.schedule = plan.schedule
+        self.samples = samples or self.schedule.global_batch_size  # in a timed step
         self._steps = steps
-        self._done = 0
+        self._scratch = RunFolder(folder / job.world.broadcast(f".tune-{secrets.token_hex(4)}", "scratch"))
         with job.heartbeat.doing("building the model"):
-            start = fetch_start(job, config, Supplied())
-            card = new_card(job, config, dataset, start, Supplied())
-            self.learner, self.loader = make_learner(self.job, schedule, dataset, self.state, card, start, Supplied())
-        self.schedule = self.learner.schedule  # pretrained weights may have chosen the image size
+            self._loop = build(self.job, plan, self._scratch.attempt(1), progress={})
+
+    @property
+    def hardware(self) -> Hardware:
+        return self._loop.saver.hardware
+
+    @property
+    def loader(self) -> Loader:
+        return self._loop.batches.loader
 
     def close(self) -> None:
         self.job.cleanup.close()
-        del self.learner, self.loader
+        del self._loop
 
     def shorten_steps(self, seconds: float, side: int) -> float:
         """Where a step would take far longer, a part of it stands for all. Returns what a first step costs extra."""
@@ -81,8 +84,8 @@ class TimedRun:
                 first, second = (self._time(lambda: self._step(next(batches))) for _ in range(2))
             extra = max(extra, first - second)
             fitting = int(self.samples * seconds / second)
-            in_a_pass = self.state.batch_size * ranks
-            wanted = whole if whole <= 2 * fitting else fitting - (fitting % in_a_pass if fitting > in_a_pass else 0)
+            at_once = self.hardware.micro_batching.size * ranks
+            wanted = whole if whole <= 2 * fitting else fitting - (fitting % at_once if fitting > at_once else 0)
             if self.samples == whole or wanted < min(whole, 1.5 * self.samples):
                 return extra
 
@@ -96,15 +99,15 @@ class TimedRun:
             return self._repeat(load, seconds)
 
     def step_alone(self, seconds: float, side: int) -> tuple[float, float]:
-        """Its seconds, and the share of them in which ranks wait for each other."""
+        """Its seconds, and the fraction of them in which ranks wait for each other."""
         with closing(self._batches(side)) as batches:
             batch = next(batches)
         spent = self.job.heartbeat.seconds
         began = time.monotonic()
         waited = spent[Phase.WAITING]
         step_seconds = self._repeat(lambda is_over: self._step(batch, is_over), seconds)
-        share = torch.tensor([(spent[Phase.WAITING] - waited) / (time.monotonic() - began)])
-        return step_seconds, float(self.job.world.sum(share, "waiting")) / self.job.world.size
+        fraction = torch.tensor([(spent[Phase.WAITING] - waited) / (time.monotonic() - began)])
+        return step_seconds, float(self.job.world.sum(fraction, "waiting")) / self.job.world.size
 
     def both(self, seconds: float, side: int) -> float:
         with closing(self._batches(side)) as batches:
@@ -112,43 +115,42 @@ class TimedRun:
 
     def validation(self, seconds: float) -> float:
         """Of the whole split, from as much of it as there is time for."""
-        config = self.schedule.config
-        learner = self.learner
+        validation = self._loop.validation
         rows = self.dataset.val_rows
-        scorer = Scorer(self.job, config, learner.card, self.loader, config.val_batch_size or self.state.batch_size)
+        skipped = SkippedImages(self.job, self.dataset, max_fraction=1)
 
-        model = learner.for_validation(self.state.step)
-
-        def validate(count: int) -> float:
+        def validate(model: nn.Module, count: int) -> float:
             spread = take(rows, np.linspace(0, len(rows) - 1, count, dtype=int))
-            validator = Validator(scorer, spread, SkippedImages(self.job, [], self.dataset, 1))
-            return self._time(lambda: validator.run(model, Votes))
+            validator = Validator(validation.validator.inference, spread, skipped)
+            evaluator = self._loop.trainer.task.evaluator(validator.leakage.excluded_rows)
+            return self._time(lambda: validator.run(model, evaluator))
 
         count = min(len(rows), self.samples)
-        validate(count)  # the first has kernels to choose
-        while (took := validate(count)) < seconds / 3 and count < len(rows):
-            count = min(len(rows), int(count * seconds / took))
-        learner.resume_training()
+        with validation.weights.in_model() as model:
+            validate(model, count)  # the first has kernels to choose
+            while (took := validate(model, count)) < seconds / 3 and count < len(rows):
+                count = min(len(rows), int(count * seconds / took))
         return took * len(rows) / count
 
-    def saving(self, place: Path) -> Saving:
-        """Into a hidden folder in `place`, which is removed."""
+    def saving(self) -> Saving:
         world = self.job.world
-        run = RunFolder(world.on_root(lambda: _scratch_run(place), "scratch"))
+        saver = self._loop.saver
+        validation = self._loop.validation
+        validation.best.consider(0, {MAIN_METRIC.name: 0}, validation.weights.copy(), validation.weights.card())
+        world.on_root(lambda: _make_scratch(self._scratch), "scratch.made")
         try:
-            checkpointer = Checkpointer(self.job, run.attempt(1), self.learner, {}, self.state.step)
-            blocking = self._time(lambda: checkpointer.save(self.state))
+            blocking = self._time(saver.save)
             cpu_before = time.process_time()
-            behind = self._time(lambda: world.on_root(checkpointer.wait, "saved"))
+            behind = self._time(saver.wait)
             return Saving(blocking, behind, min(behind, world.broadcast(time.process_time() - cpu_before, "save.cpu")))
         finally:
             if world.is_root:
-                shutil.rmtree(run.path, ignore_errors=True)
+                shutil.rmtree(self._scratch.path, ignore_errors=True)
 
     def unseen_bytes(self, side: int) -> int:
-        """What a whole pass keeps for backward beyond the shortened one that was timed."""
+        """What a whole micro-batch keeps for backward beyond the shortened one that was timed."""
         timed = -(-self.samples // self.job.world.size)
-        if timed >= self.state.batch_size:
+        if timed >= self.hardware.micro_batching.size:
             return 0
         kept: dict[int, int] = {}
 
@@ -158,8 +160,12 @@ class TimedRun:
 
         with closing(self._batches(side)) as batches, torch.autograd.graph.saved_tensors_hooks(note, lambda each: each):
             self._step(next(batches))
-        weights = {parameter.untyped_storage().data_ptr() for parameter in self.learner.model.parameters()}
-        return sum(size for at, size in kept.items() if at not in weights) * (self.state.batch_size - timed) // timed
+        weights = {parameter.untyped_storage().data_ptr() for parameter in self._loop.trainer.model.parameters()}
+        return (
+            sum(size for at, size in kept.items() if at not in weights)
+            * (self.hardware.micro_batching.size - timed)
+            // timed
+        )
 
     def _batches(self, side: int) -> Generator[Batch, None, None]:
         config = self.schedule.config
@@ -168,16 +174,11 @@ class TimedRun:
         slices = (plan.slice(step, world.rank, world.size, side) for step in self._steps)
         yield from copied_ahead(self.loader.batches(slices), self.job.topology.device)
 
-    def _step(self, batch: Batch, voter: Callable[[], Votes] = Votes) -> Votes:
-        state = self.state
-        learner = self.learner
-        self._done += 1
-        while (
-            outcome := learner.step(batch, (self._done - 1) % self.schedule.total_steps, state.batch_size, voter)
-        ).votes.out_of_memory:
-            size = smaller(state.batch_size, -(-self.samples // self.job.world.size), learner.floor)
-            state.batch_size = note_out_of_memory(self.job, outcome.ran_out_here, "in a step", size)
-        return outcome.votes
+    def _step(self, batch: Batch, vote: Callable[[], Votes] = Votes) -> Votes:
+        state = self._loop.state
+        counted = self._loop.trainer.step(batch, vote)
+        state.step %= self.schedule.total_steps
+        return counted
 
     def _repeat(self, work: Callable[[Callable[[], Votes]], Votes], seconds: float) -> float:
         """`work` carries a vote on whether the time is up, and so the ranks stop together."""
@@ -186,7 +187,7 @@ class TimedRun:
             end = time.monotonic() + limit
             return next(count for count in itertools.count(1) if work(lambda: Votes(log=time.monotonic() > end)).log)
 
-        repeat(WARM_UP_SHARE * seconds)
+        repeat(WARM_UP_FRACTION * seconds)
         counts: list[int] = []
         took = self._time(lambda: counts.append(repeat(seconds)))
         return took / counts[0] * self.schedule.global_batch_size / self.samples
@@ -200,10 +201,9 @@ class TimedRun:
         return self.job.world.largest(time.monotonic() - began, "timed")[0]
 
 
-def _scratch_run(place: Path) -> Path:
+def _make_scratch(run: RunFolder) -> None:
     try:
-        run = RunFolder(Path(tempfile.mkdtemp(prefix=".tune-", dir=place)))
+        run.path.mkdir(mode=0o700)
         run.checkpoints.mkdir()
     except OSError as error:
-        raise unwritable_run_dir(place, error) from None
-    return run.path
+        raise unwritable_run_dir(run.path.parent, error) from None

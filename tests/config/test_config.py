@@ -7,9 +7,10 @@ import pytest
 
 from hvdtrain import Config, UserError, load_config
 from hvdtrain.config.flags import config_from_flags, settings_help
-from hvdtrain.config.loading import shipped_configs
-from hvdtrain.config.presets import Presets
+from hvdtrain.config.loading import MAX_CONFIG_BYTES, shipped_configs
 from hvdtrain.config.schema import SETTINGS
+from hvdtrain.migrations.settings import read_presets
+from hvdtrain.runs.settings import write_config, write_presets
 from hvdtrain.runtime.folder.run_folder import RunFolder
 
 CLEAN = "lr: 0.0001\nbatch_size: 32\nflip: false\nlr_milestones: [1, 2]\nmodel: mlp\n"
@@ -28,8 +29,6 @@ def flags(line):
         CLEAN.replace("\n", "  # note\r").encode(),
         CLEAN.encode("utf-16"),
         f"# caf\xe9\n{CLEAN}".encode("cp1252"),
-        CLEAN.replace(": ", ":\t").encode(),
-        CLEAN.replace(": ", ":\xa0").replace("mlp", "\u201cmlp\u201d").encode(),
         ("---\n" + CLEAN.replace("32", "'032'").replace(" [1, 2]", "\n  - 1\n  - 2") + "max_steps:\n").encode(),
     ],
 )
@@ -53,6 +52,10 @@ def test_yaml_as_people_type_it(typed, monkeypatch):
         ("lr: 1\nlr: 2", "set twice"),
         ("optimizer:\n  lr: 1", "not nested"),
         ("lr:0.1", "a space after the colon"),
+        ("seed: 1\nlr:\t0.1", "line 2: found character '\\t'"),
+        ("seed: 1\nlr:\xa00.1\nepochs: 2", "line 2"),
+        ("schedule: \u201ccosine\u201d", "Did you mean cosine?"),
+        ("format_version: 2", "a newer hvdtrain"),
         ("lr: [1\nseed: 2", "line 1"),
         ("lr: " + "[" * 5000, "not YAML"),
         ("#" * 300_000, "over the limit of 256 KiB"),
@@ -125,7 +128,7 @@ def test_the_schedule_follows_epochs_and_the_crop_follows_the_image_size():
 @pytest.mark.parametrize("path", shipped_configs(), ids=lambda path: path.name)
 def test_the_resolved_config_of_a_run_loads_as_the_same(path):
     config = load_config(path, epochs=7, data_dir="my data", memory_limit="1GiB")
-    RunFolder(Path()).write_config(config)
+    write_config(RunFolder(Path()), config)
     assert load_config("config.yaml") == config
     assert f"--config {path.name}" in path.read_text().splitlines()[0]
 
@@ -141,17 +144,27 @@ def test_several_configs_merge_in_order():
     assert config == load_config("resnet50.yaml", threads=3, data_dir="/new", global_batch_size=512, seed=2)
 
 
-def test_a_second_recipe_replaces_the_one_that_a_batch_script_names():
-    assert flags("--config resnet50.yaml --config resnet50-v2.yaml") == flags("--config resnet50-v2.yaml")
+@pytest.mark.parametrize("second", ["resnet50-v2.yaml", "mine.yaml", "copies/resnet50.yaml"])
+def test_two_whole_recipes_are_refused(second):
+    write(mine="extends: mnist\n", copies_resnet50="lr: 1\n")
+    with pytest.raises(UserError, match="two whole recipes"):
+        flags(f"--config resnet50.yaml --config {second}")
+
+
+def test_a_run_s_config_is_read_however_long_its_options_are():
+    config = load_config("mnist", loss_options={"class_weights": [1 / number for number in range(2, 15_000)]})
+    write_config(RunFolder(Path()), config)
+    assert Path("config.yaml").stat().st_size > MAX_CONFIG_BYTES
+    assert load_config("config.yaml") == config
 
 
 def test_a_run_replays_its_configs_as_the_release_that_began_it_read_them():
     Path("mine.yaml").write_text("seed: 1\n")
     config, run = flags("--config mnist.yaml --config mine.yaml"), RunFolder(Path())
-    assert Presets.read(run.presets).replay(config)["model"] is None
-    run.write_presets(config)
-    run.presets.write_text(run.presets.read_text().replace("mnist_cnn", "mlp"))
-    replayed = Presets.read(run.presets).replay(config)
+    assert read_presets(run).replay(config)["model"] is None
+    write_presets(run, config, config)
+    Path("presets.json").write_text(Path("presets.json").read_text().replace("mnist_cnn", "mlp"))
+    replayed = read_presets(run).replay(config)
     assert (replayed["model"], replayed["seed"]) == ("mlp", 1)
 
 
@@ -166,7 +179,7 @@ def test_a_dollar_sign_in_a_flag_stays_one(monkeypatch):
     config = flags("--config mnist --config site.yaml --run-dir /a$PLACE --val-labels /$$/${PLACE} --stage-dir /$PLACE")
     paths = (config.val_dir, config.run_dir, config.val_labels, config.stage_dir)
     assert list(map(str, paths)) == ["/far/$PLACE", "/a$PLACE", "/$$/${PLACE}", "/far"]
-    RunFolder(Path()).write_config(config)
+    write_config(RunFolder(Path()), config)
     assert load_config("config.yaml", run_dir=config.run_dir) == config
 
 
@@ -178,7 +191,7 @@ def test_options_are_typed_alike_in_a_file_and_a_flag_and_survive_a_run_s_config
     config = config_from_flags(["--loss-options", *typed, "--config", "mnist"])[0]
     expected = {"a": 0.0001, "b": [0.9, 2], "c": "7", "d": None, "e": True, "f": "x=y, z"}
     assert repr(config.loss_options) == repr(load_config("mine.yaml").loss_options) == repr(expected)
-    RunFolder(Path()).write_config(config)
+    write_config(RunFolder(Path()), config)
     assert {load_config("config.yaml")} == {config}
 
 
@@ -210,10 +223,9 @@ def test_a_file_extends_a_recipe_or_a_file_beside_it():
     assert load_config("lab/mine.yaml") == load_config("resnet50", seed=1, mixup=0.3, global_batch_size=512)
 
 
-def test_a_base_is_applied_once_and_a_recipe_is_still_whole():
+def test_a_base_is_applied_once():
     write(a="extends: resnet50\nmomentum: 0.5\n", b="extends: resnet50\nseed: 2\n", mnist="extends: mnist\nseed: 3\n")
     assert flags("--config a.yaml --config b.yaml") == load_config("resnet50", momentum=0.5, seed=2)
-    assert flags("--config resnet50-v2 --config b.yaml") == load_config("resnet50", seed=2)
     assert flags("--config mnist.yaml") == load_config("mnist", seed=3)
 
 
@@ -239,9 +251,9 @@ def test_a_mistake_in_extends_is_named(text, message):
 def test_a_run_keeps_the_recipe_that_its_file_extends():
     write(mine="extends: mnist\nseed: 1\n")
     config, run = load_config("mine.yaml"), RunFolder(Path())
-    run.write_presets(config)
-    run.presets.write_text(run.presets.read_text().replace("mnist_cnn", "mlp"))
-    replayed = Presets.read(run.presets).replay(config)
+    write_presets(run, config, config)
+    Path("presets.json").write_text(Path("presets.json").read_text().replace("mnist_cnn", "mlp"))
+    replayed = read_presets(run).replay(config)
     assert (replayed["model"], replayed["seed"]) == ("mlp", 1)
 
 

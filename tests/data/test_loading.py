@@ -25,9 +25,10 @@ from hvdtrain.data.formats.reading import Request
 from hvdtrain.data.index import Index, open_or_build
 from hvdtrain.data.loading import chunk_reader, decoding, staging
 from hvdtrain.data.loading.loader import Loader
-from hvdtrain.data.loading.plan import BatchRequest, StepPlan, split_evenly, validation_requests
+from hvdtrain.data.loading.plan import BatchRequest, StepPlan, validation_requests
 from hvdtrain.data.loading.reader import Reader
 from hvdtrain.data.tools import packing
+from hvdtrain.runtime.gradients.micro_batches import split_evenly
 from tests.data.formats.test_layouts import samples_of
 from tests.support.jobs import HVDTRAIN, PYTHON, TRAIN, assert_same, run, summary, train_many, weights
 

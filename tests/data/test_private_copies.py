@@ -15,8 +15,11 @@ from hvdtrain.data.index import open_or_build
 from hvdtrain.data.loading import staging
 from hvdtrain.data.tools import packing
 from hvdtrain.files import cache_dir
+from hvdtrain.runs.data_readers import data_readers
 from hvdtrain.runtime.folder.metrics_log import MetricsLog
 from hvdtrain.runtime.folder.run_folder import RunFolder
+from hvdtrain.runtime.ranks.world import World
+from hvdtrain.runtime.supervision.heartbeat import Heartbeat
 from tests.support import samples
 
 OTHER_ID = 54321
@@ -40,8 +43,9 @@ def mode_of(path):
 def start_metrics(**settings):
     run = RunFolder(Path("run"))
     run.tensorboard.mkdir(parents=True, exist_ok=True)
-    run.write_config(load_config(**settings))
-    MetricsLog(run.attempt(1), 0, 0).close()
+    log = MetricsLog(World(Heartbeat()), run.attempt(1))
+    log.begin(0, lambda: data_readers(load_config(**settings)))
+    log.close()
     return list(run.tensorboard.iterdir())
 
 

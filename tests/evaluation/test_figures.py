@@ -10,7 +10,7 @@ from sklearn import calibration, metrics
 
 from hvdtrain import load_config, train
 from hvdtrain.data.loading.reader import LEFT_OUT
-from hvdtrain.evaluation.scoring import NO_ANSWER, Answers
+from hvdtrain.tasks.classification.answers import NO_ANSWER, Answers
 from hvdtrain.tasks.classification.metrics import Totals
 from hvdtrain.tasks.classification.tta import WithTta
 from tests.support import models, samples
@@ -43,7 +43,7 @@ def test_figures_are_scikit_learn_s_on_a_long_tail(classes):
         "val_macro_f1": metrics.f1_score(labels, guesses, average="macro"),
         "val_calibration_error": np.average(abs(accuracy - mean_confidence), weights=counts[counts > 0]),
     }
-    assert {name: totals.figures()[name] / 100 for name in shares} == pytest.approx(shares)
+    assert {name: totals.metrics()[name] / 100 for name in shares} == pytest.approx(shares)
     interval = scipy.stats.binomtest(is_right.sum(), 900).proportion_ci(method="wilson")
     assert totals.top1_interval() == pytest.approx([100 * interval.low, 100 * interval.high])
 
@@ -52,7 +52,7 @@ def test_an_unreadable_image_is_left_out_and_one_without_an_answer_is_wrong():
     labels, guesses = np.array([0, 0, 1, 1, LEFT_OUT]), np.array([0, NO_ANSWER, 1, 2, NO_ANSWER])
     totals = totals_of(2, labels, guesses, np.array([1, np.nan, 1, 0.5, 0.5]))
     assert (totals.count, totals.non_finite, totals.precision.tolist()) == (4, 1, [100, 100])
-    assert (totals.figures()["val_balanced_accuracy"], totals.figures()["val_calibration_error"]) == (50, 12.5)
+    assert (totals.metrics()["val_balanced_accuracy"], totals.metrics()["val_calibration_error"]) == (50, 12.5)
 
 
 def averaged(model, images, views):

@@ -10,11 +10,11 @@ import torchvision
 from torch import nn
 
 from hvdtrain.doctor import links
+from hvdtrain.models.blocks import blocks
 from hvdtrain.runtime import devices
 from hvdtrain.runtime.gradients import buckets
-from hvdtrain.runtime.gradients.buffers import Statistics
+from hvdtrain.runtime.gradients.buffers import BufferSnapshot
 from hvdtrain.runtime.ranks import spawn
-from hvdtrain.training.compiling import blocks
 from tests.support.jobs import PYTHON, TRAIN, mpirun, run
 
 
@@ -87,7 +87,7 @@ def test_the_doctor_tells_eight_rails_from_one(monkeypatch):
 @pytest.mark.parametrize("keep", [True, False])
 def test_statistics_go_back_unless_the_device_says_to_keep_them(keep):
     model = nn.Sequential(nn.BatchNorm1d(3), nn.BatchNorm1d(3))
-    statistics, before = Statistics(model), [buffer.clone() for buffer in model.buffers()]
+    statistics, before = BufferSnapshot(model), [buffer.clone() for buffer in model.buffers()]
     statistics.remember()
     model(torch.randn(4, 3))
     after = [buffer.clone() for buffer in model.buffers()]

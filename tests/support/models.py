@@ -88,6 +88,12 @@ def smooth(num_classes, channels=1):
     return nn.Sequential(*first, *second, nn.Flatten(), nn.Linear(512, 128), nn.GELU(), nn.Linear(128, num_classes))
 
 
+def half_frozen(num_classes):
+    model = nn.Sequential(nn.Flatten(), nn.Linear(784, 16), nn.Tanh(), nn.Linear(16, 16), nn.Linear(16, num_classes))
+    model[1].requires_grad_(False)
+    return model
+
+
 def smooth_in_colour(num_classes):
     return smooth(num_classes, channels=3)
 

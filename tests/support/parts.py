@@ -38,6 +38,19 @@ class Taught(nn.Module):
         return {"hard": cross_entropy(outputs[0], labels, reduction="none"), "soft": self.share * soft}
 
 
+class Centres(Taught):
+    """A centre for each class, which learns, beside a teacher, which does not."""
+
+    def __init__(self, num_classes):
+        super().__init__(num_classes)
+        self.centres = nn.Embedding(num_classes, num_classes)
+        self.log_scale = nn.Parameter(torch.zeros(()))
+
+    def forward(self, outputs, labels, images):
+        pull = (outputs[1] - self.centres(labels)).square().mean(1)
+        return super().forward(outputs, labels, images) | {"pull": pull / self.log_scale.exp() + self.log_scale}
+
+
 class NoisyMomentum(torch.optim.Optimizer):
     """It keeps state for each tensor and in each group, draws noise, and gives the head twice the rate."""
 

@@ -54,7 +54,7 @@ def backward_order(prepare, passes):
     """When buckets left, and when backward reached the model's first block."""
     torch.compiler.reset()
     model, events = Blocks(), []
-    summing, forward = buckets.GradientSum(world, model, WIRE), prepare(model)
+    summing, forward = buckets.GradientSum(world, list(model.parameters()), WIRE), prepare(model)
     send = summing._send
     summing._send = lambda bucket: (events.append("sent"), send(bucket))
     for number in range(passes):
@@ -82,7 +82,7 @@ def broken_sum():
             return flat
 
     try:
-        buckets.GradientSum(world, Blocks(), Lossy(half=False, device=torch.device("cpu")))
+        buckets.GradientSum(world, list(Blocks().parameters()), Lossy(half=False, device=torch.device("cpu")))
     except UserError as error:
         return str(error)
 
@@ -99,7 +99,7 @@ def out_of_memory_in_sending():
             return super().compress(flat)
 
     model, wire = nn.Linear(1, 1), Cramped(half=True, device=torch.device("cpu"))
-    summing = buckets.GradientSum(world, model, wire)
+    summing = buckets.GradientSum(world, list(model.parameters()), wire)
     summing.begin_micro_batch(is_last=True)
     wire.is_full = world.is_root
     _, words = surviving_out_of_memory(model(torch.ones(1)).backward)

@@ -5,14 +5,14 @@ import sys
 from functools import partial
 
 import hvdtrain
-from tests.support import models, parts
+from tests.support import hooks, models, parts
 
 for settings in json.loads(sys.argv[1]):
     name, arguments = settings.pop("own_model", (None, {}))
     hook, hook_arguments = settings.pop("own_hook", (None, {}))
-    hooks = [getattr(parts, hook)(**hook_arguments)] if hook else []
+    given = [(getattr(hooks, hook, None) or getattr(parts, hook))(**hook_arguments)] if hook else []
     config = hvdtrain.load_config(settings.pop("config", "mnist.yaml"), **settings)
     try:
-        hvdtrain.train(config, model=partial(getattr(models, name), **arguments) if name else None, hooks=hooks)
+        hvdtrain.train(config, model=partial(getattr(models, name), **arguments) if name else None, hooks=given)
     except hvdtrain.UserError:
         print(f"raised in {config.run_dir.name}", flush=True)

@@ -9,9 +9,9 @@ from torch import nn
 
 from hvdtrain import UserError, load_config, train
 from hvdtrain.models.card import read_weights
-from hvdtrain.runtime.state import survivor
-from hvdtrain.runtime.state.checkpointer import Checkpointer
-from hvdtrain.training.best import Criterion
+from hvdtrain.training import saving
+from hvdtrain.training.criterion import Criterion
+from hvdtrain.training.saving import Saver
 from tests.support.jobs import assert_same, metrics, saved_steps, summary, weights
 from tests.support.using import evaluation
 
@@ -149,20 +149,52 @@ def test_a_missing_or_outdated_file_is_made_from_the_best_checkpoint(last, scrip
     assert best_steps() == {4}
 
 
-def test_a_survivor_does_not_name_best_weights_that_were_never_written(scripted, monkeypatch, capfd):
-    def save_but_step_4(self, state, save=Checkpointer.save):
-        if state.step != 4:  # as if rank 0 had died in writing it
-            save(self, state)
+def test_a_survivor_saves_the_best_weights_that_rank_0_never_wrote(scripted, monkeypatch):
+    def save_but_step_4(self, save=Saver.save):
+        if saved_steps() != [2]:  # as if rank 0 had died in writing it
+            save(self)
 
-    monkeypatch.setattr(Checkpointer, "save", save_but_step_4)
-    monkeypatch.setattr(survivor, "OFFER_SECONDS", 0)
+    monkeypatch.setattr(Saver, "save", save_but_step_4)
     monkeypatch.setitem(SCRIPT, 6, None)  # so that its validation raises
     with pytest.raises(UserError, match="TypeError"):
         scripted()
-    assert "of step 4, were lost" in capfd.readouterr().err
-    monkeypatch.setitem(SCRIPT, 6, (1, 1.0))
-    scripted(max_steps=6)
-    assert best_steps() == {2}
+    assert saved_steps() == [2, 6] and best_steps() == {4} and summary()["best_checkpoint"] is None
+
+
+def test_a_damaged_checkpoint_takes_its_best_weights_with_it(scripted, monkeypatch):
+    for last in (2, 6, 10, 12):
+        scripted(max_steps=last)
+    Path("run/checkpoints/step-000000012.pt").write_bytes(b"cut")
+    monkeypatch.setitem(SCRIPT, 12, (1, 1.0))
+    scripted()
+    assert 4 not in saved_steps() and best_steps() == {4}
+
+
+def test_a_summary_names_no_best_weights_that_a_failure_kept_from_their_file(scripted, monkeypatch):
+    def full_disk(run, best):
+        raise OSError(28, "No space left on device")
+
+    scripted(max_steps=2)
+    monkeypatch.setattr(saving, "write_best_weights", lambda run, best: best["step"] == 2 or full_disk(run, best))
+    with pytest.raises(UserError, match="No space left"):
+        scripted(max_steps=4)
+    assert (summary()["best_step"], summary()["best_value"]) == (None, None)
+
+
+class Spoiling:
+    @torch.no_grad()
+    def after_validation(self, run):
+        run.model.steps += 100
+
+
+def test_the_files_hold_the_weights_that_were_validated_whatever_a_hook_does_then(scripted):
+    scripted([Spoiling()], max_steps=2)
+    assert best_steps() == {2} and weights()["steps"] == 2
+    Path("run/summary.json").unlink()  # as after a kill just past the last save
+    scripted([Spoiling()], max_steps=2)
+    assert weights()["steps"] == 2
+    scripted([Spoiling()], max_steps=3)
+    assert weights()["steps"] == 103
 
 
 def test_a_mistyped_run_is_named_before_the_data_that_it_would_have_given(hvdtrain):

@@ -12,6 +12,7 @@ from torch import nn
 from torchvision import datasets, transforms
 
 from hvdtrain import Config, UserError, train
+from hvdtrain.components.factories import is_users_file
 from hvdtrain.components.source_code import SourceCode
 from tests.support.jobs import summary
 from tests.support.release import SECOND_RELEASE
@@ -169,3 +170,8 @@ def test_making_an_optimizer_does_not_change_its_fingerprint():
         before = SourceCode(kind).fingerprint()
         kind(nn.Linear(1, 1).parameters())
         assert SourceCode(kind).fingerprint() == before
+
+
+def test_only_a_folder_of_installed_packages_holds_library_code():
+    assert is_users_file("/home/me/my-packages/loss.py")
+    assert not is_users_file("/opt/env/lib/python3.11/site-packages/timm/loss.py")

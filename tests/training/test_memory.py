@@ -42,7 +42,7 @@ def test_one_rank_runs_out_under_a_real_limit_and_all_go_on(digits):
             101,
         )
     assert job.output.count("raised in hopeless") == 2
-    assert len(job.errors) == 1 and "Rank 0" in job.errors[0] and "smallest pass" in job.errors[0]
+    assert len(job.errors) == 1 and "Rank 0" in job.errors[0] and "smallest micro-batch" in job.errors[0]
     assert (summary("hopeless")["stop_reason"], saved_steps("hopeless")) == ("out_of_memory", [3])
     train(load_config("mnist.yaml", **base, run_dir="hopeless"), model=models.Hungry)
     assert_same(weights("hopeless"), plain, 1e-4)

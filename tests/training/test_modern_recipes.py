@@ -23,13 +23,10 @@ from hvdtrain.models.building import build
 from hvdtrain.models.card import Card
 from hvdtrain.optim.ema import Ema
 from hvdtrain.optim.schedule import Schedule
-from hvdtrain.runtime.gradients.sync import Sync
-from hvdtrain.runtime.ranks.world import World
 from hvdtrain.runtime.seeding import seed_generators
-from hvdtrain.runtime.supervision.heartbeat import Heartbeat
 from hvdtrain.tasks.classification.mixing import draw_mix
-from hvdtrain.training.learner import Learner
 from tests.support.jobs import assert_same, weights
+from tests.support.trainers import lone_trainer, take_step
 
 IMAGENET, CLASSES, BATCH = 1_281_167, 7, 16
 NARROW = {"layers": [1, 2, 1, 1], "channels": [16, 16, 8, 8]}  # a ResNet-50's blocks, fewer and thinner
@@ -132,25 +129,25 @@ def test_the_loss_and_the_updates_are_the_source_s(recipe):
     whole, source = Schedule(load_config(recipe, channels_last=False), IMAGENET), source_of(recipe)
     config = replace(whole.config, global_batch_size=BATCH, reference_batch_size=BATCH)
     model = build(card(config.blur_pool), config)
-    learner = Learner(model, card(), Schedule(config, BATCH * whole.steps_per_epoch), Sync(World(Heartbeat()), model))
+    trainer = lone_trainer(model, card(), config, BATCH * whole.steps_per_epoch, BATCH)
     for step in (100, whole.warmup_steps, whole.total_steps // 2, whole.total_steps // 2 + 1):
         for ours, theirs in zip(model.parameters(), source.model.parameters(), strict=True):
             theirs.data.copy_(ours)  # each time, since a rate of 2 blows rounding up past the effect of the decay
         torch.manual_seed(step)
         images, labels = torch.randn(BATCH, 3, 32, 32), torch.arange(BATCH) % CLASSES
-        learner.step(Batch(images.permute(0, 2, 3, 1), labels), step, BATCH)
+        take_step(trainer, Batch(images.permute(0, 2, 3, 1), labels), step)
 
         mix = draw_mix(source.mixup, float(bool(source.mixup)), 32, 32, [0, step, 0])
         images = mix.blend(images, images.roll(1, 0)) if mix else images
         own, partners = (mixup_target(each, CLASSES, 1, source.smoothing) for each in (labels, labels.roll(1)))
         seed_generators([0, step, 0], torch.device("cpu"))  # the same paths are dropped
-        loss = source.loss(source.model(images), torch.lerp(partners, own, mix.own_share if mix else 1))
+        loss = source.loss(source.model(images), torch.lerp(partners, own, mix.weight if mix else 1))
         source.optimizer.zero_grad()
         loss.backward()
         for group in source.optimizer.param_groups:
             group["lr"] = source.rate(step)
         source.update(source.rate(step))
-        assert learner.tally.take().loss / BATCH == pytest.approx(loss.item(), rel=1e-5)
+        assert trainer.backward.metrics.take()["loss"] / BATCH == pytest.approx(loss.item(), rel=1e-5)
         torch.testing.assert_close(list(model.parameters()), list(source.model.parameters()), atol=1e-5, rtol=0)
 
 

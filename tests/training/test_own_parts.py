@@ -210,7 +210,10 @@ def over_pairs(outputs, labels, images):
 @pytest.mark.parametrize(
     ("objects", "warning"),
     [
-        ({"loss": over_pairs}, "depends on the others in its pass (in pairs), so the run loses the guarantee of"),
+        (
+            {"loss": over_pairs},
+            "depends on the others in its micro-batch (in pairs), so the run loses the guarantee of",
+        ),
         ({"loss": lambda outputs, *rest: per_sample(outputs, *rest) * random.random()}, "draws random numbers"),
         ({"loss": Centred}, "keeps state that each rank changes"),
         ({"optimizer": Forgetful}, "loses exact resume"),
@@ -284,7 +287,7 @@ def test_a_hook_sees_each_step_once_across_a_stop_and_its_own_failure(fit):
                 os.kill(os.getpid(), signal.SIGTERM)
 
     settings = {"checkpoint_steps": 2, "max_steps": 8}
-    with pytest.raises(UserError, match="The hook Unlucky failed in after_step: OSError: no luck"):
+    with pytest.raises(UserError, match="after_step of the hook Unlucky at step 4: OSError: no luck"):
         fit("run", settings, hooks=[Unlucky()])
     assert [fit("run", settings, hooks=[Unlucky()]).status for _ in range(2)] == ["stopped", "finished"]
     assert [(line["step"], line["seen"]) for line in metrics(having="seen")] == [(n, n) for n in range(1, 9)]

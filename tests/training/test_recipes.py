@@ -12,18 +12,16 @@ from torchvision.transforms import v2
 
 from hvdtrain import Config, load_config
 from hvdtrain.data.loading.loader import Batch
-from hvdtrain.data.loading.plan import StepPlan, split_evenly
+from hvdtrain.data.loading.plan import StepPlan
 from hvdtrain.models.building import build
 from hvdtrain.models.card import Card
 from hvdtrain.optim.ema import Ema
-from hvdtrain.optim.optimizers import ScheduledOptimizer
 from hvdtrain.optim.schedule import Schedule
-from hvdtrain.runtime.gradients.sync import Sync
-from hvdtrain.runtime.ranks.world import World
-from hvdtrain.runtime.supervision.heartbeat import Heartbeat
+from hvdtrain.optim.scheduled import ScheduledOptimizer
+from hvdtrain.runtime.gradients.micro_batches import split_evenly
 from hvdtrain.tasks.classification.mixing import draw_mix
-from hvdtrain.training.learner import Learner
 from tests.support.jobs import assert_same
+from tests.support.trainers import lone_trainer, take_step
 
 IMAGENET = 1_281_167
 # Steps in an epoch; the pass at 8 and at 256 ranks; and the rate at some epochs.
@@ -41,7 +39,7 @@ LANDMARKS = {
 
 
 def make_optimizer(model, config):
-    return ScheduledOptimizer(model, Schedule(config, IMAGENET)).inner
+    return ScheduledOptimizer(model, Schedule(config, IMAGENET)).optimizers[0]
 
 
 def card(model="resnet50", classes=7, side=32):
@@ -136,24 +134,24 @@ def test_mixing_is_distributed_as_torchvision_s(alphas, theirs):
     images, labels = torch.stack([torch.ones(3, 20, 20), torch.zeros(3, 20, 20)]), torch.tensor([0, 1])
     mixes = [draw_mix(*alphas, 20, 20, [0, step, 0]) for step in range(1000)]
     assert [mix.blend(images, images.flip(0))[0].mean().item() for mix in mixes] == pytest.approx(
-        [m.own_share for m in mixes], abs=1e-6
+        [m.weight for m in mixes], abs=1e-6
     )
     shares = [theirs(images, labels)[1][0, 0].item() for _ in mixes]
-    assert ks_2samp(np.round([mix.own_share for mix in mixes], 4), np.round(shares, 4), method="asymp").pvalue > 1e-3
+    assert ks_2samp(np.round([mix.weight for mix in mixes], 4), np.round(shares, 4), method="asymp").pvalue > 1e-3
 
 
 @pytest.mark.parametrize("batch_size", [10, 3, 1])
 @pytest.mark.parametrize("step", range(4))
-def test_the_pass_size_changes_no_pair(batch_size, step):
+def test_the_micro_batch_size_changes_no_pair(batch_size, step):
     config = Config(mixup=0.8, cutmix=1, label_smoothing=0.1, global_batch_size=10, momentum=0, schedule="constant")
     model = build(card("mnist_cnn"), Config(dropout=0))
     plain = copy.deepcopy(model)
     batch = Batch(torch.randint(0, 256, (10, 32, 32, 3), dtype=torch.uint8), torch.arange(10) % 7)
-    Learner(model, card(), Schedule(config, 100), Sync(World(Heartbeat()), model)).step(batch, step, batch_size)
+    take_step(lone_trainer(model, card(), config, 100, batch_size), batch, step)
 
     mix, images = draw_mix(0.8, 1, 32, 32, [0, step, 0]), (batch.images.permute(0, 3, 1, 2) / 255 - 0.5) / 0.25
     labels = nn.functional.one_hot(batch.labels).float()
-    labels = mix.own_share * labels + (1 - mix.own_share) * labels.roll(1, 0)
+    labels = mix.weight * labels + (1 - mix.weight) * labels.roll(1, 0)
     nn.functional.cross_entropy(plain(mix.blend(images, images.roll(1, 0))), labels, label_smoothing=0.1).backward()
     assert_same(
         model.state_dict(), {name: weight - 0.1 * weight.grad for name, weight in plain.named_parameters()}, 1e-5
@@ -169,3 +167,10 @@ def test_the_average_knows_the_mean_step_of_its_weights(settings):
         counter.weight.data.fill_(step + 1)
         average.update(step)
         assert average.schedule.mean_step(step + 1) == pytest.approx(average.state["weight"].item(), abs=0.501)
+
+
+def test_a_warm_up_by_epoch_wastes_no_epoch():
+    schedule = Schedule(
+        Config(lr=0.1, warmup_epochs=2.5, lr_by_epoch=True, global_batch_size=1, schedule="constant"), 10
+    )
+    assert [schedule.lr(step) for step in (0, 9, 10, 20, 30)] == pytest.approx([0.04, 0.04, 0.08, 0.1, 0.1])

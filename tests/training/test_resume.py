@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from hvdtrain import UserError, load_config, train
+from hvdtrain.files import guarding
 from hvdtrain.runtime.folder import lease
 from hvdtrain.runtime.folder.run_folder import RunFolder
 from hvdtrain.runtime.state import checkpoints
@@ -121,7 +122,7 @@ def test_a_damaged_checkpoint_is_named_and_passed_over(damage, go, capsys):
 def test_any_flipped_bit_is_noticed(tmp_path_factory, data):
     path = tmp_path_factory.mktemp("flip") / "checkpoint.pt"
     checkpoints.write(path, {"model": torch.arange(5.0)})
-    assert checkpoints.is_intact(path) and torch.load(path, weights_only=True)["format_version"] == 1
+    assert checkpoints.is_intact(path) and torch.load(path, weights_only=True)["format_version"] == 2
     content = bytearray(path.read_bytes())
     content[data.draw(st.integers(0, len(content) - 1))] ^= 1 << data.draw(st.integers(0, 7))
     path.write_bytes(content)
@@ -220,9 +221,9 @@ def test_a_lease_from_another_host_is_taken_once_it_is_known_dead(job, waits, mo
     said, lost = [], []
     new = lease.Lease(run_folder, said.append)
     assert bool(said) == waits and new.attempt.owns_run() and not old.attempt.owns_run()
-    new.on_lost = lambda: lost.append(True)
-    run_folder.attempt(3).folder.mkdir()
-    until(lambda: lost, 5)
+    with guarding(run_folder.path, lambda: new.attempt.owns_run() or lost.append(True)):
+        run_folder.attempt(3).folder.mkdir()
+        until(lambda: lost, 5)
     new.release()
 
 
@@ -231,3 +232,9 @@ def test_the_default_folder_is_new_each_time_but_the_same_for_a_requeue(go):
     os.environ["SLURM_JOB_ID"] = "12"
     folders = [go(run_dir=None, max_steps=1, seed=seed).run_dir for seed in (0, 0, 1)]
     assert folders[0] == folders[1] != folders[2]
+
+
+def test_a_run_without_a_recipe_resumes_through_its_own_config(digits):
+    settings = {"model": "tests.support.models:tiny", "image_size": 28, "batch_size": 64, "data_dir": digits}
+    train(load_config(**settings, run_dir="run", max_steps=1))
+    assert train(load_config("run/config.yaml", run_dir="run", max_steps=2)).summary["step"] == 2

@@ -17,20 +17,23 @@ from torch.nn.functional import cross_entropy
 
 from hvdtrain import Config, UserError, load_config, train
 from hvdtrain.optim.groups import parameter_groups
-from hvdtrain.optim.optimizers import ScheduledOptimizer
 from hvdtrain.optim.schedule import Schedule
-from hvdtrain.tasks.classification.losses import Loss
+from hvdtrain.optim.scheduled import ScheduledOptimizer
+from hvdtrain.tasks.choosing import find_loss
 from tests.support.jobs import assert_same, weights
 from tests.support.reference import SETTINGS
 
 OF_TORCH = {name.lower(): each for name, each in vars(torch.optim).items() if inspect.isclass(each)}
 LIBRARIES = {name: each for name, each in OF_TORCH.items() if name not in ("optimizer", "lbfgs", "sparseadam")}
 LIBRARIES |= {"lamb": timm.optim.Lamb, "muon": timm.optim.Muon, "sgdw": timm.optim.SGDW}
+NO_SCALING = torch.amp.GradScaler("cpu", enabled=False)
 SCORES, LABELS = torch.linspace(-2, 3, 18).view(6, 3).sin() * 3, torch.tensor([0, 0, 0, 1, 1, 2])
 
 
 def shipped_loss(labels=LABELS, counts=(), **settings):
-    return Loss(Config(**settings), 3, torch.device("cpu"), class_counts=counts)(SCORES, labels, None)[""]
+    config = Config(**settings)
+    offered = {"class_counts": counts, "label_smoothing": config.label_smoothing}
+    return find_loss(config).make(num_classes=3, offered=offered)(SCORES, labels, None)
 
 
 def scheduled(model, **settings):
@@ -78,12 +81,13 @@ def test_an_optimizer_by_name_is_its_library_s_and_resumes_exactly(name):
         torch.save(resumed.state_dict(), saved)
         resumed = scheduled(models[1], optimizer=name, lr=0.01, **decay)
         resumed.load_state_dict(torch.load(io.BytesIO(saved.getvalue())))
-        whole.prepare(step), resumed.prepare(step)
         theirs.param_groups[0]["lr"] = 0.01 * (1 - step / 4)
-        for model, optimizer in zip(models, (whole.inner, resumed.inner, theirs), strict=True):
+        for model in models:
             model.zero_grad()
             cross_entropy(model(images), LABELS).backward()
-            optimizer.step()
+        whole.step(step, NO_SCALING)
+        resumed.step(step, NO_SCALING)
+        theirs.step()
     assert_same(models[1].state_dict(), models[0].state_dict())
     assert_same(models[2].state_dict(), models[0].state_dict(), 1e-6)
 
@@ -92,9 +96,8 @@ def test_mosaic_s_decay_follows_the_rate_s_share_of_its_peak():
     layer = nn.Linear(1, 1, bias=False)
     layer.weight.data.fill_(1)
     optimizer = scheduled(layer, optimizer="sgdw", lr=2, weight_decay=0.01, optimizer_options={"decay_at_peak": True})
-    optimizer.prepare(2)
     layer.weight.grad = torch.full((1, 1), 0.25)
-    optimizer.inner.step()
+    optimizer.step(2, NO_SCALING)
     assert layer.weight.item() == pytest.approx(1 - 0.01 / 2 - 1 * 0.25)
 
 
@@ -106,11 +109,15 @@ def rates(model, groups):
 def test_the_backbone_and_lower_layers_learn_more_slowly():
     with torch.device("meta"):
         resnet, vit = torchvision.models.resnet18(), timm.create_model("vit_tiny_patch16_224")
-    ours = rates(resnet, parameter_groups(resnet, Config(backbone_lr_scale=0.1, layer_decay=0.5), 1))
+    ours = rates(
+        resnet, parameter_groups(resnet, Config(backbone_lr_scale=0.1, layer_decay=0.5), 1, resnet.parameters())
+    )
     names = ["fc.bias", "layer4.1.bn2.weight", "layer4.0.downsample.0.weight", "layer1.0.conv1.weight", "bn1.bias"]
     assert [ours[name] for name in names] == pytest.approx([1, 0.05, 0.025, 0.1 / 2**8, 0.1 / 2**9])
     theirs = timm.optim.param_groups_layer_decay(vit, layer_decay=0.75)
-    assert rates(vit, parameter_groups(vit, Config(layer_decay=0.75), 1)) == pytest.approx(rates(vit, theirs))
+    assert rates(vit, parameter_groups(vit, Config(layer_decay=0.75), 1, vit.parameters())) == pytest.approx(
+        rates(vit, theirs)
+    )
 
 
 @pytest.mark.parametrize("transform", ["augmix", "autoaugment", "color_jitter"])

@@ -16,7 +16,9 @@ from hvdtrain.data.loading.plan import BatchRequest
 from hvdtrain.data.loading.reader import Reader, Skipped
 from hvdtrain.data.loading.workers import Channel, Worker
 
-CHUNKS_AHEAD = 4  # for each maker: two in hand, and two that let it go on while another is held up by a large image
+CHUNKS_AHEAD = (
+    4  # for each chunk reader: two in hand, and two that let it go on while another is held up by a large image
+)
 MAX_BYTES_AHEAD = 2**28
 
 
@@ -26,15 +28,34 @@ class Batch:
     labels: torch.Tensor
     skipped: list[Skipped] = field(default_factory=list)
 
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __getitem__(self, rows: slice) -> "Batch":
+        return Batch(self.images[rows], self.labels[rows])
+
+    @classmethod
+    def of_zeros(cls, samples: int, shape: tuple[int, ...], dtype: str) -> "Batch":
+        images = torch.zeros((samples, *shape), dtype=getattr(torch, dtype))
+        return cls(images, torch.zeros(samples, dtype=torch.int64))
+
 
 class Loader:
     """Each thread makes one chunk at a time: by itself, or by handing it to a worker process and waiting."""
 
-    def __init__(self, reader: Reader, processes: int, threads: int, pin_memory: bool = False) -> None:
+    def __init__(
+        self,
+        reader: Reader,
+        processes: int,
+        threads: int,
+        pin_memory: bool = False,
+        on_progress: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`on_progress` is called for each chunk, on the thread that takes the batch."""
         self.reader = reader
         self.processes = processes
         self._pin_memory = pin_memory
-        self.on_progress: Callable[[], None] = lambda: None  # for each chunk, on the thread that takes the batch
+        self._on_progress = on_progress
         pickled = cloudpickle.dumps(reader) if processes else b""
         self._chunk_readers: list[Worker | ChunkReader] = [
             Worker(pickled, channels(reader)) if processes else ChunkReader(reader) for _ in range(processes or threads)
@@ -60,7 +81,7 @@ class Loader:
                     chunk.cancel()
 
     def batches_ahead(self, batch_images: int, side: int) -> int:
-        """Enough to keep every maker busy, if memory allows."""
+        """Enough to keep every chunk reader busy, if memory allows."""
         if self.reader.draws and not self.processes:  # threads share those generators with the step, so they take turns
             return 0
         images = max(1, batch_images)
@@ -86,7 +107,7 @@ class Loader:
             ]
         for part in self.reader.chunks(request):  # on this thread, as torch does: it may hold a file or a connection
             batch.skipped += self._fill(request, part, *arrays)
-            self.on_progress()
+            self._on_progress()
         return batch, []
 
     def _fill(self, request: BatchRequest, part: slice, images: np.ndarray, labels: np.ndarray) -> list[Skipped]:
@@ -100,5 +121,5 @@ class Loader:
     def _finish(self, batch: Batch, chunks: list[Future[list[Skipped]]]) -> Batch:
         for chunk in chunks:
             batch.skipped += chunk.result()
-            self.on_progress()
+            self._on_progress()
         return batch

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import pairwise
 
 import numpy as np
 
@@ -70,12 +69,6 @@ def validation_requests(rows: Rows, per_rank: int, rank: int, size: int, side: i
 
 def rows_of_rank(count: int, rank: int, size: int) -> slice:
     return slice(count * rank // size, count * (rank + 1) // size)
-
-
-def split_evenly(count: int, batch_size: int, floor: int = 1) -> list[slice]:
-    """33 samples at 32 a pass are 16 + 17. A pass goes over `batch_size` rather than under `floor`."""
-    passes = max(1, min(-(-count // batch_size), count // floor))
-    return [slice(*ends) for ends in pairwise(count * number // passes for number in range(passes + 1))]
 
 
 def take(rows: Rows, places: np.ndarray) -> np.ndarray:

@@ -1,17 +1,19 @@
 """Brings batches to the device, in the memory format that the model wants."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 
 import torch
 
 from hvdtrain.data.loading.loader import Batch
+
+ImageFormat = tuple[tuple[int, ...], str]  # the shape and the type of one image, as the loader makes it
 
 
 def in_memory_format(images: torch.Tensor, channels_last: bool) -> torch.Tensor:
     return images.contiguous(memory_format=torch.channels_last if channels_last else torch.contiguous_format)
 
 
-def copied_ahead(batches: Iterator[Batch], device: torch.device) -> Iterator[Batch]:
+def copied_ahead(batches: Iterator[Batch], device: torch.device) -> Generator[Batch, None, None]:
     """On a GPU, copies each batch on a side stream while the one before it is in use."""
     if device.type != "cuda":
         yield from batches

@@ -17,22 +17,31 @@ ADVICE = (
 
 
 class SkippedImages:
-    def __init__(self, job: Job, rows: list[int], dataset: Dataset, max_share: float) -> None:
-        """`rows` are those known from earlier, and grow in place."""
+    def __init__(self, job: Job, dataset: Dataset, max_fraction: float) -> None:
         self._job = job
-        self._rows = rows
-        self._known = set(rows)
+        self._rows: list[int] = []
+        self._known: set[int] = set()
         self._dataset = dataset
-        self._max_share = max_share
-        self.unshared: list[Skipped] = []
+        self._max_fraction = max_fraction
+        self.unreported: list[Skipped] = []
+
+    def state_dict(self) -> dict[str, list[int]]:
+        return {"rows": self._rows}
+
+    def load_state_dict(self, state: dict[str, list[int]]) -> None:
+        self._rows = state["rows"]
+        self._known = set(self._rows)
+
+    def summary_fields(self) -> dict[str, int]:
+        return {"skipped_images": len(self._rows)}
 
     def note(self, found: list[Skipped]) -> None:
-        self.unshared += [image for image in found if image.row not in self._known]
+        self.unreported += [image for image in found if image.row not in self._known]
 
-    def share(self) -> None:
+    def report(self) -> None:
         """Every rank calls it, once any has voted that it has some."""
-        found = {image.row: image for images in self._job.world.gather(self.unshared, "skipped") for image in images}
-        self.unshared = []
+        found = {image.row: image for images in self._job.world.gather(self.unreported, "skipped") for image in images}
+        self.unreported = []
         for image in found.values():
             self._known.add(image.row)
             self._rows.append(image.row)
@@ -48,7 +57,7 @@ class SkippedImages:
         """A run that was stopped for its unreadable images goes on only once enough of them have been fixed."""
         if not self._rows or not self._problem():
             return
-        self._rows[:] = self._job.world.on_root(lambda: list(filter(self._is_unreadable, self._rows)), "unreadable")
+        self._rows = self._job.world.on_root(lambda: list(filter(self._is_unreadable, self._rows)), "unreadable")
         self._known = set(self._rows)
         if problem := self._problem():
             raise JobError(f"{problem} {ADVICE}")
@@ -69,6 +78,6 @@ class SkippedImages:
         for split, rows in (("training", dataset.train_rows), ("validation", dataset.val_rows)):
             chosen = slice(rows.start, rows.stop) if isinstance(rows, range) else rows
             lost = labels[chosen][is_unreadable[chosen]].tolist()
-            if problem := check_unreadable(split, labels[chosen], lost, dataset.classes, self._max_share):
+            if problem := check_unreadable(split, labels[chosen], lost, dataset.classes, self._max_fraction):
                 return problem
         return ""

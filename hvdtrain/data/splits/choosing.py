@@ -31,7 +31,7 @@ def for_training(dataset: Dataset, config: Config, resumed: Card | None = None, 
     if amount >= len(labels):
         raise JobError(f"val_holdout is {amount:g}, but there are only {len(labels)} images. Lower it.")
     if resumed and resumed.trained_on == dataset.fingerprint:
-        return _split(dataset, own_hold_out(dataset, resumed), resumed.held_out_by or BY_LIST)
+        return _split(dataset, own_hold_out(dataset, resumed), resumed.held_out_by)
     rule = BY_CONTENT if dataset.by_content else BY_POSITION
     held = _draw(dataset, rule, amount, config.seed)
     if not held.any():
@@ -54,8 +54,8 @@ def for_evaluation(dataset: Dataset, card: Card, val_holdout: float) -> Dataset:
     identities = dataset.identities[: len(labels)]
     recorded = from_text(card.held_out_images)
     if val_holdout and val_holdout != card.val_holdout:
-        is_oldest = is_own and not card.trained_images and not card.held_out_by
-        held = _draw(dataset, BY_POSITION if is_oldest else BY_CONTENT, val_holdout, card.seed)
+        rule = BY_POSITION if is_own and card.held_out_by == BY_POSITION else BY_CONTENT
+        held = _draw(dataset, rule, val_holdout, card.seed)
     elif is_own and (not len(recorded) or among(identities, recorded).any()):
         held = own_hold_out(dataset, card)
     elif among(recorded, identities).sum() > len(recorded) / 2 and _knows_any(card, identities):
@@ -74,7 +74,7 @@ def own_hold_out(dataset: Dataset, card: Card) -> np.ndarray:
             "Only the file seen-images.npz in their run folder tells which images these weights held out. "
             "Name that run, or name other images with --val-dir."
         )
-    return _draw(dataset, card.held_out_by or BY_POSITION, card.val_holdout or DEFAULT_HOLDOUT, card.seed)
+    return _draw(dataset, card.held_out_by, card.val_holdout or DEFAULT_HOLDOUT, card.seed)
 
 
 def _chooses(config: Config) -> bool:

@@ -10,9 +10,10 @@ from hvdtrain.data.splits import choosing
 from hvdtrain.data.splits.identities import among, from_text, to_text
 from hvdtrain.models.card import Card
 
-ALARMING_SHARE = 0.01  # of the validation images. Published splits have a few duplicates: Tiny ImageNet's, 7 in 10,000
+ALARMING_FRACTION = (
+    0.01  # of the validation images. Published splits have a few duplicates: Tiny ImageNet's, 7 in 10,000
+)
 MAX_RECORDED = 2**21
-INFLATED_TOP1 = "val_top1_with_leakage"
 
 
 @dataclass(frozen=True)
@@ -69,9 +70,9 @@ def find(card: Card, dataset: Dataset) -> Leakage:
             f"WARNING: All {len(is_leaked):,} scored images were trained on, so this is the accuracy on training data."
         )
         return Leakage(facts, is_total=True)
-    if is_leaked.mean() >= ALARMING_SHARE:
+    if is_leaked.mean() >= ALARMING_FRACTION:
         return Leakage(facts, excluded_rows=np.asarray(dataset.val_rows)[is_leaked])
-    if card.trained_on_more and _in_training_split(dataset) >= ALARMING_SHARE:
+    if card.trained_on_more and _in_training_split(dataset) >= ALARMING_FRACTION:
         facts["val_warning"] = (
             "WARNING: It is not known which images these weights were trained on, and these may be among them. "
             "Name images that they have not seen with --val-dir."
@@ -80,23 +81,12 @@ def find(card: Card, dataset: Dataset) -> Leakage:
     return Leakage(facts)
 
 
-def describe(facts: dict[str, Any]) -> str:
-    """What a result's facts say of leakage, if there is any."""
-    count = facts.get("val_trained_on")
-    if INFLATED_TOP1 in facts:
-        return (
-            f"{count:,} validation images were also trained on, and are left out of the metrics. "
-            f"With them, top-1 would be {facts[INFLATED_TOP1]:.2f}%."
-        )
-    return f"{count:,} of the scored images are duplicates of training images." if count else ""
-
-
 def _trained(card: Card) -> np.ndarray:
     return from_text(card.trained_images)
 
 
 def _in_training_split(dataset: Dataset) -> float:
-    """The share of the scored images that lie there, held out or not."""
+    """The fraction of the scored images that lie there, held out or not."""
     return float(among(dataset.identities_of(dataset.val_rows), dataset.identities[: len(dataset.train_labels)]).mean())
 
 

@@ -1,18 +1,13 @@
-"""This start of the run, as the run folder records it: its lock, its log, and the summary that it ends with."""
+"""This attempt, as the run folder records it: its lock, its log, and the summary that it ends with."""
 
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
-from hvdtrain.config import Config
-from hvdtrain.config.loading import refuse_credentials
-from hvdtrain.errors import EXIT_BAD_INPUT, FailureReason, Status, UserError, unwritable_run_dir
-from hvdtrain.files import before_writing, guarding, write_json
-from hvdtrain.runs.foreign_files import refuse_foreign_files
-from hvdtrain.runs.naming import default_run_dir
+from hvdtrain.errors import EXIT_BAD_INPUT, FailureReason, Status, unwritable_run_dir
+from hvdtrain.files import guarding, write_json
 from hvdtrain.runtime.folder import cost
 from hvdtrain.runtime.folder.lease import EXPIRY_SECONDS, Lease
 from hvdtrain.runtime.folder.run_folder import Attempt, RunFolder
@@ -20,65 +15,56 @@ from hvdtrain.runtime.job import Job
 from hvdtrain.runtime.state import checkpoints
 from hvdtrain.runtime.supervision.batch_script import Note
 from hvdtrain.runtime.supervision.blame import Failure
-from hvdtrain.runtime.supervision.rescue import Rescue, Survivor
+from hvdtrain.runtime.supervision.rescue import Rescuable, Rescue
 from hvdtrain.runtime.supervision.stopping import fail_unconnected
 
 
 class AttemptRecord:
-    def __init__(self, job: Job, config: Config, name: str) -> None:
-        self._job = job
+    def __init__(self, job: Job, run: RunFolder, summary_keys: Sequence[str]) -> None:
+        """Takes the run folder. Every rank must call it. A summary has all of `summary_keys`, even if as null."""
+        self.run = run
         self.progress: dict[str, Any] = {}  # rank 0's lease carries it to `hvdtrain status`
-        self.facts: dict[str, Any] = {"world_size": job.world.size}
+        self._job = job
         self._standing: Callable[[], dict[str, Any]] | None = None
-        with job.heartbeat.doing("locking the run folder"), job.watchdog.allowing(EXPIRY_SECONDS):
-            self.attempt = job.world.on_root(lambda: self._lock(config, name), "run-folder")
-        self.run = self.attempt.run
         self._speaking = threading.RLock()
         self._is_leaving = False
-        job.cleanup.enter_context(guarding(self.run.path, self._leave_unless_owner))
+        with job.heartbeat.doing("locking the run folder"), job.watchdog.allowing(EXPIRY_SECONDS):
+            self.attempt = job.world.on_root(lambda: self._lock(summary_keys), "run-folder")
+        job.cleanup.enter_context(guarding(run.path, self._leave_unless_owner))
         job.world.on_each(self._report_failures_here, "attempt")
 
-    def begin_training(self, standing: Callable[[], dict[str, Any]], step: int) -> None:
-        """From here on, however the job ends, its summary says how far it came."""
+    def begin_training(self, step: int, standing: Callable[[], dict[str, Any]], survivor: Rescuable) -> None:
+        """From here on, a failure costs no finished step, and the summary has the fields that `standing` gives."""
+        world = self._job.world
         self._standing = standing
         self._job.heartbeat.step = step
-        if self._job.world.is_root:
+        self._job.watchdog.rescue_with(Rescue(survivor, self.attempt.folder, world.rank, world.size, self._tell_rescue))
+        if world.is_root:
             cost.record(self.attempt, first_step=step)
 
-    def rescue_by(self, survivor: Survivor) -> None:
-        """From here on, a failure costs no finished step."""
-        world = self._job.world
-        self._job.watchdog.rescue = Rescue(survivor, self.attempt.folder, world.rank, world.size, self._tell_rescue)
-
     def summarise(self, status: Status, stop_reason: str, message: str, **more: Any) -> dict[str, Any]:
-        summary = {"status": str(status), "stop_reason": str(stop_reason), "message": message} | self.facts
-        summary |= (self._standing() if self._standing else {}) | more
+        summary = {"status": str(status), "stop_reason": str(stop_reason), "message": message}
+        summary |= self._fields() | more
         seconds = self._job.signals.seconds_since_start()
         cost.record_ending(self.attempt, summary, seconds, self.progress.get("step_seconds"))
         return self.attempt.write_summary(summary | cost.of_run(self.run))
 
-    def _lock(self, config: Config, name: str) -> Attempt:
+    def _fields(self) -> dict[str, Any]:
+        standing = self._standing() if self._standing else {}
+        return {"world_size": self._job.world.size} | standing
+
+    def _lock(self, summary_keys: Sequence[str]) -> Attempt:
         job = self._job
-        try:
-            run = RunFolder(config.run_dir or default_run_dir(config, name))
-        except OSError as error:
-            raise UserError(f"Cannot make {Path('runs').absolute()}: {error.strerror}. Choose a --run-dir.") from None
-        try:
-            refuse_foreign_files(run, config)
-            if not checkpoints.oldest_first(run):  # a run of an older release may have begun with them
-                refuse_credentials(config)
-        except OSError as error:
-            raise unwritable_run_dir(run.path, error) from None
-        lease = Lease(run, job.console.say)
+        lease = Lease(self.run, job.console.say, self.progress)
         job.cleanup.callback(lease.release)
-        lease.progress = self.progress
-        lease.on_lost = lambda: before_writing(run.path)
-        job.console.log_to(run.logs / "train.log")
-        checkpoints.remove_unfinished(run)
-        write_json(lease.attempt.folder / "ranks.json", {"hosts": job.topology.hosts}, durable=False)
-        cost.record_beginning(lease.attempt, job.signals.started)
-        Note.ATTEMPT.leave(lease.attempt.folder)
-        return lease.attempt
+        attempt = lease.attempt
+        job.console.log_to(self.run.logs / "train.log")
+        checkpoints.remove_unfinished(self.run)
+        write_json(attempt.folder / "ranks.json", {"hosts": job.topology.hosts}, durable=False)
+        write_json(attempt.blank_summary, dict.fromkeys(summary_keys), durable=False)
+        cost.record_beginning(attempt, job.signals.started)
+        Note.ATTEMPT.leave(attempt.folder)
+        return attempt
 
     def _leave_unless_owner(self) -> None:
         """Comes before every write to the run folder, on any rank. The exit code is one that nothing restarts."""
@@ -116,7 +102,7 @@ class AttemptRecord:
             print(f"hvdtrain: {outcome}", file=sys.stderr, flush=True)
             self._log(outcome)
             if summary := self.attempt.summary():  # written before the save, so it counts those steps as lost
-                write_json(self.run.summary, summary | cost.of_run(self.run))
+                write_json(self.run.summary, summary | self._fields() | cost.of_run(self.run))
 
     def _log(self, text: str) -> None:
         """From any rank: the console writes only on rank 0."""

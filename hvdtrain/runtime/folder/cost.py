@@ -17,11 +17,11 @@ RECORD_FILE = "cost.json"
 
 
 @dataclass(frozen=True)
-class Start:
+class AttemptCost:
     """From its record, and from its lease, which is at most a few seconds older than a sudden death."""
 
     number: int
-    began: float | None  # None if it died at once, or an older release made it
+    began: float | None  # None if it died at once
     held_since: float  # when whatever restarted it first started any ranks
     seconds: float
     first_step: int | None  # None unless it came as far as training
@@ -76,7 +76,7 @@ def of_run(run: RunFolder, is_running: bool = False) -> dict[str, Any]:
     }
 
 
-def _read(attempt: Attempt) -> Start | None:
+def _read(attempt: Attempt) -> AttemptCost | None:
     """None for a command that was refused, or that found the run finished."""
     lease = read_lease(attempt)
     facts = read_json(attempt.folder / RECORD_FILE)
@@ -86,7 +86,7 @@ def _read(attempt: Attempt) -> Start | None:
     if not attempt.folder.is_dir() or (not steps and cause in (None, FailureReason.BAD_INPUT)):
         return None
     began = facts.get("began")
-    return Start(
+    return AttemptCost(
         number=attempt.number,
         began=began,
         held_since=facts.get("held_since", 0),
@@ -105,7 +105,7 @@ def _saved_step(run: RunFolder) -> int:
     return max((int(name[1]) for name in names if name), default=0)
 
 
-def _resumed_at(starts: list[Start], last: int | None) -> list[int | None]:
+def _resumed_at(starts: list[AttemptCost], last: int | None) -> list[int | None]:
     """For each start, the step from which the run went on afterwards, or will."""
     steps = []
     for start in reversed(starts):
@@ -115,13 +115,13 @@ def _resumed_at(starts: list[Start], last: int | None) -> list[int | None]:
     return steps[::-1]
 
 
-def _steps_lost(start: Start, resumed: int | None) -> int | None:
+def _steps_lost(start: AttemptCost, resumed: int | None) -> int | None:
     if start.step is None:
         return 0
     return None if resumed is None else max(0, start.step - resumed)
 
 
-def _elapsed_seconds(starts: list[Start]) -> float:
+def _elapsed_seconds(starts: list[AttemptCost]) -> float:
     """With the pauses before restarts, but not those in a queue, or before a user ran the command again."""
     total = 0.0
     last_end = 0.0
@@ -134,7 +134,7 @@ def _elapsed_seconds(starts: list[Start]) -> float:
     return total
 
 
-def _useful_seconds(starts: list[Start], resumed_at: list[int | None]) -> float:
+def _useful_seconds(starts: list[AttemptCost], resumed_at: list[int | None]) -> float:
     """Those of the steps that no later start had to repeat."""
     paces = [start.step_seconds for start in starts if start.step_seconds]
     total = 0.0

@@ -5,14 +5,14 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from hvdtrain import shared_files
 from hvdtrain.errors import UserError
-from hvdtrain.files import read_kernel_file, write_json
+from hvdtrain.files import before_writing, read_kernel_file, write_json
 from hvdtrain.runtime.folder.run_folder import Attempt, RunFolder
 from hvdtrain.runtime.ranks.launcher import slurm_owner
 from hvdtrain.runtime.supervision.heartbeat import Stopwatch
@@ -62,9 +62,9 @@ def _next_renewal(attempt: Attempt, seconds: float) -> dict[str, Any]:
 class Lease:
     """Making the next attempt's folder takes the run: of two jobs that try at once, mkdir lets one succeed."""
 
-    def __init__(self, run: RunFolder, tell: Callable[[str], None]) -> None:
-        self.progress: dict[str, Any] = {}
-        self.on_lost: Callable[[], object] = lambda: None
+    def __init__(self, run: RunFolder, tell: Callable[[str], None], progress: Mapping[str, Any] | None = None) -> None:
+        """Each renewal carries `progress` as it then stands."""
+        self._progress = {} if progress is None else progress
         self._released = threading.Event()
         self._writing = threading.Lock()
         self._owner = {"host": socket.gethostname(), "pid": os.getpid(), "slurm": slurm_owner()}
@@ -111,14 +111,14 @@ class Lease:
     def _keep(self) -> None:
         while not self._released.wait(RENEW_SECONDS):
             if not self.attempt.owns_run():
-                self.on_lost()
+                before_writing(self.attempt.run.path)  # which ends the job
                 continue
             with suppress(OSError):  # a full disk is reported by the next checkpoint
                 self._renew()
 
     def _renew(self) -> None:
         with self._writing:
-            lease = self._owner | self.progress | {"renewed": time.time(), "ended": self._released.is_set()}
+            lease = self._owner | dict(self._progress) | {"renewed": time.time(), "ended": self._released.is_set()}
             write_json(self.attempt.folder / "lease.json", lease, durable=False)
 
 

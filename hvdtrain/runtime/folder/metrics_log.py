@@ -5,11 +5,10 @@ import json
 import math
 import socket
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from PIL import Image
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary, SummaryMetadata
 from tensorboard.compat.proto.tensor_pb2 import TensorProto
@@ -17,10 +16,9 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from hvdtrain.files import before_writing
 from hvdtrain.permissions import EVERYONE, Readers
-from hvdtrain.runs.data_readers import data_readers
+from hvdtrain.runtime.folder.metrics_lines import parse_line
 from hvdtrain.runtime.folder.run_folder import Attempt
-
-GRID_COLUMNS = 8
+from hvdtrain.runtime.ranks.world import World
 
 
 class _Records(io.FileIO):
@@ -51,32 +49,39 @@ class _Records(io.FileIO):
 
 
 class MetricsLog:
-    """Writes straight through, with no thread: what was logged is on disk when the job is killed."""
+    """Every rank makes the same calls of `log`, so that any of them can say how many lines a resume is to keep.
 
-    def __init__(self, attempt: Attempt, step: int, kept_bytes: int) -> None:
-        """Forgets what an earlier attempt logged after the checkpoint that this one starts from."""
-        self._lines = _Records(attempt.run.metrics)
-        self._lines.cut(kept_bytes)
-        name = f"events.out.tfevents.{int(time.time())}.{attempt.number:04d}.{socket.gethostname()}"
-        readers = data_readers(attempt.run)  # the events hold sample images
-        for earlier in attempt.run.tensorboard.glob("events.out.tfevents.*"):
-            readers.restrict(earlier)
-        self._events = RecordWriter(_Records(attempt.run.tensorboard / name, readers))
-        self._event(0, file_version="brain.Event:2")
-        self._event(step + 1 if step else 0, session_log=SessionLog(status=SessionLog.START))
+    Rank 0 writes straight through, with no thread: what was logged is on disk when the job is killed.
+    """
 
-    @property
-    def bytes_written(self) -> int:
-        return self._lines.tell()
+    def __init__(self, world: World, attempt: Attempt) -> None:
+        self._world = world
+        self._attempt = attempt
+        self._count = 0  # of lines
+        self._lines: _Records | None = None
+        self._events: RecordWriter | None = None
+
+    def state_dict(self) -> dict[str, int]:
+        return {"lines": self._count}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self._count = state["lines"]
+
+    def begin(self, step: int, readers: Callable[[], Readers]) -> None:
+        """Forgets what was logged after the checkpoint. Only `readers` may see TensorBoard's files."""
+        self._count = self._world.on_root(lambda: self._open(step, readers()), "metrics")
 
     def log(self, step: int, values: dict[str, Any]) -> None:
+        self._count += 1
+        if not self._lines:
+            return
         texts = {name: value for name, value in values.items() if isinstance(value, str)}
-        values = {name: value for name, value in values.items() if name not in texts}
-        line = {"step": step} | {name: value if math.isfinite(value) else None for name, value in values.items()}
-        self._lines.write(json.dumps(line | texts).encode() + b"\n")
+        numbers = {name: value for name, value in values.items() if name not in texts}
+        finite = {name: value if math.isfinite(value) else None for name, value in numbers.items()}
+        self._lines.write(json.dumps({"step": step} | finite | texts).encode() + b"\n")
         for name, text in texts.items():
             self.text(step, _tag(name), text)
-        self._summary(step, *(Summary.Value(tag=_tag(name), simple_value=value) for name, value in values.items()))
+        self._summary(step, *(Summary.Value(tag=_tag(name), simple_value=value) for name, value in numbers.items()))
 
     def text(self, step: int, tag: str, text: str) -> None:
         as_code = "".join(f"    {line}\n" for line in text.splitlines())  # so that none of it is read as Markdown
@@ -84,24 +89,38 @@ class MetricsLog:
         tensor = TensorProto(dtype="DT_STRING", string_val=[as_code.encode()])
         self._summary(step, Summary.Value(tag=tag, metadata=metadata, tensor=tensor))
 
-    def image_grid(self, step: int, tag: str, images: np.ndarray) -> None:
-        columns = min(GRID_COLUMNS, len(images))
-        starts = range(0, len(images) - columns + 1, columns)
-        grid = np.vstack([np.hstack(list(images[at : at + columns])) for at in starts])
-        encoded = io.BytesIO()
-        Image.fromarray(grid[..., 0] if grid.shape[2] == 1 else grid).save(encoded, "PNG", compress_level=1)
-        image = Summary.Image(height=grid.shape[0], width=grid.shape[1], encoded_image_string=encoded.getvalue())
-        self._summary(step, Summary.Value(tag=tag, image=image))
+    def picture(self, step: int, tag: str, png: bytes, height: int, width: int) -> None:
+        picture = Summary.Image(height=height, width=width, encoded_image_string=png)
+        self._summary(step, Summary.Value(tag=tag, image=picture))
 
     def close(self) -> None:
-        self._lines.close()
-        self._events.close()
+        for file in (self._lines, self._events):
+            if file:
+                file.close()
+
+    def _open(self, step: int, readers: Readers) -> int:
+        """Returns how many lines are kept. There may be fewer than were counted, if rank 0 died before a write."""
+        run = self._attempt.run
+        self._lines = _Records(run.metrics)
+        *whole, _unfinished = run.metrics.read_bytes().split(b"\n")
+        kept = whole[: self._count]
+        while kept and (parse_line(kept[-1]) or {}).get("step", 0) > step:
+            kept.pop()
+        self._lines.cut(sum(len(line) + 1 for line in kept))
+        for earlier in run.tensorboard.glob("events.out.tfevents.*"):
+            readers.restrict(earlier)
+        name = f"events.out.tfevents.{int(time.time())}.{self._attempt.number:04d}.{socket.gethostname()}"
+        self._events = RecordWriter(_Records(run.tensorboard / name, readers))
+        self._event(0, file_version="brain.Event:2")
+        self._event(step + 1 if step else 0, session_log=SessionLog(status=SessionLog.START))
+        return len(kept)
 
     def _summary(self, step: int, *values: Any) -> None:
         self._event(step, summary=Summary(value=values))
 
     def _event(self, step: int, **content: Any) -> None:
-        self._events.write(Event(wall_time=time.time(), step=step, **content).SerializeToString())
+        if self._events:
+            self._events.write(Event(wall_time=time.time(), step=step, **content).SerializeToString())
 
 
 def _tag(name: str) -> str:

@@ -2,44 +2,36 @@
 
 import os
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from hvdtrain import shared_files
-from hvdtrain.config import Config
-from hvdtrain.config.loading import read_file
-from hvdtrain.config.presets import Presets
-from hvdtrain.errors import UserError
-from hvdtrain.files import before_writing, read_json, to_json, write_json, write_text
+from hvdtrain.files import read_json, to_json, write_json
 
-SUMMARY_KEYS = (
-    "status stop_reason message dataset step world_size batch_size global_batch_size train_samples val_samples "
-    "val_top1 val_top5 val_loss images_per_second skipped_images"
-)
+SUMMARY_FORMAT_VERSION = 1
 FULL_CONFIG = "config.full.yaml"
-USERS_CONFIG = "config.yaml.orig"
 SPARE_BYTES = 2**16
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.config = path / (FULL_CONFIG if os.path.exists(path / FULL_CONFIG) else "config.yaml")
-        self.presets = path / "presets.json"
         self.summary = path / "summary.json"
         self.metrics = path / "metrics.jsonl"
         self.weights = path / "model.safetensors"
         self.best_weights = path / "best.safetensors"
-        self.seen_images = path / "seen-images.npz"
         self.stop_file = path / "STOP"
         self.checkpoints = path / "checkpoints"
         self.tensorboard = path / "tensorboard"
         self.code = path / "code"
         self.logs = path / "logs"
         self.origin = self.logs / "origin.json"
+
+    @property
+    def config(self) -> Path:
+        full = self.path / FULL_CONFIG
+        return full if os.path.exists(full) else self.path / "config.yaml"
 
     @classmethod
     def holding(cls, weights: Path) -> "RunFolder | None":
@@ -48,10 +40,8 @@ class RunFolder:
         run = cls(folder.parent if folder.name == "checkpoints" else folder)
         return run if run.config.is_file() and run.checkpoints.is_dir() else None
 
-    def find_best(self) -> Path | None:
-        """best.safetensors; or for a run of release 0.1.0, which wrote none, its best checkpoint."""
-        checkpoint = self.checkpoints / Path(str(read_json(self.summary).get("best_checkpoint"))).name
-        return next((file for file in (self.best_weights, checkpoint) if file.is_file()), None)
+    def source_file(self, component: str, fingerprint: str) -> Path:
+        return self.code / f"{component.replace(' ', '-')}-{fingerprint}.py"
 
     def attempt(self, number: int) -> "Attempt":
         return Attempt(self, number)
@@ -61,23 +51,10 @@ class RunFolder:
         numbers = [path.name.removeprefix("attempt-") for path in shared_files.glob(self.logs, "attempt-*")]
         return self.attempt(max((int(number) for number in numbers if number.isdecimal()), default=0))
 
-    def write_presets(self, config: Config, **defaults: Any) -> None:
-        write_json(self.presets, asdict(Presets.behind(config, **defaults)))
-
-    def write_config(self, config: Config) -> None:
-        heading = "# Every setting of this run. Pass it to --config to run it again.\n"
-        before_writing(self.config)
-        if _names_run_dir(self.config):  # the same command must read the same file, or it would not come back here
-            self.config = self.path / FULL_CONFIG
-        elif self.config.exists() and not self.config.read_bytes().startswith(heading.encode()):
-            self.config.replace(self.path / USERS_CONFIG)
-        settings = {name: value for name, value in config.as_dict().items() if name != "run_dir"}
-        write_text(self.config, heading + yaml.safe_dump(settings, sort_keys=False, default_flow_style=None))
-
 
 @dataclass(frozen=True)
 class Attempt:
-    """One start of the run. The latest owns the run folder."""
+    """One start of the run's ranks. The latest owns the run folder."""
 
     run: RunFolder
     number: int
@@ -91,6 +68,11 @@ class Attempt:
     def spare(self) -> Path:
         """Room that is kept for the summary, should the disk fill."""
         return self.folder / ".spare"
+
+    @property
+    def blank_summary(self) -> Path:
+        """The keys that every summary of this attempt has, also one that is written after all ranks have died."""
+        return self.folder / "blank-summary.json"
 
     def claim(self) -> None:
         """Raises FileExistsError if another job was quicker."""
@@ -116,7 +98,8 @@ class Attempt:
         return shared_files.exists(self.run.attempt(self.number + 1).folder)
 
     def write_summary(self, facts: dict[str, Any]) -> dict[str, Any]:
-        summary = dict.fromkeys(SUMMARY_KEYS.split()) | facts | {"attempt": self.number, "run_dir": str(self.run.path)}
+        summary = read_json(self.blank_summary) | facts
+        summary |= {"attempt": self.number, "run_dir": str(self.run.path), "format_version": SUMMARY_FORMAT_VERSION}
         if self.owns_run():
             try:
                 write_json(self.run.summary, summary)
@@ -139,9 +122,3 @@ class Attempt:
             self.spare.replace(self.run.summary)
             return True
         return False
-
-
-def _names_run_dir(config: Path) -> bool:
-    with suppress(UserError):
-        return bool(read_file(config).get("run_dir"))
-    return False

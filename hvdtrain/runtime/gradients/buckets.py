@@ -5,6 +5,7 @@ from itertools import accumulate, groupby
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from hvdtrain.eager import eager
 from hvdtrain.errors import FailureReason, JobError
@@ -37,7 +38,7 @@ class Bucket:
         self.sent = False
 
     def missing(self) -> nn.Parameter | None:
-        """A parameter that this pass's backward has yet to reach."""
+        """A parameter that this backward has yet to reach."""
         return next((each for each in self.parameters if each.grad is None and each.requires_grad), None)
 
     @torch.no_grad()
@@ -74,10 +75,9 @@ class WireFormat:
 class GradientSum:
     """In a step: `begin_micro_batch` before each backward, then `send_rest` and `receive`, even if one failed."""
 
-    def __init__(self, world: World, model: nn.Module, wire: WireFormat) -> None:
+    def __init__(self, world: World, trained: list[nn.Parameter], wire: WireFormat) -> None:
         self._world = world
-        self._is_last_pass = False
-        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self._is_last_micro_batch = False
         self._buckets = [Bucket(parameters) for parameters in divide(trained)]
         named = [(f"bucket.{number}", bucket.stand_in) for number, bucket in enumerate(self._buckets)]
         # It is never stepped: wrapping rebuilds an optimizer without its state or its defaults, which would cost
@@ -85,13 +85,18 @@ class GradientSum:
         unused = eager(torch.optim.SGD)([stand_in for _, stand_in in named])
         self._horovod = world.hvd.DistributedOptimizer(unused, named, compression=wire, op=world.hvd.Sum)
         self._senders = {bucket: self._horovod._make_hook(bucket.stand_in) for bucket in self._buckets}
-        self._watched: set[nn.Parameter] = set()
+        self._watched: dict[nn.Parameter, RemovableHandle] = {}
         for bucket in self._buckets:
-            self._watch(bucket.parameters[0], bucket)
+            if (first := bucket.missing()) is not None:
+                self._watch(first, bucket)
         self._warm_up()
 
+    def close(self) -> None:
+        for hook in self._watched.values():
+            hook.remove()
+
     def begin_micro_batch(self, is_last: bool) -> None:
-        self._is_last_pass = is_last
+        self._is_last_micro_batch = is_last
         for bucket in self._buckets:
             if any(parameter.grad is not None for parameter in bucket.parameters):
                 bucket.collect()
@@ -115,15 +120,15 @@ class GradientSum:
 
     def _watch(self, parameter: nn.Parameter, bucket: Bucket) -> None:
         if parameter not in self._watched:
-            self._watched.add(parameter)
-            parameter.register_post_accumulate_grad_hook(lambda _: self._on_gradient(bucket))
+            hook = parameter.register_post_accumulate_grad_hook(lambda _: self._on_gradient(bucket))
+            self._watched[parameter] = hook
 
     def _on_gradient(self, bucket: Bucket) -> None:
         """A hook on every parameter would cost milliseconds, so a bucket watches only those that have come last."""
         if (missing := bucket.missing()) is not None:
             return self._watch(missing, bucket)
         bucket.collect()
-        if self._is_last_pass:
+        if self._is_last_micro_batch:
             self._send(bucket)
 
     def _send(self, bucket: Bucket) -> None:

@@ -1,6 +1,7 @@
-"""A model's buffers, such as BatchNorm's running statistics: passes change them, whether or not the step counts."""
+"""A model's buffers, such as BatchNorm's running statistics: forward changes them, whether or not the step counts."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import nn
 
 from hvdtrain.runtime.ranks.world import World
 from hvdtrain.runtime.state.modules import EXTRA_STATE, State, buffer_names, clone, has_extra_state
+from hvdtrain.runtime.state.run_state import Stateful
 
 BufferSlot = tuple[nn.Module, str]  # not the tensor, since a module may replace a buffer
 
@@ -37,7 +39,7 @@ class Layout:
         return [None if buffer is None else (buffer.shape, buffer.dtype) for buffer in _buffers(self._watched)]
 
 
-class Statistics:
+class BufferSnapshot:
     """Keeps them, and what get_extra_state() gives, as they were before the step."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -107,7 +109,7 @@ class Statistics:
         return before
 
 
-class SharedStatistics:
+class SharedBuffers:
     """Gives every rank those of rank 0, which are the run's, so that any rank can save the run.
 
     Horovod negotiates a broadcast through rank 0 every time, but caches a sum. So their bytes are summed as
@@ -167,6 +169,21 @@ class SharedStatistics:
             (group, _views(raw.view(_buffers(group)[0].dtype), _buffers(group)))
             for group, raw in zip(groups, raws, strict=False)
         ]
+
+
+@dataclass(frozen=True)
+class BeforeStep:
+    """A module's component of a RunState. While a step is under way, its state has the buffers from before that."""
+
+    component: Stateful
+    module: nn.Module
+    snapshot: BufferSnapshot
+
+    def state_dict(self) -> State:
+        return self.snapshot.as_remembered(self.module, self.component.state_dict())
+
+    def load_state_dict(self, state: State) -> None:
+        self.component.load_state_dict(state)
 
 
 class _Group:

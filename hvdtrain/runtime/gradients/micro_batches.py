@@ -1,36 +1,91 @@
-"""Halves the pass, on all ranks together, when one has run out of memory."""
+"""Cuts a rank's batch into micro-batches, and repeats work in smaller ones when any rank runs out of memory."""
+
+import socket
+from collections.abc import Callable, Iterator
+from itertools import pairwise
 
 import torch
 
-from hvdtrain.data.loading.plan import split_evenly
 from hvdtrain.errors import FailureReason, JobError
-from hvdtrain.runtime.job import Job
+from hvdtrain.runtime.devices import OutOfMemoryTrap
 from hvdtrain.runtime.ranks import resources
+from hvdtrain.runtime.ranks.world import World
 
 
 class OutOfMemory(JobError):
-    """The run is still sound, and can be saved."""
+    """Even the smallest micro-batch does not fit. The run is still sound, and can be saved."""
+
+    def __init__(self, message: str, cause: str) -> None:
+        super().__init__(message, FailureReason.OUT_OF_MEMORY)
+        self.cause = cause
 
 
-def smaller(batch_size: int, slice_size: int, floor: int) -> int | None:
-    """Half of the pass that has just failed, or None if passes can get no smaller."""
-    failed = _longest(slice_size, batch_size, floor)
-    halved = max(floor, failed // 2)
-    return halved if _longest(slice_size, halved, floor) < failed else None
+class MicroBatches(OutOfMemoryTrap):
+    """One try at a batch. Go through its rows inside `with`, and keep no tensor in a variable that outlives it."""
+
+    def __init__(self, rows: list[slice]) -> None:
+        super().__init__()
+        self._rows = rows
+
+    def __iter__(self) -> Iterator[slice]:
+        return iter(self._rows)
 
 
-def note_out_of_memory(job: Job, words_here: str, where: str, next_size: int | None) -> int:
-    """Every rank calls it, and gets the size to go on with."""
-    rank, words = next(each for each in enumerate(job.world.gather(words_here, "out-of-memory")) if each[1])
-    what = f"Rank {rank} on {job.topology.members[rank].host} ran out of memory {where} ({words})"
-    torch.cuda.empty_cache()
-    resources.keep_freed_memory(False)
-    if next_size is None:
-        fix = "Free some, or run fewer ranks on a node, and run the same command again"
-        raise OutOfMemory(f"{what}, even with the smallest pass. {fix}.", FailureReason.OUT_OF_MEMORY)
-    job.console.say(f"{what}. All ranks repeat that work with batch size {next_size}.")
-    return next_size
+class MicroBatching:
+    """Owns the micro-batch size, which is the same on every rank."""
+
+    def __init__(self, world: World, tell: Callable[[str], None], size: int, minimum: int = 1) -> None:
+        self.size = size
+        self.minimum = minimum
+        self.has_run_out = False
+        self.is_exhausted = False  # it has run out at the smallest size
+        self._world = world
+        self._tell = tell
+
+    def until_they_fit(
+        self, samples: int, most_samples: int, where: str, any_ran_out: Callable[[bool], bool]
+    ) -> Iterator[MicroBatches]:
+        """Every rank must go through it. `most_samples` is the largest batch of any rank.
+
+        After each try, `any_ran_out` is told whether this rank ran out of memory, and asks the others.
+        """
+        while True:
+            micro_batches = MicroBatches(split_evenly(samples, self.size, self.minimum))
+            yield micro_batches
+            if not any_ran_out(bool(micro_batches.error)):
+                return
+            self._shrink(most_samples, where, micro_batches.error)
+
+    def _shrink(self, most_samples: int, where: str, error_here: str) -> None:
+        self.has_run_out = True
+        torch.cuda.empty_cache()
+        resources.give_back_all_freed_memory()
+        reports = self._world.gather((socket.gethostname(), error_here), "out-of-memory")
+        rank = next(rank for rank, (_, error) in enumerate(reports) if error)
+        host, error = reports[rank]
+        what = f"Rank {rank} on {host} ran out of memory {where} ({error})"
+        size = smaller(self.size, most_samples, self.minimum)
+        if size is None:
+            self.is_exhausted = True
+            fix = "Free some, or run fewer ranks on a node, and run the same command again"
+            raise OutOfMemory(f"{what}, even with the smallest micro-batch. {fix}.", error)
+        self.size = size
+        self._tell(f"{what}. All ranks repeat that work with a micro-batch size of {size}.")
 
 
-def _longest(slice_size: int, batch_size: int, floor: int) -> int:
-    return max(part.stop - part.start for part in split_evenly(slice_size, batch_size, floor))
+def split_evenly(samples: int, size: int, minimum: int = 1) -> list[slice]:
+    """33 samples at a size of 32 are 16 + 17. A micro-batch goes over `size` rather than under `minimum`."""
+    count = max(1, min(-(-samples // size), samples // minimum))
+    ends = [samples * number // count for number in range(count + 1)]
+    return [slice(start, stop) for start, stop in pairwise(ends)]
+
+
+def smaller(size: int, samples: int, minimum: int) -> int | None:
+    """Half of the micro-batch that has just failed, or None if they can get no smaller."""
+    failed = _largest(samples, size, minimum)
+    halved = max(minimum, failed // 2)
+    return halved if _largest(samples, halved, minimum) < failed else None
+
+
+def _largest(samples: int, size: int, minimum: int) -> int:
+    return max(rows.stop - rows.start for rows in split_evenly(samples, size, minimum))

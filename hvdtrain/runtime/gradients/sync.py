@@ -2,19 +2,19 @@
 
 import hashlib
 import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
-from hvdtrain.config import Config
 from hvdtrain.errors import FailureReason, JobError
 from hvdtrain.runtime.devices import mark
-from hvdtrain.runtime.gradients.buckets import GradientSum, WireFormat
-from hvdtrain.runtime.gradients.buffers import SharedStatistics
+from hvdtrain.runtime.gradients.buckets import BUCKET_BYTES, GradientSum, WireFormat
+from hvdtrain.runtime.gradients.buffers import SharedBuffers, infinite_by_design
 from hvdtrain.runtime.ranks.world import World
-from hvdtrain.runtime.state.checkpoints import LearnerState
+from hvdtrain.runtime.state.checkpoints import Checkpoint
 from hvdtrain.runtime.state.modules import EXTRA_STATE, State, from_text, to_text
 from hvdtrain.runtime.supervision import votes
 from hvdtrain.runtime.supervision.heartbeat import Phase
@@ -30,11 +30,11 @@ class Agreement:
     checksum: str | None = None
     distance: float | None = None
 
-    def figures(self) -> dict[str, float]:
+    def metrics(self) -> dict[str, float]:
         return {} if self.distance is None else {"gossip_distance": self.distance}
 
     def summary_fields(self) -> dict[str, Any]:
-        return self.figures() or {"checksum": self.checksum}
+        return self.metrics() or {"checksum": self.checksum}
 
     def describe(self, ranks: int) -> str:
         if self.distance is not None:
@@ -45,16 +45,38 @@ class Agreement:
 
 class Sync:
     overlaps_backward = False
+    survivor_note = ""  # on what a rank that saves alone cannot save
 
-    def __init__(self, world: World, model: nn.Module) -> None:
+    def __init__(self, world: World, model: nn.Module, trained: Sequence[nn.Parameter]) -> None:
+        """`trained` are all the parameters that an optimizer has, also those outside the model."""
         self.world = world
         self.model = model
+        self.device = next(model.parameters()).device
+        self.trained = list(trained)
+        self._infinite_by_design = infinite_by_design(model)
+
+    @classmethod
+    def reserve_bytes(cls, weight_bytes: int) -> int:
+        """The memory that it needs beyond that of a lone step."""
+        return 0
+
+    @classmethod
+    def resume_note(cls, checkpoint: Checkpoint, ranks: int) -> str:
+        """What the user should know, if the resume is not exact."""
+        return ""
+
+    def all_parameters(self) -> list[nn.Parameter]:
+        return list(dict.fromkeys([*self.model.parameters(), *self.trained]))
+
+    def set_trained(self, trained: Sequence[nn.Parameter]) -> None:
+        """Every rank must call it, between two steps."""
+        self.trained = list(trained)
 
     def loss_divisor(self, own_samples: int, global_samples: int) -> int:
         return global_samples
 
     def begin_micro_batch(self, is_last: bool) -> None:
-        """Before each pass of a step."""
+        """Before each backward of a step."""
 
     def finish(self, own: Votes) -> Votes:
         """After the last, even if it failed. The gradients are then ready for the optimizer."""
@@ -71,11 +93,39 @@ class Sync:
         if not extra_state or self.world.size == 1:
             return state
         text = self.world.broadcast(to_text(extra_state), "extra-state")
-        return state | from_text(text, next(self.model.parameters()).device)
+        return state | from_text(text, self.device)
 
-    def agreement(self) -> Agreement:
-        """Every rank must call it."""
-        checksums = self.world.gather(checksum(self.model), "checksums")
+    def check_weights(self, step: int) -> Agreement:
+        """Raises on every rank unless the weights are fit to replace the last checkpoint."""
+        of_model = set(self.model.parameters())
+        others = [parameter.detach() for parameter in self.trained if parameter not in of_model]
+        norms = torch._foreach_norm(list(self._must_be_finite([self.model.state_dict(), others])))
+        is_finite = torch.stack(norms).isfinite().all()
+        if self.world.sum(torch.tensor([int(not is_finite)]), "non-finite"):
+            raise diverged(step)
+        return self._agreement()
+
+    def is_finite(self, state: Any) -> bool:
+        return all(tensor.isfinite().all() for tensor in self._must_be_finite(state))
+
+    def gather_replicas(self, own: State) -> list[State]:
+        """On rank 0, every rank's trained state, where a checkpoint needs them because they differ."""
+        return []
+
+    def _must_be_finite(self, state: Any) -> Iterator[torch.Tensor]:
+        """The tensors of a state, at any depth, in which divergence shows."""
+        if isinstance(state, torch.Tensor) and state.is_floating_point():
+            yield state
+        elif isinstance(state, list | tuple):
+            for item in state:
+                yield from self._must_be_finite(item)
+        elif isinstance(state, Mapping):
+            for name, item in state.items():
+                if name not in self._infinite_by_design:
+                    yield from self._must_be_finite(item)
+
+    def _agreement(self) -> Agreement:
+        checksums = self.world.gather(checksum(self.all_parameters()), "checksums")
         if len(set(checksums)) > 1:
             usual = max(checksums, key=checksums.count)
             odd = [str(rank) for rank, each in enumerate(checksums) if each != usual]
@@ -87,41 +137,54 @@ class Sync:
             )
         return Agreement(checksum=checksums[0])
 
-    def states_of_ranks(self, own: LearnerState) -> list[LearnerState]:
-        """On rank 0, every rank's state, where a checkpoint needs them because they differ."""
-        return []
-
 
 class Allreduce(Sync):
     """Gradients are summed by Horovod's DistributedOptimizer while backward runs."""
 
     overlaps_backward = True
 
-    def __init__(self, world: World, model: nn.Module, config: Config, wire: torch.device) -> None:
-        super().__init__(world, model)
-        self._device = next(model.parameters()).device
-        self._gradients = GradientSum(world, model, WireFormat(config.fp16_allreduce, wire))
-        self._statistics = SharedStatistics(world, model, wire)
+    def __init__(self, world: World, model: nn.Module, trained: Sequence[nn.Parameter], wire: WireFormat) -> None:
+        super().__init__(world, model, trained)
+        self._wire = wire
+        self._gradients = GradientSum(world, self.trained, wire)
+        self._buffers = SharedBuffers(world, model, wire.device)
+
+    @classmethod
+    def reserve_bytes(cls, weight_bytes: int) -> int:
+        return 2 * min(weight_bytes, BUCKET_BYTES)  # gradients on their way into a bucket, and its copy on the wire
+
+    def set_trained(self, trained: Sequence[nn.Parameter]) -> None:
+        super().set_trained(trained)
+        self._gradients.close()
+        self._gradients = GradientSum(self.world, self.trained, self._wire)
 
     def begin_micro_batch(self, is_last: bool) -> None:
         self._gradients.begin_micro_batch(is_last)
 
     def finish(self, own: Votes) -> Votes:
         used_here = self._gradients.send_rest()
-        backward = mark(self._device)
-        own.reshaped_buffers = int(self._statistics.send())
+        backward = mark(self.device)
+        own.reshaped_buffers = int(self._buffers.send())
         total, used_anywhere = votes.count(self.world, own, used_here)
         # The sums cannot come sooner than this. Counting it as work tells a slow or stuck GPU from a slow network.
         with self.world.heartbeat.doing(Phase.COMPUTING):
             while not backward.query():
                 time.sleep(POLL_SECONDS)
         self._gradients.receive(used_anywhere)
-        self._statistics.receive(reshaped_anywhere=bool(total.reshaped_buffers))
+        self._buffers.receive(reshaped_anywhere=bool(total.reshaped_buffers))
         return total
 
 
+def diverged(step: int) -> JobError:
+    return JobError(
+        f"The loss or the weights are not finite at step {step}, so training has diverged; no checkpoint was replaced. "
+        "Lower --lr, or use --clip-grad-norm or --warmup-epochs, in a new --run-dir.",
+        FailureReason.DIVERGED,
+    )
+
+
 @torch.no_grad()
-def checksum(model: nn.Module) -> str:
+def checksum(parameters: Iterable[nn.Parameter]) -> str:
     """Of the parameters' bits, summed where they lie, so that it is quick and the same in either memory format."""
-    sums = [parameter.float().view(torch.int32).sum(dtype=torch.int64) for parameter in model.parameters()]
+    sums = [parameter.float().view(torch.int32).sum(dtype=torch.int64) for parameter in parameters]
     return hashlib.sha256(torch.stack(sums).cpu().numpy().tobytes()).hexdigest()[:16]

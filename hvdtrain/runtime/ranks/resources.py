@@ -86,12 +86,16 @@ def children_memory() -> int:
 
 
 def keep_freed_memory(keep: bool) -> None:
-    """Keeping it saves the page faults of every pass; returning it makes the resident size exactly what is in use."""
+    """Keeping it saves the page faults of every step; returning it makes the resident size exactly what is in use."""
     with suppress(AttributeError):  # only glibc has these
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_THRESHOLD, 2**25 if keep else 2**17)
         libc.mallopt(M_TRIM_THRESHOLD, 2**30 if keep else 2**17)
     return_freed_memory()
+
+
+def give_back_all_freed_memory() -> None:
+    keep_freed_memory(False)
 
 
 def return_freed_memory() -> None:

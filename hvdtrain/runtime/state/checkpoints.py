@@ -7,7 +7,7 @@ import struct
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Any, NotRequired, TypedDict
+from typing import IO, Any
 
 import torch
 
@@ -15,36 +15,21 @@ from hvdtrain.errors import UserError
 from hvdtrain.files import PARTIAL_SUFFIX, atomic_write, before_writing
 from hvdtrain.runtime.folder.run_folder import RunFolder
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+RESERVED_NAMES = (
+    "format_version",
+    "step",
+    "world_size",
+    "ranks",  # each rank's replica, where they differ
+    "survivor",  # the rank that saved it alone, after a failure
+)
 TRAILER_BYTES = 2 + len(b"crc32:00000000")
 SET_ASIDE = ".damaged"
 PLAIN_STATE = "A checkpoint holds only tensors, Python's numbers and text, and lists and dicts of them."
 
 
-class LearnerState(TypedDict):
-    model: dict[str, torch.Tensor]
-    ema: dict[str, torch.Tensor] | None
-    optimizer: dict[str, Any]
-    scaler: dict[str, Any]
-    loss: NotRequired[dict[str, torch.Tensor]]
-
-
-class Checkpoint(LearnerState):
-    """Plain values, so that torch loads it with `weights_only`. Older files lack any new key: make it NotRequired."""
-
-    step: int
-    world_size: int
-    ranks: list[LearnerState]  # each rank's own, where they differ
-    state: dict[str, Any]  # RunState's fields
-    config: dict[str, Any]  # Config's
-    card: dict[str, Any]  # Card's
-    data: dict[str, Any]  # by which a resume knows its data set
-    survivor: NotRequired[int]  # the rank that saved it alone, after a failure
-    published: NotRequired[dict[str, torch.Tensor]]  # where that is not the EMA or else the model; empty if not known
-
-
-def published_weights(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
-    return checkpoint.get("published", checkpoint["ema"] or checkpoint["model"])
+# Plain values, so that torch loads it with `weights_only`: each component's state, beside RESERVED_NAMES.
+Checkpoint = dict[str, Any]
 
 
 def path_for(run: RunFolder, step: int) -> Path:
@@ -94,39 +79,45 @@ def is_intact(path: Path) -> bool:
         return length > 0 and _trailer(file, length) == file.read()
 
 
-def read_latest(run: RunFolder, tell: Callable[[str], None]) -> bytes | None:
-    """The file, for `parse`. None only for a run that has never saved."""
+def read_latest(run: RunFolder) -> bytes | None:
+    """The latest that is intact, for `parse`. None only for a run that has never saved."""
     found = oldest_first(run)
     try:
-        good = next((path for path in reversed(found) if is_intact(path)), None)
-        stored = good.read_bytes() if good else None
+        for path in reversed(found):
+            if is_intact(path):
+                return path.read_bytes()
     except OSError as error:
-        raise UserError(f"Cannot read {error.filename}: {error.strerror}. Mend that, and run again.") from None
-    if good is None:
-        if found or run.weights.exists() or any(run.checkpoints.glob(f"*{SET_ASIDE}")):
-            what = f"{', '.join(path.name for path in found)}: damaged" if found else "there are none"
-            raise UserError(
-                f"{run.path} holds a run, but no good checkpoint ({what}). Restore one from a backup; or start "
-                f"afresh in another --run-dir{f', with --pretrained {run.path}' if run.weights.exists() else ''}."
-            )
-        return None
-    for damaged in found[found.index(good) + 1 :]:
-        before_writing(damaged)
-        damaged.replace(f"{damaged}{SET_ASIDE}")
-        tell(f"WARNING: {damaged} is damaged. Set it aside as {damaged.name}{SET_ASIDE}, and went back to {good.name}.")
-    return stored
+        raise UserError(f"Cannot read {error.filename}: {error.strerror}. Fix that, and run again.") from None
+    if found or run.weights.exists() or any(run.checkpoints.glob(f"*{SET_ASIDE}")):
+        what = f"{', '.join(path.name for path in found)}: damaged" if found else "there are none"
+        raise UserError(
+            f"{run.path} holds a run, but no good checkpoint ({what}). Restore one from a backup; or start "
+            f"afresh in another --run-dir{f', with --pretrained {run.path}' if run.weights.exists() else ''}."
+        )
+    return None
 
 
 def parse(stored: bytes, run: RunFolder) -> Checkpoint:
     content = torch.load(io.BytesIO(stored), map_location="cpu", weights_only=True)
-    if (version := content["format_version"]) > FORMAT_VERSION:
+    version = content["format_version"]
+    if version > FORMAT_VERSION:
         raise UserError(f"{run.path} has a checkpoint of format {version}, from a newer hvdtrain. Upgrade to resume.")
     return content
 
 
-def prune(run: RunFolder, keep: int, best_step: int | None) -> None:
+def set_damaged_aside(run: RunFolder, resumed_step: int, tell: Callable[[str], None]) -> None:
+    """Those that `read_latest` has passed over."""
+    good = path_for(run, resumed_step)
+    for damaged in oldest_first(run):
+        if damaged > good and not is_intact(damaged):
+            before_writing(damaged)
+            renamed = damaged.replace(f"{damaged}{SET_ASIDE}")
+            tell(f"WARNING: {damaged} is damaged. Set it aside as {renamed.name}, and went back to {good.name}.")
+
+
+def prune(run: RunFolder, keep: int, also_kept: int | None) -> None:
     for path in oldest_first(run)[:-keep]:
-        if best_step is None or path != path_for(run, best_step):
+        if also_kept is None or path != path_for(run, also_kept):
             before_writing(path)
             path.unlink(missing_ok=True)
 

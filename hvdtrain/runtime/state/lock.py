@@ -1,4 +1,4 @@
-"""Lets another thread halt the learner between two changes of its state, and never in the middle of one."""
+"""Lets another thread halt training between two changes of its state, and never in the middle of one."""
 
 import threading
 from collections.abc import Iterator
@@ -17,6 +17,6 @@ class StateLock:
             yield
             self._is_whole = True  # not after an exception
 
-    def shut(self, seconds: float) -> bool:
+    def halt(self, seconds: float) -> bool:
         """For good. False if a change has failed halfway, or does not end within `seconds`."""
         return self._lock.acquire(timeout=seconds) and self._is_whole

@@ -14,16 +14,15 @@ State = dict[str, Any]  # tensors, and whatever get_extra_state() gives
 EXTRA_STATE = "_extra_state"
 
 
-class Modes:
-    """Remembers which modules are in training mode."""
+def modes_of(model: nn.Module) -> dict[nn.Module, bool]:
+    """Whether each module is in training mode, parents first."""
+    return {module: module.training for module in model.modules()}
 
-    def __init__(self, model: nn.Module) -> None:
-        self._modes = [(module, module.training) for module in model.modules()]
 
-    def restore(self) -> None:
-        for module, is_training in self._modes:
-            if module.training != is_training:
-                module.train(is_training)
+def set_modes(modes: Mapping[nn.Module, bool]) -> None:
+    for module, is_training in modes.items():
+        if module.training != is_training:
+            module.train(is_training)
 
 
 def buffer_names(module: nn.Module) -> list[str]:
@@ -77,3 +76,16 @@ def from_text(text: str, gpu: torch.device | None = None) -> State:
         return storage.cuda(gpu) if gpu and origin.startswith("cuda") else storage
 
     return torch.load(io.BytesIO(base64.b64decode(text)), map_location=place, weights_only=True)
+
+
+class ModelState:
+    """Makes a model a component of a RunState."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+
+    def state_dict(self) -> State:
+        return dict(self._model.state_dict())
+
+    def load_state_dict(self, state: State) -> None:
+        load_state(self._model, state)

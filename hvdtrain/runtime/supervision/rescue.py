@@ -20,7 +20,7 @@ SURVIVORS_SECONDS = RESCUE_SECONDS + 20  # the most that they outlive the first 
 NOTHING_TO_SAVE = (FailureReason.DIVERGED, FailureReason.DRIFT)
 
 
-class Survivor(Protocol):
+class Rescuable(Protocol):
     def has_unsaved_steps(self) -> bool: ...
 
     def hold(self, seconds: float) -> bool:
@@ -34,7 +34,7 @@ class Survivor(Protocol):
 
 
 class Rescue:
-    def __init__(self, survivor: Survivor, folder: Path, rank: int, size: int, tell: Callable[[str], None]) -> None:
+    def __init__(self, survivor: Rescuable, folder: Path, rank: int, size: int, tell: Callable[[str], None]) -> None:
         self._survivor = survivor
         self._file = folder / RESCUE_FILE
         self._rank = rank

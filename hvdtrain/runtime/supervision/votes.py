@@ -34,7 +34,7 @@ class Votes:
 
     out_of_memory: int = 0
     diverged: int = 0
-    skipped_images: int = 0
+    skipped_samples: int = 0
     reshaped_buffers: int = 0
     save: int = 0
     log: int = 0
@@ -49,6 +49,17 @@ class Votes:
         if self.time_limit:
             return StopReason.TIME_LIMIT
         return StopReason.SIGNAL if self.signal else None
+
+    def raise_if_stopped(self) -> None:
+        if self.stop_reason:
+            raise Stopped(self.stop_reason)
+
+
+class Stopped(Exception):
+    """Raised on every rank after a vote to stop."""
+
+    def __init__(self, reason: StopReason) -> None:
+        self.reason = reason
 
 
 class Count(NamedTuple):
@@ -76,7 +87,7 @@ class Voter:
         self._options = options
         self._stop_file = stop_file
         self._allowed_seconds = deadline(signals.started, options.time_limit_minutes) - signals.started
-        self.last_save = self.last_log = self._last_cast = time.monotonic()
+        self._last_save = self._last_log = self._last_cast = time.monotonic()
         self._last_look = -STOP_FILE_SECONDS
         self._asked: StopReason | None = None
 
@@ -95,9 +106,19 @@ class Voter:
         votes.signal |= self._asked is StopReason.SIGNAL
         is_late = self._signals.seconds_since_start() + one_more_step > self._allowed_seconds
         votes.time_limit = int(self._asked is StopReason.TIME_LIMIT or is_late)
-        votes.save = int(0 < minutes * 60 <= now - self.last_save)
-        votes.log = int(not self._options.log_steps and now - self.last_log >= LOG_SECONDS)
+        votes.save = int(0 < minutes * 60 <= now - self._last_save)
+        votes.log = int(not self._options.log_steps and now - self._last_log >= LOG_SECONDS)
         return votes
+
+    def count(self) -> Votes:
+        """A vote outside a step. Every rank must call it."""
+        return count(self._world, self.cast(), name="first.votes").votes
+
+    def note_save(self) -> None:
+        self._last_save = time.monotonic()
+
+    def note_log(self) -> None:
+        self._last_log = time.monotonic()
 
     def _read_stop_files(self) -> StopReason | None:
         if self._stop_file and shared_files.exists(self._stop_file):

@@ -64,12 +64,14 @@ class Watchdog:
         self._on_failure: Callable[[Failure], None] = lambda _: None
         self._hosts = list(launch.hosts) or [socket.gethostname() if launch.on_one_node else "its node"] * launch.size
         self.ring = Ring()
-        self.rescue: Rescue | None = None  # once there are steps to lose
+        self._rescue: Rescue | None = None  # once there are steps to lose
         self._local_pids: dict[int, int] = {}
         self._folder_is_temporary = True
         self._nccl = nccl_log.of_this_process()
         self._passed_on = 0.0
         self._last_listened = 0.0
+        self._unlimited_since: float | None = None
+        self._last_reminder = 0.0
         self._ended = threading.Event()
         self._failing = threading.RLock()
         if launch.rank == 0:
@@ -107,6 +109,18 @@ class Watchdog:
         yield
         self._timeout -= seconds
 
+    @contextmanager
+    def unlimited(self, phase: str) -> Iterator[None]:
+        """For a user's code, which gives no sign of progress. It is no stall while this process runs."""
+        self._unlimited_since = time.monotonic()
+        with self.heartbeat.doing(phase):
+            yield
+        self._unlimited_since = None
+        self.heartbeat.beat()
+
+    def rescue_with(self, rescue: Rescue) -> None:
+        self._rescue = rescue
+
     def expect_exits(self) -> None:
         """Call it before the last collective, after which a neighbour's exit is no failure."""
         self.ring.stop_watching()
@@ -124,8 +138,8 @@ class Watchdog:
     def report(self, failure: Failure) -> None:
         """For a failure that all ranks know of. One of them calls it, while the others wait."""
         self._speak(failure)
-        if self.rescue:
-            self.rescue.run(failure, alone=True)
+        if self._rescue:
+            self._rescue.run(failure, alone=True)
         Note.EXIT_CODE.leave(failure.reason.exit_code)
 
     def _speak(self, failure: Failure) -> None:
@@ -195,8 +209,8 @@ class Watchdog:
     def _wind_up(self, failure: Failure) -> None:
         """The note comes last, since whoever reads it ends the ranks that are left."""
         self.ring.close()
-        if self.rescue:
-            self.rescue.run(failure)
+        if self._rescue:
+            self._rescue.run(failure)
         # A bare launcher ends a frozen rank itself, and would report our signal as the job's exit code.
         would_linger = not self.launch.ends_job_on_failure or batch_script.folder()
         if failure.reason is FailureReason.STALL and would_linger and failure.rank in self._local_pids:
@@ -208,10 +222,25 @@ class Watchdog:
         while not self._ended.is_set():
             if death := self._neighbour_death(wait=TICK_SECONDS):
                 self.fail(death)
+            self._vouch_for_unlimited_work()
             if self.heartbeat.stalled_for(self._timeout) and not self._ended.is_set():
                 self._on_stall()
             self._answer_roll_call()
             self._listen_to_nccl()
+
+    def _vouch_for_unlimited_work(self) -> None:
+        """It may hang all the same, so the user hears of it once in every stall timeout."""
+        since = self._unlimited_since
+        if since is None:
+            return
+        self.heartbeat.beat()
+        now = time.monotonic()
+        if now - max(since, self._last_reminder) < self._stall_timeout:
+            return
+        self._last_reminder = now
+        where = f"rank {self.launch.rank} on {socket.gethostname()} has been in {self.heartbeat.phase}"
+        with suppress(OSError):
+            print(f"WARNING: {where} for {now - since:.0f} s. The job waits for it.", file=sys.stderr, flush=True)
 
     def _listen_to_nccl(self) -> None:
         """A warning and then no progress: a broken link ends the job, and any other warning is passed on."""
@@ -280,7 +309,8 @@ class Watchdog:
     def _answer_roll_call(self) -> None:
         """A rank that only waits may have noticed nothing, and its silence would be taken for its death."""
         is_due = time.monotonic() - self._last_listened > LISTEN_SECONDS
-        if not (self._connected and is_due and self.heartbeat.stalled_for(LISTEN_SECONDS)):
+        is_quiet = self._unlimited_since is not None or self.heartbeat.stalled_for(LISTEN_SECONDS)
+        if not (self._connected and is_due and is_quiet):
             return
         self._last_listened = time.monotonic()
         calls = {path.name for path in self._report_files()}

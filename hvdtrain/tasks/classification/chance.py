@@ -1,21 +1,25 @@
 """Notices a run that stays at chance, or falls back to it, and names the likely cause."""
 
 import math
+import operator
+from collections import deque
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from hvdtrain.optim.schedule import Schedule
-from hvdtrain.runtime.accumulator import MetricAccumulator, Sums
+from hvdtrain.runtime.accumulator import LOSS, SAMPLES, MetricAccumulator, Sums
 from hvdtrain.runtime.job import Job
-from hvdtrain.tasks.classification.metrics import Totals
-from hvdtrain.training.state import RunState
+from hvdtrain.tasks.classification.evaluator import ClassEvaluator
 
+CORRECT = "correct"
+LUCKY = "lucky"  # predictions that are right for another image
+LATEST_STEPS = 10
 LOOK_STEPS = 50
 SAMPLES_A_CLASS = 500  # in a window, which is one look or more
 WINDOWS = 2  # at chance in a row: one may be a slow start
-CLEAR_SHARE = 0.1  # of the way from chance to no mistakes
+CLEAR_FRACTION = 0.1  # of the way from chance to no mistakes
 LOSS_JUMP = 1.5
 LOWER_THE_RATE = "Lower --lr, or add --warmup-epochs or --clip-grad-norm, in a new --run-dir."
 
@@ -33,7 +37,7 @@ class Hits(NamedTuple):
 
     @property
     def is_far_above_luck(self) -> bool:
-        return self.correct - self.lucky >= CLEAR_SHARE * (self.samples - self.lucky)
+        return self.correct - self.lucky >= CLEAR_FRACTION * (self.samples - self.lucky)
 
     @property
     def is_at_chance(self) -> bool:
@@ -48,75 +52,98 @@ class Hits(NamedTuple):
 
 
 class ChanceWatch:
-    """Every rank calls it, and all come to the same verdict. It reads only what the tally has on the host already."""
+    """Every rank calls it, and all come to the same verdict. It reads only what is on the host already."""
 
-    def __init__(self, job: Job, schedule: Schedule, state: RunState, tally: MetricAccumulator, classes: int) -> None:
+    def __init__(self, job: Job, schedule: Schedule, metrics: MetricAccumulator, classes: int) -> None:
+        self.warning: str | None = None
+        self._has_learned = False  # it was clearly above chance at some time
         self._job = job
         self._schedule = schedule
-        self._state = state
-        self._tally = tally
         self._classes = classes
+        self._window = Hits()
         self._windows_at_chance = 0
+        self._latest: deque[Hits] = deque(maxlen=LATEST_STEPS)
+        self._first_loss = 0.0
+        self._highest_loss = 0.0
+        metrics.subscribe(self._count)
 
-    def after_step(self) -> None:
-        state = self._state
-        if state.step % LOOK_STEPS:
+    def state_dict(self) -> dict[str, Any]:
+        return {"has_learned": self._has_learned, "warning": self.warning}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._has_learned = state["has_learned"]
+        self.warning = state["warning"]
+
+    def summary_fields(self) -> dict[str, Any]:
+        return {"at_chance": self.warning}
+
+    def after_step(self, step: int) -> None:
+        if step % LOOK_STEPS:
             return
-        window = self._on_all_ranks([self._tally.window])
+        window = self._on_all_ranks([self._window])
         # Where one class has nearly all the images, it takes longer to see enough of the others.
         if window.samples < SAMPLES_A_CLASS * self._classes or window.samples - window.lucky < SAMPLES_A_CLASS:
             return
-        self._tally.window = Sums()
-        state.has_learned |= window.has_learned
+        self._window = Hits()
+        self._has_learned |= window.has_learned
         self._windows_at_chance = self._windows_at_chance + 1 if window.is_at_chance else 0
-        if self._windows_at_chance >= WINDOWS and self._has_had_time() and not state.at_chance:
-            self._warn(f"in training, {window}", self._why_nothing_is_learned())
+        if self._windows_at_chance >= WINDOWS and self._has_had_time(step) and not self.warning:
+            self._warn(step, f"in training, {window}", self._why_nothing_is_learned(step))
 
-    def after_validation(self, totals: Totals) -> None:
-        state = self._state
+    def after_validation(self, step: int, is_last: bool, evaluator: ClassEvaluator) -> None:
+        totals = evaluator.totals
         hits = Hits(totals.correct.sum(), float(totals.samples @ totals.guessed) / totals.count, totals.count)
         if (totals.samples > 0).sum() < 2:  # no answer could show that it depends on the image
             return
         if not hits.is_at_chance:
-            state.has_learned |= bool(hits.has_learned)
-            if state.at_chance:
+            self._has_learned |= bool(hits.has_learned)
+            if self.warning:
                 self._job.console.say("The run is no longer at chance.")
-            state.at_chance = None
+            self.warning = None
             return
-        is_last = state.is_finished(self._schedule.last_step)
-        if not self._has_had_time() or (not is_last and state.step < WINDOWS * LOOK_STEPS):
+        if not self._has_had_time(step) or (not is_last and step < WINDOWS * LOOK_STEPS):
             return
-        if self._on_all_ranks(self._tally.latest).has_learned:
-            self._warn(f"in validation, {hits}", self._why_only_training_is_learned(), may_have_fallen=False)
-        elif is_last and not state.at_chance:
-            self._warn(f"in validation, {hits}", self._why_nothing_is_learned())
+        if self._on_all_ranks(self._latest).has_learned:
+            self._warn(step, f"in validation, {hits}", self._why_only_training_is_learned(), may_have_fallen=False)
+        elif is_last and not self.warning:
+            self._warn(step, f"in validation, {hits}", self._why_nothing_is_learned(step))
 
-    def _has_had_time(self) -> bool:
-        """Neither a trial of a few steps shows anything, nor the low rates early in a warm-up."""
+    def _count(self, sums: Sums) -> None:
+        hits = Hits(sums[CORRECT], sums[LUCKY], sums[SAMPLES])
+        self._window = Hits(*map(operator.add, self._window, hits))
+        self._latest.append(hits)
+        loss = sums[LOSS] / sums[SAMPLES]
+        if math.isfinite(loss):
+            self._first_loss = self._first_loss or loss
+            self._highest_loss = max(self._highest_loss, loss)
+
+    def _has_had_time(self, step: int) -> bool:
+        """Neither a trial of a few steps shows anything, nor the low learning rates early in a warm-up."""
         schedule = self._schedule
         enough = max(min(LOOK_STEPS, schedule.total_steps), schedule.warmup_steps / 2)
-        return self._state.step >= enough and not schedule.config.synthetic
+        return step >= enough and not schedule.config.synthetic
 
-    def _warn(self, evidence: str, cause: str, may_have_fallen: bool = True) -> None:
-        state = self._state
-        verdict = "has fallen back to" if state.has_learned and may_have_fallen else "is at"
-        state.at_chance = f"WARNING: The run {verdict} chance at step {state.step}: {evidence}. {cause}"
-        self._job.console.say(state.at_chance)
+    def _warn(self, step: int, evidence: str, cause: str, may_have_fallen: bool = True) -> None:
+        verdict = "has fallen back to" if self._has_learned and may_have_fallen else "is at"
+        self.warning = f"WARNING: The run {verdict} chance at step {step}: {evidence}. {cause}"
+        self._job.console.say(self.warning)
 
-    def _why_nothing_is_learned(self) -> str:
-        losses = torch.tensor([self._tally.first_loss, self._tally.highest_loss])
-        first, highest = (self._job.world.sum(losses, "chance.losses") / self._job.world.size).tolist()
+    def _why_nothing_is_learned(self, step: int) -> str:
+        world = self._job.world
+        losses = torch.tensor([self._first_loss, self._highest_loss])
+        first, highest = (world.sum(losses, "chance.losses") / world.size).tolist()
         if not self._schedule.peak_lr:
             return "The learning rate is zero. Raise --lr, in a new --run-dir."
         if highest > LOSS_JUMP * first > 0:
-            return f"The loss rose from {first:.3g} to {highest:.3g}, so the rate is likely too high. {LOWER_THE_RATE}"
-        if self._state.has_learned:
-            return f"The rate is likely too high. {LOWER_THE_RATE}"
+            rise = f"The loss rose from {first:.3g} to {highest:.3g}"
+            return f"{rise}, so the learning rate is likely too high. {LOWER_THE_RATE}"
+        if self._has_learned:
+            return f"The learning rate is likely too high. {LOWER_THE_RATE}"
         window_steps = max(LOOK_STEPS, SAMPLES_A_CLASS * self._classes / self._schedule.global_batch_size)
-        if self._state.step < WINDOWS * window_steps:
+        if step < WINDOWS * window_steps:
             return "So few steps may not be enough. If more do not help, try another --lr."
         return (
-            f"Likely the rate of {self._schedule.peak_lr:.3g} is far too low or too high: try another --lr. "
+            f"Likely the learning rate of {self._schedule.peak_lr:.3g} is far too low or too high: try another --lr. "
             "Or the labels do not belong to the images: look at them with `hvdtrain inspect`."
         )
 
@@ -125,11 +152,9 @@ class ChanceWatch:
         return (
             "The training images are being learned, so likely the validation labels are not those of their images: "
             "look at them with `hvdtrain inspect`. Or the model only memorises, or its BatchNorm statistics "
-            f"{'or the moving average ' if averaged else ''}lag behind."
+            f"{'or the EMA ' if averaged else ''}lag behind."
         )
 
-    def _on_all_ranks(self, sums: Iterable[Sums]) -> Hits:
-        own = torch.tensor(
-            [Hits(), *(Hits(each.correct, each.lucky, each.samples) for each in sums)], dtype=torch.float64
-        )
-        return Hits(*self._job.world.sum(own.sum(0), "chance").tolist())
+    def _on_all_ranks(self, hits: Iterable[Hits]) -> Hits:
+        own = torch.tensor([Hits(), *hits], dtype=torch.float64).sum(0)
+        return Hits(*self._job.world.sum(own, "chance").tolist())

@@ -1,4 +1,4 @@
-"""From answers to figures, in percent. All rest on sums that grow with the classes, and not with their square."""
+"""From answers to metrics, in percent. All rest on sums that grow with the classes, and not with their square."""
 
 import math
 from statistics import NormalDist
@@ -7,34 +7,46 @@ import numpy as np
 import torch
 
 from hvdtrain.data.loading.reader import LEFT_OUT
-from hvdtrain.evaluation.scoring import NO_ANSWER, Answers
 from hvdtrain.runtime.ranks.world import World
+from hvdtrain.tasks.classification.answers import NO_ANSWER, Answers
 
 CALIBRATION_BINS = 15
-NAMES = ("val_loss", "val_top1", "val_top5", "val_balanced_accuracy", "val_macro_f1", "val_calibration_error")
 
 
 class Totals:
+    """Sums over images. Each attribute is an array, and all are summed over the ranks."""
+
     def __init__(self, classes: int) -> None:
-        self._all = np.zeros(3 * classes + CALIBRATION_BINS + 3)  # so that the ranks need one sum
-        by_class, self._overconfidence, self._others = np.split(self._all, [3 * classes, -3])
-        self.samples, self.guessed, self.correct = by_class.reshape(3, classes)
+        self.samples = np.zeros(classes)  # by label
+        self.guessed = np.zeros(classes)
+        self.correct = np.zeros(classes)
+        self._overconfidence = np.zeros(CALIBRATION_BINS)
+        self._loss = np.zeros(())
+        self._in_top5 = np.zeros(())
+        self._non_finite = np.zeros(())
+        self._unreadable = np.zeros(())
 
     def add(self, answers: Answers) -> None:
-        readable = answers.labels != LEFT_OUT
-        answered = answers.guesses[:, 0] != NO_ANSWER
-        guesses = answers.guesses[answered, 0]
-        confidence = answers.probabilities[answered, 0]
-        is_right = guesses == answers.labels[answered]
-        np.add.at(self.samples, answers.labels[readable], 1)
+        is_readable = answers.labels != LEFT_OUT
+        has_answer = answers.guesses[:, 0] != NO_ANSWER
+        guesses = answers.guesses[has_answer, 0]
+        confidence = answers.probabilities[has_answer, 0]
+        is_right = guesses == answers.labels[has_answer]
+        np.add.at(self.samples, answers.labels[is_readable], 1)
         np.add.at(self.guessed, guesses[guesses < len(self.guessed)], 1)  # a head may have outputs to spare
         np.add.at(self.correct, guesses[is_right], 1)
         bins = np.ceil(confidence * CALIBRATION_BINS).astype(int).clip(1, CALIBRATION_BINS) - 1
         np.add.at(self._overconfidence, bins, confidence - is_right)
-        self._others += answers.losses[readable].sum(), answers.in_top5.sum(), (readable & ~answered).sum()
+        self._loss += answers.losses[is_readable].sum()
+        self._in_top5 += answers.in_top5.sum()
+        self._non_finite += (is_readable & ~has_answer).sum()
+        self._unreadable += (~is_readable).sum()
 
     def add_other_ranks(self, world: World) -> None:
-        self._all[:] = world.sum(torch.from_numpy(self._all), "validation").numpy()
+        arrays = list(vars(self).values())
+        summed = world.sum(torch.from_numpy(np.concatenate(arrays, axis=None)), "validation")
+        for array, total in zip(arrays, summed.split([array.size for array in arrays]), strict=True):
+            array[...] = total.numpy().reshape(array.shape)
 
     @property
     def count(self) -> int:
@@ -42,7 +54,11 @@ class Totals:
 
     @property
     def non_finite(self) -> int:
-        return int(self._others[2])
+        return int(self._non_finite)
+
+    @property
+    def unreadable(self) -> int:
+        return int(self._unreadable)
 
     @property
     def precision(self) -> np.ndarray:
@@ -56,18 +72,17 @@ class Totals:
     def f1(self) -> np.ndarray:
         return _percent(2 * self.correct, self.samples + self.guessed)
 
-    def figures(self) -> dict[str, float]:
+    def metrics(self) -> dict[str, float]:
         """As in scikit-learn, recall is averaged over the classes with images, and F1 also over those only guessed."""
-        loss, in_top5, _ = self._others
-        figures = {
-            "val_loss": loss / self.count,
+        metrics = {
+            "val_loss": self._loss / self.count,
             "val_top1": 100 * self.correct.sum() / self.count,
-            "val_top5": 100 * in_top5 / self.count,
+            "val_top5": 100 * self._in_top5 / self.count,
             "val_balanced_accuracy": self.recall[self.samples > 0].mean(),
             "val_macro_f1": self.f1[self.samples + self.guessed > 0].mean(),
             "val_calibration_error": 100 * np.abs(self._overconfidence).sum() / self.count,
         }
-        return {name: float(value) for name, value in figures.items()}
+        return {name: float(value) for name, value in metrics.items()}
 
     def top1_interval(self) -> list[float]:
         """Wilson's, at 95%. It is about the choice of images, and says nothing of other seeds."""

@@ -4,7 +4,7 @@ import heapq
 from collections import Counter
 from typing import NamedTuple
 
-from hvdtrain.evaluation.scoring import NO_ANSWER, Answers
+from hvdtrain.tasks.classification.answers import NO_ANSWER, Answers
 
 SUREST = 24
 
@@ -21,8 +21,8 @@ class Mistakes:
         self.pairs = Counter[tuple[int, int]]()  # by label and guess
         self.surest: list[Mistake] = []
 
-    def add(self, shares: list[Answers]) -> None:
-        for answers in shares:
+    def add(self, of_all_ranks: list[Answers]) -> None:
+        for answers in of_all_ranks:
             guesses = answers.guesses[:, 0]
             is_wrong = (guesses != NO_ANSWER) & (guesses != answers.labels)
             columns = answers.probabilities[:, 0], answers.rows, answers.labels, guesses

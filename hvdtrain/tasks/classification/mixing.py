@@ -1,4 +1,4 @@
-"""Mixup and CutMix. One is drawn for a rank's whole slice, so the pass size changes no pair."""
+"""Mixup and CutMix. One is drawn for a rank's whole batch, so the micro-batch size changes no pair."""
 
 import math
 from dataclasses import dataclass
@@ -6,20 +6,43 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from hvdtrain.data.loading.loader import Batch
+from hvdtrain.models.card import Card
+
 
 @dataclass(frozen=True)
 class Mix:
-    """Each sample is mixed with the one before it in the slice, and keeps `own_share` of its label."""
+    """Each sample is mixed with the one before it in the batch, and keeps `weight` of its label."""
 
-    own_share: float
+    weight: float
     box: tuple[slice, slice] | None = None
 
     def blend(self, images: torch.Tensor, partners: torch.Tensor) -> torch.Tensor:
         if self.box is None:
-            return torch.lerp(partners, images, self.own_share)
+            return torch.lerp(partners, images, self.weight)
         mixed = images.clone()
         mixed[..., *self.box] = partners[..., *self.box]
         return mixed
+
+
+@dataclass(frozen=True)
+class MixedBatch:
+    batch: Batch
+    mix: Mix | None
+    other_labels: torch.Tensor  # of unrelated images, on which the predictions score what chance would
+
+    def inputs(self, rows: slice, card: Card, device: torch.device) -> torch.Tensor:
+        images = card.normalise(self.batch.images[rows].to(device))
+        if self.mix is None:
+            return images
+        return self.mix.blend(images, card.normalise(_partners(self.batch.images, rows).to(device)))
+
+    def labels(self, rows: slice, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+        """The samples' own, and those of the samples that they are mixed with."""
+        labels = self.batch.labels[rows].to(device)
+        if self.mix is None:
+            return labels, labels
+        return labels, _partners(self.batch.labels, rows).to(device)
 
 
 def draw_mix(mixup: float, cutmix: float, height: int, width: int, seed: list[int]) -> Mix | None:
@@ -36,5 +59,7 @@ def draw_mix(mixup: float, cutmix: float, height: int, width: int, seed: list[in
     return Mix(1 - (rows.stop - rows.start) * (columns.stop - columns.start) / (height * width), (rows, columns))
 
 
-def partners_of(tensor: torch.Tensor, part: slice) -> torch.Tensor:
-    return tensor[part.start - 1 : part.stop - 1] if part.start else torch.cat([tensor[-1:], tensor[: part.stop - 1]])
+def _partners(tensor: torch.Tensor, rows: slice) -> torch.Tensor:
+    if rows.start:
+        return tensor[rows.start - 1 : rows.stop - 1]
+    return torch.cat([tensor[-1:], tensor[: rows.stop - 1]])

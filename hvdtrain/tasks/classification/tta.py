@@ -1,4 +1,4 @@
-"""Averages a model's scores over several views of each image."""
+"""Test-time augmentation (TTA): averages a model's logits over several views of each image."""
 
 from typing import NamedTuple
 

@@ -1,0 +1,69 @@
+"""Stored settings, and the presets that a run began with."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from hvdtrain.config.presets import PRESETS_FILE, Presets
+from hvdtrain.config.schema import DEFAULTS, SETTINGS, Layer, checked
+from hvdtrain.files import read_json
+from hvdtrain.runtime.folder.run_folder import RunFolder
+
+FIRST_PRESETS = Path(__file__).with_name("first_presets.json")
+# Each setting that the first release lacked, with the value that does what runs did before it existed.
+ADDED_SETTINGS: dict[str, Any] = {
+    "path_column": None,
+    "label_column": None,
+    "split_column": None,
+    "image_root": None,
+    "cifar10_mirror": None,
+    "model_options": {},
+    "drop_path": None,
+    "blur_pool": None,
+    "resize_stride": 32,
+    "interpolation": None,
+    "alternate_flip": False,
+    "shift": 0,
+    "rand_augment": None,
+    "transform": None,
+    "transform_options": {},
+    "balanced_sampling": False,
+    "test_views": "one",
+    "backbone_lr_scale": 1,
+    "layer_decay": 1,
+    "optimizer_options": {},
+    "loss": "cross_entropy",
+    "loss_options": {},
+    "ema_half_life": None,
+    "ema_max_lag": None,
+    "best_by": "val_top1",
+    "patience": None,
+    "host_allreduce": False,
+    "val_epochs": 1,
+    "track": None,
+    "accept_changed_code": False,
+}
+
+
+class FirstPresets(Presets):
+    """The first release recorded none in its runs, and read only the last --config."""
+
+    def merge(self, layers: Sequence[Layer]) -> dict[str, Any]:
+        return super().merge(layers[-1:])
+
+
+def upgrade_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Every setting of today, with its type."""
+    return DEFAULTS | _typed(ADDED_SETTINGS | dict(stored))
+
+
+def read_presets(run: RunFolder) -> Presets:
+    recorded = read_json(run.path / PRESETS_FILE)
+    kind = Presets if recorded else FirstPresets
+    stored = recorded or read_json(FIRST_PRESETS)
+    recipes = {name: _typed(settings) for name, settings in stored["recipes"].items()}
+    return kind(upgrade_settings(stored["defaults"]), recipes)
+
+
+def _typed(stored: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: checked(SETTINGS[name], value) for name, value in stored.items() if name in SETTINGS}

@@ -1,0 +1,46 @@
+"""LARS."""
+
+import torch
+
+from hvdtrain.optim.groups import NO_DECAY, Groups
+
+
+class Lars(torch.optim.Optimizer):
+    """MLPerf's: the learning rate and the trust ratio enter before the momentum. Without decay, there is no ratio."""
+
+    _step_supports_amp_scaling = True  # GradScaler then hands over `found_inf` instead of waiting to read it
+
+    def __init__(
+        self, groups: Groups, lr: float, momentum: float, weight_decay: float, trust_coefficient: float = 0.001
+    ) -> None:
+        rates = {"lr": lr, "trust_coefficient": trust_coefficient}
+        super().__init__(groups, rates | {"momentum": momentum, "weight_decay": weight_decay})
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                self.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        overflow = getattr(self, "found_inf", None)
+        for group in self.param_groups:
+            weights = [parameter for parameter in group["params"] if parameter.grad is not None]
+            if not weights:
+                continue
+            gradients = [weight.grad for weight in weights]
+            decay = group["weight_decay"]
+            rates = torch.full((len(weights),), float(group["lr"]), device=weights[0].device)
+            if not group.get(NO_DECAY):
+                size, pull = (torch.stack(torch._foreach_norm(tensors)) for tensors in (weights, gradients))
+                trust = group["trust_coefficient"] * size / (pull + decay * size)
+                rates *= torch.where((size > 0) & (pull > 0), trust, 1)
+            buffers = [self.state[weight]["momentum_buffer"] for weight in weights]
+            velocities = torch._foreach_add(gradients, weights, alpha=decay)
+            torch._foreach_mul_(velocities, list(rates))
+            torch._foreach_add_(velocities, buffers, alpha=group["momentum"])
+            if overflow is None:
+                torch._foreach_copy_(buffers, velocities)
+                torch._foreach_sub_(weights, velocities)
+                continue
+            for weight, buffer, velocity in zip(weights, buffers, velocities, strict=True):
+                torch.where(overflow.view(()) > 0, buffer, velocity, out=buffer)
+                weight.sub_(torch.where(overflow.view(()) > 0, 0, velocity))

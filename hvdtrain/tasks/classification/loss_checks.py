@@ -1,0 +1,131 @@
+"""Tries a loss on noise: a broken contract is an error, and a lost guarantee is a warning."""
+
+import copy
+from collections.abc import Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from hvdtrain.data.loading.loader import Batch
+from hvdtrain.data.loading.transfer import ImageFormat, in_memory_format
+from hvdtrain.models.outputs import each_tensor, in_fp32
+from hvdtrain.runtime.accumulator import LOSS
+from hvdtrain.runtime.devices import autocast
+from hvdtrain.runtime.seeding import seed_generators
+from hvdtrain.tasks.classification.mixing import Mix, MixedBatch
+from hvdtrain.tasks.loss import Terms
+
+if TYPE_CHECKING:
+    from hvdtrain.tasks.classification.task import Classification
+
+LOST = "so the run loses the guarantee of the same weights on any ranks and micro-batch size"
+
+
+def check(task: "Classification", model: nn.Module, image_format: ImageFormat) -> tuple[list[str], list[str]]:
+    component = task.loss.component
+    smoothing = task.config.label_smoothing
+    warnings = []
+    if smoothing and not (component.takes("label_smoothing") or component.takes("config")):
+        warnings.append(component.warning(f"takes no label_smoothing, so the recipe's {smoothing:g} does nothing."))
+    if not component.is_own:
+        return warnings, []
+    trial = LossTrial(task, model, _noise(image_format, len(task.card.classes)))
+    trial.check_contract()
+    with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        warnings += trial.lost_guarantees()
+    with component.blamed("failed"):
+        return warnings, task.loss.find_trained(trial.losses_without_mixing)
+
+
+class LossTrial:
+    """The model's outputs are cut loose from it, so that the loss alone is tried."""
+
+    def __init__(self, task: "Classification", model: nn.Module, batch: Batch) -> None:
+        self._task = task
+        self._component = task.loss.component
+        self._batch = batch
+        self._all_rows = slice(0, len(batch))
+        images = task.card.normalise(batch.images.to(task.device))
+        self._images = in_memory_format(images, task.config.channels_last)
+        with torch.no_grad(), autocast(task.precision, task.device):
+            self._outputs = in_fp32(model(self._images.clone()))
+
+    def check_contract(self) -> None:
+        task = self._task
+        losses = self._forward(self._all_rows, precision=task.precision)[LOSS]
+        if not losses.requires_grad:
+            raise self._component.mistake("has no gradient: it does not depend on the outputs, or it detaches them.")
+        with self._component.blamed("failed in backward"):
+            losses.sum().backward()
+        task.loss.module.zero_grad()
+        if task.config.mixup or task.config.cutmix:
+            self._forward(self._all_rows, mix=Mix(0.7), precision=task.precision)
+
+    def lost_guarantees(self) -> Iterator[str]:
+        warning = self._component.warning
+        whole = self._terms(self._all_rows)
+        reseeded = self._terms(self._all_rows, seed=1)
+        first_three = self._terms(slice(0, 3))
+        if self._task.loss.changed_buffers():
+            yield warning(f"keeps state that each rank changes in each micro-batch, {LOST}. One rank's is saved.")
+        elif names := _differing(whole, reseeded):
+            if _differing(whole, self._terms(self._all_rows)):
+                yield warning(f"keeps state outside a module's buffers{names}, {LOST}, and exact resume.")
+            else:
+                yield warning(f"draws random numbers{names}, {LOST}.")
+        elif names := _differing(first_three, whole):
+            yield warning(
+                f"gives a sample a loss that depends on the others in its micro-batch{names}, {LOST}. "
+                "To repeat it, keep the ranks and --batch-size. Running out of memory still shrinks the micro-batch."
+            )
+
+    def losses_without_mixing(self, traces_images: bool) -> torch.Tensor:
+        task = self._task
+        images = self._images.clone().requires_grad_(traces_images).clone()  # not a leaf, as the loss may change it
+        outputs = self._outputs if traces_images else self._outputs_of(self._all_rows)
+        with autocast(task.precision, task.device):
+            given = task.loss.function(outputs, self._batch.labels.to(task.device), images)
+        return torch.stack(list(task.loss.terms(given, len(images)).values())).sum(0)
+
+    def _terms(self, rows: slice, seed: int = 0) -> Terms:
+        values = self._forward(rows, seed)
+        prefix = f"{LOSS}_"
+        terms = {name.removeprefix(prefix): term for name, term in values.items() if name.startswith(prefix)}
+        return terms or {"its only term": values[LOSS]}
+
+    def _forward(self, rows: slice, seed: int = 0, mix: Mix | None = None, precision: str = "fp32") -> Terms:
+        task = copy.copy(self._task)
+        task.precision = precision
+        seed_generators([seed], task.device)
+        failure = "failed on labels that are probabilities, as mixing makes them" if mix else "failed"
+        with self._component.blamed(failure):
+            return task.forward(
+                lambda _: self._outputs_of(rows), MixedBatch(self._batch, mix, self._batch.labels), rows
+            )
+
+    def _outputs_of(self, rows: slice) -> Any:
+        def of_rows(tensor: torch.Tensor) -> torch.Tensor:
+            leaf = tensor.detach().requires_grad_(tensor.is_floating_point())
+            return leaf[rows] if tensor.shape[:1] == (len(self._batch),) else leaf
+
+        return each_tensor(of_rows, self._outputs)
+
+
+def _differing(some: Terms, others: Terms) -> str:
+    """Says in which terms the samples that both have differ, or nothing."""
+    close = partial(torch.allclose, rtol=1e-3, atol=1e-5, equal_nan=True)
+    names = [name for name, term in some.items() if name in others and not close(term, others[name][: len(term)])]
+    return f" (in {', '.join(names)})" if names else ""
+
+
+def _noise(image_format: ImageFormat, num_classes: int) -> Batch:
+    """Of a size that no other dimension is likely to have, and with pairs of one class."""
+    shape, dtype = image_format
+    samples = 7 if num_classes == 5 else 5
+    brightness = torch.linspace(0.2, 1, samples).view(-1, 1, 1, 1)
+    images = torch.rand((samples, *shape), generator=torch.Generator().manual_seed(0)) * brightness
+    if dtype == "uint8":
+        images = (images * 255).byte()
+    return Batch(images, torch.arange(samples) % min(2, num_classes))

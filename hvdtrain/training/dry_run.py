@@ -1,0 +1,63 @@
+"""--dry-run: resolves a run as `train` would, and describes it."""
+
+from dataclasses import replace
+
+import yaml
+
+from hvdtrain.config import Config
+from hvdtrain.config.schema import DATA_PATHS
+from hvdtrain.data import datasets
+from hvdtrain.data.sources import Dataset
+from hvdtrain.errors import JobError
+from hvdtrain.optim.schedule import Schedule
+from hvdtrain.runtime.folder.run_folder import RunFolder
+from hvdtrain.runtime.job import Job
+from hvdtrain.training import messages
+from hvdtrain.training.resolve import check_request, resolve
+from hvdtrain.training.supplied import Supplied
+
+FULL_SIZED = {"images": "ImageNet", "mnist": "MNIST", "cifar10": "CIFAR-10"}
+FULL_VALIDATION = {"images": 50_000, "mnist": 10_000, "cifar10": 10_000}
+
+
+def dry_run(job: Job, config: Config) -> str:
+    """Where no data is named, it plans a new run on the full-sized data set."""
+    unstaged = replace(config, stage_dir=None)
+    if config.synthetic or any(getattr(config, name) for name in DATA_PATHS):
+        request = check_request(job, unstaged, Supplied(), RunFolder(config.run_dir) if config.run_dir else None)
+    else:
+        request = check_request(job, unstaged, Supplied(), None, stand_in_data=_stand_in(config))
+    plan = resolve(job, request)
+    settings = replace(plan.config, stage_dir=config.stage_dir, dry_run=False).as_dict()
+    lines = [yaml.safe_dump(settings, sort_keys=False, default_flow_style=None), f"Ranks: {job.world.size}."]
+    lines.append(messages.describe_plan(plan, job.world.size))
+    if plan.finished_summary:
+        lines.append(messages.already_finished(plan.finished_summary, plan.schedule))
+    elif plan.checkpoint:
+        lines.append(f"The run would resume from step {plan.checkpoint['step']}.")
+    return "\n".join([*lines, "", *_schedule_table(plan.schedule)])
+
+
+def _stand_in(config: Config) -> Dataset:
+    noise = datasets.synthetic(config)
+    samples = len(noise.train_rows)
+    held_out = int(config.val_holdout if config.val_holdout >= 1 else config.val_holdout * samples)
+    if held_out >= samples:
+        raise JobError(f"val_holdout is {config.val_holdout:g}, but there are only {samples} images. Lower it.")
+    return replace(
+        noise,
+        name=f"none named, so planning for {FULL_SIZED[config.dataset]}",
+        train_rows=range(samples - held_out),
+        val_rows=range(held_out or FULL_VALIDATION[config.dataset]),
+    )
+
+
+def _schedule_table(schedule: Schedule) -> list[str]:
+    config = schedule.config
+    epochs = [0, config.warmup_epochs, *config.lr_milestones, *config.resize_epochs, config.epochs / 2]
+    steps = sorted({round(epoch * schedule.steps_per_epoch) for epoch in epochs} | {schedule.total_steps - 1})
+    rows = [
+        f"{step:9,}{step / schedule.steps_per_epoch:9.2f}{schedule.lr(step):15.4g}{schedule.image_size(step):7}"
+        for step in steps
+    ]
+    return ["     step    epoch  learning rate  image", *rows]

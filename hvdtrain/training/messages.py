@@ -1,0 +1,59 @@
+"""What a run says when it begins and when it ends."""
+
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from hvdtrain.optim.schedule import Schedule
+from hvdtrain.runtime.folder.run_folder import RunFolder
+from hvdtrain.runtime.supervision.votes import StopReason
+from hvdtrain.tasks import MAIN_METRIC
+from hvdtrain.training.early_stopping import PATIENCE
+from hvdtrain.training.hooks import HOOK
+from hvdtrain.training.plan import Plan
+
+STOPPED_BY = {
+    StopReason.STOP_FILE: "the stop file",
+    StopReason.TIME_LIMIT: "the time limit",
+    StopReason.SIGNAL: "a signal",
+}
+PURPOSES = {"validation": "validate on", "hold-out": "validate on, held out", "test": "test on"}
+
+
+def describe_plan(plan: Plan, ranks: int) -> str:
+    dataset = plan.dataset
+    facts = plan.leakage.facts
+    training = f"{len(dataset.train_rows):,} images to train on"
+    validation = f"{len(dataset.val_rows):,} to {PURPOSES[dataset.val_split]}"
+    lines = [f"Data: {dataset.name}, {len(dataset.classes)} classes; {training}, {validation}."]
+    if excluded := len(plan.leakage.excluded_rows):
+        lines.append(f"{excluded:,} of the latter are also trained on, and will be left out of the metrics.")
+    elif about_leakage := facts.get("val_warning") or MAIN_METRIC.describe_leakage(facts):
+        lines.append(about_leakage)
+    return "\n".join([*lines, *plan.schedule.describe(ranks)])
+
+
+def already_finished(summary: Mapping[str, Any], schedule: Schedule) -> str:
+    is_paused = summary["step"] < schedule.total_steps and summary["stop_reason"] not in (HOOK, PATIENCE)
+    advice = "Raise or drop --max-steps" if is_paused else "Choose a new --run-dir"
+    return f"This run is already finished, at step {summary['step']}. {advice} to train more."
+
+
+def stopped(reason: StopReason, step: int, run: RunFolder) -> str:
+    verb = f"Remove {run.stop_file}, and run" if reason is StopReason.STOP_FILE else "Run"
+    advice = f"{verb} the same command with --run-dir {shlex.quote(str(run.path))} to go on."
+    return f"Stopped by {STOPPED_BY[reason]} and saved at step {step}. {advice}"
+
+
+def finished(step: int, dataset_name: str, metrics: Mapping[str, Any]) -> str:
+    scored = "test images scored" if metrics.get("val_split") == "test" else "scored"
+    counts = f"{metrics['val_samples']:,} {scored}"
+    if metrics.get("val_skipped"):
+        counts += f", {metrics['val_skipped']:,} unreadable"
+    result = MAIN_METRIC.describe(metrics[MAIN_METRIC.name])
+    sentences = [f"Finished at step {step}: {result} on {dataset_name} ({counts})."]
+    if MAIN_METRIC.name_with_leakage in metrics:
+        sentences.append(MAIN_METRIC.describe_leakage(metrics))
+    if "val_warning" in metrics:
+        sentences.append(metrics["val_warning"])
+    return " ".join(sentences)

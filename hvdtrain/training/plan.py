@@ -1,0 +1,61 @@
+"""All that is settled before a run is built. `resolve` makes it, and nothing changes it afterwards."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from hvdtrain.config import Config
+from hvdtrain.data import datasets
+from hvdtrain.data.augment.transform import Transform
+from hvdtrain.data.loading.reader import Reader
+from hvdtrain.data.sources import Dataset
+from hvdtrain.data.splits.leakage import Leakage
+from hvdtrain.models import building
+from hvdtrain.models.card import Card
+from hvdtrain.models.pretrained import Pretrained
+from hvdtrain.optim.schedule import Schedule
+from hvdtrain.optim.scheduled import ScheduledOptimizer
+from hvdtrain.runtime.state.checkpoints import Checkpoint
+from hvdtrain.tasks.choosing import make_task
+from hvdtrain.tasks.task import Task
+from hvdtrain.training.own_code import CodeRecord
+from hvdtrain.training.supplied import Supplied
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    config: Config
+    supplied: Supplied
+    dataset: Dataset  # with its splits
+    card: Card
+    leakage: Leakage = field(default_factory=Leakage)
+    code: CodeRecord = field(default_factory=CodeRecord)
+    # Where the run starts: from one of these, or else from its seed.
+    checkpoint: Checkpoint | None = None
+    pretrained: Pretrained | None = None
+    finished_summary: dict[str, Any] | None = None  # of a run that has nothing left to do
+    # What the trials of the user's components have found.
+    transform: Transform | None = None
+    trained_loss_parameters: tuple[str, ...] = ()
+    fails_on_channels_last: bool = False
+
+    @property
+    def schedule(self) -> Schedule:
+        return Schedule(self.config, len(self.dataset.train_rows))
+
+    def new_reader(self) -> Reader:
+        return datasets.make_reader(self.config, self.dataset, self.card, self.transform)
+
+    def new_model_on_cpu(self) -> nn.Module:
+        return building.build(self.card, self.config, self.supplied.model)
+
+    def new_model(self, device: torch.device) -> nn.Module:
+        return building.place(self.new_model_on_cpu(), device, self.config.channels_last)
+
+    def new_task(self, device: torch.device) -> Task:
+        return make_task(self.config, self.card, self.dataset, device, self.supplied.loss, self.trained_loss_parameters)
+
+    def new_optimizer(self, model: nn.Module, task: Task) -> ScheduledOptimizer:
+        return ScheduledOptimizer(model, self.schedule, self.supplied.optimizer, task.loss.module)

@@ -1,0 +1,161 @@
+"""From what the user asked for to a Plan. All input is accepted or refused here, for `train`, `--dry-run` and `tune`.
+
+Every rank must make these calls. They write nothing to the run folder.
+"""
+
+from dataclasses import dataclass, replace
+
+from hvdtrain import extras
+from hvdtrain.config import Config
+from hvdtrain.config.loading import refuse_credentials
+from hvdtrain.data import datasets
+from hvdtrain.data.sources import Dataset
+from hvdtrain.data.splits import choosing, leakage
+from hvdtrain.errors import JobError, unwritable_run_dir
+from hvdtrain.models import behaviour, building, pretrained
+from hvdtrain.models.card import Card
+from hvdtrain.models.pretrained import Pretrained
+from hvdtrain.optim.ema import EmaSchedule
+from hvdtrain.runs.foreign_files import refuse_foreign_files
+from hvdtrain.runtime.folder.run_folder import RunFolder
+from hvdtrain.runtime.job import Job
+from hvdtrain.runtime.state import checkpoints
+from hvdtrain.training import component_checks, own_code, resume
+from hvdtrain.training.criterion import check_best_by
+from hvdtrain.training.hooks import check_hooks
+from hvdtrain.training.model_card import make_card
+from hvdtrain.training.plan import Plan
+from hvdtrain.training.supplied import Supplied
+
+
+@dataclass(frozen=True)
+class Request:
+    config: Config  # as it was asked for
+    supplied: Supplied
+    run: RunFolder | None  # None for a new run whose folder has no name yet
+    stand_in_data: Dataset | None = None  # for a dry run that names no data
+
+
+def check_request(
+    job: Job, config: Config, supplied: Supplied, run: RunFolder | None, stand_in_data: Dataset | None = None
+) -> Request:
+    """The quick checks, so that most mistakes are refused before a run folder is made."""
+    world = job.world
+    if supplied.train_data is None and stand_in_data is None:
+        world.on_root(lambda: datasets.check_paths(config), "paths")
+    if (model := config.model) and supplied.model is None:
+        world.on_each(lambda: building.factory(model, 1, 1), "model.name")
+    config = supplied.named_in(config)
+    world.on_each(lambda: (supplied.components(config), check_hooks(supplied.hooks)), "components")
+    if tracker := config.track:
+        world.on_root(lambda: extras.require(tracker, f"--track {tracker}"), "tracker")
+    world.on_root(lambda: _check_folder(config, supplied, run), "run-folder.checked")
+    return Request(config, supplied, run, stand_in_data)
+
+
+def resolve(job: Job, request: Request) -> Plan:
+    checkpoint = resume.load_checkpoint(job, request.run) if request.run else None
+    if request.run and checkpoint:
+        config = resume.resumed_config(job, request.config, request.supplied, checkpoint, request.run)
+        dataset = _open_dataset(job, config, request)
+        plan = resume.resumed_plan(job, config, request.supplied, dataset, checkpoint, request.run)
+    else:
+        plan = _new_plan(job, request)
+    with job.heartbeat.doing("building the model"):
+        plan = _with_code(job, plan, request.run)
+        return plan if plan.finished_summary else component_checks.checked(job, plan)
+
+
+def _check_folder(config: Config, supplied: Supplied, run: RunFolder | None) -> None:
+    if run:
+        try:
+            refuse_foreign_files(run, config)
+            if checkpoints.oldest_first(run):  # a resume keeps the settings that the run began with
+                return
+        except OSError as error:
+            raise unwritable_run_dir(run.path, error) from None
+    refuse_credentials(config)
+    check_best_by(config.best_by, supplied.hooks)
+
+
+def _open_dataset(job: Job, config: Config, request: Request) -> Dataset:
+    if request.stand_in_data:
+        return request.stand_in_data
+    return datasets.open_dataset(job, config, request.supplied.train_data, request.supplied.val_data)
+
+
+def _new_plan(job: Job, request: Request) -> Plan:
+    config = request.config
+    supplied = request.supplied
+    dataset = _open_dataset(job, config, request)
+    if dataset.question:
+        raise JobError(dataset.question)
+    weights = _fetch_pretrained(job, config, supplied)
+    earlier = weights.card if weights else None
+    if earlier:
+        earlier = leakage.recall(earlier, dataset)
+    dataset = choosing.for_training(dataset, config, start=earlier)
+    card = make_card(config, dataset, weights, supplied.model is not None)
+    if weights and config.leaves_size_to_weights and card.prepares_images:
+        config = replace(config, image_size=card.image_size)
+    if weights and earlier and earlier.model == card.model != building.OWN_MODEL and not config.accept_changed_code:
+        with job.heartbeat.doing("building the model"):
+            job.world.on_root(lambda: behaviour.check_unchanged(earlier, weights.origin), "pretrained.code")
+    card = leakage.record(card, dataset, earlier)
+    leaked = leakage.find(card, dataset)
+    plan = Plan(config=config, supplied=supplied, dataset=dataset, card=card, leakage=leaked, pretrained=weights)
+    _refuse_untrue_result(plan)
+    return plan
+
+
+def _fetch_pretrained(job: Job, config: Config, supplied: Supplied) -> Pretrained | None:
+    name = config.pretrained
+    if not name:
+        return None
+    model = building.chosen_name(config, supplied.model)
+    with job.heartbeat.doing("fetching the pretrained weights"):
+        return job.world.on_root(lambda: pretrained.fetch(name, model, config.offline), "pretrained")
+
+
+def _refuse_untrue_result(plan: Plan) -> None:
+    if plan.config.averages_weights:
+        EmaSchedule(plan.schedule).check()
+    supplied = plan.supplied
+    # One object that a script passes as both splits asks for the metrics on training data.
+    is_asked_for = supplied.val_data is not None and supplied.val_data is supplied.train_data
+    if plan.leakage.is_total and not is_asked_for:
+        raise JobError(
+            "Every validation image has been trained on, or is also in the training set, so the accuracy would be too "
+            "high. Name other images with --val-dir, or hold some out with --val-holdout 0.1."
+        )
+    if plan.leakage.is_unknown:
+        raise JobError(
+            "It is not known which images the --pretrained weights were trained on, so the accuracy on images from "
+            "the training set could be too high. Name images that the weights have not seen with --val-dir."
+        )
+
+
+def _with_code(job: Job, plan: Plan, run: RunFolder | None) -> Plan:
+    """With the record of the user's code, and a card that has the reference outputs of today's model."""
+    card = plan.card.without_image_lists()
+
+    def check() -> tuple[own_code.CodeRecord, Card]:
+        code = own_code.OwnCode(plan.config, plan.supplied, card)
+        if not (run and plan.checkpoint):
+            return code.record(), behaviour.record(card, plan.supplied.model)
+        step = plan.checkpoint["step"]
+        then = own_code.CodeRecord(**plan.checkpoint["code"])
+        changed = code.changed_since(then, run)
+        if changed and not plan.config.accept_changed_code:
+            raise own_code.refusal(changed, run.path)
+        if plan.finished_summary or 0 < plan.schedule.last_step <= step:  # today's code will not train it
+            return then, card
+        if changed:
+            job.console.say(f"From step {step} on, the run uses the changed code.")
+        now = code.record(changed_at=[*then.changed_at, step] if changed else then.changed_at)
+        needs_reference = own_code.MODEL in changed or not card.reference_logits
+        return now, behaviour.record(card, plan.supplied.model) if needs_reference else card
+
+    code, recorded = job.world.on_root(check, "own-code")
+    references = {name: getattr(recorded, name) for name in ("reference_logits", "reference_gradients")}
+    return replace(plan, code=code, card=replace(plan.card, **references))

@@ -1,0 +1,56 @@
+"""One step: the gradient of the global batch, and an update that happens on all ranks or on none."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+from torch.amp import GradScaler
+
+from hvdtrain.data.loading.loader import Batch
+from hvdtrain.optim.ema import Ema
+from hvdtrain.optim.scheduled import ScheduledOptimizer
+from hvdtrain.runtime.gradients.backward import Backward
+from hvdtrain.runtime.seeding import seed_generators
+from hvdtrain.runtime.state.run_state import RunState
+from hvdtrain.runtime.supervision.votes import Votes
+from hvdtrain.tasks.task import Task
+
+
+@dataclass(frozen=True)
+class Trainer:
+    seed: int
+    state: RunState
+    model: nn.Module
+    compiled_model: Callable[..., Any]  # the model itself, without --compile
+    task: Task
+    optimizer: ScheduledOptimizer
+    scaler: GradScaler
+    ema: Ema | None
+    backward: Backward
+
+    def step(self, batch: Batch, vote: Callable[[], Votes] = Votes) -> Votes:
+        """`batch` is this rank's. The work is queued on the device, and not waited for."""
+        step = self.state.step
+        sync = self.backward.sync
+        self._take_on_unfrozen_parameters()
+        seed = [self.seed, step, sync.world.rank]
+        prepared = self.task.prepare(batch, seed)
+        for micro_batches in self.backward.tries(len(batch), vote):  # again, if any rank runs out of memory
+            with micro_batches:
+                seed_generators(seed, sync.device)
+                for rows in micro_batches:
+                    self.backward.add(self.task.forward(self.compiled_model, prepared, rows))
+        with self.backward.updating():
+            self.optimizer.step(step, self.scaler)
+            sync.after_update(step)
+            if self.ema:
+                self.ema.update(step)
+        return self.backward.votes
+
+    def _take_on_unfrozen_parameters(self) -> None:
+        names = self.optimizer.newly_unfrozen()
+        if names:
+            with self.state.changing():
+                self.optimizer.take_on(names)
+            self.backward.sync.set_trained(self.optimizer.trained)
