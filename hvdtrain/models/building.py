@@ -188,6 +188,12 @@ def head_names(model: nn.Module) -> list[str]:
     return [name for name in ([named] if isinstance(named, str) else named) if name in layers] or layers[-1:]
 
 
+def plain_head_name(model: nn.Module, num_classes: int) -> str | None:
+    """For a head that is no layer, as in a cosine classifier: the last matrix with a row or column for each class."""
+    names = [name for name, each in model.named_parameters() if each.dim() == 2 and num_classes in each.shape]
+    return names[-1] if names else None
+
+
 def _set_training(model: nn.Module) -> None:
     """What the factory froze stays in eval mode: a part without trainable parameters, or a layer that it picked out.
 
@@ -211,9 +217,9 @@ def _has_only_frozen_parameters(module: nn.Module) -> bool:
 def _freeze_backbone(model: nn.Module, num_classes: int) -> None:
     """The head may be a plain parameter after the last layer, as in a cosine classifier."""
     head = [parameter for name in head_names(model) for parameter in model.get_submodule(name).parameters()]
-    for_classes = [each for each in model.parameters() if each.dim() == 2 and num_classes in each.shape]
-    if for_classes and all(len(parameter) != num_classes for parameter in head):
-        head = for_classes[-1:]
+    plain_head = plain_head_name(model, num_classes)
+    if plain_head and all(len(parameter) != num_classes for parameter in head):
+        head = [model.get_parameter(plain_head)]
     model.requires_grad_(False)
     for parameter in head:
         parameter.requires_grad_(True)

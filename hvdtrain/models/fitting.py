@@ -8,7 +8,7 @@ from torch import nn
 
 from hvdtrain.errors import UserError
 from hvdtrain.models import blur, timm_models
-from hvdtrain.models.building import has_head, head_name, head_names, is_users
+from hvdtrain.models.building import has_head, head_name, head_names, is_users, plain_head_name
 from hvdtrain.models.card import Card
 from hvdtrain.models.pretrained import Pretrained
 from hvdtrain.models.torch_files import Tensors, is_average
@@ -22,9 +22,7 @@ UNNEEDED = re.compile(r"(?i)aux|n_averaged$")  # heads that serve only in traini
 def load_into(model: nn.Module, source: Pretrained, card: Card) -> tuple[bool, list[str]]:
     """Whether the head was kept, which it is only for the same classes; and what the user should know."""
     if not has_head(model):
-        fit_buffers(model, source.weights)
-        _load_whole(model, source.weights, source, card)
-        return True, []
+        return _load_without_head_layer(model, source, card)
     weights, notes = _renamed(source.weights, model)
     if is_users(card.model):
         fit_buffers(model, weights)
@@ -49,6 +47,19 @@ def load_into(model: nn.Module, source: Pretrained, card: Card) -> tuple[bool, l
         notes.append(f"The position embeddings were resized to fit images of {card.image_size} pixels.")
     _load_whole(model, {name: own[name] for name in not_learnt} | weights, source, card)
     return keeps_head, notes
+
+
+def _load_without_head_layer(model: nn.Module, source: Pretrained, card: Card) -> tuple[bool, list[str]]:
+    fit_buffers(model, source.weights)
+    if source.classes in (None, card.classes):
+        _load_whole(model, source.weights, source, card)
+        return True, []
+    head = plain_head_name(model, len(card.classes))
+    if head is None:
+        _load_whole(model, source.weights, source, card)
+        return True, ["WARNING: The weights are for other classes, but the model has no head to replace. All are kept."]
+    _load_whole(model, source.weights | {head: model.state_dict()[head]}, source, card)
+    return False, [f"Took the parameter {head} for the head."]
 
 
 def _load_whole(model: nn.Module, weights: Tensors, source: Pretrained, card: Card) -> None:

@@ -221,3 +221,29 @@ def test_tied_weights_are_written_under_each_name():
     weights = {"first": shared, "second": shared, "row": shared[1]}
     write_weights(Path("tied.safetensors"), weights, CARD, 1)
     assert_same(pretrained.fetch("tied.safetensors", SMALL, offline=True).weights, weights)
+
+
+class Prototypes(nn.Module):
+    """Its head is a plain parameter, and it has no Linear or Conv2d layer."""
+
+    def __init__(self, num_classes):
+        super().__init__()
+        self.embedding = nn.Parameter(torch.randn(12, 8))
+        self.prototypes = nn.Parameter(torch.randn(num_classes, 8))
+
+
+@pytest.mark.parametrize("classes", [CARD.classes, None, ["x", "y", "z"], ["x", "y"]])
+def test_a_head_that_is_a_plain_parameter_is_kept_only_for_the_same_classes(classes):
+    saved = Prototypes(len(classes or CARD.classes))
+    model = Prototypes(len(CARD.classes))
+    initial_head = model.prototypes.detach().clone()
+    kept_head, _ = fitting.load_into(model, pretrained.Pretrained("saved", saved.state_dict(), classes=classes), CARD)
+    assert kept_head == (classes in (None, CARD.classes))
+    assert torch.equal(model.prototypes, saved.prototypes if kept_head else initial_head)
+    assert torch.equal(model.embedding, saved.embedding)
+
+
+def test_weights_of_other_classes_get_a_warning_where_no_head_can_be_found():
+    source = pretrained.Pretrained("saved", nn.LayerNorm(8).state_dict(), classes=["x", "y", "z"])
+    _, notes = fitting.load_into(nn.LayerNorm(8), source, CARD)
+    assert notes[0].startswith("WARNING") and "other classes" in notes[0]
