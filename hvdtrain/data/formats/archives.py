@@ -75,6 +75,11 @@ def packed(scanner: Scanner, folder: Path) -> tuple[list[str], list[str]]:
     return list(manifest["classes"]), list(manifest["shards"])
 
 
+def is_packed_from_test_split(val_shard: Path) -> bool:
+    manifest = read_json(val_shard.parent / PACK_MANIFEST)
+    return bool(manifest.get("validates_on_test")) and val_shard.name in manifest["shards"]
+
+
 def _check_format(path: Path) -> None:
     if path.name.endswith(COMPRESSED_SUFFIXES):
         raise UserError(f"{path} is compressed, so it cannot be read in place. Unpack it first.")

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from hvdtrain.data.formats import flat_labels, labels, tables, trees
+from hvdtrain.data.formats import archives, flat_labels, labels, tables, trees
 from hvdtrain.data.formats.entries import Entries, labels_of
 from hvdtrain.data.formats.places import Places
 from hvdtrain.data.formats.reading import Images, Reading, Request
@@ -35,6 +35,8 @@ def read(scanner: Scanner, request: Request) -> Reading:
         scanner.pass_over(path, TEST_SPLIT)
     if "val" in places.splits:
         splits["val"], layout["validation"] = _validation(scanner, request, places, classes)
+        if not request.val_dir and archives.is_packed_from_test_split(places.splits["val"][0]):
+            scanner.use_test_split("the test split, which the pack's val shards hold")
     elif "val" not in splits and "test" in places.splits and (tested := _test(scanner, request, places, classes)):
         splits["val"], layout["validation"] = tested
     if "val" not in splits:

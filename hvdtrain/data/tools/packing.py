@@ -44,6 +44,8 @@ def pack(
         raise UserError(f"{target} holds other files, or a pack of other data or settings. Choose an empty folder.")
     if index.question and not occupied:
         raise UserError(index.question)
+    # This changes no shard, so it is no reason to refuse a pack that has begun.
+    manifest["validates_on_test"] = index.facts.get("validates_on_test", False)
     target.mkdir(parents=True, exist_ok=True)
     write_json(target / PACK_MANIFEST, manifest | {"complete": False})
     (target / "index").mkdir(exist_ok=True)

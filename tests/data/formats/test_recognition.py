@@ -170,6 +170,24 @@ def test_two_readings_or_none_are_a_question_that_a_flag_answers(files, question
     assert counts(read(files, **answer)) == expected
 
 
+@pytest.mark.parametrize("split", ["val", "test"])
+def test_a_pack_remembers_whether_it_validates_on_a_test_split(split):
+    files = {
+        f"{folder}/{pet}/{n}.jpg": samples.encoded(samples.photo(0, n))
+        for folder, pets in (("train", TRAIN), (split, VAL))
+        for pet, n in pets
+    }
+    index = read(files)
+    for name in ("pack", "pack-of-the-pack"):
+        folder = Path(name).absolute()
+        packing.pack(index, folder, None, 90, 20, 1, int)
+        index = open_or_build(Request(folder))
+        assert len(index.val_rows) == len(VAL)
+        assert index.facts["validates_on_test"] == (split == "test")
+    chosen_by_the_user = open_or_build(Request(train_dir=folder, val_dir=folder))
+    assert not chosen_by_the_user.facts["validates_on_test"]
+
+
 def test_a_path_column_can_be_named():
     table = lines(PETS, "img_0.jpg,img_{n}.jpg,{pet}", "thumbnail,photo,label")
     assert counts(read(FLAT | {"all.csv": table}, path_column="photo")) == ALL_IN_TRAINING
