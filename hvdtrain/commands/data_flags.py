@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hvdtrain.commands.arguments import Parser, path
-from hvdtrain.config.loading import flag
+from hvdtrain.config.loading import flag, parse
 from hvdtrain.config.schema import DATA_COLUMNS, DATA_PATHS, SETTINGS
 from hvdtrain.errors import UserError, missing_path
 
@@ -26,7 +26,9 @@ def request_from(options: argparse.Namespace, data: Path | None) -> "Request":
     named = [each for each in (data, options.data_dir, options.train_dir) if each]
     if len(named) > 1 or not (named or options.val_dir):
         raise UserError("Name the data once: as an argument, with --data-dir, or with --train-dir and --val-dir.")
-    values = {name: getattr(options, name) for name in DATA_PATHS + DATA_COLUMNS}
+    values = {name: getattr(options, name) for name in DATA_PATHS}
+    for name in DATA_COLUMNS:
+        _, values[name] = parse(name, getattr(options, name), flag(name))
     values["data_dir"] = data or options.data_dir
     for name in DATA_PATHS:
         if values[name] and not values[name].exists():

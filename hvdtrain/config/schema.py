@@ -69,7 +69,7 @@ class Config:
     val_labels: Path | None = data(None, "labels for a flat validation split, where they are not found beside it")
     path_column: str | None = data(None, "a table's column of image paths: its heading, or its number from 1")
     label_column: str | None = data(None, "its column of labels; or, for any layout: folder, top-folder or file-name")
-    split_column: str | None = data(None, "its column that says train, val or test; or none")
+    split_column: Literal["none"] | str | None = data(None, "its column that says train, val or test; or none")
     image_root: Path | None = data(None, "the folder that a table's paths start from")
     val_holdout: float = data(0, "validate on this share or count of the training split (0: 10%, if needed)", COUNT)
     dataset: Literal["images", "mnist", "cifar10"] = data("images", "what to find or download when no folder is named")

@@ -40,7 +40,7 @@ def convert(value: Any, kind: Any) -> Any:
     """Raises ValueError with a message that follows the setting's name."""
     if kind is Options:
         return to_options(value)
-    if NoneType in alternatives(kind) and str(value).strip().lower() in NOTHING:
+    if NoneType in alternatives(kind) and _means_unset(value, kind):
         return None
     for option in alternatives(kind):
         with suppress(ValueError, KeyError, OverflowError):
@@ -66,6 +66,12 @@ def as_written(value: Any) -> Any:
 def expanded(path: str) -> str:
     """In text, $NAME is a variable and $$ is a dollar sign."""
     return "$".join(map(os.path.expandvars, path.split("$$")))
+
+
+def _means_unset(value: Any, kind: Any) -> bool:
+    """Where `none` is one of a setting's choices, only the other words, such as `null`, leave it unset."""
+    word = str(value).strip().lower()
+    return value is None or (word in NOTHING and word not in choices(kind))
 
 
 def _convert_one(value: Any, kind: Any) -> Any:

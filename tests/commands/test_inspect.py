@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 from tests.support import samples
+from tests.support.jobs import summary
 
 COLUMNS = ["--label-column", "colour", "--image-root", "data/far/away"]
 READING = "Found 6 training and 3 validation images in 3 classes: blue, green, red"
@@ -41,3 +42,25 @@ def test_every_command_takes_the_columns_and_says_the_reading(hvdtrain):
         assert READING in text and LEFT_OUT in text
     findings = json.loads(hvdtrain("doctor", "--data-dir", "data", *COLUMNS, "--json").out)["findings"]
     assert any(each["level"] == "warning" and ".heic" in each["message"] for each in findings)
+
+
+def test_every_command_obeys_split_column_none_and_a_run_keeps_it(hvdtrain):
+    flags = [*COLUMNS, "--split-column", "None"]
+    model = ["--model", "mlp", "--image-size", 8, "--global-batch-size", 4, "--reference-batch-size", 4]
+    commands = [
+        ["inspect", "data", *flags],
+        ["pack", "data", "pack", *flags],
+        ["train", "--data-dir", "data", *flags, *model, "--run-dir", "run", "--max-steps", 1],
+        ["train", "--data-dir", "data", *flags, *model, "--run-dir", "run", "--max-steps", 2],
+        ["train", "--config", "run/config.yaml", "--run-dir", "run", "--max-steps", 3],
+        ["evaluate", "run"],
+    ]
+    for command in commands:
+        assert "Found 9 training and 0 validation images" in hvdtrain(*command).out, command
+    assert summary()["step"] == 3
+
+
+def test_a_split_column_of_null_is_detected(hvdtrain):
+    Path("stored.yaml").write_text("data_dir: data\nsplit_column: null\nmodel: mlp\nglobal_batch_size: 4\n")
+    assert READING in hvdtrain("train", "--config", "stored.yaml", *COLUMNS, "--image-size", 8, "--dry-run").out
+    assert READING in hvdtrain("inspect", "data", *COLUMNS, "--split-column", "null").out

@@ -42,7 +42,7 @@ def read(scanner: Scanner, request: Request) -> Reading:
     if "val" not in splits:
         places.refuse_missed_validation(classes)
     asks_for_table = request.path_column or request.image_root or request.label_column not in (None, *labels.FROM_PATH)
-    if (asks_for_table or request.split_column) and not scanner.found["rows"]:
+    if (asks_for_table or request.names_split_column) and not scanner.found["rows"]:
         raise UserError(
             f"A column or --image-root is given, but no table that lists images was found in {request.root}. "
             f"Name it with --train-dir. Without a table, --label-column may be {', '.join(labels.FROM_PATH)}."

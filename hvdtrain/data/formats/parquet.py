@@ -120,8 +120,11 @@ def _shard(scanner: Scanner, request: Request, path: Path, split: str, may_hold_
         names = file.schema_arrow.names
         image = _column(path, "--path-column", request.path_column, images, images, IMAGE_NAMES)
         label = _column(path, "--label-column", request.label_column, names, list(classes), LABEL_NAMES)
-        divider = request.split_column or ("split" if may_hold_splits and "split" in names else None)
-        divider = divider and _column(path, "--split-column", divider, names, [], ())
+        divider = None
+        if request.names_split_column:
+            divider = _column(path, "--split-column", request.split_column, names, [], ())
+        elif request.split_column is None and may_hold_splits and "split" in names:
+            divider = "split"
         cells = file.read([label, divider] if divider else [label]).to_pydict()
     own = _distinct(classes.get(label, []))
     labels = [_label(path, cell, own) for cell in cells[label]]

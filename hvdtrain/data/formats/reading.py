@@ -11,6 +11,7 @@ import numpy as np
 from hvdtrain.data.formats.entries import Entries
 from hvdtrain.data.formats.scanning import Entry
 
+NO_SPLIT_COLUMN = "none"  # as --split-column: the rows are of one split, whatever their columns say
 SPLIT_WORDS = {"train": "trainval|training|train", "val": "validation|valid|val", "test": "testing|test"}
 SPLIT_WORD = re.compile(rf"(?<![a-z])(?i:{'|'.join(SPLIT_WORDS.values())})(?![a-z])")
 SPLIT_NAMES = {
@@ -41,6 +42,10 @@ class Request:
         root = self.data_dir or self.train_dir or self.val_dir
         assert root is not None
         return root
+
+    @property
+    def names_split_column(self) -> bool:
+        return self.split_column not in (None, NO_SPLIT_COLUMN)
 
 
 class Pixels(NamedTuple):

@@ -169,7 +169,7 @@ class Table:
             raise self._question("cannot tell which column names the images", "--path-column (and --image-root)")
         if self.label is None:
             raise self._question("cannot tell which column holds the label", "--label-column (or top-folder)")
-        if self.split is None and self.request.split_column not in (None, "none"):
+        if self.split is None and self.request.names_split_column:
             raise self._question("cannot tell which column holds the split", "--split-column")
         return self.path_column, self.label, self.split
 

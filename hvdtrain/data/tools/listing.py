@@ -10,7 +10,7 @@ from pathlib import Path
 from hvdtrain.data import index
 from hvdtrain.data.formats import archives, image_roots, tables
 from hvdtrain.data.formats.entries import Entries
-from hvdtrain.data.formats.reading import Request
+from hvdtrain.data.formats.reading import NO_SPLIT_COLUMN, Request
 from hvdtrain.data.formats.scanning import Entry, Scanner
 from hvdtrain.errors import UserError
 
@@ -74,7 +74,7 @@ def _in_folder(scanner: Scanner, folder: Path) -> Iterator[Entry]:
 
 
 def _table(scanner: Scanner, path: Path, request: Request) -> tables.Table:
-    return tables.Table(scanner, path.absolute(), replace(request, split_column="none"))
+    return tables.Table(scanner, path.absolute(), replace(request, split_column=NO_SPLIT_COLUMN))
 
 
 def _in_table(scanner: Scanner, table: tables.Table, request: Request) -> Iterator[Entry]:

@@ -143,3 +143,9 @@ def test_what_cannot_be_read_is_named(spoil, message, hub):
     spoil()
     with pytest.raises(UserError, match=message):
         index_of()
+
+
+def test_a_split_column_can_be_ignored():
+    write("hub/all.parquet", *photos(6), more={"split": ["train"] * 4 + ["val"] * 2})
+    assert len(index_of().val_rows) == 2
+    assert len(index_of(split_column="none").train_rows) == 6

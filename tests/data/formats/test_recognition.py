@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from hvdtrain import UserError
+from hvdtrain import UserError, load_config
+from hvdtrain.data.datasets import find_index
 from hvdtrain.data.formats.reading import Request
 from hvdtrain.data.index import open_or_build
 from hvdtrain.data.tools import packing, report
@@ -37,9 +38,13 @@ def shard(*members):
 
 
 def read(files, **flags):
+    """The flags pass through the config, as a user's do."""
     root = write_files(Path("data").absolute(), files)
     paths = {name: root / flags[name] for name in flags if name.endswith(("_dir", "_root"))}
-    return open_or_build(Request(**({} if "train_dir" in flags else {"data_dir": root}) | flags | paths))
+    if "train_dir" not in flags:
+        paths.setdefault("data_dir", root)
+    config = load_config(**flags | paths)
+    return find_index(config, tell=print, on_progress=int)
 
 
 def counts(index):
@@ -227,6 +232,10 @@ def labelled(*labels):
 def test_what_is_there_but_cannot_be_read_stops_the_run(files, message):
     with pytest.raises(UserError, match=message):
         read(files)
+
+
+def test_no_split_column_needs_no_table():
+    assert counts(read(FOLDERS | images(VAL, "val/{pet}/{n}.jpg"), split_column="none")) == BOTH
 
 
 def test_a_thousand_is_not_one_but_a_spreadsheets_decimal_is_its_number():
