@@ -173,13 +173,6 @@ def read_text(path: Path, max_bytes: int) -> str:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
     if max(size, len(raw)) > max_bytes:
         raise UserError(f"{path} is over the limit of {max_bytes // 1024:,} KiB. Check that it is the right file.")
-    decoded = UnicodeDammit(raw or b"\n", user_encodings=["utf-8", "windows-1252"])
-    # It guesses at other encodings, but only where a detector happens to be installed.
-    is_known = (decoded.original_encoding or "").lower().startswith(("utf", "windows-1252"))
-    text = decoded.unicode_markup or ""
-    is_text = is_known and not decoded.contains_replacement_characters
-    del raw, decoded  # a table may be large
-    if not is_text or "\0" in text:
-        cause = "holds NUL bytes" if is_text else "is not in UTF-8, UTF-16 or Windows-1252"
-        raise UserError(f"{path} {cause}. Check that it is the right file, and save it as UTF-8 text.")
+    text = UnicodeDammit(raw, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
+    del raw  # a table may be large
     return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")

@@ -56,6 +56,8 @@ def test_yaml_as_people_type_it(typed, monkeypatch):
         ("seed: 1\nlr:\xa00.1\nepochs: 2", "line 2"),
         ("schedule: \u201ccosine\u201d", "Did you mean cosine?"),
         ("format_version: 2", "a newer hvdtrain"),
+        ("", "holds no settings"),
+        ("l\0r\0:\0", "not YAML"),
         ("lr: [1\nseed: 2", "line 1"),
         ("lr: " + "[" * 5000, "not YAML"),
         ("#" * 300_000, "over the limit of 256 KiB"),

@@ -63,7 +63,7 @@ def is_image(name: str) -> bool:
 def stamp(path: str | Path) -> list[int]:
     try:
         status = os.stat(path)
-    except OSError:
+    except (OSError, ValueError):  # a table's cell may hold a character that no path can
         return []
     return [status.st_mtime_ns, status.st_size]
 
