@@ -28,9 +28,32 @@ PROJECT_PARTS = (
 )
 # All that the GPU tests and benchmarks import, beyond torch, torchvision and what those two bring.
 WHEELS = (
-    "absl-py beautifulsoup4 cffi cloudpickle execnet hypothesis iniconfig packaging patch-ng pluggy protobuf psutil "
-    "pycparser pygments pytest pytest-xdist pyyaml safetensors simplejpeg sortedcontainers soupsieve tensorboard timm "
-    "tqdm wheel"
+    "absl-py",
+    "beautifulsoup4",
+    "cffi",
+    "cloudpickle",
+    "execnet",
+    "hypothesis",
+    "iniconfig",
+    "packaging",
+    "patch-ng",
+    "platformdirs",
+    "pluggy",
+    "protobuf",
+    "psutil",
+    "pycparser",
+    "pygments",
+    "pytest",
+    "pytest-xdist",
+    "pyyaml",
+    "safetensors",
+    "simplejpeg",
+    "sortedcontainers",
+    "soupsieve",
+    "tensorboard",
+    "timm",
+    "tqdm",
+    "wheel",
 )
 HEADER_BYTES = 1024  # for each image, and to spare
 
@@ -38,7 +61,7 @@ HEADER_BYTES = 1024  # for each image, and to spare
 def download_wheels(folder: Path, python: str, machine: str) -> list[Path]:
     platforms = [f"--platform={tag}_{machine}" for tag in ("manylinux_2_28", "manylinux_2_17", "manylinux2014")]
     options = ["--quiet", "--no-deps", "--only-binary=:all:", f"--python-version={python}", f"--dest={folder}"]
-    pip = subprocess.run([sys.executable, "-m", "pip", "download", *options, *platforms, *WHEELS.split()])
+    pip = subprocess.run([sys.executable, "-m", "pip", "download", *options, *platforms, *WHEELS])
     if pip.returncode:
         raise UserError(f"pip could not fetch the wheels for Python {python} on {machine}; its reason is above.")
     return sorted(folder.glob("*.whl"))

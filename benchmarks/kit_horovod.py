@@ -9,7 +9,7 @@ from benchmarks.harness import PROJECT
 from hvdtrain.errors import UserError
 from hvdtrain.files import cache_dir
 
-BUILD_NEEDS = "cffi cloudpickle numpy packaging patch-ng psutil pyyaml setuptools>=69 wheel"
+BUILD_NEEDS = "cffi cloudpickle numpy packaging patch-ng platformdirs psutil pyyaml setuptools>=69 wheel"
 # Without MPI, the wheel needs no library beyond those that torch loads.
 BUILD = """
 import pathlib, sys

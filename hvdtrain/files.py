@@ -20,17 +20,19 @@ _guards: dict[Path, Callable[[], None]] = {}
 
 def cache_dir() -> Path:
     """The user's cache; or a private temporary folder where that is read-only, as in many containers."""
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "hvdtrain")
-    folder = Path(os.path.expanduser(os.environ.get("HVDTRAIN_CACHE") or usual))
-    if not str(folder).startswith("~"):
-        with suppress(OSError):
-            folder.mkdir(parents=True, exist_ok=True)
+    import platformdirs
+
+    chosen = os.environ.get("HVDTRAIN_CACHE")
+    with suppress(OSError, RuntimeError):  # the latter, for a user without a home folder
+        folder = Path(chosen or platformdirs.user_cache_dir("hvdtrain")).expanduser()
+        folder.mkdir(parents=True, exist_ok=True)
         if os.access(folder, os.W_OK):
             return folder.absolute()
     fallback = Path(tempfile.gettempdir(), f"hvdtrain-{os.getuid()}")
     fallback.mkdir(mode=0o700, exist_ok=True)
     if fallback.lstat().st_uid != os.getuid():
-        raise UserError(f"Neither {folder} nor {fallback} is yours to write. Set HVDTRAIN_CACHE to a folder that is.")
+        usual = chosen or "your cache folder"
+        raise UserError(f"Neither {usual} nor {fallback} is yours to write. Set HVDTRAIN_CACHE to a folder that is.")
     return fallback
 
 
