@@ -33,6 +33,7 @@ WHEELS = (
     "cffi",
     "cloudpickle",
     "execnet",
+    "filelock",  # the one that came with torch may be too old
     "hypothesis",
     "iniconfig",
     "packaging",

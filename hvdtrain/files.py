@@ -105,6 +105,20 @@ def _link(source: Path, target: Path) -> bool:
 
 
 @contextmanager
+def locked(path: Path, while_waiting: Callable[[], None]) -> Iterator[None]:
+    """Waits until no other job holds the lock. Raises OSError on a file system without flock."""
+    from filelock import FileLock
+
+    def should_give_up() -> bool:
+        while_waiting()
+        return False
+
+    # A soft lock outlives a job that is killed, and would keep the jobs of other nodes waiting for ever.
+    with FileLock(path, fallback_to_soft=False).acquire(poll_interval=0.5, cancel_check=should_give_up):
+        yield
+
+
+@contextmanager
 def writing(path: Path, flag: str) -> Iterator[None]:
     """For a file that the user has named with `flag`."""
     try:

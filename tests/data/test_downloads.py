@@ -1,6 +1,8 @@
 """Getting MNIST and CIFAR-10, from a mirror on loopback or not at all."""
 
 import base64
+import errno
+import fcntl
 import gzip
 import hashlib
 import pickle
@@ -15,6 +17,7 @@ import pytest
 
 from hvdtrain import UserError, load_config, train
 from hvdtrain.data.downloads import cifar10, mnist
+from hvdtrain.files import cache_dir
 from tests.support import samples
 
 
@@ -67,6 +70,18 @@ def test_jobs_that_start_together_download_once(mirror):
     with ThreadPoolExecutor(4) as pool:
         (folder,) = set(pool.map(locate, [False] * 4))
     assert len(requests) == 4 and folder != mnist.SAMPLE_DIR and locate(True) == folder
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+def test_a_file_system_without_flock_does_not_stop_a_download(code, mirror, monkeypatch):
+    def refuse(*_):
+        raise OSError(code, "no locks here")
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    samples.write_files(cache_dir(), {"mnist/.lock": b""})  # as a job that was killed leaves it
+    locate, requests = mirror
+    assert locate(False) == cache_dir() / "mnist"
+    assert len(requests) == 4
 
 
 @pytest.mark.parametrize("content", [None, b"<html>busy</html>", gzip.compress(b"other digits", mtime=0)])

@@ -1,5 +1,6 @@
 """The step plan, the loader, unreadable images, packing and staging."""
 
+import fcntl
 import io
 import os
 import resource
@@ -320,3 +321,20 @@ def test_staged_data_is_copied_once_and_read_from_the_copy(packed, photos):
     shutil.rmtree(data)
     staging.stage(index, stage, pytest.fail)
     assert samples_of(Index(index.path, staging.staged_folder(index, stage))) == expected
+
+
+def test_staging_waits_for_another_job_and_reports_progress_meanwhile(photos):
+    index = open_or_build(Request(photos))
+    folder = staging.staged_folder(index, Path("local"))
+    seen_while_waiting = []
+    with (folder / "lock").open("w") as other_job:
+        fcntl.flock(other_job, fcntl.LOCK_EX)
+
+        def on_progress():
+            if not other_job.closed:
+                seen_while_waiting.extend(os.listdir(folder))
+                other_job.close()
+
+        staging.stage(index, Path("local"), on_progress)
+    assert seen_while_waiting == ["lock"]
+    assert (folder / "complete").exists()

@@ -1,7 +1,6 @@
 """Fetches a well-known data set's files from the first mirror that has them whole."""
 
 import base64
-import fcntl
 import gzip
 import hashlib
 import http.client
@@ -10,14 +9,14 @@ import urllib.parse
 import urllib.request
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import IO
 
 from hvdtrain.credentials import hide_credentials
-from hvdtrain.files import atomic_write
+from hvdtrain.files import atomic_write, locked
 
 TIMEOUT_SECONDS = 10
 MAX_FILE_BYTES = 2**26
@@ -39,9 +38,9 @@ class Download:
             return "the run is offline"
         self.folder.mkdir(parents=True, exist_ok=True)
         failures = []
-        with (self.folder / ".lock").open("w") as lock:
+        with ExitStack() as stack:
             with suppress(OSError):  # without flock two jobs may both download, and the renames keep that harmless
-                fcntl.flock(lock, fcntl.LOCK_EX)
+                stack.enter_context(locked(self.folder / ".lock", self.on_progress))
             for mirror in mirrors:
                 try:
                     self._fetch_missing(mirror.rstrip("/"))

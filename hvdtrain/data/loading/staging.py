@@ -1,17 +1,15 @@
 """Copies a data set to a node's own disk. An interrupted copy goes on where it stopped."""
 
-import fcntl
 import os
-import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import IO
 
 from hvdtrain.data.formats.scanning import LOOSE_FILE
 from hvdtrain.data.index import Index
 from hvdtrain.errors import UserError
+from hvdtrain.files import locked
 from hvdtrain.permissions import close_if_own, private_folder
 
 COPIERS = 8
@@ -31,10 +29,7 @@ def stage(index: Index, stage_dir: Path, on_progress: Callable[[], None]) -> Non
         for earlier in stage_dir.glob(ANY_STAGED_FOLDER):  # older releases left their copies open
             with suppress(OSError):
                 close_if_own(earlier)
-        with (folder / "lock").open("w") as lock:
-            while not _try_lock(lock):  # another job on this node is making the same copy
-                on_progress()
-                time.sleep(0.5)
+        with locked(folder / "lock", on_progress):  # another job on this node may be making the same copy
             if not (folder / "complete").exists() or _looks_purged(index, folder):
                 _copy_all(index, folder, on_progress)
                 (folder / "complete").touch()
@@ -50,14 +45,6 @@ def _looks_purged(index: Index, folder: Path) -> bool:
     entries = (index.entry(row, folder) for row in rows)
     paths = (Path(each.container, each.name if each.offset == LOOSE_FILE else "") for each in entries)
     return not all(path.exists() for path in paths)
-
-
-def _try_lock(lock: IO[str]) -> bool:
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
 
 
 def _copy_all(index: Index, folder: Path, on_progress: Callable[[], None]) -> None:
