@@ -36,6 +36,7 @@ WHEELS = (
     "filelock",  # the one that came with torch may be too old
     "hypothesis",
     "iniconfig",
+    "natsort",
     "packaging",
     "patch-ng",
     "platformdirs",
@@ -51,6 +52,7 @@ WHEELS = (
     "simplejpeg",
     "sortedcontainers",
     "soupsieve",
+    "tabulate",
     "tensorboard",
     "timm",
     "tqdm",

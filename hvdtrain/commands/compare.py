@@ -66,13 +66,17 @@ def _readable(given: list[Path]) -> Iterator[Compared]:
 
 def _runs_at(place: Path) -> list[Path]:
     """The folders in it, if it is no run but holds some. Those of a sweep come in the order of their numbers."""
+    from natsort import natsorted
 
     def is_run(folder: Path) -> bool:
         return any(os.path.exists(folder / name) for name in ("summary.json", "logs/attempt-0001"))
 
-    inside = [] if is_run(place) else [each for each in place.glob("[!.]*") if os.path.isdir(each)]
-    inside.sort(key=lambda each: each.name.zfill(9) if each.name.isdecimal() else each.name)
-    return inside if any(map(is_run, inside)) else [place]
+    if is_run(place):
+        return [place]
+    inside = [each for each in place.glob("[!.]*") if os.path.isdir(each)]
+    if not any(map(is_run, inside)):
+        return [place]
+    return natsorted(sorted(inside))  # the inner sort orders 01 and 1, which natsort takes for equal
 
 
 def _as_table(comparison: Comparison) -> str:
@@ -103,11 +107,12 @@ def _as_table(comparison: Comparison) -> str:
 
 
 def _aligned(rows: list[dict[str, str]]) -> str:
+    from tabulate import tabulate
+
     names = list(dict.fromkeys(name for row in rows for name in row))
     lines = [["time" if name == "seconds" else _printable(name) for name in names]]
     lines += [[row.get(name, "-") for name in names] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "".join("  ".join(map(str.ljust, line, widths)).rstrip() + "\n" for line in lines)
+    return tabulate(lines, tablefmt="plain", disable_numparse=True) + "\n"
 
 
 def _show(value: Any, figure: str = "") -> str:

@@ -40,12 +40,22 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
 
 
 def _details(facts: dict[str, Any]) -> list[str]:
-    lines = ["", f"{'found':>11}{'used':>11}{'left out':>11}"]
+    account = [["found", "used", "left out", ""]]
     for unit, counts in facts["account"].items():
-        lines.append(f"{counts['found']:11,}{counts['used']:11,}{counts['left_out']:11,}  {unit}")
-    lines += ["", f"{'train':>11}{'val':>11}  class"]
-    lines += [f"{each['train']:11,}{each['val']:11,}  {each['class']}" for each in facts["classes"][:SHOWN_CLASSES]]
+        account.append([f"{counts['found']:,}", f"{counts['used']:,}", f"{counts['left_out']:,}", unit])
+    classes = [["train", "val", "class"]]
+    for each in facts["classes"][:SHOWN_CLASSES]:
+        classes.append([f"{each['train']:,}", f"{each['val']:,}", each["class"]])
+    lines = ["", _table(account), "", _table(classes)]
     if rest := facts["classes"][SHOWN_CLASSES:]:
         sizes = [each["train"] + each["val"] for each in rest]
         lines.append(f"and {len(rest):,} more, of {min(sizes):,} to {max(sizes):,} images; --json gives all.")
     return lines
+
+
+def _table(rows: list[list[str]]) -> str:
+    """Each row has counts, and then the name of what they count."""
+    from tabulate import tabulate
+
+    num_counts = len(rows[0]) - 1
+    return tabulate(rows, tablefmt="plain", disable_numparse=True, colalign=["right"] * num_counts + ["left"])

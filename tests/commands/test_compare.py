@@ -52,6 +52,13 @@ def test_only_what_differs_is_shown_beside_the_best_and_the_last(compared):
     ]
 
 
+def test_the_runs_of_a_folder_come_in_the_order_of_their_numbers_and_keep_their_names(compared):
+    names = ["007", "10", "try2", "try10"]
+    for number, name in enumerate(names, 1):
+        make_run(name, [50], lr=number)
+    assert [line.split()[0] for line in compared("runs").out.splitlines()[1:]] == names
+
+
 def test_finished_runs_that_differ_only_in_seed_get_a_mean_and_a_spread(compared):
     for seed, top1 in enumerate([61, 64, 70]):
         make_run(f"seed{seed}", [top1], seed=seed, num_workers=seed)

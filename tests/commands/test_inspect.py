@@ -27,6 +27,7 @@ def data():
 def test_the_reading_as_text_as_json_and_as_a_picture(hvdtrain):
     text = hvdtrain("inspect", "data", *COLUMNS).out
     assert READING in text and LEFT_OUT in text and "1 validation images are also in the training split" in text
+    assert "train  val  class\n    2    1  blue\n" in text
     facts = json.loads(hvdtrain("inspect", "--data-dir", "data", *COLUMNS, "--json", "--contact-sheet", "a.png").out)
     assert facts["classes"][0] == {"class": "blue", "train": 2, "val": 1} and "labels from colour" in facts["layout"]
     assert facts["account"]["files"] == {"found": 11, "used": 10, "left_out": 1}

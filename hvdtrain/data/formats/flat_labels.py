@@ -123,5 +123,8 @@ def _devkit_files(scanner: Scanner, devkit: Path) -> dict[str, bytes]:
 
 
 def _natural(name: str) -> list[str]:
-    """img2 comes before img10, as in a file manager."""
+    """img2 comes before img10, as in a file manager.
+
+    Stored runs got their labels in this order. natsort has another for accents and superscripts.
+    """
     return [part.zfill(20) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]

@@ -84,11 +84,12 @@ class Topology:
         return len(self.neighbours) > len({core for rank in self.neighbours for core in self.members[rank].cores})
 
     def table(self) -> str:
+        from tabulate import tabulate
+
         rows = [("rank", "host", "device", "cores", "interface", "backend")]
         for rank, member in enumerate(self.members):
             rows.append((str(rank), member.host, member.device, _spans(member.cores), member.interface, self.backend))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        return tabulate(rows, tablefmt="plain", disable_numparse=True)
 
 
 def pick_device(wanted: str, local_rank: int, visible_gpus: int) -> torch.device:
