@@ -12,18 +12,17 @@ from pathlib import Path
 import pytest
 
 from hvdtrain import __version__, load_config, train
+from hvdtrain.cli import COMMANDS
 from tests.support import samples
 from tests.support.jobs import HVDTRAIN, PYTHON, TRAIN, Job, gloo, metrics, mpirun, run, summary
 from tests.support.marks import slow
 
-COMMANDS = ["train", "launch", "status", "doctor", "evaluate", "predict", "pack", "init", "install-horovod"]
 
-
-@pytest.mark.parametrize("command", [*COMMANDS, "next-start"])
-def test_help_imports_neither_torch_nor_horovod(command):
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_imports_no_slow_library(command):
     output = run(PYTHON, "-X", "importtime", "-m", "hvdtrain", command, "--help").output
     assert f"usage: hvdtrain {command}" in output
-    assert not re.search(r"\| +(torch|horovod)$", output, re.MULTILINE)
+    assert not re.search(r"\| +(torch|horovod|bs4|filelock|natsort|tabulate)$", output, re.MULTILINE)
 
 
 def test_the_version_is_printed(hvdtrain):

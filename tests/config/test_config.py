@@ -136,7 +136,14 @@ def test_the_resolved_config_of_a_run_loads_as_the_same(path):
 
 
 def test_help_lists_every_setting():
-    assert all(name.replace("_", "-") in settings_help() for name in SETTINGS)
+    """Each has an entry of its own, with its own text. A mention in another entry does not count."""
+    _, *pieces = re.split(r"(?m)^  --(?:\[no-])?([\w-]+)", settings_help())
+    entries = dict(zip(pieces[::2], pieces[1::2], strict=True))
+    assert list(entries) == ["config", *(name.replace("_", "-") for name in SETTINGS)]
+    for name, setting in SETTINGS.items():
+        text = "".join(setting.metadata["help"].split())
+        entry = "".join(entries[name.replace("_", "-")].split())
+        assert text and text in entry, name
 
 
 def test_several_configs_merge_in_order():
