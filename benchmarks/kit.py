@@ -15,7 +15,7 @@ from hvdtrain.files import atomic_write
 from hvdtrain.install import source
 
 MAX_BYTES = 25 * 2**20
-PROJECT_PARTS = (
+PROJECT_PATHS = (
     "README.md",
     "pyproject.toml",
     "train.py",
@@ -58,7 +58,7 @@ WHEELS = (
     "tqdm",
     "wheel",
 )
-HEADER_BYTES = 1024  # for each image, and to spare
+HEADER_BYTES = 1024  # for each image, with a margin
 
 
 def download_wheels(folder: Path, python: str, machine: str) -> list[Path]:
@@ -75,7 +75,7 @@ def choose_images(images: list[Path], room: int) -> list[Path]:
     sizes = {image: image.stat().st_size + HEADER_BYTES for image in images}
     by_size = sorted(images, key=sizes.__getitem__)
     for count in range(min(len(images), room // HEADER_BYTES), 0, -1):
-        chosen = [by_size[(2 * place + 1) * len(images) // (2 * count)] for place in range(count)]
+        chosen = [by_size[(2 * position + 1) * len(images) // (2 * count)] for position in range(count)]
         if sum(sizes[image] for image in chosen) <= room:
             return chosen
     raise UserError(f"None of the images fits into a kit of {MAX_BYTES // 2**20} MiB. Name smaller ones.")
@@ -111,13 +111,15 @@ def make_kit(target: Path, image_folders: Path, host: Host) -> int:
     if not images:
         raise UserError(f"{image_folders} holds no class folders of JPEGs, such as ImageNet's train/.")
     with tempfile.TemporaryDirectory() as scratch:
-        members = {part: PROJECT / part for part in PROJECT_PARTS}
+        members = {name: PROJECT / name for name in PROJECT_PATHS}
         members[f"kit/{source.ARCHIVE}"] = source.obtain(None)
         wheels = download_wheels(Path(scratch), host.python, host.machine)
         members |= {f"kit/wheels/{wheel.name}": wheel for wheel in wheels}
         members |= carried_horovod(host, Path(scratch))
-        write_kit(without_images := Path(scratch, "kit"), members)
-        chosen = choose_images(sorted(images)[:: 1 + len(images) // 2000], MAX_BYTES - without_images.stat().st_size)
+        without_images = Path(scratch, "kit")
+        write_kit(without_images, members)
+        candidates = sorted(images)[:: 1 + len(images) // 2000]
+        chosen = choose_images(candidates, room=MAX_BYTES - without_images.stat().st_size)
         write_kit(target, members | {f"kit/images/{image.parent.name}/{image.name}": image for image in chosen})
     return len(chosen)
 

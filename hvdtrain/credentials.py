@@ -25,9 +25,12 @@ SWITCH_WORDS = ("true", "false", "none", "null")
 def is_secret(name: str, value: Any) -> bool:
     """A switch is no secret, such as token=true. Nor is a number of tokens, though a password may be a number."""
     name = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name).lower()
-    if not SECRET_NAME.fullmatch(name) or MODEL_TOKEN.fullmatch(name) or str(value).lower() in ("", *SWITCH_WORDS):
+    if not SECRET_NAME.fullmatch(name) or MODEL_TOKEN.fullmatch(name):
         return False
-    return not (name.endswith("token") and re.fullmatch(r"[-\d.,\[\] ]+", str(value)))
+    if str(value).lower() in ("", *SWITCH_WORDS):
+        return False
+    counts_tokens = name.endswith("token") and re.fullmatch(r"[-\d.,\[\] ]+", str(value))
+    return not counts_tokens
 
 
 def hide_credentials(text: str) -> str:

@@ -24,7 +24,8 @@ def require(extra: str, purpose: str) -> None:
 def load(module: str, purpose: str) -> ModuleType:
     """Imports a module of an extra's package, such as matplotlib.figure."""
     package = module.partition(".")[0]
-    require(next(extra for extra, packages in EXTRAS.items() if package in packages), purpose)
+    extra = next(extra for extra, packages in EXTRAS.items() if package in packages)
+    require(extra, purpose)
     try:
         return importlib.import_module(module)
     except ImportError as error:

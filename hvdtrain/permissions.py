@@ -70,7 +70,8 @@ class Readers:
         if granted == bits:
             return self
         # With an ACL, the group's bits are only an upper limit for the users that it names.
-        if granted & stat.S_IRWXG and not _has_acl(path) and (self.everyone or self.group == status.st_gid):
+        group_may_read = granted & stat.S_IRWXG and not _has_acl(path)
+        if group_may_read and (self.everyone or self.group == status.st_gid):
             return Readers(group=status.st_gid)
         return NOBODY
 

@@ -36,12 +36,13 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
         if _format_of(options.plot) not in curves.FORMATS:
             raise UserError(f"--plot {options.plot} must end in .png, .svg or .pdf.")
         extras.require("report", "--plot")
-    if not (runs := list(_readable(options.runs))):
+    runs = list(_readable(options.runs))
+    if not runs:
         raise UserError("There is no run to compare. Name folders that have config.yaml and checkpoints/ in them.")
     comparison = Comparison(runs)
     print(_as_csv(comparison) if options.csv == STDOUT else _as_table(comparison), end="", flush=True)
-    for doubt in comparison.doubts():
-        _tell(doubt)
+    for warning in comparison.doubts():
+        _tell(warning)
     if options.csv not in (None, STDOUT):
         _write(path(options.csv), _as_csv(comparison).encode(errors="backslashreplace"))
     if options.plot:
@@ -50,7 +51,7 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
 
 
 def _readable(given: list[Path]) -> Iterator[Compared]:
-    folders = {os.path.realpath(folder): folder for place in given for folder in _runs_at(place)}
+    folders = {os.path.realpath(folder): folder for named in given for folder in _runs_at(named)}
     for folder in folders.values():
         try:
             if not folder.exists():
@@ -64,18 +65,18 @@ def _readable(given: list[Path]) -> Iterator[Compared]:
             _tell(f"Passed over {folder}: its files are damaged, or are not hvdtrain's ({error}).")
 
 
-def _runs_at(place: Path) -> list[Path]:
+def _runs_at(parent: Path) -> list[Path]:
     """The folders in it, if it is no run but holds some. Those of a sweep come in the order of their numbers."""
     from natsort import natsorted
 
     def is_run(folder: Path) -> bool:
         return any(os.path.exists(folder / name) for name in ("summary.json", "logs/attempt-0001"))
 
-    if is_run(place):
-        return [place]
-    inside = [each for each in place.glob("[!.]*") if os.path.isdir(each)]
+    if is_run(parent):
+        return [parent]
+    inside = [each for each in parent.glob("[!.]*") if os.path.isdir(each)]
     if not any(map(is_run, inside)):
-        return [place]
+        return [parent]
     return natsorted(sorted(inside))  # the inner sort orders 01 and 1, which natsort takes for equal
 
 
@@ -91,17 +92,22 @@ def _as_table(comparison: Comparison) -> str:
         mean = cells(means)
         deviation = cells(deviations)
         labels = ("run", *comparison.differing)
-        figures = {
-            name: f"{mean[name]} ± {deviation[name]}" for name in mean if name not in (*labels, "status", "epoch")
-        }
-        return {name: mean[name] for name in labels if name in mean} | figures
+        row = {name: mean[name] for name in labels if name in mean}
+        for name in mean:
+            if name not in (*labels, "status", "epoch"):
+                row[name] = f"{mean[name]} ± {deviation[name]}"
+        return row
 
     tables = []
     if apart:
-        runs = comparison.runs.items()
-        tables += [_aligned([{"": each} | {name: _show(run.settings[each]) for name, run in runs} for each in apart])]
+        setting_rows = []
+        for setting in apart:
+            values = {name: _show(run.settings[setting]) for name, run in comparison.runs.items()}
+            setting_rows.append({"": setting} | values)
+        tables += [_aligned(setting_rows)]
     tables += [_aligned([cells(row) for row in comparison.rows()])]
-    if spreads := [spread(*pair) for pair in comparison.over_seeds()]:
+    spreads = [spread(means, deviations) for means, deviations in comparison.over_seeds()]
+    if spreads:
         tables += [f"Over seeds, as mean ± standard deviation:\n{_aligned(spreads)}"]
     return "\n".join(tables)
 
@@ -115,14 +121,17 @@ def _aligned(rows: list[dict[str, str]]) -> str:
     return tabulate(lines, tablefmt="plain", disable_numparse=True) + "\n"
 
 
-def _show(value: Any, figure: str = "") -> str:
+def _show(value: Any, metric: str = "") -> str:
     if value in (None, {}):
         return "-"
-    if not isinstance(value, int | float) or not figure:
+    if not isinstance(value, int | float) or not metric:
         return _printable(_as_typed(value))
-    if figure == "seconds":
+    if metric == "seconds":
         return format_duration(value)
-    return f"{round(value, 2):g}" if figure.endswith("epoch") else f"{value:.{2 if 'top' in figure else 4}f}"
+    if metric.endswith("epoch"):
+        return f"{round(value, 2):g}"
+    decimals = 2 if "top" in metric else 4
+    return f"{value:.{decimals}f}"
 
 
 def _as_typed(value: Any) -> str:
@@ -131,9 +140,11 @@ def _as_typed(value: Any) -> str:
         return " ".join(f"{name}={_as_typed(item)}" for name, item in value.items())
     if isinstance(value, tuple | list):
         return ",".join(map(_as_typed, value))
-    return (
-        f"{value:.10g}" if isinstance(value, float) else str(value).lower() if isinstance(value, bool) else str(value)
-    )
+    if isinstance(value, float):
+        return f"{value:.10g}"
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(value)
 
 
 def _printable(text: str) -> str:

@@ -32,8 +32,8 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
                 ranks = [asdict(member) for member in job.topology.members]
                 _print_json(healthy, [asdict(finding) for finding in findings], ranks=ranks, **measured)
             elif job.world.is_root:
-                rows = [f"{each.level:9}{each.topic:12}{each}" for each in findings]
-                print(job.topology.table(), "", *rows, sep="\n")
+                lines = [f"{each.level:9}{each.topic:12}{each}" for each in findings]
+                print(job.topology.table(), "", *lines, sep="\n")
                 print("\nA job should run here." if healthy else "\nMend the errors above before you start a job.")
     except UserError as error:
         if options.json and detect().rank == 0:

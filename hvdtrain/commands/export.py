@@ -39,15 +39,16 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     source = pretrained.fetch(name, config.model, config.offline)
     loaded = classifier.load(source, config, torch.device("cpu"), options.classes)
     card = loaded.card
-    form = export.FORMATS[kind]
+    export_format = export.FORMATS[kind]
     print(*loaded.notes, sep="\n", flush=True)
-    if card.test_views != "one" and not form.has_views:
+    if card.test_views != "one" and not export_format.has_tta:
         print("WARNING: timm scores one view of each image, so its figures will differ from the run's.")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):  # the exporters' own deprecations
-        difference = export.export(loaded.model, card, form, target)
+        difference = export.export(loaded.model, card, export_format, target)
     sizes = " and ".join(map(str, export.CHECKED_BATCHES))
-    print(f"Checked with {form.loader}, on batches of {sizes}: the scores differ from hvdtrain's by {difference:.1g}.")
+    loader = export_format.loader
+    print(f"Checked with {loader}, on batches of {sizes}: the scores differ from hvdtrain's by {difference:.1g}.")
     if kind == "timm":
         print(f"Wrote {target}. Load it with timm.create_model({f'local-dir:{target}'!r}, pretrained=True).")
     else:

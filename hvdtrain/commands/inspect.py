@@ -29,13 +29,15 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     console = Console(speaks=True, width=None, stream=sys.stderr)
     index = open_or_build(request, lambda files: console.busy(f"Indexing the data: {files:,} files so far"))
     facts = report.describe(index)
-    facts["copies"] = duplicates.find(index, index.identities(lambda done: console.busy(f"Comparing images: {done:,}")))
+    identities = index.identities(lambda done: console.busy(f"Comparing images: {done:,}"))
+    facts["copies"] = duplicates.find(index, identities)
     lines = [*report.short_form(index), *duplicates.describe(facts["copies"]), *_details(facts)]
     print(json.dumps(facts, indent=2) if options.json else "\n".join(lines))
     if options.contact_sheet:
         sheet = contact_sheet.draw(index)
+        is_jpeg = options.contact_sheet.suffix.lower() in (".jpg", ".jpeg")
         with writing(options.contact_sheet, "file"), atomic_write(options.contact_sheet) as file:
-            sheet.save(file, "JPEG" if options.contact_sheet.suffix.lower() in (".jpg", ".jpeg") else "PNG")
+            sheet.save(file, "JPEG" if is_jpeg else "PNG")
     return 0
 
 

@@ -40,7 +40,8 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     from hvdtrain.runtime.console import Console
     from hvdtrain.runtime.terminal import terminal_width
 
-    console = Console(speaks=True, width=(width := terminal_width()))
+    width = terminal_width()
+    console = Console(speaks=True, width=width)
     began = time.monotonic()
     done = 0
     index = open_or_build(request, lambda files: console.busy(f"Indexing the data: {files:,} files so far"))
@@ -48,14 +49,23 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     def on_progress(images: int) -> None:
         nonlocal done
         done += images
-        console.advance(done, len(index.labels), "packing", "", "image") if width else console.busy(
-            f"{done:,} of {len(index.labels):,} images"
-        )
+        if width:
+            console.advance(done, len(index.labels), "packing", "", "image")
+        else:
+            console.busy(f"{done:,} of {len(index.labels):,} images")
 
     console.say("\n".join(report.short_form(index)))
-    settings = (options.shorter_side, options.quality, options.shard_images, options.threads)
     try:
-        skipped = pack(index, options.target, *settings, on_progress, max_skipped_share)
+        skipped = pack(
+            index,
+            options.target,
+            shorter_side=options.shorter_side,
+            quality=options.quality,
+            shard_images=options.shard_images,
+            threads=options.threads,
+            on_progress=on_progress,
+            max_skipped_share=max_skipped_share,
+        )
     except OSError as error:
         raise UserError(f"Packing stopped: {error}. Fix that, and run the same command to go on.") from None
     finally:

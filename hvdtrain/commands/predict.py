@@ -60,13 +60,15 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     parser.add_argument("--model-options", nargs="+", default=[], metavar="KEY=VALUE", help="for the model's factory")
     names.append(parser.add_argument("--offline", action="store_true", help="download nothing").dest)
     options = parser.parse(arguments)
-    given = {name: value for name in names if (value := getattr(options, name))}
-    given |= read_flags([f"--model-options={pair}" for pair in options.model_options])[1]
-    alone = {"stall_timeout": UNLIMITED_SECONDS} if detect().size == 1 else {}  # it may wait for a pager or a download
-    config = load_config(**{"precision": "fp32"} | alone | given)
-    for place in options.images:
-        if not place.exists():
-            raise missing_path("The image", place)
+    given = {name: getattr(options, name) for name in names if getattr(options, name)}
+    _, model_options = read_flags([f"--model-options={pair}" for pair in options.model_options])
+    defaults: dict[str, Any] = {"precision": "fp32"}
+    if detect().size == 1:
+        defaults["stall_timeout"] = UNLIMITED_SECONDS  # it may wait for a pager or a download
+    config = load_config(**defaults | given | model_options)
+    for image_path in options.images:
+        if not image_path.exists():
+            raise missing_path("The image", image_path)
     from hvdtrain.runtime.job import exit_job, start_job
 
     try:
@@ -75,8 +77,12 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
             start_job(config.runtime, signals, WORKER_MODULE, quiet=True) as job,
             tempfile.TemporaryFile("w+") as kept_back,
         ):
-            shares_images = len(set(job.world.gather(zlib.crc32(repr(arguments).encode()), "command"))) == 1
-            errors = (_predict if shares_images else _predict_alone)(job, config, options, Printer(options, kept_back))
+            printer = Printer(options, kept_back)
+            command_checksums = job.world.gather(zlib.crc32(repr(arguments).encode()), "command")
+            if len(set(command_checksums)) == 1:
+                errors = _predict(job, config, options, printer)
+            else:
+                errors = _predict_alone(job, config, options, printer)
     except JobError as error:
         exit_job(error.exit_code)
     exit_job(EXIT_BAD_INPUT if errors else 0)
@@ -118,7 +124,8 @@ class Printer:
         self._as_json = options.json
         self._file = options.predictions
         self._kept_back = kept_back
-        self._images = self._errors = 0
+        self._images = 0
+        self._errors = 0
 
     def add(self, predictions: list["Prediction"]) -> None:
         from hvdtrain.evaluation.predict import as_json
@@ -127,7 +134,8 @@ class Printer:
             if "error" in result:
                 say_error(f"{result['image']} is left out: {result['error']}")
             if self._as_json:
-                self._kept_back.write((",\n" if self._images else "[\n") + textwrap.indent(to_json(result), "  "))
+                self._kept_back.write(",\n" if self._images else "[\n")
+                self._kept_back.write(textwrap.indent(to_json(result), "  "))
             elif "error" not in result and not self._file:
                 with _until_unread():
                     print(result["image"], *map(_describe, result["predictions"]), sep="\n  ")

@@ -39,8 +39,10 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
                 again = "Trying again." if options.follow else "Mend that, and run this again."
                 cause = hide_credentials(str(error)).rstrip(".")
                 say_error(f"{follower.run.path} is not in {options.to}: {cause}. {again}")
-        if not (options.follow and unsent):
-            return EXIT_BAD_INPUT if unsent else 0
+        if not unsent:
+            return 0
+        if not options.follow:
+            return EXIT_BAD_INPUT
         time.sleep(POLL_SECONDS)
 
 

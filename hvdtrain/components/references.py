@@ -31,7 +31,7 @@ def walk(root: Any, references: Callable[[Any], list[Reference]]) -> Iterator[Re
 def all_references(thing: Any) -> list[Reference]:
     """It enters a library's objects, but not its functions, classes or modules."""
     if isinstance(thing, list | tuple):
-        return [(str(place), item) for place, item in enumerate(thing[:MAX_ITEMS])]
+        return [(str(position), item) for position, item in enumerate(thing[:MAX_ITEMS])]
     if isinstance(thing, dict):
         return [(str(key), item) for key, item in islice(thing.items(), MAX_ITEMS)]
     if isinstance(thing, partial):
@@ -43,9 +43,8 @@ def all_references(thing: Any) -> list[Reference]:
             return [*bound_values(thing), *globals_of(thing)]
         return [("wrapped", thing.__wrapped__)] if hasattr(thing, "__wrapped__") else []
     if inspect.isroutine(thing):
-        return [
-            (name, getattr(thing, name)) for name in ("__func__", "__self__", "__wrapped__") if hasattr(thing, name)
-        ]
+        names = ("__func__", "__self__", "__wrapped__")
+        return [(name, getattr(thing, name)) for name in names if hasattr(thing, name)]
     if inspect.isclass(thing):
         return [("bases", thing.__bases__), *_class_members(thing)] if is_users(thing) else []
     if inspect.ismodule(thing):
@@ -73,7 +72,9 @@ def globals_of(function: FunctionType) -> list[Reference]:
     names = [name for code in code_objects(function.__code__) for name in code.co_names]
     found = [(name, function.__globals__[name]) for name in names if name in function.__globals__]
     modules = [value for _, value in found if inspect.ismodule(value) and is_users(value)]
-    return found + [(name, vars(module)[name]) for module in modules for name in names if name in vars(module)]
+    for module in modules:
+        found += [(name, vars(module)[name]) for name in names if name in vars(module)]
+    return found
 
 
 def code_objects(code: CodeType) -> Iterator[CodeType]:

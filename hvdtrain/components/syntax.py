@@ -20,7 +20,8 @@ class SourceFile:
         path = function.__code__.co_filename
         linecache.checkcache(path)
         try:
-            tree = _WithoutLogging().visit(ast.parse("".join(linecache.getlines(path, function.__globals__))))
+            source = "".join(linecache.getlines(path, function.__globals__))
+            tree = _WithoutLogging().visit(ast.parse(source))
         except SyntaxError:  # the file has been edited since it was imported
             tree = ast.parse("")
         self.functions_by_line: dict[int, list[ast.AST]] = defaultdict(list)  # lambdas may share one
@@ -30,7 +31,8 @@ class SourceFile:
                 self.functions_by_line[first_line].append(node)
         self.assignments_by_name: dict[str, list[ast.AST]] = defaultdict(list)
         for statement in _global_assignments(tree):
-            for node in _nodes(statement.targets if isinstance(statement, ast.Assign) else [statement.target]):
+            targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+            for node in _nodes(targets):
                 if isinstance(node, ast.Name):
                     self.assignments_by_name[node.id].append(statement)
 
@@ -57,7 +59,9 @@ def keywords_passed(trees: Iterable[ast.AST], callees: Iterable[str]) -> set[str
 
 
 def _changes_container(node: ast.Attribute | ast.Subscript) -> bool:
-    return node.attr in MUTATING_METHODS if isinstance(node, ast.Attribute) else isinstance(node.ctx, ast.Store)
+    if isinstance(node, ast.Attribute):
+        return node.attr in MUTATING_METHODS
+    return isinstance(node.ctx, ast.Store)
 
 
 def _nodes(trees: Iterable[ast.AST]) -> Iterator[ast.AST]:

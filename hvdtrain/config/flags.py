@@ -47,20 +47,27 @@ def read_flags(arguments: Sequence[str]) -> tuple[list[Path], dict[str, Any]]:
             overrides[name.removeprefix("no_")] = False
             continue
         if not has_value:
-            if _is_switch(name):
-                value = words.pop(0) if words and words[0].lower() in BOOLEANS else "true"
-            elif words and not words[0].startswith("--"):
-                value = words.pop(0)
+            value = _take_value(name, words)
         if not value and name in (*SETTINGS, *foreign.RENAMED, "config"):
             raise UserError(f"{spelt} needs a value. If a shell variable was to give it, that variable is empty.")
         if name == "config":
             files.append(find(value))
         elif name in SETTINGS and SETTINGS[name].type is Options:
             for pair in [value, *_take_pairs(words)]:
-                overrides[name] = Options(overrides.get(name, {}) | parse(spelt, pair, spelt)[1])
+                _, option = parse(spelt, pair, spelt)
+                overrides[name] = Options(overrides.get(name, {}) | option)
         elif name != "local_rank":  # torch.distributed.launch adds it, and sets LOCAL_RANK too
             overrides.update([parse(spelt, _as_given(name, value), spelt)])
     return files, overrides
+
+
+def _take_value(name: str, words: list[str]) -> str:
+    """The word after a flag, if that is its value. A switch without one is true."""
+    if _is_switch(name):
+        has_value = words and words[0].lower() in BOOLEANS
+        return words.pop(0) if has_value else "true"
+    has_value = words and not words[0].startswith("--")
+    return words.pop(0) if has_value else ""
 
 
 def _take_pairs(words: list[str]) -> Iterator[str]:
@@ -97,4 +104,6 @@ def settings_help() -> str:
 def _help_line(usage: str, text: str) -> str:
     indent = " " * 32
     body = textwrap.fill(text, 110, initial_indent=indent, subsequent_indent=indent)
-    return f"  {usage}\n{body}" if len(usage) > 29 else f"  {usage:30}{body.lstrip()}"
+    if len(usage) > 29:
+        return f"  {usage}\n{body}"
+    return f"  {usage:30}{body.lstrip()}"

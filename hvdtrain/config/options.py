@@ -1,4 +1,4 @@
-"""The options of a part: plain values by name, from a YAML mapping, from KEY=VALUE, or from Python."""
+"""The options of a component: plain values by name, from a YAML mapping, from KEY=VALUE, or from Python."""
 
 import math
 import os
@@ -43,12 +43,15 @@ def to_options(typed: Any) -> Options:
         raise ValueError("must be KEY=VALUE, or in a file {KEY: VALUE, ...}.")
     options = Options()
     for key, value in pairs:
-        if not isinstance(key, str) or not (name := key.strip().replace("-", "_")).isidentifier():
+        name = key.strip().replace("-", "_") if isinstance(key, str) else ""
+        if not name.isidentifier():
             raise ValueError(f"has the key {key!r:.80}, which cannot be the name of an argument.")
         if name in options:
             raise ValueError(f"sets {name} twice. Remove one.")
-        is_list = isinstance(value, list | tuple)
-        options[name] = [_plain(name, item) for item in value] if is_list else _plain(name, value)
+        if isinstance(value, list | tuple):
+            options[name] = [_plain(name, item) for item in value]
+        else:
+            options[name] = _plain(name, value)
     return options
 
 

@@ -78,7 +78,8 @@ def _convert_one(value: Any, kind: Any) -> Any:
     if get_origin(kind) is tuple:
         items = value if isinstance(value, list | tuple) else re.findall(r"[^\s,\[\]()]+", str(value))
         return tuple(_convert_one(item, float) for item in items)
-    if value is None or isinstance(value, list | tuple | dict) or not (text := str(value).strip()):
+    text = str(value).strip()
+    if value is None or isinstance(value, list | tuple | dict) or not text:
         raise ValueError
     if get_origin(kind) is Literal:
         return {word: word for word in get_args(kind)}[text.lower()]
@@ -105,6 +106,10 @@ def _bytes(text: str) -> int:
     """2GiB and Slurm's 2G are binary; 2GB is decimal. A small bare number is surely missing its unit."""
     if text.isdigit() and int(text) >= 2**20:
         return int(text)
-    if not (match := re.fullmatch(r"([\d.]+) *([kmgt])(ib?|b|)", text.lower())):
+    match = re.fullmatch(r"([\d.]+) *([kmgt])(ib?|b|)", text.lower())
+    if not match:
         raise ValueError
-    return int(float(match[1]) * (1000 if match[3] == "b" else 1024) ** ("kmgt".index(match[2]) + 1))
+    number, prefix, suffix = match.groups()
+    base = 1000 if suffix == "b" else 1024
+    power = "kmgt".index(prefix) + 1
+    return int(float(number) * base**power)

@@ -36,10 +36,10 @@ def diagnose(job: Job, config: Config, whole_data: bool) -> tuple[list[Finding],
     world = job.world
     topology = job.topology
     communicator, mpi = mpi_communicator(world)
-    own = [*_software(topology.uses_nccl), mpi, *_network(job, config)]
-    own += checks.problems(job.options, job.launch, topology, job.network)
-    own += [_run_folder(config.run_dir or Path("runs").absolute()), *_data(job, config, whole_data)]
-    findings = checks.merge(world, topology, own, "findings") + list(_differences(job))
+    local = [*_software(topology.uses_nccl), mpi, *_network(job, config)]
+    local += checks.problems(job.options, job.launch, topology, job.network)
+    local += [_run_folder(config.run_dir or Path("runs").absolute()), *_data(job, config, whole_data)]
+    findings = checks.merge(world, topology, local, "findings") + list(_differences(job))
     if not any(isinstance(finding, checks.Shortage) for finding in findings):
         findings.append(Finding("ok", "limits", "Locked memory, open files and /dev/shm suffice."))
     if world.size == 1:
@@ -60,12 +60,12 @@ def _software(uses_nccl: bool) -> Iterator[Finding]:
     else:
         yield Finding("ok", "jpeg", f"{JPEG_DECODER} decodes JPEGs.")
     try:
-        parts = horovod_libraries()
+        libraries = horovod_libraries()
     except UserError as error:
         yield Finding("error", "horovod", str(error))
         return
-    message = f"Horovod {importlib.metadata.version('horovod')}, built with {', '.join(parts)}."
-    if torch.cuda.is_available() and "NCCL" not in parts:
+    message = f"Horovod {importlib.metadata.version('horovod')}, built with {', '.join(libraries)}."
+    if torch.cuda.is_available() and "NCCL" not in libraries:
         yield Finding("warning", "horovod", f"{message} Load a CUDA toolkit, and run: hvdtrain install-horovod --nccl")
     else:
         yield Finding("ok", "horovod", message)
@@ -77,14 +77,18 @@ def _network(job: Job, config: Config) -> Iterator[Finding]:
     choice = job.network
     if job.launch.on_one_node:
         choice = choose(read_node(), choice.site, config.interface, False, has_verbs())
-        warnings = choice.warnings + ([f"NCCL would fall back to TCP: {choice.why_tcp}."] if choice.why_tcp else [])
-        yield from (Finding("warning", "network", warning) for warning in warnings)
+        for warning in choice.warnings:
+            yield Finding("warning", "network", warning)
+        if choice.why_tcp:
+            yield Finding("warning", "network", f"NCCL would fall back to TCP: {choice.why_tcp}.")
         yield from checks.limits(job.topology.device.type == "cuda", choice.uses_rdma, job.world.size)
     elif choice.why_tcp:
         yield Finding("warning", "infiniband", f"NCCL would fall back to TCP between nodes: {choice.why_tcp}.")
     ports = os.environ.get("NCCL_IB_HCA")
     verbs = f"libibverbs {'loads' if has_verbs() else 'is absent'}"
-    transport = f"{choice.transport}{f' ({ports})' if ports and choice.uses_rdma else ''}"
+    transport = choice.transport
+    if ports and choice.uses_rdma:
+        transport += f" ({ports})"
     paths = f"{choice.interface.name} for MPI and Gloo, {transport} for NCCL"
     yield Finding("ok", "network", f"Between nodes: {paths}; {verbs}.")
 
@@ -108,23 +112,31 @@ def _data(job: Job, config: Config, whole: bool) -> list[Finding]:
     except JobError as error:
         return [Finding("error", "data", str(error))]
     count = len(index.labels)
-    rows = range(world.rank, count, world.size) if whole else range(0, count, max(1, count // SAMPLED_IMAGES))
+    if whole:
+        rows = range(world.rank, count, world.size)
+        checked = count
+        allowed = config.max_skipped_share * checked
+    else:
+        rows = range(0, count, max(1, count // SAMPLED_IMAGES))
+        checked = len(rows)
+        allowed = max(config.max_skipped_share, 0.5) * checked
     unreadable: list[str] = []
     with ThreadPoolExecutor(job.topology.cores) as pool:
         for first in range(0, len(rows), 256):
             unreadable += filter(None, pool.map(lambda row: _problem(index, row), rows[first : first + 256]))
             job.heartbeat.beat()
             job.console.busy(f"Checking the data: {first / len(rows):.0%}")
-    unreadable = list(dict.fromkeys(each for found in world.gather(unreadable, "unreadable") for each in found))
-    checked = count if whole else len(rows)
-    allowed = max(config.max_skipped_share * checked, 0 if whole else checked / 2)
+    of_each_rank = world.gather(unreadable, "unreadable")
+    unreadable = list(dict.fromkeys(each for found in of_each_rank for each in found))
     counts = f"{len(index.train_rows):,} + {len(index.val_rows):,} images in {len(index.classes)} classes"
     fix = " Mend or remove them." if unreadable else ""
     verdict = f"Of {checked:,} checked, {len(unreadable)} are unreadable.{fix}"
     overall = Finding("error" if len(unreadable) > allowed else "ok", "data", f"{counts}. {verdict}")
-    doubts = [line.removeprefix("WARNING: ") for line in report.short_form(index) if line.startswith("WARNING: ")]
-    findings = [overall, *(Finding("warning", "data", doubt) for doubt in doubts)]
-    return [*findings, *(Finding("warning", "image", each) for each in unreadable)]
+    warnings = [line.removeprefix("WARNING: ") for line in report.short_form(index) if line.startswith("WARNING: ")]
+    findings = [overall]
+    findings += [Finding("warning", "data", warning) for warning in warnings]
+    findings += [Finding("warning", "image", problem) for problem in unreadable]
+    return findings
 
 
 def _problem(index: Index, row: int) -> str | None:
@@ -156,9 +168,9 @@ def _differences(job: Job) -> Iterator[Finding]:
 
 
 def _speed(backend: str, allreduce: dict[str, float], pairs: list[dict[str, Any]]) -> Iterator[Finding]:
-    rate = allreduce["gigabytes_per_second"]
-    speed = f"Allreduce by {backend}: {allreduce['latency_ms']:.2f} ms at least, and {rate:.2f} GB/s"
-    milliseconds = RESNET50_GRADIENT_BYTES / rate / 1e6
+    throughput = allreduce["gigabytes_per_second"]
+    speed = f"Allreduce by {backend}: {allreduce['latency_ms']:.2f} ms at least, and {throughput:.2f} GB/s"
+    milliseconds = RESNET50_GRADIENT_BYTES / throughput / 1e6
     yield Finding("ok", "speed", f"{speed}; ResNet-50's gradients take {milliseconds:.0f} ms a step.")
     if pairs:
         slowest = pairs[0]

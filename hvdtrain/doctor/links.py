@@ -33,18 +33,18 @@ def measure_pairs(world: World, topology: Topology, communicator: Any) -> list[d
     """Host to host, slowest first. In round r each host sends to the r-th after it, so links are timed at once."""
     hosts = topology.hosts
     leaders = [hosts.index(host) for host in dict.fromkeys(hosts)]
-    own = []
+    received = []
     for shift in range(1, min(len(leaders), MAX_ROUNDS + 1)):
         leads = world.rank in leaders
-        place = leaders.index(world.rank) if leads else 0
-        target = leaders[(place + shift) % len(leaders)]
-        source = leaders[(place - shift) % len(leaders)]
+        position = leaders.index(world.rank) if leads else 0
+        target = leaders[(position + shift) % len(leaders)]
+        source = leaders[(position - shift) % len(leaders)]
         world.barrier("pairs")
         seconds = _time_transfer(world, communicator, leads, target, source)
         if leads:
-            rate = PAIR_BYTES / seconds / 1e9
-            own.append({"from": hosts[source], "to": topology.me.host, "gigabytes_per_second": rate})
-    pairs = [pair for found in world.gather(own, "pairs.results") for pair in found]
+            throughput = PAIR_BYTES / seconds / 1e9
+            received.append({"from": hosts[source], "to": topology.me.host, "gigabytes_per_second": throughput})
+    pairs = [pair for found in world.gather(received, "pairs.results") for pair in found]
     return sorted(pairs, key=lambda pair: pair["gigabytes_per_second"])
 
 

@@ -33,7 +33,8 @@ def anonymous_text(text: str, known_paths: Iterable[str]) -> str:
 
 def anonymous_name(name: str) -> str:
     """A folder may be named after its user or its host, as /scratch/$USER is."""
-    return _replace_words(_replace_words(name, _host_names(), "HOST"), _user_names(), "USER")
+    name = _replace_words(name, _host_names(), "HOST")
+    return _replace_words(name, _user_names(), "USER")
 
 
 def _replace_words(text: str, words: list[str], placeholder: str) -> str:

@@ -1,4 +1,4 @@
-"""Writes a model for use without hvdtrain. It gets its name only once another loader has given our scores from it."""
+"""Writes a model for use without hvdtrain. It gets its name only once another loader has given our logits from it."""
 
 import json
 import math
@@ -25,13 +25,13 @@ from hvdtrain.tasks.classification.tta import WithTta
 LogitsFunction = Callable[[torch.Tensor], torch.Tensor]  # from samples x channels x height x width, between 0 and 1
 TRACED_BATCH = 2
 CHECKED_BATCHES = (1, 5)
-TOLERANCE = 1e-3  # of the largest score
+TOLERANCE = 1e-3  # of the largest logit
 NOT_TIMMS = "timm's network of that name may be another. Export to .onnx or .pt2, or train with --model timm/NAME."
 DESCRIPTION_FILE = "hvdtrain.json"  # inside a .pt2
 
 
 class Deployed(nn.Module):
-    """The model with its normalisation and its test views."""
+    """The model with its normalisation and its test-time augmentation."""
 
     mean: torch.Tensor
     std: torch.Tensor
@@ -67,8 +67,9 @@ def _traced(model: nn.Module, card: Card) -> torch.export.ExportedProgram:
     free_batch = {"images": {0: torch.export.Dim.DYNAMIC}}
     program = torch.export.export(Deployed(model, card), (example,), dynamic_shapes=free_batch)
     for module in program.graph_module.modules():
-        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
-            node.meta.pop("stack_trace", None)  # it has the paths of this machine
+        if isinstance(module, torch.fx.GraphModule):
+            for node in module.graph.nodes:
+                node.meta.pop("stack_trace", None)  # it has the paths of this machine
     return program
 
 
@@ -109,11 +110,13 @@ def _write_timm(model: nn.Module, card: Card, path: Path) -> None:
     if card.blur_pool != "off":
         raise UserError(f"timm's {name} lacks this model's BlurPool. Export to .onnx or .pt2.")
     is_fixed = timm_models.has_fixed_size(name)
-    share = card.crop / card.resize
+    crop_fraction = card.crop / card.resize
+    if int(card.crop / crop_fraction) != card.resize:  # timm rounds down
+        crop_fraction = math.nextafter(crop_fraction, 0)
     preparation = {
         "input_size": [card.channels, card.crop, card.crop],
         "fixed_input_size": is_fixed,
-        "crop_pct": share if int(card.crop / share) == card.resize else math.nextafter(share, 0),  # timm rounds down
+        "crop_pct": crop_fraction,
         "crop_mode": "squash" if card.squash else "center",
         "interpolation": card.interpolation,
         "mean": card.mean,
@@ -121,12 +124,14 @@ def _write_timm(model: nn.Module, card: Card, path: Path) -> None:
     }
     layers = getattr(model, "pretrained_cfg", None) or vars(timm.models.get_pretrained_cfg(name) or object)
     options = anonymous_value(without_credentials(card.model_options))
+    if is_fixed:
+        options = {"img_size": card.image_size} | options
     config = {
         "architecture": name,
         "exported_by": "hvdtrain",
         "num_classes": len(card.classes),
         "label_names": card.classes,
-        "model_args": ({"img_size": card.image_size} if is_fixed else {}) | options,
+        "model_args": options,
         "pretrained_cfg": preparation | {key: layers.get(key) for key in ("first_conv", "classifier")},
     }
     path.mkdir()
@@ -139,8 +144,9 @@ def _open_timm(path: Path) -> LogitsFunction:
     import timm
 
     model = timm.create_model(f"local-dir:{path}", pretrained=True).eval()
-    told = timm.data.resolve_model_data_config(model)
-    mean, std = (torch.tensor(told[name]).view(-1, 1, 1) for name in ("mean", "std"))
+    preprocessing = timm.data.resolve_model_data_config(model)
+    mean = torch.tensor(preprocessing["mean"]).view(-1, 1, 1)
+    std = torch.tensor(preprocessing["std"]).view(-1, 1, 1)
     return lambda images: model((images - mean) / std)
 
 
@@ -150,29 +156,27 @@ class ExportFormat:
     write: Callable[[nn.Module, Card, Path], None]
     open: Callable[[Path], LogitsFunction]
     advice: str = "Try another format. A traced model must not draw random numbers, or branch on its values or batch."
-    has_views: bool = True
+    has_tta: bool = True
 
 
 FORMATS = {
     "onnx": ExportFormat("ONNX Runtime", _write_onnx, _open_onnx),
     "pt2": ExportFormat("torch.export.load", _write_pt2, _open_pt2),
-    "timm": ExportFormat("timm.create_model", _write_timm, _open_timm, NOT_TIMMS, has_views=False),
+    "timm": ExportFormat("timm.create_model", _write_timm, _open_timm, NOT_TIMMS, has_tta=False),
 }
 
 
 @torch.no_grad()
-def export(model: nn.Module, card: Card, form: ExportFormat, target: Path) -> float:
-    """Returns the largest difference between the export's scores and ours."""
+def export(model: nn.Module, card: Card, export_format: ExportFormat, target: Path) -> float:
+    """Returns the largest difference between the export's logits and ours."""
     try:
         with tempfile.TemporaryDirectory(prefix=".export-", dir=target.parent) as scratch:
-            draft = Path(scratch, "folder" if form is FORMATS["timm"] else target.name)
-            form.write(model, card, draft)
-            ours = WithTta(model, card.test_views if form.has_views else "one", slice(len(card.classes)))
-            difference = _check(form, form.open(draft), ours, card)
-            destination = target if draft.is_dir() else target.parent
-            destination.mkdir(exist_ok=True)
-            for file in list(draft.iterdir() if draft.is_dir() else draft.parent.iterdir()):
-                file.replace(destination / file.name)
+            draft = Path(scratch, "folder" if export_format is FORMATS["timm"] else target.name)
+            export_format.write(model, card, draft)
+            tta = card.test_views if export_format.has_tta else "one"
+            ours = WithTta(model, tta, slice(len(card.classes)))
+            difference = _check(export_format, export_format.open(draft), ours, card)
+            _move_into_place(draft, target)
     except UserError:
         raise
     except OSError as error:
@@ -182,13 +186,26 @@ def export(model: nn.Module, card: Card, form: ExportFormat, target: Path) -> fl
             error = error.__cause__  # type: ignore[assignment]
         words = " ".join(str(error).split())[:300]
         raise UserError(
-            f"{card.model} cannot be exported for {form.loader}: {type(error).__name__}: {words}\n"
-            f"Nothing was written. {form.advice}"
+            f"{card.model} cannot be exported for {export_format.loader}: {type(error).__name__}: {words}\n"
+            f"Nothing was written. {export_format.advice}"
         ) from None
     return difference
 
 
-def _check(form: ExportFormat, exported: LogitsFunction, ours: nn.Module, card: Card) -> float:
+def _move_into_place(draft: Path, target: Path) -> None:
+    """A folder's files; or a file, with any that the exporter wrote beside it."""
+    if draft.is_dir():
+        source = draft
+        destination = target
+    else:
+        source = draft.parent
+        destination = target.parent
+    destination.mkdir(exist_ok=True)
+    for file in list(source.iterdir()):
+        file.replace(destination / file.name)
+
+
+def _check(export_format: ExportFormat, exported: LogitsFunction, ours: nn.Module, card: Card) -> float:
     largest = 0.0
     generator = torch.Generator().manual_seed(0)
     for batch in CHECKED_BATCHES:
@@ -200,8 +217,8 @@ def _check(form: ExportFormat, exported: LogitsFunction, ours: nn.Module, card: 
         difference = float((found - expected).abs().max()) if found.shape == expected.shape else math.inf
         if not difference <= TOLERANCE * float(expected.abs().max()):
             raise UserError(
-                f"In {form.loader}, the scores of {card.model} differ from hvdtrain's by {difference:.3g}, so nothing "
-                f"was written. {form.advice}"
+                f"In {export_format.loader}, the scores of {card.model} differ from hvdtrain's by {difference:.3g}, "
+                f"so nothing was written. {export_format.advice}"
             )
         largest = max(largest, difference)
     return largest

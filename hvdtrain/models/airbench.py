@@ -9,7 +9,7 @@ from torch import nn
 PATCH_SIDE = 2
 WHITENING_IMAGES = 5000
 VARIANCE_FLOOR = 5e-4
-SCORE_SCALE = 1 / 9
+LOGIT_SCALE = 1 / 9
 
 
 class Whitening(nn.Conv2d):
@@ -39,7 +39,8 @@ class Whitening(nn.Conv2d):
             patches = nn.functional.unfold(images[:images_left].cpu(), PATCH_SIDE).transpose(1, 2).flatten(0, 1)
             products = products + patches.double().T @ patches.double()
             patch_count += len(patches)
-            if (images_left := images_left - len(images)) <= 0:
+            images_left -= len(images)
+            if images_left <= 0:
                 break
         variances, directions = torch.linalg.eigh(products / max(1, patch_count))
         filters = (directions / (variances + VARIANCE_FLOOR).sqrt()).T.flip(0)  # the strongest first
@@ -50,7 +51,8 @@ class Airbench93(nn.Module):
     def __init__(self, num_classes: int, channels: int, side: int, widths: Sequence[int] = (64, 128, 128)) -> None:
         super().__init__()
         self.whitening = Whitening(channels)
-        self.stages = nn.Sequential(*(_stage(*pair) for pair in pairwise([self.whitening.out_channels, *widths])))
+        stages = [_stage(inputs, width) for inputs, width in pairwise([self.whitening.out_channels, *widths])]
+        self.stages = nn.Sequential(*stages)
         self.head = nn.Linear(widths[-1], num_classes, bias=False)
 
     def start_from_data(self, batches: Iterable[torch.Tensor]) -> None:
@@ -58,12 +60,19 @@ class Airbench93(nn.Module):
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         features = self.stages(nn.functional.gelu(self.whitening(images)))
-        return self.head(features.flatten(2).max(2).values) * SCORE_SCALE
+        return self.head(features.flatten(2).max(2).values) * LOGIT_SCALE
 
 
 def _stage(inputs: int, width: int) -> nn.Sequential:
-    first = [_convolution(inputs, width), nn.MaxPool2d(2), _norm(width), nn.GELU()]
-    return nn.Sequential(*first, _convolution(width, width), _norm(width), nn.GELU())
+    return nn.Sequential(
+        _convolution(inputs, width),
+        nn.MaxPool2d(2),
+        _norm(width),
+        nn.GELU(),
+        _convolution(width, width),
+        _norm(width),
+        nn.GELU(),
+    )
 
 
 def _convolution(inputs: int, outputs: int) -> nn.Conv2d:

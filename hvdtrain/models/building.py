@@ -80,7 +80,8 @@ def factory(name: str, channels: int, side: int) -> Callable[..., nn.Module]:
         raise UserError("These weights belong to a model given in Python. Name it with --model package.module:factory.")
     if ":" in name:
         return factories.import_factory("model", name)
-    if is_timm(name := full_name(name)):
+    name = full_name(name)
+    if is_timm(name):
         return partial(timm_models.create, name, side)
     options: dict[str, object] = {"image_size": side} if name.startswith("vit_") else {}
     if name in ("googlenet", "inception_v3"):
@@ -89,27 +90,28 @@ def factory(name: str, channels: int, side: int) -> Callable[..., nn.Module]:
 
 
 def construct(card: Card, seed: int, own: OwnModel | None) -> nn.Module:
-    if is_from_library(card.model) and (refused := LOADING_OPTIONS & set(card.model_options)):
+    refused = LOADING_OPTIONS & set(card.model_options)
+    if is_from_library(card.model) and refused:
         raise UserError(f"{min(refused)} cannot be an option of {card.model}. Name weights with --pretrained.")
     shipped = {card.model: factory(card.model, card.channels, card.image_size)} if own is None else {}
-    part = factories.resolve("model", card.model, card.model_options, shipped, own)
+    component = factories.resolve("model", card.model, card.model_options, shipped, own)
 
     def make() -> nn.Module:
         seed_on_host(seed)
-        model = part.make(num_classes=len(card.classes))
+        model = component.make(num_classes=len(card.classes))
         if not isinstance(model, nn.Module):
-            raise part.mistake(f"came out as {type(model).__name__}.")
+            raise component.mistake(f"came out as {type(model).__name__}.")
         return model
 
     model = make()
     # A copy's hooks would still call the original, so only what the user holds on to is copied.
-    if not part.is_own or _makes_all_anew.get(id(part.factory)) is part.factory:
+    if not component.is_own or _makes_all_anew.get(id(component.factory)) is component.factory:
         return model
     if _tensors(model) & _tensors(make()):
-        with part.blamed("could not be copied, so make all of it anew in a factory"):
+        with component.blamed("could not be copied, so make all of it anew in a factory"):
             return _copy(model).cpu()
     with suppress(TypeError):  # not every callable has weak references
-        _makes_all_anew[id(part.factory)] = part.factory
+        _makes_all_anew[id(component.factory)] = component.factory
     return model
 
 
@@ -132,9 +134,7 @@ def _copy(model: nn.Module) -> nn.Module:
 def build(card: Card, config: Config, own: OwnModel | None = None) -> nn.Module:
     """On the CPU and in training mode, with initial weights that depend on the seed alone. It has never been run."""
     model = _construct_timm(card, config) if is_timm(card.model) else construct(card, config.seed, own)
-    if any(
-        isinstance(module, nn.SyncBatchNorm) or type(module).__name__ == "SyncBatchNorm" for module in model.modules()
-    ):
+    if any(map(_is_sync_batch_norm, model.modules())):
         raise UserError(REPLACED["sync_bn"])
     if card.blur_pool != "off":
         blur.add_blur_pool(model, max_pools=card.blur_pool == "all")
@@ -148,6 +148,10 @@ def build(card: Card, config: Config, own: OwnModel | None = None) -> nn.Module:
     if config.freeze_backbone:
         _freeze_backbone(model, len(card.classes))
     return model
+
+
+def _is_sync_batch_norm(module: nn.Module) -> bool:
+    return isinstance(module, nn.SyncBatchNorm) or type(module).__name__ == "SyncBatchNorm"
 
 
 def _construct_timm(card: Card, config: Config) -> nn.Module:
@@ -185,7 +189,9 @@ def head_names(model: nn.Module) -> list[str]:
     if not layers:
         raise UserError("The model has no Linear or Conv2d layer to serve as its head.")
     named = getattr(model, "pretrained_cfg", {}).get("classifier") or ()
-    return [name for name in ([named] if isinstance(named, str) else named) if name in layers] or layers[-1:]
+    if isinstance(named, str):
+        named = [named]
+    return [name for name in named if name in layers] or layers[-1:]
 
 
 def plain_head_name(model: nn.Module, num_classes: int) -> str | None:
@@ -195,9 +201,9 @@ def plain_head_name(model: nn.Module, num_classes: int) -> str | None:
 
 
 def _set_training(model: nn.Module) -> None:
-    """What the factory froze stays in eval mode: a part without trainable parameters, or a layer that it picked out.
+    """What the factory froze stays in eval mode: a module without trainable parameters, or a layer it picked out.
 
-    Any other part is trained, since libraries hand out whole pretrained models in eval mode.
+    Any other module is trained, since libraries hand out whole pretrained models in eval mode.
     """
     frozen = [child for parent in model.modules() for child in parent.children() if _is_frozen(child, parent)]
     model.train()
@@ -290,12 +296,13 @@ def _initialise_as_mosaic(model: nn.Module, modules: list[nn.Module]) -> None:
         if isinstance(module, BatchNorm) and module.affine:
             nn.init.uniform_(module.weight)
     for head in map(model.get_submodule, head_names(model)):
-        if isinstance(head.bias, torch.Tensor):  # under bce, each class then starts near its share
+        if isinstance(head.bias, torch.Tensor):  # under bce, each class then starts near its prior
             nn.init.constant_(head.bias, -math.log(len(head.bias)))
 
 
 def _zero_last_norm(block: Any) -> None:
-    if norms := [child for child in block.children() if isinstance(child, BatchNorm)]:
+    norms = [child for child in block.children() if isinstance(child, BatchNorm)]
+    if norms:
         nn.init.zeros_(norms[-1].weight)
     elif hasattr(block, "zero_init_last"):  # timm's, whose norm may lie deeper or be of another kind
         block.zero_init_last()

@@ -19,13 +19,17 @@ def set_dropout(model: nn.Module, head: nn.Module, rate: float) -> None:
 
 def set_drop_path(model: nn.Module, name: str, rate: float) -> None:
     """As for dropout. Layers that are all at zero rise evenly with depth."""
-    layers = [(layer, key) for layer in model.modules() if (key := DROP_PATH_RATES.get(type(layer).__name__))]
+    layers = []
+    for layer in model.modules():
+        if attribute := DROP_PATH_RATES.get(type(layer).__name__):
+            layers.append((layer, attribute))
     if rate and not layers:
         raise no_drop_path(name)
-    own = [getattr(layer, key) for layer, key in layers]
-    shape = own if any(own) else range(1, len(layers) + 1)
-    for (layer, key), part in zip(layers, shape, strict=True):
-        setattr(layer, key, rate * part / max(shape))
+    proportions = [getattr(layer, attribute) for layer, attribute in layers]
+    if not any(proportions):
+        proportions = list(range(1, len(layers) + 1))
+    for (layer, attribute), proportion in zip(layers, proportions, strict=True):
+        setattr(layer, attribute, rate * proportion / max(proportions))
 
 
 def no_drop_path(name: str) -> UserError:

@@ -26,26 +26,30 @@ def load_into(model: nn.Module, source: Pretrained, card: Card) -> tuple[bool, l
     weights, notes = _renamed(source.weights, model)
     if is_users(card.model):
         fit_buffers(model, weights)
-    own = model.state_dict()
+    model_state = model.state_dict()
     head = head_name(model)
     heads = head_names(model)
-    head_keys = [name for name in own if name.rpartition(".")[0] in heads and not name.endswith(NOT_LEARNT)]
-    not_learnt = [name for name in own if name.endswith(NOT_LEARNT)]
-    backbones = (_without(tensors, head_keys + not_learnt) for tensors in (weights, own))
-    if timm_models.is_timm(card.model) and describe_differences(*backbones):
+    head_keys = [name for name in model_state if name.rpartition(".")[0] in heads and not name.endswith(NOT_LEARNT)]
+    not_learnt = [name for name in model_state if name.endswith(NOT_LEARNT)]
+    saved_backbone = _without(weights, head_keys + not_learnt)
+    model_backbone = _without(model_state, head_keys + not_learnt)
+    if timm_models.is_timm(card.model) and describe_differences(saved_backbone, model_backbone):
         outputs = count_outputs(model, source) or source.outputs or 0
         plain = _without(weights, [name for name in weights if name.endswith(blur.BUFFER)])
-        if adapted := timm_models.as_timm_loads(plain, outputs, card.model, card.image_size, card.model_options):
+        adapted = timm_models.as_timm_loads(plain, outputs, card.model, card.image_size, card.model_options)
+        if adapted:
             weights = adapted
             notes.append(f"timm adapted the weights to its model for images of {card.image_size} pixels.")
-    keeps_head = source.classes in (None, card.classes)
-    keeps_head &= not describe_differences(_only(weights, head_keys), _only(own, head_keys))
+    has_same_classes = source.classes in (None, card.classes)
+    head_fits = not describe_differences(_only(weights, head_keys), _only(model_state, head_keys))
+    keeps_head = has_same_classes and head_fits
     if not keeps_head:
-        weights = _without(weights, _foreign_head(weights, own, head)) | {name: own[name] for name in head_keys}
-    if _has_other_positions(weights, own):
+        weights = _without(weights, _foreign_head(weights, model_state, head))
+        weights |= _only(model_state, head_keys)
+    if _has_other_positions(weights, model_state):
         weights = _resize_positions(weights, model)
         notes.append(f"The position embeddings were resized to fit images of {card.image_size} pixels.")
-    _load_whole(model, {name: own[name] for name in not_learnt} | weights, source, card)
+    _load_whole(model, _only(model_state, not_learnt) | weights, source, card)
     return keeps_head, notes
 
 
@@ -76,15 +80,15 @@ def count_outputs(model: nn.Module, source: Pretrained) -> int | None:
     return None if head is None else len(head)
 
 
-def describe_differences(weights: Tensors, own: Tensors) -> str:
-    """Empty where `weights` fit a model whose state is `own`."""
+def describe_differences(weights: Tensors, model_state: Tensors) -> str:
+    """Empty where `weights` fit a model whose state is `model_state`."""
     kinds = {
-        "are missing": [name for name in own if name not in weights],
-        "are not the model's": [name for name in weights if name not in own],
+        "are missing": [name for name in model_state if name not in weights],
+        "are not the model's": [name for name in weights if name not in model_state],
         "have another shape": [
-            f"{name}, {list(weights[name].shape)} for {list(own[name].shape)}"
-            for name in own
-            if name in weights and not name.endswith(EXTRA_STATE) and weights[name].shape != own[name].shape
+            f"{name}, {list(weights[name].shape)} for {list(model_state[name].shape)}"
+            for name in model_state
+            if name in weights and not name.endswith(EXTRA_STATE) and weights[name].shape != model_state[name].shape
         ],
     }
     return "; ".join(f"{len(names)} tensors {kind}, such as {names[0]}" for kind, names in kinds.items() if names)
@@ -100,17 +104,21 @@ def _without(weights: Tensors, names: list[str]) -> Tensors:
 
 
 def _renamed(saved: Tensors, model: nn.Module) -> tuple[Tensors, list[str]]:
-    own = model.state_dict()
+    model_state = model.state_dict()
     head = head_name(model)
     notes = []
-    names = {_plain(name): name for name in own}
+    names = {_plain(name): name for name in model_state}
     saved = {_plain(name): tensor for name, tensor in saved.items()}
     prefix = _prefix(saved, set(names))
     inside = {name.removeprefix(prefix): tensor for name, tensor in saved.items() if name.startswith(prefix)}
-    if outside := [name for name in saved if not name.startswith(prefix) and not UNNEEDED.match(name)]:
+    outside = [name for name in saved if not name.startswith(prefix) and not UNNEEDED.match(name)]
+    if outside:
         notes.append(f"Took the tensors named {prefix}*, and left {len(outside)} others, such as {outside[0]}.")
-    weights = {names.get(name, name): inside[name] for name in inside if name in names or not UNNEEDED.match(name)}
-    foreign = _foreign_head(weights, own, head)
+    weights = {}
+    for name, tensor in inside.items():
+        if name in names or not UNNEEDED.match(name):
+            weights[names.get(name, name)] = tensor
+    foreign = _foreign_head(weights, model_state, head)
     layers = {name.rpartition(".")[0] for name in foreign}
     if len(layers) == 1 and f"{head}.weight" not in weights:  # such as fc = Sequential(Dropout, Linear)
         weights |= {f"{head}.{name.rpartition('.')[2]}": weights.pop(name) for name in foreign}
@@ -123,27 +131,27 @@ def _plain(name: str) -> str:
     return re.sub(r"(denselayer\d+\.(?:norm|conv))\.([12])", r"\1\2", name.replace("_orig_mod.", ""))
 
 
-def _prefix(saved: Tensors, own: set[str]) -> str:
-    """What a wrapper, such as DDP or a LightningModule, put before the model's own names."""
+def _prefix(saved: Tensors, model_state: set[str]) -> str:
+    """What a wrapper, such as DDP or a LightningModule, put before the model's names."""
     matches = Counter({"": 0})
     for name in saved:
         starts = [0, *(dot.end() for dot in re.finditer(r"\.", name))]
-        matches.update(name[:start] for start in starts if name[start:] in own)
+        matches.update(name[:start] for start in starts if name[start:] in model_state)
     best = max(matches, key=lambda prefix: (matches[prefix], not is_average(prefix)))
-    return best if 2 * matches[best] >= len(own) else ""  # a few names match by chance
+    return best if 2 * matches[best] >= len(model_state) else ""  # a few names match by chance
 
 
-def _foreign_head(weights: Tensors, own: Tensors, head: str) -> list[str]:
-    """The tensors of layers that were put in the head's place."""
-    place = re.sub(r"\.(\d+|head)$", "", head) + "."  # fc, classifier.6 or heads.head
-    return [name for name in weights if name.startswith(place) and name not in own]
+def _foreign_head(weights: Tensors, model_state: Tensors, head: str) -> list[str]:
+    """The tensors of layers that were put in the head's prefix."""
+    prefix = re.sub(r"\.(\d+|head)$", "", head) + "."  # fc, classifier.6 or heads.head
+    return [name for name in weights if name.startswith(prefix) and name not in model_state]
 
 
-def _has_other_positions(weights: Tensors, own: Tensors) -> bool:
-    if POSITIONS not in weights or POSITIONS not in own:
+def _has_other_positions(weights: Tensors, model_state: Tensors) -> bool:
+    if POSITIONS not in weights or POSITIONS not in model_state:
         return False
     saved = weights[POSITIONS].shape
-    wanted = own[POSITIONS].shape
+    wanted = model_state[POSITIONS].shape
     return saved != wanted and saved[2:] == wanted[2:]
 
 

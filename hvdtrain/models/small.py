@@ -1,4 +1,4 @@
-"""The shipped models. Neither of MNIST's has BatchNorm, so the number of ranks does not touch their maths."""
+"""The shipped models. Neither of MNIST's has BatchNorm, so the number of ranks does not change their results."""
 
 import torch
 from torch import nn
@@ -19,7 +19,11 @@ class MnistCnn(nn.Module):
         )
         width = 32 * max(1, (side // 2 - 4) // 2) ** 2
         self.classifier = nn.Sequential(
-            nn.Flatten(), nn.Linear(width, 128), nn.ReLU(), nn.Dropout(0.1), nn.Linear(128, num_classes)
+            nn.Flatten(),
+            nn.Linear(width, 128),
+            nn.ReLU(),
+            nn.Dropout(0.1),
+            nn.Linear(128, num_classes),
         )
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:

@@ -54,9 +54,8 @@ def as_timm_loads(
     """timm resizes position embeddings, and renames the tensors of older files. None if that is not enough."""
     source = {"state_dict": dict(weights), "num_classes": outputs}  # with equal heads, timm lets nothing be missing
     try:
-        return dict(
-            create(model, side, outputs, pretrained=True, pretrained_cfg_overlay=source, **options).state_dict()
-        )
+        loaded = create(model, side, outputs, pretrained=True, pretrained_cfg_overlay=source, **options)
+        return dict(loaded.state_dict())
     except (RuntimeError, KeyError, AssertionError, ValueError):
         return None
 

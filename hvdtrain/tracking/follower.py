@@ -34,7 +34,8 @@ class Follower:
         if sent is None:
             self._offset = 0
             self._last_line = b""
-            sent = self._tracker.open({name: as_written(value) for name, value in read_file(self.run.config).items()})
+            settings = {name: as_written(value) for name, value in read_file(self.run.config).items()}
+            sent = self._tracker.open(settings)
         points = self._new_points(sent)
         while some := list(islice(points, POINTS_AT_ONCE)):
             self._tracker.send(some, sent)
@@ -42,8 +43,11 @@ class Follower:
 
     def close(self, has_ended: bool) -> Status | None:
         self.catch_up()
-        summary = self.run.latest_attempt().summary() if has_ended else {}
-        status = Status(summary.get("status", Status.FAILED)) if has_ended else None  # a killed job leaves no summary
+        summary = {}
+        status = None
+        if has_ended:
+            summary = self.run.latest_attempt().summary()
+            status = Status(summary.get("status", Status.FAILED))  # a killed job leaves no summary
         self._sent = None
         self._tracker.close(status, summary)
         return status
@@ -52,8 +56,9 @@ class Follower:
         """Steps that a resume repeats are left out, since a tracker cannot forget."""
         for line in filter(None, map(parse_line, self._new_lines())):
             step: int = line.pop("step")
-            figures = {self._tracker.spelling(name): value for name, value in numbers(line).items()}
-            if new := {name: value for name, value in figures.items() if step > sent.get(name, -1)}:
+            metrics = {self._tracker.spelling(name): value for name, value in numbers(line).items()}
+            new = {name: value for name, value in metrics.items() if step > sent.get(name, -1)}
+            if new:
                 sent |= dict.fromkeys(new, step)
                 yield step, new
 
@@ -73,5 +78,7 @@ def run_key(run: RunFolder) -> str:
     """From the folder's name and the process that first had it. It survives a requeue, and a move to another host."""
     folder = run.path.resolve()
     first = read_lease(run.attempt(1))
-    identity = [folder.name, *(first.get(fact) for fact in ("machine", "pid", "started"))] if first else [str(folder)]
+    identity: list[object] = [str(folder)]
+    if first:
+        identity = [folder.name, first.get("machine"), first.get("pid"), first.get("started")]
     return hashlib.sha256(ascii(identity).encode()).hexdigest()[:16]

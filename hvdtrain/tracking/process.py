@@ -22,7 +22,7 @@ from hvdtrain.tracking.follower import POLL_SECONDS, Follower
 
 LOG_FILE = "tracker.log"
 LAST_SECONDS = 20
-LAST_SECONDS_IF_STOPPED = 5  # a stopped job may be short of time, and its next start catches up
+LAST_SECONDS_IF_STOPPED = 5  # a stopped job may be short of time, and its next attempt catches up
 LONGEST_PAUSE_SECONDS = 120
 
 
@@ -44,7 +44,7 @@ class TrackerProcess:
             extras.require(self._tracker, f"--track {self._tracker}")
 
     def follow(self, attempt: Attempt) -> None:
-        """Once this start has written its settings, and has cut the metrics back."""
+        """Once this attempt has written its settings, and has cut the metrics back."""
         if self._process:
             with suppress(OSError):
                 self._process.stdin.write(json.dumps([str(attempt.run.path), attempt.number]).encode() + b"\n")
@@ -53,8 +53,9 @@ class TrackerProcess:
         """Once the summary is written."""
         self.close()
         if self._process:
+            timeout_seconds = LAST_SECONDS_IF_STOPPED if status is Status.STOPPED else LAST_SECONDS
             try:
-                if self._process.wait(LAST_SECONDS_IF_STOPPED if status is Status.STOPPED else LAST_SECONDS) == 0:
+                if self._process.wait(timeout_seconds) == 0:
                     return tell(f"The run is in {self._tracker}.")
             except subprocess.TimeoutExpired:
                 os.killpg(self._process.pid, signal.SIGKILL)
@@ -70,9 +71,10 @@ class TrackerProcess:
 
 
 def _follow(tracker: str) -> None:
-    if not (told := sys.stdin.readline()):
+    message = sys.stdin.readline()
+    if not message:
         return
-    path, number = json.loads(told)
+    path, number = json.loads(message)
     attempt = RunFolder(Path(path)).attempt(number)
     ended = threading.Event()
     threading.Thread(target=_await_the_end, args=[ended], daemon=True).start()

@@ -13,13 +13,13 @@ from hvdtrain.errors import EXIT_FAILED, EXIT_FINISHED, EXIT_STOPPED, Status
 from hvdtrain.runtime.folder.run_folder import RunFolder
 
 PROJECT = "hvdtrain"
-Point = tuple[int, dict[str, float]]  # a step, and its figures
-Sent = dict[str, int]  # for each figure, the last step that a tracker has
+Point = tuple[int, dict[str, float]]  # a step, and its metrics
+Sent = dict[str, int]  # for each metric, the last step that a tracker has
 
 
 class Tracker(Protocol):
     def __init__(self, run: RunFolder, key: str, name: str) -> None:
-        """`key` is the same for every start of the run."""
+        """`key` is the same for every attempt of the run."""
 
     def open(self, settings: dict[str, Any]) -> Sent:
         """Finds the run there, or makes it. After any error, it is called again."""
@@ -31,7 +31,7 @@ class Tracker(Protocol):
         """A run that goes on has no status."""
 
     @staticmethod
-    def spelling(figure: str) -> str: ...
+    def spelling(metric: str) -> str: ...
 
 
 class MLflow:
@@ -50,12 +50,14 @@ class MLflow:
         self._name = name
 
     def open(self, settings: dict[str, Any]) -> Sent:
-        self._client = client = self._mlflow.MlflowClient()
+        client = self._mlflow.MlflowClient()
+        self._client = client
         experiment = self._experiment()
         found = client.search_runs([experiment], f"tags.`hvdtrain.key` = '{self._key}'")
-        run = (
-            found[0] if found else client.create_run(experiment, tags={"hvdtrain.key": self._key}, run_name=self._name)
-        )
+        if found:
+            run = found[0]
+        else:
+            run = client.create_run(experiment, tags={"hvdtrain.key": self._key}, run_name=self._name)
         self._id = run.info.run_id
         known = run.data.params
         client.update_run(self._id, "RUNNING")
@@ -64,18 +66,24 @@ class MLflow:
         for first in range(0, len(new), self.MOST_PARAMETERS):
             client.log_batch(self._id, params=new[first : first + self.MOST_PARAMETERS])
         # A parameter can never change there, though a resume may change a setting.
-        changed = [
-            name for name in texts if known.get(name, texts[name]) != texts[name] or f"now.{name}" in run.data.tags
-        ]
-        self._tag({f"now.{name}": texts[name] for name in changed})
-        return {name: max(each.step for each in client.get_metric_history(self._id, name)) for name in run.data.metrics}
+        tags = {}
+        for name, text in texts.items():
+            has_changed = known.get(name, text) != text
+            if has_changed or f"now.{name}" in run.data.tags:
+                tags[f"now.{name}"] = text
+        self._tag(tags)
+        sent = {}
+        for name in run.data.metrics:
+            sent[name] = max(each.step for each in client.get_metric_history(self._id, name))
+        return sent
 
     def send(self, points: list[Point], sent: Sent) -> None:
         now = int(1000 * time.time())
-        metric = self._mlflow.entities.Metric
-        metrics = [metric(name, value, now, step) for step, figures in points for name, value in figures.items()]
-        for first in range(0, len(metrics), self.MOST_METRICS):
-            self._client.log_batch(self._id, metrics[first : first + self.MOST_METRICS])
+        records = []
+        for step, metrics in points:
+            records += [self._mlflow.entities.Metric(name, value, now, step) for name, value in metrics.items()]
+        for first in range(0, len(records), self.MOST_METRICS):
+            self._client.log_batch(self._id, records[first : first + self.MOST_METRICS])
 
     def close(self, status: Status | None, summary: dict[str, Any]) -> None:
         if status:
@@ -83,8 +91,8 @@ class MLflow:
             self._client.set_terminated(self._id, self.STATUS[status])
 
     @staticmethod
-    def spelling(figure: str) -> str:
-        return re.sub(r"[^\w-]", "_", figure)[: MLflow.LONGEST_NAME] or "_"
+    def spelling(metric: str) -> str:
+        return re.sub(r"[^\w-]", "_", metric)[: MLflow.LONGEST_NAME] or "_"
 
     def _experiment(self) -> str:
         if number := os.environ.get("MLFLOW_EXPERIMENT_ID"):
@@ -94,14 +102,16 @@ class MLflow:
         return existing.experiment_id if existing else self._client.create_experiment(name)
 
     def _tag(self, values: dict[str, Any]) -> None:
-        tag = self._mlflow.entities.RunTag
-        names = {name: ".".join(map(self.spelling, name.split(".", 1)))[: self.LONGEST_NAME] for name in values}
-        if tags := [tag(names[name], str(value)[: self.LONGEST_VALUE]) for name, value in values.items()]:
+        tags = []
+        for name, value in values.items():
+            spelt = ".".join(map(self.spelling, name.split(".", 1)))
+            tags.append(self._mlflow.entities.RunTag(spelt[: self.LONGEST_NAME], str(value)[: self.LONGEST_VALUE]))
+        if tags:
             self._client.log_batch(self._id, tags=tags)
 
 
 class WeightsAndBiases:
-    """Offline there is no server to ask what it has. So each start writes the whole run, and removes the one before."""
+    """Offline there is no server to ask what it has. So each attempt writes the whole run, and removes the last."""
 
     EXIT_CODES = {Status.STOPPED: EXIT_STOPPED, Status.FAILED: EXIT_FAILED}  # noqa: RUF012
     SENT = "hvdtrain_sent"
@@ -129,14 +139,15 @@ class WeightsAndBiases:
         )
         self._run.config.update(settings, allow_val_change=True)
         self._run.define_metric("*", step_metric="step")  # its own steps cannot repeat, and a validation's does
-        own = Path(self._run.dir).parent
-        for earlier in set(own.parent.glob(f"offline-run-*-{self._key}")) - {own} if self._run.offline else ():
-            shutil.rmtree(earlier, ignore_errors=True)
+        if self._run.offline:
+            current = Path(self._run.dir).parent
+            for earlier in set(current.parent.glob(f"offline-run-*-{self._key}")) - {current}:
+                shutil.rmtree(earlier, ignore_errors=True)
         return json.loads(self._run.summary.get(self.SENT, "{}"))
 
     def send(self, points: list[Point], sent: Sent) -> None:
-        for step, figures in points:
-            self._run.log({"step": step, **figures})
+        for step, metrics in points:
+            self._run.log({"step": step, **metrics})
         self._run.summary[self.SENT] = json.dumps(sent)
 
     def close(self, status: Status | None, summary: dict[str, Any]) -> None:
@@ -146,8 +157,8 @@ class WeightsAndBiases:
         run.finish(self.EXIT_CODES.get(status or Status.FINISHED, EXIT_FINISHED))
 
     @staticmethod
-    def spelling(figure: str) -> str:
-        return figure
+    def spelling(metric: str) -> str:
+        return metric
 
 
 TRACKERS: dict[str, type[Tracker]] = {"mlflow": MLflow, "wandb": WeightsAndBiases}

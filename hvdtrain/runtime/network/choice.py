@@ -49,9 +49,9 @@ def choose(node: Node, site: Site, wanted: str | None, on_one_node: bool, has_ve
         raise UserError(f"Open MPI refuses {site.cite(MPI_INCLUDE)} beside {site.cite(MPI_EXCLUDE)}. Remove one.")
     interface = _interface(node, site, wanted, on_one_node, warnings)
     variables = {"NCCL_SOCKET_IFNAME": f"={interface.name}", "HOROVOD_GLOO_IFACE": interface.name, **MPI_DEFAULTS}
-    if node.plugin_fabric and site.spare_plugin and not site.plugin and "NCCL_NET_PLUGIN" not in settings:
-        variables["NCCL_NET_PLUGIN"] = site.spare_plugin
-        plugin = site.spare_plugin
+    if node.plugin_fabric and site.unloaded_plugin and not site.plugin and "NCCL_NET_PLUGIN" not in settings:
+        variables["NCCL_NET_PLUGIN"] = site.unloaded_plugin
+        plugin = site.unloaded_plugin
     if MPI_EXCLUDE not in settings:
         variables[MPI_INCLUDE] = interface.name
     if any(name.startswith(("UCX_", "OMPI_MCA_pml_ucx", "OMPI_MCA_mtl_")) for name in settings) or plugin:
@@ -60,7 +60,14 @@ def choose(node: Node, site: Site, wanted: str | None, on_one_node: bool, has_ve
     variables = {name: value for name, value in variables.items() if name not in settings}
     if on_one_node:
         variables |= _without_mpi_network(settings.get(MPI_TRANSPORTS, MPI_DEFAULTS[MPI_TRANSPORTS]))
-    return Choice(interface, variables, transport, why_tcp, warnings, site)
+    return Choice(
+        interface=interface,
+        variables=variables,
+        transport=transport,
+        why_tcp=why_tcp,
+        warnings=warnings,
+        site=site,
+    )
 
 
 def launcher_options(choice: Choice, site: Site, mpi_major: int) -> list[str]:
@@ -70,9 +77,12 @@ def launcher_options(choice: Choice, site: Site, mpi_major: int) -> list[str]:
     if mpi_major >= 5 and choice.interface.loopback:  # it drops loopback before it applies the list, and finds none
         return []
     assert choice.interface.address is not None
-    subnet = choice.interface.address.network
-    where = choice.interface.name if choice.interface.point_to_point or choice.interface.loopback else str(subnet)
-    return ["--prtemca", "prte_if_include", where] if mpi_major >= 5 else ["--mca", "oob_tcp_if_include", where]
+    where = str(choice.interface.address.network)
+    if choice.interface.point_to_point or choice.interface.loopback:
+        where = choice.interface.name
+    if mpi_major >= 5:
+        return ["--prtemca", "prte_if_include", where]
+    return ["--mca", "oob_tcp_if_include", where]
 
 
 def _without_mpi_network(transports: str) -> dict[str, str]:
@@ -135,7 +145,7 @@ def _preference(interface: Interface) -> tuple[int, ...]:
 def _transport(node: Node, site: Site, has_verbs: bool, warnings: list[str]) -> tuple[str, str]:
     settings = site.settings
     network = site.settings.get("NCCL_NET", "").upper()
-    ports = active = [port for port in node.ports if port.active]
+    active = [port for port in node.ports if port.active]
     has_verbs_fabric = active or any(port.link_layer == "InfiniBand" for port in node.ports)
     if network == "SOCKET" and (has_verbs_fabric or node.plugin_fabric):
         return TCP, f"{site.cite('NCCL_NET')} turns RDMA off. Unset it"
@@ -150,6 +160,7 @@ def _transport(node: Node, site: Site, has_verbs: bool, warnings: list[str]) -> 
         if network == "IB":
             warnings.append(f"{site.cite('NCCL_NET')} forbids TCP, but this node has no ACTIVE RDMA port. Unset it.")
         return TCP, ""
+    ports = active
     if pattern := settings.get("NCCL_IB_HCA"):
         ports = [port for port in active if _nccl_matches(pattern, port.device, port.number)]
         if len({port.link_layer for port in ports}) > 1:
@@ -165,7 +176,8 @@ def _transport(node: Node, site: Site, has_verbs: bool, warnings: list[str]) -> 
     if not has_verbs:
         return TCP, "libibverbs.so.1 does not load. Install libibverbs1 and ibverbs-providers, in the image too"
     infiniband = sum(port.link_layer == "InfiniBand" for port in ports)
-    return "InfiniBand" if 2 * infiniband >= len(ports) else "RoCE", ""
+    transport = "InfiniBand" if 2 * infiniband >= len(ports) else "RoCE"
+    return transport, ""
 
 
 def _nccl_matches(pattern: str, name: str, port: int | None = None) -> bool:
@@ -174,10 +186,12 @@ def _nccl_matches(pattern: str, name: str, port: int | None = None) -> bool:
     pattern = pattern.removeprefix("^")
     exact = pattern.startswith("=")
     pattern = pattern.removeprefix("=")
-    entries = [[*entry.split(":"), ""] for entry in pattern.split(",") if entry]
-    return negated != any(
-        (name == entry[0] if exact else name.startswith(entry[0])) and entry[1] in ("", str(port)) for entry in entries
-    )
+    for entry in filter(None, pattern.split(",")):
+        wanted_name, wanted_port, *_ = [*entry.split(":"), ""]
+        name_matches = name == wanted_name if exact else name.startswith(wanted_name)
+        if name_matches and wanted_port in ("", str(port)):
+            return not negated
+    return negated
 
 
 def _mpi_matches(pattern: str, interface: Interface) -> bool:

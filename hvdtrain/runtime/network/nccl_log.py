@@ -66,7 +66,8 @@ class NcclLog:
         self.transport = Transport()
         self._warnings: deque[tuple[float, str]] = deque(maxlen=KEPT_WARNINGS)
         self._file = _nameless_file()
-        self._read_to = self._freed_to = 0
+        self._read_to = 0
+        self._freed_to = 0
         self._shown: str | None = None
         self._users_file = ""
         self._lock = threading.Lock()
@@ -97,11 +98,12 @@ class NcclLog:
         with self._lock:
             size = os.fstat(self._file).st_size
             if size < self._read_to:  # NCCL has opened it anew
-                self._read_to = self._freed_to = 0
+                self._read_to = 0
+                self._freed_to = 0
             new = os.pread(self._file, size - self._read_to, self._read_to)
             new = new[: new.rfind(b"\n") + 1]
             self._read_to += len(new)
-            if self._read_to == size > self._freed_to + KEPT_BYTES:
+            if self._read_to == size and size > self._freed_to + KEPT_BYTES:
                 # NCCL writes on from where it was, so the file keeps its length and becomes a hole.
                 os.ftruncate(self._file, 0)
                 os.ftruncate(self._file, size)
@@ -121,7 +123,9 @@ class NcclLog:
             return list(dict.fromkeys(text for when, text in self._warnings if when >= since))
 
     def _pass_on(self, lines: list[str]) -> None:
-        text = "".join(f"{line}\n" for line in lines if self._shown is not None and re.search(self._shown, line))
+        if self._shown is None:
+            return
+        text = "".join(f"{line}\n" for line in lines if re.search(self._shown, line))
         if not text:
             return
         with suppress(OSError), open(self._users_file, "a") as file:

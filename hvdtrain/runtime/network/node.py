@@ -42,7 +42,9 @@ class Interface:
         return self.address is not None and self.address.network.prefixlen >= 30
 
     def __str__(self) -> str:
-        return f"{self.name} ({self.address.ip if self.address else 'no address'}{'' if self.up else ', down'})"
+        address = self.address.ip if self.address else "no address"
+        state = "" if self.up else ", down"
+        return f"{self.name} ({address}{state})"
 
 
 @dataclass(frozen=True)

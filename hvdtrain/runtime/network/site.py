@@ -33,7 +33,7 @@ class Site:
     settings: dict[str, str]  # by the name of the environment variable
     origins: dict[str, str]
     plugin: str | None = None  # one that NCCL will load
-    spare_plugin: str | None = None  # libfabric's, under a name or in a folder that NCCL must be told
+    unloaded_plugin: str | None = None  # libfabric's, under a name or in a folder that NCCL must be told
 
     def cite(self, name: str) -> str:
         return f"{name}={self.settings[name]} (from {self.origins.get(name, 'the environment')})"
@@ -60,7 +60,9 @@ def read_site(env: Mapping[str, str] = os.environ, root: Path = Path("/")) -> Si
     if mpirun := shutil.which("mpirun", path=env.get("PATH", "")):
         prefixes.append(Path(mpirun).resolve().parent.parent)
     # Debian keeps the files of the Open MPI under /usr in /etc/openmpi.
-    etc = [root / "etc/openmpi" if prefix == Path("/usr") else prefix / "etc" for prefix in prefixes[:1]]
+    etc = []
+    if prefixes:
+        etc.append(root / "etc/openmpi" if prefixes[0] == Path("/usr") else prefixes[0] / "etc")
     named = env.get("OMPI_MCA_mca_base_param_files", "").replace(":", ",").split(",")
     files = [  # later ones win
         ("", root / "etc/nccl.conf"),
@@ -84,9 +86,9 @@ def read_site(env: Mapping[str, str] = os.environ, root: Path = Path("/")) -> Si
             settings[name] = value
             origins[name] = "the environment"
     installed = _installed_plugins(env, root)
-    spares = [*installed, *sorted(path for pattern in AMAZON_PLUGINS for path in root.glob(pattern))]
-    spare = next((str(path) for path in spares if LIBFABRIC_PLUGIN.fullmatch(path.name)), None)
-    return Site(settings, origins, _plugin(settings, installed), spare)
+    candidates = [*installed, *sorted(path for pattern in AMAZON_PLUGINS for path in root.glob(pattern))]
+    unloaded = next((str(path) for path in candidates if LIBFABRIC_PLUGIN.fullmatch(path.name)), None)
+    return Site(settings, origins, plugin=_plugin(settings, installed), unloaded_plugin=unloaded)
 
 
 def _plugin(settings: Mapping[str, str], installed: list[Path]) -> str | None:

@@ -1,4 +1,4 @@
-"""The cheap checks, which run at every start and in the doctor."""
+"""The cheap checks, which run at every attempt and in the doctor."""
 
 import os
 import resource
@@ -35,8 +35,10 @@ class Finding:
     hosts: tuple[str, ...] = ()  # empty where it holds for all
 
     def __str__(self) -> str:
+        if not self.hosts:
+            return self.message
         more = f" and {len(self.hosts) - 4} more" if len(self.hosts) > 4 else ""
-        return f"on {', '.join(self.hosts[:4])}{more}: {self.message}" if self.hosts else self.message
+        return f"on {', '.join(self.hosts[:4])}{more}: {self.message}"
 
 
 class Shortage(Finding):
@@ -47,10 +49,10 @@ class GpuTrouble(Finding):
     """An error that names hosts is their fault, and one that names none is the set-up's."""
 
 
-def merge(world: World, topology: Topology, own: list[Finding], name: str) -> list[Finding]:
+def merge(world: World, topology: Topology, local: list[Finding], name: str) -> list[Finding]:
     """All ranks' findings, each once."""
     ranks: defaultdict[Finding, dict[int, None]] = defaultdict(dict)
-    for rank, findings in enumerate(world.gather(own, name)):
+    for rank, findings in enumerate(world.gather(local, name)):
         for finding in findings:
             ranks[finding][rank] = None
     return [replace(finding, hosts=_where(finding, list(ranks[finding]), topology.hosts)) for finding in ranks]
@@ -77,9 +79,9 @@ def announce(findings: list[Finding], say: Callable[[str], None]) -> None:
 def problems(options: RuntimeOptions, launch: Launch, topology: Topology, choice: Choice) -> Iterator[Finding]:
     on_gpu = topology.device.type == "cuda"
     several = len(topology.members) > 1
-    for warning in choice.warnings if several else []:
-        yield Finding("warning", "network", warning)
     if several:
+        for warning in choice.warnings:
+            yield Finding("warning", "network", warning)
         yield from outdated_horovod(topology.uses_nccl)
     # Where NCCL runs, it is asked instead: see `fabric`.
     if options.require_infiniband and not choice.uses_rdma and not topology.uses_nccl:
@@ -88,7 +90,10 @@ def problems(options: RuntimeOptions, launch: Launch, topology: Topology, choice
     if not launch.meeting and tasks != "1":
         message = f"Slurm allocated {tasks} tasks, but this is one process. Start it with srun."
         yield Finding("warning", "launcher", message)
-    yield from idle_gpus(options) if not on_gpu else host_memory(options, topology)
+    if on_gpu:
+        yield from host_memory(options, topology)
+    else:
+        yield from idle_gpus(options)
     yield from binding(topology)
     yield from limits(on_gpu and several, choice.uses_rdma and topology.spans_nodes, len(topology.members))
 
@@ -151,9 +156,9 @@ def binding(topology: Topology, root: Path = Path("/")) -> Iterator[Finding]:
         fix = "Pass --bind-to none to mpirun, or --cpus-per-task to srun"
         yield Finding("warning", "cores", f"A rank is bound to one core, which its loader must share. {fix}.")
     elif topology.device.type == "cuda" and "SLURM_JOB_ID" in os.environ:
-        own_cores = topology.cores * cores // len(cpus)
-        if own_cores < min(topology.cores, CORES_TO_FEED_A_GPU):
-            message = f"A rank's {topology.cores} CPUs are the hardware threads of only {own_cores} cores"
+        physical_cores = topology.cores * cores // len(cpus)
+        if physical_cores < min(topology.cores, CORES_TO_FEED_A_GPU):
+            message = f"A rank's {topology.cores} CPUs are the hardware threads of only {physical_cores} cores"
             fix = "Give sbatch --hint=nomultithread, or twice the --cpus-per-task"
             yield Finding("warning", "cores", f"{message}, which may not keep its GPU fed. {fix}.")
 
@@ -165,11 +170,14 @@ def fabric(options: RuntimeOptions, world: World, topology: Topology, choice: Ch
     log = nccl_log.of_this_process()
     with world.heartbeat.collective():
         world.sum(torch.ones(1, device=topology.wire), "fabric").item()
-    own = [Finding("warning", "nccl", f"NCCL said: {warning}") for warning in log.warnings()[:3]]
+    local = [Finding("warning", "nccl", f"NCCL said: {warning}") for warning in log.warnings()[:3]]
     transports = world.gather(log.transport, "transports")
-    own += judge_transport(log.transport, choice, options.require_infiniband, any(each.adapters for each in transports))
-    paths = describe_paths(transports, topology.hosts)
-    return ([Finding("ok", "nccl", paths)] if paths else []) + merge(world, topology, own, "fabric.findings")
+    between_nodes = any(each.adapters for each in transports)
+    local += judge_transport(log.transport, choice, options.require_infiniband, between_nodes)
+    findings = []
+    if paths := describe_paths(transports, topology.hosts):
+        findings.append(Finding("ok", "nccl", paths))
+    return findings + merge(world, topology, local, "fabric.findings")
 
 
 def judge_transport(transport: Transport, choice: Choice, required: bool, between_nodes: bool) -> Iterator[Finding]:
@@ -184,9 +192,11 @@ def judge_transport(transport: Transport, choice: Choice, required: bool, betwee
 
 def describe_paths(transports: list[Transport], hosts: list[str]) -> str:
     paths = []
-    if local := sorted({path for each in transports for path in each.local_paths}):
+    local = sorted({path for each in transports for path in each.local_paths})
+    if local:
         paths.append(f"by {' and '.join(local).replace('SHM', 'shared memory')} within a node")
-    if linked := [each for each in transports if each.adapters]:
+    linked = [each for each in transports if each.adapters]
+    if linked:
         adapters: defaultdict[str, set[int]] = defaultdict(set)
         for host, transport in zip(hosts, transports, strict=True):
             adapters[host] |= transport.adapters

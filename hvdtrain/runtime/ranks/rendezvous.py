@@ -27,7 +27,8 @@ Address = tuple[str, int]
 class _Store(socketserver.ThreadingTCPServer):
     """The key-value store that Gloo expects. It answers only requests that carry the token of its launch."""
 
-    allow_reuse_address = daemon_threads = True
+    allow_reuse_address = True
+    daemon_threads = True
     request_queue_size = 1024
 
     def __init__(self, address: Address, size: int, secret: Secret) -> None:
@@ -57,7 +58,8 @@ class _Handler(BaseHTTPRequestHandler):
             self._reply(self.server.values.get(self.path))
 
     def do_PUT(self) -> None:
-        value = self.rfile.read(min(abs(int(self.headers.get("Content-Length", 0))), MAX_VALUE_BYTES))
+        length = abs(int(self.headers.get("Content-Length", 0)))
+        value = self.rfile.read(min(length, MAX_VALUE_BYTES))
         if self.path.startswith("/hosts/"):
             self.server.hosts[int(self.path.removeprefix("/hosts/"))] = value.decode()
         self.server.values[self.path] = value
@@ -89,22 +91,23 @@ class _Client:
         connection = http.client.HTTPConnection(*self.address, timeout=10)
         with closing(connection), suppress(OSError, http.client.HTTPException):
             connection.request(method, path, body, {"Authorization": _authorization(self.secret)})
-            if (response := connection.getresponse()).status == 200:
+            response = connection.getresponse()
+            if response.status == 200:
                 return response.read()
         return None
 
 
 @contextmanager
-def gloo_rendezvous(launch: Launch, own_address: str, secret_file: SecretFile) -> Iterator[Secret]:
+def gloo_rendezvous(launch: Launch, local_address: str, secret_file: SecretFile) -> Iterator[Secret]:
     """Sets the variables that hvd.init() reads. Rank 0 listens until the block ends; the watchdog ends any wait."""
     with ExitStack() as cleanup:
-        address = _address_of_store(launch, own_address)  # on every rank, so that each refuses a wrong one
+        address = _address_of_store(launch, local_address)  # on every rank, so that each refuses a wrong one
         if launch.rank == 0:
             secret = Secret()
             secret_file.write(secret, _serve(address, launch.size, secret, cleanup))
         store = _check_in(launch.rank, secret_file)
         hosts = json.loads(store.ask("GET", "/hosts"))
-        _reach_next_rank(launch, own_address, store, cleanup)
+        _reach_next_rank(launch, local_address, store, cleanup)
         variables = placement(hosts, launch.rank)
         variables |= {"GLOO_RENDEZVOUS_ADDR": store.address[0], "GLOO_RENDEZVOUS_PORT": store.address[1]}
         variables |= {"RENDEZVOUS_TOKEN": _token(store.secret)}
@@ -128,9 +131,9 @@ def placement(hosts: list[str], rank: int) -> dict[str, object]:
     }
 
 
-def _reach_next_rank(launch: Launch, own_address: str, store: _Client, cleanup: ExitStack) -> None:
+def _reach_next_rank(launch: Launch, local_address: str, store: _Client, cleanup: ExitStack) -> None:
     """Gloo aborts the process if a peer refuses it. Failing here instead leaves the watchdog to say why."""
-    listener = cleanup.enter_context(socket.create_server((own_address, 0)))
+    listener = cleanup.enter_context(socket.create_server((local_address, 0)))
     store.ask("PUT", f"/listening/{launch.rank}", json.dumps(listener.getsockname()).encode())
     peer = tuple(json.loads(store.ask("GET", f"/listening/{(launch.rank + 1) % launch.size}")))
     for _ in _tries():
@@ -147,9 +150,9 @@ def _authorization(secret: Secret) -> str:
     return f"Bearer {_token(secret)}"
 
 
-def _address_of_store(launch: Launch, own_address: str) -> Address:
+def _address_of_store(launch: Launch, local_address: str) -> Address:
     if launch.meeting is not Meeting.MASTER:
-        return own_address, 0
+        return local_address, 0
     try:
         address = socket.gethostbyname(os.environ["MASTER_ADDR"])
         port = int(os.environ["MASTER_PORT"])
@@ -158,7 +161,7 @@ def _address_of_store(launch: Launch, own_address: str) -> Address:
         raise UserError(f"With RANK and WORLD_SIZE, {fix} ({error}).") from None
     # One node needs only loopback. Debian resolves a host's own name to 127.0.1.1, which other nodes cannot reach.
     if launch.on_one_node or address in ("127.0.1.1", "0.0.0.0"):
-        return own_address, port
+        return local_address, port
     return address, port
 
 
@@ -178,9 +181,15 @@ def _serve(address: Address, size: int, secret: Secret, cleanup: ExitStack) -> A
 def _check_in(rank: int, secret_file: SecretFile) -> _Client:
     """After a refusal the file may be that of an earlier attempt, so each try reads it again."""
     host = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
-    contents = filter(None, (secret_file.read() for _ in _tries()))
-    stores = (_Client(secret, address) for secret, address in contents if address)
-    return next(store for store in stores if store.ask_once("PUT", f"/hosts/{rank}", host.encode()) is not None)
+    for _ in _tries():
+        content = secret_file.read()
+        if content is None:
+            continue
+        secret, address = content
+        store = _Client(secret, address)
+        if address and store.ask_once("PUT", f"/hosts/{rank}", host.encode()) is not None:
+            break
+    return store
 
 
 def _tries() -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""Where each rank runs, and the share of its node that follows from that."""
+"""Where each rank runs, and the fraction of its node that follows from that."""
 
 import os
 import socket
@@ -74,10 +74,11 @@ class Topology:
 
     @property
     def cores(self) -> int:
-        """This rank's share of the cores that it may run on."""
+        """How many cores this rank has, where a core that several ranks may run on is divided among them."""
         users = Counter(core for rank in self.neighbours for core in self.members[rank].cores)
-        share = sum(1 / users[core] for core in self.me.cores)
-        return max(1, int(min(share, resources.cpu_quota() / len(self.neighbours)) + 1e-6))
+        by_affinity = sum(1 / users[core] for core in self.me.cores)
+        by_quota = resources.cpu_quota() / len(self.neighbours)
+        return max(1, int(min(by_affinity, by_quota) + 1e-6))
 
     @property
     def is_crowded(self) -> bool:
@@ -94,7 +95,9 @@ class Topology:
 
 def pick_device(wanted: str, local_rank: int, visible_gpus: int) -> torch.device:
     """With one GPU bound to each task, or more ranks than GPUs, the index wraps round."""
-    return torch.device("cuda", local_rank % visible_gpus) if visible_gpus and wanted != "cpu" else torch.device("cpu")
+    if wanted == "cpu" or not visible_gpus:
+        return torch.device("cpu")
+    return torch.device("cuda", local_rank % visible_gpus)
 
 
 def why_no_gpu() -> str:
@@ -129,9 +132,16 @@ def survey(world: World, wanted_device: str, choice: Choice) -> Topology:
     visible = torch.cuda.device_count() if wanted_device != "cpu" and torch.cuda.is_available() else 0
     device = pick_device(wanted_device, local_rank, visible)
     gpu, problem = _open_gpu(device) if device.type == "cuda" else ("", "")
-    cores = tuple(sorted(os.sched_getaffinity(0)))
-    namespace = os.readlink("/proc/self/ns/pid")
-    me = Member(host, os.getpid(), namespace, cores, str(device), gpu, str(choice.interface), choice.transport)
+    me = Member(
+        host=host,
+        pid=os.getpid(),
+        pid_namespace=os.readlink("/proc/self/ns/pid"),
+        cores=tuple(sorted(os.sched_getaffinity(0))),
+        device=str(device),
+        gpu=gpu,
+        interface=str(choice.interface),
+        transport=choice.transport,
+    )
     members = world.gather(me, "members")
     if wanted_device == "cuda" or any(member.device != "cpu" for member in members):
         if device.type == "cpu":

@@ -45,7 +45,8 @@ def crashed(folder: Path, hosts: Sequence[str]) -> Failure | None:
         if kind := re.search(r"Fatal Python error: (.+)", dump):
             stack = re.search(r"Current thread.*?(?=\n\n|\Z)", dump, re.DOTALL)
             message = f"rank {rank} on {host} crashed: {kind[1]}."
-            return Failure(message, FailureReason.CRASH, rank, host, stack[0] if stack else "")
+            details = stack[0] if stack else ""
+            return Failure(message, FailureReason.CRASH, rank, host, details)
     return None
 
 
@@ -68,14 +69,16 @@ def stalled(reports: Reports, hosts: Sequence[str], seconds: float) -> Failure:
     silent = [rank for rank in range(len(hosts)) if rank not in reports]
     if elsewhere:
         rank = elsewhere[0]
-        report = reports[elsewhere[0]]
+        report = reports[rank]
         message = f"{opening}: rank {rank} on {hosts[rank]} is stuck in {report['phase']} at step {report['step']}."
-        return Failure(message + _others(elsewhere + silent), FailureReason.STALL, rank, hosts[rank], report["stack"])
+        return Failure(
+            message + _others(elsewhere + silent), FailureReason.STALL, rank, hosts[rank], details=report["stack"]
+        )
     if silent:
         rank = silent[0]
         message = f"{opening}: rank {rank} on {hosts[rank]} does not answer: it is frozen, gone, or cut off."
         return Failure(message + _others(silent), FailureReason.STALL, rank, hosts[rank])
-    links = ", ".join(dict.fromkeys(f"{report['host']} by {report['interface']}" for report in reports.values()))
+    links = ", ".join(_links(reports))
     cause = f"every rank is waiting in a collective, so suspect the network ({links})"
     message = f"{opening}: {cause}. Run hvdtrain doctor."
     return Failure(message, FailureReason.STALL, details=next(iter(reports.values()))["stack"])
@@ -101,7 +104,7 @@ def unconnected(reports: Reports, hosts: Sequence[str], what: str) -> Failure:
         advice = f"rank {rank} on {host} never arrived.{_others(late)} "
         advice += "Check that it starts and shares this folder, or raise --start-timeout."
         return Failure(f"The ranks {what}: {advice}", FailureReason.START_UP, rank, host, details)
-    tried = ", ".join(list(dict.fromkeys(f"{each['host']} by {each['interface']}" for each in reports.values()))[:8])
+    tried = ", ".join(_links(reports)[:8])
     advice = "Pass --interface with a name or subnet by which all nodes reach each other, and check the firewall."
     return Failure(f"The ranks {what}. Tried: {tried}. {advice}", FailureReason.START_UP, details=details)
 
@@ -126,6 +129,13 @@ def quote_nccl(rank: int, host: str, warnings: list[str]) -> str:
     return f" On rank {rank} on {host}, NCCL said {quotes}."
 
 
+def _links(reports: Reports) -> list[str]:
+    """Each host with its interface, once."""
+    return list(dict.fromkeys(f"{report['host']} by {report['interface']}" for report in reports.values()))
+
+
 def _others(ranks: list[int]) -> str:
-    rest = ", ".join(map(str, ranks[1:9])) + (", ..." if len(ranks) > 9 else "")
+    rest = ", ".join(map(str, ranks[1:9]))
+    if len(ranks) > 9:
+        rest += ", ..."
     return f" Also missing: rank {rest}." if rest else ""

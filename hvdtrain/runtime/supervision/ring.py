@@ -33,7 +33,8 @@ class Ring:
         self._watching = True
 
     def join(self, ip: str, rank: int, gather: Callable[[Any], list[Any]]) -> None:
-        self._watched_end = listener = socket.create_server((ip, 0))
+        listener = socket.create_server((ip, 0))
+        self._watched_end = listener
         token = secrets.token_bytes()
         listeners = gather((listener.getsockname(), token))
         self.next_rank = (rank + 1) % len(listeners)
@@ -45,7 +46,8 @@ class Ring:
             listener.close()
 
     def wait_for_disconnection(self, seconds: float) -> Disconnection | None:
-        if (link := self._link) is None or not self._watching:
+        link = self._link
+        if link is None or not self._watching:
             time.sleep(seconds)
             return None
         poller = select.poll()
