@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import asdict
-from functools import cache, reduce
+from functools import cache
 from pathlib import Path
 from typing import Any, cast
 
@@ -38,17 +38,19 @@ Arrays = dict[str, np.ndarray]
 
 
 class Index:
-    """Rows hold the training split and then validation. `staged` names a node's own copy of the containers."""
+    """Rows hold the training split and then validation. `staged` names a node's local copy of the containers."""
 
     def __init__(self, path: Path, staged: Path | None = None) -> None:
         self.path = path
         self.staged = staged
         mapped = np.memmap(path, np.uint8, "r").view(np.ndarray)
         start = 8 + int.from_bytes(mapped[:8].tobytes(), "little")
-        self.arrays = {
-            name: mapped[start:][slice(*where["data_offsets"])].view(DTYPES[where["dtype"]]).reshape(where["shape"])
-            for name, where in json.loads(mapped[8:start].tobytes()).items()
-        }
+        header = json.loads(mapped[8:start].tobytes())
+        self.arrays: Arrays = {}
+        for name, layout in header.items():
+            first, end = layout["data_offsets"]
+            content = mapped[start + first : start + end]
+            self.arrays[name] = content.view(DTYPES[layout["dtype"]]).reshape(layout["shape"])
         self.facts: dict[str, Any] = json.loads(self.arrays["facts"].tobytes())
         self.labels = self.arrays["labels"]
         self.pixels = self.arrays.get("pixels")
@@ -71,11 +73,14 @@ class Index:
 
     def entry(self, row: int, staged: Path | None = None) -> Entry:
         ends = self.arrays["name_ends"]
-        name = os.fsdecode(self.arrays["names"][ends[row - 1] if row else 0 : ends[row]].tobytes())
+        start = ends[row - 1] if row else 0
+        name = os.fsdecode(self.arrays["names"][start : ends[row]].tobytes())
         number = int(self.arrays["containers"][row])
         container = str(staged / str(number)) if staged else self.facts["containers"][number]
-        place = int(self.arrays["offsets"][row]), int(self.arrays["sizes"][row])
-        return Entry(self.classes[self.labels[row]], name, container, *place)
+        label = self.classes[self.labels[row]]
+        offset = int(self.arrays["offsets"][row])
+        size = int(self.arrays["sizes"][row])
+        return Entry(label, name, container, offset, size)
 
     def name(self, row: int) -> str:
         if self.pixels is not None:
@@ -116,7 +121,7 @@ class Index:
             _, name, container, offset, size = self.entry(row)
             if offset == LOOSE_FILE:
                 return identities.of_file(os.path.join(container, name))
-            return packed(container).get(offset) or identities.of_part(
+            return packed(container).get(offset) or identities.of_byte_range(
                 lambda count, start: self._archives.read(container, offset + start, count), size
             )
 
@@ -124,7 +129,10 @@ class Index:
 
     def in_reading_order(self, rows: list[int]) -> list[int]:
         """As they are, unless some can be reached quickly only after those before them in their file."""
-        if self._parquet_rows is None or self._parquet_rows[:, parquet_rows.ParquetRow._fields.index("stored")].all():
+        if self._parquet_rows is None:
+            return rows
+        stored_column = parquet_rows.ParquetRow._fields.index("stored")
+        if self._parquet_rows[:, stored_column].all():
             return rows
         return sorted(rows, key=self.arrays["offsets"].item)
 
@@ -138,19 +146,22 @@ def open_or_build(request: Request, on_progress: Callable[[int], None] = lambda 
     cached = sorted(index_dir().glob(f"{key}-*.index"), key=stamp, reverse=True)
     for path in cached:
         with suppress(OSError, ValueError, KeyError):
-            if is_intact(path) and not (index := Index(path)).is_stale():
+            if not is_intact(path):
+                continue
+            index = Index(path)
+            if not index.is_stale():
                 _note_use(path)
                 return index
-    parts = serialise(*_scan(Scanner(on_progress), request))
+    buffers = serialise(*_scan(Scanner(on_progress), request))
     digest = hashlib.sha256()
-    for part in parts:
-        digest.update(part)
-    checksum = _checksum(parts)
+    for buffer in buffers:
+        digest.update(buffer)
+    checksum = _checksum(buffers)
     for path in cached[KEPT_VERSIONS - 1 :]:
         with suppress(OSError):
             if time.time() - path.stat().st_mtime > KEPT_SECONDS:
                 path.unlink()
-    return Index(store(f"{key}-{digest.hexdigest()[:16]}-{checksum}.index", *parts))
+    return Index(store(f"{key}-{digest.hexdigest()[:16]}-{checksum}.index", *buffers))
 
 
 def _note_use(path: Path) -> None:
@@ -167,17 +178,20 @@ def is_intact(path: Path) -> bool:
         return path.stem.endswith(_checksum(iter(lambda: file.read(2**20), b"")))
 
 
-def _checksum(parts: Iterable[bytes | memoryview]) -> str:
+def _checksum(buffers: Iterable[bytes | memoryview]) -> str:
     """It shows damage as the hash in an index's name would, and is several times quicker to check at every start."""
-    return f"{reduce(lambda so_far, part: zlib.crc32(part, so_far), parts, 0):08x}"
+    checksum = 0
+    for buffer in buffers:
+        checksum = zlib.crc32(buffer, checksum)
+    return f"{checksum:08x}"
 
 
-def store(name: str, *parts: bytes | memoryview) -> Path:
+def store(name: str, *buffers: bytes | memoryview) -> Path:
     """The name tells the content, so an intact file stays: under NFS 3, replacing it kills the jobs that map it."""
     path = index_dir() / name
     try:
         with atomic_write(path, replace=path.exists() and not is_intact(path)) as file:
-            file.writelines(parts)
+            file.writelines(buffers)
     except OSError as error:
         raise UserError(
             f"Cannot write to {index_dir()}: {error.strerror}. Set HVDTRAIN_CACHE to another folder."
@@ -186,19 +200,22 @@ def store(name: str, *parts: bytes | memoryview) -> Path:
 
 
 def serialise(facts: Facts, arrays: Arrays) -> list[memoryview]:
-    """The parts of a safetensors file. Its library would copy every array twice."""
+    """The buffers of a safetensors file, which share the arrays' memory.
+
+    The library either copies the arrays, or needs the file's name first, and ours is a hash of these buffers.
+    """
     arrays = arrays | {"facts": np.frombuffer(json.dumps(facts).encode(), np.uint8)}
     names = {np.dtype(kind): name for name, kind in DTYPES.items()}
     header = {}
-    parts = []
+    buffers = []
     end = 0
     for name, array in sorted(arrays.items(), key=lambda item: -item[1].itemsize):  # so that each is aligned
         header[name] = {"dtype": names[array.dtype], "shape": array.shape, "data_offsets": [end, end + array.nbytes]}
-        parts.append(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        buffers.append(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
         end += array.nbytes
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    return [memoryview(len(text).to_bytes(8, "little") + text), *parts]
+    return [memoryview(len(text).to_bytes(8, "little") + text), *buffers]
 
 
 def _scan(scanner: Scanner, request: Request) -> tuple[Facts, Arrays]:
@@ -208,8 +225,10 @@ def _scan(scanner: Scanner, request: Request) -> tuple[Facts, Arrays]:
     name = reading.name or (root.parent.name if split_of(root.name) == "train" else root.name)
     if any(isinstance(split, Pixels) for split in reading.splits.values()):
         facts, arrays = _pack_pixels(root, reading.classes, cast(Mapping[str, Pixels], reading.splits))
-        genuine = mnist.is_mnist(arrays["pixels"][: facts["train_samples"], ..., 0])
-        name = "mnist" if genuine else f"{name} (not the original)" if name.lower() == "mnist" else name
+        if mnist.is_mnist(arrays["pixels"][: facts["train_samples"], ..., 0]):
+            name = "mnist"
+        elif name.lower() == "mnist":
+            name = f"{name} (not the original)"
     else:
         splits = cast(Mapping[str, Images], reading.splits)
         classes = reading.classes or sort_classes(set().union(*map(labels_of, splits.values())))
@@ -218,11 +237,17 @@ def _scan(scanner: Scanner, request: Request) -> tuple[Facts, Arrays]:
         splits = reading.splits = {}  # frees their memory
         facts, arrays = pack_entries(classes, entries, train_samples)
     count_files(scanner, request, entries)
-    account = {"found": scanner.found, "left_out": [asdict(kind) for kind in scanner.left_out.values()]}
-    said: Facts = {"name": name, "layout": reading.layout, "notices": list(dict.fromkeys(scanner.notices))}
-    said["question"] = scanner.question
-    said["validates_on_test"] = scanner.validates_on_test
-    return facts | said | account | {"stamps": scanner.stamps}, arrays | reading.arrays
+    facts |= {
+        "name": name,
+        "layout": reading.layout,
+        "notices": list(dict.fromkeys(scanner.notices)),
+        "question": scanner.question,
+        "validates_on_test": scanner.validates_on_test,
+        "found": scanner.found,
+        "left_out": [asdict(kind) for kind in scanner.left_out.values()],
+        "stamps": scanner.stamps,
+    }
+    return facts, arrays | reading.arrays
 
 
 def in_row_order(scanner: Scanner, classes: list[str], splits: Mapping[str, Images]) -> Entries:
@@ -258,6 +283,6 @@ def _facts(classes: list[str], train_samples: int, labels: np.ndarray, identity:
     """The fingerprint holds no folder's path, so a run resumes after its data has moved."""
     digest = hashlib.sha256(json.dumps([classes, train_samples]).encode())
     digest.update(labels.data)
-    for part in identity:
-        digest.update(part)
+    for buffer in identity:
+        digest.update(buffer)
     return {"classes": classes, "train_samples": train_samples, "fingerprint": digest.hexdigest()[:16]}

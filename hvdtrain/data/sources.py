@@ -60,7 +60,9 @@ class Dataset:
 
     @property
     def val_split(self) -> str:
-        return "hold-out" if self.holds_out else "test" if self.validates_on_test else "validation"
+        if self.holds_out:
+            return "hold-out"
+        return "test" if self.validates_on_test else "validation"
 
 
 class Noise(Source):
@@ -125,7 +127,9 @@ class Wrapped(Source):
         return f"item {row}"
 
     def _item(self, row: int) -> Any:
-        return self.train[row] if row < len(self.train) else self.val[row - len(self.train)]
+        if row < len(self.train):
+            return self.train[row]
+        return self.val[row - len(self.train)]
 
 
 def _pickled(*splits: Any) -> bytes:

@@ -31,14 +31,16 @@ def pair(item: Any) -> tuple[Any, int]:
         raise UserError(f"An item must be an image and one class number, and not {item!r:.200}.") from None
     if number < 0:
         raise UserError(f"An item has the label {number}. Number the classes from 0, and leave out unlabelled items.")
-    return (image.get("bytes") or image.get("path") if isinstance(image, Mapping) else image), number
+    if isinstance(image, Mapping):
+        image = image.get("bytes") or image.get("path")
+    return image, number
 
 
 def labels(data: Any, on_progress: Callable[[], None] = lambda: None) -> np.ndarray:
     """Those that the data set lists, if a few items bear them out. Otherwise every item is read."""
-    listed = [(_listed_labels(base), rows) for base, rows in _parts(data)]
-    if all(own is not None for own, _ in listed):
-        found = np.concatenate([own[rows] for own, rows in listed if own is not None])
+    listed = [(_listed_labels(base), rows) for base, rows in _sources(data)]
+    if all(base_labels is not None for base_labels, _ in listed):
+        found = np.concatenate([base_labels[rows] for base_labels, rows in listed if base_labels is not None])
         checked = np.linspace(0, len(data) - 1, CHECKED_ROWS, dtype=int).tolist()
         if len(found) == len(data) and found.min() >= 0 and all(pair(data[row])[1] == found[row] for row in checked):
             return found.astype(np.int32)
@@ -60,23 +62,24 @@ def classes(data: Any, train_labels: np.ndarray) -> list[str]:
 
 def identify(splits: Sequence[Any], on_progress: identities.Progress) -> tuple[np.ndarray, bool]:
     """The rows' identities, and whether they come from the content. If not, they tell only a row that is used twice."""
-    parts = [part for split in splits for part in _parts(split)]
-    bases = {id(base): base for base, _ in parts}
+    sources = [source for split in splits for source in _sources(split)]
+    bases = {id(base): base for base, _ in sources}
     known = {key: _identities(base, on_progress) for key, base in bases.items()}
-    by_content = all(own is not None for own in known.values())
+    by_content = all(found is not None for found in known.values())
     if not by_content:
         starts = np.cumsum([0, *map(len, bases.values())])
-        known = {key: np.arange(starts[place], starts[place + 1]) for place, key in enumerate(bases)}
-    return np.concatenate([np.asarray(known[id(base)], identities.DTYPE)[rows] for base, rows in parts]), by_content
+        known = {key: np.arange(starts[position], starts[position + 1]) for position, key in enumerate(bases)}
+    of_each_source = [np.asarray(known[id(base)], identities.DTYPE)[rows] for base, rows in sources]
+    return np.concatenate(of_each_source), by_content
 
 
-def _parts(data: Any) -> list[SourceRows]:
+def _sources(data: Any) -> list[SourceRows]:
     if isinstance(data, ConcatDataset):
-        return [part for each in data.datasets for part in _parts(each)]
+        return [source for each in data.datasets for source in _sources(each)]
     if isinstance(data, Subset):
-        inner = _parts(data.dataset)
+        inner = _sources(data.dataset)
         chosen = np.asarray(data.indices, np.int64)
-        owners = np.concatenate([np.full(len(rows), place) for place, (_, rows) in enumerate(inner)])[chosen]
+        owners = np.concatenate([np.full(len(rows), position) for position, (_, rows) in enumerate(inner)])[chosen]
         rows = np.concatenate([rows for _, rows in inner])[chosen]
         runs = np.split(np.arange(len(chosen)), np.flatnonzero(np.diff(owners)) + 1)
         return [(inner[owners[run[0]]][0], rows[run]) for run in runs if len(run)]

@@ -142,7 +142,7 @@ def _prefix(saved: Tensors, model_state: set[str]) -> str:
 
 
 def _foreign_head(weights: Tensors, model_state: Tensors, head: str) -> list[str]:
-    """The tensors of layers that were put in the head's prefix."""
+    """The tensors of layers that were put in the head's place."""
     prefix = re.sub(r"\.(\d+|head)$", "", head) + "."  # fc, classifier.6 or heads.head
     return [name for name in weights if name.startswith(prefix) and name not in model_state]
 

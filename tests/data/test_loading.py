@@ -312,9 +312,10 @@ def test_packing_downscales_and_resumes(photos):
 @pytest.mark.parametrize("packed", [False, True])
 def test_staged_data_is_copied_once_and_read_from_the_copy(packed, photos):
     data = Path("data").absolute()
-    packing.pack(open_or_build(Request(photos)), data, None, 90, 20, 1, int) if packed else shutil.copytree(
-        photos, data
-    )
+    if packed:
+        packing.pack(open_or_build(Request(photos)), data, None, 90, 20, 1, int)
+    else:
+        shutil.copytree(photos, data)
     index, stage = open_or_build(Request(data)), Path("local")
     expected = samples_of(index)
     staging.stage(index, stage, lambda: None)

@@ -59,7 +59,8 @@ class Augmentation:
         flipped = self.flip and (random.random() < 0.5 if turn is None else turn)
         if self.random_crop:
             box = crop_box(picture.height, picture.width, self.crop_min_area, random)
-            pixels, factor = picture.quick(may_shrink_by=min(box[2:]) / side, rows=box[0] + box[2])
+            top, _, height, width = box
+            pixels, factor = picture.quick(may_shrink_by=min(height, width) / side, rows=top + height)
             top, left, height, width = (number // factor for number in box)
             pixels = resize(pixels[top : top + height, left : left + width], side, side, flipped, self.interpolation)
         else:
@@ -88,7 +89,9 @@ def resize(pixels: np.ndarray, height: int, width: int, flipped: bool = False, m
     image = torch.from_numpy(np.require(pixels, requirements=["C", "W"]))[None].permute(0, 3, 1, 2)
     if pixels.shape[:2] != (height, width):
         image = torch.nn.functional.interpolate(image, (height, width), mode=mode, antialias=True)
-    return (image.flip(3) if flipped else image)[0].permute(1, 2, 0).numpy()
+    if flipped:
+        image = image.flip(3)
+    return image[0].permute(1, 2, 0).numpy()
 
 
 def central_crop(
@@ -127,13 +130,15 @@ def crop_box(height: int, width: int, min_area: float, random: Random) -> Box:
     for _ in range(ATTEMPTS):
         area = height * width * random.uniform(min_area, 1)
         aspect = math.exp(random.uniform(*CROP_ASPECTS))
-        rows = round(math.sqrt(area / aspect))
-        columns = round(math.sqrt(area * aspect))
-        if 0 < rows <= height and 0 < columns <= width:
-            return below(height - rows + 1, random), below(width - columns + 1, random), rows, columns
-    rows = min(height, round(width * 4 / 3))
-    columns = min(width, round(height * 4 / 3))
-    return (height - rows) // 2, (width - columns) // 2, rows, columns
+        box_height = round(math.sqrt(area / aspect))
+        box_width = round(math.sqrt(area * aspect))
+        if 0 < box_height <= height and 0 < box_width <= width:
+            top = below(height - box_height + 1, random)
+            left = below(width - box_width + 1, random)
+            return top, left, box_height, box_width
+    box_height = min(height, round(width * 4 / 3))
+    box_width = min(width, round(height * 4 / 3))
+    return (height - box_height) // 2, (width - box_width) // 2, box_height, box_width
 
 
 def erase_box(side: int, random: Random) -> Box:
@@ -141,10 +146,12 @@ def erase_box(side: int, random: Random) -> Box:
     for _ in range(ATTEMPTS):
         area = side * side * random.uniform(*ERASE_AREAS)
         aspect = math.exp(random.uniform(*ERASE_ASPECTS))
-        rows = round(math.sqrt(area * aspect))
-        columns = round(math.sqrt(area / aspect))
-        if rows < side and columns < side:
-            return below(side - rows + 1, random), below(side - columns + 1, random), rows, columns
+        box_height = round(math.sqrt(area * aspect))
+        box_width = round(math.sqrt(area / aspect))
+        if box_height < side and box_width < side:
+            top = below(side - box_height + 1, random)
+            left = below(side - box_width + 1, random)
+            return top, left, box_height, box_width
     return 0, 0, 0, 0
 
 
@@ -152,7 +159,9 @@ def draw_operation(random: Random) -> tuple[str, float]:
     name = list(OPERATIONS)[below(len(OPERATIONS), random)]
     weakest, strongest, signed = OPERATIONS[name]
     magnitude = weakest + (strongest - weakest) * below(MAGNITUDE_BINS, random) / (MAGNITUDE_BINS - 1)
-    return name, -magnitude if signed and random.random() < 0.5 else magnitude
+    if signed and random.random() < 0.5:
+        magnitude = -magnitude
+    return name, magnitude
 
 
 def apply_operation(pixels: np.ndarray, name: str, magnitude: float) -> np.ndarray:
@@ -169,7 +178,8 @@ def apply_operation(pixels: np.ndarray, name: str, magnitude: float) -> np.ndarr
     elif name == "Rotate":
         image = functional.rotate(image, magnitude, **smooth)
     elif name in ("Brightness", "Color", "Contrast", "Sharpness"):
-        image = getattr(functional, f"adjust_{'saturation' if name == 'Color' else name.lower()}")(image, 1 + magnitude)
+        quality = "saturation" if name == "Color" else name.lower()
+        image = getattr(functional, f"adjust_{quality}")(image, 1 + magnitude)
     elif name == "Posterize":
         image = functional.posterize(image, round(magnitude))
     elif name == "Solarize":

@@ -14,7 +14,7 @@ from PIL import Image
 def rand_augment(pixels: np.ndarray, policy: str, fill: tuple[int, ...], resample: str, random: Random) -> np.ndarray:
     """`fill` is the colour of the corners that a rotation lays bare."""
     channels = pixels.shape[2]
-    module, augment = _own_copy(threading.get_ident(), policy, (fill * channels)[:channels], resample)
+    module, augment = _copy_for_thread(threading.get_ident(), policy, (fill * channels)[:channels], resample)
     module.random = random
     image = Image.fromarray(pixels[..., 0] if channels == 1 else pixels)
     weights = [1.0] * len(augment.ops) if augment.choice_weights is None else list(augment.choice_weights)
@@ -27,10 +27,10 @@ def rand_augment(pixels: np.ndarray, policy: str, fill: tuple[int, ...], resampl
 
 
 @lru_cache(maxsize=256)
-def _own_copy(thread: int, policy: str, fill: tuple[int, ...], resample: str) -> tuple[Any, Any]:
+def _copy_for_thread(thread: int, policy: str, fill: tuple[int, ...], resample: str) -> tuple[Any, Any]:
     """timm's operations draw from their module's `random`, so each thread runs a copy of that module.
 
-    This also spares every loader process the seconds that importing all of timm takes.
+    This also saves every loader process the seconds that importing all of timm takes.
     """
     path = importlib.metadata.distribution("timm").locate_file("timm/data/auto_augment.py")
     spec = importlib.util.spec_from_file_location("timm.data.auto_augment", str(path))

@@ -32,12 +32,12 @@ def find_transform(config: Config, own: Any = None) -> Component | None:
 
 
 class Transform:
-    def __init__(self, part: Component, config: Config) -> None:
-        self.part = part
+    def __init__(self, component: Component, config: Config) -> None:
+        self._component = component
         with seeded(config.seed):
-            self._function = part.make(offered={"config": config})
+            self._function = component.make(offered={"config": config})
         if not callable(self._function):
-            raise part.mistake(f"came out as {type(self._function).__name__}.")
+            raise component.mistake(f"came out as {type(self._function).__name__}.")
 
     def __getstate__(self) -> dict[str, Any]:
         """A worker imports modules anew, and must find their generators itself."""
@@ -50,18 +50,20 @@ class Transform:
     def apply(self, pixels: np.ndarray, seed: int) -> None:
         """In place."""
         image = Image.fromarray(pixels[..., 0].copy() if pixels.shape[2] == 1 else pixels)
-        with seeded(seed, self._generators), self.part.blamed("failed on an image"):
+        with seeded(seed, self._generators), self._component.blamed("failed on an image"):
             changed = self._function(image)
         if not isinstance(changed, Image.Image):
-            raise self.part.mistake(f"gives {type(changed).__name__}. The run makes the tensors, and normalises them.")
+            raise self._component.mistake(
+                f"gives {type(changed).__name__}. The run makes the tensors, and normalises them."
+            )
         if changed.size != image.size:
-            raise self.part.mistake(f"turns an image of {image.size} into one of {changed.size}.")
+            raise self._component.mistake(f"turns an image of {image.size} into one of {changed.size}.")
         pixels[...] = np.asarray(changed.convert(image.mode)).reshape(pixels.shape)
 
     def check(self, shape: tuple[int, ...], in_workers: bool) -> Iterator[str]:
         """Raises for a broken contract, and gives a warning for a guarantee that is lost."""
         if in_workers:
-            with self.part.blamed("cannot be sent to the loader processes, which --num-workers 0 does without"):
+            with self._component.blamed("cannot be sent to the loader processes, which --num-workers 0 does without"):
                 cloudpickle.dumps(self)
         noise = np.random.RandomState(0).randint(0, 256, shape, np.uint8)
         for seed in range(TRIALS):
@@ -70,7 +72,7 @@ class Transform:
             self.apply(first, seed)
             self.apply(second, seed)
             if not np.array_equal(first, second):
-                yield self.part.warning(
+                yield self._component.warning(
                     "gives two results from one seed, so the run loses exact resume, and its weights depend on ranks "
                     "and workers. Make its generators once and not for each image, and keep no other state."
                 )

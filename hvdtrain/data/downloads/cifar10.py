@@ -26,7 +26,9 @@ def locate(offline: bool, mirror: str | None, tell: Callable[[str], None], on_pr
     for candidate in (folder, Path(UNPACKED).absolute()):
         if all((candidate / name).is_file() for name in MD5):
             return candidate
-    if why := Download(folder, MD5, tell, on_progress, ARCHIVE).run([mirror] if mirror else MIRRORS, offline):
+    download = Download(folder, checksums=MD5, tell=tell, on_progress=on_progress, archive=ARCHIVE)
+    why = download.run([mirror] if mirror else MIRRORS, offline)
+    if why:
         raise UserError(
             f"CIFAR-10 is not on disk, and {why}. Unpack {ARCHIVE} in ./data, or name any copy with --data-dir."
         )

@@ -23,8 +23,8 @@ def why_unused(name: str) -> tuple[str, bool]:
 def count_files(scanner: Scanner, request: Request, entries: Entries) -> None:
     """Below the folders that the user named, and in any other that an image is taken from."""
     rows: dict[str, list[np.ndarray]] = {}
-    for container, own in entries.rows_by_container().items():
-        rows.setdefault(os.path.realpath(container), []).append(own)
+    for container, container_rows in entries.rows_by_container().items():
+        rows.setdefault(os.path.realpath(container), []).append(container_rows)
     counted: set[str] = set()
 
     def count(folder: Path, why: tuple[str, bool] | None) -> list[Path]:
@@ -39,7 +39,7 @@ def count_files(scanner: Scanner, request: Request, entries: Entries) -> None:
         scanner.found["files"] += len(files) + len(ignored)
         for name, reason in sorted(ignored.items()):
             scanner.leave_out("files", reason, str(folder / name))
-        used = {name for own in rows.get(real, ()) for name in entries.names_at(own)}
+        used = {name for container_rows in rows.get(real, ()) for name in entries.names_at(container_rows)}
         for name in files:
             if name not in used and os.path.join(real, name) not in scanner.used:
                 path = folder / name

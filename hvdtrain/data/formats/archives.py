@@ -55,7 +55,8 @@ def read(scanner: Scanner, path: Path, classes: list[str]) -> list[Entry]:
 
 def packed(scanner: Scanner, folder: Path) -> tuple[list[str], list[str]]:
     """The names behind the numbers in the .cls members, and the shards, where `hvdtrain pack` wrote the folder."""
-    scanner.remember(path := folder / PACK_MANIFEST)
+    path = folder / PACK_MANIFEST
+    scanner.remember(path)
     try:
         manifest = json.loads(path.read_bytes())
         manifest = {key: manifest[key] for key in ("format_version", "complete", "shards", "classes")}
@@ -63,9 +64,9 @@ def packed(scanner: Scanner, folder: Path) -> tuple[list[str], list[str]]:
         if isinstance(error, FileNotFoundError) and not os.path.lexists(path):
             return [], []
         raise UserError(f"Cannot read {path}, which names the classes: {error}. Try again, or pack again.") from None
-    for own in (path, *(shard_index_path(folder / shard) for shard in manifest["shards"])):
-        if own.exists():
-            scanner.use(own)
+    for file in (path, *(shard_index_path(folder / shard) for shard in manifest["shards"])):
+        if file.exists():
+            scanner.use(file)
     if manifest["format_version"] > PACK_FORMAT:
         raise UserError(f"{folder} was packed by a newer hvdtrain. Upgrade, or pack it again.")
     if not manifest["complete"]:
@@ -100,27 +101,29 @@ def _scan(scanner: Scanner, file: _Guarded, container: str, start: int, end: int
     entries = []
     inner_tars = []
     labels: dict[str, str] = {}  # by the member that gives it
-    places: dict[str, tuple[int, int]] = {}
+    extents: dict[str, tuple[int, int]] = {}
     for member in _members(scanner, file, start, end):
         if member.isdir():
             continue
         scanner.found["members"] += 1
         name = posixpath.normpath(member.name)
         # Tar stores a second name of one file as a link to the first.
-        place = places.get(posixpath.normpath(member.linkname)) if member.islnk() else (member.offset_data, member.size)
-        if not (member.isreg() or member.islnk()) or place is None:
+        extent = (
+            extents.get(posixpath.normpath(member.linkname)) if member.islnk() else (member.offset_data, member.size)
+        )
+        if not (member.isreg() or member.islnk()) or extent is None:
             if is_image(name):
                 raise UserError(f"{container} holds {name} as a link only. Make the archive with `tar --dereference`.")
             scanner.leave_out("members", "links or devices", f"{name} in {container}")
             continue
-        places[name] = place
+        extents[name] = extent
         if any(LEFTOVER.fullmatch(part) for part in name.split("/")):
             scanner.leave_out("members", HIDDEN, f"{name} in {container}")
         elif is_image(name):
-            entries.append(Entry(label, name, container, *place))
+            entries.append(Entry(label, name, container, *extent))
         elif name.endswith(".tar") and not label:
-            inner_tars.append((place[0], place[0] + place[1], Path(name).stem))
-        elif found := _label(file, name, *place):
+            inner_tars.append((extent[0], extent[0] + extent[1], Path(name).stem))
+        elif found := _label(file, name, *extent):
             if labels.setdefault(name, found) != found:
                 raise UserError(f"{container} holds {name} twice, with different labels. Name each sample once.")
         else:

@@ -32,7 +32,8 @@ def cells_of(path: Path) -> Iterator[tuple[int, list[str]]]:
     line = 1
     try:
         for cells in reader:
-            if any(cells := [cell.strip(" \t\xa0\u200b") for cell in cells]):
+            cells = [cell.strip(" \t\xa0\u200b") for cell in cells]
+            if any(cells):
                 yield line, _with_whole_path(cells) if is_list else cells
             line = reader.line_num + 1
     except csv.Error as error:

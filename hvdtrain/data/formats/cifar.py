@@ -31,7 +31,8 @@ def read(scanner: Scanner, request: Request) -> Reading | None:
     if request.val_dir and not files["val"]:
         raise UserError(f"{folder} holds CIFAR's batches, but {request.val_dir} has no test batch. Drop --val-dir.")
     kind = 10 if "batch" in (files["train"] or files["val"])[0].name else 100
-    if (key := request.label_column or LABEL_KEYS[kind][-1]) not in LABEL_KEYS[kind]:
+    key = request.label_column or LABEL_KEYS[kind][-1]
+    if key not in LABEL_KEYS[kind]:
         raise UserError(f"CIFAR-{kind} has no {key}. --label-column may be: {', '.join(LABEL_KEYS[kind])}.")
     if kind == 10 and 0 < len(files["train"]) < CIFAR_10_BATCHES:
         found = ", ".join(path.name for path in files["train"])
@@ -81,7 +82,8 @@ def _batch(scanner: Scanner, path: Path, keys: list[str], key: str) -> Pixels:
 
 def _classes(scanner: Scanner, folder: Path, key: str) -> list[str]:
     names = f"{key.removesuffix('s')}_names"
-    path = next((path for name in NAME_FILES if (path := folder / name.format(names)).is_file()), None)
+    candidates = [folder / name.format(names) for name in NAME_FILES]
+    path = next(filter(Path.is_file, candidates), None)
     if not path:
         return []
     if path.suffix == ".txt":

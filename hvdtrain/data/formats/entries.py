@@ -170,4 +170,4 @@ def _groups(column: "array[int]", numbering: Numbering) -> dict[str, np.ndarray]
     numbers = np.asarray(column)
     rows = np.argsort(numbers, kind="stable").astype(np.int32)
     starts = np.searchsorted(numbers[rows], np.arange(1, len(numbering), dtype=np.int32))
-    return {name: own for name, own in zip(numbering.names, np.split(rows, starts), strict=False) if len(own)}
+    return {name: group for name, group in zip(numbering.names, np.split(rows, starts), strict=False) if len(group)}

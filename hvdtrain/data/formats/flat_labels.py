@@ -116,7 +116,12 @@ def _devkit_files(scanner: Scanner, devkit: Path) -> dict[str, bytes]:
         with tarfile.TarFile(fileobj=io.BytesIO(content)) as tar:
             members = {name: each for each in tar if (name := PurePosixPath(each.name).name) in wanted}
             return {name: content[each.offset_data : each.offset_data + each.size] for name, each in members.items()}
-    folder = devkit.parent if devkit.is_file() else devkit / "data" if (devkit / "data").is_dir() else devkit
+    if devkit.is_file():
+        folder = devkit.parent
+    elif (devkit / "data").is_dir():
+        folder = devkit / "data"
+    else:
+        folder = devkit
     for name in wanted:
         scanner.use(folder / name)
     return {name: (folder / name).read_bytes() for name in wanted}

@@ -28,11 +28,12 @@ def read_data_set(scanner: Scanner, request: Request) -> Reading | None:
     if not (files := _files_at(scanner, request.root)):
         return None
     if request.val_dir and request.val_dir != request.root:
-        if ("val", "images") not in (own := _files_at(scanner, request.val_dir)):
+        val_files = _files_at(scanner, request.val_dir)
+        if ("val", "images") not in val_files:
             raise UserError(
                 f"{request.root} holds IDX files, but {request.val_dir} has no t10k files. Leave out --val-dir."
             )
-        files |= {key: path for key, path in own.items() if key[0] == "val"}
+        files |= {key: path for key, path in val_files.items() if key[0] == "val"}
     names = ["train", "val"] if any(split == "val" for split, _ in files) else ["train"]
     splits = {split: _read_split(scanner, files, split) for split in names}
     if "val" in splits and not request.val_dir:
@@ -103,7 +104,8 @@ def read(path: Path, dimensions: int, kind: str = "u1") -> np.ndarray:
             magic, *shape = struct.unpack(f">{dimensions + 1}I", file.read(4 * dimensions + 4))
             if magic != TYPE_CODES[kind] + dimensions or 0 in shape:
                 raise ValueError("it does not begin like one")
-            if (size := math.prod(shape) * np.dtype(kind).itemsize) > MAX_BYTES:
+            size = math.prod(shape) * np.dtype(kind).itemsize
+            if size > MAX_BYTES:
                 raise ValueError(f"it claims {size:,} bytes, and the limit is {MAX_BYTES:,}")
             content = bytearray()
             while len(content) <= size and (block := file.read(2**20)):

@@ -82,7 +82,8 @@ def check_typed(scanner: Scanner, labels: Collection[str], source: Path) -> None
             f"WARNING: {source.name} may give several labels at once: {_some(joined or several)}. {fix}"
         )
     odd = [label for label in labels if label.lower() in NO_LABEL]
-    if 0 < 2 * len(no_numbers := [label for label in labels if not label.isdecimal()]) < len(labels):
+    no_numbers = [label for label in labels if not label.isdecimal()]
+    if 0 < 2 * len(no_numbers) < len(labels):
         odd = no_numbers
     if odd:
         scanner.notices.append(f"WARNING: {_some(odd)} in {source.name} is taken for a class. If not one, mend it.")

@@ -34,11 +34,13 @@ def read(scanner: Scanner, request: Request) -> Reading | None:
     if not request.val_dir:
         chosen["val"] = _of_split(arrays, "val", "test")
     else:
-        own = arrays if request.val_dir == request.root else _arrays_at(scanner, request.val_dir)
-        if not own:
+        val_arrays = arrays
+        if request.val_dir != request.root:
+            val_arrays = _arrays_at(scanner, request.val_dir)
+            arrays = arrays + val_arrays
+        if not val_arrays:
             raise UserError(f"{request.root} holds .npz arrays, so --val-dir must name some too.")
-        arrays = arrays + own * (own is not arrays)
-        chosen["val"] = _of_split(own, "val", "test", "", "train")
+        chosen["val"] = _of_split(val_arrays, "val", "test", "", "train")
     if not chosen.get("train", True):
         raise UserError(f"No array in {request.root} is named train. Name the files with --train-dir and --val-dir.")
     pairs = {split: _pair(candidates, request) for split, candidates in chosen.items() if candidates}
@@ -65,7 +67,8 @@ def _arrays_at(scanner: Scanner, root: Path) -> list[StoredArray]:
         scanner.use(path)
         try:
             with zipfile.ZipFile(path) as archive:
-                if (size := size + sum(member.file_size for member in archive.infolist())) > MAX_BYTES:
+                size += sum(member.file_size for member in archive.infolist())
+                if size > MAX_BYTES:
                     raise UserError(f"{root} holds over {MAX_BYTES:,} bytes of arrays. Save the images as files.")
                 for member in archive.namelist():
                     scanner.tick()
@@ -81,9 +84,9 @@ def _arrays_at(scanner: Scanner, root: Path) -> list[StoredArray]:
 def _of_split(arrays: list[StoredArray], *splits: str) -> list[StoredArray]:
     """Those of the first of the splits that has images."""
     for split in splits:
-        own = [array for array in arrays if array.split == split and array.name.rpartition(":")[2] not in CLASS_NAMES]
-        if any(array.values.ndim >= 2 for array in own) and (split != "test" or len(own) > 1):
-            return own
+        found = [array for array in arrays if array.split == split and array.name.rpartition(":")[2] not in CLASS_NAMES]
+        if any(array.values.ndim >= 2 for array in found) and (split != "test" or len(found) > 1):
+            return found
     return [] if any(array.split for array in arrays) or "" not in splits else arrays
 
 

@@ -41,7 +41,7 @@ def read(scanner: Scanner, request: Request) -> Reading | None:
     if not (paths := _files_at(scanner, request.root)):
         return None
     shards = []
-    has_own_val = request.val_dir is not None
+    has_val_dir = request.val_dir is not None
     if request.data_dir or request.train_dir:
         shards = _shards(scanner, request, paths, "train")
     sources = {"train": (shards, "train")} if shards else {}
@@ -52,12 +52,14 @@ def read(scanner: Scanner, request: Request) -> Reading | None:
     else:
         val_shards = shards
     present = {split for each in val_shards for split, label in zip(each.splits, each.labels, strict=True) if label}
-    if name := next((name for name in ("val", "test", "train")[: 2 + has_own_val] if name in present), None):
+    candidates = ("val", "test", "train") if has_val_dir else ("val", "test")
+    name = next((split for split in candidates if split in present), None)
+    if name:
         sources["val"] = (val_shards, name)
-    if name == "test" and not has_own_val:
+    if name == "test" and not has_val_dir:
         scanner.use_test_split("the test split")
     every = list({shard.path: shard for shard in shards + val_shards}.values())
-    _count_rows(scanner, every, {(shard.path, name) for own, name in sources.values() for shard in own})
+    _count_rows(scanner, every, {(shard.path, name) for used, name in sources.values() for shard in used})
     return _reading(scanner, request, sources)
 
 
@@ -81,8 +83,9 @@ def _files_at(scanner: Scanner, root: Path) -> dict[Path, str]:
 def _below(scanner: Scanner, folder: Path, depth: int) -> Iterator[Path]:
     folders, files = scanner.listing(folder)
     yield from (folder / name for name in files if name.endswith(".parquet"))
-    for inner in folders if depth else ():
-        yield from _below(scanner, inner, depth - 1)
+    if depth:
+        for inner in folders:
+            yield from _below(scanner, inner, depth - 1)
 
 
 def _without_number(name: Path) -> str:
@@ -126,10 +129,10 @@ def _shard(scanner: Scanner, request: Request, path: Path, split: str, may_hold_
         elif request.split_column is None and may_hold_splits and "split" in names:
             divider = "split"
         cells = file.read([label, divider] if divider else [label]).to_pydict()
-    own = _distinct(classes.get(label, []))
-    labels = [_label(path, cell, own) for cell in cells[label]]
+    class_names = _distinct(classes.get(label, []))
+    labels = [_label(path, cell, class_names) for cell in cells[label]]
     splits = [_split(path, cell) for cell in cells[divider]] if divider else [split] * len(labels)
-    return Shard(path, image if image in columns else f"{image}.bytes", own, labels, splits)
+    return Shard(path, image if image in columns else f"{image}.bytes", class_names, labels, splits)
 
 
 @contextmanager

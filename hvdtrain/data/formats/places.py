@@ -161,8 +161,10 @@ class Places:
 
     def _split_lists_in(self, folders: list[Path]) -> list[Table]:
         """Such as meta/train.txt, in a folder without images."""
+        if len(folders) > MAX_SEARCHED_FOLDERS:
+            return []
         found = []
-        for folder in folders if len(folders) <= MAX_SEARCHED_FOLDERS else []:
+        for folder in folders:
             if not split_of(folder.name) and os.access(folder, os.R_OK):
                 inner, files, _ = self.scanner.look(folder)
                 if not inner and not any(map(is_image, files)):

@@ -72,7 +72,7 @@ class Scanner:
     def __init__(self, on_progress: Callable[[int], None] = lambda _: None) -> None:
         self.stamps: dict[str, list[int]] = {}
         self.notices: list[str] = []
-        self.question = ""  # about a reading that older runs go on with, but that nothing new may start from
+        self.question = ""  # about an unclear reading: a resumed run goes on with it, but nothing new may start from it
         self.validates_on_test = False  # for lack of a validation split
         self.found = Counter[str]()
         self.left_out: dict[tuple[str, str], LeftOut] = {}
@@ -102,9 +102,9 @@ class Scanner:
         if len(kind.examples) < EXAMPLES:
             kind.examples.append(example)
 
-    def use_test_split(self, place: str) -> None:
+    def use_test_split(self, description: str) -> None:
         self.validates_on_test = True
-        self.notices.append(f"There is no validation split, so the metrics are those of {place}.")
+        self.notices.append(f"There is no validation split, so the metrics are those of {description}.")
 
     def tick(self, count: int = 1) -> None:
         self._seen += count
@@ -137,7 +137,7 @@ class Scanner:
         return [folder / name for name in sorted(folders)], files, ignored
 
     def images_below(self, folder: Path, label: str) -> Iterator[Entry]:
-        return (Entry(label, name, str(place)) for place, names in self.image_folders(folder) for name in names)
+        return (Entry(label, name, str(inner)) for inner, names in self.image_folders(folder) for name in names)
 
     def image_folders(self, folder: Path) -> Iterator[tuple[Path, list[str]]]:
         """Each folder that holds images, with their names."""

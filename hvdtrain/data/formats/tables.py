@@ -63,7 +63,7 @@ class Table:
             words = {cell for cells in sample for cell in cells}
             self.root, found = image_roots.search(scanner, path, request.image_root, candidates, words)
         paths = found | set(filter(is_image, candidates))
-        first_path = next((place for place, cells in enumerate(sample) if paths.intersection(cells)), len(sample))
+        first_path = next((position for position, cells in enumerate(sample) if paths.intersection(cells)), len(sample))
         self.start, self.header = self._header(sample, first_path)
         self.sample = [cells for cells in sample[self.start :] if not cells[0].startswith("#")] or sample[self.start :]
         self.path_column = self._path_column(paths)
@@ -92,13 +92,13 @@ class Table:
         path_column, label, split = self._settled()
         scanner = self.scanner if counted else Scanner(lambda _: self.scanner.tick())
         scanner.use(self.path)
-        for place, (line, cells) in enumerate(cells_of(self.path)):
+        for position, (line, cells) in enumerate(cells_of(self.path)):
             scanner.tick()
-            if self.header and place == self.start - 1:
+            if self.header and position == self.start - 1:
                 continue
             scanner.found["rows"] += 1
             name = _cell(cells, path_column)
-            if place < self.start or cells == self.header or (cells[0].startswith("#") and not is_image(name)):
+            if position < self.start or cells == self.header or (cells[0].startswith("#") and not is_image(name)):
                 scanner.leave_out("rows", "titles, comments or repeated headers", f"{self.path.name}, line {line}")
                 continue
             row = TableRow(line, name.replace("\\", "/"), label.value(cells), split.value(cells) if split else "")
@@ -180,19 +180,21 @@ class Table:
 
     def _cells_that_may_be_paths(self, sample: list[list[str]]) -> set[str]:
         if wanted := self.request.path_column:
-            columns = [place for cells in sample if (place := _place_of(wanted, cells)) is not None]
+            columns = [position for cells in sample if (position := _position_of(wanted, cells)) is not None]
             return {_cell(cells, columns[0]) for cells in sample if columns} - {""}
         images = {cell for cells in sample for cell in cells if is_image(cell)}
         return images or {cell for cells in sample for cell in cells[:SEARCHED_COLUMNS] if cell}
 
     def _header(self, sample: list[list[str]], first_path: int) -> tuple[int, list[str]]:
         """Where the images begin, and the row before them. Titles may stand above that."""
-        known = {place: len(self._headed(cells)) for place, cells in enumerate(sample[:first_path])}
-        places = [place for place in known if known[place] > 1][:1] or [place for place in known if known[place]][-1:]
-        if places or first_path == len(sample):
-            return (places[0] + 1, sample[places[0]]) if places else (0, [])
+        known = {position: len(self._headed(cells)) for position, cells in enumerate(sample[:first_path])}
+        positions = [position for position in known if known[position] > 1][:1] or [
+            position for position in known if known[position]
+        ][-1:]
+        if positions or first_path == len(sample):
+            return (positions[0] + 1, sample[positions[0]]) if positions else (0, [])
         width = sum(map(bool, sample[first_path]))
-        start = next((place for place in known if sum(map(bool, sample[place])) >= width), first_path)
+        start = next((position for position in known if sum(map(bool, sample[position])) >= width), first_path)
         below = {cell for cells in sample[first_path:] for cell in cells if cell}
         # A row that shares a label with later ones is no header: its image is missing.
         return (start + 1, sample[start]) if below.isdisjoint(sample[start]) else (start, [])
@@ -208,13 +210,13 @@ class Table:
 
     def _path_column(self, paths: set[str]) -> int | None:
         if self.request.path_column:
-            return _place_of(self.request.path_column, self.header)
+            return _position_of(self.request.path_column, self.header)
         width = max(map(len, self.sample), default=0)
-        counts = [len(paths & {_cell(cells, place) for cells in self.sample}) for place in range(width)]
+        counts = [len(paths & {_cell(cells, position) for cells in self.sample}) for position in range(width)]
         headed = self._headed(self.header)
         if not any(counts):
             return headed.get("path") if "label" in headed else None
-        return max(range(width), key=lambda place: (counts[place], place == headed.get("path")))
+        return max(range(width), key=lambda position: (counts[position], position == headed.get("path")))
 
     def _label_column(self) -> tuple[Column | None, bool]:
         if wanted := self.request.label_column or ("folder" if self._is_cub() else None):
@@ -232,13 +234,13 @@ class Table:
     def _other_places(self) -> list[int]:
         """The columns that could hold the label, where no heading says so."""
         first = next((cells for cells in self.sample if sum(map(bool, cells)) > 1), [])
-        taken = (self.path_column, self._split_place(None))
-        others = [place for place, cell in enumerate(first) if cell and place not in taken]
+        taken = (self.path_column, self._split_position(None))
+        others = [position for position, cell in enumerate(first) if cell and position not in taken]
         folders = [labels.folders_in(_cell(cells, self.path_column)) for cells in self.sample]
         rows = list(zip(self.sample, folders, strict=True))
-        as_folders = [place for place in others if all(_cell(cells, place) in own for cells, own in rows)]
+        as_folders = [position for position in others if all(_cell(cells, position) in own for cells, own in rows)]
         # Without a header, a name among numbers, such as the corners of a box.
-        names = [] if self.header else [place for place in others if not first[place].isdecimal()]
+        names = [] if self.header else [position for position in others if not first[position].isdecimal()]
         return as_folders[:1] or names or others
 
     def _as_label(self, column: Column) -> Column:
@@ -255,8 +257,8 @@ class Table:
         if wanted := self.request.split_column or (CUB_SPLIT if self._is_cub() else None):
             column = self._named(wanted)
         else:
-            place = self._split_place(self.label)
-            column = None if place is None else self._column_at(place)
+            position = self._split_position(self.label)
+            column = None if position is None else self._column_at(position)
         if column is None:
             return None
         yes = next(iter(splits_in(column.title)), "")  # in is_valid, 1 says val
@@ -269,23 +271,23 @@ class Table:
 
         return Column(column.title, lambda cells: split(column.value(cells)))
 
-    def _split_place(self, label: Column | None) -> int | None:
+    def _split_position(self, label: Column | None) -> int | None:
         """By its heading, or else by holding nothing but the names of splits."""
         if self.request.split_column:
-            return _place_of(self.request.split_column, self.header)
+            return _position_of(self.request.split_column, self.header)
         if "split" in (headed := self._headed(self.header)):
             return headed["split"]
         if self.sample and len(self.sample[0]) > 2:
-            for place in range(len(self.sample[0])):
-                taken = place == self.path_column or (label and label.title == self._column_at(place).title)
-                if not taken and all(split_of(_cell(cells, place)) for cells in self.sample):
-                    return place
+            for position in range(len(self.sample[0])):
+                taken = position == self.path_column or (label and label.title == self._column_at(position).title)
+                if not taken and all(split_of(_cell(cells, position)) for cells in self.sample):
+                    return position
         return None
 
     def _named(self, wanted: str) -> Column | None:
         """A heading or number; a part of the path; or a file beside the table, whose rows begin with the same id."""
-        if (place := _place_of(wanted, self.header)) is not None:
-            return self._column_at(place)
+        if (position := _position_of(wanted, self.header)) is not None:
+            return self._column_at(position)
         if wanted in labels.FROM_PATH:
 
             def from_path(cells: list[str]) -> str:
@@ -299,8 +301,8 @@ class Table:
             return Column(wanted, lambda cells: by_id.get(cells[0], "") or _lacking(file, cells[0]))
         return None
 
-    def _column_at(self, place: int) -> Column:
-        return Column(_cell(self.header, place) or f"column {place + 1}", lambda cells: _cell(cells, place))
+    def _column_at(self, position: int) -> Column:
+        return Column(_cell(self.header, position) or f"column {position + 1}", lambda cells: _cell(cells, position))
 
     def _is_cub(self) -> bool:
         return self.path.name == CUB_LIST and self.path.with_name(CUB_SPLIT).exists()
@@ -311,12 +313,12 @@ def stem_of(path: str) -> str:
     return name.rpartition(".")[0] if is_image(name) else name
 
 
-def _place_of(wanted: str, header: list[str]) -> int | None:
+def _position_of(wanted: str, header: list[str]) -> int | None:
     if wanted in header:
         return header.index(wanted)
     if wanted.isdecimal() and int(wanted) > 0:
         return int(wanted) - 1
-    return next((place for place, cell in enumerate(header) if _plain(cell) == _plain(wanted)), None)
+    return next((position for position, cell in enumerate(header) if _plain(cell) == _plain(wanted)), None)
 
 
 def _lacking(file: Path, key: str) -> str:

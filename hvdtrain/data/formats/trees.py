@@ -26,7 +26,8 @@ def read_folder(scanner: Scanner, request: Request, folder: Path, split: str) ->
     below = list[tuple[str, ...]]()
 
     def add(place: Path, names: list[str]) -> None:
-        below.append(parts := place.relative_to(folder).parts)
+        parts = place.relative_to(folder).parts
+        below.append(parts)
         entries.add_files(_labels(parts, names, request), names, str(place))
 
     for inner in folders:
@@ -39,10 +40,12 @@ def read_folder(scanner: Scanner, request: Request, folder: Path, split: str) ->
             raise UserError(f"{folder / packed[0]} is compressed, so it cannot be read in place. Unpack it first.")
     if entries and len(loose) > STRAY_IMAGES_ALLOWED:
         raise UserError(f"{folder} has class folders, and {len(loose)} images in none, such as {loose[0]}. Move them.")
-    for stray in loose if entries else []:
-        scanner.pass_over(folder / stray, "images in no class folder")
-    if entries and (empty := sorted({inner.name for inner in folders} - {parts[0] for parts in below})):
-        scanner.notices.append(f"Ignoring {len(empty)} folders without images in {folder}: {', '.join(empty[:5])}.")
+    if entries:
+        for stray in loose:
+            scanner.pass_over(folder / stray, "images in no class folder")
+        empty = sorted({inner.name for inner in folders} - {parts[0] for parts in below})
+        if empty:
+            scanner.notices.append(f"Ignoring {len(empty)} folders without images in {folder}: {', '.join(empty[:5])}.")
     if loose and not entries:
         add(folder, loose)
     _check_classes(scanner, request, folder, below, split)
@@ -115,21 +118,24 @@ def _check_classes(
             "--train-dir and --val-dir, as a folder or as a table of paths and labels; or, if the file names hold the "
             "class, as cat.1.jpg does, give --label-column file-name."
         )
-    for name, inner in inside.items() if len(inside) > 1 else []:
+    if len(inside) <= 1:
+        return
+    for name, inner in inside.items():
         if NO_CLASS.fullmatch(name) or len(inner & {*inside} - {name}) > 1:
             raise UserError(
                 f"{place / name} lies among the classes, but looks like a split. Give it as --val-dir, or move it; "
                 "or, if it is a class, give --label-column top-folder."
             )
-    if len(inside) > 1 and (groups := [name for name, inner in inside.items() if len(inner) > 1]):
-        doubt = (
+    groups = [name for name, inner in inside.items() if len(inner) > 1]
+    if groups:
+        warning = (
             f"{len(groups)} of the {len(inside)} folders taken as classes hold several folders, as "
             f"{place / min(groups)} does. If the {len(set(folders)):,} inner ones are the classes, give "
             "--label-column folder; if the outer ones are, --label-column top-folder."
         )
-        scanner.notices.append(f"WARNING: {doubt}")
+        scanner.notices.append(f"WARNING: {warning}")
         if split == "train" and all(len(parts) != 1 for parts in folders):  # no outer one holds an image itself
-            scanner.question = doubt
+            scanner.question = warning
 
 
 def _both_splits(names: Collection[str]) -> str:

@@ -16,7 +16,7 @@ MAX_BYTES_AHEAD = 2**20  # a larger file is read in its turn, so that only one i
 
 
 def channels(reader: Reader) -> int:
-    """How many chunks a maker has in hand, each on a thread. A user's data set may not be safe on two."""
+    """How many chunks a worker has in hand, each on a thread. A user's data set may not be safe on two."""
     return 2 if reader.source.reads_files else 1
 
 

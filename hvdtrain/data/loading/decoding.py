@@ -60,7 +60,7 @@ class Picture:
             self._pixels = content
         elif size := _plain_jpeg_size(content):
             self._jpeg = content
-            (self.height, self.width) = size
+            self.height, self.width = size
         else:
             self._pixels = _decode_anything(content)
         if self._pixels is not None:
@@ -78,7 +78,8 @@ class Picture:
         if self._pixels is not None:
             return self._pixels, 1
         factor = next(factor for factor in (8, 4, 2, 1) if factor <= max(1, may_shrink_by))
-        if rows and (top := self._decode_top(rows, factor)) is not None:
+        top = self._decode_top(rows, factor) if rows else None
+        if top is not None:
             return top, factor
         height = -(-self.height // factor)
         width = -(-self.width // factor)
@@ -88,7 +89,10 @@ class Picture:
     def _decode_top(self, rows: int, factor: int) -> np.ndarray | None:
         """None if anything is odd, also further down, so that a bad image is found bad whatever its crop."""
         rows = -(-rows // 16) * 16  # whole blocks, which also leaves the decoder one scale that gives this size
-        if not simplejpeg or rows >= self.height or not (jpeg := jpeg_header.with_height(self._jpeg, rows)):
+        if not simplejpeg or rows >= self.height:
+            return None
+        jpeg = jpeg_header.with_height(self._jpeg, rows)
+        if not jpeg:
             return None
         height = rows // factor
         width = -(-self.width // factor)
@@ -149,7 +153,9 @@ def _lacks_only_its_end(content: bytes) -> bool:
 
 
 def _open(content: bytes) -> Image.Image:
-    return Image.open(io.BytesIO(content), formats=FORMATS[:2] if content[:2] in (JPEG_START, b"\x89P") else _formats())
+    is_jpeg_or_png = content[:2] in (JPEG_START, b"\x89P")
+    formats = FORMATS[:2] if is_jpeg_or_png else _formats()
+    return Image.open(io.BytesIO(content), formats=formats)
 
 
 def _formats() -> list[str]:
@@ -192,7 +198,9 @@ def to_8_bits(pixels: np.ndarray) -> np.ndarray:
     is_float = pixels.dtype.kind == "f"
     low = float(pixels.min())
     high = float(pixels.max())
-    for white in FLOAT_WHITES if is_float else (2**16 - 1,):
+    whites = FLOAT_WHITES if is_float else (2**16 - 1,)
+    for white in whites:
         if -OVERSHOOT * white <= low and high <= (1 + OVERSHOOT) * white:
-            return (np.rint(pixels * (255 / white)) if is_float else pixels >> 8).clip(0, 255).astype(np.uint8)
+            scaled = np.rint(pixels * (255 / white)) if is_float else pixels >> 8
+            return scaled.clip(0, 255).astype(np.uint8)
     raise UnreadableImage(f"its values run from {low:g} to {high:g}; scale them to 8 or 16 bits, or to floats up to 1")

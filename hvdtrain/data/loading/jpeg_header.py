@@ -1,4 +1,4 @@
-"""Finds its way about a JPEG's header, to spare the decoder the rows below a crop."""
+"""Finds its way about a JPEG's header, so that the decoder can skip the rows below a crop."""
 
 import struct
 from collections.abc import Iterator
@@ -30,14 +30,14 @@ def with_height(jpeg: bytes, height: int) -> bytes | None:
 
 def _segments(jpeg: bytes) -> Iterator[tuple[int, int]]:
     """Each marker up to the first scan, and where its content starts."""
-    place = 2
+    offset = 2
     for _ in range(MAX_SEGMENTS):
-        if place + 4 >= len(jpeg):
+        if offset + 4 >= len(jpeg):
             return
-        escape, marker, size = struct.unpack_from(">BBH", jpeg, place)
+        escape, marker, size = struct.unpack_from(">BBH", jpeg, offset)
         if escape != 0xFF or marker == 0xFF:
             return
-        yield marker, place + 4
+        yield marker, offset + 4
         if marker == START_OF_SCAN:
             return
-        place += 2 + size
+        offset += 2 + size

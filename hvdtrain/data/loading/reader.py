@@ -1,4 +1,4 @@
-"""Makes the images of a slice. It runs on a loader thread or in a worker process, and gives the same in both."""
+"""Makes the images of a per-rank batch. It gives the same on a loader thread and in a worker process."""
 
 import math
 from collections.abc import Mapping
@@ -69,21 +69,23 @@ class Reader:
             out[...] = self.source.pixels[request.rows]
             return self.source.labels[request.rows].tolist(), []
         skipped: list[Skipped] = []
-        return [self._one(request, place, out[place], loaded, skipped) for place in range(len(request.rows))], skipped
+        labels = []
+        for slot in range(len(request.rows)):
+            labels.append(self._read_image(request, slot, out[slot], loaded, skipped))
+        return labels, skipped
 
-    def _one(
-        self, request: BatchRequest, place: int, out: np.ndarray, loaded: Mapping[int, Sample], skipped: list[Skipped]
+    def _read_image(
+        self, request: BatchRequest, slot: int, out: np.ndarray, loaded: Mapping[int, Sample], skipped: list[Skipped]
     ) -> int:
-        row = int(request.rows[place])
-        position = 0 if request.epoch is None else request.position + place
+        row = int(request.rows[slot])
+        position = 0 if request.epoch is None else request.position + slot
         random = Random(f"{self.seed} {request.epoch} {position}")
         for _ in range(REPLACEMENT_ATTEMPTS):
             try:
                 content, label = loaded.get(row) or self._load(row, f"{self.seed} {request.epoch} {position} {row}")
                 if out.dtype == np.uint8:
-                    self._augmentation(request).apply(
-                        Picture(content), request.side, random, out, self._turn(request, row)
-                    )
+                    augmentation = self._augmentation(request)
+                    augmentation.apply(Picture(content), request.side, random, out, self._turn(request, row))
                 else:
                     out[...] = content
                 return label

@@ -23,7 +23,8 @@ def patiently(read: Callable[[], T], name: Callable[[], str]) -> T:
         except OSError as error:
             if error.errno is None:  # a library's word for bad content
                 raise
-            if (pause := next(pauses, None)) is None:
+            pause = next(pauses, None)
+            if pause is None:
                 raise ReadFailed(
                     f"Cannot read {name()}, after trying for {sum(PAUSES):g} s: {error.strerror}. "
                     "Check that the data is still there, and mounted on this node; then run the same command again."

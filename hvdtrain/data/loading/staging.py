@@ -1,4 +1,4 @@
-"""Copies a data set to a node's own disk. An interrupted copy goes on where it stopped."""
+"""Copies a data set to a node's local disk. An interrupted copy goes on where it stopped."""
 
 import os
 from collections.abc import Callable
@@ -41,29 +41,35 @@ def stage(index: Index, stage_dir: Path, on_progress: Callable[[], None]) -> Non
 
 def _looks_purged(index: Index, folder: Path) -> bool:
     """Goes by a sample. Any other file that has gone is read from the data set itself."""
-    rows = range(0, len(index.labels), max(1, len(index.labels) // SAMPLE_ROWS)) if index.reads_files else ()
-    entries = (index.entry(row, folder) for row in rows)
-    paths = (Path(each.container, each.name if each.offset == LOOSE_FILE else "") for each in entries)
-    return not all(path.exists() for path in paths)
+    if not index.reads_files:
+        return False
+    stride = max(1, len(index.labels) // SAMPLE_ROWS)
+    for row in range(0, len(index.labels), stride):
+        entry = index.entry(row, folder)
+        path = Path(entry.container, entry.name) if entry.offset == LOOSE_FILE else Path(entry.container)
+        if not path.exists():
+            return True
+    return False
 
 
 def _copy_all(index: Index, folder: Path, on_progress: Callable[[], None]) -> None:
-    def copy_share(copier: int) -> None:
+    def run_copier(copier: int) -> None:
         for number in archives[copier::COPIERS]:
             _copy(index.facts["containers"][number], folder / str(number), on_progress)
         for row in loose_rows[copier::COPIERS]:
             entry = index.entry(row)
             target = folder / str(index.arrays["containers"][row]) / entry.name
             target.parent.mkdir(exist_ok=True)
+            source = os.path.join(entry.container, entry.name)
             # The loader names and counts an image that is missing, as it would without staging.
-            if os.access(source := os.path.join(entry.container, entry.name), os.R_OK):
+            if os.access(source, os.R_OK):
                 _copy(source, target, on_progress)
 
     loose = index.arrays["offsets"] == LOOSE_FILE
     loose_rows = loose.nonzero()[0]
     archives = sorted(set(index.arrays["containers"][~loose].tolist()))
     with ThreadPoolExecutor(COPIERS) as pool:
-        list(pool.map(copy_share, range(COPIERS)))
+        list(pool.map(run_copier, range(COPIERS)))
 
 
 def _copy(source: str, target: Path, on_progress: Callable[[], None]) -> None:

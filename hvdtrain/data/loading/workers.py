@@ -30,7 +30,7 @@ _reaping = threading.Lock()
 
 
 class Worker:
-    """A maker in a process of its own."""
+    """A loader process, which reads and decodes chunks of a batch."""
 
     def __init__(self, pickled_reader: bytes, channels: int) -> None:
         ours, theirs = zip(*(multiprocessing.Pipe() for _ in range(channels)), strict=True)
@@ -95,7 +95,7 @@ class Channel:
 
 
 def _cause_of_death(process: BaseProcess) -> str:
-    with _reaping:  # the forkserver tells the exit code once, and a second lane would read none
+    with _reaping:  # the forkserver tells the exit code once, and a second channel would read none
         process.join(2)
         code = process.exitcode or 0
     return f"of {signal.Signals(-code).name}" if code < 0 else f"with exit code {code}"

@@ -18,7 +18,7 @@ KINDS = {
 
 
 def find(index: Index, identities: np.ndarray) -> dict[str, dict[str, Any]]:
-    """For each of KINDS, a count, and a few pairs of a copy and its original."""
+    """For each of KINDS, a count, and a few pairs of a duplicate and its original."""
     split = len(index.train_rows)
     original = _first_rows(identities)
     original_in_val = split + _first_rows(identities[split:])
@@ -40,8 +40,8 @@ def describe(found: dict[str, dict[str, Any]]) -> list[str]:
     lines = []
     for kind, words in KINDS.items():
         if count := found[kind]["count"]:
-            copy, original = found[kind]["examples"][0]
-            lines.append(f"Copies: {count:,} {words}, such as {copy}, which is {original}.")
+            duplicate, original = found[kind]["examples"][0]
+            lines.append(f"Copies: {count:,} {words}, such as {duplicate}, which is {original}.")
     return lines or ["Copies: none."]
 
 

@@ -31,10 +31,10 @@ KEPT_FILES = 32
 def of_content(content: bytes | np.ndarray) -> int:
     if isinstance(content, np.ndarray):
         return _digest(content.tobytes())
-    return of_part(lambda size, start: content[start : start + size], len(content))
+    return of_byte_range(lambda size, start: content[start : start + size], len(content))
 
 
-def of_part(read: Callable[[int, int], bytes], size: int) -> int:
+def of_byte_range(read: Callable[[int, int], bytes], size: int) -> int:
     """The end of a JPEG or PNG tells it from others. A file that is not compressed may end in a blank margin."""
     tail = read(min(size, TAIL_BYTES), max(0, size - TAIL_BYTES))
     is_enough = size <= TAIL_BYTES or size > MAX_IMAGE_BYTES or tail.endswith(COMPRESSED_ENDINGS)
@@ -42,12 +42,12 @@ def of_part(read: Callable[[int, int], bytes], size: int) -> int:
 
 
 def of_file(path: str) -> int:
-    """A file that gives nothing is no copy of another such file. The loader names and counts it."""
+    """A file that gives nothing is no duplicate of another such file. The loader names and counts it."""
     with suppress(FileNotFoundError, PermissionError, IsADirectoryError):
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         try:
             if size := os.fstat(descriptor).st_size:
-                return of_part(lambda count, start: os.pread(descriptor, count, start), size)
+                return of_byte_range(lambda count, start: os.pread(descriptor, count, start), size)
         finally:
             os.close(descriptor)
     return _digest(os.fsencode(path))

@@ -28,10 +28,10 @@ def draw(index: Index) -> Image.Image:
         strip = Image.new("RGB", (width, height), "white")
         ImageDraw.Draw(strip).text((GAP, 2), " ".join(name.encode(errors="replace").decode().split()), "black")
         for number, rows in enumerate(splits):
-            own = rows.start + np.flatnonzero(index.labels[rows.start : rows.stop] == label)
-            spread = own[:: max(1, len(own) // IMAGES_OF_A_SPLIT)][:IMAGES_OF_A_SPLIT]
-            for place, row in enumerate(spread.tolist()):
-                strip.paste(_thumbnail(index, row), (GAP + number * split_width + place * (SIDE + GAP), CAPTION))
+            class_rows = rows.start + np.flatnonzero(index.labels[rows.start : rows.stop] == label)
+            spread = class_rows[:: max(1, len(class_rows) // IMAGES_OF_A_SPLIT)][:IMAGES_OF_A_SPLIT]
+            for position, row in enumerate(spread.tolist()):
+                strip.paste(_thumbnail(index, row), (GAP + number * split_width + position * (SIDE + GAP), CAPTION))
         sheet.paste(strip, (label % across * width, label // across * height))
     return sheet
 

@@ -26,14 +26,15 @@ def list_images(scanner: Scanner, places: list[Path], request: Request) -> list[
     entries = Entries()
     classes = set(request.classes)
     listed: list[Entries | Path] = [entries]
-    for place in places:
+    for path in places:
         before = len(entries)
-        entries.extend(_labelled_by_folder(entry, classes) for entry in _entries(scanner, place, request))
+        entries.extend(_labelled_by_folder(entry, classes) for entry in _entries(scanner, path, request))
         if len(entries) > before:
             continue
-        if place.suffix not in DATA_SET_SUFFIXES and not (place.is_dir() and any(scanner.listing(place))):
-            raise UserError(f"There are no images in {place}.")
-        listed += [place.absolute(), entries := Entries()]
+        if path.suffix not in DATA_SET_SUFFIXES and not (path.is_dir() and any(scanner.listing(path))):
+            raise UserError(f"There are no images in {path}.")
+        entries = Entries()
+        listed += [path.absolute(), entries]
     return [each for each in listed if each]
 
 
@@ -43,16 +44,16 @@ def store(entries: Entries) -> Path:
     return index.store(f"listed-{secrets.token_hex(8)}.index", *index.serialise(facts, arrays))
 
 
-def _entries(scanner: Scanner, place: Path, request: Request) -> Iterable[Entry]:
-    if place.is_dir():
-        return _in_folder(scanner, place)
-    if place.suffix == ".tar":
-        return archives.read(scanner, place, archives.packed(scanner, place.parent)[0])
-    if place.suffix in DATA_SET_SUFFIXES:
+def _entries(scanner: Scanner, path: Path, request: Request) -> Iterable[Entry]:
+    if path.is_dir():
+        return _in_folder(scanner, path)
+    if path.suffix == ".tar":
+        return archives.read(scanner, path, archives.packed(scanner, path.parent)[0])
+    if path.suffix in DATA_SET_SUFFIXES:
         return []
-    if place.suffix.lower() in tables.SUFFIXES and (table := _table(scanner, place, request)).lists_images:
+    if path.suffix.lower() in tables.SUFFIXES and (table := _table(scanner, path, request)).lists_images:
         return _in_table(scanner, table, request)
-    return [Entry("", place.name, os.path.dirname(place))]
+    return [Entry("", path.name, os.path.dirname(path))]
 
 
 def _labelled_by_folder(entry: Entry, classes: set[str]) -> Entry:
@@ -79,7 +80,8 @@ def _table(scanner: Scanner, path: Path, request: Request) -> tables.Table:
 
 def _in_table(scanner: Scanner, table: tables.Table, request: Request) -> Iterator[Entry]:
     """Every row, so that the results line up with the table. A missing file is an unreadable image."""
-    if not (root := table.root):
+    root = table.root
+    if not root:
         raise UserError(f"The images that {table.path} lists are not found. Name their folder with --image-root.")
     labels = table.label
     classes = set(request.classes)
@@ -89,7 +91,8 @@ def _in_table(scanner: Scanner, table: tables.Table, request: Request) -> Iterat
     files_in = cache(lambda folder: image_roots.Files(scanner, folder))
     for row in table.rows():
         written, name = os.path.split(row.path)
-        if not os.path.isfile(os.path.join(folder := folder_of(written), name)):
+        folder = folder_of(written)
+        if not os.path.isfile(os.path.join(folder, name)):
             name = files_in(folder).find(name) or name
         is_label = row.label in classes or not (table.label_is_guessed or row.label == NO_LABEL)
         yield Entry(row.label if is_label else "", name, folder)

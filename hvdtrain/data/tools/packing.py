@@ -72,7 +72,8 @@ def pack(
             if is_whole and all(isinstance(encode(row), Skipped) for row, *_ in listed["skipped"]):
                 on_progress(len(rows))
             else:
-                listed = _write_shard(shard, readers, index, identities, rows, pool.map(encode, rows), on_progress)
+                images = pool.map(encode, rows)
+                listed = _write_shard(shard, readers, index, identities, rows, images, on_progress)
             for file in (shard, shard_index_path(shard)):
                 readers.restrict(file)
             skipped += [Skipped(*image) for image in listed["skipped"]]
@@ -83,13 +84,13 @@ def pack(
     return skipped
 
 
-def _check_skipped(index: Index, skipped: list[Skipped], max_share: float) -> None:
+def _check_skipped(index: Index, skipped: list[Skipped], max_fraction: float) -> None:
     for split, rows in (("training", index.train_rows), ("validation", index.val_rows)):
         lost = [image for image in skipped if image.row in rows]
         lost_labels = [int(index.labels[image.row]) for image in lost]
-        if cause := check_unreadable(
-            split, index.labels[rows.start : rows.stop], lost_labels, index.classes, max_share
-        ):
+        labels = index.labels[rows.start : rows.stop]
+        cause = check_unreadable(split, labels, lost_labels, index.classes, max_fraction)
+        if cause:
             raise UserError(
                 f"{cause} One unreadable image is {lost[-1].name} ({lost[-1].reason}), and "
                 "`hvdtrain doctor --check-data` lists them all. The pack is unfinished. Repair those images, or "
@@ -112,8 +113,10 @@ def _shards(index: Index, shard_images: int) -> Iterator[tuple[str, list[int]]]:
 
 
 def _rows_of(listed: dict[str, Any]) -> set[int]:
-    """An earlier run may have cut the shards otherwise."""
-    return {int(name.partition(".")[0]) for name, *_ in listed["samples"]} | {row for row, *_ in listed["skipped"]}
+    """An interrupted command may have had another --shard-images."""
+    packed = {int(name.partition(".")[0]) for name, *_ in listed["samples"]}
+    skipped = {row for row, *_ in listed["skipped"]}
+    return packed | skipped
 
 
 def _write_shard(
@@ -135,7 +138,7 @@ def _write_shard(
             if isinstance(image, Skipped):
                 listed["skipped"].append(image)
                 continue
-            (suffix, content) = image
+            suffix, content = image
             label = int(index.labels[row])
             listed["samples"].append((f"{row:010d}.{suffix}", label, tar.offset + tarfile.BLOCKSIZE, len(content)))
             listed["identities"].append(f"{identities[row]:016x}")

@@ -50,7 +50,8 @@ def short_form(index: Index) -> list[str]:
 def _left_out(kind: dict[str, Any]) -> str:
     count = kind["count"]
     unit = UNITS[kind["unit"]]
-    return (
-        f"{'WARNING: ' if kind['warn'] else ''}Left out {count:,} {unit if count > 1 else unit[:-1]} "
-        f"({kind['reason']}){', such as' if count > 1 else ':'} {kind['examples'][0]}"
-    )
+    prefix = "WARNING: " if kind["warn"] else ""
+    example = kind["examples"][0]
+    if count > 1:
+        return f"{prefix}Left out {count:,} {unit} ({kind['reason']}), such as {example}"
+    return f"{prefix}Left out {count} {unit.removesuffix('s')} ({kind['reason']}): {example}"
