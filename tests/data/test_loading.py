@@ -180,7 +180,7 @@ class Own:
 def load(source, processes):
     crops = policies.Augmentation(1, random_crop=True, flip=True)
     made = loader.Loader(reader.Reader(source, range(48), 0, crops, crops), processes, 1)
-    return list(made.batches(plan.Slice(np.arange(48), 24, epoch) for epoch in range(4)))
+    return list(made.batches(plan.BatchRequest(np.arange(48), 24, epoch) for epoch in range(4)))
 
 from hvdtrain.data.loading import WORKER_MODULE
 from hvdtrain.runtime.forkserver import start_forkserver
