@@ -27,7 +27,7 @@ COMMANDS = {
     "track": "send runs to MLflow or Weights & Biases",
     "pack": "write a data set as WebDataset shards",
     "init": "write the Slurm scripts and the configs into a folder",
-    "next-start": "for the Slurm scripts: decide whether failed ranks start again, and where",
+    "supervise": "for the Slurm scripts: watch over their ranks, and restart them after a fault",
     "install-horovod": "build Horovod for the installed torch",
 }
 USAGE = "usage: hvdtrain COMMAND [--help] ...\n       hvdtrain --version\n\n"

@@ -33,6 +33,6 @@ if [[ ! -d $image ]] && grep -qiE "$signals_all" <(scontrol show config); then
     echo "hvdtrain: WARNING: on scancel or preemption, this Slurm also ends the process that serves $image, so the" \
         "ranks cannot save. Unpack it, and name the folder in IMAGE: apptainer build --sandbox FOLDER $image" >&2
 fi
-# With --mpi=none the ranks meet over Gloo, so the image's MPI need not match the cluster's. NCCL is the same either way.
-run_job srun_without_gpu_binding --mpi="${SLURM_MPI_TYPE:-none}" --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
-    apptainer exec --nv --bind "$PWD" "$image" hvdtrain train "${recipe[@]}" "$@"
+in_container=(apptainer exec --nv --bind "$PWD" "$image")
+# The ranks meet over Gloo, so the image's MPI need not match the cluster's. NCCL is the same either way.
+run_ranks hvdtrain train "${recipe[@]}" "$@"

@@ -1,10 +1,12 @@
 # shellcheck shell=bash
-# What the templates share. They source this file, and then call run_job with the command that starts the ranks.
+# What the templates share. They source this file, and then call run_job or run_ranks.
 
 project=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 # One task of an array shares its plain id with the whole array.
 this_job=${SLURM_ARRAY_TASK_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
 this_job=${this_job:-${SLURM_JOB_ID:-}}
+# What comes between srun and a program to run it in a container. With it, the host needs no hvdtrain and no Python.
+in_container=()
 
 # The Python that has hvdtrain: HVDTRAIN_PYTHON, the project's .venv, the one that ran `hvdtrain init`, or PATH's.
 hvdtrain() {
@@ -24,17 +26,6 @@ default_recipe() {
     done
 }
 
-# Under --gpus-per-task, srun would hide each task's GPU from the others, where NCCL cannot reach it.
-srun_without_gpu_binding() {
-    if [[ ${SLURM_TRES_BIND:-} == *gpu:per_task* ]]; then # from Slurm 23.11
-        set -- --gpu-bind=none "$@"
-    elif [[ -n ${SLURM_GPUS_PER_TASK:-} || ${SLURM_TRES_PER_TASK:-} == *gpu* ]]; then
-        # Before it, that flag clears CUDA_VISIBLE_DEVICES, and so would offer the ranks other jobs' GPUs.
-        unset SLURM_GPUS_PER_TASK SLURM_TRES_PER_TASK
-    fi
-    exec srun "$@"
-}
-
 # For a container. Modules name the host's compilers and packages, which would come before the image's own.
 # Of PYTHONPATH, only the project's own folders stay. IMAGE_PYTHONPATH names more.
 forget_host_software() {
@@ -47,71 +38,101 @@ forget_host_software() {
     [[ -z $own ]] || export PYTHONPATH=$own
 }
 
-# Runs a command to its end: again after a fault, on the nodes that are left, and in a new allocation where it must.
+# Runs a command that starts the ranks, such as `hvdtrain launch`, to its end: again after a fault, on the nodes that
+# are left, and in a new allocation where it must.
+run_job() { run_supervised '' "$@"; }
+
+# The same for the command of one rank. srun starts it as `hvdtrain launch` would, in the container if there is one.
+run_ranks() { run_supervised --srun "${in_container[@]}" "$@"; }
+
+# `hvdtrain supervise` watches the ranks and decides on restarts. This script does what takes Slurm's programs.
 # Signals reach the ranks as files in HVDTRAIN_JOB_DIR: srun and mpirun would die of one that came while they start.
 # hvdtrain/runtime/supervision/batch_script.py says what each file there means.
-run_job() {
-    local command=() min_nodes='' code guard='' advanced='' cancelled='' began=$SECONDS
-    take_min_nodes "$@" || return 2
-    export HVDTRAIN_JOB_DIR=${HVDTRAIN_JOB_DIR:-$PWD/runs/.job-${SLURM_JOB_ID:-$HOSTNAME-$$}}
-    export HVDTRAIN_RETRY=0 SLURM_KILL_BAD_EXIT=1
-    export SLURM_OOM_KILL_STEP=0 # or a site's OOMKillStep ends the survivors with the rank that ran out of memory
+run_supervised() {
+    local srun_flag=$1 command=() min_nodes='' code='' child='' guard='' advanced='' cancelled=''
+    take_min_nodes "${@:2}" || return 2
+    export HVDTRAIN_JOB_DIR=$PWD/runs/.job-${SLURM_JOB_ID:-$HOSTNAME-$$}
+    export HVDTRAIN_RETRY=0
     mkdir -p "$HVDTRAIN_JOB_DIR" || return 2
-    rm -f "$HVDTRAIN_JOB_DIR"/{next-start,requeue,stop-*}
+    rm -f "$HVDTRAIN_JOB_DIR"/stop-*
     trap 'touch "$HVDTRAIN_JOB_DIR/stop-time_limit"' USR1
-    trap 'cancelled=yes; touch "$HVDTRAIN_JOB_DIR/stop-signal"' TERM INT USR2
+    trap 'cancelled=yes; touch "$HVDTRAIN_JOB_DIR/stop-signal"' TERM INT HUP USR2
+    trap : PIPE # from an answer to a supervisor that has died
     export_end_time
     start_guard
-    has_note history && plan_next_start
-
-    while true; do
-        rm -f "$HVDTRAIN_JOB_DIR"/{exit-code,out-of-time,advanced,run-dir,bad-hosts,host-*}
-        run_ranks
-        has_note advanced && advanced=yes
-        case $code in 0 | 2 | 75 | 126 | 127) break ;; esac
-        # If Slurm ended the ranks, its signal to this script may still be on the way.
-        [[ -n $cancelled ]] || is_ending || is_preempted && break
-        plan_next_start --code="$code" --seconds=$((SECONDS - began)) || break
-    done
-
-    [[ -n $guard ]] && kill "$guard" 2>/dev/null
+    serve_supervisor
+    [[ -z $guard ]] || kill "$guard" 2>/dev/null || true
     end_job
     return "$code"
 }
 
-# Runs the command once, and sets `code` to the ranks' own exit code.
-run_ranks() {
-    local child reaper='' line=("${command[@]}")
-    # As in `hvdtrain launch`: when a rank dies the others live on to save, and srun is ended once they have.
-    if [[ ${line[0]} == srun* && " ${line[*]} " == *" hvdtrain train "* ]]; then
-        line=("${line[0]}" --kill-on-bad-exit=0 --no-kill --wait=200 "${line[@]:1}")
-        reaper=wanted
+# Sets `code` to the ranks' exit code.
+serve_supervisor() {
+    local request
+    coproc supervisor { start_supervisor; }
+    local requests=${supervisor[0]} answers=${supervisor[1]} pid=$!
+    while read -ra request -u "$requests" 2>/dev/null; do
+        answer_request "${request[@]}"
+    done
+    [[ -z $code ]] || return 0
+    if [[ -n $child ]]; then
+        echo "hvdtrain: WARNING: \`hvdtrain supervise\` has ended, so no restart will follow a fault." >&2
+        wait_for "$child"
+        if has_note advanced; then advanced=yes; fi
+    else
+        echo "hvdtrain: error: \`hvdtrain supervise\` ended before it had started the ranks. See the lines above." >&2
+        wait_for "$pid"
+        ((code != 0)) || code=1
     fi
-    start_ranks "${line[@]}" &
-    child=$!
-    if [[ -n $reaper ]]; then
-        end_after_failure "$child" &>/dev/null &
-        reaper=$!
+}
+
+start_supervisor() {
+    local name arguments=(supervise ${srun_flag:+"$srun_flag"} ${min_nodes:+"--min-nodes=$min_nodes"})
+    # A step has values of its own for these.
+    for name in SLURM_{JOB_NODELIST,TASKS_PER_NODE,CPUS_PER_TASK,GPUS_PER_TASK,TRES_PER_TASK,TRES_BIND,MPI_TYPE}; do
+        arguments+=("$name=${!name:-}")
+    done
+    if ((${#in_container[@]} == 0)); then
+        hvdtrain "${arguments[@]}"
+    else
+        side_step srun --mpi=none --export=ALL --nodes=1 --ntasks=1 ${SLURMD_NODENAME:+"--nodelist=$SLURMD_NODENAME"} \
+            "${in_container[@]}" hvdtrain "${arguments[@]}"
     fi
-    # A trapped signal ends `wait` early, and the job goes on.
-    while wait "$child"; code=$?; kill -0 "$child" 2>/dev/null; do :; done
-    [[ -n $reaper ]] && kill "$reaper" 2>/dev/null
-    if has_note exit-code; then
-        code=$(<"$HVDTRAIN_JOB_DIR/exit-code")
-    elif [[ -n $reaper && $code == 0 ]] && has_note run-dir; then
-        code=1 # such an srun does not count the tasks of a dead node as failed
-    fi
+}
+
+# hvdtrain/commands/supervise.py makes the requests, and waits for a line in answer to each.
+answer_request() {
+    local answer=''
+    case ${1:-} in
+        start) start_ranks "${@:2}" "${command[@]}" & child=$! ;;
+        poll) is_running "$child" || read_exit_code ;;
+        signal) kill "-$2" "$child" 2>/dev/null || true ;;
+        is-ending) if is_ending || is_preempted; then answer=yes; fi ;;
+        nodes) answer=$(answering_nodes | tr '\n' ' ') ;;
+        finish) code=$2 ;;
+        *) echo "$*"; return ;; # no request: a container or a task prolog may print lines too
+    esac
+    echo "$answer" >&"$answers"
+}
+
+is_running() { kill -0 "$1" 2>/dev/null; }
+
+read_exit_code() {
+    wait "$child"
+    answer=$?
+    if has_note advanced; then advanced=yes; fi
+}
+
+# Sets `code`. A trapped signal ends `wait` early.
+wait_for() {
+    while is_running "$1"; do wait "$1" || true; done
+    code=0
+    wait "$1" || code=$?
 }
 
 # NFS remembers for up to a minute that a file was absent, unless its folder is listed.
 has_note() {
     ls "$HVDTRAIN_JOB_DIR" >/dev/null && [[ -e $HVDTRAIN_JOB_DIR/$1 ]]
-}
-
-# A rank that is frozen or cut off never leaves.
-end_after_failure() {
-    until has_note exit-code && grep -qx '[12]' "$HVDTRAIN_JOB_DIR/exit-code"; do sleep 1; done
-    sleep 3 && kill "$1" && sleep 10 && kill -KILL "$1"
 }
 
 # Sets `min_nodes` from that flag, and `command` to the other words.
@@ -131,38 +152,21 @@ take_min_nodes() {
     return 1
 }
 
-# Asks hvdtrain, whose rules `hvdtrain launch` follows too. Fails unless the ranks are to start.
-plan_next_start() {
-    local word ask=() flags=("$@" ${min_nodes:+"--min-nodes=$min_nodes"})
-    rm -f "$HVDTRAIN_JOB_DIR/next-start"
-    if [[ -n ${SLURM_JOB_NODELIST:-} ]]; then
-        flags+=(--nodes="$SLURM_JOB_NODELIST" --tasks="${SLURM_TASKS_PER_NODE:-}" --answering="$(answering_nodes)")
-    fi
-    for word in "${command[@]}"; do
-        ask+=("$word")
-        [[ $word == hvdtrain ]] && break
-    done
-    if [[ ${ask[0]} == srun* && $word == hvdtrain ]]; then # it may be in a container, so reach it as the ranks do
-        (side_step "${ask[0]}" --nodes=1 --ntasks=1 ${SLURMD_NODENAME:+"--nodelist=$SLURMD_NODENAME"} \
-            "${ask[@]:1}" next-start "${flags[@]}")
-    else
-        (hvdtrain next-start "${flags[@]}")
-    fi
-    has_note next-start
-}
-
-# Call it in a subshell. It becomes the command, with the variables that were planned for it.
+# Call it in a subshell. It becomes the command, with the variables that the supervisor has chosen.
 start_ranks() {
-    local setting name all_nodes=${SLURM_JOB_NUM_NODES:-1} all_tasks=${SLURM_NTASKS:-1}
-    if [[ -e $HVDTRAIN_JOB_DIR/next-start ]]; then
+    local setting all_nodes=${SLURM_JOB_NUM_NODES:-1} all_tasks=${SLURM_NTASKS:-}
+    while IFS= read -rd '' setting; do
+        export "${setting?}"
+    done <"$HVDTRAIN_JOB_DIR/variables"
+    [[ -n $all_tasks ]] || unset SLURM_NTASKS SLURM_NPROCS # srun starts one task a node for such a job
+    if ((HVDTRAIN_RETRY > 0)) || [[ -n ${HVDTRAIN_NODES:-} ]]; then
         export SLURM_OVERLAP=1 # a step keeps its cores until Slurm has noticed that one of its nodes is dead
-        while IFS= read -rd '' setting; do
-            name=${setting%%=*}
-            [[ $name == HVDTRAIN_* || -n ${!name:-} ]] && export "${setting?}"
-        done <"$HVDTRAIN_JOB_DIR/next-start"
-        [[ -z ${SLURM_GPUS:-} ]] || share_gpus "$all_nodes" "$all_tasks"
+        [[ -z ${SLURM_GPUS:-} ]] || share_gpus "$all_nodes" "${all_tasks:-1}"
     fi
-    [[ -n ${HVDTRAIN_NODES:-} && $1 == srun* ]] && set -- "$1" --nodelist="$HVDTRAIN_NODES" "${@:2}"
+    if [[ -n ${HVDTRAIN_NODES:-} && -z $srun_flag ]]; then
+        # shellcheck disable=SC2317,SC2329 # for an srun line of the user's own
+        srun() { command srun --nodelist="$HVDTRAIN_NODES" "$@"; }
+    fi
     become "$@"
 }
 
@@ -180,9 +184,9 @@ share_gpus() {
     fi
 }
 
-# The same for an srun line that runs beside the ranks, without the job's counts of tasks and GPUs.
+# Becomes an srun line that runs beside the ranks, without the job's counts of tasks and GPUs.
 side_step() {
-    unset "${!SLURM_NTASKS@}" "${!SLURM_GPUS@}" "${!SLURM_TRES@}" SLURM_NPROCS
+    unset "${!SLURM_NTASKS@}" "${!SLURM_GPUS@}" "${!SLURM_TRES@}" SLURM_NPROCS SLURM_LABELIO
     export SLURM_OVERLAP=1 SLURM_KILL_BAD_EXIT=0
     export SLURM_GRES=none NVIDIA_VISIBLE_DEVICES=void # the second keeps Enroot from looking for a GPU
     become "$@"
@@ -252,40 +256,48 @@ guard_node() {
     scontrol requeue Incomplete "$this_job"
 }
 
-# Requeues the job if it should come back, and then keeps what its next start must know.
+# Requeues the job if it should come back, and then keeps what its next supervisor must know.
 end_job() {
-    local why=''
-    if [[ -n $this_job && $code != [02] ]] && ! is_ending; then
-        if is_preempted; then # before 24.05, Slurm would not bring back a job that left within its grace time
-            why=preempted
-        elif [[ -z $cancelled && -e $HVDTRAIN_JOB_DIR/requeue ]]; then
-            why='too few nodes'
-        elif [[ -z $cancelled && -n $advanced ]]; then
-            [[ -e $HVDTRAIN_JOB_DIR/out-of-time ]] && why='out of time'
-            [[ -e $HVDTRAIN_JOB_DIR/stop-time_limit && $code != 75 ]] && why='a fault, and no time to start again'
-        fi
-    fi
-    rm -f "$HVDTRAIN_JOB_DIR"/{exit-code,out-of-time,run-dir,bad-hosts,next-start,requeue,host-*,stop-*}
+    local why
+    why=$(reason_to_requeue)
     if [[ -n $why ]]; then
         echo "hvdtrain: $why; requeueing job $this_job."
         requeue_job || echo "hvdtrain: Slurm refused. Submit it again with the same --run-dir."
     fi
-    [[ -e $HVDTRAIN_JOB_DIR/history ]] && is_requeued && return
-    rm -f "$HVDTRAIN_JOB_DIR"/{advanced,history,left-out}
-    rmdir "$HVDTRAIN_JOB_DIR" 2>/dev/null
+    has_note history && is_requeued && return
+    rm -rf "$HVDTRAIN_JOB_DIR"
 }
 
-# Only a waiting job's excluded nodes can change. They stay as they are if the partition could not spare the others.
+# Prints nothing if the job should end.
+reason_to_requeue() {
+    [[ -n $this_job && $code != [02] ]] || return 0
+    is_ending && return 0
+    if is_preempted; then # before 24.05, Slurm would not bring back a job that left within its grace time
+        echo preempted
+    elif [[ -n $cancelled ]]; then
+        return 0
+    elif has_note requeue; then
+        echo 'too few nodes'
+    elif [[ -z $advanced ]]; then
+        return 0
+    elif has_note stop-time_limit && ((code != 75)); then
+        echo 'a fault, and no time to start again'
+    elif has_note out-of-time; then
+        echo 'out of time'
+    fi
+}
+
+# Only a waiting job's excluded nodes can change. They stay as they are if the partition would have too few others.
 requeue_job() (
     trap '' TERM # which the requeue sends
-    local before excluded='' spare
+    local before excluded='' others
     [[ -e $HVDTRAIN_JOB_DIR/left-out ]] && excluded=$(<"$HVDTRAIN_JOB_DIR/left-out")
     scontrol requeue Incomplete "$this_job" || return
     [[ -n $excluded ]] || return 0
     before=$(job_fact ExcNodeList) && excluded+=,$before
-    spare=$(sinfo --noheader --Node --partition="$SLURM_JOB_PARTITION" --format=%N | sort -u |
+    others=$(sinfo --noheader --Node --partition="$SLURM_JOB_PARTITION" --format=%N | sort -u |
         grep -cvxFf <(scontrol show hostnames "$excluded"))
-    ((spare < SLURM_JOB_NUM_NODES)) || scontrol update JobId="$this_job" ExcNodeList="$excluded" || true
+    ((others < SLURM_JOB_NUM_NODES)) || scontrol update JobId="$this_job" ExcNodeList="$excluded" || true
 )
 
 # One field of `scontrol show job`. Fails where it has no value, or Slurm does not answer.

@@ -9,5 +9,4 @@
 # shellcheck source=slurm/job.sh
 source "$(dirname "$0")/job.sh" || exit 2
 default_recipe "$project/configs/resnet50.yaml" "$@"
-run_job hvdtrain launch --launcher mpirun "${recipe[@]}" \
-    --run-dir "runs/mpirun-$(date +%Y%m%d-%H%M%S)" "$@"
+hvdtrain launch --launcher mpirun "${recipe[@]}" --run-dir "runs/mpirun-$(date +%Y%m%d-%H%M%S)" "$@"

@@ -46,7 +46,7 @@ for cache in HVDTRAIN_CACHE=hvdtrain HF_HOME=huggingface TORCH_HOME=torch; do
     fi
 done
 
-# With --mpi=none the ranks meet over Gloo, so the image's MPI need not match the cluster's. NCCL is the same either way.
-run_job srun_without_gpu_binding --mpi="${SLURM_MPI_TYPE:-none}" --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
-    --container-image="${IMAGE:-$project/hvdtrain.sqsh}" --container-mounts="$mounts${MOUNTS:+,$MOUNTS}" \
-    --container-readonly --container-workdir="$PWD" hvdtrain train "${recipe[@]}" "$@"
+in_container=(--container-image="${IMAGE:-$project/hvdtrain.sqsh}" --container-mounts="$mounts${MOUNTS:+,$MOUNTS}"
+    --container-readonly --container-workdir="$PWD")
+# The ranks meet over Gloo, so the image's MPI need not match the cluster's. NCCL is the same either way.
+run_ranks hvdtrain train "${recipe[@]}" "$@"

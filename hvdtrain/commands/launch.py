@@ -11,29 +11,67 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 
 from hvdtrain.commands.arguments import Parser, positive
-from hvdtrain.commands.launch_lines import LAUNCHERS, SPARING_SURVIVORS, command_of, default_launcher
+from hvdtrain.commands.launch_lines import LAUNCHERS, SURVIVOR_FLAGS, command_of, default_launcher
 from hvdtrain.config import Config, load_config
 from hvdtrain.config.flags import config_from_flags
 from hvdtrain.credentials import hide_credentials
 from hvdtrain.errors import EXIT_BAD_INPUT, EXIT_FAILED, UserError, unwritable_run_dir
 from hvdtrain.runtime.folder import post_mortem, restarts
 from hvdtrain.runtime.folder.lease import has_ended, read_lease
+from hvdtrain.runtime.folder.restarts import Variables
 from hvdtrain.runtime.ranks import spawn
 from hvdtrain.runtime.ranks.launcher import expand_counts, slurm_owner
-from hvdtrain.runtime.supervision import batch_script, streams
+from hvdtrain.runtime.supervision import batch_script, streams, supervisor
 from hvdtrain.runtime.supervision.batch_script import Note
 from hvdtrain.runtime.supervision.nodes import NODES_VARIABLE
 from hvdtrain.runtime.supervision.rescue import SURVIVORS_SECONDS
 from hvdtrain.runtime.supervision.stopping import StopSignals, say_error
 
-LEAVING_SECONDS = 3
+COMMANDS = ("train", "doctor", "evaluate", "predict", "tune")
+
+
+@dataclass(frozen=True)
+class Program:
+    """What each rank runs."""
+
+    command: list[str]
+    config: Config
+    trains: bool  # it saves on a stop signal and after a fault, and resumes when it is started again
 
 
 def main(arguments: Sequence[str], signals: StopSignals) -> int:
+    options, rest = _parse(arguments)
+    program = _program(rest)
+    options.launcher = options.launcher or default_launcher(options)
+    restarts.budget()  # a wrong value is refused now, and not at the first fault
+    if options.dry_run:
+        line, _ = _command_line(options, program)
+        print(hide_credentials(shlex.join(line)))
+        return 0
+    if options.launcher in ("srun", "mpirun") and not shutil.which(options.launcher):
+        raise UserError(f"{options.launcher} is not on PATH. Load its module, or choose another --launcher.")
+
+    def run_attempt(variables: Variables) -> int:
+        os.environ.update(variables)
+        return _run_attempt(options, program, signals)
+
+    streams.forgive_failed_writes()
+    with ExitStack() as cleanup:
+        cleanup.enter_context(streams.shielding_children())
+        if not batch_script.folder():
+            os.environ[batch_script.FOLDER_VARIABLE] = cleanup.enter_context(_temporary_job_dir(program.config))
+        caller_restarts = restarts.RETRY_VARIABLE in os.environ
+        if caller_restarts or not program.trains:
+            return run_attempt({})
+        return supervisor.run_with_restarts(run_attempt)
+
+
+def _parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
     epilog = "Other arguments go to `hvdtrain train`; or begin them with doctor, tune, evaluate or predict."
     parser = Parser("launch", __doc__, epilog)
     parser.add_argument("--launcher", choices=LAUNCHERS, help="default: the first of these that fits this machine")
@@ -46,57 +84,26 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
         raise UserError("--min-nodes is for the Slurm scripts, which can requeue. Get them with `hvdtrain init`.")
     if options.ranks and NODES_VARIABLE in os.environ:  # the job has lost nodes
         options.ranks = min(options.ranks, sum(expand_counts(os.environ["SLURM_TASKS_PER_NODE"])))
-    rest = [word for word in rest if word != "--"]
-    command, *flags = (
-        rest if rest[:1] in (["train"], ["doctor"], ["evaluate"], ["predict"], ["tune"]) else ["train", *rest]
-    )
-    config = config_from_flags(flags)[0] if command == "train" else _interface_only(flags)
-    name = options.launcher or default_launcher(options)
-    if name in ("srun", "mpirun") and not shutil.which(name) and not options.dry_run:
-        raise UserError(f"{name} is not on PATH. Load its module, or choose another --launcher.")
-    restarts.budget()  # refused now, and not at the first fault
-    restarts_here = command == "train" and not config.dry_run and restarts.RETRY_VARIABLE not in os.environ
-    with ExitStack() as cleanup:
-        if not options.dry_run:
-            streams.forgive_failed_writes()
-            cleanup.enter_context(streams.shielding_children())
-        if not options.dry_run and not batch_script.folder():
-            os.environ[batch_script.FOLDER_VARIABLE] = cleanup.enter_context(_temporary_job_dir(config))
-        history = restarts.History()
-        began = time.monotonic()
-        while True:
-            code = _start(name, options, config, [command, *flags], signals)
-            if options.dry_run or not restarts_here or signals.received:
-                return code
-            if not (variables := restarts.after_exit(code, history, time.monotonic() - began)):
-                return code
-            batch_script.clear_notes_of_ranks()
-            os.environ.update(variables)
+    return options, [word for word in rest if word != "--"]
 
 
-def _start(name: str, options: argparse.Namespace, config: Config, command: list[str], signals: StopSignals) -> int:
-    """Runs the ranks once, and gives their exit code."""
-    trains = command[0] == "train" and not config.dry_run
-    launcher, tried = command_of(name, options, config)
-    launcher += SPARING_SURVIVORS.get(name, []) if trains else []
-    line = [*launcher, sys.executable, "-m", "hvdtrain", *command]
-    print(hide_credentials(shlex.join(line)), file=sys.stdout if options.dry_run else sys.stderr, flush=True)
-    if options.dry_run:
-        return 0
-    # srun may be waiting in the queue, but the others are late only if they cannot reach a host.
-    patience = math.inf if name == "srun" else config.start_timeout
-    # Our own launcher would only pass SIGTERM on. Its ranks die with it.
-    ending = signal.SIGKILL if name == "local" else signal.SIGTERM
-    code = _supervise(line, signals, patience, ending, can_save=trains)
-    if code == 0 and not trains:
-        return code
-    return _outcome(tried)  # a launcher that spares survivors also hides a death
+def _program(words: list[str]) -> Program:
+    if not words or words[0] not in COMMANDS:
+        words = ["train", *words]
+    name, *flags = words
+    command = [sys.executable, "-m", "hvdtrain", *words]
+    if name != "train":
+        return Program(command, _interface_only(flags), trains=False)
+    config, _ = config_from_flags(flags)
+    return Program(command, config, trains=not config.dry_run)
 
 
 def _interface_only(flags: list[str]) -> Config:
     named = [flags[at + 1] for at, word in enumerate(flags[:-1]) if word == "--interface"]
     named += [word.partition("=")[2] for word in flags if word.startswith("--interface=")]
-    return load_config(**({"interface": named[-1]} if named else {}))
+    if not named:
+        return load_config()
+    return load_config(interface=named[-1])
 
 
 def _temporary_job_dir(config: Config) -> tempfile.TemporaryDirectory[str]:
@@ -108,62 +115,90 @@ def _temporary_job_dir(config: Config) -> tempfile.TemporaryDirectory[str]:
         raise unwritable_run_dir(folder, error) from None
 
 
-def _supervise(line: list[str], signals: StopSignals, patience: float, ending: signal.Signals, can_save: bool) -> int:
-    """Runs the launcher to its end, or until the ranks have failed, or for `patience` seconds if none has started.
+def _command_line(options: argparse.Namespace, program: Program) -> tuple[list[str], str]:
+    """The whole command, and how to describe its launcher should that fail to connect."""
+    launcher, description = command_of(options.launcher, options, program.config)
+    if program.trains:
+        launcher += SURVIVOR_FLAGS[options.launcher]
+    return [*launcher, *program.command], description
 
-    It gets `ending` if this process dies first.
-    """
-    # srun and mpirun answer SIGINT and SIGTERM by killing the ranks, so they are kept from hearing the terminal's.
-    launcher = subprocess.Popen(
-        line,
-        stdin=subprocess.DEVNULL,
-        start_new_session=True,
-        preexec_fn=lambda: spawn.end_with_parent(ending),
-    )
-    deadline = time.monotonic() + patience
-    last_exit = math.inf
-    while launcher.poll() is None and time.monotonic() < last_exit:
-        last_exit = min(last_exit, time.monotonic() + _seconds_to_leave())
-        if time.monotonic() > deadline:
+
+class _Launcher(subprocess.Popen[bytes]):
+    """It ends when this process dies."""
+
+    def __init__(self, name: str, line: list[str]) -> None:
+        # Our own launcher would only pass SIGTERM on. Its ranks die with it.
+        self._ending = signal.SIGKILL if name == "local" else signal.SIGTERM
+        super().__init__(
+            line,
+            stdin=subprocess.DEVNULL,
+            start_new_session=True,  # srun and mpirun would answer the terminal's signals by killing the ranks
+            preexec_fn=lambda: spawn.end_with_parent(self._ending),
+        )
+
+    def terminate(self) -> None:
+        self.send_signal(self._ending)
+
+
+def _run_attempt(options: argparse.Namespace, program: Program, signals: StopSignals) -> int:
+    """Runs the ranks once, and returns their exit code."""
+    line, description = _command_line(options, program)
+    print(hide_credentials(shlex.join(line)), file=sys.stderr, flush=True)
+    # srun may be waiting in the queue, but the others are late only if they cannot reach a host.
+    start_timeout = math.inf if options.launcher == "srun" else program.config.start_timeout
+    start_deadline = time.monotonic() + start_timeout
+
+    def seconds_left() -> float:
+        nonlocal start_deadline
+        if signals.received and not program.trains:
+            return 0
+        _pass_on_stop(signals)
+        if time.monotonic() > start_deadline:
             if not batch_script.started_hosts():
-                break
-            deadline = math.inf
-        if signals.received:
-            if not can_save:
-                break
-            signals.received = 0
-            print("Asked the ranks to save and stop. Ctrl-\\ ends them at once.", flush=True)
-            Note.STOP_SIGNAL.leave()
-        time.sleep(0.1)
-    launcher.send_signal(ending)
-    with suppress(subprocess.TimeoutExpired):
-        launcher.wait(10)
-    launcher.kill()
-    return abs(launcher.wait())
+                return 0
+            start_deadline = math.inf
+        return min(supervisor.seconds_to_leave(), _seconds_after_lease())
+
+    code = supervisor.wait_for_ranks(_Launcher(options.launcher, line), seconds_left)
+    if signals.received:
+        Note.STOP_SIGNAL.leave()  # too late for the ranks, but it prevents a restart
+    if Note.EXIT_CODE.read():
+        return code
+    if code == 0 and not program.trains:
+        return code
+    return _report_for_ranks(description)
 
 
-def _seconds_to_leave() -> float:
-    """A rank that is frozen or cut off never leaves, and mpirun may wait for ever for those of a dead node."""
-    if Note.EXIT_CODE.read() in (str(EXIT_FAILED), str(EXIT_BAD_INPUT)):
-        return LEAVING_SECONDS
+def _pass_on_stop(signals: StopSignals) -> None:
+    if signals.received:
+        signals.received = 0
+        print("Asked the ranks to save and stop. Ctrl-\\ ends them at once.", flush=True)
+        Note.STOP_SIGNAL.leave()
+
+
+def _seconds_after_lease() -> float:
+    """mpirun may wait for ever for the ranks of a dead node, although no rank is left to report."""
     attempt = post_mortem.noted_attempt()
-    # A rank that ssh started may not know which start of a Slurm job it is, and would seem to be of an earlier one.
-    is_over = attempt and read_lease(attempt).get("slurm", "") == slurm_owner() and has_ended(attempt)
-    return SURVIVORS_SECONDS if is_over else math.inf
+    if not attempt:
+        return math.inf
+    # A rank that ssh started may not know which attempt of a Slurm job it is, and would seem to be of an earlier one.
+    if read_lease(attempt).get("slurm", "") != slurm_owner():
+        return math.inf
+    return SURVIVORS_SECONDS if has_ended(attempt) else math.inf
 
 
-def _outcome(tried_by_launcher: str) -> int:
-    """The ranks' own exit code. If none lived to report, this does it for them."""
-    if code := Note.EXIT_CODE.read():
-        return int(code)
-    if (notes := batch_script.folder()) and not notes.exists():  # a restart would begin at step 0
+def _report_for_ranks(launcher_description: str) -> int:
+    """Says why they failed when none lived to do so, and returns the exit code."""
+    notes = batch_script.folder()
+    if notes and not notes.exists():  # a restart would begin at step 0
         say_error(f"{notes.parent} was moved or removed while the job was using it, so the job has ended.")
         return EXIT_BAD_INPUT
-    if not post_mortem.noted_attempt():
-        hosts = [f"{host} by {Note.HOST.read(host)}" for host in batch_script.started_hosts()]
-        what = "The ranks ended before they had connected" if hosts else "No rank started"
-        advice = "Read the launcher's words above. If nodes cannot reach each other, choose another --interface."
-        say_error(f"{what}. Tried: {', '.join(hosts[:8]) or tried_by_launcher}. {advice}")
+    if post_mortem.noted_attempt():
+        post_mortem.settle()
         return EXIT_FAILED
-    post_mortem.settle()
+    hosts = [f"{host} by {Note.HOST.read(host)}" for host in batch_script.started_hosts()]
+    what = "The ranks ended before they had connected" if hosts else "No rank started"
+    tried = ", ".join(hosts[:8]) or launcher_description
+    advice = "Read the launcher's words above. If nodes cannot reach each other, choose another --interface."
+    say_error(f"{what}. Tried: {tried}. {advice}")
     return EXIT_FAILED

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
 from hvdtrain.config import Config
@@ -24,10 +25,15 @@ LAUNCHERS = ("srun", "mpirun", "local", "horovodrun")
 MAX_HOSTFILE_BYTES = 2**20
 MPI_VARIABLE_LIST = "OMPI_MCA_mca_base_env_list"
 # What keeps a launcher from killing the other ranks when one dies. They save, and then leave by themselves.
-SPARING_SURVIVORS = {
+SURVIVOR_FLAGS = {
     "srun": ["--kill-on-bad-exit=0", "--no-kill", f"--wait={SURVIVORS_SECONDS}"],
     "mpirun": ["--enable-recovery"],
+    "local": [],
     "horovodrun": ["sh", "-c", '"$@" || true', "sh"],
+}
+SRUN_VARIABLES = {
+    "SLURM_KILL_BAD_EXIT": "1",  # read by srun, and by the ranks
+    "SLURM_OOM_KILL_STEP": "0",  # or a site's OOMKillStep ends the survivors with the rank that ran out of memory
 }
 # mpirun passes its own OMPI_ and PRTE_ variables to other hosts, but no others.
 FORWARDED = re.compile(
@@ -79,14 +85,20 @@ def _has_slurm() -> bool:
 def _srun(options: argparse.Namespace) -> list[str]:
     if options.hosts:
         raise UserError("Slurm chooses the hosts for srun. Leave out --hosts, or add --launcher mpirun.")
-    os.environ["SLURM_KILL_BAD_EXIT"] = "1"  # read by srun, and by the ranks
-    os.environ["SLURM_OOM_KILL_STEP"] = "0"  # or a site's OOMKillStep ends the survivors with the rank that ran out
+    os.environ.update(SRUN_VARIABLES)
+    return srun_line(os.environ, options.mpi, options.ranks)
+
+
+def srun_line(env: Mapping[str, str], mpi: str | None, ranks: int | None = None) -> list[str]:
     # Slurm's PMIx plugin kills the whole step as soon as one task dies, whatever srun was told.
-    line = [*srun_without_gpu_binding(), f"--mpi={options.mpi or 'none'}", "--export=ALL"]
-    line += [f"--ntasks={options.ranks}"] if options.ranks else []
-    line += [f"--nodelist={nodes}"] if (nodes := os.environ.get(NODES_VARIABLE)) else []
+    line = [*srun_without_gpu_binding(env), f"--mpi={mpi or 'none'}", "--export=ALL"]
+    if ranks:
+        line.append(f"--ntasks={ranks}")
+    if env.get(NODES_VARIABLE):
+        line.append(f"--nodelist={env[NODES_VARIABLE]}")
     # Slurm 22.05 and 23.02 do not pass this on from sbatch, and leave each rank one core.
-    line += [f"--cpus-per-task={cpus}"] if (cpus := os.environ.get("SLURM_CPUS_PER_TASK")) else []
+    if env.get("SLURM_CPUS_PER_TASK"):
+        line.append(f"--cpus-per-task={env['SLURM_CPUS_PER_TASK']}")
     return line
 
 

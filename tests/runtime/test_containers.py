@@ -11,13 +11,18 @@ import pytest
 from hvdtrain import UserError, load_config, train
 from hvdtrain.runtime.ranks import containers
 from tests.support.hosts import can_make_hosts
-from tests.support.jobs import PROJECT, PYTHON, run, saved_steps
+from tests.support.jobs import HVDTRAIN, PROJECT, PYTHON, run, saved_steps
 from tests.support.samples import write_files
 
 RECORDING_SRUN = f"""#!{PYTHON} -E
 import json, os, sys
 if "mkdir" in sys.argv:
     os.execvp("mkdir", sys.argv[sys.argv.index("mkdir") :])
+if "supervise" in sys.argv:
+    print("a banner of the image", flush=True)
+    sys.path.insert(0, "{PROJECT}")
+    from hvdtrain.cli import main
+    main(sys.argv[sys.argv.index("supervise") :])
 json.dump({{"arguments": sys.argv[1:], "variables": dict(os.environ)}}, open("srun.json", "w"))
 """
 SCONTROL = '#!/bin/sh\ncase $2 in job) echo "   Command=$TEMPLATE" ;; config) echo "$CONFIG" ;; esac\n'
@@ -40,6 +45,17 @@ def test_the_host_s_compilers_and_packages_stay_outside(template, tmp_path):
     modules = {"CC": "/sw/gcc", "CXX": "/sw/g++", "PYTHONHOME": "/sw", "PYTHONPATH": f"/sw/lib:{tmp_path}/src:own"}
     variables = start(template, HOME=tmp_path, **modules)["variables"]
     assert {name: variables[name] for name in modules if name in variables} == {"PYTHONPATH": f"{tmp_path}/src:own"}
+
+
+@pytest.mark.parametrize("template", ["apptainer", "pyxis"])
+def test_srun_gets_the_flags_that_launch_gives_it(template, tmp_path):
+    job = {"HOME": tmp_path, "SLURM_CPUS_PER_TASK": 14, "SLURM_TRES_BIND": "gres/gpu:per_task:1"}
+    launched = run(*HVDTRAIN, "launch", "--launcher", "srun", "--dry-run", "--config", "mnist.yaml", env=job).output
+    flags = launched.partition(PYTHON)[0].split()[1:]
+    seen = start(template, HVDTRAIN_PYTHON="/no/python/outside", **job)
+    assert {"--gpu-bind=none", "--no-kill"} < set(flags)
+    assert seen["arguments"][: len(flags)] == flags
+    assert seen["output"] == "a banner of the image\n"
 
 
 def test_pyxis_gets_a_read_only_root_and_caches_that_last(tmp_path_factory):

@@ -1,7 +1,6 @@
 """A job that has GPUs uses them, and NCCL between them, unless the user asked otherwise."""
 
 import os
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -13,7 +12,6 @@ from hvdtrain.runtime.options import RuntimeOptions
 from hvdtrain.runtime.ranks.checks import host_memory
 from hvdtrain.runtime.ranks.grants import granted_gpus
 from hvdtrain.runtime.ranks.topology import Member, Topology, why_no_gpu
-from tests.support.jobs import PROJECT
 from tests.support.samples import write_files
 
 IMAGE = {"NVIDIA_VISIBLE_DEVICES": "all"}
@@ -97,7 +95,3 @@ def test_srun_is_kept_from_hiding_gpus_from_nccl(env, start, capsys):
     os.environ.update(env)
     launch.main(["--launcher", "srun", "--mpi", "none", "--dry-run", "--config", "mnist.yaml"], signals=None)
     assert capsys.readouterr().out.startswith(start) and os.environ["SLURM_OOM_KILL_STEP"] == "0"
-    write_files(Path("bin"), {"srun": '#!/bin/sh\necho srun "$@" "$SLURM_GPUS_PER_TASK"'}).joinpath("srun").chmod(0o755)
-    script = 'PATH=$PWD/bin:$PATH; source "$0"; srun_without_gpu_binding --mpi'
-    line = subprocess.check_output(["bash", "-c", script, PROJECT / "slurm/job.sh"], text=True)
-    assert line.strip() == start[start.index("srun") :]

@@ -19,7 +19,7 @@ MNIST = PROJECT / "slurm/mnist.sh"
 # a host's name blames it for a crash, `wait` trains until it is stopped, and `done` finishes.
 APPTAINER = r"""#!/bin/bash
 shift 6
-[[ $1 == next-start ]] && exec "$PYTHON" -m hvdtrain "$@"
+[[ $1 == supervise ]] && exec "$PYTHON" -m hvdtrain "$@"
 [[ $SLURM_PROCID == 0 ]] || exit 0
 echo "$SLURM_STEP_NUM_TASKS on $SLURM_STEP_NODELIST" >> starts
 echo "$SLURM_GPUS_ON_NODE $SLURM_OOM_KILL_STEP" >> grants
@@ -76,6 +76,13 @@ def test_a_node_that_is_blamed_twice_is_left_out_also_after_a_preemption(slurm):
     assert not list(Path("runs").iterdir())
 
 
+def test_an_srun_line_of_the_user_s_own_goes_on_with_fewer_nodes(slurm):
+    Path("ranks.sh").write_text(APPTAINER.replace("shift 6", ""))
+    Path("own.sh").write_text(f'#!/bin/bash\nsource "{PROJECT}/slurm/job.sh"\nrun_job srun bash ranks.sh\n')
+    slurm.finish(slurm.submit(*THREE_NODES, "own.sh", COURSE="host2 host2 done"))
+    assert starts() == ["3 on host[1-3]"] * 2 + ["2 on host[1,3]"]
+
+
 def test_below_the_fewest_nodes_it_requeues_and_avoids_the_bad_one(slurm):
     job = submit_container(slurm, "host1 host1 done", "--nodes=2", flags=["--min-nodes", 2])
     assert "--min-nodes is 2" in slurm.finish(job)
@@ -99,7 +106,7 @@ def test_a_job_that_counts_its_gpus_as_a_whole_is_guarded_and_goes_on_with_fewer
 
 GPU_GOES = r"""#!/bin/bash
 shift 6
-[[ $1 == next-start ]] && exec "$PYTHON" -m hvdtrain "$@"
+[[ $1 == supervise ]] && exec "$PYTHON" -m hvdtrain "$@"
 export CUDA_VISIBLE_DEVICES=${SLURMD_NODENAME#host}
 [[ $SLURMD_NODENAME == "$SICK" && -e struck ]] && CUDA_VISIBLE_DEVICES=''
 [[ $SLURMD_NODENAME == "$SICK" ]] && export FAULT="SIGKILL $SLURM_PROCID 3"
@@ -137,8 +144,7 @@ def only_run():
     return summary(folder)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("launcher", ["srun", "mpirun", "container"])
+@pytest.mark.parametrize("launcher", ["srun", "container", slow("mpirun")])
 def test_one_of_three_nodes_dies_and_the_job_finishes_on_two(launcher, slurm, hosts, photo_flags):
     if launcher == "container":
         variables = with_apptainer('#!/bin/bash\nshift 6; exec "$PYTHON" -m hvdtrain "$@"')

@@ -70,18 +70,24 @@ def test_a_job_that_was_granted_gpus_does_not_train_on_cpus(slurm, photo_flags):
     assert slurm.facts(job)["ExitCode"] == "2:0" and not saved_steps()
 
 
+def apptainer_that_prints(text):
+    """A folder for PATH. In Apptainer's place stands a script that shows what srun gave a rank."""
+    script = f'#!/bin/sh\nshift 6\n[ "$1" = supervise ] && exec "{PYTHON}" -m hvdtrain "$@"\necho "{text}"\n'
+    folder = write_files(Path("bin"), {"apptainer": script}).absolute()
+    (folder / "apptainer").chmod(0o755)
+    os.environ["IMAGE_PYTHONPATH"] = str(PROJECT)
+    return folder
+
+
 def test_a_rank_in_a_container_sees_every_gpu_of_its_node(slurm):
-    """In Apptainer's place stands a script that shows what srun gave it."""
-    probe = write_files(Path("bin"), {"apptainer": '#!/bin/sh\necho "sees $CUDA_VISIBLE_DEVICES."\n'}).absolute()
-    (probe / "apptainer").chmod(0o755)
+    probe = apptainer_that_prints("sees $CUDA_VISIBLE_DEVICES.")
     options = ["--ntasks=8", "--gpus-per-task=1", "--cpus-per-task=1", PROJECT / "slurm/apptainer.sh"]
     assert slurm.finish(slurm.submit(*options, PATH=f"{probe}:{os.environ['PATH']}")).count("sees 0,1,2,3.") == 8
 
 
 @pytest.mark.usefixtures("cluster")
 def test_where_a_cpu_is_a_hardware_thread_a_rank_still_gets_fourteen_cores():
-    probe = write_files(Path("bin"), {"apptainer": '#!/bin/sh\necho "of $SLURM_CPUS_ON_NODE."\n'}).absolute()
-    (probe / "apptainer").chmod(0o755)
+    probe = apptainer_that_prints("of $SLURM_CPUS_ON_NODE.")
     with start_slurm(threads_a_core=2) as slurm:
         job = slurm.submit(PROJECT / "slurm/apptainer.sh", PATH=f"{probe}:{os.environ['PATH']}")
         assert slurm.finish(job).count(f"of {4 * 14 * 2}.") == 8

@@ -3,10 +3,11 @@
 import re
 from pathlib import Path
 
+import psutil
 import pytest
 
 from hvdtrain.runtime.supervision.batch_script import FOLDER_VARIABLE, Note
-from tests.support.jobs import PROJECT, PYTHON, run, summary
+from tests.support.jobs import PROJECT, PYTHON, Job, run, summary, until
 
 SCRIPT = PROJECT / "slurm/job.sh"
 RANKS = """
@@ -29,9 +30,14 @@ raise SystemExit(137)
 """
 
 
-def test_the_script_names_every_note_and_no_other():
+@pytest.fixture(autouse=True)
+def python_with_hvdtrain(isolated, monkeypatch):
+    monkeypatch.setenv("HVDTRAIN_PYTHON", PYTHON)
+
+
+def test_the_script_names_only_notes_that_exist():
     named = re.findall(rf'(?:\${FOLDER_VARIABLE}"?/\{{?|has_note )([\w,*-]+)', SCRIPT.read_text())
-    assert set(",".join(named).split(",")) == {*Note, f"{Note.HOST}*", "stop-*"} - {Note.HOST}
+    assert set(",".join(named).split(",")) < {*Note, "stop-*"}
 
 
 @pytest.mark.parametrize(
@@ -88,6 +94,35 @@ def test_the_script_restarts_by_the_same_rules_as_launch():
     output = run("bash", "-c", script, SCRIPT, PYTHON, env={"HVDTRAIN_PYTHON": PYTHON}, code=137).output
     assert output.count(f"started with ['a b'] {Path('run').absolute()}") == 4 and "giving up" in output
     assert not list(Path("runs").iterdir())
+
+
+def test_a_command_that_does_not_exist_is_not_tried_again():
+    output = run("bash", "-c", 'source "$0"; run_job absent-program', SCRIPT, code=127).output
+    assert output.count("absent-program") == 1
+
+
+def test_a_program_may_go_on_after_one_of_its_runs_has_failed():
+    program = 'own() { echo 1 > "$HVDTRAIN_JOB_DIR/exit-code"; sleep 4; rm "$HVDTRAIN_JOB_DIR/exit-code"; }'
+    run("bash", "-c", f'set -eu; source "$0"; {program}; run_job own', SCRIPT)
+
+
+def test_a_supervisor_that_cannot_start_is_reported():
+    script = 'source "$0"; run_job touch started'
+    job = run("bash", "-c", script, SCRIPT, env={"HVDTRAIN_PYTHON": "/no/python"}, code=127)
+    assert "before it had started the ranks" in job.errors[0]
+    assert not Path("started").exists()
+    assert not list(Path("runs").iterdir())
+
+
+def test_the_ranks_outlive_their_supervisor():
+    program = "touch started; until [ -e go ]; do sleep 0.1; done; exit 75"
+    job = Job("bash", "-c", 'source "$0"; run_job sh -c "$1"', SCRIPT, program)
+    until(Path("started").exists)
+    (supervisor,) = (child for child in psutil.Process(job.process.pid).children() if "supervise" in child.cmdline())
+    supervisor.kill()
+    job.wait_for("no restart will follow")
+    Path("go").touch()
+    job.wait(75)
 
 
 @pytest.mark.parametrize("flag", ["--min-nodes 4", "--min-nodes=0", "--min-nodes=two", "--min-nodes"])
