@@ -10,7 +10,7 @@ import time
 
 from hvdtrain.runtime.supervision.batch_script import Note
 from hvdtrain.runtime.supervision.rescue import SURVIVORS_SECONDS
-from hvdtrain.runtime.supervision.stopping import STOP_SIGNALS, wait_until
+from hvdtrain.runtime.supervision.stopping import signals_to_catch, wait_until
 
 PR_SET_PDEATHSIG = 1
 GRACE_SECONDS = 5  # for the other ranks to say why one of them left, where they have no run to save
@@ -32,20 +32,30 @@ def spawn(size: int, line: list[str]) -> int:
         for rank in ranks:
             rank.send_signal(number)
 
-    for number in STOP_SIGNALS:
+    for number in signals_to_catch():
         signal.signal(number, relay)
     shared = {"HVDTRAIN_SPAWN": secrets.token_hex(4), "WORLD_SIZE": str(size), "LOCAL_WORLD_SIZE": str(size)}
     for rank in map(str, range(size)):
         environment = os.environ | shared | {"RANK": rank, "LOCAL_RANK": rank}
         ranks.append(subprocess.Popen(line, env=environment, preexec_fn=lambda: end_with_parent(signal.SIGKILL)))
-    while None in (codes := [rank.poll() for rank in ranks]) and not any(codes):
-        time.sleep(0.05)
+    code = _wait_for_first_failure(ranks)
     grace = SURVIVORS_SECONDS if Note.ATTEMPT.read() else GRACE_SECONDS
-    wait_until(lambda: None not in [rank.poll() for rank in ranks], grace)
+    wait_until(lambda: all(rank.poll() is not None for rank in ranks), grace)
     for survivor in ranks:
         survivor.kill()
-    code = next(filter(None, codes), 0)
     return code if code >= 0 else 128 - code
+
+
+def _wait_for_first_failure(ranks: list[subprocess.Popen[bytes]]) -> int:
+    """Returns its exit code, or 0 once all ranks have finished."""
+    while True:
+        codes = [rank.poll() for rank in ranks]
+        failures = [code for code in codes if code]
+        if failures:
+            return failures[0]
+        if None not in codes:
+            return 0
+        time.sleep(0.05)
 
 
 if __name__ == "__main__":

@@ -14,9 +14,17 @@ from typing import NoReturn
 from hvdtrain.runtime.ranks.launcher import Launch
 from hvdtrain.runtime.supervision.batch_script import Note
 
-STOP_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM, signal.SIGINT)
+STOP_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 SECONDS_FOR_RANK_0_TO_SPEAK = 5
 LONGEST_PAUSE_SECONDS = 1
+
+
+def signals_to_catch() -> list[signal.Signals]:
+    """nohup asks that SIGHUP be ignored."""
+    numbers = list(STOP_SIGNALS)
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+        numbers.remove(signal.SIGHUP)
+    return numbers
 
 
 class StopSignals:
@@ -27,7 +35,9 @@ class StopSignals:
         self.started = time.time()
         self._started_monotonic = time.monotonic()
         self._previous = {}
-        for number in STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ():
+        if threading.current_thread() is not threading.main_thread():
+            return  # Python lets no other thread set a handler
+        for number in signals_to_catch():
             self._previous[number] = signal.signal(number, self._note)
             signal.siginterrupt(number, False)  # MPI and Gloo do not all expect EINTR
 
@@ -55,9 +65,12 @@ def stop_signals_blocked() -> Iterator[None]:
 def wait_until(condition: Callable[[], bool], seconds: float) -> bool:
     """The pauses grow with the wait, since every rank may be asking the same file server."""
     began = time.monotonic()
-    while not (met := condition()) and (waited := time.monotonic() - began) < seconds:
+    while not condition():
+        waited = time.monotonic() - began
+        if waited >= seconds:
+            return False
         time.sleep(min(0.02 + waited / 20, LONGEST_PAUSE_SECONDS))
-    return met
+    return True
 
 
 def say_error(message: str, details: str = "") -> None:
@@ -71,11 +84,12 @@ def say_error(message: str, details: str = "") -> None:
 
 def fail_unconnected(launch: Launch, signals: StopSignals, message: str, code: int) -> NoReturn:
     """Says it once although the ranks cannot confer: if rank 0 met it too, the launcher ends the rest unheard."""
-    if launch.rank > 0 and (launch.ends_job_on_failure or launch.local_rank == 0):
-        if not wait_until(lambda: _has_been_said(signals), SECONDS_FOR_RANK_0_TO_SPEAK):
-            say_error(f"rank {launch.rank} on {os.uname().nodename}: {message}")
-    elif launch.rank == 0:
+    if launch.rank == 0:
         say_error(message)
+    elif launch.ends_job_on_failure or launch.local_rank == 0:
+        has_been_said = wait_until(lambda: _has_been_said(signals), SECONDS_FOR_RANK_0_TO_SPEAK)
+        if not has_been_said:
+            say_error(f"rank {launch.rank} on {os.uname().nodename}: {message}")
     Note.EXIT_CODE.leave(code)
     leave(code)
 
