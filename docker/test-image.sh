@@ -20,8 +20,8 @@ buildah add --quiet "$base" "$scratch/base" /
 buildah config --env PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin "$base"
 buildah commit --quiet --rm "$base" localhost/base
 
-buildah build --build-arg VARIANT=cpu --build-arg CPU_BASE=localhost/base --tag localhost/hvdtrain "$@" \
-    --file "$project/docker/Dockerfile" "$project"
+buildah build --build-arg VARIANT=cpu --build-arg CPU_BASE=localhost/base --build-arg COMPILERS=2 \
+    --tag localhost/hvdtrain "$@" --file "$project/docker/Dockerfile" "$project"
 container=$(buildah from localhost/hvdtrain)
 root=$(buildah mount "$container")
 mkdir -m 777 "$scratch/work"

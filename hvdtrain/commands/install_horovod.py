@@ -13,10 +13,14 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     parser.add_argument("--nccl", action=argparse.BooleanOptionalAction, help="insist on NCCL, or do without it")
     parser.add_argument("--mpi", action=argparse.BooleanOptionalAction, help="insist on Open MPI, or do without it")
     parser.add_argument("--rebuild", action="store_true", help="compile even if a wheel is cached")
+    parser.add_argument("--prepare", type=path, metavar="FOLDER", help="only write the patched source and a build.sh")
     options = parser.parse(arguments)
     from hvdtrain.data.downloads.mnist import install_sample
-    from hvdtrain.install.build import install_horovod
+    from hvdtrain.install.build import install_horovod, prepare_build
 
+    if options.prepare:
+        prepare_build(options.prepare, options.source, options.nccl, options.mpi)
+        return 0
     if not options.source:
         install_sample()
     install_horovod(options.source, options.nccl, options.mpi, options.rebuild)

@@ -3,6 +3,7 @@
 import importlib.metadata
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from hvdtrain.runtime.ranks.horovod_build import patch_digests
 
 BYTES_PER_COMPILER = 2 * 2**30
 MAX_COMPILERS = 16
+PIP_WHEEL_OPTIONS = ["--verbose", "--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"]
 PROOF_TIMEOUT_SECONDS = 300
 PROOF = """
 import sys, pathlib, torch
@@ -38,8 +40,8 @@ def install_horovod(archive: Path | None, nccl: bool | None, mpi: bool | None, r
     tools = toolchain.inspect(nccl, mpi)
     key = _key(tools)
     print(f"Horovod {source.VERSION} for {tools.describe()}", flush=True)
-    installed = next(iter(importlib.metadata.distributions(name="horovod")), None)
-    if not rebuild and installed and installed.version == f"{source.VERSION}+{key}":
+    is_installed = _installed_version() == f"{source.VERSION}+{key}"
+    if is_installed and not rebuild:
         print("This build is already installed.", flush=True)
     else:
         wheel = wheel_for(tools, archive, rebuild)
@@ -48,7 +50,8 @@ def install_horovod(archive: Path | None, nccl: bool | None, mpi: bool | None, r
         if subprocess.run([*pip, str(wheel)]).returncode:
             raise UserError("pip could not install the wheel. Use a virtual environment that you can write to.")
     prove(mpi=tools.mpi is not None, nccl=tools.cuda is not None)
-    if note := tools.driver_note():
+    note = tools.driver_note()
+    if note:
         print(note)
 
 
@@ -56,8 +59,29 @@ def wheel_for(tools: toolchain.Toolchain, archive: Path | None = None, rebuild: 
     """From the cache, or compiled now."""
     key = _key(tools)
     folder = cache_dir() / "horovod" / key
-    cached = None if rebuild else next(folder.glob("horovod-*.whl"), None)
-    return cached or _build(source.obtain(archive), tools, key, folder)
+    cached = next(folder.glob("horovod-*.whl"), None)
+    if cached and not rebuild:
+        return cached
+    return _build(source.obtain(archive), tools, key, folder)
+
+
+def prepare_build(folder: Path, archive: Path | None, nccl: bool | None, mpi: bool | None) -> None:
+    """Writes the patched source, and a build.sh that compiles it into a wheel without hvdtrain.
+
+    A container build caches that step by these files, so they must hold nothing that does not change the wheel.
+    """
+    tools = toolchain.inspect(nccl, mpi)
+    archive = source.obtain(archive)
+    try:
+        folder.mkdir(parents=True)
+    except OSError as error:
+        raise UserError(f"Cannot make {folder}: {error.strerror}. Give --prepare a new folder.") from None
+    tree = source.unpack(archive, folder)
+    variables = _build_variables(tools, _key(tools), folder)
+    exports = [f"export {name}={shlex.quote(value)}" for name, value in variables.items()]
+    script = folder / "build.sh"
+    script.write_text("\n".join([*exports, shlex.join(_pip_wheel(tree, folder)), ""]))
+    print(f"To compile Horovod {source.VERSION} for {tools.describe()}, run: sh {shlex.quote(str(script))}")
 
 
 def count_compilers(root: Path = Path("/")) -> int:
@@ -65,6 +89,17 @@ def count_compilers(root: Path = Path("/")) -> int:
     cores = min(len(os.sched_getaffinity(0)), resources.cpu_quota(root))
     room = min(unused for _, _, unused in resources.node_memory(ranks=1, root=root))
     return max(1, int(min(cores, room // BYTES_PER_COMPILER, MAX_COMPILERS)))
+
+
+def _installed_version() -> str | None:
+    try:
+        return importlib.metadata.version("horovod")
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _pip_wheel(tree: Path, target: Path) -> list[str]:
+    return [sys.executable, "-m", "pip", "wheel", *PIP_WHEEL_OPTIONS, "--wheel-dir", str(target), str(tree)]
 
 
 def _key(tools: toolchain.Toolchain) -> str:
@@ -78,9 +113,8 @@ def _build(archive: Path, tools: toolchain.Toolchain, key: str, folder: Path) ->
     with tempfile.TemporaryDirectory(prefix="horovod-build-") as name, log_path.open("w") as log:
         scratch = Path(name)
         tree = source.unpack(archive, scratch)
-        options = ["--verbose", "--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"]
         pip = subprocess.Popen(
-            [sys.executable, "-m", "pip", "wheel", *options, "--wheel-dir", name, str(tree)],
+            _pip_wheel(tree, scratch),
             env=_build_environment(tools, key, scratch),
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -95,7 +129,8 @@ def _build(archive: Path, tools: toolchain.Toolchain, key: str, folder: Path) ->
             log.write(line)
             if re.search(r": (fatal )?error:|CMake Error", line):
                 errors.append(line.strip()[:300])
-            if (percent := _percent_built(line)) >= shown + 5:
+            percent = _percent_built(line)
+            if percent >= shown + 5:
                 shown = percent
                 print(f"  {shown:3d}%  {time.monotonic() - started:4.0f} s", flush=True)
         if pip.wait():
@@ -109,44 +144,52 @@ def _build(archive: Path, tools: toolchain.Toolchain, key: str, folder: Path) ->
 def _percent_built(line: str) -> int:
     """make writes [ 40%], and Ninja [48/120]."""
     progress = re.search(r"\[ *(\d+)(?:%|/(\d+))\]", line)
-    return 100 * int(progress[1]) // int(progress[2] or 100) if progress else 0
+    if not progress:
+        return 0
+    return 100 * int(progress[1]) // int(progress[2] or 100)
 
 
 def _build_environment(tools: toolchain.Toolchain, key: str, scratch: Path) -> dict[str, str]:
     # Build switches left in the shell from an earlier attempt would change the wheel but not its key.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("HOROVOD_")}
-    environment |= {f"HOROVOD_WITH_{part}": "1" for part in ("PYTORCH", "GLOO")}
-    environment["HOROVOD_WITH_MPI" if tools.mpi else "HOROVOD_WITHOUT_MPI"] = "1"
-    environment |= {f"HOROVOD_WITHOUT_{part}": "1" for part in ("TENSORFLOW", "MXNET", "NVTX")}
-    environment["HOROVOD_LOCAL_VERSION"] = key
     environment["CMAKE_BUILD_PARALLEL_LEVEL"] = str(count_compilers())
-    environment["CMAKE_GENERATOR"] = "Unix Makefiles" if shutil.which("make") else "Ninja"
-    if cuda := tools.cuda:
-        links = scratch / "nccl"  # pip's NCCL has no libnccl.so, the name that the linker asks for
-        links.mkdir()
-        (links / "libnccl.so").symlink_to(cuda.nccl_library)
-        environment |= {
-            "PATH": f"{cuda.home / 'bin'}{os.pathsep}{environment['PATH']}",
-            "CUDA_HOME": str(cuda.home),
-            "HOROVOD_CUDA_HOME": str(cuda.home),
-            "HOROVOD_GPU_OPERATIONS": "NCCL",
-            "HOROVOD_NCCL_INCLUDE": str(cuda.nccl_include),
-            "HOROVOD_NCCL_LIB": str(links),
-            "HOROVOD_NCCL_LINK": "SHARED",
-            "HOROVOD_BUILD_CUDA_CC_LIST": cuda.capabilities,
-        }
-    return environment
+    return environment | _build_variables(tools, key, scratch)
+
+
+def _build_variables(tools: toolchain.Toolchain, key: str, scratch: Path) -> dict[str, str]:
+    variables = {f"HOROVOD_WITH_{name}": "1" for name in ("PYTORCH", "GLOO")}
+    variables["HOROVOD_WITH_MPI" if tools.mpi else "HOROVOD_WITHOUT_MPI"] = "1"
+    variables |= {f"HOROVOD_WITHOUT_{name}": "1" for name in ("TENSORFLOW", "MXNET", "NVTX")}
+    variables["HOROVOD_LOCAL_VERSION"] = key
+    variables["CMAKE_GENERATOR"] = "Unix Makefiles" if shutil.which("make") else "Ninja"
+    cuda = tools.cuda
+    if not cuda:
+        return variables
+    links = scratch / "nccl"  # pip's NCCL has no libnccl.so, the name that the linker asks for
+    links.mkdir()
+    (links / "libnccl.so").symlink_to(cuda.nccl_library)
+    return variables | {
+        "PATH": f"{cuda.home / 'bin'}{os.pathsep}{os.environ['PATH']}",
+        "CUDA_HOME": str(cuda.home),
+        "HOROVOD_CUDA_HOME": str(cuda.home),
+        "HOROVOD_GPU_OPERATIONS": "NCCL",
+        "HOROVOD_NCCL_INCLUDE": str(cuda.nccl_include),
+        "HOROVOD_NCCL_LIB": str(links),
+        "HOROVOD_NCCL_LINK": "SHARED",
+        "HOROVOD_BUILD_CUDA_CC_LIST": cuda.capabilities,
+    }
 
 
 def prove(mpi: bool, nccl: bool) -> None:
-    """Raises unless the installed Horovod has just these parts, and sums on two ranks."""
+    """Raises unless the installed Horovod has just these libraries, and sums on two ranks."""
     # Inside an allocation, Slurm's variables would make mpirun place the two ranks by the job's layout.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("SLURM_")}
     mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-np", "2"]
     proof = PROOF.format(mpi=mpi, nccl=nccl)
     advice = "Try `mpirun -np 2 hostname`, or add --no-mpi" if mpi else "Check that loopback is up"
+    launcher = mpirun if mpi else spawn.command(2)
     with tempfile.TemporaryDirectory() as scratch:
-        command = [*(mpirun if mpi else spawn.command(2)), sys.executable, "-c", proof, f"{scratch}/meeting"]
+        command = [*launcher, sys.executable, "-c", proof, f"{scratch}/meeting"]
         try:
             result = subprocess.run(command, env=environment, capture_output=True, timeout=PROOF_TIMEOUT_SECONDS)
         except subprocess.TimeoutExpired:
