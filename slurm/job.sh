@@ -49,41 +49,51 @@ run_ranks() { run_supervised --srun "${in_container[@]}" "$@"; }
 # Signals reach the ranks as files in HVDTRAIN_JOB_DIR: srun and mpirun would die of one that came while they start.
 # hvdtrain/runtime/supervision/batch_script.py says what each file there means.
 run_supervised() {
-    local srun_flag=$1 command=() min_nodes='' code='' child='' guard='' advanced='' cancelled=''
+    local srun_flag=$1 command=() min_nodes='' code='' child='' child_code='' guard='' advanced='' cancelled=''
     take_min_nodes "${@:2}" || return 2
     export HVDTRAIN_JOB_DIR=$PWD/runs/.job-${SLURM_JOB_ID:-$HOSTNAME-$$}
     export HVDTRAIN_RETRY=0
     mkdir -p "$HVDTRAIN_JOB_DIR" || return 2
     rm -f "$HVDTRAIN_JOB_DIR"/stop-*
+    : >"$HVDTRAIN_JOB_DIR/variables"
     trap 'touch "$HVDTRAIN_JOB_DIR/stop-time_limit"' USR1
     trap 'cancelled=yes; touch "$HVDTRAIN_JOB_DIR/stop-signal"' TERM INT HUP USR2
     trap : PIPE # from an answer to a supervisor that has died
     export_end_time
     start_guard
     serve_supervisor
+    [[ -n $code ]] || go_on_without_supervisor
     [[ -z $guard ]] || kill "$guard" 2>/dev/null || true
     end_job
     return "$code"
 }
 
-# Sets `code` to the ranks' exit code.
+# Sets `code` to the ranks' exit code, unless the supervisor dies.
 serve_supervisor() {
     local request
     coproc supervisor { start_supervisor; }
-    local requests=${supervisor[0]} answers=${supervisor[1]} pid=$!
+    local requests=${supervisor[0]} answers=${supervisor[1]}
     while read -ra request -u "$requests" 2>/dev/null; do
         answer_request "${request[@]}"
     done
-    [[ -z $code ]] || return 0
-    if [[ -n $child ]]; then
-        echo "hvdtrain: WARNING: \`hvdtrain supervise\` has ended, so no restart will follow a fault." >&2
-        wait_for "$child"
-        if has_note advanced; then advanced=yes; fi
-    else
+}
+
+# Sets `code`. Training is worth more than its restarts.
+go_on_without_supervisor() {
+    if [[ -z $child && -n $srun_flag ]]; then
         echo "hvdtrain: error: \`hvdtrain supervise\` ended before it had started the ranks. See the lines above." >&2
-        wait_for "$pid"
-        ((code != 0)) || code=1
+        code=2
+        return
     fi
+    echo "hvdtrain: WARNING: \`hvdtrain supervise\` has ended, so no restart will follow a fault." \
+        "It needs hvdtrain on this host, or a container in in_container." >&2
+    if [[ -z $child ]]; then
+        start_ranks "${command[@]}" &
+        child=$!
+    fi
+    while is_running "$child"; do wait "$child" || true; done # a trapped signal ends `wait` early
+    collect_child
+    code=$child_code
 }
 
 start_supervisor() {
@@ -104,30 +114,35 @@ start_supervisor() {
 answer_request() {
     local answer=''
     case ${1:-} in
-        start) start_ranks "${@:2}" "${command[@]}" & child=$! ;;
-        poll) is_running "$child" || read_exit_code ;;
+        start)
+            start_ranks "${@:2}" "${command[@]}" &
+            child=$!
+            ;;
+        poll)
+            if ! is_running "$child"; then
+                collect_child
+                answer=$child_code
+            fi
+            ;;
         signal) kill "-$2" "$child" 2>/dev/null || true ;;
         is-ending) if is_ending || is_preempted; then answer=yes; fi ;;
         nodes) answer=$(answering_nodes | tr '\n' ' ') ;;
         finish) code=$2 ;;
-        *) echo "$*"; return ;; # no request: a container or a task prolog may print lines too
+        *) # no request: a container or a task prolog may print lines too
+            echo "$*"
+            return
+            ;;
     esac
     echo "$answer" >&"$answers"
 }
 
 is_running() { kill -0 "$1" 2>/dev/null; }
 
-read_exit_code() {
-    wait "$child"
-    answer=$?
+# For a command that has ended. Sets `child_code`.
+collect_child() {
+    child_code=0
+    wait "$child" || child_code=$?
     if has_note advanced; then advanced=yes; fi
-}
-
-# Sets `code`. A trapped signal ends `wait` early.
-wait_for() {
-    while is_running "$1"; do wait "$1" || true; done
-    code=0
-    wait "$1" || code=$?
 }
 
 # NFS remembers for up to a minute that a file was absent, unless its folder is listed.

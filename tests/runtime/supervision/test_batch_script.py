@@ -106,11 +106,15 @@ def test_a_program_may_go_on_after_one_of_its_runs_has_failed():
     run("bash", "-c", f'set -eu; source "$0"; {program}; run_job own', SCRIPT)
 
 
-def test_a_supervisor_that_cannot_start_is_reported():
-    script = 'source "$0"; run_job touch started'
-    job = run("bash", "-c", script, SCRIPT, env={"HVDTRAIN_PYTHON": "/no/python"}, code=127)
+def test_a_command_runs_with_a_warning_where_the_supervisor_cannot_start():
+    job = run("bash", "-c", 'source "$0"; run_job touch started', SCRIPT, env={"HVDTRAIN_PYTHON": "/no/python"})
+    assert "no restart will follow" in job.output
+    assert Path("started").exists()
+
+
+def test_ranks_that_need_the_supervisor_s_srun_line_fail_without_it():
+    job = run("bash", "-c", 'source "$0"; run_ranks true', SCRIPT, env={"HVDTRAIN_PYTHON": "/no/python"}, code=2)
     assert "before it had started the ranks" in job.errors[0]
-    assert not Path("started").exists()
     assert not list(Path("runs").iterdir())
 
 
