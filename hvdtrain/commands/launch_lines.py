@@ -65,16 +65,21 @@ def command_of(name: str, options: argparse.Namespace, config: Config) -> tuple[
 
 
 def _count_ranks(options: argparse.Namespace) -> int:
-    hosts = options.hosts or ""
-    listing = read_text(Path(hosts), MAX_HOSTFILE_BYTES) if os.path.isfile(hosts) else hosts
-    slots = re.findall(r"(?::|slots=)(\d+)", re.sub(r"#.*", "", listing))
-    if not (ranks := options.ranks or sum(map(int, slots))):
+    listing = options.hosts or ""
+    if os.path.isfile(listing):
+        listing = read_text(Path(listing), MAX_HOSTFILE_BYTES)
+    without_comments = re.sub(r"#.*", "", listing)
+    slots = re.findall(r"(?::|slots=)(\d+)", without_comments)
+    ranks = options.ranks or sum(map(int, slots))
+    if not ranks:
         raise UserError("Say how many ranks to start: -np N, or --hosts node1:8,node2:8.")
     return ranks
 
 
 def _host_options(hosts: str | None) -> list[str]:
-    return ["--hostfile" if os.path.isfile(hosts) else "-H", hosts] if hosts else []
+    if not hosts:
+        return []
+    return ["--hostfile" if os.path.isfile(hosts) else "-H", hosts]
 
 
 def _has_slurm() -> bool:
@@ -109,9 +114,11 @@ def _mpirun(options: argparse.Namespace, config: Config) -> tuple[list[str], str
         raise UserError(f"The mpirun on PATH is not Open MPI's. {fix}")
     several_nodes = bool(options.hosts) or os.environ.get("SLURM_JOB_NUM_NODES", "1") != "1"
     line = [_mpirun_path() if several_nodes else "mpirun", "--bind-to", "none"]
-    line += ["--allow-run-as-root"] if os.geteuid() == 0 else []
+    if os.geteuid() == 0:
+        line.append("--allow-run-as-root")
     ranks = options.ranks or os.environ.get("SLURM_NTASKS")
-    line += ["-np", str(ranks)] if ranks else []
+    if ranks:
+        line += ["-np", str(ranks)]
     line += _host_options(options.hosts)
     if not options.hosts and "SLURM_JOB_ID" not in os.environ:
         line += ["-H", f"localhost:{_count_ranks(options)}"]
@@ -134,7 +141,8 @@ def _mpirun(options: argparse.Namespace, config: Config) -> tuple[list[str], str
 
 def _mpirun_path() -> str:
     """Open MPI 4 tells other hosts where its daemon lies only if it is called by its full path."""
-    if not (found := shutil.which("mpirun")):
+    found = shutil.which("mpirun")
+    if not found:
         return "mpirun"
     beside_daemon = Path(found).resolve().with_name("mpirun")  # the one on PATH may be a link from elsewhere
     return str(beside_daemon if beside_daemon.exists() else Path(found).absolute())

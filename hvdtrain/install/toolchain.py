@@ -19,6 +19,8 @@ from hvdtrain.runtime.ranks.resources import has_gpu_driver
 SUPPORTED_TORCH = ((2, 9), (2, 14))
 DEBIAN_PACKAGES = {"c++": "g++", "make": "make", "cmake": "cmake"}
 SINFO_SECONDS = 10
+VOLTA = 70  # compute capabilities
+TURING = 75
 OLDEST_DRIVERS = {"12": 525, "13": 580}  # by CUDA's major version
 
 
@@ -60,14 +62,16 @@ class Toolchain:
 
     def driver_note(self) -> str:
         """What a login node cannot check."""
-        driver = self.cuda and OLDEST_DRIVERS.get(self.cuda.version.partition(".")[0])
-        if not driver or has_gpu_driver():
+        if not self.cuda or has_gpu_driver():
+            return ""
+        driver = OLDEST_DRIVERS.get(self.cuda.version.partition(".")[0])
+        if not driver:
             return ""
         return f"The GPU nodes need NVIDIA's driver {driver} or newer. Check one: srun --gpus 1 hvdtrain doctor"
 
 
 def inspect(nccl: bool | None, mpi: bool | None = None) -> Toolchain:
-    """`nccl` and `mpi` demand or decline that part; None takes it wherever it can be had."""
+    """`nccl` and `mpi` demand or decline that library; None takes it wherever it can be had."""
     import torch
 
     release = tuple(int(part) for part in re.findall(r"\d+", torch.__version__)[:2])
@@ -80,8 +84,8 @@ def inspect(nccl: bool | None, mpi: bool | None = None) -> Toolchain:
     cuda = "--no-nccl" if nccl is False else _find_cuda(torch.version.cuda)
     if nccl and isinstance(cuda, str):
         raise UserError(f"Cannot build with NCCL: {cuda}.")
-    if nccl is None and isinstance(cuda, str) and (gpus := _gpus_in_reach()):
-        raise UserError(f"{gpus}, but Horovod cannot be built for them: {cuda}. To train on CPUs alone, add --no-nccl.")
+    if nccl is None and isinstance(cuda, str):
+        _refuse_where_there_are_gpus(why_no_cuda=cuda)
     return Toolchain(
         torch=str(torch.__version__),
         compiler=_checked_output(_compiler(), "--version").splitlines()[0],
@@ -90,6 +94,13 @@ def inspect(nccl: bool | None, mpi: bool | None = None) -> Toolchain:
         cuda=cuda if isinstance(cuda, Cuda) else None,
         why_no_cuda=cuda if isinstance(cuda, str) else "",
     )
+
+
+def _refuse_where_there_are_gpus(why_no_cuda: str) -> None:
+    gpus = _gpus_in_reach()
+    if gpus:
+        fix = "To train on CPUs alone, add --no-nccl."
+        raise UserError(f"{gpus}, but Horovod cannot be built for them: {why_no_cuda}. {fix}")
 
 
 def _gpus_in_reach() -> str:
@@ -105,9 +116,11 @@ def _gpus_in_reach() -> str:
 
 def _find_open_mpi() -> OpenMpi | str:
     """Open MPI with its headers, or the reason why there is none. Beside any other MPI, the ranks meet by Gloo."""
-    if not (version := open_mpi_version()):
+    version = open_mpi_version()
+    if not version:
         return "the mpirun on PATH is not Open MPI's" if shutil.which("mpirun") else "found no Open MPI"
-    if wrapper := shutil.which("mpicxx"):
+    wrapper = shutil.which("mpicxx")
+    if wrapper:
         folders = output_of(wrapper, "--showme:incdirs").split()
         if any(Path(folder, "mpi.h").exists() for folder in folders):
             return OpenMpi(Path(wrapper).resolve().parent, version)
@@ -121,7 +134,7 @@ def _compiler() -> str:
 def _checked_output(*command: str | Path) -> str:
     result = subprocess.run(command, capture_output=True, text=True)
     if result.returncode:
-        raise UserError(f"`{' '.join(map(str, command))}` failed, so mend that tool first:\n{result.stderr.strip()}")
+        raise UserError(f"`{' '.join(map(str, command))}` failed, so fix that tool first:\n{result.stderr.strip()}")
     return result.stdout
 
 
@@ -140,7 +153,8 @@ def _require_tools() -> None:
 def _toolkit_homes() -> list[Path]:
     named = os.environ.get("HOROVOD_CUDA_HOME") or os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
     homes = [Path(named)] if named else []
-    if nvcc := shutil.which("nvcc"):
+    nvcc = shutil.which("nvcc")
+    if nvcc:
         # nvcc may be a wrapper script, which misleads CMake; the real one tells where it lives.
         here = re.search(r"_HERE_=(.+)", output_of(nvcc, "--dryrun", "-E", "-x", "cu", os.devnull))
         homes.append(Path(here[1]).resolve().parent if here else Path(nvcc).resolve().parent.parent)
@@ -155,7 +169,8 @@ def _find_cuda(torch_cuda: str | None) -> Cuda | str:
     major = torch_cuda.split(".")[0]
     versions = {}
     for home in _toolkit_homes():
-        if release := re.search(r"release (\d+\.\d+)", _checked_output(home / "bin/nvcc", "--version")):
+        release = re.search(r"release (\d+\.\d+)", _checked_output(home / "bin/nvcc", "--version"))
+        if release:
             versions[home] = release[1]
     fitting = [home for home, version in versions.items() if version.split(".")[0] == major]
     if not fitting:
@@ -170,9 +185,10 @@ def _find_cuda(torch_cuda: str | None) -> Cuda | str:
 def _find_nccl(toolkit: Path) -> tuple[Path, Path] | None:
     """Prefers the NCCL that torch loads, since a process can hold only one."""
     nvidia = importlib.util.find_spec("nvidia")
-    homes = [Path(folder, "nccl") for folder in (nvidia and nvidia.submodule_search_locations) or []]
-    if named := os.environ.get("HOROVOD_NCCL_HOME"):
-        homes.insert(0, Path(named))
+    named = os.environ.get("HOROVOD_NCCL_HOME")
+    homes = [Path(named)] if named else []
+    if nvidia and nvidia.submodule_search_locations:
+        homes += [Path(folder, "nccl") for folder in nvidia.submodule_search_locations]
     for home in [*homes, toolkit, Path("/usr")]:
         libraries = [*home.glob("lib*/libnccl.so.2"), *home.glob("lib/*/libnccl.so.2")]
         if libraries and (home / "include/nccl.h").exists():
@@ -182,9 +198,10 @@ def _find_nccl(toolkit: Path) -> tuple[Path, Path] | None:
 
 def _capabilities(toolkit: Path) -> str:
     """Every GPU generation that the toolkit knows from Volta on: a login node cannot see the compute nodes' GPUs."""
-    if chosen := os.environ.get("HOROVOD_BUILD_CUDA_CC_LIST"):
+    chosen = os.environ.get("HOROVOD_BUILD_CUDA_CC_LIST")
+    if chosen:
         return chosen
-    known = {
-        int(number) for number in re.findall(r"sm_(\d+)", _checked_output(toolkit / "bin/nvcc", "--list-gpu-code"))
-    }
-    return ",".join(str(number) for number in sorted(known) if number >= 70 and (number % 10 == 0 or number == 75))
+    listing = _checked_output(toolkit / "bin/nvcc", "--list-gpu-code")
+    known = {int(number) for number in re.findall(r"sm_(\d+)", listing)}
+    generations = [number for number in sorted(known) if number % 10 == 0 or number == TURING]
+    return ",".join(str(number) for number in generations if number >= VOLTA)

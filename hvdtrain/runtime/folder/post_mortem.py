@@ -1,4 +1,4 @@
-"""Finds out, from outside, why a start of the ranks failed, and reports for ranks that could not."""
+"""Finds out, from outside, why an attempt failed, and reports for ranks that could not."""
 
 from contextlib import suppress
 from dataclasses import asdict
@@ -18,10 +18,12 @@ from hvdtrain.runtime.supervision.watchdog import FAILURE_FILE
 
 def noted_attempt() -> Attempt | None:
     """That of the ranks that were started last, if they came as far as taking the run."""
-    if not (noted := Note.ATTEMPT.read()):
+    noted = Note.ATTEMPT.read()
+    if not noted:
         return None
     folder = Path(noted)
-    return RunFolder(folder.parents[1]).attempt(int(folder.name.rpartition("-")[2]))
+    number = int(folder.name.rpartition("-")[2])
+    return RunFolder(folder.parents[1]).attempt(number)
 
 
 def cause_of_death(attempt: Attempt) -> Failure:
@@ -33,7 +35,8 @@ def cause_of_death(attempt: Attempt) -> Failure:
 
 def settle() -> Failure:
     """For whoever saw the ranks fail. It leaves the attempt marked as ended, so that nobody waits for its lease."""
-    if not (attempt := noted_attempt()):
+    attempt = noted_attempt()
+    if not attempt:
         return Failure("The ranks ended before they had taken the run folder.", FailureReason.START_UP)
     reported = _reported(attempt)
     failure = reported or cause_of_death(attempt)

@@ -18,9 +18,13 @@ def granted_gpus(env: Mapping[str, str] = os.environ, root: Path = Path("/")) ->
         names.append("SLURM_GPUS_ON_NODE")
     # Every CUDA image says `all`, even where it is run without GPUs, or in a Slurm job that may not touch them.
     has_them = "SLURM_JOB_ID" not in env and any(root.glob("dev/nvidia[0-9]*"))
-    if "CUDA_VISIBLE_DEVICES" not in env and (env.get("NVIDIA_VISIBLE_DEVICES") != "all" or has_them):
+    is_image_default = env.get("NVIDIA_VISIBLE_DEVICES") == "all" and not has_them
+    if "CUDA_VISIBLE_DEVICES" not in env and not is_image_default:
         names.append("NVIDIA_VISIBLE_DEVICES")
-    return next((f"{name}={env[name]}" for name in names if names_devices(name)), None)
+    for name in names:
+        if names_devices(name):
+            return f"{name}={env[name]}"
+    return None
 
 
 def srun_without_gpu_binding(env: Mapping[str, str] = os.environ) -> list[str]:

@@ -35,7 +35,8 @@ def outdated_patches() -> list[str]:
 
 def require_security_patches() -> None:
     """For Gloo, and for horovodrun."""
-    if lacking := [name for name in outdated_patches() if name in SECURITY_PATCHES]:
+    lacking = [name for name in outdated_patches() if name in SECURITY_PATCHES]
+    if lacking:
         raise UserError(
             f"Horovod was built without the patches that keep other users out of a job ({', '.join(lacking)}). "
             f"{INSTALL}"

@@ -39,7 +39,11 @@ class Launch:
     hosts: tuple[str, ...] = ()  # each rank's, where the launcher tells
 
     def needs_rendezvous(self, mpi_built: bool) -> bool:
-        return self.size > 1 and not (self.uses_mpi and mpi_built) and self.meeting is not Meeting.HOROVOD
+        if self.size == 1:
+            return False
+        if self.uses_mpi and mpi_built:
+            return False
+        return self.meeting is not Meeting.HOROVOD
 
 
 def detect(env: Mapping[str, str] = os.environ) -> Launch:
@@ -54,7 +58,8 @@ def detect(env: Mapping[str, str] = os.environ) -> Launch:
     def launch(name: str, variables: str, token: str, meeting: Meeting = Meeting.FILE, mpi: bool = False) -> Launch:
         """`variables` names those of the rank, the size, the local rank and the local size."""
         rank, size, local_rank, local_size = variables.split()
-        if number(rank, 0 if mpi else None) >= number(size):
+        own_rank = number(rank, default=0 if mpi else None)
+        if own_rank >= number(size):
             raise UserError(f"{rank} is {env.get(rank)}, but ranks count from 0 and {size} is {env[size]}.")
         one_node = number(size) in (1, number(local_size, 0))
         token = re.sub(r"[^\w.]+", "-", " ".join(env.get(part, "") for part in token.split()))
@@ -62,9 +67,17 @@ def detect(env: Mapping[str, str] = os.environ) -> Launch:
             token = _token_by_command(env)
         if one_node or token.startswith(("127.", "localhost")):  # a job on another node may have the same port
             token += f"-{os.uname().nodename}"
-        ends_job = meeting is not Meeting.MASTER  # such ranks were started one by one
-        place = number(rank, 0), number(size), number(local_rank, 0)
-        return Launch(name, meeting, *place, one_node, mpi, ends_job, token)
+        return Launch(
+            name=name,
+            meeting=meeting,
+            rank=own_rank,
+            size=number(size),
+            local_rank=number(local_rank, 0),
+            on_one_node=one_node,
+            uses_mpi=mpi,
+            ends_job_on_failure=meeting is not Meeting.MASTER,  # such ranks were started one by one
+            token=token,
+        )
 
     plain = "RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE"
     if "TORCHELASTIC_RUN_ID" in env:
@@ -84,7 +97,8 @@ def detect(env: Mapping[str, str] = os.environ) -> Launch:
         # It ends the job for a rank that a signal has killed, but not for an exit code.
         return replace(launch("mpiexec", pmi, token=""), ends_job_on_failure=False)
     in_step = number("SLURM_STEP_NUM_TASKS", 1) > 1 and not _in_interactive_shell(env)
-    if "WORLD_SIZE" in env and ("RANK" in env or not in_step):
+    numbered_by_srun = in_step and "RANK" not in env
+    if "WORLD_SIZE" in env and not numbered_by_srun:
         _check_exported(env)
         return launch("env://", plain, "MASTER_ADDR MASTER_PORT", Meeting.MASTER)
     if in_step:
@@ -121,7 +135,7 @@ def open_mpi_version() -> str:
 
 
 def slurm_owner(env: Mapping[str, str] = os.environ) -> str:
-    """job.requeue.retry: a later start of the same Slurm job proves that the earlier one has ended."""
+    """job.requeue.retry: a later attempt of the same Slurm job proves that the earlier one has ended."""
     job = env.get("SLURM_JOB_ID")
     return f"{job}.{env.get('SLURM_RESTART_COUNT', 0)}.{env.get('HVDTRAIN_RETRY', 0)}" if job else ""
 
@@ -130,20 +144,24 @@ def expand_hosts(compressed: str) -> list[str]:
     """Slurm's node[01-03,7],gpu1 as a list."""
     hosts = []
     for entry in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", compressed):
-        if not (match := re.fullmatch(r"([^\[]*)\[([\d,-]+)\](.*)", entry)):
+        match = re.fullmatch(r"([^\[]*)\[([\d,-]+)\](.*)", entry)
+        if not match:
             hosts.append(entry)
             continue
-        for span in match[2].split(","):
+        prefix, spans, suffix = match.groups()
+        for span in spans.split(","):
             first, _, last = span.partition("-")
             for index in range(int(first), int(last or first) + 1):
-                hosts += expand_hosts(f"{match[1]}{index:0{len(first)}d}{match[3]}")
+                hosts += expand_hosts(f"{prefix}{index:0{len(first)}d}{suffix}")
     return hosts
 
 
 def expand_counts(compressed: str) -> list[int]:
     """Slurm's 4(x2),1 as a list."""
-    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", compressed)
-    return [int(count) for count, nodes in runs for _ in range(int(nodes or 1))]
+    counts = []
+    for count, repeats in re.findall(r"(\d+)(?:\(x(\d+)\))?", compressed):
+        counts += [int(count)] * int(repeats or 1)
+    return counts
 
 
 def _token_by_command(env: Mapping[str, str]) -> str:
@@ -155,7 +173,8 @@ def _token_by_command(env: Mapping[str, str]) -> str:
     shared = [slurm_owner(env), *sys.argv]
     with suppress(psutil.Error):
         for parent in psutil.Process().parents():
-            if "--control-port" in (words := parent.cmdline())[:-1]:
+            words = parent.cmdline()
+            if "--control-port" in words[:-1]:
                 shared = [words[words.index("--control-port") + 1]]
                 break
     return hashlib.sha256(repr(shared).encode()).hexdigest()[:12]
@@ -166,7 +185,8 @@ def _in_interactive_shell(env: Mapping[str, str]) -> bool:
     if "SLURM_PTY_PORT" not in env or env.get("SLURM_PROCID") != "0":
         return False
     # An srun from that shell hands the variable on. Its tasks have operands, and a bare shell has none.
-    if task := env.get("SLURM_TASK_PID"):
+    task = env.get("SLURM_TASK_PID")
+    if task:
         program, *words = read_kernel_file(Path("/proc", task, "cmdline")).rstrip("\0").split("\0")
         return program.endswith("sh") and all(word.startswith("-") for word in words)
     return True
@@ -180,7 +200,8 @@ def _check_exported(env: Mapping[str, str]) -> None:
             "Start the command with srun or `hvdtrain launch`, or unset WORLD_SIZE."
         )
     task = env.get("SLURM_PROCID", "0")
-    if env["RANK"] == "0" != task and env["WORLD_SIZE"] == env.get("SLURM_STEP_NUM_TASKS"):
+    has_rank_of_script = env["RANK"] == "0" and task != "0"
+    if has_rank_of_script and env["WORLD_SIZE"] == env.get("SLURM_STEP_NUM_TASKS"):
         raise UserError(
             f"RANK is 0 where SLURM_PROCID is {task}: the batch script has exported its own value to every task. "
             "Leave RANK unset, since srun numbers the ranks."

@@ -29,9 +29,14 @@ class Allocation:
     def variables(self, nodes: Sequence[str]) -> dict[str, str]:
         """What srun and mpirun would have been told, had the job got only these."""
         tasks = [self.tasks[node] for node in nodes]
+        node_list = ",".join(nodes)
         return {
-            **dict.fromkeys((NODES_VARIABLE, "SLURM_JOB_NODELIST", "SLURM_NODELIST"), ",".join(nodes)),
-            **dict.fromkeys(("SLURM_JOB_NUM_NODES", "SLURM_NNODES"), str(len(nodes))),
-            **dict.fromkeys(("SLURM_NTASKS", "SLURM_NPROCS"), str(sum(tasks))),
+            NODES_VARIABLE: node_list,
+            "SLURM_JOB_NODELIST": node_list,
+            "SLURM_NODELIST": node_list,
+            "SLURM_JOB_NUM_NODES": str(len(nodes)),
+            "SLURM_NNODES": str(len(nodes)),
+            "SLURM_NTASKS": str(sum(tasks)),
+            "SLURM_NPROCS": str(sum(tasks)),
             "SLURM_TASKS_PER_NODE": ",".join(map(str, tasks)),
         }

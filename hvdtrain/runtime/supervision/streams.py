@@ -48,12 +48,14 @@ def shielding_children() -> Iterator[None]:
         relays: dict[int, int] = {}  # by inode: after 2>&1 the two share one, and keep their order
         for descriptor in (1, 2):
             status = os.fstat(descriptor)
-            if stat.S_ISFIFO(status.st_mode) or stat.S_ISSOCK(status.st_mode):
-                original = cleanup.enter_context(_Forgiving(os.dup(descriptor), "w"))
-                if status.st_ino not in relays:
-                    relays[status.st_ino] = cleanup.enter_context(_relay_to(original))
-                os.dup2(relays[status.st_ino], descriptor)
-                cleanup.callback(os.dup2, original.fileno(), descriptor)
+            is_piped = stat.S_ISFIFO(status.st_mode) or stat.S_ISSOCK(status.st_mode)
+            if not is_piped:
+                continue
+            original = cleanup.enter_context(_Forgiving(os.dup(descriptor), "w"))
+            if status.st_ino not in relays:
+                relays[status.st_ino] = cleanup.enter_context(_relay_to(original))
+            os.dup2(relays[status.st_ino], descriptor)
+            cleanup.callback(os.dup2, original.fileno(), descriptor)
         yield
 
 
@@ -62,10 +64,14 @@ def _relay_to(target: _Forgiving) -> Iterator[int]:
     reading, writing = os.pipe()
     ended = threading.Event()
 
+    def has_output(seconds: float) -> bool:
+        readable, _, _ = select.select([reading], [], [], seconds)
+        return bool(readable)
+
     def copy() -> None:
         # An orphan may hold the pipe open, so the end is when it has run dry.
-        while not ended.is_set() or select.select([reading], [], [], 0)[0]:
-            if select.select([reading], [], [], 0.1)[0]:
+        while not ended.is_set() or has_output(0):
+            if has_output(0.1):
                 target.write(os.read(reading, 2**16))
 
     copier = threading.Thread(target=copy, name="relay", daemon=True)
