@@ -71,8 +71,10 @@ run_supervised() {
 # Sets `code` to the ranks' exit code, unless the supervisor dies.
 serve_supervisor() {
     local request
-    coproc supervisor { start_supervisor; }
+    # It waits for a first line, since bash forgets the descriptors of a coprocess that has ended.
+    coproc supervisor { read -r && start_supervisor; }
     local requests=${supervisor[0]} answers=${supervisor[1]}
+    echo >&"$answers"
     while read -ra request -u "$requests" 2>/dev/null; do
         answer_request "${request[@]}"
     done
@@ -133,7 +135,7 @@ answer_request() {
             return
             ;;
     esac
-    echo "$answer" >&"$answers"
+    echo "$answer" >&"$answers" || true
 }
 
 is_running() { kill -0 "$1" 2>/dev/null; }

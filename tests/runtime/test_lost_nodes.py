@@ -138,6 +138,12 @@ def train(slurm, photo_flags, *options, script=MNIST, flags=(), **variables):
     return job
 
 
+def train_in_container(slurm, photo_flags, *options):
+    variables = with_apptainer('#!/bin/bash\nshift 6; exec "$PYTHON" -m hvdtrain "$@"')
+    script = PROJECT / "slurm/apptainer.sh"
+    return train(slurm, photo_flags, *options, script=script, flags=["--device", "cpu"], **variables)
+
+
 def only_run():
     (folder,) = Path("runs").iterdir()
     assert [line["step"] for line in metrics(folder, having="val_top1")] == [4, 8, 12, 16, 20]
@@ -147,8 +153,7 @@ def only_run():
 @pytest.mark.parametrize("launcher", ["srun", "container", slow("mpirun")])
 def test_one_of_three_nodes_dies_and_the_job_finishes_on_two(launcher, slurm, hosts, photo_flags):
     if launcher == "container":
-        variables = with_apptainer('#!/bin/bash\nshift 6; exec "$PYTHON" -m hvdtrain "$@"')
-        job = train(slurm, photo_flags, script=PROJECT / "slurm/apptainer.sh", flags=["--device", "cpu"], **variables)
+        job = train_in_container(slurm, photo_flags)
     else:
         job = train(slurm, photo_flags, flags=["--launcher", launcher])
     hosts.power_off("host2")
@@ -173,3 +178,15 @@ def test_a_preempted_run_saves_and_comes_back(slurm, photo_flags):
     slurm.submit("--partition=urgent", "--nodes=3", "--exclusive", "--wrap=true")
     slurm.finish(job)
     assert [(each["cause"], each["steps_lost"]) for each in only_run()["restarts"]] == [("signal", 0)]
+
+
+@pytest.mark.slow
+def test_in_a_container_the_time_limit_requeues_and_scancel_saves(slurm, photo_flags):
+    job = train_in_container(slurm, photo_flags, "--nodes=2")
+    slurm("scancel", "--batch", "--signal=USR1", job)
+    slurm.wait_for(job, "Resuming")
+    slurm("scancel", job)
+    output = slurm.finish(job, "CANCELLED")
+    (folder,) = Path("runs").iterdir()
+    assert (summary(folder)["stop_reason"], summary(folder)["attempt"]) == ("signal", 2)
+    assert "no restart will follow" not in output

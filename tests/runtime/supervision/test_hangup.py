@@ -11,6 +11,7 @@ import pytest
 
 from tests.support.jobs import HVDTRAIN, PROJECT, PYTHON, TRAIN, Job, saved_steps, summary, until
 from tests.support.marks import slow
+from tests.support.slurm import can_start_slurm, start_slurm
 
 LOCAL = [*HVDTRAIN, "launch", "--launcher", "local", "-np", 2]
 COMMANDS = {
@@ -44,10 +45,22 @@ def assert_saved_and_stopped(job):
 
 @pytest.mark.parametrize("name", ["local", "mpirun.sh", slow("horovodrun"), slow("run_job"), slow("one rank")])
 def test_the_terminal_closes(name, flags):
+    assert_saved_and_stopped(start_and_close_terminal(*COMMANDS[name], *flags))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not can_start_slurm(), reason="needs root, slurm-wlm and munge")
+def test_the_terminal_of_a_login_node_closes(flags):
+    with start_slurm() as slurm:
+        launch = [*slurm.prefix, *HVDTRAIN, "launch", "--launcher", "srun", "-np", 2]
+        assert_saved_and_stopped(start_and_close_terminal(*launch, *flags))
+
+
+def start_and_close_terminal(*command):
     controller, terminal = os.openpty()
     os.set_blocking(controller, False)
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
-    job = Job(*COMMANDS[name], *flags, preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0), **streams)
+    job = Job(*command, preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0), **streams)
     os.close(terminal)
 
     def is_training():
@@ -57,7 +70,7 @@ def test_the_terminal_closes(name, flags):
 
     until(is_training, 120)
     os.close(controller)
-    assert_saved_and_stopped(job)
+    return job
 
 
 def test_sighup_to_one_of_two_ranks(flags):
