@@ -1,4 +1,4 @@
-"""What earlier run folders and caches lack, or keep in another way."""
+"""What earlier run folders lack, or keep in another way."""
 
 from collections.abc import Mapping
 from pathlib import Path

@@ -113,6 +113,21 @@ def residual(num_classes):
     return nn.Sequential(nn.Conv2d(1, 8, 7, stride=7), blocks, nn.Flatten(), nn.Linear(128, num_classes))
 
 
+def squeezed_resnet18(num_classes):
+    """Once it has taken a step, rank 1 may hold 300 MiB less than it then did."""
+    import torchvision
+
+    def lower_limit(model, inputs):
+        sizes.append(len(inputs[0]))
+        if sizes.count(32) == 2 and sizes[-1] == 32 and detect().rank == 1:
+            resource.setrlimit(resource.RLIMIT_DATA, (process_memory("VmData") - 300 * 2**20, -1))
+
+    sizes = []
+    model = torchvision.models.resnet18(num_classes=num_classes)
+    model.register_forward_pre_hook(lower_limit)
+    return model
+
+
 class Hungry(nn.Module):
     """Needs 24 MiB a sample in one place, between two convolutions, and there meets a real limit if told."""
 

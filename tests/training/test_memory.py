@@ -48,6 +48,35 @@ def test_one_rank_runs_out_under_a_real_limit_and_all_go_on(digits):
     assert_same(weights("hopeless"), plain, 1e-4)
 
 
+PINNED_HEAP = """
+import ctypes
+from hvdtrain.runtime.ranks import resources
+libc = ctypes.CDLL(None)
+libc.malloc.restype = ctypes.c_void_p
+resources.keep_freed_memory(True)
+*blocks, at_the_top = [libc.malloc(20 * 2**20) for _ in range(11)]
+for block in blocks:
+    libc.free(ctypes.c_void_p(block))
+before = resources.process_memory("VmData")
+resources.give_back_all_freed_memory()
+print((before - resources.process_memory("VmData")) / 2**20)
+ctypes.memset(at_the_top, 1, 20 * 2**20)
+assert len([bytearray(size) for size in range(0, 2**20, 2**12)]) == 256
+"""
+
+
+def test_freed_memory_inside_the_heap_stops_counting_against_ulimit():
+    assert float(run(PYTHON, "-c", PINNED_HEAP).output) > 195
+
+
+@pytest.mark.ci
+def test_a_resnet_goes_on_under_a_limit_that_is_lowered_below_its_peak():
+    model = ["--model", "tests.support.models:squeezed_resnet18", "--synthetic", "--max-steps", 2]
+    sizes = ["--global-batch-size", 64, "--batch-size", 32]
+    job = run(*mpirun(2), *TRAIN, "--config", "resnet50.yaml", *model, *sizes, "--run-dir", "run")
+    assert "ran out of memory in step 2" in job.output and summary()["batch_size"] in (8, 16)
+
+
 @pytest.mark.parametrize("error", models.OUT_OF_MEMORY_SHAPES, ids=repr)
 def test_every_shape_of_the_error_drops_the_step_and_restores_batch_norm(error, digits):
     class Limited(nn.Sequential):

@@ -3,19 +3,18 @@
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 
 from hvdtrain.data.formats.scanning import LOOSE_FILE
 from hvdtrain.data.index import Index
 from hvdtrain.errors import UserError
 from hvdtrain.files import locked
-from hvdtrain.permissions import close_if_own, private_folder
+from hvdtrain.migrations.caches import close_staged_copies
+from hvdtrain.permissions import private_folder
 
 COPIERS = 8
 SAMPLE_ROWS = 1000
 BLOCK_BYTES = 2**24
-ANY_STAGED_FOLDER = f"hvdtrain-{'[0-9a-f]' * 16}-*"
 
 
 def staged_folder(index: Index, stage_dir: Path) -> Path:
@@ -26,9 +25,7 @@ def staged_folder(index: Index, stage_dir: Path) -> Path:
 def stage(index: Index, stage_dir: Path, on_progress: Callable[[], None]) -> None:
     try:
         folder = staged_folder(index, stage_dir)
-        for earlier in stage_dir.glob(ANY_STAGED_FOLDER):  # older releases left their copies open
-            with suppress(OSError):
-                close_if_own(earlier)
+        close_staged_copies(stage_dir)
         with locked(folder / "lock", on_progress):  # another job on this node may be making the same copy
             if not (folder / "complete").exists() or _looks_purged(index, folder):
                 _copy_all(index, folder, on_progress)

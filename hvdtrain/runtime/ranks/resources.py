@@ -1,6 +1,7 @@
 """The cores and the memory that this process may really use."""
 
 import ctypes
+import mmap
 import os
 import re
 import resource
@@ -14,6 +15,8 @@ from hvdtrain.files import read_kernel_file
 
 M_TRIM_THRESHOLD = -1
 M_MMAP_THRESHOLD = -3
+LARGEST_BLOCK_BYTES = 2**26
+SMALLEST_BLOCK_BYTES = 2**20
 GPU_DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg")
 
 
@@ -95,7 +98,22 @@ def keep_freed_memory(keep: bool) -> None:
 
 
 def give_back_all_freed_memory() -> None:
+    """After running out. A heap shrinks only from its top, and ulimit goes on counting the free blocks inside it.
+
+    So each large one is allocated for good, and its pages are unmapped.
+    """
     keep_freed_memory(False)
+    libc = ctypes.CDLL(None)
+    libc.malloc.restype = ctypes.c_void_p
+    size = LARGEST_BLOCK_BYTES
+    while size >= SMALLEST_BLOCK_BYTES:
+        mapped = process_memory("VmData")
+        address = libc.malloc(ctypes.c_size_t(size))
+        if address:
+            first_page = address + -address % mmap.PAGESIZE
+            libc.munmap(ctypes.c_void_p(first_page), ctypes.c_size_t(size - mmap.PAGESIZE))
+        if process_memory("VmData") >= mapped:  # no free block was that large
+            size //= 2
 
 
 def return_freed_memory() -> None:

@@ -1,0 +1,15 @@
+"""What earlier releases left on a node's own disk."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from hvdtrain.permissions import close_if_own
+
+ANY_STAGED_FOLDER = f"hvdtrain-{'[0-9a-f]' * 16}-*"
+
+
+def close_staged_copies(stage_dir: Path) -> None:
+    """They were readable by all."""
+    for folder in stage_dir.glob(ANY_STAGED_FOLDER):
+        with suppress(OSError):
+            close_if_own(folder)
