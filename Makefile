@@ -1,6 +1,9 @@
 BIN := .venv/bin
+QUICK_TESTS := tests/config tests/data/formats tests/models/test_pretrained.py tests/runtime/test_run_state.py \
+	tests/evaluation/test_figures.py tests/test_release_second.py tests/test_structure.py \
+	$(patsubst %,tests/training/test_%.py,best hooks loss_parameters own_parts recipes resume shipped_parts)
 
-.PHONY: setup lint test test-ci test-slow test-mpi5 chaos image-test
+.PHONY: setup lint test-quick test test-ci test-slow test-mpi5 chaos image-test
 
 setup:
 	./run setup
@@ -11,6 +14,9 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/shellcheck --external-sources run .ci/run benchmarks/*.sh docker/*.sh slurm/*.sh
+
+test-quick:
+	./run test $(QUICK_TESTS)
 
 test:
 	./run test

@@ -47,6 +47,7 @@ def test_a_finished_run_gets_its_best_weights(hvdtrain):
     assert_same(safetensors.torch.load_file("runs/finetuned/best.safetensors"), weights("runs/finetuned"))
 
 
+@pytest.mark.ci
 def test_a_gossip_run_resumes():
     run(*mpirun(2), *HVDTRAIN, "train", *COMMANDS["gossip"])
     assert_ended_as_the_release_did("gossip")

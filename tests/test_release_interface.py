@@ -10,7 +10,7 @@ import torch
 import yaml
 
 from hvdtrain import Config, Result, UserError, load_config, train
-from hvdtrain.models.small import Mlp
+from hvdtrain.config.flags import config_from_flags
 from tests.support.jobs import summary
 from tests.support.release import COMMANDS, assert_holds
 
@@ -67,12 +67,11 @@ def planned(hvdtrain, *flags):
 
 
 @pytest.mark.parametrize("settings", SETTINGS)
-def test_every_setting_is_a_flag_a_key_and_an_argument(settings, hvdtrain):
-    del os.environ["HVDTRAIN_OFFLINE"]  # these settings name nothing to download
-    torch.save(Mlp(10, channels=1, side=64).state_dict(), "some.pt")
-    assert_holds(planned(hvdtrain, "--dry-run", *(as_flag(*item) for item in settings.items())), settings)
-    Path("all.yaml").write_text(yaml.safe_dump(settings | {"dry_run": True}))
-    assert_holds(planned(hvdtrain, "--config", "all.yaml"), settings)
+def test_every_setting_is_a_flag_a_key_and_an_argument(settings):
+    del os.environ["HVDTRAIN_OFFLINE"]  # nothing is trained
+    Path("all.yaml").write_text(yaml.safe_dump(settings))
+    for flags in ([as_flag(*item) for item in settings.items()], ["--config", "all.yaml"]):
+        assert_holds(config_from_flags(flags)[0].as_dict(), settings)
     for config in (Config(**settings), load_config(**settings)):
         assert_holds(json.loads(json.dumps(dataclasses.asdict(config), default=str)), settings)
 

@@ -91,6 +91,7 @@ def test_a_template_s_requeue_finds_the_release_s_run(hvdtrain, upgrade, later):
     assert list(Path("runs").glob("mnist*")) == [Path(folder_of("mnist"))]
 
 
+@pytest.mark.ci
 def test_a_script_s_runs_go_on_in_their_folders(upgrade):
     script = """
 import dataclasses, sys

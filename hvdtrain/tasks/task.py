@@ -34,7 +34,7 @@ class Evaluator(Protocol):
     def warnings(self) -> Iterator[str]: ...
 
 
-class Monitor(Stateful, Protocol):
+class LearningMonitor(Stateful, Protocol):
     """Warns when a run does not learn. Every rank must make the same calls."""
 
     warning: str | None  # while it holds
@@ -60,7 +60,7 @@ class Task(Protocol):
 
     def evaluator(self, excluded_rows: np.ndarray) -> Evaluator: ...
 
-    def monitor(self, job: Job, schedule: Schedule, metrics: MetricAccumulator) -> Monitor: ...
+    def monitor(self, job: Job, schedule: Schedule, metrics: MetricAccumulator) -> LearningMonitor: ...
 
     def check_loss(self, model: nn.Module, image_format: ImageFormat) -> tuple[list[str], list[str]]:
         """Tries it on noise. Returns warnings, and the names of the loss's own parameters that are to learn."""

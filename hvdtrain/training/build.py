@@ -78,7 +78,7 @@ def _build_loop(
     log = state.add("metrics_log", MetricsLog(job.world, attempt))
     reporter = state.add("reporter", Reporter(job, schedule, trainer, log, progress))
     hooks = state.add("hooks", Hooks(plan.supplied.hooks, job, schedule, trainer, reporter))
-    monitor = state.add("monitor", trainer.task.monitor(job, schedule, trainer.backward.metrics))
+    monitor = state.add("monitor", trainer.task.monitor(job, schedule, trainer.backward.rank_metrics))
     skipped = state.add("skipped_images", SkippedImages(job, dataset, config.max_skipped_share))
     weights = state.add("published", PublishedWeights(trainer, plan.card))
     state.add("card", Description(lambda: weights.card().as_stored()))

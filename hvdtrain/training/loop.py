@@ -9,7 +9,7 @@ from hvdtrain.runtime.gradients.sync import diverged
 from hvdtrain.runtime.job import Job
 from hvdtrain.runtime.state.run_state import RunState
 from hvdtrain.runtime.supervision.votes import Stopped, StopReason, Voter, Votes
-from hvdtrain.tasks.task import Monitor
+from hvdtrain.tasks.task import LearningMonitor
 from hvdtrain.training.batches import Batches
 from hvdtrain.training.hooks import Hooks
 from hvdtrain.training.reporter import Reporter
@@ -30,7 +30,7 @@ class Loop:
     validation: Validation
     reporter: Reporter
     saver: Saver
-    monitor: Monitor
+    monitor: LearningMonitor
 
     def run(self) -> StopReason | None:
         """Returns why it stopped early, if it did. Either way the run has been saved."""

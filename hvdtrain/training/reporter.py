@@ -47,7 +47,7 @@ class Reporter:
         self._schedule = schedule
         self._state = trainer.state
         self._task = trainer.task
-        self._accumulator = trainer.backward.metrics
+        self._accumulator = trainer.backward.rank_metrics
         self.log = log
         self._progress = progress
         self._began = time.monotonic()

@@ -40,8 +40,8 @@ class Trainer:
             with micro_batches:
                 seed_generators(seed, sync.device)
                 for rows in micro_batches:
-                    self.backward.add(self.task.forward(self.compiled_model, prepared, rows))
-        with self.backward.updating():
+                    self.backward.add(self.task.forward(self.compiled_model, prepared, rows))  # runs backward
+        with self.backward.updating():  # at its end, the gradients are dropped and the step is counted
             self.optimizer.step(step, self.scaler)
             sync.after_update(step)
             if self.ema:

@@ -29,6 +29,7 @@ def test_the_version_is_printed(hvdtrain):
     assert hvdtrain("--version").out == f"hvdtrain {__version__}\n"
 
 
+@pytest.mark.ci
 def test_a_log_file_gets_plain_lines_and_the_run_folder_is_whole(mnist_flags):
     output = run("horovodrun", "-np", 4, *TRAIN, *mnist_flags, "--log-steps", 5, "--profile").output
     assert "\r" not in output
@@ -44,6 +45,7 @@ def test_a_log_file_gets_plain_lines_and_the_run_folder_is_whole(mnist_flags):
     assert "aten::convolution" in Path("run/profile/torch-trace.json").read_text()
 
 
+@pytest.mark.ci
 def test_a_terminal_gets_one_bar(mnist_flags):
     ours, theirs = pty.openpty()
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 120, 0, 0))
@@ -68,6 +70,7 @@ def test_a_terminal_gets_one_bar(mnist_flags):
         slow(mpirun, ["--global-batch-size", 1], "too small for 2 ranks"),
     ],
 )
+@pytest.mark.ci
 def test_a_mistake_is_told_once(launcher, mistake, message, mnist_flags):
     Path("my-data").mkdir()
     job = run(*launcher(2), *TRAIN, *mnist_flags, *mistake, code=2 if launcher is mpirun else 1)
@@ -82,6 +85,7 @@ def test_a_mistake_is_told_once(launcher, mistake, message, mnist_flags):
         ({"sitecustomize.py": "import sys; sys.modules['horovod'] = None"}, "Several ranks need Horovod"),
     ],
 )
+@pytest.mark.ci
 def test_a_missing_or_mismatched_horovod_names_the_fix(files, message, mnist_flags):
     environment = {"PYTHONPATH": samples.write_files(Path("site").absolute(), files)}
     job = run(*mpirun(2), *TRAIN, *mnist_flags, env=environment, code=2)
@@ -101,6 +105,7 @@ def test_a_batch_larger_than_the_data_is_lowered_with_a_notice(digits, capsys):
     assert result.summary["global_batch_size"] == 640 and "Lowered the global batch" in capsys.readouterr().out
 
 
+@pytest.mark.ci
 def test_synthetic_data_needs_no_data_set():
     config = load_config(
         "resnet50.yaml", synthetic=True, val_holdout=16, image_size=32, global_batch_size=4, max_steps=1

@@ -45,6 +45,7 @@ def test_every_command_takes_the_columns_and_says_the_reading(hvdtrain):
     assert any(each["level"] == "warning" and ".heic" in each["message"] for each in findings)
 
 
+@pytest.mark.ci
 def test_every_command_obeys_split_column_none_and_a_run_keeps_it(hvdtrain):
     flags = [*COLUMNS, "--split-column", "None"]
     model = ["--model", "mlp", "--image-size", 8, "--global-batch-size", 4, "--reference-batch-size", 4]
@@ -63,5 +64,5 @@ def test_every_command_obeys_split_column_none_and_a_run_keeps_it(hvdtrain):
 
 def test_a_split_column_of_null_is_detected(hvdtrain):
     Path("stored.yaml").write_text("data_dir: data\nsplit_column: null\nmodel: mlp\nglobal_batch_size: 4\n")
-    assert READING in hvdtrain("train", "--config", "stored.yaml", *COLUMNS, "--image-size", 8, "--dry-run").out
+    assert READING in hvdtrain("train", "--config", "stored.yaml", *COLUMNS, "--image-size", 8, "--dry-run").err
     assert READING in hvdtrain("inspect", "data", *COLUMNS, "--split-column", "null").out

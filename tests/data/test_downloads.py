@@ -110,6 +110,7 @@ def test_offline_opens_no_connection(mirror):
     assert mirror[0](True) == mnist.SAMPLE_DIR and mirror[1] == []
 
 
+@pytest.mark.ci
 def test_without_mnist_the_real_sample_is_learned_and_said_loudly(capsys):
     result = train(load_config("mnist.yaml", global_batch_size=64))
     assert "TRAINING ON A SAMPLE" in capsys.readouterr().out

@@ -59,6 +59,7 @@ def test_starting_from_a_run_with_more_images_scores_none_of_its_own(data):
     assert go("more", data_dir=data, pretrained="run")["val_trained_on"] == 0
 
 
+@pytest.mark.ci
 def test_a_run_hands_on_what_it_was_trained_on_and_what_it_held_out(data, evaluate):
     first = go(data_dir=data)
     add_images(Path("other"), 30)
@@ -108,6 +109,7 @@ def test_a_run_without_an_unseen_image_is_refused(data, photos, evaluate):
     assert "the accuracy on training data" in evaluate("all", "--val-dir", data)["val_warning"]
 
 
+@pytest.mark.ci
 def test_a_warning_goes_wherever_its_metric_does(data, photos, hvdtrain):
     both = torchvision.datasets.ImageFolder(data)
     warning = go(train_data=both, val_data=both)["val_warning"]
@@ -137,6 +139,7 @@ def test_a_run_keeps_its_hold_out_when_its_images_are_overwritten(data):
 
 
 @pytest.mark.usefixtures("released_project")
+@pytest.mark.ci
 def test_weights_of_the_release_tell_what_they_can(hvdtrain, evaluate):
     flags = ["--pretrained", "runs/finetuned", "--model", "release_models:colour", "--image-size", 24]
     flags += ["--data-dir", "flowers", "--global-batch-size", 8, "--batch-size", 8, "--max-steps", 0]

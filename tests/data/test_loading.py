@@ -225,6 +225,7 @@ def go(settings, **more):
     return train(load_config(settings["config"], **{k: v for k, v in settings.items() if k != "config"} | more))
 
 
+@pytest.mark.ci
 def test_unreadable_images_are_named_counted_and_replaced_alike_on_any_ranks(settings):
     settings |= {"model": "tests.support.models:smooth_in_colour", "image_size": 28}
     broken = [*sorted(Path("data/train/n01").iterdir())[:2], next(Path("data/val/n02").iterdir())]
@@ -262,6 +263,7 @@ def test_open_files_stay_flat_and_no_workers_means_no_process(settings):
 
 
 @pytest.mark.skipif(not shutil.which("unshare"), reason="needs unshare")
+@pytest.mark.ci
 def test_workers_need_no_shared_memory_and_no_short_tmpdir(photo_flags):
     if run("unshare", "-rm", "true", code=None).process.returncode:
         pytest.skip("needs a mount namespace")

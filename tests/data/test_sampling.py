@@ -77,6 +77,7 @@ def test_balanced_sampling_evens_a_long_tail_on_any_ranks():
     assert [set(Counter(first[labels[first] == label]).values()) for label in (0, 1, 3)] == [{1}, {1, 2}, {8}]
 
 
+@pytest.mark.ci
 def test_each_setting_reaches_training_and_a_resume_is_exact(photos):
     small = {"model": "tests.support.models:convolutional", "image_size": 32, "global_batch_size": 12, "batch_size": 12}
     settings = {"rand_augment": "rand-m9", "interpolation": "bicubic", "balanced_sampling": True}

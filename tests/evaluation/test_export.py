@@ -78,6 +78,7 @@ def open_pt2(path):
 
 
 @pytest.mark.parametrize(("target", "opener"), [("model.onnx", open_onnx), ("model.pt2", open_pt2)])
+@pytest.mark.ci
 def test_a_run_of_the_release_scores_as_it_did_then(target, opener, monkeypatch):
     monkeypatch.syspath_prepend(Path.cwd())
     exported("runs/packed", target, "--model", "release_models:colour")

@@ -46,6 +46,7 @@ def assert_same_rows(first, second):
         assert float(one["probability"] or 0) == pytest.approx(float(other["probability"] or 0), abs=1e-4)
 
 
+@pytest.mark.ci
 def test_evaluate_gives_the_logged_figure_on_any_number_of_ranks(trained):
     tables = []
     for launcher in ([], mpirun(3)):
@@ -129,6 +130,7 @@ def test_ranks_that_a_script_gives_their_own_images_predict_alone(trained, photo
         assert answered == sorted(map(str, folder.iterdir()))
 
 
+@pytest.mark.ci
 def test_predict_on_several_ranks_writes_the_rows_that_evaluate_does(trained, photos, hvdtrain):
     shutil.copytree(photos / "val", "val")
     Path("val/n02/cut.jpg").write_bytes(b"")
@@ -156,6 +158,7 @@ def test_names_stay_text_in_the_csv_file_and_no_input_is_replaced(trained, photo
     assert read_csv("out.csv") == rows
 
 
+@pytest.mark.ci
 def test_the_head_is_kept_for_the_same_classes_and_replaced_for_others(trained, photos):
     same = train(load_config("finetune.yaml", pretrained=trained, data_dir=photos, max_steps=0, **SMALL))
     assert_same(weights(same.run_dir), weights(trained))

@@ -16,6 +16,7 @@ from tests.support.jobs import PROJECT, PYTHON, mpirun, run, summary
 from tests.support.slurm import can_start_slurm, start_slurm
 
 
+@pytest.mark.ci
 def test_the_wheel_runs_outside_the_checkout(digits):
     for folder in ("hvdtrain", "configs", "slurm"):
         shutil.copytree(PROJECT / folder, f"source/{folder}")

@@ -35,6 +35,7 @@ def test_a_changed_or_withdrawn_patch_counts_but_a_changed_explanation_does_not(
     assert horovod_build.outdated_patches() == [changed.stem, withdrawn.stem]
 
 
+@pytest.mark.ci
 def test_the_doctor_and_a_run_on_cpus_ask_for_a_rebuild(older_horovod, mnist_flags):
     for command in ([*HVDTRAIN, "doctor"], [*ranks(2), *TRAIN, *mnist_flags, "--max-steps", 1]):
         assert run(*command, env=older_horovod).output.count(f"({NCCL_PATCH}). Run: hvdtrain install-horovod") == 1
@@ -48,6 +49,7 @@ def test_launch_refuses_a_horovodrun_that_would_show_tokens(older_horovod, mnist
 
 
 @pytest.mark.gpu
+@pytest.mark.ci
 def test_a_run_under_nccl_refuses_it(older_horovod, mnist_flags):
     job = run(*ranks(2), *WITH_OWN_GPU, TRAIN[1], *mnist_flags, "--num-workers", 0, env=older_horovod, code=2)
     assert "hvdtrain install-horovod" in job.errors[0]

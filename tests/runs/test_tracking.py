@@ -59,6 +59,7 @@ def in_wandb(folder, figure):
     return key, [(row["step"], row[figure]) for row in rows if figure in row], code
 
 
+@pytest.mark.ci
 def test_a_resumed_run_stays_one_run_in_wandb(hvdtrain, flags):
     assert "The run is in wandb." in hvdtrain("train", *flags, "--max-steps", 5, "--track", "wandb").out
     key, curve, _ = in_wandb("run", "train_loss")

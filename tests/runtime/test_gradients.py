@@ -48,6 +48,7 @@ def test_a_bucket_keeps_each_layout_and_forgets_the_step_before():
         bucket.collect()
 
 
+@pytest.mark.ci
 def test_buckets_leave_during_backward_and_their_sum_is_checked():
     seen = watch(mpirun(2), "overlap", "broken_sum", "out_of_memory_in_sending", "idle_wakings")
     assert seen["overlap"] == {
@@ -60,12 +61,14 @@ def test_buckets_leave_during_backward_and_their_sum_is_checked():
     assert seen["idle_wakings"] < 400  # a second holds 1,000 of Horovod's own cycles
 
 
+@pytest.mark.ci
 def test_gloo_sums_small_messages_in_log_n_hops():
     """A ring talks to its two neighbours. Six ranks that halve talk to one other, and then to two."""
     seen = watch(spawn.command(6), "peers_of_small_sums")["peers_of_small_sums"]
     assert seen == {"sums": [[15], [15, 21, 27, 33, 39]], "peers": 3}
 
 
+@pytest.mark.ci
 def test_a_steady_step_negotiates_nothing_through_rank_0(photo_flags):
     """Horovod logs each cycle that its cache does not serve. The model has BatchNorm."""
     flags = [*photo_flags, "--global-batch-size", 4, "--batch-size", 2, "--log-steps", 2, "--max-steps", 11]

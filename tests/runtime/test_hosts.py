@@ -27,12 +27,14 @@ def bare_ranks(hosts, *command, prefix=lambda rank: []):
     ]
 
 
+@pytest.mark.ci
 def test_mpi_finds_the_real_link(hosts, mnist_flags):
     output = run(*hosts.launch(PYTHON), *mnist_flags, "--threads", 1).output
     assert "eth1 (10.77.0.1)" in output and "eth2 (10.77.0.2)" in output and "another node" not in output
     assert summary()["world_size"] == 2
 
 
+@pytest.mark.ci
 def test_gloo_finds_it_too_and_the_index_reaches_a_host_that_cannot_see_the_cache(hosts, photo_flags):
     hide = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none "$HVDTRAIN_CACHE" && exec "$@"', "sh"]
     for job in bare_ranks(hosts, *TRAIN, *photo_flags, "--stage-dir", "stage", prefix=lambda rank: hide * rank):
@@ -64,6 +66,7 @@ def test_a_wrong_interface_for_mpirun_itself_is_diagnosed_too(hosts, mnist_flags
     assert "docker0 (172.17.0.1)" in job.errors[0] and "10.77.0.2" in job.errors[0]
 
 
+@pytest.mark.ci
 def test_a_forced_wrong_interface_under_gloo(hosts, mnist_flags):
     jobs = [
         job.wait(1) for job in bare_ranks(hosts, *TRAIN, *mnist_flags, "--start-timeout", 4, "--interface", "docker0")
@@ -72,6 +75,7 @@ def test_a_forced_wrong_interface_under_gloo(hosts, mnist_flags):
     assert "host1 by docker0" in error and "host2 by docker0" in error
 
 
+@pytest.mark.ci
 def test_a_crash_on_the_other_host_is_named(hosts, photo_flags):
     job = run(*hosts.launch(PYTHON), *photo_flags, env={"FAULT": "segfault 1 8", "HVDTRAIN_MAX_RETRIES": 0}, code=1)
     assert job.errors == ["rank 1 on host2 crashed: Segmentation fault."]
@@ -123,6 +127,7 @@ def test_the_doctor_gives_each_problem_its_fix(photos):
     assert [words for words in [*expected, f"{broken}: an empty file"] if words not in output] == []
 
 
+@pytest.mark.ci
 def test_the_cheap_checks_run_at_every_start(mnist_flags):
     job = run(*mpirun(2), *TRAIN, *mnist_flags, "--require-infiniband", env={"NCCL_IB_DISABLED": 1}, code=2)
     assert job.output.count("Did you mean NCCL_IB_DISABLE?") == 1

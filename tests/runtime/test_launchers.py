@@ -47,6 +47,7 @@ def spawns_after_connecting(trace):
 
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
 @pytest.mark.parametrize(("launcher", "more"), [slow(mpirun, ["--model", "resnet18", "--trivial-augment"]), (gloo, [])])
+@pytest.mark.ci
 def test_no_rank_forks_or_spawns_after_mpi_starts(launcher, more, photo_flags):
     strace = "exec strace -f --seccomp-bpf -z -qq -e signal=none "
     strace += '-e trace=execve,clone,clone3,fork,vfork,openat -o trace.$$ "$@"'
@@ -61,12 +62,14 @@ def test_no_rank_forks_or_spawns_after_mpi_starts(launcher, more, photo_flags):
         assert after == []
 
 
+@pytest.mark.ci
 def test_torchrun(mnist_flags):
     torchrun = [PYTHON, "-m", "torch.distributed.launch", "--nproc-per-node=2", f"--master-port={free_port()}"]
     assert "Gloo" in run(*torchrun, "--master-addr=127.0.0.1", PROJECT / "train.py", *mnist_flags).output
     assert summary()["world_size"] == 2
 
 
+@pytest.mark.ci
 def test_bare_variables_and_a_rendezvous_that_listens_only_where_and_while_it_must(photo_flags):
     port = free_port()
 
@@ -122,6 +125,7 @@ def test_quitting_our_launcher_ends_a_frozen_rank():
     assert not job.processes()
 
 
+@pytest.mark.ci
 def test_torchrun_s_nodes_meet_again_although_they_count_their_restarts_differently(photo_flags):
     """An agent whose rank is still alive, as a survivor that saves is, restarts it without counting."""
     meeting = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--local-addr=127.0.0.1"]

@@ -16,6 +16,7 @@ def mpich(isolated):
     os.environ["PATH"] = other_mpis.path_with("mpich")
 
 
+@pytest.mark.ci
 def test_its_ranks_meet(mnist_flags):
     output = run("mpiexec", "-n", 2, *TRAIN, *mnist_flags, "--max-steps", 2).output
     assert output.count(" Gloo\n") == 2 and summary()["world_size"] == 2
@@ -34,6 +35,7 @@ def test_bad_input_is_said_once():
 
 
 @pytest.mark.skipif(not can_start_slurm(), reason="needs root, iproute2, slurm-wlm and munge")
+@pytest.mark.ci
 def test_in_a_slurm_job_the_step_of_its_proxies_is_not_taken_for_the_ranks(mnist_flags):
     command = shlex.join(map(str, ["mpiexec", "-iface", "eth1", *TRAIN, *mnist_flags, "--max-steps", 2]))
     with make_hosts(2) as hosts, start_slurm_on(hosts) as slurm:

@@ -32,6 +32,7 @@ def built(tmp_path_factory):
     return {"PYTHONPATH": f"{folder}{os.pathsep}{PROJECT}"}
 
 
+@pytest.mark.ci
 def test_launch_starts_ranks_on_one_host(mnist_flags):
     launch = [*HVDTRAIN, "launch", "--launcher", "mpirun", "-np", 2]
     run(*launch, *mnist_flags, "--max-steps", 2, env={"HOROVOD_CONTROLLER": "gloo"})

@@ -58,11 +58,13 @@ for method, token, status in (("PUT", "", 403), ("HEAD", "", 403), ("GET", own, 
 """
 
 
+@pytest.mark.ci
 def test_ranks_under_mpirun_open_no_port_and_unpickle_only_what_is_signed():
     run(*mpirun(2), "--mca", "btl", "^openib", PYTHON, "-c", CONNECTED)  # horovodrun's list, which replaces the site's
     assert not Path("unpickled").exists() and not Path("meeting").exists()
 
 
+@pytest.mark.ci
 def test_the_rendezvous_of_horovodrun_listens_on_loopback_and_needs_its_token():
     run(*gloo(1), PYTHON, "-c", ASKS_HOROVODRUN)
 
@@ -119,6 +121,7 @@ def test_a_rank_that_does_not_share_the_run_folder_is_named(mnist_flags):
 
 @pytest.mark.parametrize("launcher", ["horovodrun", "mpirun", "openmpi5"])
 @pytest.mark.skipif(not (can_make_hosts() and shutil.which("strace")), reason="needs root, iproute2 and strace")
+@pytest.mark.ci
 def test_a_token_reaches_another_host_and_stands_on_no_command_line(launcher):
     if launcher == "openmpi5":
         os.environ["PATH"] = other_mpis.path_with(launcher)

@@ -149,6 +149,7 @@ def test_flips_alternate_and_shifts_reflect():
     assert {variants[image.tobytes()][1] for image in images} == {1}
 
 
+@pytest.mark.ci
 def test_it_resumes_exactly_on_ranks_and_goes_on_with_fewer():
     base = SMALL | {"config": "cifar10.yaml", "epochs": 6}
     cuts = [base | {"run_dir": "run", "max_steps": step} for step in (3, 11, None)]

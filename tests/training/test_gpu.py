@@ -80,6 +80,7 @@ def test_nccl_is_used_only_where_it_can_be():
 
 @pytest.mark.gpu
 @ONE_AND_TWO
+@pytest.mark.ci
 def test_every_precision_agrees_with_a_plain_loop(ranks, digits):
     base = DIGITS | {"data_dir": digits, "clip_grad_norm": 0.1, "batch_size": 25}
     runs = {each: base | {"precision": each} for each in ("fp32", "fp16", "bf16")}
@@ -121,6 +122,7 @@ def test_a_deterministic_run_resumes_bit_for_bit(ranks, photos):
 
 @pytest.mark.gpu
 @ONE_AND_TWO
+@pytest.mark.ci
 def test_a_step_waits_only_for_the_loss_of_the_step_before(ranks, digits):
     base = {"data_dir": digits, "device": "cuda", "precision": "fp16", "clip_grad_norm": 1, "mixup": 0.2}
     base |= {"global_batch_size": 16 * ranks, "batch_size": 8, "max_steps": 7}  # two passes a step
@@ -174,6 +176,7 @@ def test_the_probe_keeps_to_a_limit_and_a_pass_that_is_too_large_shrinks(ranks, 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.hardware)])  # NCCL's ring differs at 3
+@pytest.mark.ci
 def test_nccl_between_ranks_gives_the_weights_of_a_plain_loop(ranks, digits):
     base = DIGITS | {"data_dir": digits, "batch_size": 13}
     gossip = base | {"sync": "gossip", "max_steps": 5}
@@ -214,6 +217,7 @@ def test_resnet50_trains_on_jpegs(photos):
 
 
 @pytest.mark.gpu
+@pytest.mark.ci
 def test_evaluate_and_predict_agree_with_the_cpu(photos):
     settings = PHOTOS | {"data_dir": photos, "device": "cpu", "precision": "fp32", "run_dir": "run"}
     train(load_config(settings.pop("config"), **settings))

@@ -3,6 +3,7 @@
 from functools import partial
 from pathlib import Path
 
+import pytest
 import torch
 
 from hvdtrain import load_config, train
@@ -40,6 +41,7 @@ def test_they_learn_as_in_a_plain_loop_and_resume_exactly(digits):
     assert_same(saved_loss("run"), learnt, 1e-5)
 
 
+@pytest.mark.ci
 def test_they_are_the_same_on_any_ranks(digits):
     settings = SETTINGS | {"data_dir": digits, "loss": "tests.support.parts:Centres", "max_steps": 6}
     train(load_config("mnist.yaml", **settings, run_dir="one"))

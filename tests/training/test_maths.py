@@ -12,7 +12,7 @@ from tests.support.reference import SETTINGS, cnn
 from tests.support.samples import digit_arrays
 
 
-@pytest.mark.parametrize("ranks", [1, slow(2), 3])
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.ci), slow(2), 3])
 def test_any_topology_gives_the_weights_of_a_plain_loop(ranks, digits):
     base = SETTINGS | {"data_dir": digits}
     branching = base | {"own_model": ("Branching", {}), "global_batch_size": 6, "batch_size": 1}
@@ -59,6 +59,7 @@ def test_any_topology_gives_the_weights_of_a_plain_loop(ranks, digits):
     assert summary("whole")["val_loss"] == pytest.approx(loss, abs=1e-5)
 
 
+@pytest.mark.ci
 def test_an_overflow_on_one_rank_skips_the_step_on_all(digits):
     base = SETTINGS | {"data_dir": digits, "own_model": ("Spiking", {}), "fp16_allreduce": True}
     train_many(2, [base | {"run_dir": f"after-{steps}", "max_steps": steps} for steps in (2, 3, 4)])
@@ -69,6 +70,7 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all(digits):
 
 
 @pytest.mark.parametrize("ranks", [slow(2), 3, slow(4), slow(5)])
+@pytest.mark.ci
 def test_gossip_matches_one_process_that_plays_every_rank(ranks, digits):
     base = SETTINGS | {"data_dir": digits, "sync": "gossip", "max_steps": 9, "batch_size": 8}
     resumed = base | {"run_dir": "resumed"}

@@ -107,6 +107,7 @@ def test_the_probe_stays_under_the_limit_and_uses_most_of_it(mnist_flags):
     )
 
 
+@pytest.mark.ci
 def test_the_probe_does_not_summon_the_oom_killer(mnist_flags):
     own = next(
         (line.split(":")[2] for line in Path("/proc/self/cgroup").read_text().splitlines() if ":memory:" in line), None

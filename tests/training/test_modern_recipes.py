@@ -147,7 +147,7 @@ def test_the_loss_and_the_updates_are_the_source_s(recipe):
         for group in source.optimizer.param_groups:
             group["lr"] = source.rate(step)
         source.update(source.rate(step))
-        assert trainer.backward.metrics.take()["loss"] / BATCH == pytest.approx(loss.item(), rel=1e-5)
+        assert trainer.backward.rank_metrics.take()["loss"] / BATCH == pytest.approx(loss.item(), rel=1e-5)
         torch.testing.assert_close(list(model.parameters()), list(source.model.parameters()), atol=1e-5, rtol=0)
 
 

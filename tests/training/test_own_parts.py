@@ -54,6 +54,7 @@ def per_sample(outputs, labels, images):
     return cross_entropy(outputs[0], labels, reduction="none")
 
 
+@pytest.mark.ci
 def test_the_weights_are_the_same_on_any_ranks_passes_and_workers_and_across_a_kill(fit, digits, hvdtrain):
     own = OWN | {"max_steps": 14, "checkpoint_steps": 4}
     settings = SHORT | own | {"data_dir": digits}
@@ -298,7 +299,7 @@ def test_state_that_could_not_be_loaded_replaces_no_checkpoint(fit):
         def after_step(self, run):
             self.steps.append(np.float64(1) if run.step > 2 else 1)
 
-    with pytest.raises(UserError, match=r"holds numpy.*so it was not saved"):
+    with pytest.raises(UserError, match=r"the run's hooks holds numpy.*so it was not saved"):
         fit("run", {"checkpoint_steps": 2, "max_steps": 10}, hooks=[Spoiling()])
     assert saved_steps() == [2]
 

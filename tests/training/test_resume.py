@@ -77,6 +77,7 @@ def test_three_ranks_resume_bit_for_bit_when_deterministic(digits):
     assert_same(weights(), weights("whole"))
 
 
+@pytest.mark.ci
 def test_another_topology_goes_on_with_the_same_samples_and_rates(go, digits):
     model = "tests.support.models:smooth"
     go(run_dir="whole", model=model)
@@ -85,6 +86,7 @@ def test_another_topology_goes_on_with_the_same_samples_and_rates(go, digits):
     assert_same(weights(), weights("whole"), 1e-5)
 
 
+@pytest.mark.ci
 def test_a_killed_job_resumes_from_its_checkpoint_and_its_logs_read_as_one(photo_flags):
     command = [*mpirun(2), *TRAIN, *photo_flags, "--checkpoint-steps", 3, "--log-steps", 1]
     run(*command, "--run-dir", "whole")
@@ -149,6 +151,7 @@ def test_checkpoints_come_by_time(go):
     assert saved_steps() == [1, 2, 3, 4]
 
 
+@pytest.mark.ci
 def test_a_full_disk_harms_no_earlier_checkpoint(go, mnist_flags):
     go(max_steps=2)
     limit = Path("run/checkpoints/step-000000002.pt").stat().st_size // 2
@@ -196,6 +199,7 @@ def test_more_epochs_at_a_rate_of_zero_point_to_the_weights(go):
         go(final_lr=0, epochs=3)
 
 
+@pytest.mark.ci
 def test_a_live_job_holds_its_folder_and_a_dead_one_does_not(photo_flags):
     first = Job(*TRAIN, *photo_flags, "--epochs", 1000, "--log-steps", 1, env={"PASS_SECONDS": 0.1}).wait_for("step 2/")
     second = run(*TRAIN, *photo_flags, "--epochs", 1000, code=2)

@@ -16,6 +16,7 @@ from tests.support import gpus
 from tests.support.jobs import HVDTRAIN, assert_same, run, weights
 
 
+@pytest.mark.ci
 def test_it_leaves_nothing_and_its_lines_train_the_same_weights(hvdtrain, photos, photo_flags):
     odd = "it's; $(touch ran) `x`"
     shutil.copytree(photos, odd)

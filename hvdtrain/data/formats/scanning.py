@@ -104,7 +104,9 @@ class Scanner:
 
     def use_test_split(self, description: str) -> None:
         self.validates_on_test = True
-        self.notices.append(f"There is no validation split, so the metrics are those of {description}.")
+        self.notices.append(
+            f"There is no validation split, so the metrics are those of {description}, unless images are held out."
+        )
 
     def tick(self, count: int = 1) -> None:
         self._seen += count

@@ -37,7 +37,7 @@ class Backward:
     ) -> None:
         self.sync = sync
         self.micro_batching = micro_batching
-        self.metrics = MetricAccumulator(sync.device)
+        self.rank_metrics = MetricAccumulator(sync.device)  # of this rank's samples, a step late
         self.votes = Votes()  # of the latest step
         self._state = state
         self._buffers = buffers
@@ -64,7 +64,7 @@ class Backward:
                 if self._scaler.is_enabled() and not micro_batches.error:
                     # The weights survive an overflow, so the buffers must too.
                     self._buffers.restore_unless(self._sums[LOSS].isfinite())
-                self.metrics.settle()  # the step's one wait, for the step before it
+                self.rank_metrics.settle()  # the step's one wait, for the step before it
 
     def add(self, values: Mapping[str, torch.Tensor]) -> None:
         """Runs backward for one micro-batch. Each tensor has a value for each sample, and all are summed as metrics."""
@@ -85,21 +85,21 @@ class Backward:
             yield
             self._drop_gradients()
             self._buffers.forget()
-            self.metrics.add(self._sums, self._samples)
+            self.rank_metrics.add(self._sums, self._samples)
             self._state.step += 1
 
     def non_finite_steps(self) -> int:
         """For how many of the latest steps in a row the loss of some rank was not finite. Every rank must call it."""
         with self._heartbeat.doing(Phase.COMPUTING):
-            self.metrics.settle()
-        steps, _ = self.sync.world.largest(self.metrics.non_finite_steps, "non-finite.steps")
+            self.rank_metrics.settle()
+        steps, _ = self.sync.world.largest(self.rank_metrics.non_finite_steps, "non-finite.steps")
         return round(steps)
 
     def _end(self, vote: Callable[[], Votes], ran_out_here: bool) -> bool:
         """Returns whether any rank ran out of memory. Then the try has left no trace."""
         own = vote()
         own.out_of_memory = int(ran_out_here)
-        own.diverged = int(self.metrics.non_finite_steps >= DIVERGED_AFTER_STEPS)
+        own.diverged = int(self.rank_metrics.non_finite_steps >= DIVERGED_AFTER_STEPS)
         with self._heartbeat.doing(Phase.WAITING):
             self.votes = self.sync.finish(own)
         if self.votes.out_of_memory:

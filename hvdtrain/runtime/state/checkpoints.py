@@ -53,9 +53,8 @@ def write(path: Path, content: Checkpoint) -> None:
         # An archive ends with the length of its comment. torch checks none of its own checksums when it loads.
         length = file.tell() - 2
         if problem := _unloadable(file):
-            raise UserError(
-                f"The state of a model, an optimizer or a hook holds {problem}, so it was not saved. {PLAIN_STATE}"
-            )
+            name = next(name for name, state in content.items() if unstorable(state, io.BytesIO()))
+            raise UserError(f"The state of the run's {name} holds {problem}, so it was not saved. {PLAIN_STATE}")
         file.write(_trailer(file, length))
 
 

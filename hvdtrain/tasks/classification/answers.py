@@ -16,8 +16,8 @@ class Answers:
     rows: np.ndarray
     labels: np.ndarray  # LEFT_OUT for an unreadable image
     losses: np.ndarray
-    in_top5: np.ndarray
-    guesses: np.ndarray  # images x top: the likeliest classes first
+    label_ranks: np.ndarray  # how many classes come before the label; infinite without an answer
+    guesses: np.ndarray  # images x top: the likeliest classes first. Only `predict` asks for more than one
     probabilities: np.ndarray  # theirs
     unreadable: dict[int, str]  # the reason, by row
 
@@ -33,6 +33,6 @@ class Answers:
         return replace(
             self,
             labels=np.where(is_excluded, LEFT_OUT, self.labels),
-            in_top5=self.in_top5 & ~is_excluded,
+            label_ranks=np.where(is_excluded, np.inf, self.label_ranks),
             guesses=np.where(is_excluded[:, None], NO_ANSWER, self.guesses),
         )

@@ -20,6 +20,7 @@ from hvdtrain.tasks.classification.metrics import Totals
 from hvdtrain.tasks.classification.names import MAIN_METRIC
 from hvdtrain.tasks.classification.tta import WithTta
 
+SINGLE_COLUMNS = 3  # the fields of Answers with one number for each image. The guesses and probabilities follow them
 NO_ROWS = np.empty(0, np.int64)
 
 
@@ -36,7 +37,7 @@ class ClassEvaluator:
         outputs: list[int] | slice = slice(None),  # those to choose among; classes then count among them
         top: int = 1,  # at most the number of classes
     ) -> None:
-        self.columns = 3 + 2 * top
+        self.columns = SINGLE_COLUMNS + 2 * top
         self.totals = Totals(len(card.classes))
         self._with_leakage = Totals(len(card.classes))
         self._card = card
@@ -60,24 +61,23 @@ class ClassEvaluator:
             logits = WithTta(model, self._card.test_views, self._outputs)(images)
         largest, guesses = _largest(logits, self._top)
         has_answer = is_readable & largest[:, 0].isfinite()  # NaN counts as the largest
-        top5 = logits.topk(min(5, logits.shape[1])).indices
         columns = [
             labels.where(is_readable, LEFT_OUT),
             cross_entropy(logits, labels, reduction="none"),
-            (top5 == labels[:, None]).any(1) & has_answer,
+            _label_ranks(logits, labels).float().where(has_answer, torch.inf),
             guesses.where(has_answer[:, None], NO_ANSWER),
             logits.softmax(1).gather(1, guesses),
         ]
         return torch.column_stack([column.float() for column in columns])
 
     def decode(self, rows: np.ndarray, outputs: np.ndarray, unreadable: dict[int, str]) -> Answers:
-        labels, losses, in_top5 = outputs[:, :3].T
-        guesses, probabilities = np.hsplit(outputs[:, 3:], 2)
+        labels, losses, label_ranks = outputs[:, :SINGLE_COLUMNS].T
+        guesses, probabilities = np.hsplit(outputs[:, SINGLE_COLUMNS:], 2)
         return Answers(
             rows=rows,
             labels=labels.astype(int),
             losses=losses,
-            in_top5=in_top5.astype(bool),
+            label_ranks=label_ranks,
             guesses=guesses.astype(int),
             probabilities=probabilities,
             unreadable=unreadable,
@@ -106,6 +106,12 @@ class ClassEvaluator:
                 f"WARNING: The logits for {self.totals.non_finite:,} of {self.totals.count:,} images are not finite, "
                 "and count as wrong."
             )
+
+
+def _label_ranks(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    of_label = logits.gather(1, labels[:, None])
+    is_earlier = torch.arange(logits.shape[1], device=logits.device) < labels[:, None]
+    return ((logits > of_label) | ((logits == of_label) & is_earlier)).sum(1)
 
 
 def _largest(logits: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:

@@ -38,7 +38,7 @@ class Totals:
         bins = np.ceil(confidence * CALIBRATION_BINS).astype(int).clip(1, CALIBRATION_BINS) - 1
         np.add.at(self._overconfidence, bins, confidence - is_right)
         self._loss += answers.losses[is_readable].sum()
-        self._in_top5 += answers.in_top5.sum()
+        self._in_top5 += (answers.label_ranks < 5).sum()
         self._non_finite += (is_readable & ~has_answer).sum()
         self._unreadable += (~is_readable).sum()
 

@@ -271,6 +271,7 @@ def test_folders_of_folders_are_a_question_until_the_user_says_which_are_the_cla
     assert "--label-column folder" in mixed.facts["notices"][0] and not mixed.question
 
 
+@pytest.mark.ci
 def test_a_run_on_folders_of_folders_resumes_without_an_answer_but_does_not_start(hvdtrain):
     write_files(Path("data"), {f"{c}/{name[-6]}/{name}": content for c, name, content in samples.photo_files("x", 4)})
     train = ["train", "--data-dir", "data", "--model", "mlp", "--image-size", 8, "--run-dir", "run"]

@@ -179,11 +179,13 @@ def test_a_stall_quotes_the_rank_on_which_nccl_warned():
     assert message == "No progress. On rank 1 on b, NCCL said \"Cuda failure 2 'out of memory'\"."
 
 
+@pytest.mark.ci
 def test_a_broken_link_ends_the_job_long_before_the_stall_timeout(photo_flags):
     job = run(*ranks_that_warn(RETRIES), *photo_flags, "--batch-size", 6, "--stall-timeout", 600, code=1)
     assert len(job.errors) == 1 and "On rank 1 on" in job.errors[0] and RETRIES in job.errors[0]
 
 
+@pytest.mark.ci
 def test_a_broken_link_is_blamed_on_the_rank_that_has_gone_silent_and_not_on_its_witness(photo_flags):
     """A frozen rank closes no connection, just as a node that has lost power. Rank 0 notices nothing by itself."""
     flags = [*photo_flags, "--batch-size", 4, "--stall-timeout", 600]

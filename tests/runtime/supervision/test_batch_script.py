@@ -149,6 +149,7 @@ raise SystemExit(3)
 """
 
 
+@pytest.mark.ci
 def test_a_user_s_program_of_several_runs_restarts_each_in_its_folder_and_keeps_its_exit_code(digits):
     Path("several.py").write_text(SEVERAL_RUNS)
     script = 'source "$0"; scontrol() { false; }; run_job "$1" several.py "$2"'

@@ -69,6 +69,7 @@ def test_steps_that_a_damaged_checkpoint_undid_count_once():
     assert restarts() == [("signal", None, 0), ("signal", None, 22)]
 
 
+@pytest.mark.ci
 def test_a_real_run_reports_its_cost(hvdtrain, mnist_flags):
     hvdtrain("train", *mnist_flags, "--max-steps", 3)
     first = summary()["elapsed_seconds"]

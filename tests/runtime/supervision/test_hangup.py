@@ -44,6 +44,7 @@ def assert_saved_and_stopped(job):
 
 
 @pytest.mark.parametrize("name", ["local", "mpirun.sh", slow("horovodrun"), slow("run_job"), slow("one rank")])
+@pytest.mark.ci
 def test_the_terminal_closes(name, flags):
     assert_saved_and_stopped(start_and_close_terminal(*COMMANDS[name], *flags))
 
@@ -73,6 +74,7 @@ def start_and_close_terminal(*command):
     return job
 
 
+@pytest.mark.ci
 def test_sighup_to_one_of_two_ranks(flags):
     job = Job(*LOCAL, *flags).wait_for("step 2/")
     job.rank(1).send_signal(signal.SIGHUP)
@@ -80,6 +82,7 @@ def test_sighup_to_one_of_two_ranks(flags):
 
 
 @pytest.mark.parametrize("name", ["local", slow("run_job")])
+@pytest.mark.ci
 def test_under_nohup_training_goes_on(name, flags):
     job = Job("nohup", *COMMANDS[name], *flags, env={"PASS_SECONDS": 0.1}).wait_for("step 2/")
     for process in job.processes():

@@ -102,6 +102,7 @@ def test_a_run_without_a_named_folder_outlives_more_kills_than_the_budget(photo_
     assert_same(weights(folder), weights("whole"))
 
 
+@pytest.mark.ci
 def test_a_torchvision_model_trains_and_resumes_without_importing_the_compiler(photos):
     script = f"""
 import sys

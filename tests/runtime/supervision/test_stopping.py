@@ -12,6 +12,7 @@ from tests.support.marks import slow
 
 
 @pytest.mark.parametrize(("name", "workers"), [("SIGUSR1", 1), slow("SIGUSR2", 0), ("SIGTERM", 0), slow("SIGINT", 0)])
+@pytest.mark.ci
 def test_a_signal_twice_to_one_rank(name, workers, photo_flags):
     # SIGUSR1 goes to the rank's whole process group, as it does from mpirun.
     run(
@@ -37,6 +38,7 @@ def test_a_signal_during_validation_saves_and_the_resume_validates(photo_flags):
     assert [line["step"] for line in metrics(having="val_top1")] == [4, 6]
 
 
+@pytest.mark.ci
 def test_a_signal_during_start_up(photo_flags):
     job = Job(*mpirun(2), *TRAIN, *photo_flags, "--num-workers", 1)
     rank = until(lambda: job.rank(1))
@@ -46,6 +48,7 @@ def test_a_signal_during_start_up(photo_flags):
     assert saved_steps() == [0]
 
 
+@pytest.mark.ci
 def test_ctrl_c_to_launch_saves_even_under_mpirun(photo_flags):
     flags = ["--launcher", "mpirun", "-np", 2, *photo_flags, "--epochs", 1000, "--log-steps", 1]
     job = Job(*HVDTRAIN, "launch", *flags).wait_for("step 2/")

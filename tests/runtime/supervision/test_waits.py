@@ -45,8 +45,8 @@ def test_a_rank_waits_for_another_as_long_as_that_one_advances():
 
 def test_reading_counts_as_progress_before_the_whole_is_read():
     beats, plain = [], Augmentation(resize_ratio=1)
-    loader = Loader(Reader(Noise(8, 3, 2), range(1), 0, plain, plain), processes=0, threads=1)
-    loader.on_progress = lambda: beats.append("chunk")
+    reader = Reader(Noise(8, 3, 2), range(1), 0, plain, plain)
+    loader = Loader(reader, processes=0, threads=1, on_progress=lambda: beats.append("chunk"))
     next(loader.batches([BatchRequest(np.arange(3 * CHUNK_IMAGES), 8, None, 0)]))
     loader.close()
     supplied.labels([(torch.zeros(1), 0)] * 5, lambda: beats.append("item"))
