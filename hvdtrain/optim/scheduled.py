@@ -64,16 +64,15 @@ class ScheduledOptimizer:
     def step(self, step: int, scaler: torch.amp.GradScaler) -> None:
         """The update that follows `step` finished ones."""
         self._prepare(step)
-        active = [optimizer for optimizer in self.optimizers if _has_gradients(optimizer)]
-        for optimizer in active:
-            scaler.unscale_(optimizer)
+        optimizer: Any = self.optimizers[0] if len(self.optimizers) == 1 else _Together(self.optimizers)
+        scaler.unscale_(optimizer)
         if self._schedule.config.clip_grad_norm:
             nn.utils.clip_grad_norm_(self._clipped, self._schedule.config.clip_grad_norm)
-        for optimizer in active:
-            scaler.step(optimizer)
-            if self.component.is_own:
-                optimizer.zero_grad()  # it may do more than drop them
+        scaler.step(optimizer)
         scaler.update()
+        if self.component.is_own:
+            for each in self.optimizers:
+                each.zero_grad()  # it may do more than drop them
 
     def step_without_data(self, step: int) -> None:
         """On a throwaway model, to see the state that the optimizer makes."""
@@ -150,13 +149,26 @@ class ScheduledOptimizer:
                     getattr(optimizer, mode)()
 
 
+class _Together:
+    """Several optimizers as one for GradScaler, so that an overflow in any of them skips the step of all."""
+
+    def __init__(self, optimizers: list[Any]) -> None:
+        self.param_groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+        self._step_supports_amp_scaling = getattr(optimizers[0], "_step_supports_amp_scaling", False)
+        self._optimizers = optimizers
+
+    def step(self) -> None:
+        from_scaler = {name: vars(self)[name] for name in ("grad_scale", "found_inf") if name in vars(self)}
+        for optimizer in self._optimizers:
+            vars(optimizer).update(from_scaler)
+            optimizer.step()
+            for name in from_scaler:
+                delattr(optimizer, name)
+
+
 def _parameters_of(optimizer: Any) -> Iterator[nn.Parameter]:
     for group in optimizer.param_groups:
         yield from group["params"]
-
-
-def _has_gradients(optimizer: Any) -> bool:
-    return any(parameter.grad is not None for parameter in _parameters_of(optimizer))
 
 
 def _load(optimizer: Any, saved: dict[str, Any]) -> None:

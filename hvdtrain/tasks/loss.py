@@ -1,7 +1,7 @@
 """Holds a loss, shipped or a user's, to one contract, and owns what it learns and remembers."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -29,7 +29,7 @@ class Loss:
         device: torch.device,
         trained: Sequence[str] | None = (),
     ) -> None:
-        """`trained` names the parameters that learn. With None, none is frozen yet: see `find_trained`."""
+        """`trained` names the parameters that learn. With None, none is frozen yet: see teachers.py."""
 
         def make() -> Any:
             seed_generators([config.seed, num_classes], device)  # so that every rank makes the same
@@ -58,24 +58,6 @@ class Loss:
             if not isinstance(term, torch.Tensor) or term.shape != (samples,):
                 raise self.component.mistake(_misshapen(name, term, samples))
         return {str(name): term.float() for name, term in terms.items()}
-
-    def find_trained(self, losses_of: Callable[[bool], torch.Tensor]) -> list[str]:
-        """The parameters that get a gradient, but for those of a teacher: a member that the loss runs on the images.
-
-        `losses_of(True)` calls the loss with images that need a gradient, and with outputs that need none.
-        """
-        candidates = {name: each for name, each in self.module.named_parameters() if each.requires_grad}
-        if not candidates:
-            return []
-        self.module.requires_grad_(False)
-        try:
-            teachers = self._members_that_read(lambda: losses_of(True))
-        finally:
-            for parameter in candidates.values():
-                parameter.requires_grad_(True)
-        gradients = torch.autograd.grad(losses_of(False).sum(), list(candidates.values()), allow_unused=True)
-        reached = [name for name, gradient in zip(candidates, gradients, strict=True) if gradient is not None]
-        return [name for name in reached if name.partition(".")[0] not in teachers]
 
     def changed_buffers(self) -> dict[str, torch.Tensor]:
         first = self._buffers_at_first
@@ -108,31 +90,6 @@ class Loss:
         for member in self.module.children():
             if any(parameter.requires_grad for parameter in member.parameters()):
                 set_modes({module: as_made[module] for module in member.modules()})
-
-    def _members_that_read(self, call: Callable[[], object]) -> set[str]:
-        """The names of the loss's own submodules in which any layer gets an input that needs a gradient."""
-        readers: set[str] = set()
-
-        def watch(member: str, module: nn.Module) -> torch.utils.hooks.RemovableHandle:
-            def note(_: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-                if any(getattr(each, "requires_grad", False) for each in (*arguments, *keywords.values())):
-                    readers.add(member)
-
-            return module.register_forward_pre_hook(note, with_kwargs=True)
-
-        hooks = []
-        for name, module in self.module.named_modules():
-            member = name.partition(".")[0]
-            if isinstance(module, torch.jit.ScriptModule):  # it takes no hook, and is made to be run as it is
-                readers.add(member)
-            elif member:
-                hooks.append(watch(member, module))
-        try:
-            call()
-        finally:
-            for hook in hooks:
-                hook.remove()
-        return readers
 
 
 def _equal(tensor: torch.Tensor, other: torch.Tensor | None) -> bool:

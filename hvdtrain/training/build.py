@@ -17,10 +17,9 @@ from hvdtrain.data.loading.unreadable import SkippedImages
 from hvdtrain.errors import JobError
 from hvdtrain.evaluation.inference import Inference
 from hvdtrain.evaluation.validation import Validator
-from hvdtrain.models import building, fitting
+from hvdtrain.models import fitting
 from hvdtrain.runtime.folder.metrics_log import MetricsLog
 from hvdtrain.runtime.folder.run_folder import Attempt
-from hvdtrain.runtime.gradients.micro_batches import MicroBatching
 from hvdtrain.runtime.job import Job
 from hvdtrain.runtime.ranks import checks
 from hvdtrain.runtime.state.modules import fit_buffers
@@ -126,12 +125,11 @@ def _build_trainer(job: Job, plan: Plan, state: RunState, loader: Loader) -> tup
     say = job.console.say
     fit = fit_to_hardware(job, plan, loader)
     model = _starting_model(job, plan, loader)
-    check_batch_sizes(plan, world.size, model)
-    minimum = building.smallest_micro_batch(model)
-    if minimum > 1 and fit.micro_batch_size < SMALL_FOR_BATCH_NORM:
+    trainer = make_trainer(plan, world, state, model, fit.micro_batch_size, job.topology.wire, say)
+    micro_batching = trainer.backward.micro_batching
+    check_batch_sizes(plan, world.size, micro_batching.minimum)
+    if micro_batching.minimum > 1 and fit.micro_batch_size < SMALL_FOR_BATCH_NORM:
         say(f"WARNING: BatchNorm sees only {fit.micro_batch_size} samples at a time; under 16, accuracy suffers.")
-    micro_batching = MicroBatching(world, say, fit.micro_batch_size, minimum)
-    trainer = make_trainer(plan, world, state, model, micro_batching, job.topology.wire)
     checks.announce(checks.fabric(job.options, world, job.topology, job.network), say)
     if plan.checkpoint:
         say(SYNCS[plan.config.sync].resume_note(plan.checkpoint, world.size))

@@ -6,8 +6,6 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TypeVar
 
-from torch import nn
-
 from hvdtrain.config.schema import DEFAULTS
 from hvdtrain.data.augment.transform import Transform, find_transform
 from hvdtrain.errors import FailureReason, JobError
@@ -27,7 +25,9 @@ def checked(job: Job, plan: Plan) -> Plan:
     plan = _with_transform(job, plan)
     asked_for_channels_last = plan.config.channels_last
     if not plan.checkpoint or plan.config.accept_changed_code:
-        plan = _tried(job, replace(plan, fails_on_channels_last=False))
+        if asked_for_channels_last:
+            plan = replace(plan, fails_on_channels_last=False)
+        plan = _tried(job, plan)
         gc.collect()  # the throwaway models, before memory is measured
     if asked_for_channels_last and plan.fails_on_channels_last:
         job.console.say("Your code fails on channels-last tensors, so the run goes on as with --no-channels-last.")
@@ -35,8 +35,7 @@ def checked(job: Job, plan: Plan) -> Plan:
     return plan
 
 
-def check_batch_sizes(plan: Plan, ranks: int, model: nn.Module) -> None:
-    minimum = building.smallest_micro_batch(model)
+def check_batch_sizes(plan: Plan, ranks: int, minimum: int) -> None:
     global_batch_size = plan.schedule.global_batch_size
     if global_batch_size < ranks * minimum:
         raise JobError(
@@ -82,7 +81,7 @@ def _tried(job: Job, plan: Plan) -> Plan:
 def _check_model(plan: Plan, trial: Trial, ranks: int) -> bool:
     """Returns whether to use channels-last."""
     model = plan.new_model_on_cpu()
-    check_batch_sizes(plan, ranks, model)
+    check_batch_sizes(plan, ranks, building.smallest_micro_batch(model))
     if plan.pretrained:
         fitting.load_into(model, plan.pretrained, plan.card)
     return trial.check_fit(plan.config.channels_last, trains=True, unused_model=model)
@@ -92,8 +91,8 @@ def _with_loss_and_optimizer(job: Job, plan: Plan) -> Plan:
     config = plan.config
     device = job.topology.device
 
-    def try_loss() -> tuple[list[str], list[str]]:
-        task = make_task(config, plan.card, plan.dataset, device, plan.supplied.loss, trained_loss_parameters=None)
+    def try_loss(trained: tuple[str, ...] | None = None) -> tuple[list[str], list[str]]:
+        task = make_task(config, plan.card, plan.dataset, device, plan.supplied.loss, trained)
         return task.check_loss(plan.new_model(device), plan.new_reader().image_format(config.image_size))
 
     def try_optimizer() -> list[str]:
@@ -112,6 +111,9 @@ def _with_loss_and_optimizer(job: Job, plan: Plan) -> Plan:
         warnings, trained = found
         if not plan.checkpoint:
             plan = replace(plan, trained_loss_parameters=tuple(trained))
+        if plan.trained_loss_parameters:  # what learns is in training mode, where it may lose other guarantees
+            more, _ = _on_each_rank(job, lambda: try_loss(plan.trained_loss_parameters), "loss.again")[0] or ([], [])
+            warnings = list(dict.fromkeys(warnings + more))
     if config.optimizer not in WELL_TRIED or config.optimizer_options:
         warnings += _on_each_rank(job, try_optimizer, "optimizer.check")[0] or []
     for warning in warnings:

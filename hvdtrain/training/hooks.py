@@ -114,13 +114,16 @@ class Hooks:
         self._called_after_step = 0
         self._saved_states: dict[str, Any] = {}  # also of hooks that this attempt lacks
 
+    def is_due(self) -> bool:
+        """Whether the latest step still lacks its call."""
+        return self._called_after_step != self._state.step and bool(self._having("after_step"))
+
     def after_step(self, validation: Mapping[str, Any]) -> None:
-        step = self._state.step
-        if self._called_after_step == step or not self._having("after_step"):
+        if not self.is_due():
             return
         metrics, root_has_metrics = self._call("after_step", validation)
         with self._state.committing():
-            self._called_after_step = step
+            self._called_after_step = self._state.step
             if root_has_metrics:
                 self._reporter.log_metrics(metrics)
 

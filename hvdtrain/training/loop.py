@@ -65,10 +65,12 @@ class Loop:
     def _catch_up(self) -> None:
         """A stop or a fault may have come between a step and its hooks or its validation."""
         self.voter.count().raise_if_stopped()
+        if not (self.hooks.is_due() or self._is_validation_due()):
+            return
         self.hooks.after_step(self.validation.metrics)
         if self._is_validation_due():
             self._validate()
-            self._save()
+        self._save()
 
     def _vote(self) -> Votes:
         votes = self.voter.cast()

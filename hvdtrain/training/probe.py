@@ -11,10 +11,9 @@ from torch.utils._pytree import tree_leaves
 from hvdtrain.config import Config
 from hvdtrain.data.loading.loader import Batch, Loader
 from hvdtrain.errors import UserError
-from hvdtrain.models.building import smallest_micro_batch
 from hvdtrain.optim.scheduled import ScheduledOptimizer
 from hvdtrain.runtime.devices import surviving_out_of_memory
-from hvdtrain.runtime.gradients.micro_batches import MicroBatching, OutOfMemory
+from hvdtrain.runtime.gradients.micro_batches import OutOfMemory
 from hvdtrain.runtime.job import Job
 from hvdtrain.runtime.ranks import resources
 from hvdtrain.runtime.ranks.resources import format_bytes
@@ -115,8 +114,9 @@ def probe(job: Job, plan: Plan, loader: Loader, memory: CpuMemory | GpuMemory, w
 
     room_to_save(weight_bytes)  # a guess, before the optimizer is let make any
     alone = World(Heartbeat())
-    micro_batching = MicroBatching(alone, job.console.say, size=1)
-    trainer = make_trainer(plan, alone, RunState(), model, micro_batching, device)
+    trainer = make_trainer(plan, alone, RunState(), model, wanted, device, job.console.say)
+    micro_batching = trainer.backward.micro_batching
+    minimum = micro_batching.minimum
     state_bytes, _ = surviving_out_of_memory(lambda: _make_state(trainer.optimizer))
     saving = room_to_save(float("inf") if state_bytes is None else state_bytes)
     errors: list[str] = []
@@ -135,7 +135,6 @@ def probe(job: Job, plan: Plan, loader: Loader, memory: CpuMemory | GpuMemory, w
             errors.append(error.cause)
             return float("inf")
 
-    minimum = smallest_micro_batch(model)
     size, need = search(peak_of, minimum, wanted, budget, verify=on_gpu)
     if not size:
         cause = f" ({errors[-1]})" if errors else ""

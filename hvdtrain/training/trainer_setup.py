@@ -1,10 +1,13 @@
 """Makes a Trainer, with all that a step changes. The run has one, and the memory probe a throwaway one."""
 
+from collections.abc import Callable
+
 import torch
 from torch import nn
 from torch.amp import GradScaler
 
 from hvdtrain.config import Config
+from hvdtrain.models.building import smallest_micro_batch
 from hvdtrain.optim.ema import Ema
 from hvdtrain.runtime.gradients.backward import Backward
 from hvdtrain.runtime.gradients.buckets import WireFormat
@@ -23,7 +26,13 @@ SYNCS: dict[str, type[Sync]] = {"allreduce": Allreduce, "gossip": Gossip}
 
 
 def make_trainer(
-    plan: Plan, world: World, state: RunState, model: nn.Module, micro_batching: MicroBatching, wire: torch.device
+    plan: Plan,
+    world: World,
+    state: RunState,
+    model: nn.Module,
+    micro_batch_size: int,
+    wire: torch.device,
+    tell: Callable[[str], None],
 ) -> Trainer:
     """Every rank of `world` must call it. `wire` is the device from which gradients are sent."""
     config = plan.config
@@ -36,7 +45,9 @@ def make_trainer(
     scaler = GradScaler(device.type, enabled=task.precision == "fp16" or config.fp16_allreduce)
     scaler.scale(torch.zeros((), device=device))  # on every rank, even one whose first micro-batch fails
     ema = Ema(model, plan.schedule) if config.averages_weights else None
-    buffers = BufferSnapshot(nn.ModuleList([model, task.loss.module]))
+    modules = nn.ModuleList([model, task.loss.module])
+    buffers = BufferSnapshot(modules)
+    micro_batching = MicroBatching(world, tell, micro_batch_size, minimum=smallest_micro_batch(modules))
 
     def add_to_state() -> None:
         state.add("model", BeforeStep(ModelState(model), model, buffers), is_trained=True)

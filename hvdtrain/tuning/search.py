@@ -18,6 +18,7 @@ from hvdtrain.runtime.console import Console
 from hvdtrain.runtime.folder.run_folder import RunFolder
 from hvdtrain.runtime.job import Job
 from hvdtrain.runtime.ranks import resources
+from hvdtrain.training.component_checks import checked
 from hvdtrain.training.plan import Plan
 from hvdtrain.training.reporter import DOMINANT_FRACTION
 from hvdtrain.training.resolve import check_request, resolve
@@ -133,7 +134,9 @@ class Search:
         check_cluster(job)
         request = check_request(job, config, Supplied(), RunFolder(config.run_dir) if config.run_dir else None)
         devices.configure(job.options, config.precision, job.world, job.topology)
-        plan = replace(resolve(job, request), checkpoint=None)  # a run that has begun is timed as a whole
+        plan = resolve(job, request)
+        if plan.checkpoint:  # a run that has begun is timed as a whole
+            plan = checked(job, replace(plan, checkpoint=None, finished_summary=None))
         indexing = job.heartbeat.seconds["indexing"]
         began = time.monotonic()
         datasets.open_dataset(self._muted, config)

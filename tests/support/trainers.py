@@ -3,7 +3,6 @@
 import torch
 
 from hvdtrain.data.sources import Dataset, Noise
-from hvdtrain.runtime.gradients.micro_batches import MicroBatching
 from hvdtrain.runtime.ranks.world import World
 from hvdtrain.runtime.state.run_state import RunState
 from hvdtrain.runtime.supervision.heartbeat import Heartbeat
@@ -16,8 +15,7 @@ def lone_trainer(model, card, config, train_samples, micro_batch_size):
     dataset = Dataset("", "", card.classes, Noise(1, 1, 1), range(train_samples), range(0))
     plan = Plan(config=config, supplied=Supplied(), dataset=dataset, card=card)
     world = World(Heartbeat())
-    micro_batching = MicroBatching(world, print, micro_batch_size)
-    return make_trainer(plan, world, RunState(), model, micro_batching, torch.device("cpu"))
+    return make_trainer(plan, world, RunState(), model, micro_batch_size, torch.device("cpu"), print)
 
 
 def take_step(trainer, batch, step):

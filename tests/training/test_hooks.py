@@ -87,6 +87,34 @@ def test_what_a_hook_freezes_and_unfreezes_is_as_in_a_plain_loop_across_resumes(
     assert_same(weights(), weights("whole"))
 
 
+def test_an_overflow_in_an_unfrozen_layer_skips_the_step_for_all(fit):
+    class Overflowing(hooks.Thawing):
+        def after_step(self, run):
+            super().after_step(run)
+            if run.step == 2:
+                run.model[1].weight.register_hook(lambda gradient: gradient * torch.inf)
+
+    fit(Overflowing(), "before", precision="fp16", clip_grad_norm=1, max_steps=2)
+    fit(Overflowing(), precision="fp16", clip_grad_norm=1, max_steps=3)
+    assert_same(weights(), weights("before"))
+
+
+def test_a_call_that_a_resume_made_up_for_is_not_repeated(fit):
+    class Failing(hooks.Shrinking):
+        def after_step(self, run):
+            super().after_step(run)
+            finished_calls.append(run.step)
+            if run.step == 5 and len(finished_calls) == 5:
+                run.model.register_forward_hook(lambda *_: 1 / 0)
+
+    finished_calls = []
+    for error in ("a passing fault", "division by zero"):
+        with pytest.raises(UserError, match=error):
+            fit(Failing("raise", "after_step", step=5))
+    fit(Failing("raise", "after_step", step=5), max_steps=7)
+    assert finished_calls == [1, 2, 3, 4, 5, 6, 7]
+
+
 def test_an_unfrozen_layer_is_summed_over_the_ranks_and_all_must_unfreeze_it(digits):
     settings = SHORT | {"data_dir": digits, "run_dir": "run", "own_hook": ("Thawing", {})}
     uneven = settings | {"run_dir": "uneven", "own_hook": ("Thawing", {"only_on_rank": 1})}
@@ -96,8 +124,11 @@ def test_an_unfrozen_layer_is_summed_over_the_ranks_and_all_must_unfreeze_it(dig
 
 
 def with_norms(num_classes):
-    model = nn.Sequential(nn.BatchNorm2d(1), nn.BatchNorm2d(1), nn.Flatten(), nn.Linear(784, num_classes))
+    model = nn.Sequential(
+        nn.BatchNorm2d(1), nn.BatchNorm2d(1), nn.BatchNorm2d(1), nn.Flatten(), nn.Linear(784, num_classes)
+    )
     model[0].requires_grad_(False).eval()
+    model[2].eval()
     return model
 
 
@@ -108,6 +139,8 @@ class Evaluating:
     def after_step(self, run):
         if run.step == 2 and self.action == "freeze the second":
             run.model[1].eval()
+        elif run.step == 2 and self.action == "thaw the third":
+            run.model[2].train()
         elif run.step == 2 and self.action == "thaw all":
             run.model.requires_grad_(True).train()
         elif run.step == 2:
@@ -117,9 +150,15 @@ class Evaluating:
 
 @pytest.mark.parametrize(
     ("action", "updates"),
-    [("evaluate", [0, 5]), ("evaluate and train", [0, 5]), ("freeze the second", [0, 2]), ("thaw all", [3, 5])],
+    [
+        ("evaluate", [0, 5, 0]),
+        ("evaluate and train", [0, 5, 0]),
+        ("freeze the second", [0, 2, 0]),
+        ("thaw all", [3, 5, 3]),
+        ("thaw the third", [0, 5, 3]),
+    ],
 )
 def test_a_mode_that_a_hook_means_to_set_stays_and_an_evaluation_changes_none(action, updates, fit):
     for last in (3, 5):
         fit(Evaluating(action), objects={"model": with_norms}, model=None, max_steps=last)
-    assert [weights()[f"{layer}.num_batches_tracked"] for layer in (0, 1)] == updates
+    assert [weights()[f"{layer}.num_batches_tracked"] for layer in (0, 1, 2)] == updates

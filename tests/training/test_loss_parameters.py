@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
 
 from hvdtrain import load_config, train
 from tests.support import parts, reference
@@ -48,3 +49,30 @@ def test_they_are_the_same_on_any_ranks(digits):
     train_many(2, [settings | {"run_dir": "two"}])
     assert_same(saved_loss("two"), saved_loss("one"), 1e-5)
     assert_same(weights("two"), weights("one"), 1e-5)
+
+
+class Distilling(nn.Module):
+    def __init__(self, style):
+        super().__init__()
+        self.style = style
+        self.teacher = nn.Sequential(nn.Flatten(), nn.Linear(784, 10), nn.Linear(10, 10))
+        self.projector = nn.Sequential(nn.Linear(10, 10, bias=False), nn.BatchNorm1d(10, affine=False))
+        self.teacher.requires_grad_(style != "projects a frozen teacher")
+
+    def forward(self, outputs, labels, images):
+        student = outputs[1]
+        if self.style == "projects a frozen teacher":
+            return (student - self.projector(self.teacher(images))).square().mean(1)
+        if self.style == "uses the teacher's head":
+            with torch.no_grad():
+                target = self.teacher(images.flip(-1))
+            return (self.teacher[2](self.projector(student)) - target).square().mean(1)
+        return (self.projector(student) - self.teacher(images.detach())).square().mean(1)
+
+
+@pytest.mark.parametrize("style", ["detaches the images", "uses the teacher's head", "projects a frozen teacher"])
+def test_a_projector_learns_and_a_teacher_does_not(style, digits):
+    settings = SETTINGS | {"data_dir": digits, "batch_size": "auto", "run_dir": "run", "max_steps": 6}
+    train(load_config("mnist.yaml", **settings), loss=Distilling(style))
+    assert [name for name in saved_loss("run") if name.endswith(("weight", "bias"))] == ["projector.0.weight"]
+    assert "keeps state that each rank changes" in Path("run/logs/train.log").read_text()

@@ -341,3 +341,16 @@ def test_a_run_s_files_choose_no_code(fit, hvdtrain, monkeypatch):
         with pytest.raises(UserError, match=f"may not choose code to run.*--{kind} theirs:make"):
             fit()
     assert "theirs" not in sys.modules and not Path("imported").exists()
+
+
+class Viewing(nn.Module):
+    def __init__(self, num_classes):
+        super().__init__()
+        self.convolution, self.head = nn.Conv2d(1, 4, 7, stride=7), nn.Linear(64, num_classes)
+
+    def forward(self, images):
+        return self.head(self.convolution(images).view(len(images), -1))
+
+
+def test_a_model_that_needs_contiguous_tensors_gets_them_from_grey_images_too(fit):
+    assert fit("run", {"max_steps": 1}, model=Viewing).status == "finished"

@@ -10,7 +10,9 @@ ImageFormat = tuple[tuple[int, ...], str]  # the shape and the type of one image
 
 
 def in_memory_format(images: torch.Tensor, channels_last: bool) -> torch.Tensor:
-    return images.contiguous(memory_format=torch.channels_last if channels_last else torch.contiguous_format)
+    if channels_last:
+        return images.contiguous(memory_format=torch.channels_last)
+    return images.reshape(-1).view(images.shape)  # contiguous() would leave grey images with channels-last strides
 
 
 def copied_ahead(batches: Iterator[Batch], device: torch.device) -> Generator[Batch, None, None]:

@@ -16,6 +16,7 @@ from hvdtrain.runtime.devices import autocast
 from hvdtrain.runtime.seeding import seed_generators
 from hvdtrain.tasks.classification.mixing import Mix, MixedBatch
 from hvdtrain.tasks.loss import Terms
+from hvdtrain.tasks.teachers import find_trained
 
 if TYPE_CHECKING:
     from hvdtrain.tasks.classification.task import Classification
@@ -36,7 +37,10 @@ def check(task: "Classification", model: nn.Module, image_format: ImageFormat) -
     with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         warnings += trial.lost_guarantees()
     with component.blamed("failed"):
-        return warnings, task.loss.find_trained(trial.losses_without_mixing)
+        trained, teachers = find_trained(task.loss.module, trial.losses_of, trial.images)
+    for name in teachers:
+        warnings.append(f"The loss runs its submodule {name} on the images, so that is a teacher and is not trained.")
+    return warnings, trained
 
 
 class LossTrial:
@@ -48,9 +52,9 @@ class LossTrial:
         self._batch = batch
         self._all_rows = slice(0, len(batch))
         images = task.card.normalise(batch.images.to(task.device))
-        self._images = in_memory_format(images, task.config.channels_last)
+        self.images = in_memory_format(images, task.config.channels_last)
         with torch.no_grad(), autocast(task.precision, task.device):
-            self._outputs = in_fp32(model(self._images.clone()))
+            self._outputs = in_fp32(model(self.images.clone()))
 
     def check_contract(self) -> None:
         task = self._task
@@ -81,12 +85,12 @@ class LossTrial:
                 "To repeat it, keep the ranks and --batch-size. Running out of memory still shrinks the micro-batch."
             )
 
-    def losses_without_mixing(self, traces_images: bool) -> torch.Tensor:
+    def losses_of(self, images: torch.Tensor) -> torch.Tensor:
         task = self._task
-        images = self._images.clone().requires_grad_(traces_images).clone()  # not a leaf, as the loss may change it
-        outputs = self._outputs if traces_images else self._outputs_of(self._all_rows)
+        seed_generators([0], task.device)
+        labels = self._batch.labels.to(task.device)
         with autocast(task.precision, task.device):
-            given = task.loss.function(outputs, self._batch.labels.to(task.device), images)
+            given = task.loss.function(self._outputs_of(self._all_rows), labels, images.clone())
         return torch.stack(list(task.loss.terms(given, len(images)).values())).sum(0)
 
     def _terms(self, rows: slice, seed: int = 0) -> Terms:
