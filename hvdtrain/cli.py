@@ -22,7 +22,7 @@ COMMANDS = {
     "inspect": "say how a data set is read, and what is left out",
     "evaluate": "score a model on a validation split",
     "predict": "classify images",
-    "compare": "set runs side by side: their settings, figures and curves",
+    "compare": "set runs side by side: their settings, metrics and curves",
     "export": "write a model as ONNX, as .pt2, or for timm",
     "track": "send runs to MLflow or Weights & Biases",
     "pack": "write a data set as WebDataset shards",

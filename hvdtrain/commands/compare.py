@@ -1,4 +1,4 @@
-"""Prints the settings in which runs differ, with their best and last figures, their time and their status."""
+"""Prints the settings in which runs differ, with their best and last metrics, their time and their status."""
 
 import csv
 import io
@@ -41,7 +41,7 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
         raise UserError("There is no run to compare. Name folders that have config.yaml and checkpoints/ in them.")
     comparison = Comparison(runs)
     print(_as_csv(comparison) if options.csv == STDOUT else _as_table(comparison), end="", flush=True)
-    for warning in comparison.doubts():
+    for warning in comparison.warnings():
         _tell(warning)
     if options.csv not in (None, STDOUT):
         _write(path(options.csv), _as_csv(comparison).encode(errors="backslashreplace"))

@@ -1,4 +1,4 @@
-"""Writes a model for use without hvdtrain, and checks its scores against hvdtrain's own."""
+"""Writes a model for use without hvdtrain, and checks its logits against hvdtrain's own."""
 
 import logging
 import os
@@ -42,7 +42,7 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     export_format = export.FORMATS[kind]
     print(*loaded.notes, sep="\n", flush=True)
     if card.test_views != "one" and not export_format.has_tta:
-        print("WARNING: timm scores one view of each image, so its figures will differ from the run's.")
+        print("WARNING: timm scores one view of each image, so its metrics will differ from the run's.")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):  # the exporters' own deprecations
         difference = export.export(loaded.model, card, export_format, target)

@@ -41,7 +41,7 @@ SETTINGS = {
     "--image-root": "the folder that its paths start from",
     "--device": "auto, cpu or cuda",
     "--precision": "fp32, or fp16 or bf16 for speed [fp32]",
-    "--batch-size": "the most images in one pass [32]",
+    "--batch-size": "the most images in one micro-batch [32]",
     "--num-workers": "loader processes",
     "--interface": "network interface or subnet for several ranks",
     "--stall-timeout": "end several ranks after this many seconds without progress [600]",

@@ -36,7 +36,7 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
             try:
                 _advance(follower, unsent, options.follow)
             except Exception as error:  # the trackers' errors have no common base
-                again = "Trying again." if options.follow else "Mend that, and run this again."
+                again = "Trying again." if options.follow else "Fix that, and run this again."
                 cause = hide_credentials(str(error)).rstrip(".")
                 say_error(f"{follower.run.path} is not in {options.to}: {cause}. {again}")
         if not unsent:

@@ -1,4 +1,4 @@
-"""What a model returns: its scores, alone or in a tuple or a mapping with more."""
+"""What a model returns: its logits, alone or in a tuple or a mapping with more."""
 
 from collections.abc import Callable, Mapping
 from typing import Any

@@ -60,6 +60,7 @@ def decoupled_sgd(
     """A step shrinks a weight by rate x decay; or with `decay_at_peak`, as Mosaic's, by rate / peak rate x decay."""
     from timm.optim import SGDW
 
-    for group in groups if decay_at_peak else ():
-        group["weight_decay"] /= lr
+    if decay_at_peak:
+        for group in groups:
+            group["weight_decay"] /= lr
     return SGDW(groups, lr, momentum, weight_decay=weight_decay, nesterov=nesterov)

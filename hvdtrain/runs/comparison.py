@@ -112,15 +112,14 @@ class Comparison:
                 heading | {"status": "std"} | {name: statistics.stdev(values) for name, values in whole.items()},
             )
 
-    def doubts(self) -> Iterator[str]:
-        if (
-            len({_canonical(run.summary["fingerprint"]) for run in self.runs.values() if "fingerprint" in run.summary})
-            > 1
-        ):
+    def warnings(self) -> Iterator[str]:
+        summaries = [run.summary for run in self.runs.values() if "fingerprint" in run.summary]
+        if len({_canonical(summary["fingerprint"]) for summary in summaries}) > 1:
             yield "WARNING: These runs did not all have the same data, so their metrics may not compare."
         firsts: dict[str, str] = {}
         for name, run in self.runs.items():
-            if run.code != self.runs[first := firsts.setdefault(run.experiment, name)].code:
+            first = firsts.setdefault(run.experiment, name)
+            if run.code != self.runs[first].code:
                 yield f"{first} and {name} differ in their own Python code, which each keeps in code/."
             if warning := run.summary.get("val_warning"):
                 yield f"{name}: {warning}"

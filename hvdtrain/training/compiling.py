@@ -15,8 +15,9 @@ def compiled(model: nn.Module, by_block: bool) -> Callable[..., Any]:
     """Only the result is compiled. The model itself stays as it is, for validation and for copies."""
     torch._dynamo.config.recompile_limit = MAX_VARIANTS
     torch._dynamo.config.accumulated_recompile_limit = 4 * MAX_VARIANTS
-    for block in blocks(model) if by_block else ():
-        block.register_forward_pre_hook(_end_graph)
+    if by_block:
+        for block in blocks(model):
+            block.register_forward_pre_hook(_end_graph)
     return torch.compile(model, dynamic=False)
 
 
