@@ -32,6 +32,10 @@ class BestWeights:
         self._best = Best(self._criterion.metric if may_choose else LATEST)
         self._tell = tell
 
+    @property
+    def step(self) -> int | None:
+        return self._best.step
+
     def consider(self, step: int, metrics: Mapping[str, Any], weights: State, card: Card) -> None:
         """`weights` are those that got the `metrics`."""
         best = self._best

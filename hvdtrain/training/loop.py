@@ -98,8 +98,10 @@ class Loop:
         self.monitor.after_validation(self.state.step, self._is_finished(), evaluator)
 
     def _save(self) -> None:
-        """A loss that is not finite may be the start of a divergence, so the last checkpoint is kept meanwhile."""
-        if not self._is_finished() and not self.trainer.backward.non_finite_steps():
+        """Not while the loss is non-finite, which may be a divergence, unless the weights have just proved best."""
+        if self._is_finished():  # the save at the end follows
+            return
+        if self.validation.best.step == self.state.step or not self.trainer.backward.non_finite_steps():
             self.saver.save()
             self.voter.note_save()
 
