@@ -60,8 +60,10 @@ def _load_without_head_layer(model: nn.Module, source: Pretrained, card: Card) -
         return True, []
     head = plain_head_name(model, len(card.classes))
     if head is None:
-        _load_whole(model, source.weights, source, card)
-        return True, ["WARNING: The weights are for other classes, but the model has no head to replace. All are kept."]
+        raise UserError(
+            f"{source.origin} is for other classes, and {card.model} has no head that could be replaced. "
+            "Make its head a Linear layer, or a matrix with a row for each class; or load the weights in its factory."
+        )
     _load_whole(model, source.weights | {head: model.state_dict()[head]}, source, card)
     return False, [f"Took the parameter {head} for the head."]
 
@@ -131,14 +133,14 @@ def _plain(name: str) -> str:
     return re.sub(r"(denselayer\d+\.(?:norm|conv))\.([12])", r"\1\2", name.replace("_orig_mod.", ""))
 
 
-def _prefix(saved: Tensors, model_state: set[str]) -> str:
+def _prefix(saved: Tensors, model_names: set[str]) -> str:
     """What a wrapper, such as DDP or a LightningModule, put before the model's names."""
     matches = Counter({"": 0})
     for name in saved:
         starts = [0, *(dot.end() for dot in re.finditer(r"\.", name))]
-        matches.update(name[:start] for start in starts if name[start:] in model_state)
+        matches.update(name[:start] for start in starts if name[start:] in model_names)
     best = max(matches, key=lambda prefix: (matches[prefix], not is_average(prefix)))
-    return best if 2 * matches[best] >= len(model_state) else ""  # a few names match by chance
+    return best if 2 * matches[best] >= len(model_names) else ""  # a few names match by chance
 
 
 def _foreign_head(weights: Tensors, model_state: Tensors, head: str) -> list[str]:

@@ -243,7 +243,7 @@ def test_a_head_that_is_a_plain_parameter_is_kept_only_for_the_same_classes(clas
     assert torch.equal(model.embedding, saved.embedding)
 
 
-def test_weights_of_other_classes_get_a_warning_where_no_head_can_be_found():
+def test_weights_of_other_classes_are_refused_where_no_head_can_be_found():
     source = pretrained.Pretrained("saved", nn.LayerNorm(8).state_dict(), classes=["x", "y", "z"])
-    _, notes = fitting.load_into(nn.LayerNorm(8), source, CARD)
-    assert notes[0].startswith("WARNING") and "other classes" in notes[0]
+    with pytest.raises(UserError, match=r"other classes.*no head"):
+        fitting.load_into(nn.LayerNorm(8), source, CARD)
