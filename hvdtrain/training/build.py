@@ -25,9 +25,9 @@ from hvdtrain.runtime.ranks import checks
 from hvdtrain.runtime.state.modules import fit_buffers
 from hvdtrain.runtime.state.run_state import Description, RunState
 from hvdtrain.runtime.supervision.votes import Voter
+from hvdtrain.training.batch_sizes import SMALL_FOR_BATCH_NORM, check_batch_sizes
 from hvdtrain.training.batches import Batches
 from hvdtrain.training.best import BestWeights
-from hvdtrain.training.component_checks import check_batch_sizes
 from hvdtrain.training.early_stopping import EarlyStopping
 from hvdtrain.training.hardware import Hardware, fit_to_hardware
 from hvdtrain.training.hooks import Hooks
@@ -42,7 +42,6 @@ from hvdtrain.training.step import Trainer
 from hvdtrain.training.trainer_setup import SYNCS, make_trainer
 from hvdtrain.training.validation import Validation
 
-SMALL_FOR_BATCH_NORM = 16
 SHOWN_AT_ONCE = 64
 NAMED_PARAMETERS = 4
 

@@ -15,6 +15,7 @@ from hvdtrain.optim.checks import WELL_TRIED, check_optimizer
 from hvdtrain.runtime.devices import surviving_out_of_memory
 from hvdtrain.runtime.job import Job
 from hvdtrain.tasks.choosing import make_task
+from hvdtrain.training.batch_sizes import check_batch_sizes
 from hvdtrain.training.plan import Plan
 
 T = TypeVar("T")
@@ -33,19 +34,6 @@ def checked(job: Job, plan: Plan) -> Plan:
         job.console.say("Your code fails on channels-last tensors, so the run goes on as with --no-channels-last.")
         return _without_channels_last(plan)
     return plan
-
-
-def check_batch_sizes(plan: Plan, ranks: int, minimum: int) -> None:
-    global_batch_size = plan.schedule.global_batch_size
-    if global_batch_size < ranks * minimum:
-        raise JobError(
-            f"A global batch of {global_batch_size} is too small for {ranks} ranks, which need at least {minimum} "
-            "each. Raise --global-batch-size, or start fewer ranks."
-        )
-    config = plan.config
-    largest = config.max_batch_size if config.batch_size == "auto" else config.batch_size
-    if largest and largest < minimum:
-        raise JobError("BatchNorm cannot train on one sample at a time. Use --batch-size 2 or more.")
 
 
 def _with_transform(job: Job, plan: Plan) -> Plan:

@@ -141,6 +141,9 @@ def probe(job: Job, plan: Plan, loader: Loader, memory: CpuMemory | GpuMemory, w
         raise _too_small(memory, need + reserve, f"a micro-batch of {minimum}{cause}", batch_bytes)
     needed = format_bytes(memory.used + need + reserve)
     available = format_bytes(memory.used + memory.room)
+    micro_batching.minimum = minimum  # the trials have changed it
+    if size < wanted and (objection := micro_batching.objection_to(size, rank_batch_size)):
+        raise UserError(f"A rank has {available} ({memory.source}), which fits {size} samples. {objection}")
     has_spare_memory = 2 * (need + reserve) + saving < memory.room
     return Fit(size, f"needs about {needed} of {available} ({memory.source})", has_spare_memory)
 

@@ -18,6 +18,7 @@ from hvdtrain.runtime.gradients.sync import Allreduce, Sync
 from hvdtrain.runtime.ranks.world import World
 from hvdtrain.runtime.state.modules import ModelState
 from hvdtrain.runtime.state.run_state import RunState
+from hvdtrain.training.batch_sizes import least_unasked
 from hvdtrain.training.compiling import compiled
 from hvdtrain.training.plan import Plan
 from hvdtrain.training.step import Trainer
@@ -47,7 +48,8 @@ def make_trainer(
     ema = Ema(model, plan.schedule) if config.averages_weights else None
     modules = nn.ModuleList([model, task.loss.module])
     buffers = BufferSnapshot(modules)
-    micro_batching = MicroBatching(world, tell, micro_batch_size, minimum=smallest_micro_batch(modules))
+    minimum = smallest_micro_batch(modules)
+    micro_batching = MicroBatching(world, tell, micro_batch_size, minimum, least_unasked(config, minimum))
 
     def add_to_state() -> None:
         state.add("model", BeforeStep(ModelState(model), model, buffers), is_trained=True)

@@ -93,6 +93,33 @@ def test_every_shape_of_the_error_drops_the_step_and_restores_batch_norm(error, 
     assert_same(weights(), weights("small"))
 
 
+@pytest.mark.parametrize("steps_with_room", [0, 3])
+def test_batch_norm_gets_under_16_samples_only_when_asked(steps_with_room, digits):
+    class Cramped(nn.Sequential):
+        def forward(self, images):
+            is_short = steps_with_room == 0 or Path("run/logs/train.log").read_text().count(" lr ") >= steps_with_room
+            if is_short and self.training and len(images) > 8:
+                raise models.OUT_OF_MEMORY_SHAPES[0]
+            return super().forward(images)
+
+    def fit(**more):
+        settings = {"data_dir": digits, "global_batch_size": 32, "max_steps": 5, "log_steps": 1, "run_dir": "run"}
+        return train(load_config("mnist.yaml", **settings, **more), model=lambda num_classes: Cramped(*models.tiny(10)))
+
+    with pytest.raises(UserError, match=r"BatchNorm.*--batch-size"):
+        fit()
+    assert summary()["status"] == "failed"
+    assert saved_steps() == ([steps_with_room] if steps_with_room else [])
+    assert (fit(batch_size=8).status, summary()["batch_size"]) == ("finished", 8)
+
+
+def test_ranks_leave_batch_norm_under_16_samples_only_when_asked(digits):
+    base = {"data_dir": digits, "model": "tests.support.models:tiny", "global_batch_size": 16, "max_steps": 1}
+    job = train_many(2, [base | {"run_dir": "asked", "batch_size": 8}, base | {"run_dir": "unasked"}])
+    assert summary("asked")["status"] == "finished" and summary("unasked")["status"] == "failed"
+    assert len(job.errors) == 1 and "BatchNorm" in job.errors[0] and "--batch-size 8" in job.errors[0]
+
+
 @pytest.mark.slow
 def test_the_probe_stays_under_the_limit_and_uses_most_of_it(mnist_flags):
     measured = [PYTHON, "-c", PRINT_PEAK, *TRAIN, *mnist_flags, *WIDE]

@@ -13,7 +13,7 @@ from hvdtrain.runtime.ranks.world import World
 
 
 class OutOfMemory(JobError):
-    """Even the smallest micro-batch does not fit. The run is still sound, and can be saved."""
+    """Even the smallest micro-batch that is allowed does not fit. The run is still sound, and can be saved."""
 
     def __init__(self, message: str, cause: str) -> None:
         super().__init__(message, FailureReason.OUT_OF_MEMORY)
@@ -34,9 +34,13 @@ class MicroBatches(OutOfMemoryTrap):
 class MicroBatching:
     """Owns the micro-batch size, which is the same on every rank."""
 
-    def __init__(self, world: World, tell: Callable[[str], None], size: int, minimum: int = 1) -> None:
+    def __init__(
+        self, world: World, tell: Callable[[str], None], size: int, minimum: int = 1, least_unasked: int = 1
+    ) -> None:
+        """Under `minimum` the model cannot train. Under `least_unasked` it would learn less."""
         self.size = size
         self.minimum = minimum
+        self._least_unasked = least_unasked
         self.has_run_out = False
         self.is_exhausted = False  # it has run out at the smallest size
         self._world = world
@@ -56,6 +60,16 @@ class MicroBatching:
                 return
             self._shrink(most_samples, where, micro_batches.error)
 
+    def objection_to(self, size: int, samples: int) -> str:
+        """Why a lack of memory may not cut a rank's batch at that size, with the fix; or nothing."""
+        largest = _largest(samples, size, self.minimum)
+        if largest >= min(self._least_unasked, samples):
+            return ""
+        return (
+            f"With micro-batches of {largest}, BatchNorm would see too few samples, and accuracy would suffer. "
+            f"Allow more memory, or accept that with --batch-size {size}."
+        )
+
     def _shrink(self, most_samples: int, where: str, error_here: str) -> None:
         self.has_run_out = True
         torch.cuda.empty_cache()
@@ -69,6 +83,9 @@ class MicroBatching:
             self.is_exhausted = True
             fix = "Free some, or run fewer ranks on a node, and run the same command again"
             raise OutOfMemory(f"{what}, even with the smallest micro-batch. {fix}.", error)
+        if objection := self.objection_to(size, most_samples):
+            self.is_exhausted = True
+            raise OutOfMemory(f"{what}. {objection}", error)
         self.size = size
         self._tell(f"{what}. All ranks repeat that work with a micro-batch size of {size}.")
 
