@@ -13,7 +13,6 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from pathlib import Path
 
 from hvdtrain.commands.arguments import Parser, positive
 from hvdtrain.commands.launch_lines import LAUNCHERS, SURVIVOR_FLAGS, command_of, default_launcher
@@ -24,6 +23,7 @@ from hvdtrain.errors import EXIT_BAD_INPUT, EXIT_FAILED, UserError, unwritable_r
 from hvdtrain.runtime.folder import post_mortem, restarts
 from hvdtrain.runtime.folder.lease import has_ended, read_lease
 from hvdtrain.runtime.folder.restarts import Variables
+from hvdtrain.runtime.options import runs_folder
 from hvdtrain.runtime.ranks import spawn
 from hvdtrain.runtime.ranks.launcher import expand_counts, slurm_owner
 from hvdtrain.runtime.supervision import batch_script, streams, supervisor
@@ -107,7 +107,7 @@ def _interface_only(flags: list[str]) -> Config:
 
 
 def _temporary_job_dir(config: Config) -> tempfile.TemporaryDirectory[str]:
-    folder = config.run_dir or Path("runs").absolute()  # one that every node sees
+    folder = config.run_dir or runs_folder()  # one that every node sees
     try:
         folder.mkdir(parents=True, exist_ok=True)
         return tempfile.TemporaryDirectory(prefix=".job-", dir=folder, ignore_cleanup_errors=True)

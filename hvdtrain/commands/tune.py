@@ -3,7 +3,6 @@
 import shlex
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from hvdtrain.commands.arguments import Parser, positive
@@ -14,6 +13,7 @@ from hvdtrain.data.loading import WORKER_MODULE
 from hvdtrain.errors import JobError, UserError
 from hvdtrain.files import to_json
 from hvdtrain.runtime.console import format_duration
+from hvdtrain.runtime.options import runs_folder
 from hvdtrain.runtime.supervision.stopping import StopSignals
 
 EPILOG = "Give it the flags of `hvdtrain train`. On several ranks: hvdtrain launch -np N tune FLAGS"
@@ -34,7 +34,7 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     config, _ = config_from_flags(flags)
     if config.dry_run:
         raise UserError("--dry-run is for `hvdtrain train`. tune leaves no run behind as it is.")
-    run_dir = config.run_dir or Path("runs").absolute()
+    run_dir = config.run_dir or runs_folder()
     place = next(folder for folder in (run_dir, *run_dir.parents) if folder.is_dir())  # on the run's file system
     # Loader processes can only be tried if their server starts before MPI does.
     workers = config.num_workers if "num_workers" in config.origin.overrides else 1

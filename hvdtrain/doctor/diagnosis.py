@@ -21,6 +21,7 @@ from hvdtrain.errors import JobError, UserError, unwritable_run_dir
 from hvdtrain.runtime.job import Job
 from hvdtrain.runtime.network.choice import choose
 from hvdtrain.runtime.network.node import read_node
+from hvdtrain.runtime.options import runs_folder
 from hvdtrain.runtime.ranks import checks
 from hvdtrain.runtime.ranks.checks import Finding
 from hvdtrain.runtime.ranks.connect import has_verbs
@@ -38,7 +39,7 @@ def diagnose(job: Job, config: Config, whole_data: bool) -> tuple[list[Finding],
     communicator, mpi = mpi_communicator(world)
     local = [*_software(topology.uses_nccl), mpi, *_network(job, config)]
     local += checks.problems(job.options, job.launch, topology, job.network)
-    local += [_run_folder(config.run_dir or Path("runs").absolute()), *_data(job, config, whole_data)]
+    local += [_run_folder(config.run_dir or runs_folder()), *_data(job, config, whole_data)]
     findings = checks.merge(world, topology, local, "findings") + list(_differences(job))
     if not any(isinstance(finding, checks.Shortage) for finding in findings):
         findings.append(Finding("ok", "limits", "Locked memory, open files and /dev/shm suffice."))

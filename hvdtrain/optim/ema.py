@@ -8,7 +8,8 @@ from torch import nn
 
 from hvdtrain.errors import JobError
 from hvdtrain.optim.schedule import Schedule
-from hvdtrain.runtime.state.modules import EXTRA_STATE, State, buffer_names, clone, cloned
+from hvdtrain.runtime.state.copying import copied
+from hvdtrain.runtime.state.modules import EXTRA_STATE, State, buffer_names, cloned
 
 RUNNING_STATISTICS = ("running_mean", "running_var")
 LEAST_PROGRESS = 1 / 3  # at its worst, the EMA of torchvision's ResNet-50 V2 stands at 45% of the steps
@@ -90,7 +91,7 @@ class Ema:
             if self._is_averaged(name, current):
                 self.state[name].lerp_(current, weight)
             else:
-                self.state[name] = clone(current)
+                self.state[name] = copied(current)
 
     def state_dict(self) -> State:
         return dict(self.state)
@@ -100,7 +101,7 @@ class Ema:
             if self._is_averaged(name, value):
                 self.state[name].copy_(value)  # onto the device, and into the model's memory format
             else:
-                self.state[name] = clone(value)
+                self.state[name] = copied(value)
 
     def _is_averaged(self, name: str, value: Any) -> bool:
         if name in self._copied or name not in self.state or not isinstance(value, torch.Tensor):

@@ -16,6 +16,7 @@ from hvdtrain.migrations.settings import read_presets, upgrade_settings
 from hvdtrain.runtime.folder.lease import read_lease
 from hvdtrain.runtime.folder.restarts import RUN_VARIABLE
 from hvdtrain.runtime.folder.run_folder import RunFolder
+from hvdtrain.runtime.options import runs_folder
 from hvdtrain.runtime.ranks.launcher import slurm_owner
 
 # The settings that tell two commands of one Slurm job apart.
@@ -33,7 +34,7 @@ def known_run(config: Config, name: str) -> RunFolder | None:
     job = os.environ.get("SLURM_JOB_ID")
     if not job:
         return None
-    runs = Path("runs").absolute()
+    runs = runs_folder()
     prefix = f"{name}-job{job}-"
     of_this_job = [RunFolder(path) for path in runs.glob("*") if path.name.startswith(prefix)]
     if begun := _find_begun(config, of_this_job):
@@ -43,7 +44,7 @@ def known_run(config: Config, name: str) -> RunFolder | None:
 
 
 def new_run(name: str) -> RunFolder:
-    runs = Path("runs").absolute()
+    runs = runs_folder()
     try:
         runs.mkdir(exist_ok=True)
         return RunFolder(_make_new(runs, f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"))

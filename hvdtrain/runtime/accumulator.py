@@ -8,6 +8,7 @@ import torch
 from hvdtrain.runtime.devices import mark
 
 LOSS = "loss"
+TERM = f"{LOSS}_"  # begins the name of a term of the loss
 SAMPLES = "samples"
 Sums = dict[str, float]  # over samples, by name. SAMPLES says how many there were
 

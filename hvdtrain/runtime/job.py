@@ -5,7 +5,6 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from hvdtrain.errors import HostFault, JobError, UserError
@@ -14,7 +13,7 @@ from hvdtrain.runtime.forkserver import start_forkserver
 from hvdtrain.runtime.network import nccl_log
 from hvdtrain.runtime.network.choice import Choice
 from hvdtrain.runtime.network.site import read_site
-from hvdtrain.runtime.options import RuntimeOptions
+from hvdtrain.runtime.options import RuntimeOptions, runs_folder
 from hvdtrain.runtime.ranks.connect import connect, disconnect, prepare_environment
 from hvdtrain.runtime.ranks.launcher import Launch, detect
 from hvdtrain.runtime.supervision.batch_script import Note
@@ -60,7 +59,7 @@ def start_job(
     has_forkserver = bool(worker_module) and options.wants_workers and start_forkserver(worker_module)
     if launch.local_rank == 0:
         Note.HOST.leave(network.interface, suffix=os.uname().nodename)
-    run_dir = options.run_dir or Path("runs").absolute()
+    run_dir = options.run_dir or runs_folder()
     meeting_place = run_dir / f".start-{launch.token if launch.size > 1 else os.getpid()}"
     with ExitStack() as cleanup:
         if launch.size > 1:

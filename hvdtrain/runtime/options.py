@@ -7,6 +7,11 @@ from typing import Literal
 from hvdtrain.runtime.ranks.resources import has_gpu_driver
 
 
+def runs_folder() -> Path:
+    """Where a run goes without --run-dir."""
+    return Path("runs").absolute()
+
+
 @dataclass(frozen=True, kw_only=True)
 class RuntimeOptions:
     """Each means what the setting of the same name does."""

@@ -13,7 +13,6 @@ from contextlib import suppress
 from pathlib import Path
 from shlex import quote
 
-from hvdtrain import extras
 from hvdtrain.credentials import hide_credentials
 from hvdtrain.errors import Status
 from hvdtrain.runtime.folder.run_folder import Attempt, RunFolder
@@ -38,10 +37,6 @@ class TrackerProcess:
             line = [sys.executable, "-m", __name__, tracker]
             with stop_signals_blocked(), suppress(OSError):  # `finish` tells of a follower that never began
                 self._process = subprocess.Popen(line, bufsize=0, start_new_session=True, **streams)  # type: ignore[call-overload]
-
-    def check(self) -> None:
-        if self._tracker:
-            extras.require(self._tracker, f"--track {self._tracker}")
 
     def follow(self, attempt: Attempt) -> None:
         """Once this attempt has written its settings, and has cut the metrics back."""

@@ -8,7 +8,7 @@ from hvdtrain.config import Config
 from hvdtrain.config.schema import DATA_PATHS
 from hvdtrain.data import datasets
 from hvdtrain.data.sources import Dataset
-from hvdtrain.errors import JobError
+from hvdtrain.data.splits.choosing import check_holdout
 from hvdtrain.optim.schedule import Schedule
 from hvdtrain.runtime.folder.run_folder import RunFolder
 from hvdtrain.runtime.job import Job
@@ -41,9 +41,8 @@ def dry_run(job: Job, config: Config) -> str:
 def _stand_in(config: Config) -> Dataset:
     noise = datasets.synthetic(config)
     samples = len(noise.train_rows)
+    check_holdout(config.val_holdout, samples)
     held_out = int(config.val_holdout if config.val_holdout >= 1 else config.val_holdout * samples)
-    if held_out >= samples:
-        raise JobError(f"val_holdout is {config.val_holdout:g}, but there are only {samples} images. Lower it.")
     return replace(
         noise,
         name=f"none named, so planning for {FULL_SIZED[config.dataset]}",

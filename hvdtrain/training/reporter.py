@@ -10,7 +10,7 @@ from PIL import Image
 
 from hvdtrain.data.loading.loader import Batch
 from hvdtrain.optim.schedule import Schedule
-from hvdtrain.runtime.accumulator import LOSS, SAMPLES, Sums, add_to
+from hvdtrain.runtime.accumulator import LOSS, SAMPLES, TERM, Sums, add_to
 from hvdtrain.runtime.console import format_duration
 from hvdtrain.runtime.folder.metrics_log import MetricsLog
 from hvdtrain.runtime.job import Job
@@ -30,7 +30,6 @@ DOMINANT_FRACTION = 0.35
 GRID_IMAGES = 16
 GRID_COLUMNS = 8
 NEARLY_BLACK = 16  # the white of a 12-bit image that is read as 16 bits is 15
-TERM = f"{LOSS}_"
 
 
 class TimeSpent(NamedTuple):

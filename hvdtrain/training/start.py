@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from pathlib import Path
 
 from hvdtrain.config import Config
 from hvdtrain.data.loading import WORKER_MODULE
 from hvdtrain.runtime.job import Job, start_job
+from hvdtrain.runtime.options import runs_folder
 from hvdtrain.runtime.ranks import containers
 from hvdtrain.runtime.ranks.launcher import detect
 from hvdtrain.runtime.supervision.stopping import StopSignals
@@ -15,7 +15,7 @@ from hvdtrain.tracking.process import TrackerProcess
 
 @contextmanager
 def training_job(config: Config, signals: StopSignals) -> Iterator[tuple[Job, TrackerProcess]]:
-    containers.require_lasting(config.run_dir or Path("runs").absolute())
+    containers.require_lasting(config.run_dir or runs_folder())
     tracker = TrackerProcess(config.track if detect().rank == 0 else None)  # nothing may fork once MPI has started
     with closing(tracker), start_job(config.runtime, signals, WORKER_MODULE) as job:
         yield job, tracker

@@ -28,8 +28,7 @@ def for_training(dataset: Dataset, config: Config, resumed: Card | None = None, 
         return dataset
     labels = dataset.train_labels
     amount = config.val_holdout or DEFAULT_HOLDOUT
-    if amount >= len(labels):
-        raise JobError(f"val_holdout is {amount:g}, but there are only {len(labels)} images. Lower it.")
+    check_holdout(amount, len(labels))
     if resumed and resumed.trained_on == dataset.fingerprint:
         return _split(dataset, own_hold_out(dataset, resumed), resumed.held_out_by)
     rule = BY_CONTENT if dataset.by_content else BY_POSITION
@@ -42,6 +41,11 @@ def for_training(dataset: Dataset, config: Config, resumed: Card | None = None, 
     if start and dataset.by_content and (unseen := _without_seen(held, dataset, start)) is not held:
         return _split(dataset, unseen, BY_LIST)
     return _split(dataset, held, rule)
+
+
+def check_holdout(amount: float, images: int) -> None:
+    if amount >= images:
+        raise JobError(f"val_holdout is {amount:g}, but there are only {images} images. Lower it.")
 
 
 def for_evaluation(dataset: Dataset, card: Card, val_holdout: float) -> Dataset:

@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from hvdtrain.runtime.ranks.world import World
-from hvdtrain.runtime.state.modules import EXTRA_STATE, State, buffer_names, clone, has_extra_state
+from hvdtrain.runtime.state.copying import copied
+from hvdtrain.runtime.state.modules import EXTRA_STATE, State, buffer_names, has_extra_state
 from hvdtrain.runtime.state.run_state import Stateful
 
 BufferSlot = tuple[nn.Module, str]  # not the tensor, since a module may replace a buffer
@@ -53,7 +54,7 @@ class BufferSnapshot:
         for group in self._groups:
             _copy(group.before_parts, _buffers(group.slots))
         for module in self._extra_states:
-            self._extra_states[module] = clone(module.get_extra_state())
+            self._extra_states[module] = copied(module.get_extra_state())
         self._remembers = True
 
     def forget(self) -> None:

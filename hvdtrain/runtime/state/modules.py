@@ -1,7 +1,6 @@
 """Copies and loads a model's state. It is always saved and loaded in training mode, since eval() may change it."""
 
 import base64
-import copy
 import io
 from collections import OrderedDict
 from collections.abc import Mapping
@@ -9,6 +8,8 @@ from typing import Any
 
 import torch
 from torch import nn
+
+from hvdtrain.runtime.state.copying import copied
 
 State = dict[str, Any]  # tensors, and whatever get_extra_state() gives
 EXTRA_STATE = "_extra_state"
@@ -37,11 +38,8 @@ def has_extra_state(module: nn.Module) -> bool:
 
 
 def cloned(state: Mapping[str, Any]) -> State:
-    return {name: clone(value) for name, value in state.items()}
-
-
-def clone(value: Any) -> Any:
-    return value.detach().clone() if isinstance(value, torch.Tensor) else copy.deepcopy(value)
+    """Tied tensors get a copy each, so that every entry can be changed in place."""
+    return {name: copied(value) for name, value in state.items()}
 
 
 @torch.no_grad()

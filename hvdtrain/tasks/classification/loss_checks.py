@@ -11,7 +11,7 @@ from torch import nn
 from hvdtrain.data.loading.loader import Batch
 from hvdtrain.data.loading.transfer import ImageFormat, in_memory_format
 from hvdtrain.models.outputs import each_tensor, in_fp32
-from hvdtrain.runtime.accumulator import LOSS
+from hvdtrain.runtime.accumulator import LOSS, TERM
 from hvdtrain.runtime.devices import autocast
 from hvdtrain.runtime.seeding import seed_generators
 from hvdtrain.tasks.classification.mixing import Mix, MixedBatch
@@ -95,8 +95,7 @@ class LossTrial:
 
     def _terms(self, rows: slice, seed: int = 0) -> Terms:
         values = self._forward(rows, seed)
-        prefix = f"{LOSS}_"
-        terms = {name.removeprefix(prefix): term for name, term in values.items() if name.startswith(prefix)}
+        terms = {name.removeprefix(TERM): term for name, term in values.items() if name.startswith(TERM)}
         return terms or {"its only term": values[LOSS]}
 
     def _forward(self, rows: slice, seed: int = 0, mix: Mix | None = None, precision: str = "fp32") -> Terms:

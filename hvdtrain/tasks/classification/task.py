@@ -15,7 +15,7 @@ from hvdtrain.data.sources import Dataset
 from hvdtrain.models.card import Card
 from hvdtrain.models.outputs import in_fp32, logits_of
 from hvdtrain.optim.schedule import Schedule
-from hvdtrain.runtime.accumulator import LOSS, SAMPLES, MetricAccumulator, Sums
+from hvdtrain.runtime.accumulator import LOSS, SAMPLES, TERM, MetricAccumulator, Sums
 from hvdtrain.runtime.devices import autocast, resolve_precision
 from hvdtrain.runtime.job import Job
 from hvdtrain.tasks.classification import loss_checks
@@ -68,7 +68,7 @@ class Classification:
             LOSS: reduce(torch.add, terms.values()),
             CORRECT: predictions == main_labels,
             LUCKY: predictions == prepared.other_labels[rows].to(self.device),
-            **{f"{LOSS}_{name}": term for name, term in terms.items() if name != WHOLE},
+            **{TERM + name: term for name, term in terms.items() if name != WHOLE},
         }
 
     def training_metrics(self, sums: Sums) -> dict[str, float]:
