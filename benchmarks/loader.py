@@ -61,7 +61,7 @@ def our_batches(index: Index, processes: int, threads: int, kind: type[Reader] =
     loader = Loader(kind(index, index.train_rows, 0, *CROPS), processes, threads)
     plan = StepPlan(index.train_rows, BATCH, seed=0)
     try:
-        yield from loader.batches(plan.slice(step, 0, 1, SIDE) for step in count())
+        yield from loader.batches(plan.request(step, slice(0, plan.global_batch_size), SIDE) for step in count())
     finally:
         loader.close()
 

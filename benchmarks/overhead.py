@@ -33,6 +33,7 @@ def observe(run_dir: str) -> None:
     from hvdtrain.optim.scheduled import ScheduledOptimizer
     from hvdtrain.runtime.gradients import buffers
     from hvdtrain.runtime.gradients.backward import Backward
+    from hvdtrain.runtime.gradients.merging import BufferMerge
     from hvdtrain.runtime.state import checkpointer
     from hvdtrain.runtime.supervision import votes
     from hvdtrain.tasks.classification.task import Classification
@@ -64,10 +65,10 @@ def observe(run_dir: str) -> None:
     timed(Backward, "add", "forward and backward", time.thread_time)
     timed(ScheduledOptimizer, "step", "the update", time.thread_time)
     # Processor time, since the rest of these calls is waiting for the other rank, which the gradients need anyway.
-    for owner, name in ((votes, "count"), (votes.Voter, "cast"), (buffers.BufferSnapshot, "remember")):
+    for owner, name in ((votes, "count"), (votes.Voter, "cast"), (buffers.StepStart, "remember")):
         timed(owner, name, "control word", time.thread_time)
-    for name in ("send", "receive"):
-        timed(buffers.SharedBuffers, name, "sharing BatchNorm's statistics", time.thread_time)
+    for name in ("after_micro_batch", "send", "receive"):
+        timed(BufferMerge, name, "sharing BatchNorm's statistics", time.thread_time)
     for name in ("after_step", "log_training"):
         timed(reporter.Reporter, name, "logging", time.thread_time)
     timed(checkpointer.Checkpointer, "save", "snapshot")

@@ -16,6 +16,7 @@ test_views: mirror_shift
 
 epochs: 11
 global_batch_size: 1024
+max_batch_size: 1024  # the source has one GPU
 optimizer: airbench
 lr: 1.5  # the source's 11.5, over 1 + 1 / (1 - momentum)
 momentum: 0.85

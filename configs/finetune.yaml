@@ -7,6 +7,7 @@ crop_min_area: 0.5
 
 epochs: 10
 global_batch_size: 32
+max_batch_size: 32
 optimizer: adamw
 lr: 2e-3
 scale_lr: false

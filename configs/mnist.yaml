@@ -12,6 +12,7 @@ flip: false
 
 epochs: 2
 global_batch_size: 256
+max_batch_size: 64  # so that one to four ranks give the same result
 optimizer: sgd
 lr: 0.15
 momentum: 0.9

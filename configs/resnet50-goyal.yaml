@@ -9,7 +9,7 @@ image_size: 224
 
 epochs: 90
 global_batch_size: 8192
-max_batch_size: 32  # BatchNorm sees one pass, so this is part of the loss
+max_batch_size: 32  # BatchNorm sees one micro-batch, so this is part of the loss
 lr: 0.1
 reference_batch_size: 256
 momentum: 0.9

@@ -102,5 +102,6 @@ def mnist_flags(digits):
 @pytest.fixture
 def photo_flags(photos):
     """Four steps an epoch, of a convolutional model with BatchNorm and dropout."""
-    model = ["--model", "tests.support.models:convolutional", "--image-size", 32, "--global-batch-size", 12]
-    return ["--config", "resnet50.yaml", "--data-dir", photos, *model, "--epochs", 5, "--run-dir", "run"]
+    model = ["--model", "tests.support.models:convolutional", "--image-size", 32]
+    sizes = ["--global-batch-size", 12, "--batch-size", 6]
+    return ["--config", "resnet50.yaml", "--data-dir", photos, *model, *sizes, "--epochs", 5, "--run-dir", "run"]

@@ -119,7 +119,7 @@ class Config:
     epochs: int = recipe(90, "passes over the data; warm-up and milestones scale with this flag", POSITIVE)
     schedule_epochs: int | None = recipe(None, "epochs past these keep the final rate", POSITIVE)
     global_batch_size: int = recipe(256, "samples in one step, over all ranks", POSITIVE)
-    max_batch_size: int | None = recipe(None, "the largest micro-batch that batch_size auto may choose", POSITIVE)
+    max_batch_size: int | None = recipe(None, "the recipe's micro-batch size, which auto may only lower", POSITIVE)
     lr: float = recipe(0.1, "learning rate at reference_batch_size", COUNT)
     reference_batch_size: int | None = recipe(None, "default: the file's global_batch_size", POSITIVE)
     scale_lr: bool = recipe(True, "scale the rate linearly with the global batch")
@@ -154,15 +154,17 @@ class Config:
     fp16_allreduce: bool = recipe(False, "send gradients as fp16")
 
     device: Auto | Literal["cpu", "cuda"] = machine("auto", "auto: a GPU where there is one")
-    batch_size: int | Auto = machine("auto", "micro-batch size: the most samples in one forward call", POSITIVE)
+    micro_batch_size: int | Auto = machine("auto", "samples that BatchNorm, dropout and mixing see together", POSITIVE)
+    batch_size: int | Auto = machine("auto", "the most samples in one forward call", POSITIVE)
     val_batch_size: int | None = machine(None, "the same for validation (default: batch_size)", POSITIVE)
     memory_limit: Bytes | None = machine(None, "the budget of one rank, such as 2GiB", POSITIVE)
+    recompute_activations: bool = machine(False, "save memory by running each block again in backward; same result")
     num_workers: int | Auto = machine("auto", "loader processes; 0, as auto on a CPU, decodes on threads", (0, 256))
     pin_memory: bool = machine(True, "page-lock batches; has effect only with CUDA")
     threads: int | Auto = machine("auto", "compute threads of a rank", (1, 1024))
     channels_last: bool = machine(True, "keep images and convolutions in NHWC")
     compile: bool = machine(False, "use torch.compile, which starts compilers after MPI has started")
-    deterministic: bool = machine(False, "repeat bit for bit on GPUs too; slower")
+    deterministic: bool = machine(False, "the same bits on any number of ranks, and on GPUs too; slower")
     interface: str | None = machine(None, "network interface or subnet for all traffic (or set HVDTRAIN_INTERFACE)")
     host_allreduce: bool = machine(False, "let GPU ranks sum through host memory where NCCL cannot be used; slower")
     require_infiniband: bool = machine(False, "refuse to start if NCCL uses TCP between nodes")
@@ -219,6 +221,10 @@ class Config:
             (
                 self.ema_decay is not None and self.ema_half_life,
                 "ema_decay and ema_half_life both set the EMA's pace. Set one of them to none.",
+            ),
+            (
+                self.recompute_activations and self.compile,
+                "--recompute-activations runs the model without compiling it. Choose that or --compile.",
             ),
             (self.data_dir and self.train_dir, "Give either --data-dir or --train-dir, not both."),
             (self.val_dir and self.val_holdout, "Give either --val-dir or --val-holdout, not both."),

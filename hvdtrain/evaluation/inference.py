@@ -12,15 +12,16 @@ from hvdtrain.data.loading.loader import Batch, Loader
 from hvdtrain.data.loading.plan import BatchRequest, Rows, validation_requests
 from hvdtrain.data.loading.reader import Skipped
 from hvdtrain.data.loading.transfer import copied_ahead
-from hvdtrain.runtime.gradients.micro_batches import MicroBatching
 from hvdtrain.runtime.job import Job
+from hvdtrain.runtime.out_of_memory import OutOfMemory, Shortage, until_it_fits
 from hvdtrain.runtime.ranks.world import World
+from hvdtrain.runtime.seeding import seed_generators
 from hvdtrain.runtime.supervision import votes
 from hvdtrain.runtime.supervision.votes import Votes
 from hvdtrain.tasks.task import Evaluator
 
 T = TypeVar("T")
-ROUND_BYTES = 2**22  # of a rank's images in a round, unless a micro-batch is larger
+ROUND_BYTES = 2**22  # of a rank's images in a round, unless one batch is larger
 ROUND_IMAGES = 2**12  # the same for tiny images, whose outputs would outweigh them
 
 
@@ -37,41 +38,50 @@ class Round(NamedTuple):
 
 
 class Inference:
-    def __init__(self, job: Job, loader: Loader, side: int, micro_batch_size: int) -> None:
+    """The images are cut into batches by `batch_size` alone, since a kernel's rounding depends on its batch."""
+
+    def __init__(self, job: Job, loader: Loader, side: int, batch_size: int) -> None:
         self.job = job
         self._loader = loader
         self._side = side
-        self._micro_batching = MicroBatching(job.world, job.console.say, micro_batch_size)
+        self._batch_size = batch_size
 
     def rounds(
         self, model: nn.Module, evaluator: Evaluator, rows: Rows, vote: Callable[[], Votes] = Votes
     ) -> Iterator[Round]:
         """As many on every rank. Rank by rank and round by round, the images are in the order of `rows`."""
         model.eval()
-        per_rank = max(self._micro_batching.size, min(ROUND_IMAGES, ROUND_BYTES // (3 * self._side**2)))
-        batches = copied_ahead(self._loader.batches(self._requests(rows, per_rank)), self.job.topology.device)
-        for batch, request in zip(batches, self._requests(rows, per_rank), strict=True):
-            outputs = self._outputs(model, evaluator, batch, vote)
-            yield Round(request.rows, outputs.double().numpy(), batch.skipped)
-
-    def _requests(self, rows: Rows, per_rank: int) -> Iterator[BatchRequest]:
         world = self.job.world
-        return validation_requests(rows, per_rank, world.rank, world.size, self._side)
+        batches_per_rank = max(1, min(ROUND_IMAGES, ROUND_BYTES // (3 * self._side**2)) // self._batch_size)
+        requests = partial(
+            validation_requests, rows, self._batch_size, world.rank, world.size, self._side, batches_per_rank
+        )
+        loaded = copied_ahead(self._loader.batches(requests()), self.job.topology.device)
+        for images, request in zip(loaded, requests(), strict=True):
+            outputs = torch.empty(0, evaluator.columns)
+            for attempt in until_it_fits(world, "in validation", partial(self._meet, vote), self._make_room):
+                with attempt:
+                    if len(images):
+                        outputs = torch.cat(list(self._outputs(model, evaluator, images, request))).cpu()
+            yield Round(request.rows, outputs.double().numpy(), images.skipped)
 
     @torch.no_grad()
-    def _outputs(self, model: nn.Module, evaluator: Evaluator, batch: Batch, vote: Callable[[], Votes]) -> torch.Tensor:
-        outputs = torch.empty(0, evaluator.columns)
-        meet = partial(self._meet, vote)
-        size = self._micro_batching.size
-        for micro_batches in self._micro_batching.until_they_fit(len(batch), size, "in validation", meet):
-            with micro_batches:
-                if len(batch):
-                    outputs = torch.cat([self._forward(model, evaluator, batch[rows]) for rows in micro_batches]).cpu()
-        return outputs
+    def _outputs(
+        self, model: nn.Module, evaluator: Evaluator, images: Batch, request: BatchRequest
+    ) -> Iterator[torch.Tensor]:
+        for start in range(0, len(images), self._batch_size):
+            self.job.heartbeat.beat()
+            seed_generators([request.position + start], self.job.topology.device)  # a model may draw in eval mode too
+            yield evaluator.forward(model, images[start : start + self._batch_size])
 
-    def _forward(self, model: nn.Module, evaluator: Evaluator, micro_batch: Batch) -> torch.Tensor:
-        self.job.heartbeat.beat()
-        return evaluator.forward(model, micro_batch)
+    def _make_room(self, shortage: Shortage) -> None:
+        half = self._batch_size // 2
+        if not half:
+            raise OutOfMemory(shortage)
+        if self.job.options.deterministic:
+            raise OutOfMemory(shortage, f"pass --val-batch-size {half} (that may change the metrics' last bits)")
+        self._batch_size = half
+        self.job.console.say(f"{shortage.description}. All ranks repeat that work with a batch size of {half}.")
 
     def _meet(self, vote: Callable[[], Votes], ran_out_here: bool) -> bool:
         """The ranks meet after each round, as after a step, so that they can stop or shrink together."""

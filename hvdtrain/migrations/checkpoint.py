@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from hvdtrain.credentials import without_credentials
 from hvdtrain.migrations.card import upgrade_card
 from hvdtrain.runtime.folder.run_folder import RunFolder
+from hvdtrain.runtime.gradients.cut import Cut, divide_up
 from hvdtrain.runtime.ranks.world import World
 from hvdtrain.runtime.state import checkpoints
 from hvdtrain.runtime.state.checkpoints import FORMAT_VERSION, Checkpoint
@@ -67,12 +69,29 @@ def _from_format_1(stored: Checkpoint, run: RunFolder | None) -> Checkpoint:
         "hardware": {
             "hardware": state["hardware"],
             "threads": state["threads"],
-            "micro_batch_size": state["batch_size"],
+            "recomputes": False,
             "has_spare_memory": state["roomy"],
         },
+        "cut": _cut(stored),
         "code": {"fingerprints": state.get("own_code", {}), "changed_at": state.get("code_changed_at", [])},
         "fails_on_channels_last": state.get("fails_on_channels_last", False),
     }
+
+
+def _cut(stored: Checkpoint) -> dict[str, Any]:
+    """Each rank's batch was seeded and mixed as one, and was split into calls. Rank 0's statistics were the run's."""
+    samples = min(stored["config"]["global_batch_size"], stored["data"]["train_samples"])
+    call_size = stored["state"]["batch_size"]
+    has_statistics = any(name.endswith("running_mean") for name in stored["model"])
+    cut = Cut(
+        samples=samples,
+        count=stored["world_size"],
+        size=divide_up(samples, stored["world_size"]),
+        call_size=call_size,
+        trains_batch_norm=has_statistics and call_size > 1 and not stored["config"]["freeze_backbone"],
+        combines_statistics=False,
+    )
+    return asdict(cut)
 
 
 def _replica(stored: dict[str, Any]) -> dict[str, Any]:

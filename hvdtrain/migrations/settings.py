@@ -38,6 +38,8 @@ ADDED_SETTINGS: dict[str, Any] = {
     "ema_max_lag": None,
     "best_by": "val_top1",
     "patience": None,
+    "micro_batch_size": "auto",
+    "recompute_activations": False,
     "host_allreduce": False,
     "val_epochs": 1,
     "track": None,

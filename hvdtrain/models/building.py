@@ -234,9 +234,8 @@ def _freeze_backbone(model: nn.Module, num_classes: int) -> None:
             module.eval()
 
 
-def smallest_micro_batch(model: nn.Module) -> int:
-    """BatchNorm cannot learn from one sample."""
-    return 2 if any(isinstance(module, BatchNorm) and module.training for module in model.modules()) else 1
+def trains_batch_norm(model: nn.Module) -> bool:
+    return any(isinstance(module, BatchNorm) and module.training for module in model.modules())
 
 
 @contextmanager

@@ -44,9 +44,6 @@ class Schedule:
         """Regularly. A run is also validated wherever it ends."""
         return step > 0 and step % (self.config.val_epochs * self.steps_per_epoch) == 0
 
-    def largest_rank_batch(self, ranks: int) -> int:
-        return -(-self.global_batch_size // ranks)
-
     def lr(self, step: int) -> float:
         """The learning rate of the update that follows `step` finished ones."""
         if step >= self.scheduled_steps:
@@ -84,7 +81,7 @@ class Schedule:
         final = min(self.config.final_lr, self.peak_lr)
         return final + (self.peak_lr - final) * shapes[self.config.schedule]
 
-    def describe(self, ranks: int) -> list[str]:
+    def describe(self) -> list[str]:
         config = self.config
         lines = []
         if self.global_batch_size < config.global_batch_size:
@@ -94,8 +91,7 @@ class Schedule:
         scaling = f" ({config.lr:g} scaled to this batch)" if self.peak_lr != config.lr else ""
         return [
             *lines,
-            f"Global batch {self.global_batch_size}, at most {self.largest_rank_batch(ranks)} a rank; "
-            f"{config.epochs} epochs of {self.steps_per_epoch:,} steps.",
+            f"Global batch {self.global_batch_size}; {config.epochs} epochs of {self.steps_per_epoch:,} steps.",
             f"Learning rate {self.peak_lr:.4g}{scaling} with {config.optimizer}: "
             f"{self.warmup_steps:,} steps of warm-up, then {config.schedule}.",
         ]

@@ -15,7 +15,7 @@ from hvdtrain.runtime.state.modules import State, cloned
 OPTIMIZER_METHODS = ("param_groups", "step", "zero_grad", "state_dict", "load_state_dict")
 OF_THIS_ATTEMPT = ("params", "fused", "foreach", "capturable")  # the rest of a group may be the optimizer's state
 UNFROZEN = "unfrozen"
-OWN_STREAM = (0, 1)  # after the seed and the step. With zeros alone, it would be that of rank 0's dropout
+OWN_STREAM = (0, 1)  # after the seed and the step. With zeros alone, it would be that of the first micro-batch
 
 
 class ScheduledOptimizer:

@@ -18,6 +18,7 @@ from hvdtrain.migrations.settings import upgrade_settings
 from hvdtrain.runtime.folder.run_folder import FULL_CONFIG, RunFolder
 
 USERS_CONFIG = "config.yaml.orig"
+CHOSEN = ("image_size", "micro_batch_size")
 
 
 def write_config(run: RunFolder, config: Config) -> None:
@@ -33,8 +34,8 @@ def write_config(run: RunFolder, config: Config) -> None:
 
 
 def write_presets(run: RunFolder, asked: Config, resolved: Config) -> None:
-    """An image size that pretrained weights have chosen is the run's default."""
-    chosen = {"image_size": resolved.image_size} if resolved.image_size != asked.image_size else {}
+    """What the first start has chosen, from the pretrained weights or the hardware, is the run's default."""
+    chosen = {name: getattr(resolved, name) for name in CHOSEN if getattr(resolved, name) != getattr(asked, name)}
     write_json(run.path / PRESETS_FILE, {"format_version": FORMAT_VERSION} | asdict(Presets.behind(asked, **chosen)))
 
 

@@ -35,9 +35,10 @@ class MetricAccumulator:
 
     def add(self, sums: Mapping[str, torch.Tensor], samples: int) -> None:
         self.settle()
-        if len(sums) != len(self._on_host):
-            self._on_host = torch.zeros(len(sums), pin_memory=self._device.type == "cuda")
-        self._on_host.copy_(torch.stack(list(sums.values())), non_blocking=True)
+        values = torch.stack(list(sums.values()))
+        if (values.shape, values.dtype) != (self._on_host.shape, self._on_host.dtype):
+            self._on_host = torch.zeros(len(sums), dtype=values.dtype, pin_memory=self._device.type == "cuda")
+        self._on_host.copy_(values, non_blocking=True)
         self._pending = mark(self._device), samples, list(sums)
 
     def settle(self) -> None:

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import torch
+import torch.utils.deterministic
 
 from hvdtrain.errors import OUT_OF_MEMORY_SIGNS, is_out_of_memory
 from hvdtrain.runtime.options import RuntimeOptions
@@ -92,7 +93,8 @@ def configure(options: RuntimeOptions, precision: str, world: World, topology: T
     """Every rank must call it."""
     device = topology.device
     if options.deterministic:
-        torch.use_deterministic_algorithms(True, warn_only=True)
+        torch.use_deterministic_algorithms(True)
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     if device.type == "cuda":
         torch.backends.cudnn.benchmark = not options.deterministic
         problem = convolution_problem(resolve_precision(precision, device), device)

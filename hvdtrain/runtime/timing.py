@@ -46,13 +46,13 @@ class SlowRankWatch:
     def busy_seconds(self) -> float:
         return self._timer.seconds(BUSY_PHASES)
 
-    def check(self, busy_here: float, busy_in_all: float) -> None:
-        """Every rank must call it, with its `busy_seconds` and their sum."""
+    def check(self, busy_here: float, busy_in_all: float, working_ranks: int) -> None:
+        """Every rank must call it, with the `busy_seconds` that it would need for a like share, and their sum."""
         world = self._job.world
-        if world.size == 1 or busy_in_all <= SLOW_SECONDS:
+        if working_ranks == 1 or busy_in_all <= SLOW_SECONDS:
             return
         longest, rank = world.largest(busy_here, "busy")
-        usual = (busy_in_all - longest) / (world.size - 1)
+        usual = (busy_in_all - longest) / (working_ranks - 1)
         self._timer.restart()
         is_slow = longest > SLOW_FACTOR * usual and longest - usual > SLOW_SECONDS / 2
         now = time.monotonic()

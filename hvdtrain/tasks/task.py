@@ -49,11 +49,11 @@ class Task(Protocol):
     precision: str
     statistics: tuple[str, ...]  # the names that `forward` always gives, besides the loss
 
-    def prepare(self, batch: Batch, seed: list[int]) -> Any:
-        """Draws what all micro-batches of a rank's batch share, such as the mixing."""
+    def prepare(self, batch: Batch, number: int, seed: list[int]) -> Any:
+        """Draws what all forward calls of one micro-batch share, such as the mixing."""
 
     def forward(self, model: Callable[..., Any], prepared: Any, rows: slice) -> dict[str, torch.Tensor]:
-        """For each sample of a micro-batch: its `loss`, any terms of that as loss_NAME, and `statistics`."""
+        """For each of those samples: its `loss`, any terms of that as loss_NAME, and `statistics`."""
 
     def training_metrics(self, sums: Sums) -> dict[str, float]:
         """To log beside the loss, from the sums of what `forward` gave."""

@@ -21,6 +21,7 @@ class Batches:
     job: Job
     schedule: Schedule
     dataset: Dataset
+    rows: slice  # this rank's, of each global batch
     loader: Loader
     skipped: SkippedImages
     run: RunFolder
@@ -31,7 +32,7 @@ class Batches:
         config = schedule.config
         steps = range(first_step, schedule.last_step)
         order = self._order()
-        requests = (order.slice(step, job.world.rank, job.world.size, schedule.image_size(step)) for step in steps)
+        requests = (order.request(step, self.rows, schedule.image_size(step)) for step in steps)
         batches = copied_ahead(self.loader.batches(requests), job.topology.device)
         if config.profile:
             batches = profiled(batches, job, self.run.path / "profile", len(steps))

@@ -1,6 +1,7 @@
 """From a Plan to a Loop that is ready to run. `state.add` gives each component what the checkpoint has for it."""
 
 from contextlib import closing
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -25,7 +26,6 @@ from hvdtrain.runtime.ranks import checks
 from hvdtrain.runtime.state.modules import fit_buffers
 from hvdtrain.runtime.state.run_state import Description, RunState
 from hvdtrain.runtime.supervision.votes import Voter
-from hvdtrain.training.batch_sizes import SMALL_FOR_BATCH_NORM, check_batch_sizes
 from hvdtrain.training.batches import Batches
 from hvdtrain.training.best import BestWeights
 from hvdtrain.training.early_stopping import EarlyStopping
@@ -81,7 +81,7 @@ def _build_loop(
     weights = state.add("published", PublishedWeights(trainer, plan.card))
     state.add("card", Description(lambda: weights.card().as_stored()))
 
-    inference = Inference(job, loader, plan.card.crop, config.val_batch_size or hardware.micro_batching.size)
+    inference = Inference(job, loader, plan.card.crop, config.val_batch_size or hardware.micro_batching.cut.call_size)
     validation = Validation(
         trainer=trainer,
         validator=Validator(inference, dataset.val_rows, skipped, plan.leakage, dataset.val_split),
@@ -96,7 +96,7 @@ def _build_loop(
         schedule=schedule,
         state=state,
         voter=Voter(job.world, job.signals, job.options, run.stop_file),
-        batches=Batches(job, schedule, dataset, loader, skipped, run),
+        batches=Batches(job, schedule, dataset, hardware.micro_batching.rows, loader, skipped, run),
         trainer=trainer,
         hooks=hooks,
         validation=state.add("validation", validation),
@@ -117,18 +117,15 @@ def _add_descriptions(state: RunState, plan: Plan, hardware: Hardware) -> None:
     for name in unchanging:
         state.add(name, Description(partial(unchanging.get, name)))
     state.add("hardware", Description(hardware.as_stored))
+    state.add("cut", Description(lambda: asdict(hardware.micro_batching.cut)))
 
 
 def _build_trainer(job: Job, plan: Plan, state: RunState, loader: Loader) -> tuple[Trainer, Hardware]:
     world = job.world
     say = job.console.say
-    fit = fit_to_hardware(job, plan, loader)
+    fit, cut = fit_to_hardware(job, plan, loader)
     model = _starting_model(job, plan, loader)
-    trainer = make_trainer(plan, world, state, model, fit.micro_batch_size, job.topology.wire, say)
-    micro_batching = trainer.backward.micro_batching
-    check_batch_sizes(plan, world.size, micro_batching.minimum)
-    if micro_batching.minimum > 1 and fit.micro_batch_size < SMALL_FOR_BATCH_NORM:
-        say(f"WARNING: BatchNorm sees only {fit.micro_batch_size} samples at a time; under 16, accuracy suffers.")
+    trainer = make_trainer(plan, world, state, model, cut, fit.recomputes, job.topology.wire, say)
     checks.announce(checks.fabric(job.options, world, job.topology, job.network), say)
     if plan.checkpoint:
         say(SYNCS[plan.config.sync].resume_note(plan.checkpoint, world.size))
@@ -138,7 +135,7 @@ def _build_trainer(job: Job, plan: Plan, state: RunState, loader: Loader) -> tup
     if of_loss := list(trainer.task.loss.trained):
         more = ", ..." if len(of_loss) > NAMED_PARAMETERS else "."
         say(f"These parameters of the loss are trained too: {', '.join(of_loss[:NAMED_PARAMETERS])}{more}")
-    return trainer, Hardware(fit, micro_batching, on_gpu=job.topology.device.type == "cuda")
+    return trainer, Hardware(fit, trainer.backward.micro_batching, on_gpu=job.topology.device.type == "cuda")
 
 
 def _starting_model(job: Job, plan: Plan, loader: Loader) -> nn.Module:
@@ -163,7 +160,7 @@ def _start_from_data(model: Any, plan: Plan, loader: Loader) -> None:
     card = plan.card
     device = next(model.parameters()).device
     rows = np.random.RandomState(plan.config.seed).permutation(plan.dataset.train_rows)
-    batches = loader.batches(validation_requests(rows, SHOWN_AT_ONCE, rank=0, size=1, side=card.crop))
+    batches = loader.batches(validation_requests(rows, SHOWN_AT_ONCE, rank=0, ranks=1, side=card.crop))
     inputs = (card.normalise(batch.images[batch.labels != LEFT_OUT].to(device)) for batch in batches)
     blamed = Component("model", card.model, model, {}).blamed("failed in start_from_data")
     with closing(batches), torch.no_grad(), blamed:

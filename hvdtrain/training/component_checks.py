@@ -2,9 +2,8 @@
 
 import gc
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from hvdtrain.config.schema import DEFAULTS
 from hvdtrain.data.augment.transform import Transform, find_transform
@@ -15,10 +14,17 @@ from hvdtrain.optim.checks import WELL_TRIED, check_optimizer
 from hvdtrain.runtime.devices import surviving_out_of_memory
 from hvdtrain.runtime.job import Job
 from hvdtrain.tasks.choosing import make_task
-from hvdtrain.training.batch_sizes import check_batch_sizes
+from hvdtrain.training.cutting import choose_cut, stored_cut
 from hvdtrain.training.plan import Plan
+from hvdtrain.training.recomputing import recomputable_blocks
+from hvdtrain.training.separability import Traits, find_traits
 
 T = TypeVar("T")
+
+
+class ModelFindings(NamedTuple):
+    takes_channels_last: bool
+    trains_batch_norm: bool
 
 
 def checked(job: Job, plan: Plan) -> Plan:
@@ -28,8 +34,14 @@ def checked(job: Job, plan: Plan) -> Plan:
     if not plan.checkpoint or plan.config.accept_changed_code:
         if asked_for_channels_last:
             plan = replace(plan, fails_on_channels_last=False)
-        plan = _tried(job, plan)
+        plan, traits = _tried(job, plan)
         gc.collect()  # the throwaway models, before memory is measured
+    else:
+        before = stored_cut(plan.checkpoint)
+        traits = Traits(before.trains_batch_norm, before.is_separable)
+    plan = replace(plan, cut=choose_cut(plan, job.world.size, traits))
+    if plan.config.recompute_activations:
+        job.world.on_root(lambda: _check_blocks(plan), "blocks")
     if asked_for_channels_last and plan.fails_on_channels_last:
         job.console.say("Your code fails on channels-last tensors, so the run goes on as with --no-channels-last.")
         return _without_channels_last(plan)
@@ -51,28 +63,40 @@ def _with_transform(job: Job, plan: Plan) -> Plan:
     return replace(plan, transform=transform)
 
 
-def _tried(job: Job, plan: Plan) -> Plan:
+def _tried(job: Job, plan: Plan) -> tuple[Plan, Traits]:
     """Tensor.view() fails on channels-last tensors, so a component that fails on them is tried without."""
     trial = Trial(plan.new_model_on_cpu, plan.card, job.topology.device, plan.config.precision)
-    fits = _on_each_rank(job, lambda: _check_model(plan, trial, job.world.size), "model.fit")
-    if plan.config.channels_last and False in fits:
+    found = list(filter(None, _on_each_rank(job, lambda: _check_model(plan, trial), "model.fit")))
+    if plan.config.channels_last and not all(model.takes_channels_last for model in found):
         plan = _without_channels_last(plan)
     if building.is_users(plan.card.model):
         _on_each_rank(job, lambda: trial.check_contract(plan.config.channels_last), "model.contract")
-    if plan.config.channels_last:
-        with suppress(JobError):  # any other cause shows again
-            return _with_loss_and_optimizer(job, plan)
-        plan = _without_channels_last(plan)
-    return _with_loss_and_optimizer(job, plan)
+    try:
+        plan = _with_loss_and_optimizer(job, plan)
+    except JobError:
+        if not plan.config.channels_last:
+            raise
+        plan = _with_loss_and_optimizer(job, _without_channels_last(plan))  # any other cause shows again
+    if any(model.trains_batch_norm for model in found):
+        return plan, Traits(trains_batch_norm=True, is_separable=False)
+    traits, _ = job.world.on_root(lambda: surviving_out_of_memory(lambda: find_traits(plan)), "traits")
+    return plan, traits or Traits(trains_batch_norm=False, is_separable=False)
 
 
-def _check_model(plan: Plan, trial: Trial, ranks: int) -> bool:
-    """Returns whether to use channels-last."""
+def _check_model(plan: Plan, trial: Trial) -> ModelFindings:
     model = plan.new_model_on_cpu()
-    check_batch_sizes(plan, ranks, building.smallest_micro_batch(model))
+    trains_batch_norm = building.trains_batch_norm(model)
     if plan.pretrained:
         fitting.load_into(model, plan.pretrained, plan.card)
-    return trial.check_fit(plan.config.channels_last, trains=True, unused_model=model)
+    return ModelFindings(trial.check_fit(plan.config.channels_last, trains=True, unused_model=model), trains_batch_norm)
+
+
+def _check_blocks(plan: Plan) -> None:
+    if not recomputable_blocks(plan.new_model_on_cpu()):
+        raise JobError(
+            f"--recompute-activations finds no blocks in the model {plan.card.model}. A block is a module with layers "
+            "of its own, inside an nn.Sequential or nn.ModuleList. Drop the flag, or group the layers so."
+        )
 
 
 def _with_loss_and_optimizer(job: Job, plan: Plan) -> Plan:

@@ -13,6 +13,7 @@ from hvdtrain.optim.schedule import Schedule
 from hvdtrain.runtime.folder.run_folder import RunFolder
 from hvdtrain.runtime.job import Job
 from hvdtrain.training import messages
+from hvdtrain.training.cutting import describe_cut
 from hvdtrain.training.resolve import check_request, resolve
 from hvdtrain.training.supplied import Supplied
 
@@ -30,10 +31,13 @@ def dry_run(job: Job, config: Config) -> str:
     plan = resolve(job, request)
     settings = replace(plan.config, stage_dir=config.stage_dir, dry_run=False).as_dict()
     lines = [yaml.safe_dump(settings, sort_keys=False, default_flow_style=None), f"Ranks: {job.world.size}."]
-    lines.append(messages.describe_plan(plan, job.world.size))
+    lines.append(messages.describe_plan(plan))
     if plan.finished_summary:
         lines.append(messages.already_finished(plan.finished_summary, plan.schedule))
-    elif plan.checkpoint:
+    else:
+        is_settled = plan.checkpoint or plan.cut.is_fixed or plan.cut.is_separable
+        lines.append(describe_cut(plan.cut, job.world.size, "" if is_settled else "if memory allows"))
+    if plan.checkpoint and not plan.finished_summary:
         lines.append(f"The run would resume from step {plan.checkpoint['step']}.")
     return "\n".join([*lines, "", *_schedule_table(plan.schedule)])
 

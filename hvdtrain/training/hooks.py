@@ -17,6 +17,7 @@ from hvdtrain.components.factories import Component
 from hvdtrain.errors import JobError, UserError
 from hvdtrain.optim.schedule import Schedule
 from hvdtrain.runtime.job import Job
+from hvdtrain.runtime.seeding import seed_generators
 from hvdtrain.runtime.state.checkpoints import PLAIN_STATE, unstorable
 from hvdtrain.training.freezing import Freezing
 from hvdtrain.training.reporter import Reporter
@@ -25,6 +26,7 @@ from hvdtrain.training.summary import RESERVED_METRICS
 
 HOOK = "hook"  # as a stop_reason
 MOMENTS = ("after_step", "after_validation")
+STREAMS = {"after_step": (0, 2), "after_validation": (0, 3)}  # apart from the micro-batches' and the optimizer's
 
 
 @dataclass
@@ -158,6 +160,8 @@ class Hooks:
         job = self._job
         self._state.set_aside("model", "hooks")
         context = self._context(validation)
+        seed = [self._schedule.config.seed, self._state.step, *STREAMS[moment]]
+        seed_generators(seed, job.topology.device)  # what a hook draws is the same on every rank, and after a resume
         with self._freezing.recording():
             for name, hook in self._having(moment).items():
                 with job.watchdog.unlimited(f"{moment} of the hook {name}"):

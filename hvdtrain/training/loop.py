@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from hvdtrain.data.loading.loader import Batch
 from hvdtrain.optim.schedule import Schedule
-from hvdtrain.runtime.gradients.micro_batches import OutOfMemory
 from hvdtrain.runtime.gradients.sync import diverged
 from hvdtrain.runtime.job import Job
+from hvdtrain.runtime.out_of_memory import OutOfMemory
 from hvdtrain.runtime.state.run_state import RunState
 from hvdtrain.runtime.supervision.votes import Stopped, StopReason, Voter, Votes
 from hvdtrain.tasks.task import LearningMonitor

@@ -20,7 +20,7 @@ STOPPED_BY = {
 PURPOSES = {"validation": "validate on", "hold-out": "validate on, held out", "test": "test on"}
 
 
-def describe_plan(plan: Plan, ranks: int) -> str:
+def describe_plan(plan: Plan) -> str:
     dataset = plan.dataset
     facts = plan.leakage.facts
     training = f"{len(dataset.train_rows):,} images to train on"
@@ -30,7 +30,7 @@ def describe_plan(plan: Plan, ranks: int) -> str:
         lines.append(f"{excluded:,} of the latter are also trained on, and will be left out of the metrics.")
     elif about_leakage := facts.get("val_warning") or MAIN_METRIC.describe_leakage(facts):
         lines.append(about_leakage)
-    return "\n".join([*lines, *plan.schedule.describe(ranks)])
+    return "\n".join([*lines, *plan.schedule.describe()])
 
 
 def already_finished(summary: Mapping[str, Any], schedule: Schedule) -> str:

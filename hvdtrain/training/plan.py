@@ -17,6 +17,7 @@ from hvdtrain.models.card import Card
 from hvdtrain.models.pretrained import Pretrained
 from hvdtrain.optim.schedule import Schedule
 from hvdtrain.optim.scheduled import ScheduledOptimizer
+from hvdtrain.runtime.gradients.cut import Cut
 from hvdtrain.runtime.state.checkpoints import Checkpoint
 from hvdtrain.tasks.choosing import make_task
 from hvdtrain.tasks.task import Task
@@ -40,6 +41,13 @@ class Plan:
     transform: Transform | None = None
     trained_loss_parameters: tuple[str, ...] = ()
     fails_on_channels_last: bool = False
+    cut: Cut = field(default_factory=lambda: Cut.at(1, 1))  # before memory has been probed
+
+    @property
+    def may_recompute(self) -> bool:
+        """Unasked. A user's own block may do what cannot be repeated, and compiled code rounds differently."""
+        is_known = not building.is_users(self.card.model)
+        return is_known and not (self.config.deterministic and self.config.compile)
 
     @property
     def schedule(self) -> Schedule:

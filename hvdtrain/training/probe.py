@@ -1,4 +1,4 @@
-"""Finds the largest micro-batch that fits, by running whole steps on a throwaway model."""
+"""Finds the largest forward call that fits, by running whole steps on a throwaway model."""
 
 import time
 from collections.abc import Callable
@@ -13,8 +13,9 @@ from hvdtrain.data.loading.loader import Batch, Loader
 from hvdtrain.errors import UserError
 from hvdtrain.optim.scheduled import ScheduledOptimizer
 from hvdtrain.runtime.devices import surviving_out_of_memory
-from hvdtrain.runtime.gradients.micro_batches import OutOfMemory
+from hvdtrain.runtime.gradients.cut import Cut
 from hvdtrain.runtime.job import Job
+from hvdtrain.runtime.out_of_memory import OutOfMemory
 from hvdtrain.runtime.ranks import resources
 from hvdtrain.runtime.ranks.resources import format_bytes
 from hvdtrain.runtime.ranks.topology import Topology
@@ -33,8 +34,9 @@ UNSEEN_BYTES = 2**25  # logs, buffers of MPI, and the allocator's own waste
 
 @dataclass(frozen=True)
 class Fit:
-    micro_batch_size: int
-    why: str
+    call_size: int
+    needed: str
+    available: str
     has_spare_memory: bool  # enough to spare for keeping freed memory, and for saving from a snapshot
 
 
@@ -56,6 +58,7 @@ class CpuMemory:
         self.room -= loader.processes * WORKER_BYTES
         self._peak = self._start
         resources.keep_freed_memory(False)
+        resources.forget_peak_memory()  # that of an earlier probe would hide this one's
 
     def measure(self, work: Callable[[], object]) -> int:
         def watch(tensor: torch.Tensor) -> torch.Tensor:
@@ -91,15 +94,15 @@ class GpuMemory:
         return torch.cuda.max_memory_reserved(self._device) - self.used
 
 
-def probe(job: Job, plan: Plan, loader: Loader, memory: CpuMemory | GpuMemory, wanted: int) -> Fit:
-    """`wanted` is the largest size that would be of use. The ranks probe alone, and then take the smallest answer."""
+def probe(job: Job, plan: Plan, loader: Loader, memory: CpuMemory | GpuMemory, recomputes: bool) -> Fit:
+    """The ranks probe alone, and then take the smallest answer."""
     plan = replace(plan, config=replace(plan.config, compile=False), checkpoint=None)
     config = plan.config
     device = job.topology.device
     on_gpu = isinstance(memory, GpuMemory)
     model = plan.new_model(device)
     weight_bytes = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
-    rank_batch_size = plan.schedule.largest_rank_batch(job.world.size)
+    rank_batch_size = plan.cut.largest_rank_batch(job.world.size)
     batches_held = 3 if on_gpu else loader.batches_ahead(rank_batch_size, config.image_size) + 2
     # The image size is the largest of a progressive recipe.
     batch_bytes = batches_held * rank_batch_size * loader.reader.image_bytes(config.image_size)
@@ -114,9 +117,9 @@ def probe(job: Job, plan: Plan, loader: Loader, memory: CpuMemory | GpuMemory, w
 
     room_to_save(weight_bytes)  # a guess, before the optimizer is let make any
     alone = World(Heartbeat())
-    trainer = make_trainer(plan, alone, RunState(), model, wanted, device, job.console.say)
-    micro_batching = trainer.backward.micro_batching
-    minimum = micro_batching.minimum
+    trainer = make_trainer(plan, alone, RunState(), model, plan.cut, recomputes, device, job.console.say)
+    trainer.backward.micro_batching.may_recompute = False
+    minimum = plan.cut.minimum
     state_bytes, _ = surviving_out_of_memory(lambda: _make_state(trainer.optimizer))
     saving = room_to_save(float("inf") if state_bytes is None else state_bytes)
     errors: list[str] = []
@@ -128,24 +131,21 @@ def probe(job: Job, plan: Plan, loader: Loader, memory: CpuMemory | GpuMemory, w
         for parameter in trainer.optimizer.trained:
             parameter.grad = torch.zeros_like(parameter)
         trainer.state.step = 0
-        micro_batching.size = micro_batching.minimum = size  # so that it tries no other
+        trainer.backward.micro_batching.deal(Cut.at(size, size, is_fixed=True))  # so that it tries no other
         try:
             return memory.measure(lambda: trainer.step(batch))
         except OutOfMemory as error:
             errors.append(error.cause)
             return float("inf")
 
-    size, need = search(peak_of, minimum, wanted, budget, verify=on_gpu)
+    size, need = search(peak_of, minimum, plan.cut.largest_call, budget, verify=on_gpu)
     if not size:
         cause = f" ({errors[-1]})" if errors else ""
         raise _too_small(memory, need + reserve, f"a micro-batch of {minimum}{cause}", batch_bytes)
     needed = format_bytes(memory.used + need + reserve)
     available = format_bytes(memory.used + memory.room)
-    micro_batching.minimum = minimum  # the trials have changed it
-    if size < wanted and (objection := micro_batching.objection_to(size, rank_batch_size)):
-        raise UserError(f"A rank has {available} ({memory.source}), which fits {size} samples. {objection}")
     has_spare_memory = 2 * (need + reserve) + saving < memory.room
-    return Fit(size, f"needs about {needed} of {available} ({memory.source})", has_spare_memory)
+    return Fit(size, needed, f"{available} ({memory.source})", has_spare_memory)
 
 
 def _make_state(optimizer: ScheduledOptimizer) -> int:

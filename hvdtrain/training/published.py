@@ -9,7 +9,7 @@ from torch import nn
 
 from hvdtrain.models.card import Card
 from hvdtrain.optim.ema import Ema
-from hvdtrain.runtime.gradients.micro_batches import OutOfMemory
+from hvdtrain.runtime.out_of_memory import OutOfMemory
 from hvdtrain.runtime.state.copying import copied_to_host
 from hvdtrain.runtime.state.modules import State, load_state, modes_of, set_modes
 from hvdtrain.runtime.supervision.votes import Stopped

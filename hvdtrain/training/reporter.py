@@ -47,6 +47,7 @@ class Reporter:
         self._state = trainer.state
         self._task = trainer.task
         self._accumulator = trainer.backward.rank_metrics
+        self._micro_batching = trainer.backward.micro_batching
         self.log = log
         self._progress = progress
         self._began = time.monotonic()
@@ -80,7 +81,7 @@ class Reporter:
         if not own:
             return
         self._images_per_second = self._throughput_since_start()
-        busy_here = self._slow_ranks.busy_seconds()
+        busy_here = self._busy_seconds_for_a_like_share()
         sums = self._of_all_ranks(own | {"busy_seconds": busy_here})
         losses = {name: total / sums[SAMPLES] for name, total in sums.items() if name == LOSS or name.startswith(TERM)}
         lr = self._schedule.lr(step - 1)
@@ -101,7 +102,7 @@ class Reporter:
             f"{throughput:,.1f} images/s  {format_duration(self._progress['seconds_left'])} left",
             on_terminal=False,
         )
-        self._slow_ranks.check(busy_here, sums["busy_seconds"])
+        self._slow_ranks.check(busy_here, sums["busy_seconds"], self._micro_batching.working_ranks)
 
     def time_since_validation(self) -> TimeSpent:
         timer = self._since_validation
@@ -139,12 +140,20 @@ class Reporter:
     def summary_fields(self) -> dict[str, Any]:
         return self.state_dict()
 
+    def _busy_seconds_for_a_like_share(self) -> float:
+        """A rank is not slow for having more micro-batches than the others."""
+        micro_batching = self._micro_batching
+        if not micro_batching.samples:
+            return 0
+        usual_samples = micro_batching.cut.samples / micro_batching.working_ranks
+        return self._slow_ranks.busy_seconds() * usual_samples / micro_batching.samples
+
     def _of_all_ranks(self, own: Sums) -> Sums:
         """One sum serves the names that every rank has. A loss's terms may differ between ranks, and cost more."""
         world = self._job.world
         names = (LOSS, SAMPLES, "busy_seconds", *self._task.statistics)
         terms = {name: total for name, total in own.items() if name.startswith(TERM)}
-        values = torch.tensor([len(terms), *(own[name] for name in names)], dtype=torch.float64)
+        values = torch.tensor([len(terms), *(own.get(name, 0) for name in names)], dtype=torch.float64)
         has_terms, *totals = world.sum(values, "line").tolist()
         sums = dict(zip(names, totals, strict=True))
         if has_terms:

@@ -76,6 +76,12 @@ def _check_folder(config: Config, supplied: Supplied, run: RunFolder | None) -> 
             raise unwritable_run_dir(run.path, error) from None
     refuse_credentials(config)
     check_best_by(config.best_by, supplied.hooks)
+    if config.deterministic and (config.sync == "gossip" or config.fp16_allreduce):
+        flag = "--fp16-allreduce" if config.fp16_allreduce else "--sync gossip"
+        raise JobError(
+            f"--deterministic gives the same bits on any number of ranks, and with {flag} the result depends on "
+            "that number. Choose one of the two."
+        )
 
 
 def _open_dataset(job: Job, config: Config, request: Request) -> Dataset:

@@ -15,6 +15,7 @@ from hvdtrain.runs.data_readers import data_readers
 from hvdtrain.runtime import devices
 from hvdtrain.runtime.folder.attempt_record import AttemptRecord
 from hvdtrain.runtime.folder.run_folder import RunFolder
+from hvdtrain.runtime.gradients.cut import Cut
 from hvdtrain.runtime.job import Job
 from hvdtrain.runtime.ranks import checks
 from hvdtrain.runtime.state import checkpoints
@@ -31,7 +32,7 @@ from hvdtrain.training.plan import Plan
 from hvdtrain.training.resolve import check_request, resolve
 from hvdtrain.training.resume import dataset_facts
 from hvdtrain.training.saving import write_best_weights
-from hvdtrain.training.summary import SUMMARY_KEYS
+from hvdtrain.training.summary import SUMMARY_KEYS, describe_sizes
 from hvdtrain.training.supplied import Supplied
 
 
@@ -50,7 +51,7 @@ def train(job: Job, tracker: TrackerProcess, config: Config, name: str, supplied
         return plan.finished_summary
     if world.is_root:
         job.console.say(job.topology.table())
-    job.console.say(messages.describe_plan(plan, world.size))
+    job.console.say(messages.describe_plan(plan))
 
     with job.heartbeat.doing("building the model"):
         loop = build(job, plan, record.attempt, record.progress)
@@ -93,9 +94,9 @@ def _begin(job: Job, record: AttemptRecord, asked: Config, plan: Plan, loop: Loo
     }
 
     def standing() -> dict[str, Any]:
-        return facts | {"batch_size": backward.micro_batching.size} | state.summary_fields()
+        return facts | describe_sizes(backward.micro_batching.cut) | state.summary_fields()
 
-    job.world.on_root(lambda: _describe_run(job, run, asked, plan), "described")
+    job.world.on_root(lambda: _describe_run(job, run, asked, plan, backward.micro_batching.cut), "described")
     job.console.say(f"Resuming {run.path} from step {state.step}." if state.step else f"The run is in {run.path}")
     record.begin_training(state.step, standing, Survivor(state, backward.sync, loop.saver.checkpointer))
     log = loop.reporter.log
@@ -105,8 +106,10 @@ def _begin(job: Job, record: AttemptRecord, asked: Config, plan: Plan, loop: Loo
         log.text(state.step, "config", run.config.read_text())
 
 
-def _describe_run(job: Job, run: RunFolder, asked: Config, plan: Plan) -> None:
+def _describe_run(job: Job, run: RunFolder, asked: Config, plan: Plan, cut: Cut) -> None:
     config = plan.config
+    if config.micro_batch_size == "auto" and cut.is_repeatable and config.sync != "gossip":
+        config = replace(config, micro_batch_size=cut.size)  # so that config.yaml repeats the run
     if plan.checkpoint:
         checkpoints.set_damaged_aside(run, plan.checkpoint["step"], job.console.say)
     else:

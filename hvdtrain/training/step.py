@@ -22,7 +22,7 @@ class Trainer:
     seed: int
     state: RunState
     model: nn.Module
-    compiled_model: Callable[..., Any]  # the model itself, without --compile
+    call_model: Callable[..., Any]  # compiled, or recomputing its activations, where the run does that
     task: Task
     optimizer: ScheduledOptimizer
     scaler: GradScaler
@@ -34,13 +34,14 @@ class Trainer:
         step = self.state.step
         sync = self.backward.sync
         self._take_on_unfrozen_parameters()
-        seed = [self.seed, step, sync.world.rank]
-        prepared = self.task.prepare(batch, seed)
-        for micro_batches in self.backward.tries(len(batch), vote):  # again, if any rank runs out of memory
-            with micro_batches:
-                seed_generators(seed, sync.device)
-                for rows in micro_batches:
-                    self.backward.add(self.task.forward(self.compiled_model, prepared, rows))  # runs backward
+        for attempt in self.backward.tries(vote):  # again, if any rank runs out of memory
+            with attempt:
+                for micro_batch in self.backward.micro_batches():
+                    seed = [self.seed, step, micro_batch.number]
+                    prepared = self.task.prepare(batch[micro_batch.rows], micro_batch.number, seed)
+                    seed_generators(seed, sync.device)
+                    for rows in micro_batch.calls:
+                        self.backward.add(self.task.forward(self.call_model, prepared, rows))  # runs backward
         with self.backward.updating():  # at its end, the gradients are dropped and the step is counted
             self.optimizer.step(step, self.scaler)
             sync.after_update(step)

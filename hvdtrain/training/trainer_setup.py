@@ -7,20 +7,21 @@ from torch import nn
 from torch.amp import GradScaler
 
 from hvdtrain.config import Config
-from hvdtrain.models.building import smallest_micro_batch
 from hvdtrain.optim.ema import Ema
 from hvdtrain.runtime.gradients.backward import Backward
 from hvdtrain.runtime.gradients.buckets import WireFormat
-from hvdtrain.runtime.gradients.buffers import BeforeStep, BufferSnapshot
+from hvdtrain.runtime.gradients.buffers import BeforeStep, StepStart
+from hvdtrain.runtime.gradients.cut import Cut
 from hvdtrain.runtime.gradients.gossip import Gossip
+from hvdtrain.runtime.gradients.merging import BufferMerge
 from hvdtrain.runtime.gradients.micro_batches import MicroBatching
-from hvdtrain.runtime.gradients.sync import Allreduce, Sync
+from hvdtrain.runtime.gradients.sync import Allreduce, ExactSum, Sync
 from hvdtrain.runtime.ranks.world import World
 from hvdtrain.runtime.state.modules import ModelState
 from hvdtrain.runtime.state.run_state import RunState
-from hvdtrain.training.batch_sizes import least_unasked
 from hvdtrain.training.compiling import compiled
 from hvdtrain.training.plan import Plan
+from hvdtrain.training.recomputing import TrainingForward, recomputable_blocks
 from hvdtrain.training.step import Trainer
 
 SYNCS: dict[str, type[Sync]] = {"allreduce": Allreduce, "gossip": Gossip}
@@ -31,7 +32,8 @@ def make_trainer(
     world: World,
     state: RunState,
     model: nn.Module,
-    micro_batch_size: int,
+    cut: Cut,
+    recomputes: bool,
     wire: torch.device,
     tell: Callable[[str], None],
 ) -> Trainer:
@@ -46,14 +48,13 @@ def make_trainer(
     scaler = GradScaler(device.type, enabled=task.precision == "fp16" or config.fp16_allreduce)
     scaler.scale(torch.zeros((), device=device))  # on every rank, even one whose first micro-batch fails
     ema = Ema(model, plan.schedule) if config.averages_weights else None
-    modules = nn.ModuleList([model, task.loss.module])
-    buffers = BufferSnapshot(modules)
-    minimum = smallest_micro_batch(modules)
-    micro_batching = MicroBatching(world, tell, micro_batch_size, minimum, least_unasked(config, minimum))
+    start = StepStart(nn.ModuleList([model, task.loss.module]))
+    may_recompute = plan.may_recompute and bool(recomputable_blocks(model))
+    micro_batching = MicroBatching(world, tell, cut, recomputes, may_recompute)
 
     def add_to_state() -> None:
-        state.add("model", BeforeStep(ModelState(model), model, buffers), is_trained=True)
-        state.add("loss", BeforeStep(task.loss, task.loss.module, buffers), is_trained=True)
+        state.add("model", BeforeStep(ModelState(model), model, start), is_trained=True)
+        state.add("loss", BeforeStep(task.loss, task.loss.module, start), is_trained=True)
         state.add("optimizer", optimizer, is_trained=True)
         state.add("scaler", scaler, is_trained=True)
         if ema:
@@ -61,22 +62,25 @@ def make_trainer(
 
     world.on_each(add_to_state, "trained")
     sync = _make_sync(config, world, model, optimizer.trained, wire)
+    by_block = sync.overlaps_backward or sync.is_exact  # the same graphs, and so the same bits, on one rank too
+    usual_forward = compiled(model, by_block) if config.compile else model
     return Trainer(
         seed=config.seed,
         state=state,
         model=model,
-        compiled_model=compiled(model, by_block=sync.overlaps_backward) if config.compile else model,
+        call_model=TrainingForward(model, usual_forward, micro_batching),
         task=task,
         optimizer=optimizer,
         scaler=scaler,
         ema=ema,
-        backward=Backward(state, sync, micro_batching, buffers, scaler, plan.schedule.global_batch_size),
+        backward=Backward(state, sync, micro_batching, BufferMerge(start, sync, wire), scaler),
     )
 
 
 def _make_sync(config: Config, world: World, model: nn.Module, trained: list[nn.Parameter], wire: torch.device) -> Sync:
     if world.size == 1:
-        return Sync(world, model, trained)
+        return (ExactSum if config.deterministic else Sync)(world, model, trained)
     if config.sync == "gossip":
         return Gossip(world, model, trained, wire, config.seed, config.gossip_period)
-    return Allreduce(world, model, trained, WireFormat(config.fp16_allreduce, wire))
+    is_exact = config.deterministic and not config.fp16_allreduce
+    return Allreduce(world, model, trained, WireFormat(config.fp16_allreduce, wire), is_exact)

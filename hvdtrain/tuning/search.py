@@ -73,15 +73,16 @@ class Search:
         self._began = time.monotonic()
         self._schedule = first.schedule
         self._starting = time.time() - psutil.Process().create_time() - only_once
-        job.console.say("\n".join(self._schedule.describe(job.world.size)))
+        job.console.say("\n".join(self._schedule.describe()))
 
         sides = estimate.steps_by_side(self._schedule)
         self._side = max(sides, key=lambda side: sides[side] * side**2)
         self._starting += first.shorten_steps(max(SHORTEST_STEP_LIMIT, ALONE * seconds), self._side)
         self._samples = first.samples
-        # With room to spare, a micro-batch size that is given saves the probe, and holds under a smaller --mem too.
+        self._plan = replace(self._plan, cut=first.cut)
+        # With room to spare, a --batch-size that is given saves the probe, and holds under a smaller --mem too.
         has_room = first.hardware.has_spare_memory and not config.memory_limit
-        self._fixed: dict[str, Any] = {"batch_size": first.hardware.micro_batching.size} if has_room else {}
+        self._fixed: dict[str, Any] = {"batch_size": first.cut.call_size} if has_room else {}
         self._starting -= job.heartbeat.seconds["probing memory"] if self._fixed else 0
         own = {"num_workers": first.loader.processes, "threads": first.hardware.fit.threads}
         self._trials: list[Measurement] = []
@@ -153,6 +154,8 @@ class Search:
             "threads": [max(1, now["threads"] // 2), max(1, now["threads"] // 4)],
             "num_workers": workers if self._job.has_forkserver else [],
         }
+        if self._config.deterministic:  # those of the step change how sums are rounded
+            values = {name: values[name] for name in OF_THE_LOADER}
         for name in reversed(values) if first.loader > first.step else values:
             if name not in self._config.origin.overrides:
                 yield from ((name, value) for value in dict.fromkeys(values[name]) if value != now[name])

@@ -21,6 +21,7 @@ from hvdtrain.errors import unwritable_run_dir
 from hvdtrain.evaluation.validation import Validator
 from hvdtrain.runtime import devices
 from hvdtrain.runtime.folder.run_folder import RunFolder
+from hvdtrain.runtime.gradients.cut import divide_up
 from hvdtrain.runtime.job import Job
 from hvdtrain.runtime.supervision import votes
 from hvdtrain.runtime.supervision.heartbeat import Phase
@@ -54,11 +55,12 @@ class TimedRun:
         job.cleanup.push(self.job.cleanup)
         self.dataset = plan.dataset
         self.schedule = plan.schedule
-        self.samples = samples or self.schedule.global_batch_size  # in a timed step
         self._steps = steps
         self._scratch = RunFolder(folder / job.world.broadcast(f".tune-{secrets.token_hex(4)}", "scratch"))
         with job.heartbeat.doing("building the model"):
             self._loop = build(self.job, plan, self._scratch.attempt(1), progress={})
+        self.cut = self.hardware.micro_batching.cut  # of the real run
+        self._shorten_to(samples or self.cut.samples)
 
     @property
     def hardware(self) -> Hardware:
@@ -74,17 +76,17 @@ class TimedRun:
 
     def shorten_steps(self, seconds: float, side: int) -> float:
         """Where a step would take far longer, a part of it stands for all. Returns what a first step costs extra."""
-        ranks = self.job.world.size
+        ranks = self.hardware.micro_batching.working_ranks
         whole = self.schedule.global_batch_size
         extra = 0.0
         wanted = min(whole, FIRST_SAMPLES * ranks)
         while True:
-            self.samples = wanted
+            self._shorten_to(wanted)
             with closing(self._batches(side)) as batches:
                 first, second = (self._time(lambda: self._step(next(batches))) for _ in range(2))
             extra = max(extra, first - second)
             fitting = int(self.samples * seconds / second)
-            at_once = self.hardware.micro_batching.size * ranks
+            at_once = self.cut.call_size * ranks
             wanted = whole if whole <= 2 * fitting else fitting - (fitting % at_once if fitting > at_once else 0)
             if self.samples == whole or wanted < min(whole, 1.5 * self.samples):
                 return extra
@@ -149,8 +151,8 @@ class TimedRun:
 
     def unseen_bytes(self, side: int) -> int:
         """What a whole micro-batch keeps for backward beyond the shortened one that was timed."""
-        timed = -(-self.samples // self.job.world.size)
-        if timed >= self.hardware.micro_batching.size:
+        timed = self.hardware.micro_batching.cut.largest_call
+        if timed >= self.cut.largest_call:
             return 0
         kept: dict[int, int] = {}
 
@@ -161,18 +163,23 @@ class TimedRun:
         with closing(self._batches(side)) as batches, torch.autograd.graph.saved_tensors_hooks(note, lambda each: each):
             self._step(next(batches))
         weights = {parameter.untyped_storage().data_ptr() for parameter in self._loop.trainer.model.parameters()}
-        return (
-            sum(size for at, size in kept.items() if at not in weights)
-            * (self.hardware.micro_batching.size - timed)
-            // timed
-        )
+        activations = sum(size for at, size in kept.items() if at not in weights)
+        return activations * (self.cut.largest_call - timed) // timed
+
+    def _shorten_to(self, samples: int) -> None:
+        """As many ranks work as in the real run."""
+        self.samples = samples  # in a timed step
+        cut = self.cut
+        if samples < cut.samples:
+            size = min(cut.call_size, divide_up(samples, min(cut.count, self.job.world.size)))
+            cut = replace(cut, samples=samples).resized(size)
+        self.hardware.micro_batching.deal(cut)
 
     def _batches(self, side: int) -> Generator[Batch, None, None]:
         config = self.schedule.config
-        world = self.job.world
         plan = StepPlan(self.dataset.train_rows, self.samples, config.seed, config.repeats)
-        slices = (plan.slice(step, world.rank, world.size, side) for step in self._steps)
-        yield from copied_ahead(self.loader.batches(slices), self.job.topology.device)
+        requests = (plan.request(step, self.hardware.micro_batching.rows, side) for step in self._steps)
+        yield from copied_ahead(self.loader.batches(requests), self.job.topology.device)
 
     def _step(self, batch: Batch, vote: Callable[[], Votes] = Votes) -> Votes:
         state = self._loop.state

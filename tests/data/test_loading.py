@@ -29,38 +29,38 @@ from hvdtrain.data.loading.loader import Loader
 from hvdtrain.data.loading.plan import BatchRequest, StepPlan, validation_requests
 from hvdtrain.data.loading.reader import Reader
 from hvdtrain.data.tools import packing
-from hvdtrain.runtime.gradients.micro_batches import split_evenly
+from hvdtrain.runtime.gradients.cut import split_evenly
 from tests.data.formats.test_layouts import samples_of
 from tests.support.jobs import HVDTRAIN, PYTHON, TRAIN, assert_same, run, summary, train_many, weights
 
 
 @given(st.integers(1, 200), st.integers(1, 200), st.integers(1, 9), st.integers(0, 5))
-def test_an_epoch_takes_each_sample_at_most_once_on_any_number_of_ranks(extra, batch, ranks, epoch):
+def test_an_epoch_takes_each_sample_at_most_once_on_any_number_of_ranks(extra, batch, size, epoch):
     plan = StepPlan(range(batch + extra), batch, seed=3)
     steps = range(epoch * plan.steps_per_epoch, (epoch + 1) * plan.steps_per_epoch)
-    parts = [plan.slice(step, rank, ranks, 1).rows for step in steps for rank in range(ranks)]
-    alone = np.concatenate([plan.slice(step, 0, 1, 1).rows for step in steps])
+    parts = [plan.request(step, own, 1).rows for step in steps for own in split_evenly(batch, size)]
+    alone = np.concatenate([plan.request(step, slice(0, batch), 1).rows for step in steps])
     assert np.array_equal(np.concatenate(parts), alone) and len(set(alone)) == len(steps) * batch
-    assert max(map(len, parts)) - min(map(len, parts)) <= 1
 
 
-@given(st.integers(1, 99), st.integers(1, 9), st.integers(1, 9))
-def test_validation_takes_each_sample_once_in_equal_rounds(count, per_rank, ranks):
-    rounds = [list(validation_requests(range(5, 5 + count), per_rank, rank, ranks, 1)) for rank in range(ranks)]
+@given(st.integers(1, 99), st.integers(1, 9), st.integers(1, 9), st.integers(1, 3))
+def test_validation_takes_each_sample_once_in_equal_rounds_of_whole_batches(count, size, ranks, per_rank):
+    rounds = [list(validation_requests(range(5, 5 + count), size, rank, ranks, 1, per_rank)) for rank in range(ranks)]
+    assert all((each.rows[0] - 5) % size == 0 for own in rounds for each in own if len(each.rows))
     assert sorted(row for own in rounds for each in own for row in each.rows) == list(range(5, 5 + count))
     assert len({len(own) for own in rounds}) == 1
 
 
 @given(st.integers(2, 300), st.integers(2, 300), st.integers(1, 2))
-def test_passes_are_even(count, size, floor):
+def test_forward_calls_are_even(count, size, floor):
     lengths = [part.stop - part.start for part in split_evenly(count, size, floor)]
     assert (
         sum(lengths) == count and floor <= min(lengths) >= max(lengths) - 1 and max(lengths) <= max(size, 2 * floor - 1)
     )
 
 
-def test_repeated_augmentation_sends_the_copies_to_different_ranks():
-    slices = [StepPlan(range(100), 16, seed=0, repeats=4).slice(1, rank, 4, 1) for rank in range(4)]
+def test_repeated_augmentation_sends_the_copies_to_different_micro_batches():
+    slices = [StepPlan(range(100), 16, seed=0, repeats=4).request(1, own, 1) for own in split_evenly(16, 4)]
     assert len({tuple(each.rows) for each in slices}) == 1 and len(set(slices[0].rows)) == 4
     assert len({each.position for each in slices}) == 4
 
@@ -71,7 +71,7 @@ def test_ranks_and_threads_change_no_crop_and_epochs_do(photos):
     plan = StepPlan(index.train_rows, 48, seed=0)
 
     def images(step, ranks, threads):
-        slices = [plan.slice(step, rank, ranks, 24) for rank in range(ranks)]
+        slices = [plan.request(step, own, 24) for own in split_evenly(48, -(-48 // ranks))]
         made = torch.cat([batch.images for batch in Loader(reader, 0, threads).batches(slices)])
         return made[np.argsort(np.concatenate([each.rows for each in slices]))]
 

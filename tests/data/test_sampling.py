@@ -17,6 +17,7 @@ from hvdtrain.data.augment.policies import Augmentation, crop_box
 from hvdtrain.data.loading.decoding import Picture
 from hvdtrain.data.loading.plan import StepPlan
 from hvdtrain.models.card import read_weights
+from hvdtrain.runtime.gradients.cut import split_evenly
 from tests.support.jobs import assert_same, weights
 
 PIXELS = np.random.RandomState(0).randint(40, 200, (16, 16, 3), np.uint8)
@@ -68,8 +69,8 @@ def test_balanced_sampling_evens_a_long_tail_on_any_ranks():
 
     def epoch(number, ranks):
         steps = range(10 * number, 10 * number + 10)
-        plans = [StepPlan(rows, 12, seed=1, balance_by=labels) for _ in range(ranks)]
-        return np.concatenate([plans[rank].slice(step, rank, ranks, 1).rows for step in steps for rank in range(ranks)])
+        plans = [(StepPlan(rows, 12, seed=1, balance_by=labels), own) for own in split_evenly(12, -(-12 // ranks))]
+        return np.concatenate([plan.request(step, own, 1).rows for step in steps for plan, own in plans])
 
     first, second = epoch(0, 1), epoch(1, 1)
     assert np.array_equal(second, epoch(1, 5)) and set(first) != set(second) and set(first) <= set(rows)

@@ -13,7 +13,7 @@ from hvdtrain.doctor import links
 from hvdtrain.models.blocks import blocks
 from hvdtrain.runtime import devices
 from hvdtrain.runtime.gradients import buckets
-from hvdtrain.runtime.gradients.buffers import BufferSnapshot
+from hvdtrain.runtime.gradients.buffers import StepStart
 from hvdtrain.runtime.ranks import spawn
 from tests.support.jobs import PYTHON, TRAIN, mpirun, run
 
@@ -90,7 +90,7 @@ def test_the_doctor_tells_eight_rails_from_one(monkeypatch):
 @pytest.mark.parametrize("keep", [True, False])
 def test_statistics_go_back_unless_the_device_says_to_keep_them(keep):
     model = nn.Sequential(nn.BatchNorm1d(3), nn.BatchNorm1d(3))
-    statistics, before = BufferSnapshot(model), [buffer.clone() for buffer in model.buffers()]
+    statistics, before = StepStart(model), [buffer.clone() for buffer in model.buffers()]
     statistics.remember()
     model(torch.randn(4, 3))
     after = [buffer.clone() for buffer in model.buffers()]

@@ -58,7 +58,7 @@ def backward_order(prepare, passes):
     send = summing._send
     summing._send = lambda bucket: (events.append("sent"), send(bucket))
     for number in range(passes):
-        summing.begin_micro_batch(is_last=number == passes - 1)
+        summing.before_backward(is_last=number == passes - 1)
         loss = forward(torch.ones(2, 8))
         first_node(loss.grad_fn).register_prehook(lambda _: events.append("first block"))
         loss.backward()
@@ -100,7 +100,7 @@ def out_of_memory_in_sending():
 
     model, wire = nn.Linear(1, 1), Cramped(half=True, device=torch.device("cpu"))
     summing = buckets.GradientSum(world, list(model.parameters()), wire)
-    summing.begin_micro_batch(is_last=True)
+    summing.before_backward(is_last=True)
     wire.is_full = world.is_root
     _, words = surviving_out_of_memory(model(torch.ones(1)).backward)
     wire.is_full = False

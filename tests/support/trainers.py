@@ -11,11 +11,11 @@ from hvdtrain.training.supplied import Supplied
 from hvdtrain.training.trainer_setup import make_trainer
 
 
-def lone_trainer(model, card, config, train_samples, micro_batch_size):
+def lone_trainer(model, card, config, train_samples, cut, recomputes=False):
     dataset = Dataset("", "", card.classes, Noise(1, 1, 1), range(train_samples), range(0))
     plan = Plan(config=config, supplied=Supplied(), dataset=dataset, card=card)
     world = World(Heartbeat())
-    return make_trainer(plan, world, RunState(), model, micro_batch_size, torch.device("cpu"), print)
+    return make_trainer(plan, world, RunState(), model, cut, recomputes, torch.device("cpu"), print)
 
 
 def take_step(trainer, batch, step):

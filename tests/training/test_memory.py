@@ -1,4 +1,4 @@
-"""Choosing the pass size, and surviving when memory runs out all the same."""
+"""Choosing the size of a forward call, and surviving when memory runs out all the same."""
 
 import os
 from pathlib import Path
@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from torch import nn
 
 from hvdtrain import UserError, load_config, train
-from hvdtrain.runtime.gradients.micro_batches import smaller
 from hvdtrain.runtime.ranks.resources import cpu_quota, node_memory
 from hvdtrain.training.probe import search
 from tests.support import models, reference, samples
@@ -106,18 +105,12 @@ def test_batch_norm_gets_under_16_samples_only_when_asked(steps_with_room, digit
         settings = {"data_dir": digits, "global_batch_size": 32, "max_steps": 5, "log_steps": 1, "run_dir": "run"}
         return train(load_config("mnist.yaml", **settings, **more), model=lambda num_classes: Cramped(*models.tiny(10)))
 
-    with pytest.raises(UserError, match=r"BatchNorm.*--batch-size"):
+    with pytest.raises(UserError, match=r"--micro-batch-size 8 \(BatchNorm"):
         fit()
     assert summary()["status"] == "failed"
     assert saved_steps() == ([steps_with_room] if steps_with_room else [])
-    assert (fit(batch_size=8).status, summary()["batch_size"]) == ("finished", 8)
-
-
-def test_ranks_leave_batch_norm_under_16_samples_only_when_asked(digits):
-    base = {"data_dir": digits, "model": "tests.support.models:tiny", "global_batch_size": 16, "max_steps": 1}
-    job = train_many(2, [base | {"run_dir": "asked", "batch_size": 8}, base | {"run_dir": "unasked"}])
-    assert summary("asked")["status"] == "finished" and summary("unasked")["status"] == "failed"
-    assert len(job.errors) == 1 and "BatchNorm" in job.errors[0] and "--batch-size 8" in job.errors[0]
+    assert (fit(micro_batch_size=8).status, summary()["micro_batch_size"]) == ("finished", 8)
+    assert summary()["micro_batch_size_changed_at"] == ([steps_with_room] if steps_with_room else [])
 
 
 @pytest.mark.slow
@@ -168,14 +161,6 @@ def test_the_search_finds_most_of_what_fits(floor, wanted, base, per_sample, bud
     size, _ = search(lambda size: base + per_sample * size, floor, wanted, budget, verify)
     largest = min(wanted, (budget - base) // per_sample)
     assert size == 0 if largest < floor else max(floor, 0.6 * largest) <= size <= largest
-
-
-@pytest.mark.parametrize(
-    ("size", "slice_size", "floor", "expected"),
-    [(64, 33, 1, 16), (32, 33, 1, 8), (3, 12, 2, 2), (2, 12, 2, None), (3, 3, 2, None), (1, 9, 1, None)],
-)
-def test_a_failed_pass_is_halved(size, slice_size, floor, expected):
-    assert smaller(size, slice_size, floor) == expected
 
 
 def test_limits_are_read_from_any_ancestor_cgroup_and_from_slurm(tmp_path, monkeypatch):

@@ -23,6 +23,7 @@ from hvdtrain.models.building import build
 from hvdtrain.models.card import Card
 from hvdtrain.optim.ema import Ema
 from hvdtrain.optim.schedule import Schedule
+from hvdtrain.runtime.gradients.cut import Cut
 from hvdtrain.runtime.seeding import seed_generators
 from hvdtrain.tasks.classification.mixing import draw_mix
 from tests.support.jobs import assert_same, weights
@@ -129,7 +130,7 @@ def test_the_loss_and_the_updates_are_the_source_s(recipe):
     whole, source = Schedule(load_config(recipe, channels_last=False), IMAGENET), source_of(recipe)
     config = replace(whole.config, global_batch_size=BATCH, reference_batch_size=BATCH)
     model = build(card(config.blur_pool), config)
-    trainer = lone_trainer(model, card(), config, BATCH * whole.steps_per_epoch, BATCH)
+    trainer = lone_trainer(model, card(), config, BATCH * whole.steps_per_epoch, Cut.at(BATCH, BATCH))
     for step in (100, whole.warmup_steps, whole.total_steps // 2, whole.total_steps // 2 + 1):
         for ours, theirs in zip(model.parameters(), source.model.parameters(), strict=True):
             theirs.data.copy_(ours)  # each time, since a rate of 2 blows rounding up past the effect of the decay

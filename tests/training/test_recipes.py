@@ -2,6 +2,7 @@
 
 import copy
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,25 +13,26 @@ from torchvision.transforms import v2
 
 from hvdtrain import Config, load_config
 from hvdtrain.data.loading.loader import Batch
-from hvdtrain.data.loading.plan import StepPlan
 from hvdtrain.models.building import build
 from hvdtrain.models.card import Card
 from hvdtrain.optim.ema import Ema
 from hvdtrain.optim.schedule import Schedule
 from hvdtrain.optim.scheduled import ScheduledOptimizer
-from hvdtrain.runtime.gradients.micro_batches import split_evenly
+from hvdtrain.runtime.gradients.cut import Cut
 from hvdtrain.tasks.classification.mixing import draw_mix
+from hvdtrain.training.cutting import choose_cut
+from hvdtrain.training.separability import Traits
 from tests.support.jobs import assert_same
 from tests.support.trainers import lone_trainer, take_step
 
 IMAGENET = 1_281_167
-# Steps in an epoch; the pass at 8 and at 256 ranks; and the rate at some epochs.
+# Steps in an epoch; the micro-batch size at 8 and at 256 ranks; and the rate at some epochs.
 LANDMARKS = {
-    "resnet50": (625, (256, 8), {0: 2.048 / 5000, 4: 2.048 * 2501 / 5000, 8: 2.048, 49: 1.024, 90: 0}),
+    "resnet50": (625, (256, 16), {0: 2.048 / 5000, 4: 2.048 * 2501 / 5000, 8: 2.048, 49: 1.024, 90: 0}),
     "resnet50-goyal": (156, (32, 32), {0: 0.1, 2.5: 1.65, 5: 3.2, 29.99: 3.2, 30: 0.32, 60: 0.032, 80: 0.0032}),
     "resnet50-v2": (
         1251,
-        (128, 4),
+        (128, 16),
         {0: 0.005, 0.9: 0.005, 1: 0.104, 5: 0.5, 124: 0.25 * (1 + math.cos(math.pi / 5)), 600: 0},
     ),
     "resnet50-fast": (312, (512, 16), {0: 1.7e-4, 2: 1.7, 17: 0.85, 32: 0}),
@@ -48,15 +50,13 @@ def card(model="resnet50", classes=7, side=32):
 
 @pytest.mark.parametrize("recipe", LANDMARKS)
 def test_the_schedule_at_its_landmarks(recipe):
-    steps, passes, rates = LANDMARKS[recipe]
+    steps, sizes, rates = LANDMARKS[recipe]
     schedule = Schedule(load_config(recipe), IMAGENET)
     assert schedule.steps_per_epoch == steps
     assert {epoch: schedule.lr(int(epoch * steps)) for epoch in rates} == pytest.approx(rates)
-    plan = StepPlan(range(IMAGENET), schedule.global_batch_size, seed=0)
-    for ranks, expected in zip((8, 256), passes, strict=True):
-        own = len(plan.slice(0, ranks - 1, ranks, 224).rows)
-        assert own * ranks == schedule.config.global_batch_size
-        assert {part.stop - part.start for part in split_evenly(own, schedule.config.max_batch_size)} == {expected}
+    plan = SimpleNamespace(config=schedule.config, schedule=schedule, checkpoint=None)
+    traits = Traits(trains_batch_norm=True, is_separable=False)
+    assert [choose_cut(plan, ranks, traits).size for ranks in (1, 8, 256)] == [sizes[0], *sizes]
 
 
 def test_the_rate_scales_with_the_batch_unless_the_recipe_says_not_to():
@@ -147,7 +147,9 @@ def test_the_micro_batch_size_changes_no_pair(batch_size, step):
     model = build(card("mnist_cnn"), Config(dropout=0))
     plain = copy.deepcopy(model)
     batch = Batch(torch.randint(0, 256, (10, 32, 32, 3), dtype=torch.uint8), torch.arange(10) % 7)
-    take_step(lone_trainer(model, card(), config, 100, batch_size), batch, step)
+    take_step(
+        lone_trainer(model, card(), config, 100, Cut(samples=10, count=1, size=10, call_size=batch_size)), batch, step
+    )
 
     mix, images = draw_mix(0.8, 1, 32, 32, [0, step, 0]), (batch.images.permute(0, 3, 1, 2) / 255 - 0.5) / 0.25
     labels = nn.functional.one_hot(batch.labels).float()

@@ -1,16 +1,18 @@
-"""Which samples each rank takes at each step: a pure function of the seed and the step."""
+"""Which samples each step takes: a pure function of the seed and the step."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
+from hvdtrain.runtime.gradients.cut import dealt, divide_up
+
 Rows = range | np.ndarray
 
 
 @dataclass(frozen=True)
 class BatchRequest:
-    """Rows of a source to make into images. Training has an epoch, and the first row's position in its order."""
+    """Rows of a source to make into images. `position` is the first row's in its order. Only training has an epoch."""
 
     rows: np.ndarray
     side: int
@@ -32,10 +34,11 @@ class StepPlan:
         self._labels = None if balance_by is None else balance_by[take(rows, np.arange(len(rows)))]
         self._epoch = -1
         self._order = np.empty(0, np.int32)
-        # Copies of an image lie far apart in a step, so that they go to different ranks and are not mixed together.
+        # Copies of an image lie far apart in a step, so that they are not normalised or mixed together.
         self._spread = np.argsort(np.arange(global_batch_size) % repeats, kind="stable")
 
-    def slice(self, step: int, rank: int, size: int, side: int) -> BatchRequest:
+    def request(self, step: int, own: slice, side: int) -> BatchRequest:
+        """For those rows of the step's global batch."""
         epoch, within = divmod(step, self.steps_per_epoch)
         if epoch != self._epoch:
             self._epoch = epoch
@@ -46,7 +49,6 @@ class StepPlan:
             if self._labels is not None:
                 self._order = _balanced(self._order, self._labels, random)
         first = within * self.global_batch_size
-        own = rows_of_rank(self.global_batch_size, rank, size)
         chosen = self._order[(first + self._spread[own]) // self.repeats]
         return BatchRequest(take(self.rows, chosen), side, epoch, first + own.start)
 
@@ -60,15 +62,16 @@ def _balanced(order: np.ndarray, labels: np.ndarray, random: np.random.RandomSta
     return random.permutation(by_class[starts[classes] + rounds % counts[classes]])
 
 
-def validation_requests(rows: Rows, per_rank: int, rank: int, size: int, side: int) -> Iterator[BatchRequest]:
-    """Every row once, in the same number of rounds on every rank. A slice may be empty."""
-    for first in range(0, len(rows), per_rank * size):
-        round_ = np.arange(first, min(first + per_rank * size, len(rows)))
-        yield BatchRequest(take(rows, round_[rows_of_rank(len(round_), rank, size)]), side)
-
-
-def rows_of_rank(count: int, rank: int, size: int) -> slice:
-    return slice(count * rank // size, count * (rank + 1) // size)
+def validation_requests(
+    rows: Rows, batch_size: int, rank: int, ranks: int, side: int, batches_per_rank: int = 1
+) -> Iterator[BatchRequest]:
+    """Every row once, in as many rounds on every rank. Batches are dealt whole, so a rank may get none in a round."""
+    in_round = batch_size * batches_per_rank * ranks
+    for first in range(0, len(rows), in_round):
+        places = np.arange(first, min(first + in_round, len(rows)))
+        own = dealt(divide_up(len(places), batch_size), rank, ranks)
+        start = own.start * batch_size
+        yield BatchRequest(take(rows, places[start : own.stop * batch_size]), side, position=first + start)
 
 
 def take(rows: Rows, places: np.ndarray) -> np.ndarray:

@@ -1,9 +1,10 @@
 """The gradient of one step: accumulated over micro-batches, summed over the ranks, and voted on before any update.
 
-for micro_batches in backward.tries(len(batch), vote):  # again after running out of memory
-    with micro_batches:
-        for rows in micro_batches:
-            backward.add({"loss": a_loss_for_each(batch[rows])})
+for attempt in backward.tries(vote):  # again after running out of memory
+    with attempt:
+        for micro_batch in backward.micro_batches():
+            for rows in micro_batch.calls:
+                backward.add({"loss": a_loss_for_each(batch[micro_batch.rows][rows])})
 with backward.updating():
     optimizer.step()
 """
@@ -15,9 +16,12 @@ from functools import partial
 import torch
 
 from hvdtrain.runtime.accumulator import LOSS, MetricAccumulator
-from hvdtrain.runtime.gradients.buffers import BufferSnapshot
-from hvdtrain.runtime.gradients.micro_batches import MicroBatches, MicroBatching
+from hvdtrain.runtime.devices import OutOfMemoryTrap
+from hvdtrain.runtime.exact import METRIC_BITS, on_grid
+from hvdtrain.runtime.gradients.merging import BufferMerge
+from hvdtrain.runtime.gradients.micro_batches import MicroBatch, MicroBatching
 from hvdtrain.runtime.gradients.sync import Sync
+from hvdtrain.runtime.out_of_memory import until_it_fits
 from hvdtrain.runtime.state.run_state import RunState
 from hvdtrain.runtime.supervision.heartbeat import Phase
 from hvdtrain.runtime.supervision.votes import Votes
@@ -31,9 +35,8 @@ class Backward:
         state: RunState,
         sync: Sync,
         micro_batching: MicroBatching,
-        buffers: BufferSnapshot,
+        buffers: BufferMerge,
         scaler: torch.amp.GradScaler,
-        global_batch_size: int,
     ) -> None:
         self.sync = sync
         self.micro_batching = micro_batching
@@ -42,39 +45,47 @@ class Backward:
         self._state = state
         self._buffers = buffers
         self._scaler = scaler
-        self._global_batch_size = global_batch_size
         self._heartbeat = sync.world.heartbeat
         self._parameters = sync.all_parameters()  # walking the modules would cost half a millisecond a step
-        self._samples = 0
+        self._no_sums = {LOSS: torch.zeros((), device=sync.device)}  # of a rank that is idle
         self._samples_done = 0
         self._sums: dict[str, torch.Tensor] = {}
+        self._has_reshaped_buffers = False
 
-    def tries(self, samples: int, vote: Callable[[], Votes]) -> Iterator[MicroBatches]:
+    def tries(self, vote: Callable[[], Votes]) -> Iterator[OutOfMemoryTrap]:
         """Once it ends, every rank has the step's gradients and `votes`. Nothing has waited for the device."""
-        self._samples = samples
-        most_samples = -(-self._global_batch_size // self.sync.world.size)
-        where = f"in step {self._state.step + 1}"
-        for micro_batches in self.micro_batching.until_they_fit(samples, most_samples, where, partial(self._end, vote)):
+        step = self._state.step
+        make_room = partial(self.micro_batching.make_room, step=step)
+        for attempt in until_it_fits(self.sync.world, f"in step {step + 1}", partial(self._end, vote), make_room):
             self._samples_done = 0
             self._sums = {}
             with self._heartbeat.doing(Phase.COMPUTING):
                 with self._state.changing():
-                    self._buffers.remember()
-                yield micro_batches
-                if self._scaler.is_enabled() and not micro_batches.error:
-                    # The weights survive an overflow, so the buffers must too.
-                    self._buffers.restore_unless(self._sums[LOSS].isfinite())
+                    self._buffers.begin(self.micro_batching.cut, self.micro_batching.numbers)
+                yield attempt
+                self._sums = self._sums or self._no_sums
+                overflowed = ~self._sums[LOSS].isfinite() if self._scaler.is_enabled() else None
+                self._has_reshaped_buffers = self._buffers.send(overflowed)
                 self.rank_metrics.settle()  # the step's one wait, for the step before it
 
+    def micro_batches(self) -> Iterator[MicroBatch]:
+        """This rank's, which may be none."""
+        for micro_batch in self.micro_batching.own():
+            yield micro_batch
+            self._buffers.after_micro_batch(micro_batch.number)
+
     def add(self, values: Mapping[str, torch.Tensor]) -> None:
-        """Runs backward for one micro-batch. Each tensor has a value for each sample, and all are summed as metrics."""
+        """Runs backward for one forward call. Each tensor has a value for each sample, and is summed as a metric."""
         losses = values[LOSS]
+        own_samples = self.micro_batching.samples
         self._samples_done += len(losses)
-        self.sync.begin_micro_batch(is_last=self._samples_done == self._samples)
-        divisor = self.sync.loss_divisor(self._samples, self._global_batch_size)
+        self.sync.before_backward(is_last=self._samples_done == own_samples)
+        divisor = self.sync.loss_divisor(own_samples, self.micro_batching.cut.samples)
         self._scaler.scale(losses.sum() / divisor).backward()
         for name, each in values.items():
             total = each.detach().sum(dtype=torch.float32)
+            if self.sync.is_exact:
+                total = on_grid(total.double(), METRIC_BITS)
             self._sums[name] = self._sums[name] + total if name in self._sums else total
         self._heartbeat.beat()
 
@@ -84,8 +95,8 @@ class Backward:
         with self._heartbeat.doing(Phase.COMPUTING), self._state.changing():
             yield
             self._drop_gradients()
-            self._buffers.forget()
-            self.rank_metrics.add(self._sums, self._samples)
+            self._buffers.start.forget()
+            self.rank_metrics.add(self._sums, self.micro_batching.samples)
             self._state.step += 1
 
     def non_finite_steps(self) -> int:
@@ -99,11 +110,13 @@ class Backward:
         """Returns whether any rank ran out of memory. Then the try has left no trace."""
         own = vote()
         own.out_of_memory = int(ran_out_here)
+        own.reshaped_buffers = int(self._has_reshaped_buffers)
         own.diverged = int(self.rank_metrics.non_finite_steps >= DIVERGED_AFTER_STEPS)
         with self._heartbeat.doing(Phase.WAITING):
             self.votes = self.sync.finish(own)
+            self._buffers.receive(reshaped_anywhere=bool(self.votes.reshaped_buffers))
         if self.votes.out_of_memory:
-            self._buffers.restore()
+            self._buffers.start.restore()
             self._drop_gradients()
         return bool(self.votes.out_of_memory)
 

@@ -9,6 +9,7 @@ from torch.utils.hooks import RemovableHandle
 
 from hvdtrain.eager import eager
 from hvdtrain.errors import FailureReason, JobError
+from hvdtrain.runtime.exact import move_gradients_to_grid
 from hvdtrain.runtime.ranks.world import World
 
 BUCKET_BYTES = 25 * 2**20
@@ -20,14 +21,21 @@ LARGEST_COUNT_IN_FP16 = 2048
 class Bucket:
     """The gradients of neighbouring parameters in one flat tensor, each laid out as its parameter is."""
 
-    def __init__(self, parameters: list[nn.Parameter]) -> None:
+    def __init__(self, parameters: list[nn.Parameter], is_exact: bool) -> None:
         self.parameters = parameters
+        self._is_exact = is_exact
         *starts, length = accumulate((-(-each.numel() // ALIGNMENT) * ALIGNMENT for each in parameters), initial=0)
-        self.flat = parameters[0].new_zeros(length)
-        self.views = [
-            self.flat.as_strided(each.shape, torch.empty_like(each, device="meta").stride(), start)
-            for each, start in zip(parameters, starts, strict=True)
-        ]
+
+        def views_of(flat: torch.Tensor) -> list[torch.Tensor]:
+            return [
+                flat.as_strided(each.shape, torch.empty_like(each, device="meta").stride(), start)
+                for each, start in zip(parameters, starts, strict=True)
+            ]
+
+        self.result = parameters[0].new_zeros(length)  # as the optimizer gets it
+        self.gradients = views_of(self.result)
+        self.flat = self.result.to(torch.promote_types(self.result.dtype, torch.float64)) if is_exact else self.result
+        self.views = views_of(self.flat)
         # To Horovod, the bucket is one parameter.
         self.stand_in = self.flat.detach().requires_grad_()
         self.stand_in.grad = self.flat
@@ -51,11 +59,24 @@ class Bucket:
         if is_empty and not self.sent and len(arrived) < len(self.parameters):
             self.flat.zero_()
         if arrived:
+            if self._is_exact:
+                move_gradients_to_grid(list(arrived.values()))
             move = torch._foreach_copy_ if is_empty else torch._foreach_add_
             move([self.views[place] for place in arrived], list(arrived.values()))
         for place in arrived:
             self.parameters[place].grad = None
             self.used[place] = True
+
+    def hand_out(self, used_anywhere: Iterator[int]) -> None:
+        """A parameter that no rank used gets no gradient: momentum and weight decay would move it by a zero one."""
+        for parameter, gradient in zip(self.parameters, self.gradients, strict=True):
+            parameter.grad = gradient if next(used_anywhere) else None
+
+    def finish(self) -> None:
+        """Once the sum is whole. An exact one is rounded here, and only here."""
+        if self.flat is not self.result:
+            self.result.copy_(self.flat)
+        self.reset()
 
 
 class WireFormat:
@@ -73,12 +94,12 @@ class WireFormat:
 
 
 class GradientSum:
-    """In a step: `begin_micro_batch` before each backward, then `send_rest` and `receive`, even if one failed."""
+    """In a step: `before_backward` for each, then `send_rest` and `receive`, even if one failed."""
 
-    def __init__(self, world: World, trained: list[nn.Parameter], wire: WireFormat) -> None:
+    def __init__(self, world: World, trained: list[nn.Parameter], wire: WireFormat, is_exact: bool = False) -> None:
         self._world = world
-        self._is_last_micro_batch = False
-        self._buckets = [Bucket(parameters) for parameters in divide(trained)]
+        self._is_last_backward = False
+        self._buckets = [Bucket(parameters, is_exact) for parameters in divide(trained)]
         named = [(f"bucket.{number}", bucket.stand_in) for number, bucket in enumerate(self._buckets)]
         # It is never stepped: wrapping rebuilds an optimizer without its state or its defaults, which would cost
         # the fused kernels their way of skipping an overflow without waiting for the device.
@@ -95,8 +116,8 @@ class GradientSum:
         for hook in self._watched.values():
             hook.remove()
 
-    def begin_micro_batch(self, is_last: bool) -> None:
-        self._is_last_micro_batch = is_last
+    def before_backward(self, is_last: bool) -> None:
+        self._is_last_backward = is_last
         for bucket in self._buckets:
             if any(parameter.grad is not None for parameter in bucket.parameters):
                 bucket.collect()
@@ -111,11 +132,9 @@ class GradientSum:
         return [used for bucket in self._buckets for used in bucket.used]
 
     def receive(self, used_anywhere: Iterable[int]) -> None:
-        """A parameter that no rank used gets no gradient: momentum and weight decay would move it by a zero one."""
         flags = iter(used_anywhere)
         for bucket in self._buckets:
-            for parameter, view in zip(bucket.parameters, bucket.views, strict=True):
-                parameter.grad = view if next(flags) else None
+            bucket.hand_out(flags)
         self._wait()
 
     def _watch(self, parameter: nn.Parameter, bucket: Bucket) -> None:
@@ -128,7 +147,7 @@ class GradientSum:
         if (missing := bucket.missing()) is not None:
             return self._watch(missing, bucket)
         bucket.collect()
-        if self._is_last_micro_batch:
+        if self._is_last_backward:
             self._send(bucket)
 
     def _send(self, bucket: Bucket) -> None:
@@ -139,7 +158,7 @@ class GradientSum:
         with self._world.heartbeat.collective():
             self._horovod.synchronize()
         for bucket in self._buckets:
-            bucket.reset()
+            bucket.finish()
 
     def _warm_up(self) -> None:
         """NCCL connects each algorithm, and takes its memory, at its first use; and nothing else checks its sums."""

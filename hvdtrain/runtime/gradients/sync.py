@@ -11,8 +11,8 @@ from torch import nn
 
 from hvdtrain.errors import FailureReason, JobError
 from hvdtrain.runtime.devices import mark
-from hvdtrain.runtime.gradients.buckets import BUCKET_BYTES, GradientSum, WireFormat
-from hvdtrain.runtime.gradients.buffers import SharedBuffers, infinite_by_design
+from hvdtrain.runtime.gradients.buckets import BUCKET_BYTES, Bucket, GradientSum, WireFormat, divide
+from hvdtrain.runtime.gradients.buffers import infinite_by_design
 from hvdtrain.runtime.ranks.world import World
 from hvdtrain.runtime.state.checkpoints import Checkpoint
 from hvdtrain.runtime.state.modules import EXTRA_STATE, State, from_text, to_text
@@ -45,6 +45,8 @@ class Agreement:
 
 class Sync:
     overlaps_backward = False
+    shares_buffers = False  # in every step
+    is_exact = False  # its sums have the same bits in any order
     survivor_note = ""  # on what a rank that saves alone cannot save
 
     def __init__(self, world: World, model: nn.Module, trained: Sequence[nn.Parameter]) -> None:
@@ -75,7 +77,7 @@ class Sync:
     def loss_divisor(self, own_samples: int, global_samples: int) -> int:
         return global_samples
 
-    def begin_micro_batch(self, is_last: bool) -> None:
+    def before_backward(self, is_last: bool) -> None:
         """Before each backward of a step."""
 
     def finish(self, own: Votes) -> Votes:
@@ -138,16 +140,44 @@ class Sync:
         return Agreement(checksum=checksums[0])
 
 
+class ExactSum(Sync):
+    """One process sums its micro-batches' gradients to the bits that any number of ranks would get."""
+
+    is_exact = True
+
+    def __init__(self, world: World, model: nn.Module, trained: Sequence[nn.Parameter]) -> None:
+        super().__init__(world, model, trained)
+        self.set_trained(trained)
+
+    def set_trained(self, trained: Sequence[nn.Parameter]) -> None:
+        super().set_trained(trained)
+        self._buckets = [Bucket(parameters, is_exact=True) for parameters in divide(self.trained)]
+
+    def before_backward(self, is_last: bool) -> None:
+        for bucket in self._buckets:
+            bucket.collect()
+
+    def finish(self, own: Votes) -> Votes:
+        for bucket in self._buckets:
+            bucket.collect()
+            bucket.hand_out(iter(bucket.used))
+            bucket.finish()
+        return super().finish(own)
+
+
 class Allreduce(Sync):
     """Gradients are summed by Horovod's DistributedOptimizer while backward runs."""
 
     overlaps_backward = True
+    shares_buffers = True
 
-    def __init__(self, world: World, model: nn.Module, trained: Sequence[nn.Parameter], wire: WireFormat) -> None:
+    def __init__(
+        self, world: World, model: nn.Module, trained: Sequence[nn.Parameter], wire: WireFormat, is_exact: bool
+    ) -> None:
         super().__init__(world, model, trained)
+        self.is_exact = is_exact
         self._wire = wire
-        self._gradients = GradientSum(world, self.trained, wire)
-        self._buffers = SharedBuffers(world, model, wire.device)
+        self._gradients = GradientSum(world, self.trained, wire, is_exact)
 
     @classmethod
     def reserve_bytes(cls, weight_bytes: int) -> int:
@@ -156,22 +186,20 @@ class Allreduce(Sync):
     def set_trained(self, trained: Sequence[nn.Parameter]) -> None:
         super().set_trained(trained)
         self._gradients.close()
-        self._gradients = GradientSum(self.world, self.trained, self._wire)
+        self._gradients = GradientSum(self.world, self.trained, self._wire, self.is_exact)
 
-    def begin_micro_batch(self, is_last: bool) -> None:
-        self._gradients.begin_micro_batch(is_last)
+    def before_backward(self, is_last: bool) -> None:
+        self._gradients.before_backward(is_last)
 
     def finish(self, own: Votes) -> Votes:
         used_here = self._gradients.send_rest()
         backward = mark(self.device)
-        own.reshaped_buffers = int(self._buffers.send())
         total, used_anywhere = votes.count(self.world, own, used_here)
         # The sums cannot come sooner than this. Counting it as work tells a slow or stuck GPU from a slow network.
         with self.world.heartbeat.doing(Phase.COMPUTING):
             while not backward.query():
                 time.sleep(POLL_SECONDS)
         self._gradients.receive(used_anywhere)
-        self._buffers.receive(reshaped_anywhere=bool(total.reshaped_buffers))
         return total
 
 

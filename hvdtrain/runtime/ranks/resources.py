@@ -79,6 +79,12 @@ def process_memory(field: str) -> int:
     return int(match[1]) * 1024 if match else 0
 
 
+def forget_peak_memory() -> None:
+    """VmHWM starts again from the present size."""
+    with suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")
+
+
 def children_memory() -> int:
     """Bytes of every process below this one, with shared pages counted once."""
     total = 0

@@ -109,6 +109,8 @@ class ChanceWatch:
             self._warn(step, f"in validation, {hits}", self._why_nothing_is_learned(step))
 
     def _count(self, sums: Sums) -> None:
+        if not sums[SAMPLES]:  # this rank is idle
+            return
         hits = Hits(sums[CORRECT], sums[LUCKY], sums[SAMPLES])
         self._window = Hits(*map(operator.add, self._window, hits))
         self._latest.append(hits)

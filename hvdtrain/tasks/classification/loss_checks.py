@@ -21,8 +21,6 @@ from hvdtrain.tasks.teachers import find_trained
 if TYPE_CHECKING:
     from hvdtrain.tasks.classification.task import Classification
 
-LOST = "so the run loses the guarantee of the same weights on any ranks and micro-batch size"
-
 
 def check(task: "Classification", model: nn.Module, image_format: ImageFormat) -> tuple[list[str], list[str]]:
     component = task.loss.component
@@ -73,16 +71,17 @@ class LossTrial:
         reseeded = self._terms(self._all_rows, seed=1)
         first_three = self._terms(slice(0, 3))
         if self._task.loss.changed_buffers():
-            yield warning(f"keeps state that each rank changes in each micro-batch, {LOST}. One rank's is saved.")
-        elif names := _differing(whole, reseeded):
-            if _differing(whole, self._terms(self._all_rows)):
-                yield warning(f"keeps state outside a module's buffers{names}, {LOST}, and exact resume.")
-            else:
-                yield warning(f"draws random numbers{names}, {LOST}.")
-        elif names := _differing(first_three, whole):
+            yield warning("keeps state in buffers. Of each step, only the first micro-batch's changes are kept.")
+        elif _differing(whole, reseeded):
+            if names := _differing(whole, self._terms(self._all_rows)):
+                yield warning(
+                    f"keeps state outside a module's buffers{names}, so the run loses the guarantees of exact resume, "
+                    "and of the same weights on any number of ranks."
+                )
+        elif self._task.config.micro_batch_size == "auto" and (names := _differing(first_three, whole)):
             yield warning(
-                f"gives a sample a loss that depends on the others in its micro-batch{names}, {LOST}. "
-                "To repeat it, keep the ranks and --batch-size. Running out of memory still shrinks the micro-batch."
+                f"gives a sample a loss that depends on the others in its micro-batch{names}. "
+                "Pass --micro-batch-size, so that neither memory nor the number of ranks chooses how many those are."
             )
 
     def losses_of(self, images: torch.Tensor) -> torch.Tensor:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from hvdtrain.data.loading.reader import LEFT_OUT
+from hvdtrain.runtime.exact import METRIC_BITS, on_grid
 from hvdtrain.runtime.ranks.world import World
 from hvdtrain.tasks.classification.answers import NO_ANSWER, Answers
 
@@ -14,7 +15,7 @@ CALIBRATION_BINS = 15
 
 
 class Totals:
-    """Sums over images. Each attribute is an array, and all are summed over the ranks."""
+    """Sums over images. Each attribute is an array, and all are summed over the ranks, to the same bits on any."""
 
     def __init__(self, classes: int) -> None:
         self.samples = np.zeros(classes)  # by label
@@ -30,14 +31,14 @@ class Totals:
         is_readable = answers.labels != LEFT_OUT
         has_answer = answers.guesses[:, 0] != NO_ANSWER
         guesses = answers.guesses[has_answer, 0]
-        confidence = answers.probabilities[has_answer, 0]
+        confidence = on_grid(answers.probabilities[has_answer, 0], METRIC_BITS)
         is_right = guesses == answers.labels[has_answer]
         np.add.at(self.samples, answers.labels[is_readable], 1)
         np.add.at(self.guessed, guesses[guesses < len(self.guessed)], 1)  # a head may have outputs to spare
         np.add.at(self.correct, guesses[is_right], 1)
         bins = np.ceil(confidence * CALIBRATION_BINS).astype(int).clip(1, CALIBRATION_BINS) - 1
         np.add.at(self._overconfidence, bins, confidence - is_right)
-        self._loss += answers.losses[is_readable].sum()
+        self._loss += on_grid(answers.losses[is_readable], METRIC_BITS).sum()
         self._in_top5 += (answers.label_ranks < 5).sum()
         self._non_finite += (is_readable & ~has_answer).sum()
         self._unreadable += (~is_readable).sum()

@@ -1,4 +1,4 @@
-"""Mixup and CutMix. One is drawn for a rank's whole batch, so the micro-batch size changes no pair."""
+"""Mixup and CutMix. One is drawn for each micro-batch, and holds for all its forward calls."""
 
 import math
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from hvdtrain.models.card import Card
 
 @dataclass(frozen=True)
 class Mix:
-    """Each sample is mixed with the one before it in the batch, and keeps `weight` of its label."""
+    """Each sample is mixed with the one before it in its micro-batch, and keeps `weight` of its label."""
 
     weight: float
     box: tuple[slice, slice] | None = None

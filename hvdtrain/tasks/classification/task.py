@@ -36,14 +36,14 @@ class Classification:
         self.loss = loss
         self.precision = resolve_precision(config.precision, device)
         self._takes_class_numbers = getattr(loss.function, "takes_class_numbers", False)
-        self._last_labels = torch.empty(0)
+        self._last_labels: dict[int, torch.Tensor] = {}  # by the number of the micro-batch
 
-    def prepare(self, batch: Batch, seed: list[int]) -> MixedBatch:
+    def prepare(self, batch: Batch, number: int, seed: list[int]) -> MixedBatch:
         height, width = batch.images.shape[1:3]
         mix = draw_mix(self.config.mixup, self.config.cutmix, height, width, seed)
-        other_labels = self._last_labels if len(self._last_labels) == len(batch) else batch.labels
-        self._last_labels = batch.labels
-        return MixedBatch(batch, mix, other_labels)
+        earlier = self._last_labels.get(number, batch.labels)
+        self._last_labels[number] = batch.labels
+        return MixedBatch(batch, mix, earlier if len(earlier) == len(batch) else batch.labels)
 
     def forward(self, model: Callable[..., Any], prepared: MixedBatch, rows: slice) -> dict[str, torch.Tensor]:
         images = in_memory_format(prepared.inputs(rows, self.card, self.device), self.config.channels_last)

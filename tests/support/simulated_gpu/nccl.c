@@ -20,11 +20,12 @@
 #include <unistd.h>
 
 enum { MAX_RANKS = 8, CHUNK = 65536, MAX_QUEUED = 1024 };
-enum { NCCL_INT32 = 2, NCCL_FLOAT32 = 7, NCCL_INVALID_ARGUMENT = 4, NCCL_REMOTE_ERROR = 6, CUDA_LAUNCH_FAILURE = 719 };
+enum { NCCL_INT32 = 2, NCCL_FLOAT32 = 7, NCCL_FLOAT64 = 8 };
+enum { NCCL_INVALID_ARGUMENT = 4, NCCL_REMOTE_ERROR = 6, CUDA_LAUNCH_FAILURE = 719 };
 
-typedef union { int32_t integer; float real; } Word;
+typedef union { int32_t integer; float real; double wide; } Word;
 typedef struct { char path[128]; } Id;
-typedef struct { const Word *input; Word *output; size_t count; int type; } Kernel;
+typedef struct { const char *input; char *output; size_t count; int type; } Kernel;
 
 static struct { atomic_long arrivals; Word chunks[MAX_RANKS][CHUNK]; } *shared;
 static int rank, size, file;
@@ -68,18 +69,21 @@ static int meet_peers(int watching) {
 
 static void run(Kernel kernel) {
     while (now() < busy_until) usleep(1000);
+    size_t width = kernel.type == NCCL_FLOAT64 ? 8 : 4;
     for (size_t first = 0; first < kernel.count; first += CHUNK) {
         size_t count = kernel.count - first < CHUNK ? kernel.count - first : CHUNK;
-        memcpy(shared->chunks[rank], kernel.input + first, count * sizeof(Word));
+        for (size_t place = 0; place < count; place++)
+            memcpy(&shared->chunks[rank][place], kernel.input + (first + place) * width, width);
         if (!meet_peers(1)) return;
         for (size_t place = 0; place < count; place++) {
-            Word sum = {0};
+            Word sum = {.wide = 0};
             for (int peer = 0; peer < size; peer++) {
                 Word addend = shared->chunks[peer][place];
                 if (kernel.type == NCCL_INT32) sum.integer += addend.integer;
+                else if (kernel.type == NCCL_FLOAT64) sum.wide += addend.wide;
                 else sum.real += addend.real;
             }
-            kernel.output[first + place] = sum;
+            memcpy(kernel.output + (first + place) * width, &sum, width);
         }
         if (!meet_peers(1)) return;
     }
@@ -119,7 +123,7 @@ int ncclCommInitRank(void **communicator, int ranks, Id id, int own_rank) {
 
 int ncclAllReduce(const void *input, void *output, size_t count, int type) {
     if (nccl_error) return nccl_error;
-    if (type != NCCL_INT32 && type != NCCL_FLOAT32) return NCCL_INVALID_ARGUMENT;
+    if (type != NCCL_INT32 && type != NCCL_FLOAT32 && type != NCCL_FLOAT64) return NCCL_INVALID_ARGUMENT;
     queue[launched % MAX_QUEUED] = (Kernel){input, output, count, type};
     launched++;
     return 0;

@@ -1,0 +1,69 @@
+"""Finds out whether a micro-batch may be split into several forward calls without changing the result."""
+
+import pickle
+import random
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
+
+from hvdtrain.data.loading.loader import Batch
+from hvdtrain.models.building import trains_batch_norm
+from hvdtrain.runtime.accumulator import LOSS
+from hvdtrain.runtime.seeding import seed_on_host
+from hvdtrain.runtime.state.modules import has_extra_state
+from hvdtrain.tasks.task import Task
+from hvdtrain.training.plan import Plan
+
+PARTS = (slice(0, 1), slice(1, 3))
+NUDGE = 0.02  # of the weights, since a layer that starts at zero would hide those before it
+
+
+class Traits(NamedTuple):
+    trains_batch_norm: bool
+    is_separable: bool
+
+
+def find_traits(plan: Plan) -> Traits:
+    """On throwaway copies and on the CPU. Whatever cannot be shown to be separable counts as not."""
+    device = torch.device("cpu")
+    model = plan.new_model(device)
+    task = plan.new_task(device)
+    modules = nn.ModuleList([model, task.loss.module])
+    if trains_batch_norm(modules):
+        return Traits(trains_batch_norm=True, is_separable=False)
+    may_be_unfrozen = plan.supplied.hooks and any(isinstance(module, BatchNorm) for module in model.modules())
+    is_separable = False
+    if not may_be_unfrozen and not any(map(has_extra_state, modules.modules())):
+        with suppress(Exception):  # if training fails too, it says why
+            is_separable = _parts_give_the_whole(plan, task, model, modules)
+    return Traits(trains_batch_norm=False, is_separable=is_separable)
+
+
+@torch.no_grad()
+def _parts_give_the_whole(plan: Plan, task: Task, model: nn.Module, modules: nn.Module) -> bool:
+    seed_on_host(0)
+    for parameter in modules.parameters():
+        parameter.add_(torch.randn_like(parameter), alpha=NUDGE)
+    batch = Batch.of_zeros(PARTS[-1].stop, *plan.new_reader().image_format(plan.config.image_size))
+    for number, image in enumerate(batch.images, 1):
+        image.copy_(torch.rand(image.shape) * number * (1 if image.is_floating_point() else 255 // len(batch)))
+    batch.labels[1] = len(plan.card.classes) - 1
+    prepared = task.prepare(batch, 0, [0])
+    task.precision = "fp32"
+
+    generators = _generator_states()
+    buffers = [buffer.clone() for buffer in modules.buffers()]
+    whole = task.forward(model, prepared, slice(0, len(batch)))[LOSS]
+    has_kept_buffers = all(torch.equal(*pair) for pair in zip(buffers, modules.buffers(), strict=True))
+    if not has_kept_buffers or _generator_states() != generators:
+        return False
+    parts = torch.cat([task.forward(model, prepared, rows)[LOSS] for rows in PARTS])
+    return torch.allclose(whole, parts, rtol=1e-5, atol=1e-6)
+
+
+def _generator_states() -> bytes:
+    return pickle.dumps([random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()])
