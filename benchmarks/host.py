@@ -1,6 +1,7 @@
 """What a step costs the host, on 2 ranks of a ResNet-50 with next to no arithmetic. python -m benchmarks.host"""
 
 import argparse
+from dataclasses import replace
 from functools import partial
 
 from benchmarks import resnet
@@ -15,16 +16,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_rounds_option(parser)
     parser.add_argument("--peers", nargs="*", default=PEERS, choices=PEERS)
+    parser.add_argument("--micro-batches", type=int, default=1, help="for each rank in a step [1]")
     options = parser.parse_args()
-    entrants: dict[str, resnet.Entrant] = {"hvdtrain": partial(resnet.ours, WORK, None, ["--lr=1e-9"])}
-    entrants |= {name: partial(resnet.peer, WORK, None, *resnet.PEERS[name]) for name in options.peers}
+    work = replace(WORK, micro_batches=options.micro_batches)
+    entrants: dict[str, resnet.Entrant] = {"hvdtrain": partial(resnet.ours, work, None, ["--lr=1e-9"])}
+    entrants |= {name: partial(resnet.peer, work, None, *resnet.PEERS[name]) for name in options.peers}
 
     def milliseconds(order: list[str]) -> dict[str, tuple[float]]:
-        played = resnet.play_round(WORK, entrants, order)
-        return {name: (1e3 * WORK.ranks * WORK.batch / throughput,) for name, (throughput, _) in played.items()}
+        played = resnet.play_round(work, entrants, order)
+        return {name: (1e3 * work.global_batch / throughput,) for name, (throughput, _) in played.items()}
 
     results = repeat(list(entrants), milliseconds, options.rounds)
-    print(f"{describe_machine()}; {WORK}\n")
+    print(f"{describe_machine()}; {work}\n")
     print_table(results, ["ms a step"], "first / this")
 
 

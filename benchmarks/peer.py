@@ -8,10 +8,12 @@ import argparse
 import itertools
 import os
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 import torchvision
+from torch.nn.functional import cross_entropy
 from torchvision import transforms
 from torchvision.models.resnet import Bottleneck, ResNet
 
@@ -62,6 +64,7 @@ def main() -> None:
     parser.add_argument("--model", required=True)
     for name in ("side", "batch", "classes", "steps", "log-steps", "cores"):
         parser.add_argument(f"--{name}", type=int, required=True)
+    parser.add_argument("--micro-batches", type=int, default=1, help="of --batch images each, in a step")
     parser.add_argument("--precision", choices=TYPES, required=True)
     parser.add_argument("--compile", action="store_true")
     options = parser.parse_args()
@@ -83,7 +86,9 @@ def main() -> None:
 
         hvd.init()
         assert hvd.size() == size, "this peer needs Open MPI"
-        optimizer = hvd.DistributedOptimizer(optimizer, named_parameters=model.named_parameters())
+        optimizer = hvd.DistributedOptimizer(
+            optimizer, model.named_parameters(), backward_passes_per_step=options.micro_batches
+        )
         hvd.broadcast_parameters(model.state_dict(), root_rank=0)
     elif options.kind != "limit":
         torch.distributed.init_process_group("nccl" if on_gpu else "gloo", rank=rank, world_size=size)
@@ -93,20 +98,22 @@ def main() -> None:
     if tuned and options.compile:
         model = torch.compile(model, dynamic=False)
     scaler = torch.amp.GradScaler(device.type, enabled=options.precision == "fp16")
-    for step, (images, labels) in enumerate(batches(options, rank, size, device), 1):
+    no_sync = getattr(model, "no_sync", nullcontext)
+    loaded = batches(options, rank, size, device)
+    for step in range(1, options.steps + 1):
         optimizer.zero_grad()
-        with torch.autocast(device.type, TYPES[options.precision], enabled=options.precision != "fp32"):
-            scores = model(images.to(device, non_blocking=tuned, memory_format=layout))
-            loss = torch.nn.functional.cross_entropy(scores, labels.to(device, non_blocking=tuned), label_smoothing=0.1)
-        scaler.scale(loss).backward()
+        for number, (images, labels) in enumerate(itertools.islice(loaded, options.micro_batches), 1):
+            with nullcontext() if number == options.micro_batches else no_sync():
+                with torch.autocast(device.type, TYPES[options.precision], enabled=options.precision != "fp32"):
+                    logits = model(images.to(device, non_blocking=tuned, memory_format=layout))
+                    loss = cross_entropy(logits, labels.to(device, non_blocking=tuned), label_smoothing=0.1)
+                scaler.scale(loss / options.micro_batches).backward()
         scaler.step(optimizer)
         scaler.update()
         if step % options.log_steps == 0:
             loss.item()  # waits for the device
             if rank == 0:
                 print(f"step {step}/{options.steps}", flush=True)
-        if step == options.steps:
-            break
     if torch.distributed.is_initialized():
         torch.distributed.barrier()
         torch.distributed.destroy_process_group()

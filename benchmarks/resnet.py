@@ -39,13 +39,19 @@ class Work:
     precision: str
     compile: bool = False
     model: str = "resnet50"
+    micro_batches: int = 1  # of `batch` images each, for a rank in a step
+
+    @property
+    def global_batch(self) -> int:
+        return self.ranks * self.micro_batches * self.batch
 
     @property
     def all_steps(self) -> int:
         return self.steps * (1 + self.turns)
 
     def __str__(self) -> str:
-        return f"{self.ranks} x {self.batch} images at {self.side} px in {self.precision}{', compiled' * self.compile}"
+        images = f"{self.ranks} ranks x {self.micro_batches} x {self.batch} images"
+        return f"{images} at {self.side} px in {self.precision}{', compiled' * self.compile}"
 
 
 def ours(work: Work, data: Path | None, extra_flags: list[str], folder: Path) -> Contestant:
@@ -57,7 +63,8 @@ def ours(work: Work, data: Path | None, extra_flags: list[str], folder: Path) ->
         "model": work.model,
         "image-size": work.side,
         "batch-size": work.batch,
-        "global-batch-size": work.batch * work.ranks,
+        "micro-batch-size": work.batch,
+        "global-batch-size": work.global_batch,
         "precision": work.precision,
         "compile": work.compile,
         "max-steps": work.all_steps,
@@ -71,6 +78,7 @@ def ours(work: Work, data: Path | None, extra_flags: list[str], folder: Path) ->
 def peer(work: Work, data: Path | None, kind: str, variables: dict[str, str], folder: Path) -> Contestant:
     settings = {name: getattr(work, name) for name in ("side", "batch", "precision", "model")}
     settings |= {"steps": work.all_steps, "log-steps": work.steps, "cores": max(1, CORES // work.ranks)}
+    settings["micro-batches"] = work.micro_batches
     settings |= (
         {"data": data / "train", "classes": len(list((data / "train").iterdir()))} if data else {"classes": 1000}
     )
@@ -96,13 +104,13 @@ def play_round(work: Work, entrants: Mapping[str, Entrant], order: list[str]) ->
         measured: dict[str, tuple[float, float]] = {}
         for group in groups:
             measured |= take_turns(group, work.steps, work.turns, work.steps)
-    return {name: (work.ranks * work.batch / seconds, peak) for name, (seconds, peak) in measured.items()}
+    return {name: (work.global_batch / seconds, peak) for name, (seconds, peak) in measured.items()}
 
 
 def link_data(work: Work, source: Path, data: Path) -> None:
     """An epoch that outlasts the timed steps, and one image to validate on."""
     images = list(source.absolute().glob("*/*"))
-    needed = (work.all_steps + 4) * work.batch * work.ranks  # so that every loader is still working ahead at the end
+    needed = (work.all_steps + 4) * work.global_batch  # so that every loader is still working ahead at the end
     linked_copies(source, data / "train", -(-needed // len(images)))
     (data / "val" / images[0].parent.name).mkdir(parents=True)
     (data / "val" / images[0].parent.name / images[0].name).symlink_to(images[0])
@@ -122,6 +130,7 @@ def _read_options() -> argparse.Namespace:
     parser.add_argument("data", type=Path)
     for name, default in (ON_GPU if torch.cuda.is_available() else ON_CPU).items():
         parser.add_argument(f"--{name}", type=type(default), default=default, help="[%(default)s]")
+    parser.add_argument("--micro-batches", type=int, default=1, help="for each rank in a step [1]")
     add_rounds_option(parser)
     parser.add_argument("--compile", action="store_true", help="torch.compile for hvdtrain and the tuned peers")
     parser.add_argument("--peers", nargs="*", default=list(PEERS), choices=PEERS)
@@ -130,8 +139,8 @@ def _read_options() -> argparse.Namespace:
     options = parser.parse_args()
     if options.precision not in PRECISIONS:
         parser.error(f"--precision is one of {', '.join(PRECISIONS)}")
-    if options.example and (options.side, options.precision) != (224, "fp32"):
-        parser.error("Horovod's example has one size and one precision. Add: --side 224 --precision fp32")
+    if options.example and (options.side, options.precision, options.micro_batches) != (224, "fp32", 1):
+        parser.error("Horovod's example is timed in one way. Use: --side 224 --precision fp32 --micro-batches 1")
     if not any(options.data.glob("*/*")):
         parser.error(f"{options.data} holds no class folders of JPEGs")
     return options

@@ -25,7 +25,7 @@ for ((nodes = 1; ; nodes = nodes * 2 < SLURM_JOB_NUM_NODES ? nodes * 2 : SLURM_J
     run=runs/scaling-$SLURM_JOB_ID/nodes-$nodes
     # Only the second half counts: the first includes cuDNN's search for its fastest plans.
     (SLURM_NNODES=$nodes SLURM_JOB_NUM_NODES=$nodes hvdtrain launch --ranks "$ranks" --run-dir "$run" \
-        "${recipe[@]}" --synthetic --global-batch-size $((ranks * per_rank)) \
+        "${recipe[@]}" --synthetic --global-batch-size $((ranks * per_rank)) --micro-batch-size "$per_rank" \
         --max-steps "$steps" --log-steps $(((steps + 1) / 2)) "$@") || exit
     rates+="$nodes $ranks $(sed -n 's/.*"images_per_second": \([0-9.]*\).*/\1/p' "$run/metrics.jsonl" | tail -n 1)"$'\n'
     ((nodes < SLURM_JOB_NUM_NODES)) || break

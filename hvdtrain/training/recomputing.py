@@ -54,7 +54,7 @@ def _checkpointed(block: nn.Module, forward: Callable[..., Any], *inputs: Any, *
 
 @contextmanager
 def _using(buffers: dict[BufferSlot, torch.Tensor | None]) -> Iterator[None]:
-    """The second run sees the buffers that the first saw, and does not update the real ones again."""
+    """The recomputation sees the buffers that forward saw, and does not update the real ones again."""
     real = {(module, name): module._buffers[name] for module, name in buffers}
     for (module, name), buffer in buffers.items():
         module._buffers[name] = buffer

@@ -18,7 +18,8 @@ from hvdtrain.runtime.state.modules import has_extra_state
 from hvdtrain.tasks.task import Task
 from hvdtrain.training.plan import Plan
 
-PARTS = (slice(0, 1), slice(1, 3))
+SAMPLES = 3
+PART = slice(1, 3)
 NUDGE = 0.02  # of the weights, since a layer that starts at zero would hide those before it
 
 
@@ -39,30 +40,32 @@ def find_traits(plan: Plan) -> Traits:
     is_separable = False
     if not may_be_unfrozen and not any(map(has_extra_state, modules.modules())):
         with suppress(Exception):  # if training fails too, it says why
-            is_separable = _parts_give_the_whole(plan, task, model, modules)
+            is_separable = _part_agrees_with_whole(plan, task, model, modules)
     return Traits(trains_batch_norm=False, is_separable=is_separable)
 
 
-@torch.no_grad()
-def _parts_give_the_whole(plan: Plan, task: Task, model: nn.Module, modules: nn.Module) -> bool:
+def _part_agrees_with_whole(plan: Plan, task: Task, model: nn.Module, modules: nn.Module) -> bool:
     seed_on_host(0)
     for parameter in modules.parameters():
-        parameter.add_(torch.randn_like(parameter), alpha=NUDGE)
-    batch = Batch.of_zeros(PARTS[-1].stop, *plan.new_reader().image_format(plan.config.image_size))
+        parameter.detach().add_(torch.randn_like(parameter), alpha=NUDGE)
+    batch = Batch.of_zeros(SAMPLES, *plan.new_reader().image_format(plan.config.image_size))
     for number, image in enumerate(batch.images, 1):
         image.copy_(torch.rand(image.shape) * number * (1 if image.is_floating_point() else 255 // len(batch)))
     batch.labels[1] = len(plan.card.classes) - 1
     prepared = task.prepare(batch, 0, [0])
     task.precision = "fp32"
 
+    def losses_of(rows: slice) -> torch.Tensor:
+        with torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)):  # no backward follows
+            return task.forward(model, prepared, rows)[LOSS].detach()
+
     generators = _generator_states()
     buffers = [buffer.clone() for buffer in modules.buffers()]
-    whole = task.forward(model, prepared, slice(0, len(batch)))[LOSS]
+    whole = losses_of(slice(0, SAMPLES))
     has_kept_buffers = all(torch.equal(*pair) for pair in zip(buffers, modules.buffers(), strict=True))
     if not has_kept_buffers or _generator_states() != generators:
         return False
-    parts = torch.cat([task.forward(model, prepared, rows)[LOSS] for rows in PARTS])
-    return torch.allclose(whole, parts, rtol=1e-5, atol=1e-6)
+    return torch.allclose(whole[PART], losses_of(PART), rtol=1e-5, atol=1e-6)
 
 
 def _generator_states() -> bytes:

@@ -36,7 +36,7 @@ def test_resnet50_goes_in_a_few_buckets_and_compiles_in_its_blocks():
 def test_a_bucket_keeps_each_layout_and_forgets_the_step_before():
     convolution = nn.Conv2d(3, 5, 3).to(memory_format=torch.channels_last)
     weight, bias = convolution.parameters()
-    bucket = buckets.Bucket([weight, bias])
+    bucket = buckets.Bucket([weight, bias], is_exact=False)
     assert [view.stride() for view in bucket.views] == [weight.stride(), bias.stride()]
     bucket.flat.fill_(float("nan"))
     for _ in range(2):

@@ -138,3 +138,15 @@ def saved_steps(run_dir="run"):
 
 def assert_same(first, second, tolerance=0.0):
     torch.testing.assert_close(dict(first), dict(second), atol=tolerance, rtol=0)
+
+
+def assert_same_bits(run_dir, other):
+    """Of all that two runs have learned and measured."""
+    first, second = (
+        torch.load(max(Path(folder, "checkpoints").glob("*.pt")), map_location="cpu") for folder in (run_dir, other)
+    )
+    for name in ("step", "model", "ema", "loss", "published"):
+        torch.testing.assert_close(first.get(name), second.get(name), atol=0, rtol=0, msg=f"{run_dir}: {name} differs")
+    assert first["scaler"] == second["scaler"]
+    assert first["validation"] == second["validation"]
+    assert (first["best"]["step"], first["best"]["value"]) == (second["best"]["step"], second["best"]["value"])

@@ -218,3 +218,15 @@ class Spiking(nn.Linear):
 def tiny(num_classes):
     """The model of the version-1 fixture: it must stay as it is."""
     return nn.Sequential(nn.Conv2d(1, 2, 7, stride=7), nn.BatchNorm2d(2), nn.Flatten(), nn.Linear(32, num_classes))
+
+
+class Overflowing(nn.Sequential):
+    """In training, a forward call of so many samples gives logits that are not finite."""
+
+    def __init__(self, num_classes, samples):
+        super().__init__(*tiny(num_classes))
+        self.samples = samples
+
+    def forward(self, images):
+        overflows = self.training and len(images) == self.samples
+        return super().forward(images) * (torch.inf if overflows else 1)

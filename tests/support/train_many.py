@@ -5,12 +5,12 @@ import sys
 from functools import partial
 
 import hvdtrain
-from tests.support import hooks, models, parts
+from tests.support import hooks, models, parts, stateful
 
 for settings in json.loads(sys.argv[1]):
     name, arguments = settings.pop("own_model", (None, {}))
     hook, hook_arguments = settings.pop("own_hook", (None, {}))
-    given = [(getattr(hooks, hook, None) or getattr(parts, hook))(**hook_arguments)] if hook else []
+    given = [(vars(hooks) | vars(parts) | vars(stateful))[hook](**hook_arguments)] if hook else []
     config = hvdtrain.load_config(settings.pop("config", "mnist.yaml"), **settings)
     try:
         hvdtrain.train(config, model=partial(getattr(models, name), **arguments) if name else None, hooks=given)

@@ -75,4 +75,4 @@ def test_a_projector_learns_and_a_teacher_does_not(style, digits):
     settings = SETTINGS | {"data_dir": digits, "batch_size": "auto", "run_dir": "run", "max_steps": 6}
     train(load_config("mnist.yaml", **settings), loss=Distilling(style))
     assert [name for name in saved_loss("run") if name.endswith(("weight", "bias"))] == ["projector.0.weight"]
-    assert "keeps state that each rank changes" in Path("run/logs/train.log").read_text()
+    assert "depends on the others in its micro-batch" in Path("run/logs/train.log").read_text()

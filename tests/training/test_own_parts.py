@@ -203,6 +203,9 @@ def test_a_mistake_names_the_part_and_its_contract_before_the_first_step(fit, ob
     assert raised.value.exit_code == 2 and not Path("run/metrics.jsonl").exists()
 
 
+UNSEEDED = random.Random()
+
+
 def over_pairs(outputs, labels, images):
     features = nn.functional.normalize(outputs[1])
     return {"plain": per_sample(outputs, labels, images), "pairs": (features @ features.T).logsumexp(1)}
@@ -213,10 +216,10 @@ def over_pairs(outputs, labels, images):
     [
         (
             {"loss": over_pairs},
-            "depends on the others in its micro-batch (in pairs), so the run loses the guarantee of",
+            "depends on the others in its micro-batch (in pairs). Pass --micro-batch-size",
         ),
-        ({"loss": lambda outputs, *rest: per_sample(outputs, *rest) * random.random()}, "draws random numbers"),
-        ({"loss": Centred}, "keeps state that each rank changes"),
+        ({"loss": lambda outputs, *rest: per_sample(outputs, *rest) * UNSEEDED.random()}, "outside a module's buffers"),
+        ({"loss": Centred}, "only the first micro-batch's changes are kept"),
         ({"optimizer": Forgetful}, "loses exact resume"),
         ({"optimizer": lambda groups, lr: torch.optim.SGD(groups[0]["params"][1:], lr)}, "such as body.1.weight"),
         ({"transform": lambda image: image.rotate(np.random.default_rng().uniform(0, 90))}, "two results from one"),

@@ -13,6 +13,7 @@ from hvdtrain.data.loading.transfer import ImageFormat, in_memory_format
 from hvdtrain.models.outputs import each_tensor, in_fp32
 from hvdtrain.runtime.accumulator import LOSS, TERM
 from hvdtrain.runtime.devices import autocast
+from hvdtrain.runtime.gradients.buffers import COUNTER, MEAN, VARIANCE
 from hvdtrain.runtime.seeding import seed_generators
 from hvdtrain.tasks.classification.mixing import Mix, MixedBatch
 from hvdtrain.tasks.loss import Terms
@@ -70,7 +71,7 @@ class LossTrial:
         whole = self._terms(self._all_rows)
         reseeded = self._terms(self._all_rows, seed=1)
         first_three = self._terms(slice(0, 3))
-        if self._task.loss.changed_buffers():
+        if not all(name.endswith((MEAN, VARIANCE, COUNTER)) for name in self._task.loss.changed_buffers()):
             yield warning("keeps state in buffers. Of each step, only the first micro-batch's changes are kept.")
         elif _differing(whole, reseeded):
             if names := _differing(whole, self._terms(self._all_rows)):

@@ -20,6 +20,8 @@ def load_driver():
 
 def simulate():
     driver = load_driver()
+    # A device's kernels round alike whatever cores the host has, also those that autograd's own thread runs.
+    os.environ["OMP_NUM_THREADS"] = "1"
     import torch
 
     from tests.support.simulated_gpu import runtime, tensors
