@@ -1,8 +1,8 @@
 #!/bin/bash
 # sbatch slurm/mnist.sh [flags of train.py]
-# A first job: four ranks on two nodes, with no GPU needed.
+# A first job: four ranks on two nodes, or two on one, with no GPU needed.
 #SBATCH --job-name=mnist
-#SBATCH --nodes=2
+#SBATCH --nodes=1-2
 #SBATCH --ntasks-per-node=2
 #SBATCH --cpus-per-task=1
 #SBATCH --time=0:20:00

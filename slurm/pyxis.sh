@@ -1,7 +1,8 @@
 #!/bin/bash
 # IMAGE=hvdtrain.sqsh MOUNTS=/data:/data sbatch slurm/pyxis.sh --data-dir /data/imagenet [more flags]
 #SBATCH --job-name=resnet50
-#SBATCH --nodes=2
+# The job starts on the nodes that are free, and may come back from a requeue on others. Its result stays the same.
+#SBATCH --nodes=1-2
 #SBATCH --ntasks-per-node=4
 #SBATCH --gpus-per-node=4
 # An H100 wants 4,500 images/s, and a core decodes about 450 of ImageNet's JPEGs. The main thread, Horovod and NCCL's
@@ -10,6 +11,8 @@
 # Without this hint, a CPU may be one of a core's two hardware threads.
 #SBATCH --hint=nomultithread
 #SBATCH --time=4:00:00
+# With one # less, the job also fits shorter gaps in the queue. Slurm then refuses a --time that is shorter still.
+##SBATCH --time-min=1:00:00
 #SBATCH --signal=B:USR1@120
 #SBATCH --requeue
 #SBATCH --no-kill

@@ -6,6 +6,8 @@
 #SBATCH --ntasks-per-node=1
 #SBATCH --cpus-per-task=4
 #SBATCH --time=4:00:00
+# With one # less, the job also fits shorter gaps in the queue. Slurm then refuses a --time that is shorter still.
+##SBATCH --time-min=1:00:00
 #SBATCH --signal=B:USR1@120
 #SBATCH --requeue
 #SBATCH --no-kill

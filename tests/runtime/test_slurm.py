@@ -9,7 +9,18 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support.jobs import HVDTRAIN, PROJECT, PYTHON, assert_same, mpirun, run, saved_steps, summary, weights
+from tests.support.jobs import (
+    HVDTRAIN,
+    PROJECT,
+    PYTHON,
+    assert_same,
+    assert_same_bits,
+    mpirun,
+    run,
+    saved_steps,
+    summary,
+    weights,
+)
 from tests.support.samples import write_files
 from tests.support.slurm import can_start_slurm, start_slurm
 
@@ -113,6 +124,21 @@ def test_the_time_limit_requeues_until_the_run_is_done(slurm, photo_flags):
     assert slurm.facts(job)["Restarts"] == "1" and "Stopped by the time limit" in output and "Resuming" in output
     run(*mpirun(2), *HVDTRAIN, "train", *flags, "--run-dir", "whole")
     assert_same(weights(), weights("whole"))
+
+
+def test_a_job_starts_on_the_node_that_is_free_and_comes_back_on_two_with_the_same_bits(slurm, photo_flags):
+    flags = [*photo_flags, "--micro-batch-size", 3, "--deterministic", "--log-steps", 1]
+    other_user = slurm.submit("--exclusive", "--nodes=1", "--wrap", "sleep 600")
+    job = slurm.submit("--ntasks-per-node=2", "--time-min=10", *RESNET, *flags, PASS_SECONDS=0.15)
+    slurm.wait_for(job, "step 2/")
+    assert (slurm.facts(job)["NumNodes"], slurm.facts(job)["TimeMin"]) == ("1", "00:10:00")
+    slurm("scancel", other_user)
+    slurm("scancel", "--batch", "--signal=USR1", job)  # the time limit
+    output = slurm.finish(job)
+    assert "at most 2 on a rank" in output and "Resuming" in output
+    assert (slurm.facts(job)["Restarts"], summary()["world_size"]) == ("1", 4)
+    run(*HVDTRAIN, "train", *flags, "--run-dir", "whole")
+    assert_same_bits("run", "whole")
 
 
 def test_a_job_that_runs_out_of_time_without_advancing_is_not_requeued(slurm, mnist_flags):
