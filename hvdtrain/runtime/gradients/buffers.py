@@ -1,6 +1,6 @@
 """A model's buffers, such as BatchNorm's running statistics: forward changes them, whether or not the step counts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import filterfalse
 from typing import Any
@@ -16,6 +16,7 @@ BufferSlot = tuple[nn.Module, str]  # not the tensor, since a module may replace
 MEAN = "running_mean"
 VARIANCE = "running_var"
 COUNTER = "num_batches_tracked"
+JOINS: dict[int, Callable[..., torch.Tensor]] = {0: torch.stack, 1: torch.cat}  # by the dimensions of the buffers
 
 
 def infinite_by_design(model: nn.Module) -> set[str]:
@@ -55,7 +56,7 @@ class BufferSnapshot:
         if self._layout.is_outdated():
             self._lay_out()
         for group in self.groups:
-            copy_all(group.before_parts, buffers_in(group.slots))
+            group.remember()
         for module in self.extra_states:
             self.extra_states[module] = copied(module.get_extra_state())
 
@@ -165,15 +166,29 @@ class BufferGroup:
         self.after = buffers[0].new_empty(length)
         self.before_parts = views_of(self.before, buffers)
         self.after_parts = views_of(self.after, buffers)
+        dimensions = {buffer.dim() for buffer in buffers}
+        is_on_one_device = len({buffer.device for buffer in buffers}) == 1
+        self._join = JOINS.get(dimensions.pop()) if len(dimensions) == 1 and is_on_one_device else None
+
+    def remember(self) -> None:
+        """Copies the buffers to `before`."""
+        self._gather(self.before, self.before_parts)
 
     def read(self) -> torch.Tensor:
         """Copies the buffers to `after`, and returns that."""
-        copy_all(self.after_parts, buffers_in(self.slots))
+        self._gather(self.after, self.after_parts)
         return self.after
 
     def write(self) -> None:
         """Copies `after` to the buffers."""
         copy_all(buffers_in(self.slots), self.after_parts)
+
+    @torch.no_grad()
+    def _gather(self, flat: torch.Tensor, parts: list[torch.Tensor]) -> None:
+        if self._join:  # on a CPU, several times quicker than a copy for each
+            self._join(buffers_in(self.slots), out=flat)
+        else:
+            copy_all(parts, buffers_in(self.slots))
 
 
 def _is_statistic(slot: BufferSlot) -> bool:
