@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from PIL import Image
 
 from benchmarks.harness import CORES, PROJECT, TRAIN, describe_machine, launcher, linked_copies
 from benchmarks.rounds import add_rounds_option, print_table, repeat
@@ -113,7 +114,7 @@ def link_data(work: Work, source: Path, data: Path) -> None:
     needed = (work.all_steps + 4) * work.global_batch  # so that every loader is still working ahead at the end
     linked_copies(source, data / "train", -(-needed // len(images)))
     (data / "val" / images[0].parent.name).mkdir(parents=True)
-    (data / "val" / images[0].parent.name / images[0].name).symlink_to(images[0])
+    Image.new("RGB", (work.side, work.side)).save(data / "val" / images[0].parent.name / "unseen.jpg")
 
 
 def _flags(settings: dict[str, object]) -> list[str]:
