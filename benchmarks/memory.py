@@ -33,7 +33,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(1) as pool:
         train = linked_copies(options.data, Path(scratch, "train"), options.copies)
         run = Path(scratch, "run")
-        flags = ["--train-dir", train, "--val-dir", options.data, "--run-dir", run, "--epochs", options.epochs]
+        flags = ["--train-dir", train, "--val-holdout", 0.1, "--run-dir", run, "--epochs", options.epochs]
         flags += ["--image-size", options.side, "--global-batch-size", options.batch * options.ranks]
         job = pool.submit(execute, [*launcher(options.ranks), *TRAIN, "--config", "resnet50.yaml", *flags])
         whole_job = []
