@@ -19,7 +19,7 @@ from benchmarks.loader import BATCH, SIDE, our_batches
 from benchmarks.rounds import in_turn, print_table
 from hvdtrain.data.augment.policies import crop_box
 from hvdtrain.data.formats.reading import Request
-from hvdtrain.data.index import open_or_build
+from hvdtrain.data.index_cache import open_or_build
 from hvdtrain.data.loading import WORKER_MODULE
 from hvdtrain.runtime.forkserver import start_forkserver
 

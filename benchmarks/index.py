@@ -14,7 +14,7 @@ import torchvision
 from hvdtrain.config import Config
 from hvdtrain.data.datasets import of_index
 from hvdtrain.data.formats.reading import Request
-from hvdtrain.data.index import open_or_build
+from hvdtrain.data.index_cache import NEW, Begun, open_or_build
 from hvdtrain.data.loading.decoding import JPEG_END
 from hvdtrain.data.sources import Dataset
 from hvdtrain.data.splits import choosing, leakage
@@ -45,25 +45,23 @@ def leak_checks(dataset: Dataset) -> dict[str, str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--images", type=int, default=1_281_000)
-    images = parser.parse_args().images
+    parser.add_argument("--classes", type=int, default=1000)
+    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         os.environ["HVDTRAIN_CACHE"] = f"{name}/cache"
         root = Path(name, "train")
-        for label in range(1000):
+        for label in range(options.classes):
             (folder := root / f"n{label:08d}").mkdir(parents=True)
             (first := folder / f"{folder.name}_0.JPEG").write_bytes(os.urandom(IMAGE_BYTES) + JPEG_END)
-            for number in range(1, images // 1000):
+            for number in range(1, options.images // options.classes):
                 os.link(first, f"{folder}/{folder.name}_{number}.JPEG")
-        for what in ("building", "opening"):
+        for what, begun in {"building": NEW, "for a new run": NEW, "for a resume": Begun(suspects=[])}.items():
             began = time.process_time()
-            index = open_or_build(Request(root))
-            listed_at = time.process_time()
-            known = index.identities()
-            seconds = f"{listed_at - began:.2f} s, and their identities: {time.process_time() - listed_at:.2f} s"
-            print(f"{what} the index of {len(index.labels):,} images: {seconds}")
+            index = open_or_build(Request(root), begun=begun)
+            print(f"the index of {len(index.labels):,} images, {what}: {time.process_time() - began:.2f} s")
         # The files of a class are links to one, to spare the disk. The check is timed on as many distinct images.
-        distinct = np.random.default_rng(0).integers(0, 2**64, len(known), np.uint64)
-        for what, seconds in leak_checks(of_index(index, distinct)).items():
+        distinct = np.random.default_rng(0).integers(0, 2**64, len(index.labels), np.uint64)
+        for what, seconds in leak_checks(replace(of_index(index), identities=distinct)).items():
             print(f"the leak check, {what}: {seconds}")
         print(f"its size, mapped once a node: {index.path.stat().st_size / 1e6:.0f} MB")
         began = time.process_time()

@@ -22,15 +22,17 @@ from benchmarks.peer import image_folder
 from benchmarks.rounds import add_rounds_option, in_turn, print_table
 from hvdtrain.data.augment.policies import Augmentation
 from hvdtrain.data.formats.reading import Request
-from hvdtrain.data.index import Index, open_or_build
+from hvdtrain.data.index import Index
+from hvdtrain.data.index_cache import open_or_build
 from hvdtrain.data.loading import WORKER_MODULE, decoding
 from hvdtrain.data.loading.loader import Loader
 from hvdtrain.data.loading.plan import StepPlan
 from hvdtrain.data.loading.reader import Reader
-from hvdtrain.data.tools.packing import pack
+from hvdtrain.data.tools.packing import Packing, pack
 from hvdtrain.runtime.forkserver import start_forkserver
 from hvdtrain.runtime.ranks.resources import keep_freed_memory
 
+GROUP_IMAGES = (100, 1500)  # the latter make 160 MiB
 BATCH = 32
 SIDE = 224
 WARMUP = 4 * CORES
@@ -73,18 +75,18 @@ def torchvision_batches(folder: Path) -> Iterator[Any]:
     )
 
 
-def as_parquet(index: Index, folder: Path) -> Index:
-    """The same JPEGs in a shuffled order, 100 to a row group, with pyarrow's defaults: Snappy, and a dictionary."""
+def as_parquet(index: Index, folder: Path, group_images: int) -> Index:
+    """The same JPEGs in a shuffled order, with pyarrow's defaults: Snappy, and a dictionary."""
     import pyarrow.parquet  # which the offline kit lacks
 
     folder.mkdir()
     rows = np.random.RandomState(0).permutation(len(index.labels))
-    for number, part in enumerate(np.array_split(rows, -(-len(rows) // 1000))):
+    for number, part in enumerate(np.array_split(rows, max(1, len(rows) // max(1000, group_images)))):
         # A dictionary would hold an image once for all its copies, so each gets a comment of its own.
         jpegs = [bytes(index.load(row)[0]) for row in part]
         jpegs = [jpeg[:2] + b"\xff\xfe\0\x0a" + b"%08d" % row + jpeg[2:] for row, jpeg in zip(part, jpegs, strict=True)]
         table = pyarrow.table({"image": [{"bytes": jpeg} for jpeg in jpegs], "label": index.labels[part]})
-        pyarrow.parquet.write_table(table, folder / f"train-{number:05}.parquet", row_group_size=100)
+        pyarrow.parquet.write_table(table, folder / f"train-{number:05}.parquet", row_group_size=group_images)
     began = time.perf_counter()
     made = open_or_build(Request(folder))
     print(f"Indexing {len(rows):,} images in Parquet took {time.perf_counter() - began:.1f} s.")
@@ -150,15 +152,17 @@ def main() -> None:
         copies = -(-(WARMUP + TIMED + 8) * BATCH // len(list(options.data.glob("*/*"))))
         folder = linked_copies(options.data, Path(name, "images"), copies)
         originals = open_or_build(Request(folder))
-        pack(open_or_build(Request(options.data.absolute())), Path(name, "packed"), 256, 90, 2000, CORES, int)
+        packing = Packing(shorter_side=256, quality=90, shard_images=2000, threads=CORES)
+        pack(open_or_build(Request(options.data.absolute())), Path(name, "packed"), packing, int)
         packed = open_or_build(Request(Path(name, "packed")))
         makers = {"torchvision": partial(torchvision_batches, folder)}
         for label, index in (("original JPEGs", originals), ("packed at 256 px", packed)):
             makers[f"{label}, processes"] = partial(our_batches, index, CORES, 0)
             makers[f"{label}, threads"] = partial(our_batches, index, 0, CORES)
         makers["original JPEGs, processes, Pillow"] = partial(our_batches, originals, CORES, 0, PillowReader)
-        if find_spec("pyarrow"):
-            makers["Parquet, processes"] = partial(our_batches, as_parquet(originals, Path(name, "hub")), CORES, 0)
+        for images in GROUP_IMAGES if find_spec("pyarrow") else ():
+            hub = as_parquet(originals, Path(name, f"hub-{images}"), images)
+            makers[f"Parquet, {images} a row group, processes"] = partial(our_batches, hub, CORES, 0)
         print(f"{CORES} cores, {decoding.JPEG_DECODER}\n")
         if options.originals_only:
             makers = dict(islice(makers.items(), 2))

@@ -15,7 +15,7 @@ import psutil
 
 from hvdtrain.data.formats.cells import MAX_TABLE_BYTES
 from hvdtrain.data.formats.reading import Request
-from hvdtrain.data.index import open_or_build
+from hvdtrain.data.index_cache import open_or_build
 from hvdtrain.errors import UserError
 
 CLASSES = 21_000

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TextIO
 
 from hvdtrain.errors import UserError
 from hvdtrain.permissions import EVERYONE, Readers, private_folder
@@ -105,7 +105,7 @@ def _link(source: Path, target: Path) -> bool:
 
 
 @contextmanager
-def locked(path: Path, while_waiting: Callable[[], None]) -> Iterator[None]:
+def locked(path: Path, while_waiting: Callable[[], object]) -> Iterator[None]:
     """Waits until no other job holds the lock. Raises OSError on a file system without flock."""
     from filelock import FileLock
 
@@ -174,6 +174,17 @@ def read_kernel_file(path: Path) -> str:
         return path.read_text().strip()
     except OSError:
         return ""
+
+
+def open_text(path: Path) -> TextIO:
+    """As `read_text`, for a file that is too large to hold. Its first line that is not ASCII tells the encoding."""
+    from bs4.dammit import UnicodeDammit
+
+    with path.open("rb") as file:
+        line = next((line for line in file if not line.isascii()), b"")
+    whole_characters = line + b"\n" * (len(line) % 2)  # in UTF-16 too
+    encoding = UnicodeDammit(whole_characters, user_encodings=["utf-8", "windows-1252"]).original_encoding
+    return path.open(encoding=encoding or "utf-8", errors="replace")
 
 
 def read_text(path: Path, max_bytes: int) -> str:

@@ -13,7 +13,7 @@ import yaml
 from hvdtrain import load_config, train
 from hvdtrain.config.flags import config_from_flags
 from hvdtrain.data.formats.reading import Request
-from hvdtrain.data.index import open_or_build
+from hvdtrain.data.index_cache import open_or_build
 from tests.data.formats.test_layouts import samples_of
 from tests.support import release
 from tests.support.jobs import assert_same, metrics, summary, weights
@@ -114,4 +114,4 @@ def test_its_pack_holds_every_image_of_its_source():
     source = open_or_build(Request(Path("nested").absolute(), label_column="folder"))
     assert packed.classes == source.classes
     assert samples_of(packed) == samples_of(source)
-    assert packed.identities().tolist() == source.identities().tolist()
+    assert packed.identities.tolist() == source.identities.tolist()

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from hvdtrain.commands.arguments import Parser, path
 from hvdtrain.config.loading import flag, parse
-from hvdtrain.config.schema import DATA_COLUMNS, DATA_PATHS, SETTINGS
+from hvdtrain.config.schema import DATA_PATHS, DATA_READING, SETTINGS
 from hvdtrain.errors import UserError, missing_path
 
 if TYPE_CHECKING:
@@ -16,8 +16,12 @@ if TYPE_CHECKING:
 def add_data_flags(parser: Parser) -> None:
     for name in DATA_PATHS:
         parser.add_argument(flag(name), type=path, metavar="PATH", help=SETTINGS[name].metadata["help"])
-    for name in DATA_COLUMNS:
-        parser.add_argument(flag(name), metavar="COLUMN", help=SETTINGS[name].metadata["help"])
+    for name in DATA_READING:
+        setting = SETTINGS[name]
+        if setting.type is bool:
+            parser.add_argument(flag(name), action="store_true", help=setting.metadata["help"])
+        else:
+            parser.add_argument(flag(name), metavar=name.rpartition("_")[2].upper(), help=setting.metadata["help"])
 
 
 def request_from(options: argparse.Namespace, data: Path | None) -> "Request":
@@ -27,7 +31,7 @@ def request_from(options: argparse.Namespace, data: Path | None) -> "Request":
     if len(named) > 1 or not (named or options.val_dir):
         raise UserError("Name the data once: as an argument, with --data-dir, or with --train-dir and --val-dir.")
     values = {name: getattr(options, name) for name in DATA_PATHS}
-    for name in DATA_COLUMNS:
+    for name in DATA_READING:
         _, values[name] = parse(name, getattr(options, name), flag(name))
     values["data_dir"] = data or options.data_dir
     for name in DATA_PATHS:

@@ -21,7 +21,7 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     parser.add_argument("--contact-sheet", type=path, metavar="FILE.png", help="draw a few images of each class")
     options = parser.parse(arguments)
     request = request_from(options, options.data)
-    from hvdtrain.data.index import open_or_build
+    from hvdtrain.data.index_cache import open_or_build
     from hvdtrain.data.splits import duplicates
     from hvdtrain.data.tools import contact_sheet, report
     from hvdtrain.runtime.console import Console
@@ -29,8 +29,7 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     console = Console(speaks=True, width=None, stream=sys.stderr)
     index = open_or_build(request, lambda files: console.busy(f"Indexing the data: {files:,} files so far"))
     facts = report.describe(index)
-    identities = index.identities(lambda done: console.busy(f"Comparing images: {done:,}"))
-    facts["copies"] = duplicates.find(index, identities)
+    facts["copies"] = duplicates.find(index)
     lines = [*report.short_form(index), *duplicates.describe(facts["copies"]), *_details(facts)]
     print(json.dumps(facts, indent=2) if options.json else "\n".join(lines))
     if options.contact_sheet:

@@ -34,9 +34,9 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     request = request_from(options, options.source)
     if options.target.resolve().is_relative_to(request.root.resolve()):
         raise UserError(f"{options.target} lies inside the data set. Choose a folder outside it.")
-    from hvdtrain.data.index import open_or_build
+    from hvdtrain.data.index_cache import open_or_build
     from hvdtrain.data.tools import report
-    from hvdtrain.data.tools.packing import pack
+    from hvdtrain.data.tools.packing import Packing, begun_in, pack
     from hvdtrain.runtime.console import Console
     from hvdtrain.runtime.terminal import terminal_width
 
@@ -44,7 +44,11 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     console = Console(speaks=True, width=width)
     began = time.monotonic()
     done = 0
-    index = open_or_build(request, lambda files: console.busy(f"Indexing the data: {files:,} files so far"))
+
+    def on_indexing(files: int) -> None:
+        console.busy(f"Indexing the data: {files:,} files so far")
+
+    index = open_or_build(request, on_indexing, begun_in(options.target))
 
     def on_progress(images: int) -> None:
         nonlocal done
@@ -56,16 +60,14 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
 
     console.say("\n".join(report.short_form(index)))
     try:
-        skipped = pack(
-            index,
-            options.target,
+        packing = Packing(
             shorter_side=options.shorter_side,
             quality=options.quality,
             shard_images=options.shard_images,
             threads=options.threads,
-            on_progress=on_progress,
             max_skipped_share=max_skipped_share,
         )
+        skipped = pack(index, options.target, packing, on_progress)
     except OSError as error:
         raise UserError(f"Packing stopped: {error}. Fix that, and run the same command to go on.") from None
     finally:

@@ -70,7 +70,13 @@ class Config:
     path_column: str | None = data(None, "a table's column of image paths: its heading, or its number from 1")
     label_column: str | None = data(None, "its column of labels; or, for any layout: folder, top-folder or file-name")
     split_column: Literal["none"] | str | None = data(None, "its column that says train, val or test; or none")
-    image_root: Path | None = data(None, "the folder that a table's paths start from")
+    split_values: str | None = data(None, "the values that mean train, val and test there, such as 0,1,2 or 0+1,2")
+    group_column: str | None = data(None, "its column of patients, sites or the like, which the hold-out keeps whole")
+    image_root: Path | None = data(None, "the folder that holds a table's images")
+    drop_unlabelled: bool = data(False, "leave out images whose label is empty, NA, -1 or the like")
+    literal_labels: bool = data(False, "take every distinct label for a class, whatever it looks like")
+    allow_partial_data: bool = data(False, "go on although files, shards, bands or levels of the data would be lost")
+    accept_changed_data: bool = data(False, "resume although images have changed under the same names")
     val_holdout: float = data(0, "validate on this share or count of the training split (0: 10%, if needed)", COUNT)
     dataset: Literal["images", "mnist", "cifar10"] = data("images", "what to find or download when no folder is named")
     mnist_mirror: str | None = data(None, "download MNIST from this URL (or set HVDTRAIN_MNIST_MIRROR)")
@@ -269,7 +275,10 @@ SETTINGS: dict[str, Field[Any]] = {setting.name: setting for setting in fields(C
 DEFAULTS: dict[str, Any] = {name: setting.default for name, setting in SETTINGS.items()}
 COMPONENTS = ("model", "loss", "optimizer", "transform")  # each has its options in PART_options
 DATA_PATHS = ("data_dir", "train_dir", "val_dir", "val_labels", "image_root")
-DATA_COLUMNS = ("path_column", "label_column", "split_column")
+DATA_READING = (
+    *("path_column", "label_column", "split_column", "split_values", "group_column"),
+    *("drop_unlabelled", "literal_labels", "allow_partial_data"),
+)
 RECIPE = [name for name, setting in SETTINGS.items() if setting.metadata["recipe"]] + ["val_holdout"]
 
 

@@ -2,26 +2,23 @@
 
 import os
 import zlib
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from hvdtrain.config import Config
-from hvdtrain.config.schema import DATA_COLUMNS, DATA_PATHS
+from hvdtrain.config.schema import DATA_PATHS, DATA_READING
 from hvdtrain.data import sources, supplied
 from hvdtrain.data.augment.policies import Augmentation
 from hvdtrain.data.augment.transform import Transform
 from hvdtrain.data.downloads import cifar10, mnist
 from hvdtrain.data.formats.reading import Request
-from hvdtrain.data.index import Index, index_dir, is_intact, open_or_build, store
+from hvdtrain.data.index import Index
+from hvdtrain.data.index_cache import NEW, Begun, index_dir, is_intact, open_or_build, store
 from hvdtrain.data.loading import staging
 from hvdtrain.data.loading.loader import Loader
 from hvdtrain.data.loading.reader import Reader
 from hvdtrain.data.sources import Dataset, Noise, Wrapped
-from hvdtrain.data.splits import identities
 from hvdtrain.data.tools import report
 from hvdtrain.errors import UserError, missing_path
 from hvdtrain.models.card import Card
@@ -46,15 +43,19 @@ def check_paths(config: Config, may_lack_training: bool = False) -> None:
 
 
 def open_dataset(
-    job: Job, config: Config, train_data: Any = None, val_data: Any = None, classes: tuple[str, ...] = ()
+    job: Job,
+    config: Config,
+    train_data: Any = None,
+    val_data: Any = None,
+    classes: tuple[str, ...] = (),
+    begun: Begun = NEW,
 ) -> Dataset:
     """With its splits as they are given. Nothing is held out yet."""
     if train_data is not None:
         return _wrap(job, train_data, val_data, job.has_forkserver)
     if config.synthetic:
         return synthetic(config)
-    index = open_index(job, config, classes)
-    return of_index(index, _identify(job, index.identities))
+    return of_index(open_index(job, config, classes, begun))
 
 
 def synthetic(config: Config) -> Dataset:
@@ -71,36 +72,44 @@ def synthetic(config: Config) -> Dataset:
     )
 
 
-def of_index(index: Index, known: np.ndarray) -> Dataset:
-    name = index.facts["name"]
-    fingerprint = index.facts["fingerprint"]
-    labels = index.labels[: len(index.train_rows)]
-    rows = index.train_rows, index.val_rows
-    on_test = index.facts.get("validates_on_test", False)
-    return Dataset(name, fingerprint, index.classes, index, *rows, labels, known, True, index.question, on_test)
+def of_index(index: Index) -> Dataset:
+    return Dataset(
+        name=index.facts["name"],
+        fingerprint=index.facts["fingerprint"],
+        classes=index.classes,
+        source=index,
+        train_rows=index.train_rows,
+        val_rows=index.val_rows,
+        train_labels=index.labels[: len(index.train_rows)],
+        identities=index.identities,
+        by_content=True,
+        validates_on_test=index.facts["validates_on_test"],
+        content=index.content,
+        groups=index.arrays.get("groups", index.content[:0])[: len(index.labels)],
+    )
 
 
-def find_index(config: Config, tell: Any, on_progress: Any, classes: tuple[str, ...] = ()) -> Index:
+def find_index(config: Config, tell: Any, on_progress: Any, classes: tuple[str, ...] = (), begun: Begun = NEW) -> Index:
     data_dir = config.data_dir
     if not (data_dir or config.train_dir or config.val_dir):
         sought = {"mnist": (mnist.locate, config.mnist_mirror), "cifar10": (cifar10.locate, config.cifar10_mirror)}
         locate, mirror = sought[config.dataset]
         data_dir = locate(config.offline, mirror, tell, lambda: on_progress(0))
-    named = {name: getattr(config, name) for name in DATA_PATHS + DATA_COLUMNS}
+    named = {name: getattr(config, name) for name in DATA_PATHS + DATA_READING}
     named["data_dir"] = data_dir
-    index = open_or_build(Request(**named, classes=classes), on_progress)
+    index = open_or_build(Request(**named, classes=classes), on_progress, begun)
     for line in report.short_form(index):
         tell(line)
     return index
 
 
-def open_index(job: Job, config: Config, classes: tuple[str, ...] = ()) -> Index:
+def open_index(job: Job, config: Config, classes: tuple[str, ...] = (), begun: Begun = NEW) -> Index:
     def on_progress(files: int) -> None:
         job.heartbeat.beat()
         job.console.busy(f"Indexing the data: {files:,} files so far")
 
     with job.heartbeat.doing("indexing"):
-        path = job.world.on_root(lambda: find_index(config, job.console.say, on_progress, classes).path, "index")
+        path = job.world.on_root(lambda: find_index(config, job.console.say, on_progress, classes, begun).path, "index")
         index = Index(reach_every_node(job, path))
     if index.pixels is None:
         job.world.on_each(lambda: _check_mounted(index), "mounted")
@@ -145,24 +154,28 @@ def make_reader(config: Config, dataset: Dataset, card: Card, transform: Transfo
     return Reader(dataset.source, dataset.train_rows, config.seed, plain if config.synthetic else training, plain)
 
 
-def _identify(job: Job, identify: Callable[[identities.Progress], Any]) -> Any:
+def _wrap(job: Job, train_data: Any, val_data: Any, for_workers: bool) -> Dataset:
     def on_progress(images: int) -> None:
         job.heartbeat.beat()
         job.console.busy(f"Looking for copies: {images:,} images so far")
 
-    with job.heartbeat.doing("indexing"):
-        return job.world.on_root(lambda: identify(on_progress), "identities")
-
-
-def _wrap(job: Job, train_data: Any, val_data: Any, for_workers: bool) -> Dataset:
     splits = [train_data] if val_data is None else [train_data, val_data]
     source = job.world.on_each(lambda: Wrapped(train_data, val_data, for_workers), "wrap")
     labels = job.world.on_each(lambda: supplied.labels(train_data, job.heartbeat.beat), "labels")
-    known, by_content = _identify(job, lambda on_progress: supplied.identify(splits, on_progress))
-    name = type(train_data).__name__
-    fingerprint = f"{zlib.crc32(labels.tobytes()):08x}"
-    rows = range(len(labels)), range(len(labels), sum(map(len, splits)))
-    return Dataset(name, fingerprint, supplied.classes(train_data, labels), source, *rows, labels, known, by_content)
+    with job.heartbeat.doing("indexing"):
+        known, by_content = job.world.on_root(lambda: supplied.identify(splits, on_progress), "identities")
+    return Dataset(
+        name=type(train_data).__name__,
+        fingerprint=f"{zlib.crc32(labels.tobytes()):08x}",
+        classes=supplied.classes(train_data, labels),
+        source=source,
+        train_rows=range(len(labels)),
+        val_rows=range(len(labels), sum(map(len, splits))),
+        train_labels=labels,
+        identities=known,
+        by_content=by_content,
+        content=known if by_content else known[:0],
+    )
 
 
 def reach_every_node(job: Job, path: Path) -> Path:
@@ -192,5 +205,6 @@ def _stage(job: Job, index: Index, stage_dir: Path) -> Index:
     leads = job.topology.neighbours[0] == job.world.rank
     with job.heartbeat.doing("staging"):
         job.world.on_each(lambda: staging.stage(index, stage_dir, on_progress) if leads else None, "staged")
-    job.console.say(f"The data is staged in {staging.staged_folder(index, stage_dir)} on each node.")
-    return Index(index.path, staging.staged_folder(index, stage_dir))
+    folder = staging.staged_folder(stage_dir)
+    job.console.say(f"The data is staged in {folder} on each node.")
+    return Index(index.path, folder)

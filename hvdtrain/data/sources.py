@@ -47,9 +47,10 @@ class Dataset:
     train_labels: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))  # also of rows that are held out
     identities: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))  # of every row; noise has none
     by_content: bool = False  # whether those mean anything outside this data set
-    question: str = ""  # as Index has it
     validates_on_test: bool = False  # for lack of a validation split
     held_out_by: str = ""  # as Card has it
+    content: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))  # as Index has it
+    groups: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))  # of every row, with --group-column
 
     def identities_of(self, rows: Rows) -> np.ndarray:
         return self.identities[rows.start : rows.stop] if isinstance(rows, range) else self.identities[rows]
@@ -86,9 +87,10 @@ class Wrapped(Source):
         self.train = train
         self.val = val
         self._pickled = _pickled(train, val) if for_workers else b""  # before an item is read, which may open a file
-        first = np.asarray(self.load(0)[0])
-        self.ready_shape = first.shape if first.dtype == np.float32 else None
-        self.channels = first.shape[2] if first.ndim == 3 else 3
+        spread = np.linspace(0, len(train) - 1, supplied.CHECKED_ROWS, dtype=int).tolist()
+        images = [np.asarray(self._decoded(row)[0]) for row in dict.fromkeys(spread)]
+        self.ready_shape = images[0].shape if images[0].dtype == np.float32 else None
+        self.channels = max(image.shape[2] if image.ndim == 3 else 3 for image in images)
 
     def __getstate__(self) -> dict[str, Any]:
         """A worker imports modules anew, and must find their generators itself."""
@@ -109,6 +111,22 @@ class Wrapped(Source):
         return np.concatenate([supplied.labels(split) for split in (self.train, self.val) if split is not None])
 
     def load(self, row: int, max_bytes: int = MAX_IMAGE_BYTES) -> Sample:
+        image, label = self._decoded(row)
+        is_ready = isinstance(image, np.ndarray) and image.dtype == np.float32
+        channels = image.shape[2] if isinstance(image, np.ndarray) else 3
+        if (np.shape(image) if is_ready else None) != self.ready_shape:
+            raise UserError(
+                f"Item {row} of the data set has another type or shape than the first. Give every item as a float "
+                "tensor of one shape, or none."
+            )
+        if channels not in (1, self.channels):
+            raise UserError(
+                f"Item {row} of the data set has {channels} channels, but others have {self.channels}. "
+                "Convert all alike, as image.convert('RGB') does."
+            )
+        return image, label
+
+    def _decoded(self, row: int) -> Sample:
         image, label = supplied.pair(self._item(row))
         if isinstance(image, bytes):
             return image, label

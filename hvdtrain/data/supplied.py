@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
-from hvdtrain.data.columns import IMAGE_NAMES, LABEL_NAMES, only_one
+from hvdtrain.data.formats.headings import IMAGE_NAMES, LABEL_NAMES, only_one
 from hvdtrain.data.splits import identities
 from hvdtrain.errors import UserError
 
@@ -27,8 +27,10 @@ def pair(item: Any) -> tuple[Any, int]:
     try:
         image, label = item
         number = int(label)
-    except (TypeError, ValueError, RuntimeError):
+    except (TypeError, ValueError, RuntimeError, OverflowError):
         raise UserError(f"An item must be an image and one class number, and not {item!r:.200}.") from None
+    if number != label and not isinstance(label, str):
+        raise UserError(f"An item has the label {float(label):g}, which is no class. Give whole numbers, from 0.")
     if number < 0:
         raise UserError(f"An item has the label {number}. Number the classes from 0, and leave out unlabelled items.")
     if isinstance(image, Mapping):

@@ -9,6 +9,7 @@ import torch
 
 from hvdtrain.config import Config
 from hvdtrain.data import datasets
+from hvdtrain.data.index_cache import NEW, Begun
 from hvdtrain.data.loading.unreadable import SkippedImages
 from hvdtrain.data.sources import Dataset, Source
 from hvdtrain.data.splits import choosing, leakage
@@ -112,7 +113,8 @@ def _scope(config: Config, in_data: int, in_model: int, among_data: bool) -> lis
 
 
 def _dataset(job: Job, config: Config, card: Card, overridden: set[str]) -> Dataset:
-    dataset = datasets.open_dataset(job, config, classes=tuple(card.classes))
+    begun = Begun(card.trained_on, card.reading_version) if card.trained_on else NEW
+    dataset = datasets.open_dataset(job, config, classes=tuple(card.classes), begun=begun)
     if config.synthetic:
         return dataset
     is_lost = card.trained_on not in ("", dataset.fingerprint) and not card.held_out_images

@@ -4,6 +4,8 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
+from hvdtrain.migrations.readings import BEFORE_IT_WAS_RECORDED
+
 # Each field that the first release lacked, with the value that is true of files without it.
 ADDED_FIELDS: dict[str, Any] = {
     "trained_images": "",
@@ -19,6 +21,7 @@ ADDED_FIELDS: dict[str, Any] = {
     "tensor_shape": [],
     "reference_logits": [],
     "reference_gradients": [],
+    "reading_version": BEFORE_IT_WAS_RECORDED,
 }
 LEAST_EMA_PROGRESS = 1 / 3
 

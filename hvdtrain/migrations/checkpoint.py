@@ -18,6 +18,7 @@ from hvdtrain.runtime.state import checkpoints
 from hvdtrain.runtime.state.checkpoints import FORMAT_VERSION, Checkpoint
 
 INFLATED_TOP1 = "val_top1_with_leakage"
+UNKNOWN_CONTENT = {"data_content": {"digest": "", "without_rows": []}}
 
 
 def upgrade_on_ranks(world: World, stored: Checkpoint, run: RunFolder) -> Checkpoint:
@@ -33,7 +34,7 @@ def upgrade_checkpoint(stored: Checkpoint, run: RunFolder | None = None) -> Chec
         stored = _from_format_1(stored, run)
     best = stored["best"]
     best_card = upgrade_card(best["card"]) if best["card"] else {}
-    return stored | {"card": upgrade_card(stored["card"]), "best": best | {"card": best_card}}
+    return UNKNOWN_CONTENT | stored | {"card": upgrade_card(stored["card"]), "best": best | {"card": best_card}}
 
 
 def without_inflated_best(checkpoint: Checkpoint, excludes_images: bool) -> Checkpoint:

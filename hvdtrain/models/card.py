@@ -15,6 +15,7 @@ from hvdtrain.credentials import without_credentials
 from hvdtrain.errors import UserError
 from hvdtrain.files import atomic_write
 from hvdtrain.migrations.card import upgrade_card
+from hvdtrain.migrations.readings import READING_VERSION
 from hvdtrain.runtime.state.modules import State, from_text, to_text
 
 FORMAT_VERSION = 1
@@ -39,6 +40,7 @@ class Card:
     trained_on: str = ""  # the data set's fingerprint
     val_holdout: float = 0  # with the seed, these gave the hold-out of a run that lists no held_out_rows
     seed: int = 0
+    reading_version: int = READING_VERSION  # of the rules by which its files gave that fingerprint
     trained_images: str = ""  # their identities, also those of the weights that the run started from, in base64
     held_out_images: str = ""
     held_out_rows: str = ""

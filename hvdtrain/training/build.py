@@ -36,7 +36,7 @@ from hvdtrain.training.model_card import describe_start
 from hvdtrain.training.plan import Plan
 from hvdtrain.training.published import PublishedWeights
 from hvdtrain.training.reporter import Reporter
-from hvdtrain.training.resume import dataset_facts
+from hvdtrain.training.same_data import CONTENT, DataContent, dataset_facts
 from hvdtrain.training.saving import Saver
 from hvdtrain.training.step import Trainer
 from hvdtrain.training.trainer_setup import SYNCS, make_trainer
@@ -78,6 +78,7 @@ def _build_loop(
     hooks = state.add("hooks", Hooks(plan.supplied.hooks, job, schedule, trainer, reporter))
     monitor = state.add("monitor", trainer.task.monitor(job, schedule, trainer.backward.rank_metrics))
     skipped = state.add("skipped_images", SkippedImages(job, dataset, config.max_skipped_share))
+    state.add(CONTENT, DataContent(dataset, skipped))
     weights = state.add("published", PublishedWeights(trainer, plan.card))
     state.add("card", Description(lambda: weights.card().as_stored()))
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from hvdtrain.config import Config
 from hvdtrain.data.sources import Dataset
+from hvdtrain.errors import JobError
 from hvdtrain.models.building import OWN_MODEL, full_name, is_from_library
 from hvdtrain.models.card import IMAGENET, Card
 from hvdtrain.models.pretrained import Pretrained
@@ -26,6 +27,7 @@ def make_card(config: Config, dataset: Dataset, pretrained: Pretrained | None, o
         std = list(pretrained.std)
     if pretrained and pretrained.card:
         channels = pretrained.card.channels
+    _check_channels(dataset, max(channels, len(mean)), len(mean))
     crop, resize = config.val_side
     side = 0 if dataset.source.ready_shape else config.image_size  # ready tensors have their own
     origin = (dataset.fingerprint, config.val_holdout, config.seed)
@@ -42,6 +44,16 @@ def make_card(config: Config, dataset: Dataset, pretrained: Pretrained | None, o
     return replace(
         card, interpolation=config.interpolation or card.interpolation, blur_pool=config.blur_pool or card.blur_pool
     )
+
+
+def _check_channels(dataset: Dataset, of_model: int, of_mean: int) -> None:
+    """Grey and RGB turn into each other. Other channels must reach the model as they are."""
+    channels = dataset.source.channels
+    if not dataset.source.ready_shape and channels not in (1, 3) and not channels == of_model == of_mean:
+        raise JobError(
+            f"The data set's images have {channels} channels, and are neither grey nor RGB. Convert them; or give a "
+            f"model of your own, with {channels} values each in mean and std; or give float tensors."
+        )
 
 
 def with_tensor_shape(card: Card, dataset: Dataset) -> Card:

@@ -9,6 +9,7 @@ from hvdtrain import extras
 from hvdtrain.config import Config
 from hvdtrain.config.loading import refuse_credentials
 from hvdtrain.data import datasets
+from hvdtrain.data.index_cache import NEW, Begun
 from hvdtrain.data.sources import Dataset
 from hvdtrain.data.splits import choosing, leakage
 from hvdtrain.errors import JobError, unwritable_run_dir
@@ -20,7 +21,7 @@ from hvdtrain.runs.foreign_files import refuse_foreign_files
 from hvdtrain.runtime.folder.run_folder import RunFolder
 from hvdtrain.runtime.job import Job
 from hvdtrain.runtime.state import checkpoints
-from hvdtrain.training import component_checks, own_code, resume
+from hvdtrain.training import component_checks, own_code, resume, same_data
 from hvdtrain.training.criterion import check_best_by
 from hvdtrain.training.hooks import check_hooks
 from hvdtrain.training.model_card import make_card
@@ -57,7 +58,7 @@ def resolve(job: Job, request: Request) -> Plan:
     checkpoint = resume.load_checkpoint(job, request.run) if request.run else None
     if request.run and checkpoint:
         config = resume.resumed_config(job, request.config, request.supplied, checkpoint, request.run)
-        dataset = _open_dataset(job, config, request)
+        dataset = _open_dataset(job, config, request, same_data.begun_with(checkpoint))
         plan = resume.resumed_plan(job, config, request.supplied, dataset, checkpoint, request.run)
     else:
         plan = _new_plan(job, request)
@@ -84,18 +85,16 @@ def _check_folder(config: Config, supplied: Supplied, run: RunFolder | None) -> 
         )
 
 
-def _open_dataset(job: Job, config: Config, request: Request) -> Dataset:
+def _open_dataset(job: Job, config: Config, request: Request, begun: Begun = NEW) -> Dataset:
     if request.stand_in_data:
         return request.stand_in_data
-    return datasets.open_dataset(job, config, request.supplied.train_data, request.supplied.val_data)
+    return datasets.open_dataset(job, config, request.supplied.train_data, request.supplied.val_data, begun=begun)
 
 
 def _new_plan(job: Job, request: Request) -> Plan:
     config = request.config
     supplied = request.supplied
     dataset = _open_dataset(job, config, request)
-    if dataset.question:
-        raise JobError(dataset.question)
     weights = _fetch_pretrained(job, config, supplied)
     earlier = weights.card if weights else None
     if earlier:

@@ -24,6 +24,7 @@ from hvdtrain.runtime.folder.run_folder import RunFolder
 from hvdtrain.runtime.job import Job
 from hvdtrain.runtime.state import checkpoints
 from hvdtrain.runtime.state.checkpoints import Checkpoint
+from hvdtrain.training import same_data
 from hvdtrain.training.early_stopping import PATIENCE
 from hvdtrain.training.hooks import HOOK
 from hvdtrain.training.model_card import with_tensor_shape
@@ -62,10 +63,17 @@ def resumed_plan(
     stored = replace(stored, model_options=stored.model_options | config.model_options)  # a run stores no credentials
     card = job.world.on_root(lambda: seen_images.added_to(stored, run), "seen")
     dataset = choosing.for_training(dataset, config, resumed=card)
-    _check_same_data(dataset, checkpoint, run.path)
+    same_data.check_same_names(dataset, checkpoint, run.path)
+    last_step = Schedule(config, len(dataset.train_rows)).last_step
+    summary = job.world.on_root(lambda: _summary_if_finished(run, checkpoint["step"], last_step), "finished")
+    if same_data.has_other_content(dataset, checkpoint):
+        if not config.accept_changed_data:
+            raise same_data.refusal_of_other_content(run.path)
+        if summary:
+            raise JobError(f"{run.path} finished on the earlier images. To score today's, use hvdtrain evaluate.")
+        job.console.say(f"From step {checkpoint['step']} on, the run uses the changed images.")
     card = leakage.record(card, dataset, card)
     leaked = leakage.find(card, dataset)
-    last_step = Schedule(config, len(dataset.train_rows)).last_step
     return Plan(
         config=config,
         supplied=supplied,
@@ -73,22 +81,10 @@ def resumed_plan(
         card=card,
         leakage=leaked,
         checkpoint=without_inflated_best(checkpoint, excludes_images=bool(len(leaked.excluded_rows))),
-        finished_summary=job.world.on_root(
-            lambda: _summary_if_finished(run, checkpoint["step"], last_step), "finished"
-        ),
+        finished_summary=summary,
         trained_loss_parameters=tuple(checkpoint["loss"]),
         fails_on_channels_last=checkpoint["fails_on_channels_last"],
     )
-
-
-def dataset_facts(dataset: Dataset) -> dict[str, Any]:
-    """By which a resume knows its data set."""
-    return {
-        "dataset": dataset.name,
-        "train_samples": len(dataset.train_rows),
-        "val_samples": len(dataset.val_rows),
-        "fingerprint": dataset.fingerprint,
-    }
 
 
 def _summary_if_finished(run: RunFolder, step: int, last_step: int) -> dict[str, Any] | None:
@@ -141,18 +137,6 @@ def _continued_config(
             f"{afresh}"
         )
     return config
-
-
-def _check_same_data(dataset: Dataset, checkpoint: Checkpoint, run_dir: Path) -> None:
-    then = checkpoint["data"]
-    now = dataset_facts(dataset)
-    changed = [name for name in then if then[name] != now[name]]
-    differences = [f"{name} was {then[name]}, and is now {now[name]}" for name in changed]
-    if set(changed) - {"dataset"}:
-        raise JobError(
-            f"{run_dir} holds a run on another data set: {'; '.join(differences)}. Name the same images; "
-            f"or use a new --run-dir, and --pretrained {run_dir} to start from its weights."
-        )
 
 
 def _unchanged(name: str, then: Any, now: Any, scheduled_epochs: int, ratios: tuple[float, float]) -> bool:

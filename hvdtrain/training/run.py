@@ -30,7 +30,7 @@ from hvdtrain.training.early_stopping import PATIENCE
 from hvdtrain.training.loop import Loop
 from hvdtrain.training.plan import Plan
 from hvdtrain.training.resolve import check_request, resolve
-from hvdtrain.training.resume import dataset_facts
+from hvdtrain.training.same_data import dataset_facts
 from hvdtrain.training.saving import write_best_weights
 from hvdtrain.training.summary import SUMMARY_KEYS, describe_sizes
 from hvdtrain.training.supplied import Supplied

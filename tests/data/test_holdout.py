@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from hvdtrain import UserError
-from hvdtrain.data.index import Request, open_or_build
+from hvdtrain.data.formats.reading import Request
+from hvdtrain.data.index_cache import open_or_build
 from hvdtrain.data.splits import duplicates, holdout, identities
 from hvdtrain.data.tools import packing
 from tests.support import samples
@@ -74,12 +75,12 @@ def test_an_image_is_known_when_renamed_tarred_or_packed_smaller(photos):
     for number, path in enumerate(sorted(renamed.glob("*/*/*"), reverse=True)):
         path.rename(path.with_name(f"{number:03}.jpg"))
     shutil.make_archive("tarred", "tar", photos)
-    packing.pack(original, Path("packed").absolute(), 16, 90, 20, 1, int)
-    packing.pack(index_of("packed"), Path("twice").absolute(), 8, 90, 50, 1, int)
-    expected = dict(zip(original.identities(), original.labels, strict=True))
+    packing.pack(original, Path("packed").absolute(), packing.Packing(16, 90, 20, 1), int)
+    packing.pack(index_of("packed"), Path("twice").absolute(), packing.Packing(8, 90, 50, 1), int)
+    expected = dict(zip(original.identities, original.labels, strict=True))
     assert len(expected) == 63
     for other in map(index_of, ("renamed", "tarred.tar", "packed", "twice")):
-        assert dict(zip(other.identities(), other.labels, strict=True)) == expected
+        assert dict(zip(other.identities, other.labels, strict=True)) == expected
 
 
 def test_identities_are_those_that_runs_have_stored():
@@ -91,13 +92,13 @@ def test_images_are_read_once_and_a_failing_read_is_not_kept(photos, monkeypatch
     def failing(*_):
         raise OSError(5, "Input/output error")
 
-    index = index_of(photos)
+    monkeypatch.setenv("HVDTRAIN_CACHE", "empty")
     with monkeypatch.context() as patch, pytest.raises(UserError, match="Input/output error"):
         patch.setattr(os, "pread", failing)
-        index.identities()
-    known = index.identities()
+        index_of(photos)
+    known = index_of(photos).identities
     monkeypatch.setattr(os, "pread", failing)
-    assert np.array_equal(index_of(photos).identities(), known)
+    assert np.array_equal(index_of(photos).identities, known)
 
 
 def test_copies_are_counted_by_kind(photos):
@@ -106,7 +107,7 @@ def test_copies_are_counted_by_kind(photos):
     for source, target in ((first, "train/n01/z.jpg"), (first, "val/n03/z.jpg"), (val, "val/n02/z.jpg")):
         shutil.copy(source, data / target)
     index = index_of(data)
-    found = duplicates.find(index, index.identities())
+    found = duplicates.find(index)
     assert {kind: [[Path(name).name for name in pair] for pair in found[kind]["examples"]] for kind in found} == {
         "within_train": [["z.jpg", first.name]],
         "within_val": [["z.jpg", val.name]],
@@ -123,4 +124,4 @@ def test_blank_margins_and_empty_files_are_no_copies():
         pixels[150, 150] = number
         files[f"{'ab'[number % 2]}/{number}.bmp"] = samples.encoded(Image.fromarray(pixels), "BMP")
     index = index_of(samples.write_files(Path("scans"), files))
-    assert duplicates.describe(duplicates.find(index, index.identities())) == ["Copies: none."]
+    assert duplicates.describe(duplicates.find(index)) == ["Copies: none."]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from hvdtrain.data import index
+from hvdtrain.data import index_cache
 from hvdtrain.data.formats.reading import Request
 from tests.support import samples
 
@@ -19,13 +19,13 @@ def test_a_second_job_leaves_an_intact_index_alone_and_replaces_a_damaged_one(ha
 
     if not has_links:
         monkeypatch.setattr(os, "link", refuse)
-    path = index.open_or_build(Request(photos)).path
+    path = index_cache.open_or_build(Request(photos)).path
     content = path.read_bytes()
     with path.open("rb") as mapped:
-        index.store(path.name, content)
+        index_cache.store(path.name, content)
         assert os.fstat(mapped.fileno()).st_nlink == 1
     path.write_bytes(content[:-1])
-    assert index.store(path.name, content).read_bytes() == content
+    assert index_cache.store(path.name, content).read_bytes() == content
     assert list(path.parent.iterdir()) == [path]
 
 
@@ -37,13 +37,13 @@ def test_old_versions_go_only_after_weeks_without_use():
             data, {f"train/{samples.CLASSES[0]}/{number}.jpg": samples.encoded(samples.photo(0, number))}
         )
         os.utime(data / "train" / samples.CLASSES[0], (number, number))
-        return index.open_or_build(Request(data)).path
+        return index_cache.open_or_build(Request(data)).path
 
     versions = [with_another_image(number) for number in range(100, 105)]
     assert all(path.exists() for path in versions)
-    long_ago = time.time() - 2 * index.KEPT_SECONDS
+    long_ago = time.time() - 2 * index_cache.KEPT_SECONDS
     for path in (versions[0], versions[-1]):
         os.utime(path, (long_ago, long_ago))
-    index.open_or_build(Request(data))  # uses the last
+    index_cache.open_or_build(Request(data))  # uses the last
     with_another_image(105)
     assert [path.exists() for path in versions] == [False, True, True, True, True]

@@ -23,7 +23,8 @@ from PIL import Image
 from hvdtrain import UserError, load_config, train
 from hvdtrain.data.augment.policies import Augmentation
 from hvdtrain.data.formats.reading import Request
-from hvdtrain.data.index import Index, open_or_build
+from hvdtrain.data.index import Index
+from hvdtrain.data.index_cache import open_or_build
 from hvdtrain.data.loading import chunk_reader, decoding, staging
 from hvdtrain.data.loading.loader import Loader
 from hvdtrain.data.loading.plan import BatchRequest, StepPlan, validation_requests
@@ -298,13 +299,13 @@ def test_packing_downscales_and_resumes(photos):
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        packing.pack(index, target, 32, 90, 20, 2, interrupt)
+        packing.pack(index, target, packing.Packing(32, 90, 20, 2), interrupt)
     with pytest.raises(UserError, match="interrupted"):
         open_or_build(Request(target))
     with pytest.raises(UserError, match="other data or settings"):
-        packing.pack(index, target, 16, 90, 20, 2, print)
+        packing.pack(index, target, packing.Packing(16, 90, 20, 2), print)
     done = []
-    packing.pack(index, target, 32, 90, 20, 2, done.append)
+    packing.pack(index, target, packing.Packing(32, 90, 20, 2), done.append)
     assert done == [20] + [1] * 43
     assert {min(Image.open(io.BytesIO(image)).size) for _, image in samples_of(open_or_build(Request(target)))[0]} == {
         32
@@ -315,7 +316,7 @@ def test_packing_downscales_and_resumes(photos):
 def test_staged_data_is_copied_once_and_read_from_the_copy(packed, photos):
     data = Path("data").absolute()
     if packed:
-        packing.pack(open_or_build(Request(photos)), data, None, 90, 20, 1, int)
+        packing.pack(open_or_build(Request(photos)), data, packing.Packing(None, 90, 20, 1), int)
     else:
         shutil.copytree(photos, data)
     index, stage = open_or_build(Request(data)), Path("local")
@@ -323,12 +324,12 @@ def test_staged_data_is_copied_once_and_read_from_the_copy(packed, photos):
     staging.stage(index, stage, lambda: None)
     shutil.rmtree(data)
     staging.stage(index, stage, pytest.fail)
-    assert samples_of(Index(index.path, staging.staged_folder(index, stage))) == expected
+    assert samples_of(Index(index.path, staging.staged_folder(stage))) == expected
 
 
 def test_staging_waits_for_another_job_and_reports_progress_meanwhile(photos):
     index = open_or_build(Request(photos))
-    folder = staging.staged_folder(index, Path("local"))
+    folder = staging.staged_folder(Path("local"))
     seen_while_waiting = []
     with (folder / "lock").open("w") as other_job:
         fcntl.flock(other_job, fcntl.LOCK_EX)
@@ -340,4 +341,4 @@ def test_staging_waits_for_another_job_and_reports_progress_meanwhile(photos):
 
         staging.stage(index, Path("local"), on_progress)
     assert seen_while_waiting == ["lock"]
-    assert (folder / "complete").exists()
+    assert list(folder.glob("*.list"))

@@ -11,7 +11,7 @@ import pytest
 
 from hvdtrain import UserError, load_config
 from hvdtrain.data.formats.reading import Request
-from hvdtrain.data.index import open_or_build
+from hvdtrain.data.index_cache import open_or_build
 from hvdtrain.data.loading import staging
 from hvdtrain.data.tools import packing
 from hvdtrain.files import cache_dir
@@ -50,7 +50,7 @@ def start_metrics(**settings):
 
 
 def copies_of(data):
-    packing.pack(open_or_build(Request(data)), Path("pack"), None, 90, 20, 1, int)
+    packing.pack(open_or_build(Request(data)), Path("pack"), packing.Packing(None, 90, 20, 1), int)
     return [*Path("pack").glob("*.tar"), *Path("pack/index").iterdir(), *start_metrics(data_dir=data)]
 
 
@@ -90,21 +90,21 @@ def test_the_cache_and_staged_folders_are_closed_also_where_a_release_left_them_
     older_copy = Path("local", f"hvdtrain-{'0' * 16}-{'1' * 16}")
     for folder in (cache_dir() / "indexes", older_copy, Path("local/hvdtrain-notes")):
         folder.mkdir(parents=True)
-    open_or_build(Request(Path("scans.npz").absolute())).identities()
-    assert list(map(mode_of, cache_dir().iterdir())) == [0o700, 0o700]
+    open_or_build(Request(Path("scans.npz").absolute()))
+    assert list(map(mode_of, cache_dir().iterdir())) == [0o700]
     staging.stage(open_or_build(Request(data)), Path("local"), int)
-    assert sorted(map(mode_of, Path("local").iterdir())) == [0o700, 0o700, 0o755]
-    assert mode_of(older_copy) == 0o700
+    assert sorted(map(mode_of, Path("local").iterdir())) == [0o700, 0o755]
+    assert not older_copy.exists()
 
 
 @as_root
 def test_another_user_s_staged_folder_is_never_used(data):
     index, local = open_or_build(Request(data)), Path("local")
-    theirs = staging.staged_folder(index, local)
+    theirs = staging.staged_folder(local)
     os.chown(theirs, OTHER_ID, OTHER_ID)
     staging.stage(index, local, int)
-    ours = staging.staged_folder(index, local)
-    assert not list(theirs.iterdir()) and (ours / "complete").exists()
+    ours = staging.staged_folder(local)
+    assert not list(theirs.iterdir()) and list(ours.glob("*.list"))
     os.chown(ours, OTHER_ID, OTHER_ID)
     with pytest.raises(UserError, match="belongs to another user"):
         staging.stage(index, local, int)

@@ -8,7 +8,7 @@ import pytest
 
 from hvdtrain import UserError
 from hvdtrain.data.formats.reading import Request
-from hvdtrain.data.index import open_or_build
+from hvdtrain.data.index_cache import open_or_build
 from hvdtrain.data.loading.skipping import check_unreadable
 
 

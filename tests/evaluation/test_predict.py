@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from hvdtrain import UserError, cli, load_config, train
-from hvdtrain.data.index import index_dir
+from hvdtrain.data.index_cache import index_dir
 from tests.support import samples
 from tests.support.models import smooth
 from tests.support.using import predictions

@@ -127,7 +127,7 @@ def test_a_model_that_fails_on_the_data_is_named():
 def test_flips_alternate_and_shifts_reflect():
     config = load_config("cifar10.yaml", **SMALL)
     index = datasets.find_index(config, print, int)
-    dataset = datasets.of_index(index, index.identities())
+    dataset = datasets.of_index(index)
     reader = datasets.make_reader(config, dataset, make_card(config, dataset, None, False))
     padded = functional.pad(torch.tensor(PIXELS).permute(0, 3, 1, 2), (2,) * 4, "reflect").permute(0, 2, 3, 1).numpy()
     variants = {

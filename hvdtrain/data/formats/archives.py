@@ -89,12 +89,14 @@ def _check_format(path: Path) -> None:
             raise UserError(f"{path} is of an unknown format. docs/data.md lists those that are read.")
 
 
-def packed_identities(shard: str) -> dict[int, int]:
-    """Those of the images that `hvdtrain pack` made a shard's from, by where these lie in it."""
+def packed_content(shard: str) -> dict[int, tuple[int, int]]:
+    """By where a pack's image lies in its shard: the identity of its original, and its own, or 0 if none was noted."""
     listed = read_json(shard_index_path(Path(shard)))
     if "identities" not in listed or listed["bytes"] != os.path.getsize(shard):
         return {}
-    return {sample[2]: int(text, 16) for sample, text in zip(listed["samples"], listed["identities"], strict=True)}
+    offsets = [sample[2] for sample in listed["samples"]]
+    own = listed.get("packed_identities") or ["0"] * len(offsets)
+    return {at: (int(a, 16), int(b, 16)) for at, a, b in zip(offsets, listed["identities"], own, strict=True)}
 
 
 def _scan(scanner: Scanner, file: _Guarded, container: str, start: int, end: int, label: str) -> list[Entry]:
@@ -156,8 +158,9 @@ def _samples(scanner: Scanner, container: str, entries: list[Entry], labels: dic
                 "Name each image and its label alike, as 7.jpg and 7.cls."
             )
         samples.append(entry._replace(label=labels[by_stem[stems[0]]]) if stems else entry)
-    for name in sorted(labels.keys() - {by_stem[stem] for stem in images}):
-        scanner.leave_out("members", "labels that no image takes", f"{name} in {container}")
+    for name in sorted(labels):
+        if _stem(name) not in images or labels[name] != labels[by_stem[_stem(name)]]:
+            scanner.leave_out("members", "labels that no image takes", f"{name} in {container}")
     return samples
 
 

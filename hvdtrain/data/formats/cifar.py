@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from hvdtrain.data.formats.accounting import ask_about_gap
+from hvdtrain.data.formats.columns import Reading, Samples, label_column
 from hvdtrain.data.formats.idx import MAX_BYTES
-from hvdtrain.data.formats.reading import Pixels, Reading, Request
+from hvdtrain.data.formats.reading import Request
 from hvdtrain.data.formats.scanning import Scanner
 from hvdtrain.errors import UserError
 
@@ -19,6 +21,9 @@ SHAPE = (3, 32, 32)
 IMAGE_BYTES = 3072
 LABEL_KEYS = {10: ["labels"], 100: ["coarse_labels", "fine_labels"]}  # in the order of a binary record's first bytes
 NAME_FILES = ("batches.meta", "meta", "batches.meta.txt", "{}.txt")
+
+
+Pixels = tuple[np.ndarray, np.ndarray]  # images, and their labels
 
 
 def read(scanner: Scanner, request: Request) -> Reading | None:
@@ -36,14 +41,17 @@ def read(scanner: Scanner, request: Request) -> Reading | None:
         raise UserError(f"CIFAR-{kind} has no {key}. --label-column may be: {', '.join(LABEL_KEYS[kind])}.")
     if kind == 10 and 0 < len(files["train"]) < CIFAR_10_BATCHES:
         found = ", ".join(path.name for path in files["train"])
-        scanner.notices.append(f"WARNING: CIFAR-10 has {CIFAR_10_BATCHES} training batches, but here are only {found}.")
-    if files["val"] and not request.val_dir:
-        scanner.use_test_split("the test batch")
-    splits = {}
+        gap = f"CIFAR-10 has {CIFAR_10_BATCHES} training batches, but here are only {found}"
+        ask_about_gap(scanner, request, f"{gap}. Copy the rest")
+    classes = _classes(scanner, folder, key)
+    parts = []
     for split in filter(files.__getitem__, files):
         batches = [_batch(scanner, path, LABEL_KEYS[kind], key) for path in files[split]]
-        splits[split] = Pixels(*map(np.concatenate, zip(*batches, strict=True)))
-    return Reading(f"CIFAR-{kind}'s batches, with their {key}", splits, _classes(scanner, folder, key))
+        images, labels = map(np.concatenate, zip(*batches, strict=True))
+        role = "test" if split == "val" and not request.val_dir else split
+        place = files[split][0]
+        parts.append(Samples(place, role, images, label_column(labels.tolist(), classes, place), classes=classes))
+    return Reading(f"CIFAR-{kind}'s batches, with their {key}", parts)
 
 
 def _folder(scanner: Scanner, root: Path) -> Path | None:
@@ -73,10 +81,10 @@ def _batch(scanner: Scanner, path: Path, keys: list[str], key: str) -> Pixels:
             labels = np.array([int(label) for label in content[key]])
         if images.dtype != np.uint8 or images.shape != (len(labels), IMAGE_BYTES) or not len(labels):
             raise ValueError(f"it has {len(labels)} labels, and pixels of the shape {images.shape}")
-        return Pixels(images.reshape(-1, *SHAPE).transpose(0, 2, 3, 1), labels)
+        return images.reshape(-1, *SHAPE).transpose(0, 2, 3, 1), labels
 
     batch: Pixels = _read(scanner, path, parse)
-    scanner.found["rows"] += len(batch.labels)
+    scanner.found["rows"] += len(batch[1])
     return batch
 
 
@@ -87,16 +95,16 @@ def _classes(scanner: Scanner, folder: Path, key: str) -> list[str]:
     if not path:
         return []
     if path.suffix == ".txt":
-        return list(_read(scanner, path, lambda: path.read_text().split()))
+        return list(_read(scanner, path, lambda: filter(None, map(str.strip, path.read_text().splitlines()))))
     return list(_read(scanner, path, lambda: [_text(name) for name in _unpickle(path)[names]]))
 
 
 def _read(scanner: Scanner, path: Path, parse: Any) -> Any:
     scanner.use(path)
     scanner.tick()
+    if path.exists() and path.stat().st_size > MAX_BYTES:
+        raise UserError(f"{path} is over the limit of {MAX_BYTES:,} bytes. Save its images as files.")
     try:
-        if path.stat().st_size > MAX_BYTES:
-            raise ValueError(f"it is over the limit of {MAX_BYTES:,} bytes")
         return parse()
     except Exception as error:  # a damaged pickle raises many kinds
         raise UserError(f"{path} is not a whole CIFAR file: {error}. Copy or download it again.") from None

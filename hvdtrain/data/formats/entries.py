@@ -2,7 +2,7 @@
 
 import sys
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate, islice
 
 import numpy as np
@@ -18,9 +18,8 @@ SORTED_BYTES = 255  # no file system has longer names
 class Numbering(dict[str, int]):
     """Numbers each name when it is first asked for."""
 
-    def __init__(self, names: Iterable[str] = ()) -> None:
-        self.names = list(names)
-        super().__init__((name, number) for number, name in enumerate(self.names))
+    def __init__(self) -> None:
+        self.names: list[str] = []
 
     def __missing__(self, name: str) -> int:
         self[name] = len(self.names)
@@ -31,8 +30,8 @@ class Numbering(dict[str, int]):
 class Entries:
     """A list of Entry, kept as columns."""
 
-    def __init__(self, entries: Iterable[Entry] = (), classes: Iterable[str] = ()) -> None:
-        self.label_numbers = Numbering(classes)
+    def __init__(self, entries: Iterable[Entry] = ()) -> None:
+        self.label_numbers = Numbering()
         self.container_numbers = Numbering()
         self.labels = array("i")
         self.containers = array("i")
@@ -41,9 +40,6 @@ class Entries:
         self.offsets = array("b")  # a byte is enough for loose files
         self.sizes = array("b")
         self.extend(entries)
-
-    def append(self, entry: Entry) -> None:
-        self.extend([entry])
 
     def extend(self, entries: Iterable[Entry]) -> None:
         entries = iter(entries)
@@ -55,8 +51,9 @@ class Entries:
         count = len(names)
         self._add(labels, _encoded(names), [folder] * count, [LOOSE_FILE] * count, [0] * count)
 
-    def add_from(self, other: "Entries", rows: np.ndarray) -> None:
+    def add_from(self, other: "Entries", rows: np.ndarray, on_progress: Callable[[int], object] = int) -> None:
         for chunk in _chunks(rows):
+            on_progress(0)
             labels, containers, offsets, sizes = other._columns(chunk)
             self._add(labels, other._encoded_names(chunk), containers, offsets, sizes)
 
@@ -90,9 +87,15 @@ class Entries:
         for chunk in _chunks(rows):
             yield from [name.decode(*ENCODING) for name in self._encoded_names(chunk)]
 
-    def file_names(self) -> Iterator[bytes]:
-        """Parts of one text: every name without its folders, with slashes between."""
-        for number, chunk in enumerate(_chunks(np.arange(len(self), dtype=np.int32))):
+    def place_of(self, row: int) -> tuple[str, str]:
+        """Its container and its name."""
+        start = self.name_ends[row - 1] if row else 0
+        name = self.names[start : self.name_ends[row]].decode(*ENCODING)
+        return self.container_numbers.names[self.containers[row]], name
+
+    def file_names(self, count: int) -> Iterator[bytes]:
+        """Parts of one text: the first names without their folders, with slashes between."""
+        for number, chunk in enumerate(_chunks(np.arange(count, dtype=np.int32))):
             yield b"/" * (number > 0) + b"/".join(self._file_names(chunk))
 
     def _columns(self, rows: np.ndarray) -> tuple[Iterable[str], Iterable[str], list[int], list[int]]:
@@ -126,25 +129,24 @@ class Entries:
     def rows_by_container(self) -> dict[str, np.ndarray]:
         return _groups(self.containers, self.container_numbers)
 
-    def in_order(self, classes: list[str]) -> Iterator[np.ndarray]:
-        """Each class's rows by file name and container, so that every layout of the same images gives one order."""
+    def in_order(self, rows: np.ndarray, classes: np.ndarray) -> Iterator[np.ndarray]:
+        """Each class's rows by file name and container, so that every layout of the same images gives one order.
+
+        `classes` has the class number of each of `rows`.
+        """
         ranks = np.argsort(np.argsort(np.array(self.container_numbers.names, object))).astype(np.int32)
-        by_label = _groups(self.labels, self.label_numbers)
-        for rows in (by_label[label] for label in classes if label in by_label):
-            keys = np.concatenate([self._sort_keys(chunk) for chunk in _chunks(rows)])
-            order = np.lexsort((ranks[np.asarray(self.containers)[rows]], keys))
+        by_class = rows[np.argsort(classes, kind="stable")]
+        for own in filter(len, np.split(by_class, np.cumsum(np.bincount(classes)))):
+            keys = np.concatenate([self._sort_keys(chunk) for chunk in _chunks(own)])
+            order = np.lexsort((ranks[np.asarray(self.containers)[own]], keys))
             del keys
-            yield rows[order]
+            yield own[order]
 
     def _sort_keys(self, rows: np.ndarray) -> np.ndarray:
         names = self._file_names(rows)
         if not b"".join(names).isascii():  # by code point, whatever the locale
             names = [name.decode(*ENCODING).encode("utf-8", "surrogatepass") for name in names]
         return np.array(names, f"S{min(SORTED_BYTES, max(map(len, names)))}")
-
-
-def labels_of(entries: Iterable[Entry]) -> set[str]:
-    return set(entries.label_numbers) if isinstance(entries, Entries) else {entry.label for entry in entries}
 
 
 def _encoded(names: Iterable[str]) -> list[bytes]:

@@ -5,13 +5,15 @@ import io
 import re
 import tarfile
 import zlib
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from hvdtrain.data.formats.cells import MAX_TABLE_BYTES
+from hvdtrain.data.formats.joining import Joins, stem_of
 from hvdtrain.data.formats.labels import composed
 from hvdtrain.data.formats.reading import Request
 from hvdtrain.data.formats.scanning import Entry, Scanner
-from hvdtrain.data.formats.tables import Table, stem_of
+from hvdtrain.data.formats.tables import Table
 from hvdtrain.errors import UserError
 from hvdtrain.files import read_text
 
@@ -46,13 +48,22 @@ def attach(scanner: Scanner, request: Request, entries: list[Entry], source: Pat
     stems = [stem_of(entry.name) for entry in entries]
     if source.is_dir() or source.name.endswith((".tar.gz", ".tgz", GROUND_TRUTH)):
         labels = _in_order(scanner, stems, _from_devkit(scanner, source), source)
-    elif source.is_file() and (table := Table(scanner, source, request, set(stems))).lists_images and table.has_columns:
+    elif table := _table_of(scanner, request, source, set(stems)):
         labels = _by_name(scanner, stems, table)
     else:
         scanner.use(source)
         lines = [line.strip() for line in read_text(source, MAX_TABLE_BYTES).split("\n")]
         labels = _in_order(scanner, stems, [composed(line) for line in lines if line], source)
     return [entry._replace(label=label) for entry, label in zip(entries, labels, strict=True)]
+
+
+def _table_of(scanner: Scanner, request: Request, source: Path, stems: set[str]) -> Table | None:
+    if not source.is_file():
+        return None
+    request = replace(request, group_column=None)
+    join = Joins(scanner, request).for_table(source)
+    table = Table(scanner, source, request, join, lambda cell: stem_of(cell) in stems)
+    return table if table.lists_images and table.has_columns else None
 
 
 def _by_name(scanner: Scanner, stems: list[str], table: Table) -> list[str]:
@@ -79,12 +90,11 @@ def _in_order(scanner: Scanner, stems: list[str], labels: list[str], source: Pat
         return [labels[number - 1] for number in numbers]
     if len(labels) != len(stems):
         raise UserError(f"{source} has {len(labels)} labels for {len(stems)} images. Give one a line, in name order.")
-    if stems != sorted(stems):
-        fix = "put each image's file name before its label"
-        if len({re.sub(r"\d+", "0", stem) for stem in stems}) * 2 > len(stems):  # not a numbered series
-            raise UserError(f"{source} names no images, and theirs sort in two ways, as text or by number. So {fix}.")
-        scanner.notices.append(
-            f"WARNING: {source.name} is taken to follow the images' numbers, 2 before 10. If it follows `ls`, {fix}."
+    as_text = dict(zip(sorted(stems), labels, strict=True))
+    if [as_text[stem] for stem in stems] != labels:
+        scanner.ask(
+            f"{source} names no images, and theirs sort in two ways, as text or by number. "
+            "So put each image's file name before its label."
         )
     return labels
 

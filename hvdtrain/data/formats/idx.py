@@ -5,11 +5,14 @@ import math
 import re
 import struct
 import zlib
+from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
-from hvdtrain.data.formats.reading import Pixels, Reading, Request
+from hvdtrain.data.formats.columns import Column, Reading, Samples
+from hvdtrain.data.formats.reading import Request
 from hvdtrain.data.formats.scanning import Scanner
 from hvdtrain.errors import UserError
 
@@ -34,16 +37,15 @@ def read_data_set(scanner: Scanner, request: Request) -> Reading | None:
                 f"{request.root} holds IDX files, but {request.val_dir} has no t10k files. Leave out --val-dir."
             )
         files |= {key: path for key, path in val_files.items() if key[0] == "val"}
-    names = ["train", "val"] if any(split == "val" for split, _ in files) else ["train"]
-    splits = {split: _read_split(scanner, files, split) for split in names}
-    if "val" in splits and not request.val_dir:
-        scanner.use_test_split("the test split")
-    if (first := files["train", "images"].name).lower().startswith("emnist"):
-        scanner.notices.append(
-            "WARNING: EMNIST stores its images transposed, and they are trained on as stored. "
-            "Swap the rows and columns of a picture before you give it to this model."
-        )
-    return Reading(f"IDX files, such as {first}", splits)
+    roles = {"train": "train"}
+    if any(split == "val" for split, _ in files):
+        roles["val"] = "val" if request.val_dir else "test"
+    parts = [_read_split(scanner, files, split, role) for split, role in roles.items()]
+    first = files["train", "images"].name
+    if first.lower().startswith("emnist") and request.turns_upright:
+        scanner.notices.append("EMNIST stores its images transposed. They are turned upright.")
+        parts = [replace(part, images=np.swapaxes(cast(np.ndarray, part.images), 1, 2)) for part in parts]
+    return Reading(f"IDX files, such as {first}", parts)
 
 
 def _files_at(scanner: Scanner, path: Path) -> IdxFiles:
@@ -77,7 +79,7 @@ def find(scanner: Scanner, folder: Path, depth: int = 3, only: str | None = None
     return found
 
 
-def _read_split(scanner: Scanner, files: IdxFiles, split: str) -> Pixels:
+def _read_split(scanner: Scanner, files: IdxFiles, split: str, role: str) -> Samples:
     for part in ("images", "labels"):
         if (split, part) not in files:
             name = f"{'train' if split == 'train' else 't10k'}-{part}-idx{3 if part == 'images' else 1}-ubyte"
@@ -93,7 +95,8 @@ def _read_split(scanner: Scanner, files: IdxFiles, split: str) -> Pixels:
             f"{files[split, 'images']} has {len(images)} images, but {files[split, 'labels'].name} has "
             f"{len(labels)} labels. Take both from one data set."
         )
-    return Pixels(images[..., None], labels)
+    scanner.found["rows"] += len(labels)
+    return Samples(files[split, "images"], role, images[..., None], Column.of(map(str, labels.tolist())))
 
 
 def read(path: Path, dimensions: int, kind: str = "u1") -> np.ndarray:
@@ -106,7 +109,7 @@ def read(path: Path, dimensions: int, kind: str = "u1") -> np.ndarray:
                 raise ValueError("it does not begin like one")
             size = math.prod(shape) * np.dtype(kind).itemsize
             if size > MAX_BYTES:
-                raise ValueError(f"it claims {size:,} bytes, and the limit is {MAX_BYTES:,}")
+                raise UserError(f"{path} claims {size:,} bytes, and the limit is {MAX_BYTES:,}. Save it as images.")
             content = bytearray()
             while len(content) <= size and (block := file.read(2**20)):
                 content += block

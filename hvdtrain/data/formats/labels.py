@@ -1,18 +1,19 @@
-"""What a label can be taken from, how classes are ordered, and the labels that are not what they seem."""
+"""What a label can be taken from, and how classes are named and ordered."""
 
 import os
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import Any
 
-from hvdtrain.data.formats.reading import split_of
+from hvdtrain.data.formats.reading import Request, split_of
 from hvdtrain.data.formats.scanning import Scanner, is_image
 from hvdtrain.errors import UserError
 
 FROM_PATH = ("top-folder", "folder", "file-name")  # what --label-column may say besides a column
-WORD = re.compile(r"(?:[^\s,;|\[\]'\"]|,(?=000))+")  # 1,000 is one
-NO_LABEL = {"na", "n/a", "#n/a", "nan", "null", "-1"}
+WHOLE_WITH_ZEROS = re.compile(r"(\d+)[.,](0{1,2}|0{4,})")  # a spreadsheet writes 3 as 3.0, but 1,000 is a thousand
+WITH_EXPONENT = re.compile(r"-?\d\.\d+e\+\d\d")  # as np.savetxt writes
 
 
 def from_path(folders: Sequence[str], name: str, part: str) -> str:
@@ -20,6 +21,23 @@ def from_path(folders: Sequence[str], name: str, part: str) -> str:
     if part == "file-name":
         return composed(re.sub(r"[-_. ]*\d+$", "", os.path.splitext(name)[0] if is_image(name) else name))
     return composed("/".join(folders[:1] if part == "top-folder" else folders))
+
+
+def from_cell(cell: str, request: Request) -> str:
+    if whole := WHOLE_WITH_ZEROS.fullmatch(cell):
+        return whole[1]
+    if WITH_EXPONENT.fullmatch(cell) and not request.literal_labels:
+        return from_value(float(cell))
+    return composed(cell)
+
+
+def from_value(value: Any) -> str:
+    """Of an array or a typed column. A number with a fraction keeps it."""
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    return "" if value is None else str(value)
 
 
 def folders_in(path: str) -> list[str]:
@@ -43,8 +61,11 @@ def sort_classes(names: Collection[str]) -> list[str]:
 
 def names_of_numbers(scanner: Scanner, labels: Collection[str], classes: list[str], source: Path) -> dict[str, str]:
     """Numbers stand for the sorted class names, but only where they plainly count from 0. Empty for other labels."""
-    if not all(label.isdecimal() for label in labels) or all(name.isdecimal() for name in classes):
+    if not all(label.isdecimal() for label in labels):
         return {}
+    if all(name.isdecimal() for name in classes):  # a table's 7 is the folder 00007
+        by_value = {int(name): name for name in classes}
+        return {label: by_value.get(int(label), label) for label in labels if label not in classes}
     low = min(map(int, labels))
     high = max(map(int, labels))
     if low != 0 or high >= len(classes):
@@ -57,37 +78,3 @@ def names_of_numbers(scanner: Scanner, labels: Collection[str], classes: list[st
         f"{len(classes) - 1} is {classes[-1]}."
     )
     return {label: classes[int(label)] for label in labels}
-
-
-def check_typed(scanner: Scanner, labels: Collection[str], source: Path) -> None:
-    """Labels that somebody typed may spell one class in two ways, hold several classes, or mean none."""
-    spellings: dict[str, list[str]] = {}
-    for label in labels:
-        plain = unicodedata.normalize("NFKC", label).casefold()
-        spellings.setdefault(" ".join(plain.split()).lstrip("0"), []).append(label)
-    if twins := next((each for each in spellings.values() if len(each) > 1), None):
-        raise UserError(
-            f"{source} has labels that differ only in case, spaces, width or leading zeros: {_some(twins)}. "
-            "Spell each class one way."
-        )
-    words = {label: WORD.findall(label) for label in labels}
-    alone = {each[0] for each in words.values() if len(each) == 1}
-    several = [label for label, each in words.items() if len(each) > 1]
-    joined = [label for label in several if alone.issuperset(words[label])]
-    fix = "Each image must have one class; if these are single classes, join their words with _."
-    if len(joined) * 5 >= len(labels) > 0:
-        raise UserError(f"{source} gives several labels for one image, such as {_some(joined)}. {fix}")
-    if joined or len({word for each in words.values() for word in each}) < len(labels):
-        scanner.notices.append(
-            f"WARNING: {source.name} may give several labels at once: {_some(joined or several)}. {fix}"
-        )
-    odd = [label for label in labels if label.lower() in NO_LABEL]
-    no_numbers = [label for label in labels if not label.isdecimal()]
-    if 0 < 2 * len(no_numbers) < len(labels):
-        odd = no_numbers
-    if odd:
-        scanner.notices.append(f"WARNING: {_some(odd)} in {source.name} is taken for a class. If not one, mend it.")
-
-
-def _some(labels: Iterable[str]) -> str:
-    return ", ".join(map(repr, sorted(labels)[:4]))

@@ -1,164 +1,163 @@
-"""A data set of image files: reads each split from its place, and makes sure that their classes fit together."""
+"""A data set of image files: reads each split from its place."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
-from hvdtrain.data.formats import archives, flat_labels, labels, tables, trees
-from hvdtrain.data.formats.entries import Entries, labels_of
-from hvdtrain.data.formats.places import Places
-from hvdtrain.data.formats.reading import Images, Reading, Request
-from hvdtrain.data.formats.scanning import LOOSE_FILE, Scanner
-from hvdtrain.data.formats.tables import Table
-from hvdtrain.errors import UserError, did_you_mean
+from hvdtrain.data.formats import archives, flat_labels, labels, trees
+from hvdtrain.data.formats.assembling import UNLABELLED_TEST_SPLIT
+from hvdtrain.data.formats.columns import Reading, Samples
+from hvdtrain.data.formats.entries import Entries
+from hvdtrain.data.formats.joining import Joins
+from hvdtrain.data.formats.places import UNREAD_DATA, Places
+from hvdtrain.data.formats.reading import Request
+from hvdtrain.data.formats.scanning import Scanner
+from hvdtrain.data.formats.tables import is_table
+from hvdtrain.errors import UserError
 
-TEST_SPLIT = "in the test split"
+TITLES = {"train": "training", "val": "validation", "test": "test"}
+SHOWN_FILES = 5
 
 
 def read(scanner: Scanner, request: Request) -> Reading:
-    """The classes are the training split's."""
-    places = Places(scanner, request)
+    places = Places(scanner, request, Joins(scanner, request))
     places.find()
-    splits: dict[str, Images] = {}
-    layout: dict[str, str] = {}
+    read: dict[str, tuple[Samples, str]] = {}
     classes: list[str] = []
-    if paths := places.splits.get("train"):
-        splits, layout["training"] = _read(scanner, request, paths, "train")
-        classes = _training_classes(splits["train"], paths[0], request)
-        if _is_table(paths[0]) and "test" in splits and "val" not in splits:
-            splits["val"] = splits.pop("test")
-            if "val" not in places.splits:
-                scanner.use_test_split(f"the test rows of {paths[0].name}")
-        _leave_out(scanner, splits.pop("test", []), paths[0], TEST_SPLIT)
-        if "val" in places.splits:
-            _leave_out(scanner, splits.pop("val", []), paths[0], "replaced by another validation split")
-    for path in places.splits.get("test", []):
-        scanner.pass_over(path, TEST_SPLIT)
+    if "train" in places.splits:
+        read["train"] = _read(places, "train")
+        train = read["train"][0]
+        _refuse_unlabelled(scanner, request, train)
+        classes = labels.sort_classes(train.labels.present(train.rows_in("train")))
+        if not train.is_typed:
+            _ask_about_unread_labels(scanner, request, places.unread)
     if "val" in places.splits:
-        splits["val"], layout["validation"] = _validation(scanner, request, places, classes)
+        read["val"] = _validation(places, classes)
         if not request.val_dir and archives.is_packed_from_test_split(places.splits["val"][0]):
             scanner.use_test_split("the test split, which the pack's val shards hold")
-    elif "val" not in splits and "test" in places.splits and (tested := _test(scanner, request, places, classes)):
-        splits["val"], layout["validation"] = tested
-    if "val" not in splits:
-        places.refuse_missed_validation(classes)
+    if "test" in places.splits:
+        is_needed = not any(len(samples.rows_in("val")) for samples, _ in read.values())
+        with suppress(*() if is_needed else (UserError,)):
+            read |= _test(places, classes)
+    parts = [samples for samples, _ in read.values()]
+    if not any(_could_validate(samples, classes) for samples in parts):
+        places.refuse_missed_validation(set(classes))
     asks_for_table = request.path_column or request.image_root or request.label_column not in (None, *labels.FROM_PATH)
-    if (asks_for_table or request.names_split_column) and not scanner.found["rows"]:
+    if (asks_for_table or request.names_split_column or request.split_values) and not scanner.found["rows"]:
         raise UserError(
             f"A column or --image-root is given, but no table that lists images was found in {request.root}. "
             f"Name it with --train-dir. Without a table, --label-column may be {', '.join(labels.FROM_PATH)}."
         )
-    present = labels_of(splits.get("val", []))
-    classes = classes or labels.sort_classes(present)
-    _check_validation(scanner, present, classes)
-    return Reading("; ".join(f"{split} from {place}" for split, place in layout.items()), splits, classes)
+    return Reading("; ".join(f"{TITLES[role]} from {layout}" for role, (_, layout) in read.items()), parts)
 
 
-def _training_classes(entries: Images, place: Path, request: Request) -> list[str]:
-    if "" in (names := labels_of(entries)):
-        first = next(entry for entry in entries if not entry.label)
+def _read(places: Places, role: str) -> tuple[Samples, str]:
+    """And how they lie."""
+    scanner = places.scanner
+    paths = places.splits[role]
+    path = paths[0]
+    if is_table(path):
+        table = places.table(path)
+        samples = table.read(role)
+        layout = table.describe()
+    elif path.is_dir():
+        samples = trees.read_folder(scanner, places.request, path, role)
+        layout = f"the {'images' if samples.unit == 'files' else 'tars'} in {path.name}/"
+    else:
+        samples = trees.read_tars(scanner, places.request, paths, role)
+        layout = f"{len(paths)} tars, {path.name} to {paths[-1].name}" if len(paths) > 1 else f"the tar {path.name}"
+    if not len(samples.images):
+        held = ", ".join(scanner.listing(path)[1][:SHOWN_FILES] if path.is_dir() else [])
+        raise UserError(
+            f"Found no images in {path}{held and f', only {held}'}.{_name_unread_files(scanner, path)} "
+            "docs/data.md lists the layouts."
+        )
+    return samples, layout
+
+
+def _refuse_unlabelled(scanner: Scanner, request: Request, train: Samples) -> None:
+    present = train.labels.present()
+    if "" in present and train.unit != "rows" and not (train.is_typed and request.drop_unlabelled):
+        assert isinstance(train.images, Entries)
+        first = next(entry for entry in train.images if not entry.label)
         raise UserError(
             f"{os.path.join(first.container, first.name)} has no class. Put the training images in one folder for each "
             "class; or name a table of paths and labels with --train-dir; or give --label-column file-name."
+            f"{_name_unread_files(scanner, request.root)}"
         )
-    if len(names) < 2 and not request.classes:
-        unread = [path for path in sorted(place.glob("*")) if _is_table(path)]
-        fix = f"; or, if {unread[0].name} is to label the images, give it as --train-dir" if unread else ""
-        fix = "Give --label-column" if _is_table(place) else f"Name the folder that holds all classes{fix}"
-        raise UserError(f"{place} has only the class {min(names)}. {fix}.")
-    return labels.sort_classes(names)
-
-
-def _check_validation(scanner: Scanner, present: set[str], classes: list[str]) -> None:
-    if unknown := sorted(present - set(classes)):
+    if len(present) == 1 and train.unit == "files" and not request.classes:
+        tables = [name for name in scanner.listing(train.place)[1] if is_table(train.place / name)]
+        fix = f"; or, if {tables[0]} is to label the images, give it as --train-dir" if tables else ""
         raise UserError(
-            f"Validation has {len(unknown)} classes that training lacks: {', '.join(unknown[:5])}."
-            f"{did_you_mean(unknown[0], classes)} Rename or remove them, or add them to the training split."
+            f"{train.place} has only the class {min(present)}. Name the folder that holds all classes{fix}."
+            f"{_name_unread_files(scanner, request.root)}"
         )
-    if present and (absent := [name for name in classes if name not in present]):
-        scanner.notices.append(f"Validation has no images of {len(absent)} classes: {', '.join(absent[:5])}.")
 
 
-def _validation(scanner: Scanner, request: Request, places: Places, classes: list[str]) -> tuple[Images, str]:
+def _name_unread_files(scanner: Scanner, root: Path) -> str:
+    """In the folder, and one level down."""
+    if not root.is_dir():
+        return ""
+    folders = [root, *(inner for inner in scanner.look(root)[0] if os.access(inner, os.R_OK | os.X_OK))]
+    names = [name for folder in folders for name in scanner.look(folder)[1] if name.lower().endswith(UNREAD_DATA)]
+    if not names:
+        return ""
+    return (
+        f" These files are in a format that is not read: {', '.join(names[:SHOWN_FILES])}. "
+        "Save labels as a CSV of paths and labels, and arrays of images as .npz."
+    )
+
+
+def _ask_about_unread_labels(scanner: Scanner, request: Request, unread: list[Path]) -> None:
+    for path in unread:
+        scanner.pass_over(path, "splits or labels in a format that is not read", warn=True)
+    if unread and request.label_column not in labels.FROM_PATH:
+        scanner.ask(
+            f"{unread[0]} looks as if it held labels or splits, but its format is not read. Save it as a CSV of paths "
+            "and labels; or, if the folders are the classes, give --label-column top-folder or folder."
+        )
+
+
+def _validation(places: Places, classes: list[str]) -> tuple[Samples, str]:
+    scanner = places.scanner
+    request = places.request
     place = places.splits["val"][0]
-    entries, layout = _read_validation(scanner, request, places.splits["val"])
-    present = labels_of(entries)
+    samples, layout = _read(places, "val")
+    present = samples.labels.present()
     known = classes or list(request.classes)
-    wrapped = len(present) == 1 and bool(known) and not present <= set(known) and not _is_table(place)
-    if request.val_labels or "" in present or wrapped:
+    is_wrapped = len(present) == 1 and bool(known) and not present <= set(known)  # as val/images/ is
+    if request.val_labels or (not is_table(place) and ("" in present or is_wrapped)):
+        assert isinstance(samples.images, Entries)
         source = request.val_labels or flat_labels.find(scanner, place)
-        entries = flat_labels.attach(scanner, request, list(entries), source)
-        layout = f"{place.name}, labelled by {source.name}"
-        return _named(scanner, entries, known, places, source), layout
-    return _named(scanner, entries, classes, places, place) if _is_table(place) else entries, layout
+        entries = Entries(flat_labels.attach(scanner, request, list(samples.images), source))
+        samples = Samples.of_entries(source, "val", entries, samples.unit, is_typed=True)
+        return _named(places, samples, known), f"{place.name}, labelled by {source.name}"
+    return _named(places, samples, classes) if is_table(place) else samples, layout
 
 
-def _test(scanner: Scanner, request: Request, places: Places, classes: list[str]) -> tuple[Images, str] | None:
-    """The test split serves for validation if it has labels, which a competition's has not."""
+def _test(places: Places, classes: list[str]) -> dict[str, tuple[Samples, str]]:
+    """Nothing, where it has no labels."""
     place = places.splits["test"][0]
-    scanner.pass_over(place, unlabelled := "in a test split without labels")
-    if _is_table(place) and not Table(scanner, place, request).label:
-        return None
-    entries, layout = _read_validation(scanner, request, places.splits["test"])
-    if _is_table(place) and labels_of(entries).isdisjoint(classes):
-        entries = _named(scanner, entries, classes, places, place)
-    if unknown := (present := labels_of(entries)) - set(classes):
-        reason = unlabelled if len(present) == 1 else f"in a test split with other classes, such as {min(unknown)}"
-        scanner.pass_over(place, reason, warn=len(present) > 1)
-        _leave_out(scanner, entries, place, reason)
-        return None
-    del scanner.passed_over[place]
-    scanner.use_test_split(f"the test split, {place}")
-    return entries, layout
+    for path in places.splits["test"]:
+        places.scanner.pass_over(path, UNLABELLED_TEST_SPLIT)
+    if is_table(place) and not places.table(place).label:
+        return {}
+    samples, layout = _read(places, "test")
+    if is_table(place) and samples.labels.present().isdisjoint(classes):
+        samples = _named(places, samples, classes)
+    return {} if samples.unit == "files" and samples.labels.present() == {""} else {"test": (samples, layout)}
 
 
-def _named(scanner: Scanner, entries: Images, classes: list[str], places: Places, source: Path) -> Images:
+def _could_validate(samples: Samples, classes: list[str]) -> bool:
+    tested = samples.labels.present(samples.rows_in("test"))
+    return samples.role == "val" or bool(len(samples.rows_in("val"))) or bool(tested and tested <= set(classes))
+
+
+def _named(places: Places, samples: Samples, classes: list[str]) -> Samples:
     """Turns a list's numbers into class names: as the training list does, or else by their order."""
-    present = labels_of(entries)
+    present = samples.labels.present() - {""}
     names = places.class_of_label
-    if not all(names.get(label) in classes for label in present):
-        names = labels.names_of_numbers(scanner, present, classes, source)
-    return Entries(entry._replace(label=names[entry.label]) for entry in entries) if names else entries
-
-
-def _read_validation(scanner: Scanner, request: Request, paths: list[Path]) -> tuple[Images, str]:
-    splits, layout = _read(scanner, request, paths, "val")
-    entries = splits.pop("val" if "val" in splits else "test")
-    for others in splits.values():
-        _leave_out(scanner, others, paths[0], "in another split than validation")
-    return entries, layout
-
-
-def _read(scanner: Scanner, request: Request, paths: list[Path], split: str) -> tuple[dict[str, Images], str]:
-    """The images of `split`, and those of the others where a table or a tar holds several; and how they lie."""
-    path = paths[0]
-    splits = dict[str, Images]()
-    if _is_table(path):
-        table = Table(scanner, path, request)
-        splits.update(table.read(split))
-        layout = table.describe()
-    elif path.is_dir():
-        splits.update(trees.read_folder(scanner, request, path, split))
-        tarred = any(map(_is_tarred, splits.values()))
-        layout = f"the {'tars' if tarred else 'images'} in {path.name}/"
-    else:
-        splits.update(trees.read_tars(scanner, request, paths, split))
-        layout = f"{len(paths)} tars, {path.name} to {paths[-1].name}" if len(paths) > 1 else f"the tar {path.name}"
-    if not splits.get(split) and not (split == "val" and splits.get("test")):
-        held = ", ".join(scanner.listing(path)[1][:5] if path.is_dir() else [])
-        where = f"for the {split} split in {path}" if any(splits.values()) else f"in {path}"
-        raise UserError(f"Found no images {where}{held and f', only {held}'}. docs/data.md lists the layouts.")
-    return splits, layout
-
-
-def _leave_out(scanner: Scanner, entries: Images, place: Path, reason: str) -> None:
-    """Rows and members that were read, but are not wanted. Files are counted later."""
-    if entries and (_is_table(place) or _is_tarred(entries)):
-        scanner.leave_out("rows" if _is_table(place) else "members", reason, next(iter(entries)).name, len(entries))
-
-
-def _is_tarred(entries: Images) -> bool:
-    return bool(entries) and next(iter(entries)).offset != LOOSE_FILE
-
-
-def _is_table(path: Path) -> bool:
-    return path.suffix.lower() in tables.SUFFIXES and not path.is_dir()
+    known = set(classes)
+    if not all(names.get(label) in known for label in present):
+        names = labels.names_of_numbers(places.scanner, present, classes, samples.place)
+    return samples.relabelled(names)

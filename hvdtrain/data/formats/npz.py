@@ -2,14 +2,18 @@
 
 import zipfile
 import zlib
+from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from hvdtrain.data.formats.accounting import ask_about_gap
+from hvdtrain.data.formats.columns import Reading, Samples, label_column
 from hvdtrain.data.formats.idx import MAX_BYTES
-from hvdtrain.data.formats.labels import sort_classes
-from hvdtrain.data.formats.reading import Pixels, Reading, Request, splits_in
+from hvdtrain.data.formats.labels import from_value
+from hvdtrain.data.formats.pixel_loss import FEWEST_LEVELS, SPREAD_THEM
+from hvdtrain.data.formats.reading import Request, splits_in
 from hvdtrain.data.formats.scanning import Scanner
 from hvdtrain.data.loading.decoding import UnreadableImage, to_8_bits
 from hvdtrain.errors import UserError
@@ -19,9 +23,14 @@ CHANNELS = (1, 3)
 
 
 class StoredArray(NamedTuple):
-    name: str  # FILE:KEY
+    file: Path
+    key: str
     split: str
     values: np.ndarray
+
+    @property
+    def name(self) -> str:
+        return f"{self.file.name}:{self.key}"
 
     def __str__(self) -> str:
         return f"{self.name} {self.values.shape}"
@@ -32,7 +41,8 @@ def read(scanner: Scanner, request: Request) -> Reading | None:
         return None
     chosen = {"train": _of_split(arrays, "train", "")} if request.data_dir or request.train_dir else {}
     if not request.val_dir:
-        chosen["val"] = _of_split(arrays, "val", "test")
+        chosen["val"] = _of_split(arrays, "val")
+        chosen["test"] = _of_split(arrays, "test")
     else:
         val_arrays = arrays
         if request.val_dir != request.root:
@@ -43,20 +53,34 @@ def read(scanner: Scanner, request: Request) -> Reading | None:
         chosen["val"] = _of_split(val_arrays, "val", "test", "", "train")
     if not chosen.get("train", True):
         raise UserError(f"No array in {request.root} is named train. Name the files with --train-dir and --val-dir.")
-    pairs = {split: _pair(candidates, request) for split, candidates in chosen.items() if candidates}
-    if not request.val_dir and "val" in pairs and pairs["val"][0].split == "test":
-        scanner.use_test_split("the test split")
-    names = [array for array in arrays if array.name.rpartition(":")[2] in CLASS_NAMES][:1]
+    pairs = {}
+    for role in filter(chosen.__getitem__, chosen):
+        with suppress(*(UserError,) if role == "test" and "val" in pairs else ()):  # it is not needed then
+            pairs[role] = _pair(chosen[role], request)
+    names = [array for array in arrays if array.key in CLASS_NAMES]
     _count(scanner, arrays, [*names, *(array for pair in pairs.values() for array in pair)])
-    splits = {split: Pixels(_images(images), _labels(labels)) for split, (images, labels) in pairs.items()}
-    classes = names[0].values.astype(str).tolist() if names else []
-    if any(split.labels.dtype.kind == "U" for split in splits.values()):
-        classes = classes or sort_classes(set(next(iter(splits.values())).labels.astype(str).tolist()))
-        numbers = {name: number for number, name in enumerate(classes)}
-        for split, (images, labels) in splits.items():
-            splits[split] = Pixels(images, np.array([numbers.get(str(label), -1) for label in labels.tolist()]))
+    parts = [_samples(scanner, request, role, *pair, names) for role, pair in pairs.items()]
     used = "; ".join(f"{images.name} with {labels.name}" for images, labels in pairs.values())
-    return Reading(f"NumPy arrays, {used}", splits, classes, request.root.name.removesuffix(".npz"))
+    return Reading(f"NumPy arrays, {used}", parts, request.root.name.removesuffix(".npz"))
+
+
+def _samples(
+    scanner: Scanner, request: Request, role: str, images: StoredArray, labels: StoredArray, names: list[StoredArray]
+) -> Samples:
+    """Labels count the classes that their own file names, or else those of the first file that names any."""
+    own = [array for array in names if array.file == labels.file] or names
+    classes = [from_value(name) for name in own[0].values.ravel().tolist()] if own else []
+    values = _labels(labels)
+    if len(set(classes)) < len(classes):
+        if len(classes) != len(values):
+            raise UserError(f"{own[0].name} names a class twice. Give each its own name.")
+        values = classes  # a name for each image
+        classes = []
+    column = label_column(values, classes, labels.file)
+    if "" in column.cells and not request.drop_unlabelled:
+        raise UserError(f"{labels.name} has empty labels. Fill them, or leave those images out with --drop-unlabelled.")
+    scanner.found["rows"] += len(values)
+    return Samples(labels.file, role, _images(scanner, request, images), column, classes=classes)
 
 
 def _arrays_at(scanner: Scanner, root: Path) -> list[StoredArray]:
@@ -75,7 +99,7 @@ def _arrays_at(scanner: Scanner, root: Path) -> list[StoredArray]:
                     key = member.removesuffix(".npy")
                     with archive.open(member) as file:
                         values = np.lib.format.read_array(file, allow_pickle=False)
-                    arrays.append(StoredArray(f"{path.name}:{key}", [*splits_in(f"{key} {path.stem}"), ""][0], values))
+                    arrays.append(StoredArray(path, key, [*splits_in(f"{key} {path.stem}"), ""][0], values))
         except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
             raise UserError(f"{path} is not a whole .npz of plain arrays: {error}. Copy or save it again.") from None
     return arrays
@@ -84,7 +108,7 @@ def _arrays_at(scanner: Scanner, root: Path) -> list[StoredArray]:
 def _of_split(arrays: list[StoredArray], *splits: str) -> list[StoredArray]:
     """Those of the first of the splits that has images."""
     for split in splits:
-        found = [array for array in arrays if array.split == split and array.name.rpartition(":")[2] not in CLASS_NAMES]
+        found = [array for array in arrays if array.split == split and array.key not in CLASS_NAMES]
         if any(array.values.ndim >= 2 for array in found) and (split != "test" or len(found) > 1):
             return found
     return [] if any(array.split for array in arrays) or "" not in splits else arrays
@@ -114,7 +138,7 @@ def _count(scanner: Scanner, arrays: list[StoredArray], used: list[StoredArray])
             scanner.leave_out("members", reason, array.name, warn=array.values.ndim >= 3 and not array.split)
 
 
-def _images(array: StoredArray) -> np.ndarray:
+def _images(scanner: Scanner, request: Request, array: StoredArray) -> np.ndarray:
     images = array.values[..., None] if array.values.ndim == 3 else array.values
     if images.shape[3] not in CHANNELS and images.shape[1] in CHANNELS:
         images = images.transpose(0, 2, 3, 1)
@@ -123,19 +147,19 @@ def _images(array: StoredArray) -> np.ndarray:
     if images.dtype.kind != "f" and images.min() >= 0 and images.max() <= 255:
         return images.astype(np.uint8, copy=False)
     try:
-        return to_8_bits(images)
+        pixels = to_8_bits(images)
     except UnreadableImage as error:
         raise UserError(f"{array.name} cannot be read as images: {error}.") from None
+    if np.ptp(pixels) < FEWEST_LEVELS and np.ptp(images):
+        values = f"The values of {array.name} run from {images.min():g} to {images.max():g}"
+        ask_about_gap(scanner, request, f"{values}, which leaves {np.ptp(pixels) + 1} of 256 levels. {SPREAD_THEM}")
+    return pixels
 
 
-def _labels(array: StoredArray) -> np.ndarray:
+def _labels(array: StoredArray) -> list[Any]:
     labels = array.values.reshape(len(array.values), -1)
-    if labels.shape[1] > 1:
-        if not (np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all()):
-            raise UserError(f"{array} gives several labels for one image. Each image must have one class.")
-        return np.asarray(labels.argmax(1))
-    if labels.dtype.kind in "SU":
-        return labels[:, 0].astype(str)
-    if labels.dtype.kind not in "biuf" or not (labels >= 0).all() or (labels % 1).any():
-        raise UserError(f"{array.name} has labels that are no classes. Number them from 0, and drop unlabelled images.")
-    return labels[:, 0].astype(np.int64)
+    if labels.shape[1] == 1:
+        return list(labels[:, 0].astype(int if labels.dtype == bool else labels.dtype).tolist())
+    if not (np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all()):
+        raise UserError(f"{array} gives several labels for one image. Each image must have one class.")
+    return list(labels.argmax(1).tolist())

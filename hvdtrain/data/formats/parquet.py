@@ -2,27 +2,30 @@
 
 import json
 import re
+import shlex
 from array import array
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from hvdtrain.data.columns import IMAGE_NAMES, LABEL_NAMES, only_one
-from hvdtrain.data.formats import parquet_rows
-from hvdtrain.data.formats.entries import Entries, labels_of
-from hvdtrain.data.formats.labels import check_typed
-from hvdtrain.data.formats.reading import Reading, Request, split_of, splits_in
+from hvdtrain.data.formats import headings, parquet_rows
+from hvdtrain.data.formats.columns import Column, Reading, Samples, label_column
+from hvdtrain.data.formats.entries import Entries
+from hvdtrain.data.formats.labels import from_value
+from hvdtrain.data.formats.reading import NAME_THE_SPLITS, SPLITS, Request, split_reader, splits_in
 from hvdtrain.data.formats.scanning import Entry, Scanner
 from hvdtrain.errors import UserError
 
 SHARD_NUMBER = re.compile(r"(\d+)-of-(\d+)(-[0-9a-f]+)?")
+OTHER_NUMBER = re.compile(r"^part-\d+-.*|\d+(?=(\.\w+)?\.parquet$)")  # Spark's, or a plain one
+HUB_SPLITS = {"dev": "val", "eval": "test", "evaluation": "test"}
 DEPTH = 3
-NO_LABEL = (None, -1, "")
+NO_LABEL = (None, -1)
 FIRST_SYNSET = "n01440764"
 FIRST_IMAGENET_NAME = "tench"
 SLOW_GROUP_BYTES = 2**20
@@ -35,40 +38,41 @@ class Shard:
     classes: list[str]
     labels: list[str]  # of each row; empty for none
     splits: list[str]
+    groups: list[str]  # empty without --group-column
 
 
 def read(scanner: Scanner, request: Request) -> Reading | None:
-    if not (paths := _files_at(scanner, request.root)):
+    if not (paths := _files_at(scanner, request, request.root)):
         return None
-    shards = []
-    has_val_dir = request.val_dir is not None
+    shards = {}
     if request.data_dir or request.train_dir:
-        shards = _shards(scanner, request, paths, "train")
-    sources = {"train": (shards, "train")} if shards else {}
+        shards["train"] = _shards(scanner, request, paths, "train")
     if request.val_dir:
-        if not (paths := _files_at(scanner, request.val_dir)):
+        if not (paths := _files_at(scanner, request, request.val_dir)):
             raise UserError(f"{request.root} holds Parquet files, so --val-dir must name some too.")
-        val_shards = _shards(scanner, request, paths, "val")
-    else:
-        val_shards = shards
-    present = {split for each in val_shards for split, label in zip(each.splits, each.labels, strict=True) if label}
-    candidates = ("val", "test", "train") if has_val_dir else ("val", "test")
-    name = next((split for split in candidates if split in present), None)
-    if name:
-        sources["val"] = (val_shards, name)
-    if name == "test" and not has_val_dir:
-        scanner.use_test_split("the test split")
-    every = list({shard.path: shard for shard in shards + val_shards}.values())
-    _count_rows(scanner, every, {(shard.path, name) for used, name in sources.values() for shard in used})
-    return _reading(scanner, request, sources)
+        shards["val"] = _shards(scanner, request, paths, "val")
+    labelled = [shard for of_role in shards.values() for shard in of_role if any(shard.labels)]
+    if not labelled:
+        raise UserError(f"No row in {request.root} has a label. Name a split that has, or another --label-column.")
+    first, *others = labelled
+    if odd := next((shard for shard in others if shard.classes != first.classes), None):
+        raise UserError(f"{odd.path} has other classes than {first.path}. Take all files from one data set.")
+    table = array("Q")
+    parts = [_samples(scanner, request, role, of_role, first.classes, table) for role, of_role in shards.items()]
+    rows = np.frombuffer(table, np.int64).reshape(-1, len(parquet_rows.ParquetRow._fields))
+    return Reading("Parquet files", parts, arrays={parquet_rows.TABLE: rows})
 
 
-def _files_at(scanner: Scanner, root: Path) -> dict[Path, str]:
+def _files_at(scanner: Scanner, request: Request, root: Path) -> dict[Path, str]:
     """Each with the split that its name, or its folder's, stands for."""
     if not root.is_dir():
         return {root: ""} if root.suffix == ".parquet" else {}
     paths = {path: path.relative_to(root) for path in _below(scanner, root, DEPTH)}
     splits = {path: next(iter(splits_in(name.name) or splits_in(str(name.parent))), "") for path, name in paths.items()}
+    other_words = request.split_of_value or {word: to for word, to in HUB_SPLITS.items() if to not in splits.values()}
+    for path, name in paths.items():
+        words = [word for word in re.split(r"[-./=]", str(name)) if word in other_words]
+        splits[path] = other_words[words[0]] if words else splits[path]
     for split in set(splits.values()):
         sets = {_without_number(name): path for path, name in paths.items() if splits[path] == split}
         if split and len(sets) > 1:
@@ -89,7 +93,7 @@ def _below(scanner: Scanner, folder: Path, depth: int) -> Iterator[Path]:
 
 
 def _without_number(name: Path) -> str:
-    return str(name.with_name(re.sub(r"\d+(?=\.parquet$)", "*", SHARD_NUMBER.sub("*", name.name))))
+    return str(name.with_name(OTHER_NUMBER.sub("*", SHARD_NUMBER.sub("*", name.name))))
 
 
 def _check_whole(paths: list[Path]) -> None:
@@ -121,18 +125,38 @@ def _shard(scanner: Scanner, request: Request, path: Path, split: str, may_hold_
         features = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}")).get("info", {})
         classes = {name: each["names"] for name, each in features.get("features", {}).items() if "names" in each}
         names = file.schema_arrow.names
-        image = _column(path, "--path-column", request.path_column, images, images, IMAGE_NAMES)
-        label = _column(path, "--label-column", request.label_column, names, list(classes), LABEL_NAMES)
-        divider = None
-        if request.names_split_column:
-            divider = _column(path, "--split-column", request.split_column, names, [], ())
-        elif request.split_column is None and may_hold_splits and "split" in names:
-            divider = "split"
-        cells = file.read([label, divider] if divider else [label]).to_pydict()
+        image = _column(path, "--path-column", request.path_column, images, images, headings.IMAGE_NAMES)
+        label = _column(path, "--label-column", request.label_column, names, list(classes), headings.LABEL_NAMES)
+        divider = _split_column(request, path, names, may_hold_splits)
+        group = request.group_column and _column(path, "--group-column", request.group_column, names, [], ())
+        cells = file.read(list({label, divider, group} - {None})).to_pydict()
+    if any(isinstance(cell, list) for cell in cells[label]):
+        raise UserError(f"{path} gives several labels for one image. Name a column with one class: --label-column.")
     class_names = _distinct(classes.get(label, []))
-    labels = [_label(path, cell, class_names) for cell in cells[label]]
-    splits = [_split(path, cell) for cell in cells[divider]] if divider else [split] * len(labels)
-    return Shard(path, image if image in columns else f"{image}.bytes", class_names, labels, splits)
+    labels = label_column((None if cell in NO_LABEL else cell for cell in cells[label]), class_names, path)
+    return Shard(
+        path=path,
+        column=image if image in columns else f"{image}.bytes",
+        classes=class_names,
+        labels=[labels.cells[number] for number in labels.numbers.tolist()],
+        splits=_splits(request, path, divider, cells[divider]) if divider else [split] * len(labels.numbers),
+        groups=list(map(from_value, cells[group])) if group else [],
+    )
+
+
+def _split_column(request: Request, path: Path, names: list[str], may_hold_splits: bool) -> str | None:
+    if request.names_split_column:
+        return _column(path, "--split-column", request.split_column, names, [], ())
+    position = headings.usual_position("split", names)
+    return names[position] if position is not None and may_hold_splits and not request.split_column else None
+
+
+def _splits(request: Request, path: Path, heading: str, cells: list[Any]) -> list[str]:
+    read = split_reader(heading, request)
+    splits = [read(from_value(cell)) for cell in cells]
+    if unknown := set(splits) - set(SPLITS):
+        raise UserError(f"{path} has rows whose {heading} is {min(unknown)!r:.50}. {NAME_THE_SPLITS}")
+    return splits
 
 
 @contextmanager
@@ -152,7 +176,7 @@ def _is_binary(file: Any, name: str) -> bool:
 
 def _column(path: Path, flag: str, given: str | None, fit: list[str], sure: list[str], usual: tuple[str, ...]) -> str:
     """The one that the user gave; or the one with a usual name; or the only one that is surely of its kind."""
-    name = given or only_one(fit, usual) or (sure[0] if len(sure) == 1 else None)
+    name = given or headings.only_one(fit, usual) or (sure[0] if len(sure) == 1 else None)
     if not fit:
         raise UserError(f"No column of {path} holds images. If it lists image files, save it as a CSV.")
     if name not in fit:
@@ -166,66 +190,46 @@ def _distinct(names: list[str]) -> list[str]:
     return [name if counts[name] == 1 else f"{name} ({number})" for number, name in enumerate(names)]
 
 
-def _label(path: Path, cell: Any, classes: list[str]) -> str:
-    if cell in NO_LABEL:
-        return ""
-    if isinstance(cell, list):
-        raise UserError(f"{path} gives several labels for one image. Name a column with one class: --label-column.")
-    if not isinstance(cell, int | str) or (classes and cell not in range(len(classes))):
-        raise UserError(f"{path} has the label {cell!r:.50}, which is no class. Choose another --label-column.")
-    return classes[int(cell)] if classes else str(cell)
-
-
-def _split(path: Path, cell: Any) -> str:
-    if not (split := split_of(str(cell))):
-        raise UserError(f"{path} has rows in the split {cell!r:.50}. A --split-column says train, val or test.")
-    return split
-
-
-def _count_rows(scanner: Scanner, shards: list[Shard], used: set[tuple[Path, str]]) -> None:
-    for shard in shards:
-        scanner.found["rows"] += len(shard.labels)
-        for (split, labelled), count in Counter(zip(shard.splits, map(bool, shard.labels), strict=True)).items():
-            if not labelled:
-                scanner.leave_out("rows", "without a label", str(shard.path), count, warn=(shard.path, split) in used)
-            elif (shard.path, split) not in used:
-                scanner.leave_out("rows", f"in the {split} split, which --val-dir can name", str(shard.path), count)
-
-
-def _reading(scanner: Scanner, request: Request, sources: dict[str, tuple[list[Shard], str]]) -> Reading:
-    splits = {role: Entries() for role in sources}
-    table = array("Q")
+def _samples(
+    scanner: Scanner, request: Request, role: str, shards: list[Shard], classes: list[str], table: "array[int]"
+) -> Samples:
+    """Adds where each image lies to `table`."""
+    splits = list[str]()
+    groups = list[str]()
     slowest = 0
-    used = [(role, name, shard) for role, (shards, name) in sources.items() for shard in shards if name in shard.splits]
-    if not used or (odd := next((shard for *_, shard in used if shard.classes != used[0][2].classes), None)):
-        raise UserError(
-            f"{odd.path} has other classes than {used[0][2].path}. Take all files from one data set."
-            if used and odd
-            else f"No row in {request.root} has a label. Name a split that has, or another --label-column."
-        )
-    classes = used[0][2].classes
-    renamed = dict(zip(classes, _as_synsets(scanner, classes, request), strict=True))
-    for role, name, shard in used:
+
+    def entries_of(shard: Shard) -> Iterator[Entry]:
+        nonlocal slowest
+        scanner.found["rows"] += len(shard.labels)
+        if not any(shard.labels):
+            scanner.leave_out("rows", "without a label", str(shard.path), len(shard.labels))
+            return
         with _opened(shard.path) as file:
             for number, (row, size, group_bytes) in enumerate(parquet_rows.survey(file, shard.path, shard.column)):
                 scanner.tick()
-                if not (label := shard.labels[number]) or shard.splits[number] != name:
-                    continue
                 if not size:
                     scanner.leave_out("rows", "without an image's bytes", f"{shard.path}, row {number}", warn=True)
                     continue
-                place = len(table) // len(row)
-                splits[role].append(Entry(renamed.get(label, label), f"row {number:07}", str(shard.path), place, size))
+                yield Entry(shard.labels[number], f"row {number:07}", str(shard.path), len(table) // len(row), size)
                 table.extend(row)
+                splits.append(shard.splits[number])
+                groups.extend(shard.groups[number : number + 1])
                 slowest = max(slowest, 0 if row.stored else group_bytes)
-    _check_labels(scanner, request, splits, named=bool(classes))
+
+    entries = Entries(entry for shard in shards for entry in entries_of(shard))
+    place = request.val_dir if role == "val" and request.val_dir else request.root
     if slowest > SLOW_GROUP_BYTES:
         scanner.notices.append(
             f"WARNING: to read one image, a row group of up to {slowest / 2**20:,.0f} MiB has to be unpacked, which "
-            f"makes training slow. Pack the data first: hvdtrain pack {request.root} NEW_FOLDER"
+            f"makes training slow. Pack the data first: hvdtrain pack {shlex.quote(str(place))} NEW_FOLDER"
         )
-    rows = np.frombuffer(table, np.int64).reshape(-1, len(parquet_rows.ParquetRow._fields))
-    return Reading("Parquet files", splits, list(renamed.values()), arrays={parquet_rows.TABLE: rows})
+    renamed = dict(zip(classes, _as_synsets(scanner, classes, request), strict=True))
+    return replace(
+        Samples.of_entries(place, role, entries, "rows", is_typed=True).relabelled(renamed),
+        splits=Column.of(splits),
+        groups=Column.of(groups) if request.group_column else None,
+        classes=list(renamed.values()),
+    )
 
 
 def _as_synsets(scanner: Scanner, classes: list[str], request: Request) -> list[str]:
@@ -235,14 +239,3 @@ def _as_synsets(scanner: Scanner, classes: list[str], request: Request) -> list[
         scanner.notices.append(f"The classes are taken to be ImageNet's, in order: {classes[0]} is {FIRST_SYNSET}.")
         return list(request.classes)
     return classes
-
-
-def _check_labels(scanner: Scanner, request: Request, splits: dict[str, Entries], named: bool) -> None:
-    if empty := [role for role, entries in splits.items() if not len(entries)]:
-        raise UserError(f"No {empty[0]} row in {request.root} has both an image and a label. Check the download.")
-    labels = {role: labels_of(entries) for role, entries in splits.items()}
-    if named:
-        return
-    check_typed(scanner, set().union(*labels.values()), request.root)
-    if unknown := sorted(labels.get("val", set()) - labels.get("train", labels.get("val", set()))):
-        raise UserError(f"Validation has classes that training lacks: {', '.join(unknown[:5])}. Remove their rows.")

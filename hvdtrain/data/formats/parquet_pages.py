@@ -1,7 +1,7 @@
 """Finds where each value of a Parquet column lies in the file, so that one image is read without its row group.
 
-pyarrow reads no less than a page, and the hub's pages hold 100 images. Snappy packs a page in blocks that stand alone,
-so a few of them are enough. A place is kept only if it gives the very bytes that pyarrow gave.
+pyarrow reads no less than a page, and a page holds from 1 MiB to a whole row group. Snappy packs a page in blocks that
+stand alone, so a few of them are enough. A place is kept only if it gives the very bytes that pyarrow gave.
 """
 
 from collections.abc import Iterator
@@ -34,20 +34,48 @@ class Place(NamedTuple):
         return (_unpack(content, self.unpacked) if self.unpacked else content)[self.skip : self.skip + size]
 
 
-def locate(chunk: bytes, offset: int, codec: str, values: list[bytes]) -> dict[bytes, Place]:
-    """Those that can be found in a column's chunk, which lies at `offset`."""
-    places: dict[bytes, Place] = {}
-    wanted = list(dict.fromkeys(filter(None, values)))[::-1]  # a dictionary page holds a repeated value once
-    with suppress(LookupError, TypeError, ValueError, OSError, RecursionError):  # pages of another make
-        for start, end, compressed in _pages(chunk):
-            page, blocks = _unpack_blocks(chunk, start) if compressed and codec == "SNAPPY" else (chunk[start:end], [])
-            at = 0
-            while wanted and (at := _find(page, wanted[-1], at)) >= 0:
-                value = wanted.pop()
-                place = _in_blocks(blocks, at, len(value), len(page)) if blocks else Place(start + at, len(value))
-                places[value] = place._replace(offset=offset + place.offset)
-                at += len(value)
-    return places
+class Page(NamedTuple):
+    start: int
+    content: bytes
+    blocks: list[int]  # where each begins in the file, if it is packed
+
+
+class Locator:
+    """Goes through a column's chunk once, and holds one page at a time."""
+
+    def __init__(self, file: Any, start: int, end: int, codec: str) -> None:
+        """`file` is all of the file's bytes, mapped."""
+        self._pages = _unpacked_pages(file, start, end, codec)
+        self._page = Page(0, b"", [])
+        self._at = 0
+        self._found: dict[tuple[int, int], Place] = {}  # a dictionary page holds a repeated value once
+
+    def place_of(self, value: bytes) -> Place:
+        """Ask in the order of the rows. It is empty for a value that cannot be found."""
+        key = len(value), hash(value)
+        if value and key not in self._found:
+            with suppress(LookupError, TypeError, ValueError, OSError, RecursionError, StopIteration):  # another make
+                self._found[key] = self._search(value)
+        return self._found.get(key, Place())
+
+    def _search(self, value: bytes) -> Place:
+        while (at := _find(self._page.content, value, self._at)) < 0:
+            self._page = Page(0, b"", [])
+            self._at = 0
+            self._page = next(self._pages)
+        self._at = at + len(value)
+        start, content, blocks = self._page
+        return _in_blocks(blocks, at, len(value), len(content)) if blocks else Place(start + at, len(value))
+
+
+def _unpacked_pages(file: Any, start: int, end: int, codec: str) -> Iterator[Page]:
+    if codec not in ("UNCOMPRESSED", "SNAPPY"):
+        return
+    for first, last, is_compressed in _pages(file, start, end):
+        if is_compressed and codec == "SNAPPY":
+            yield Page(first, *_unpack_blocks(file, first))
+        else:
+            yield Page(first, file[first:last], [])
 
 
 def _find(page: bytes, value: bytes, start: int) -> int:
@@ -65,10 +93,10 @@ def _in_blocks(blocks: list[int], at: int, size: int, page_size: int) -> Place:
     return Place(blocks[first], blocks[last] - blocks[first], unpacked, at % BLOCK_BYTES)
 
 
-def _pages(chunk: bytes) -> Iterator[tuple[int, int, bool]]:
+def _pages(chunk: bytes, first: int, last: int) -> Iterator[tuple[int, int, bool]]:
     """Where each page's values begin and end, and whether the column's codec applies to them."""
-    end = 0
-    while end < len(chunk):
+    end = first
+    while end < last:
         header, start = _struct(chunk, end)
         end = start + header[STORED_SIZE]
         second = header.get(SECOND_VERSION, {})

@@ -1,17 +1,17 @@
 """Where each image of a Parquet file lies, and how it is read from there."""
 
+import mmap
 import threading
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hvdtrain.data.formats.parquet_pages import Place, locate
+from hvdtrain.data.formats.parquet_pages import Locator, Place
 from hvdtrain.data.loading.open_archives import OpenArchives
 from hvdtrain.data.splits import identities
 
 TABLE = "parquet_rows"  # its name in the index. An entry's offset is a row of it
-MAX_SURVEYED_BYTES = 2**27  # a larger row group is never held whole
 BATCH_BYTES = 2**24
 
 
@@ -37,17 +37,12 @@ def survey(file: Any, path: Path, column_name: str) -> Iterator[tuple[ParquetRow
     column = [each.path for each in file.schema].index(column_name)
     for group in range(file.num_row_groups):
         chunk = file.metadata.row_group(group).column(column)
-        values: Any = (value for batch in _batches(file, group, column) for value in batch)
-        places: dict[bytes, Place] = {}
-        if chunk.total_uncompressed_size <= MAX_SURVEYED_BYTES and chunk.compression in ("UNCOMPRESSED", "SNAPPY"):
-            values = list(values)
-            start = chunk.dictionary_page_offset or chunk.data_page_offset
-            with path.open("rb") as raw:
-                raw.seek(start)
-                places = locate(raw.read(chunk.total_compressed_size), start, chunk.compression, values)
-        for number, value in enumerate(values):
-            row = ParquetRow(*places.get(value, Place()), column, group, number, identities.of_content(value))
-            yield row, len(value), chunk.total_uncompressed_size
+        start = chunk.dictionary_page_offset or chunk.data_page_offset
+        with path.open("rb") as raw, mmap.mmap(raw.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
+            locator = Locator(mapped, start, start + chunk.total_compressed_size, chunk.compression)
+            for number, value in enumerate(value for batch in _batches(file, group, column) for value in batch):
+                row = ParquetRow(*locator.place_of(value), column, group, number, identities.of_content(value))
+                yield row, len(value), chunk.total_uncompressed_size
 
 
 class RowReader:

@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from hvdtrain.data.formats.cells import cells_of
-from hvdtrain.data.formats.reading import Pixels, Reading, Request, splits_in
+from hvdtrain.data.formats.columns import Column, Reading, Samples
+from hvdtrain.data.formats.reading import Request, splits_in
 from hvdtrain.data.formats.scanning import Scanner
 from hvdtrain.errors import UserError
 
@@ -23,11 +24,8 @@ def read(scanner: Scanner, request: Request) -> Reading | None:
         if not _side(scanner, request.val_dir):
             raise UserError(f"{found['train']} is a table of pixels, so --val-dir must be one too, with labels.")
         found["val"] = request.val_dir
-    chosen = {"train": found["train"], "val": found.get("val") or found.get("test")}
-    if "test" in found and "val" not in found:
-        scanner.use_test_split(f"the test split, {found['test'].name}")
-    splits = {split: _pixels(scanner, path) for split, path in chosen.items() if path}
-    return Reading(f"pixels in {' and '.join(path.name for path in chosen.values() if path)}", splits)
+    parts = [_pixels(scanner, path, role) for role, path in found.items()]
+    return Reading(f"pixels in {' and '.join(path.name for path in found.values())}", parts)
 
 
 def _side(scanner: Scanner, path: Path) -> int:
@@ -41,7 +39,7 @@ def _side(scanner: Scanner, path: Path) -> int:
     return side if labelled and side >= MIN_SIDE and side * side == len(cells) - 1 else 0
 
 
-def _pixels(scanner: Scanner, path: Path) -> Pixels:
+def _pixels(scanner: Scanner, path: Path, role: str) -> Samples:
     scanner.use(path)
     side = _side(scanner, path)
     pixels = bytearray()
@@ -59,4 +57,5 @@ def _pixels(scanner: Scanner, path: Path) -> Pixels:
     if not labels:
         raise UserError(f"{path} has a header, but no images. Copy it again.")
     scanner.found["rows"] += len(labels)
-    return Pixels(np.frombuffer(pixels, np.uint8).reshape(-1, side, side, 1), np.array(labels))
+    images = np.frombuffer(pixels, np.uint8).reshape(-1, side, side, 1)
+    return Samples(path, role, images, Column.of(map(str, labels)))

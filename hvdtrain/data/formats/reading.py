@@ -1,16 +1,12 @@
-"""What a format is asked, what it answers, and the words by which a name says that it is a split."""
+"""What the user has said about the data, and the words by which a name or a cell says that it is a split."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from typing import NamedTuple
 
-import numpy as np
-
-from hvdtrain.data.formats.entries import Entries
-from hvdtrain.data.formats.scanning import Entry
-
+SPLITS = ("train", "val", "test")
 NO_SPLIT_COLUMN = "none"  # as --split-column: the rows are of one split, whatever their columns say
 SPLIT_WORDS = {"train": "trainval|training|train", "val": "validation|valid|val", "test": "testing|test"}
 SPLIT_WORD = re.compile(rf"(?<![a-z])(?i:{'|'.join(SPLIT_WORDS.values())})(?![a-z])")
@@ -21,11 +17,16 @@ SPLIT_NAMES = {
     )
     for split, words in SPLIT_WORDS.items()
 }
+YES_OR_NO = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+NAME_THE_SPLITS = (
+    "Write train, val or test; or name the values of those three in turn, as --split-values 0,1,2 does; "
+    "or give another --split-column."
+)
 
 
 @dataclass(frozen=True)
 class Request:
-    """Where the user said that the data is. With `classes`, a model's own, no training split is needed."""
+    """Most fields are the settings of the same name. With `classes`, a model's own, no training split is needed."""
 
     data_dir: Path | None = None
     train_dir: Path | None = None
@@ -35,7 +36,13 @@ class Request:
     path_column: str | None = None
     label_column: str | None = None
     split_column: str | None = None
+    split_values: str | None = None
+    group_column: str | None = None
     image_root: Path | None = None
+    drop_unlabelled: bool = False
+    literal_labels: bool = False
+    allow_partial_data: bool = False
+    turns_upright: bool = True  # images that their format stores transposed
 
     @property
     def root(self) -> Path:
@@ -44,25 +51,18 @@ class Request:
         return root
 
     @property
+    def places(self) -> list[Path]:
+        return [place for place in (self.data_dir, self.train_dir, self.val_dir, self.image_root) if place]
+
+    @property
     def names_split_column(self) -> bool:
         return self.split_column not in (None, NO_SPLIT_COLUMN)
 
-
-class Pixels(NamedTuple):
-    images: np.ndarray  # uint8: images x height x width x channels
-    labels: np.ndarray
-
-
-Images = list[Entry] | Entries
-
-
-@dataclass
-class Reading:
-    layout: str
-    splits: Mapping[str, Images] | Mapping[str, Pixels]  # train, val or both
-    classes: list[str] = field(default_factory=list)  # in the model's order; by default the labels, sorted
-    name: str = ""  # by default the folder's
-    arrays: dict[str, np.ndarray] = field(default_factory=dict)  # what else the index must keep to read the entries
+    @property
+    def split_of_value(self) -> dict[str, str]:
+        """From --split-values, in which 0+1+2,3,4 gives training three values."""
+        values = zip(SPLITS, (self.split_values or "").split(","), strict=False)
+        return {value.strip(): split for split, several in values for value in several.split("+") if value.strip()}
 
 
 def split_of(name: str) -> str:
@@ -73,3 +73,20 @@ def split_of(name: str) -> str:
 def splits_in(name: str) -> list[str]:
     """The splits that a name mentions, as `places365_train_standard` and `is_valid` do."""
     return [split_of(word) for word in SPLIT_WORD.findall(name)]
+
+
+def split_reader(heading: str, request: Request) -> Callable[[str], str]:
+    """Gives the split that a cell under this heading stands for, or else the cell itself."""
+    named = request.split_of_value
+    split_of_yes = next(iter(splits_in(heading)), "")  # in is_valid, 1 says val
+
+    @cache
+    def read(cell: str) -> str:
+        if cell in named:
+            return named[cell]
+        if split_of_yes and cell.lower() in YES_OR_NO:
+            split_of_no = "val" if split_of_yes == "train" else "train"
+            return split_of_yes if YES_OR_NO[cell.lower()] else split_of_no
+        return split_of(cell) or cell
+
+    return read

@@ -6,7 +6,8 @@ from itertools import islice
 from pathlib import Path
 
 from hvdtrain.data.formats import cifar, idx, layouts, npz, parquet, pixel_tables
-from hvdtrain.data.formats.reading import Reading, Request
+from hvdtrain.data.formats.columns import Reading
+from hvdtrain.data.formats.reading import Request
 from hvdtrain.data.formats.scanning import Scanner, is_image
 from hvdtrain.data.formats.trees import STRAY_IMAGES_ALLOWED
 from hvdtrain.errors import UserError

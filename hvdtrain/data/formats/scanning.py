@@ -1,4 +1,4 @@
-"""Looks at a data set's folders. It remembers enough to notice a change later, and counts what is left out."""
+"""Lists each of a data set's folders once. It remembers enough to notice a change, and notes what is left out."""
 
 import errno
 import os
@@ -46,6 +46,11 @@ class Entry(NamedTuple):
     offset: int = LOOSE_FILE
     size: int = 0
 
+    @property
+    def file(self) -> str:
+        """The one that holds the image."""
+        return f"{self.container}/{self.name}" if self.offset == LOOSE_FILE else self.container
+
 
 @dataclass
 class LeftOut:
@@ -61,25 +66,38 @@ def is_image(name: str) -> bool:
 
 
 def stamp(path: str | Path) -> list[int]:
+    """Copying and unpacking can keep a file's size and time, but not also its inode and the time of that."""
     try:
         status = os.stat(path)
     except (OSError, ValueError):  # a table's cell may hold a character that no path can
         return []
-    return [status.st_mtime_ns, status.st_size]
+    return [status.st_mtime_ns, status.st_size, status.st_ctime_ns, status.st_ino]
+
+
+class Listed(NamedTuple):
+    stamp: list[int]
+    folders: list[str]
+    files: str  # with slashes between, since a list of a million names takes three times the memory
+    ignored: dict[str, str]
 
 
 class Scanner:
-    def __init__(self, on_progress: Callable[[int], None] = lambda _: None) -> None:
+    def __init__(self, on_progress: Callable[[int], object] = lambda _: None) -> None:
         self.stamps: dict[str, list[int]] = {}
         self.notices: list[str] = []
-        self.question = ""  # about an unclear reading: a resumed run goes on with it, but nothing new may start from it
+        self.questions: list[str] = []
         self.validates_on_test = False  # for lack of a validation split
         self.found = Counter[str]()
         self.left_out: dict[tuple[str, str], LeftOut] = {}
         self.used: set[str] = set()  # real paths of the tables and archives that were read
         self.passed_over: dict[Path, tuple[str, bool]] = {}
+        self._listed: dict[Path, Listed] = {}
         self._on_progress = on_progress
         self._seen = 0
+
+    def ask(self, question: str) -> None:
+        """Reading goes on, since a run that has begun on this very reading may resume. Nothing else may use it."""
+        self.questions.append(question)
 
     def remember(self, path: str | Path) -> None:
         """Call it before reading, so that a change made meanwhile shows next time."""
@@ -114,11 +132,22 @@ class Scanner:
 
     def listing(self, folder: Path) -> tuple[list[Path], list[str]]:
         """A folder's subfolders and file names, sorted."""
-        self.remember(folder)
-        return self.look(folder)[:2]
+        folders, files, _ = self.look(folder)
+        self.stamps.setdefault(str(folder), self._listed[folder].stamp)
+        return folders, files
 
     def look(self, folder: Path) -> tuple[list[Path], list[str], dict[str, str]]:
-        """The same, and what is neither, with the reason. Nothing is remembered."""
+        """The same, and what is neither, with the reason. A change there does not count as one of the data."""
+        if folder not in self._listed:
+            self._listed[folder] = self._list(folder)
+        _, folders, files, ignored = self._listed[folder]
+        return [folder / name for name in folders], files.split("/") if files else [], ignored
+
+    def forget_listings(self) -> None:
+        self._listed.clear()
+
+    def _list(self, folder: Path) -> Listed:
+        before = stamp(folder)
         folders = []
         files = []
         ignored = {}
@@ -129,14 +158,15 @@ class Scanner:
                         ignored[entry.name] = HIDDEN
                     elif entry.is_file(follow_symlinks=False) or not _is_folder(entry):
                         files.append(entry.name)
+                        if entry.is_symlink() and not is_image(entry.name):  # its disk may be mounted later
+                            self.remember(entry.path)
                     elif entry.is_symlink() and _leads_back(folder / entry.name):
                         ignored[entry.name] = "links back up the tree"
                     else:
                         folders.append(entry.name)
         except OSError as error:
             raise UserError(f"Cannot list {folder}: {error.strerror}. Check its permissions.") from None
-        files.sort()
-        return [folder / name for name in sorted(folders)], files, ignored
+        return Listed(before, sorted(folders), "/".join(sorted(files)), ignored)
 
     def images_below(self, folder: Path, label: str) -> Iterator[Entry]:
         return (Entry(label, name, str(inner)) for inner, names in self.image_folders(folder) for name in names)
@@ -147,7 +177,8 @@ class Scanner:
         if names := list(filter(is_image, files)):
             yield folder, names
         for inner in folders:
-            yield from self.image_folders(inner)
+            if os.access(inner, os.R_OK | os.X_OK):  # any other is counted as left out
+                yield from self.image_folders(inner)
 
     def _ticking(self, found: Iterator[os.DirEntry[str]]) -> Iterator[os.DirEntry[str]]:
         while batch := list(islice(found, ENTRIES_A_TICK)):

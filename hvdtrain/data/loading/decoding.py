@@ -125,7 +125,7 @@ def _plain_jpeg_size(content: bytes) -> tuple[int, int] | None:
         height, width, ordinary = _jpeg_header(content)
         if ordinary and height * width <= MAX_PIXELS:
             has_exif = content.find(b"Exif\0\0", 0, jpeg_header.length(content)) >= 0
-            turned = has_exif and _open(content).getexif().get(ORIENTATION, 1) != 1
+            turned = has_exif and open_image(content).getexif().get(ORIENTATION, 1) != 1
             return None if turned else (height, width)
     return None
 
@@ -152,7 +152,7 @@ def _lacks_only_its_end(content: bytes) -> bool:
     return False
 
 
-def _open(content: bytes) -> Image.Image:
+def open_image(content: bytes) -> Image.Image:
     is_jpeg_or_png = content[:2] in (JPEG_START, b"\x89P")
     formats = FORMATS[:2] if is_jpeg_or_png else _formats()
     return Image.open(io.BytesIO(content), formats=formats)
@@ -166,11 +166,11 @@ def _formats() -> list[str]:
 def _decode_anything(content: bytes, factor: int = 1) -> np.ndarray:
     """A JPEG comes out smaller by `factor`."""
     try:
-        image = _open(content)
+        image = open_image(content)
         if image.width * image.height > MAX_PIXELS:
             raise ValueError(f"{image.width} x {image.height} is over the limit of {MAX_PIXELS:,} pixels")
         if _lacks_only_its_end(content):
-            image = _open(_with_end(content))
+            image = open_image(_with_end(content))
         if factor > 1:
             image.draft(None, (max(1, image.width // factor), max(1, image.height // factor)))
         image.load()

@@ -1,77 +1,112 @@
-"""Copies a data set to a node's local disk. An interrupted copy goes on where it stopped."""
+"""Copies a data set's files to a node's local disk. An interrupted copy goes on where it stopped.
 
+All of a user's data sets share one folder, in which a copy is named after the version of its source. Each data set has
+a list of the versions that it needs, and a copy that no list names is removed. A job whose copy goes reads the source.
+"""
+
+import errno
 import os
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
-from hvdtrain.data.formats.scanning import LOOSE_FILE
-from hvdtrain.data.index import Index
+import numpy as np
+
+from hvdtrain.data.index import Index, staged_file
+from hvdtrain.data.splits import identities
 from hvdtrain.errors import UserError
-from hvdtrain.files import locked
-from hvdtrain.migrations.caches import close_staged_copies
+from hvdtrain.files import PARTIAL_SUFFIX, atomic_write, locked
+from hvdtrain.migrations.caches import remove_staged_copies
 from hvdtrain.permissions import private_folder
 
 COPIERS = 8
-SAMPLE_ROWS = 1000
+SAMPLED_FILES = 1000
 BLOCK_BYTES = 2**24
+KEPT_SECONDS = 30 * 86400  # since a data set was last staged or used
+
+Progress = Callable[[], None]
 
 
-def staged_folder(index: Index, stage_dir: Path) -> Path:
-    """Named after the index, which changes whenever the data does. Only this user can enter it."""
-    return private_folder(stage_dir / f"hvdtrain-{index.path.stem}")
+def staged_folder(stage_dir: Path) -> Path:
+    """Only this user can enter it."""
+    return private_folder(stage_dir / "hvdtrain-staged")
 
 
-def stage(index: Index, stage_dir: Path, on_progress: Callable[[], None]) -> None:
+def stage(index: Index, stage_dir: Path, on_progress: Progress) -> None:
     try:
-        folder = staged_folder(index, stage_dir)
-        close_staged_copies(stage_dir)
+        folder = staged_folder(stage_dir)
+        remove_staged_copies(stage_dir)
         with locked(folder / "lock", on_progress):  # another job on this node may be making the same copy
-            if not (folder / "complete").exists() or _looks_purged(index, folder):
-                _copy_all(index, folder, on_progress)
-                (folder / "complete").touch()
+            _bring_up_to_date(index, folder, on_progress)
     except OSError as error:
         raise UserError(
             f"Cannot stage the data in {stage_dir}: {error}. Make room, or leave out --stage-dir."
         ) from None
 
 
-def _looks_purged(index: Index, folder: Path) -> bool:
+def _bring_up_to_date(index: Index, folder: Path, on_progress: Progress) -> None:
+    versions, rows = np.unique(index.arrays["versions"][: len(index.labels)], return_index=True)
+    own_list = folder / f"{identities.of_text(repr(index.facts['places'])):016x}.list"
+    if own_list.exists() and own_list.read_bytes() == versions.tobytes() and not _looks_purged(folder, versions):
+        own_list.touch()
+        return
+    own_list.unlink(missing_ok=True)
+    try:
+        _remove_unneeded(folder, versions, KEPT_SECONDS, on_progress)
+        _copy_missing(index, rows, folder, on_progress)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        _remove_unneeded(folder, versions, 0, on_progress)  # the other data sets give way
+        _copy_missing(index, rows, folder, on_progress)
+    with atomic_write(own_list) as file:
+        file.write(versions.tobytes())
+
+
+def _looks_purged(folder: Path, versions: np.ndarray) -> bool:
     """Goes by a sample. Any other file that has gone is read from the data set itself."""
-    if not index.reads_files:
-        return False
-    stride = max(1, len(index.labels) // SAMPLE_ROWS)
-    for row in range(0, len(index.labels), stride):
-        entry = index.entry(row, folder)
-        path = Path(entry.container, entry.name) if entry.offset == LOOSE_FILE else Path(entry.container)
-        if not path.exists():
-            return True
-    return False
+    sample = versions[:: len(versions) // SAMPLED_FILES + 1].tolist()
+    return not all(os.path.exists(staged_file(folder, version)) for version in sample)
 
 
-def _copy_all(index: Index, folder: Path, on_progress: Callable[[], None]) -> None:
+def _remove_unneeded(folder: Path, own: np.ndarray, kept_seconds: float, on_progress: Progress) -> None:
+    needed = [own]
+    for other in folder.glob("*.list"):
+        if time.time() - other.stat().st_mtime < kept_seconds:
+            needed.append(np.fromfile(other, identities.DTYPE))
+        else:
+            other.unlink()
+    versions = np.concatenate(needed)
+    for part in folder.glob("[0-9a-f][0-9a-f]"):
+        on_progress()
+        kept = {f"{version:016x}" for version in versions[versions >> np.uint64(56) == int(part.name, 16)].tolist()}
+        for name in os.listdir(part):
+            if name.removesuffix(PARTIAL_SUFFIX) not in kept:
+                (part / name).unlink(missing_ok=True)
+
+
+def _copy_missing(index: Index, rows: np.ndarray, folder: Path, on_progress: Progress) -> None:
     def run_copier(copier: int) -> None:
-        for number in archives[copier::COPIERS]:
-            _copy(index.facts["containers"][number], folder / str(number), on_progress)
-        for row in loose_rows[copier::COPIERS]:
-            entry = index.entry(row)
-            target = folder / str(index.arrays["containers"][row]) / entry.name
-            target.parent.mkdir(exist_ok=True)
-            source = os.path.join(entry.container, entry.name)
-            # The loader names and counts an image that is missing, as it would without staging.
-            if os.access(source, os.R_OK):
-                _copy(source, target, on_progress)
+        for row in rows[copier::COPIERS].tolist():
+            on_progress()
+            target = Path(staged_file(folder, index.arrays["versions"].item(row)))
+            if not target.exists():
+                _copy(index.entry(row).file, target, on_progress)
 
-    loose = index.arrays["offsets"] == LOOSE_FILE
-    loose_rows = loose.nonzero()[0]
-    archives = sorted(set(index.arrays["containers"][~loose].tolist()))
     with ThreadPoolExecutor(COPIERS) as pool:
         list(pool.map(run_copier, range(COPIERS)))
 
 
-def _copy(source: str, target: Path, on_progress: Callable[[], None]) -> None:
-    with open(source, "rb") as reading, target.open("ab") as writing:
+def _copy(source: str, target: Path, on_progress: Progress) -> None:
+    partial = target.with_suffix(PARTIAL_SUFFIX)
+    target.parent.mkdir(exist_ok=True)
+    # The copy of such a file stays empty, and the loader names and counts it, as it would without staging.
+    unreadable = suppress(FileNotFoundError, PermissionError, IsADirectoryError)
+    with partial.open("ab") as writing, unreadable, open(source, "rb") as reading:
         reading.seek(writing.tell())
         while block := reading.read(BLOCK_BYTES):
             writing.write(block)
             on_progress()
+    partial.rename(target)

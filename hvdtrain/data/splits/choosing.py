@@ -34,10 +34,8 @@ def for_training(dataset: Dataset, config: Config, resumed: Card | None = None, 
     rule = BY_CONTENT if dataset.by_content else BY_POSITION
     held = _draw(dataset, rule, amount, config.seed)
     if not held.any():
-        raise JobError(
-            "Each class has one image, or copies of one, so none can be held out. "
-            "Name validation images with --val-dir."
-        )
+        what = "lies in one group" if len(dataset.groups) else "has one image, or copies of one"
+        raise JobError(f"Each class {what}, so none can be held out. Name validation images with --val-dir.")
     if start and dataset.by_content and (unseen := _without_seen(held, dataset, start)) is not held:
         return _split(dataset, unseen, BY_LIST)
     return _split(dataset, held, rule)
@@ -88,6 +86,8 @@ def _chooses(config: Config) -> bool:
 
 def _draw(dataset: Dataset, rule: str, amount: float, seed: int) -> np.ndarray:
     labels = dataset.train_labels
+    if len(dataset.groups):
+        return holdout.by_identity(labels, dataset.groups[: len(labels)], amount, seed)
     if rule == BY_POSITION:
         return holdout.by_position(labels, amount, seed)
     return holdout.by_identity(labels, dataset.identities[: len(labels)], amount, seed)
@@ -101,6 +101,8 @@ def _without_seen(held: np.ndarray, dataset: Dataset, start: Card) -> np.ndarray
     if not (held & seen).any():
         return held
     unseen = (held | among(identities, from_text(start.held_out_images))) & ~seen
+    if len(groups := dataset.groups[: len(labels)]):
+        unseen &= ~among(groups, groups[~unseen])
     unseen &= np.isin(labels, labels[~unseen])  # every class keeps something to train on
     if not unseen.any():
         raise JobError(

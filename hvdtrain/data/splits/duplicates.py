@@ -17,8 +17,9 @@ KINDS = {
 }
 
 
-def find(index: Index, identities: np.ndarray) -> dict[str, dict[str, Any]]:
+def find(index: Index) -> dict[str, dict[str, Any]]:
     """For each of KINDS, a count, and a few pairs of a duplicate and its original."""
+    identities = index.identities
     split = len(index.train_rows)
     original = _first_rows(identities)
     original_in_val = split + _first_rows(identities[split:])

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hvdtrain.data.splits.identities import among
+from hvdtrain.data.splits.identities import among, mixed
 
 
 def by_identity(labels: np.ndarray, identities: np.ndarray, amount: float, seed: int) -> np.ndarray:
@@ -67,8 +67,5 @@ def _of_each_class(extreme: np.ufunc, labels: np.ndarray, draws: np.ndarray) -> 
 
 
 def _draws(identities: np.ndarray, seed: int) -> np.ndarray:
-    """Another number for each identity under each seed, by SplitMix64's mixing, which is one to one."""
-    draws = identities + np.uint64((seed + 1) * 0x9E3779B97F4A7C15 % 2**64)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
-        draws = (draws ^ draws >> np.uint64(shift)) * np.uint64(factor)
-    return draws
+    """Another number for each identity under each seed."""
+    return mixed(identities + np.uint64((seed + 1) * 0x9E3779B97F4A7C15 % 2**64))

@@ -6,6 +6,7 @@ Runs and packs store these numbers, so the way to compute them must never change
 import base64
 import hashlib
 import os
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -25,6 +26,7 @@ TAIL_BYTES = 2**13
 COMPRESSED_ENDINGS = (b"\xff\xd9", b"IEND\xaeB`\x82")  # of JPEG and PNG
 READS_IN_FLIGHT = 16
 ROWS_A_TASK = 256
+PATIENCE_SECONDS = 0.1
 KEPT_FILES = 32
 
 
@@ -41,8 +43,8 @@ def of_byte_range(read: Callable[[int, int], bytes], size: int) -> int:
     return _digest(size.to_bytes(8, "little") + (tail if is_enough else read(size, 0)))
 
 
-def of_file(path: str) -> int:
-    """A file that gives nothing is no duplicate of another such file. The loader names and counts it."""
+def of_file(path: str, row: int) -> int:
+    """A file that gives nothing is known by its row. The loader names and counts it."""
     with suppress(FileNotFoundError, PermissionError, IsADirectoryError):
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         try:
@@ -50,27 +52,77 @@ def of_file(path: str) -> int:
                 return of_byte_range(lambda count, start: os.pread(descriptor, count, start), size)
         finally:
             os.close(descriptor)
-    return _digest(os.fsencode(path))
+    return row + 1
+
+
+def is_void(identities: np.ndarray) -> np.ndarray:
+    return identities < 2**32
+
+
+def of_text(text: str) -> int:
+    return _digest(os.fsencode(text))
+
+
+def version_of(path: str) -> int:
+    """A number that changes whenever the file may have."""
+    return of_text(f"{path}{stamp(path)}")
 
 
 def of_files(paths: Sequence[str], on_progress: Progress) -> np.ndarray:
-    folders = sorted({os.path.dirname(path) for path in paths})
-    key = _digest(os.fsencode(repr((paths, [stamp(folder or ".") for folder in folders]))))
-    return cached(f"{key:016x}", len(paths), lambda row: of_file(paths[row]), on_progress)
-
-
-def cached(key: str, count: int, identify: Callable[[int], int], on_progress: Progress) -> np.ndarray:
-    """The identities of `count` rows, which are read only the first time that `key` is seen."""
-    path = private_cache_dir("identities") / key
+    """They are read only if one has changed since the last time."""
+    versions = of_each(len(paths), lambda row: version_of(paths[row]), on_progress)
+    path = private_cache_dir("identities") / f"{_digest(versions.tobytes()):016x}"
     with suppress(OSError):
         content = path.read_bytes()
         if content[:32] == hashlib.sha256(memoryview(content)[32:]).digest():
             path.touch()
             return np.frombuffer(content, DTYPE, offset=32)
-    identities = _identify_all(count, identify, on_progress)
+    identities = of_each(len(paths), lambda row: of_file(paths[row], row), on_progress)
     with suppress(OSError):  # a full cache costs only time
         _store(path, hashlib.sha256(identities.data).digest() + identities.tobytes())
     return identities
+
+
+def of_each(
+    count: int, identify: Callable[[int], int], on_progress: Progress, out: np.ndarray | None = None
+) -> np.ndarray:
+    """Threads hide the latency of a shared file system, but only hinder each other on a quick one."""
+    identities = np.empty(count, DTYPE) if out is None else out
+
+    def fill(first: int) -> int:
+        rows = range(count)[first : first + ROWS_A_TASK]
+        identities[first : rows.stop] = [identify(row) for row in rows]
+        return rows.stop
+
+    tasks = iter(range(0, count, ROWS_A_TASK))
+    pool = ThreadPoolExecutor(READS_IN_FLIGHT)
+    try:
+        began = time.monotonic()
+        cpu_before = time.thread_time()
+        for first in tasks:
+            on_progress(fill(first))
+            waited = time.monotonic() - began - (time.thread_time() - cpu_before)
+            if waited > PATIENCE_SECONDS + (time.monotonic() - began) / 2:
+                break
+        for done in pool.map(fill, tasks):
+            on_progress(done)
+    except OSError as error:
+        raise UserError(f"Cannot read the data: {error}. Check its file system, and try again.") from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return identities
+
+
+def mixed(numbers: np.ndarray) -> np.ndarray:
+    """SplitMix64's mixing, which is one to one."""
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        numbers = (numbers ^ numbers >> np.uint64(shift)) * np.uint64(factor)
+    return numbers
+
+
+def of_rows(identities: np.ndarray, rows: np.ndarray) -> int:
+    """One number for these images in these rows. It is a sum, so that of some rows can be taken from that of all."""
+    return int(mixed(identities[rows] + rows.astype(DTYPE)).sum())
 
 
 def among(identities: np.ndarray, others: np.ndarray) -> np.ndarray:
@@ -91,25 +143,6 @@ def from_text(text: str) -> np.ndarray:
 
 def _digest(content: bytes) -> int:
     return int.from_bytes(hashlib.sha256(content).digest()[:8], "little")
-
-
-def _identify_all(count: int, identify: Callable[[int], int], on_progress: Progress) -> np.ndarray:
-    identities = np.empty(count, DTYPE)
-
-    def fill(first: int) -> int:
-        rows = range(count)[first : first + ROWS_A_TASK]
-        identities[first : rows.stop] = [identify(row) for row in rows]
-        return rows.stop
-
-    pool = ThreadPoolExecutor(READS_IN_FLIGHT)
-    try:
-        for done in pool.map(fill, range(0, count, ROWS_A_TASK)):
-            on_progress(done)
-    except OSError as error:
-        raise UserError(f"Cannot read the data: {error}. Check its file system, and try again.") from None
-    finally:
-        pool.shutdown(cancel_futures=True)
-    return identities
 
 
 def _store(path: Path, content: bytes) -> None:

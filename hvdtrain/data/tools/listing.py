@@ -4,18 +4,17 @@ import os
 import secrets
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 
-from hvdtrain.data import index
-from hvdtrain.data.formats import archives, image_roots, tables
+from hvdtrain.data import index, index_cache
+from hvdtrain.data.formats import archives, tables
 from hvdtrain.data.formats.entries import Entries
-from hvdtrain.data.formats.reading import NO_SPLIT_COLUMN, Request
+from hvdtrain.data.formats.joining import Joins
+from hvdtrain.data.formats.reading import NO_SPLIT_COLUMN, Request, splits_in
 from hvdtrain.data.formats.scanning import Entry, Scanner
 from hvdtrain.errors import UserError
 
 DATA_SET_SUFFIXES = (".parquet", ".npz")
-NO_LABEL = "\0"  # a table refuses an empty one
 
 
 def list_images(scanner: Scanner, places: list[Path], request: Request) -> list[Entries | Path]:
@@ -40,8 +39,8 @@ def list_images(scanner: Scanner, places: list[Path], request: Request) -> list[
 
 def store(entries: Entries) -> Path:
     """As an index, which the ranks and their loaders map. It is for one use."""
-    facts, arrays = index.pack_entries(entries.label_numbers.names, entries, train_samples=0)
-    return index.store(f"listed-{secrets.token_hex(8)}.index", *index.serialise(facts, arrays))
+    facts = {"classes": entries.label_numbers.names, "train_samples": 0, "containers": entries.container_numbers.names}
+    return index_cache.store(f"listed-{secrets.token_hex(8)}.index", *index.serialise(facts, entries.arrays()))
 
 
 def _entries(scanner: Scanner, path: Path, request: Request) -> Iterable[Entry]:
@@ -52,7 +51,7 @@ def _entries(scanner: Scanner, path: Path, request: Request) -> Iterable[Entry]:
     if path.suffix in DATA_SET_SUFFIXES:
         return []
     if path.suffix.lower() in tables.SUFFIXES and (table := _table(scanner, path, request)).lists_images:
-        return _in_table(scanner, table, request)
+        return _in_table(table, request)
     return [Entry("", path.name, os.path.dirname(path))]
 
 
@@ -75,24 +74,19 @@ def _in_folder(scanner: Scanner, folder: Path) -> Iterator[Entry]:
 
 
 def _table(scanner: Scanner, path: Path, request: Request) -> tables.Table:
-    return tables.Table(scanner, path.absolute(), replace(request, split_column=NO_SPLIT_COLUMN))
+    request = replace(request, split_column=NO_SPLIT_COLUMN, drop_unlabelled=True)
+    return tables.Table(scanner, path.absolute(), request, Joins(scanner, request).for_table(path.absolute()))
 
 
-def _in_table(scanner: Scanner, table: tables.Table, request: Request) -> Iterator[Entry]:
+def _in_table(table: tables.Table, request: Request) -> Iterator[Entry]:
     """Every row, so that the results line up with the table. A missing file is an unreadable image."""
-    root = table.root
-    if not root:
+    if not table.shape.joins:
         raise UserError(f"The images that {table.path} lists are not found. Name their folder with --image-root.")
-    labels = table.label
     classes = set(request.classes)
-    if labels or not request.label_column:
-        table.label = tables.Column("", lambda cells: (labels and labels.value(cells)) or NO_LABEL)
-    folder_of = cache(lambda written: image_roots.folder_of(root, written))
-    files_in = cache(lambda folder: image_roots.Files(scanner, folder))
+    if not table.label and not request.label_column:
+        table.label = tables.Field("", lambda cells: "")
+    split = next(iter(splits_in(table.path.stem)), "test")
     for row in table.rows():
-        written, name = os.path.split(row.path)
-        folder = folder_of(written)
-        if not os.path.isfile(os.path.join(folder, name)):
-            name = files_in(folder).find(name) or name
-        is_label = row.label in classes or not (table.label_is_guessed or row.label == NO_LABEL)
-        yield Entry(row.label if is_label else "", name, folder)
+        is_there = bool(table.join.find(row.path, split))
+        folder, name = table.image_of(row, split) if is_there else os.path.split(table.path.parent / row.path)
+        yield Entry(row.label if row.label in classes or not table.label_is_guessed else "", name, folder)

@@ -1,10 +1,13 @@
 """Writes a data set as WebDataset shards with an index. A shard is whole or absent, so packing resumes."""
 
+import errno
+import hashlib
 import io
-import os
 import tarfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,71 +19,113 @@ from hvdtrain.data.augment.policies import resize
 from hvdtrain.data.formats.archives import PACK_FORMAT, PACK_MANIFEST, shard_index_path
 from hvdtrain.data.formats.scanning import LOOSE_FILE
 from hvdtrain.data.index import Index
+from hvdtrain.data.index_cache import NEW, Begun
 from hvdtrain.data.loading.decoding import Picture, UnreadableImage, encode_jpeg
 from hvdtrain.data.loading.reader import Skipped
 from hvdtrain.data.loading.skipping import check_unreadable
+from hvdtrain.data.splits import identities
 from hvdtrain.errors import UserError
-from hvdtrain.files import PARTIAL_SUFFIX, atomic_write, read_json, write_json
+from hvdtrain.files import PARTIAL_SUFFIX, atomic_write, locked, read_json, write_json
+from hvdtrain.migrations.readings import reading_version_of
 from hvdtrain.permissions import EVERYONE, Readers
 
+LOCK = ".lock"
+MAX_JPEG_SIDE = 65_500
 
-def pack(
+
+@dataclass(frozen=True)
+class Packing:
+    shorter_side: int | None
+    quality: int
+    shard_images: int
+    threads: int
+    max_skipped_share: float = DEFAULTS["max_skipped_share"]
+
+
+def begun_in(target: Path) -> Begun:
+    manifest = read_json(target / PACK_MANIFEST)
+    return Begun(manifest["source"], reading_version_of(manifest)) if "source" in manifest else NEW
+
+
+def pack(index: Index, target: Path, packing: Packing, on_progress: Callable[[int], object]) -> list[Skipped]:
+    """Returns the unreadable images, which are left out. With too many of them, the pack stays unfinished."""
+    if "groups" in index.arrays:
+        raise UserError("A pack does not hold groups, so its hold-out would split them. Leave out --group-column.")
+    shards = dict(_shards(index, packing.shard_images))
+    settings = {"source": index.facts["fingerprint"], "shorter_side": packing.shorter_side, "quality": packing.quality}
+    manifest = {"format_version": PACK_FORMAT, **settings, "classes": index.classes, "shards": list(shards)}
+    _refuse_other_files(target, manifest)
+    (target / "index").mkdir(parents=True, exist_ok=True)
+    with _alone_in(target, on_progress):
+        _refuse_other_files(target, manifest)  # the command that we waited for may have made them
+        # These change no shard, so they are no reason to refuse a pack that has begun.
+        manifest["validates_on_test"] = index.facts["validates_on_test"]
+        manifest["reading_version"] = begun_in(target).reading_version
+        for leftover in target.rglob(f".*{PARTIAL_SUFFIX}"):
+            leftover.unlink()
+        return _write_shards(index, target, packing, shards, manifest, on_progress)
+
+
+def _refuse_other_files(target: Path, manifest: dict[str, Any]) -> None:
+    earlier = read_json(target / PACK_MANIFEST)
+    names = {path.name for path in target.glob("*")} | {path.name for path in target.glob("index/*")}
+    is_occupied = any(not name.endswith(PARTIAL_SUFFIX) for name in names - {"index", LOCK})
+    if is_occupied and {key: earlier.get(key) for key in manifest} != manifest:
+        raise UserError(f"{target} holds other files, or a pack of other data or settings. Choose an empty folder.")
+
+
+@contextmanager
+def _alone_in(target: Path, on_progress: Callable[[int], object]) -> Iterator[None]:
+    with ExitStack() as lock:
+        try:
+            lock.enter_context(locked(target / LOCK, lambda: on_progress(0)))
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):  # some file systems have no locks
+                raise
+        yield
+
+
+def _write_shards(
     index: Index,
     target: Path,
-    shorter_side: int | None,
-    quality: int,
-    shard_images: int,
-    threads: int,
+    packing: Packing,
+    shards: dict[str, list[int]],
+    manifest: dict[str, Any],
     on_progress: Callable[[int], object],
-    max_skipped_share: float = DEFAULTS["max_skipped_share"],
 ) -> list[Skipped]:
-    """Returns the unreadable images, which are left out. With too many of them, the pack stays unfinished."""
-    shards = dict(_shards(index, shard_images))
-    settings = {"source": index.facts["fingerprint"], "shorter_side": shorter_side, "quality": quality}
-    manifest = {"format_version": PACK_FORMAT, **settings, "classes": index.classes, "shards": list(shards)}
-    earlier = read_json(target / PACK_MANIFEST)
-    occupied = target.exists() and any(not name.endswith(PARTIAL_SUFFIX) for name in os.listdir(target))
-    if occupied and {key: earlier.get(key) for key in manifest} != manifest:
-        raise UserError(f"{target} holds other files, or a pack of other data or settings. Choose an empty folder.")
-    if index.question and not occupied:
-        raise UserError(index.question)
-    # This changes no shard, so it is no reason to refuse a pack that has begun.
-    manifest["validates_on_test"] = index.facts.get("validates_on_test", False)
-    target.mkdir(parents=True, exist_ok=True)
-    write_json(target / PACK_MANIFEST, manifest | {"complete": False})
-    (target / "index").mkdir(exist_ok=True)
-    for leftover in target.rglob(f".*{PARTIAL_SUFFIX}"):
-        leftover.unlink()
-
     def encode(row: int) -> tuple[str, bytes] | Skipped:
         try:
-            return _encode(index.load(row)[0], shorter_side, quality)
+            return _encode(index.load(row)[0], packing.shorter_side, packing.quality)
         except UnreadableImage as error:
             return Skipped(row, index.name(row), str(error))
 
     skipped = []
-    identities = index.identities(lambda _: on_progress(0))
     source_readers = EVERYONE.who_may_read([*index.facts["stamps"], *index.facts["containers"]])
-    pool = ThreadPoolExecutor(threads)
+    is_complete = read_json(target / PACK_MANIFEST).get("complete")
+    pool = ThreadPoolExecutor(packing.threads)
     try:
         for name, rows in shards.items():
             shard = target / name
             listed = read_json(shard_index_path(shard))
             readers = source_readers.who_may_read(_loose_files(index, rows))
-            is_whole = shard.exists() and listed.get("bytes") == shard.stat().st_size and _rows_of(listed) == set(rows)
             # An image that was left out may have been repaired since.
-            if is_whole and all(isinstance(encode(row), Skipped) for row, *_ in listed["skipped"]):
+            if _holds(shard, listed, index, rows) and all(
+                isinstance(encode(row), Skipped) for row, *_ in listed["skipped"]
+            ):
                 on_progress(len(rows))
             else:
-                images = pool.map(encode, rows)
-                listed = _write_shard(shard, readers, index, identities, rows, images, on_progress)
+                # Not before, since jobs may be reading a pack that is up to date.
+                write_json(target / PACK_MANIFEST, manifest | {"complete": False})
+                is_complete = False
+                listed = _write_shard(shard, readers, index, rows, pool.map(encode, rows), on_progress)
             for file in (shard, shard_index_path(shard)):
                 readers.restrict(file)
             skipped += [Skipped(*image) for image in listed["skipped"]]
-            _check_skipped(index, skipped, max_skipped_share)
+            _check_skipped(index, skipped, packing.max_skipped_share)
     finally:
         pool.shutdown(cancel_futures=True)
-    write_json(target / PACK_MANIFEST, manifest | {"complete": True})
+    if not is_complete:
+        write_json(target / PACK_MANIFEST, manifest | {"complete": True})
     return skipped
 
 
@@ -112,23 +157,33 @@ def _shards(index: Index, shard_images: int) -> Iterator[tuple[str, list[int]]]:
             yield f"{split}-{number:06d}.tar", rows[first : first + shard_images]
 
 
-def _rows_of(listed: dict[str, Any]) -> set[int]:
-    """An interrupted command may have had another --shard-images."""
-    packed = {int(name.partition(".")[0]) for name, *_ in listed["samples"]}
-    skipped = {row for row, *_ in listed["skipped"]}
-    return packed | skipped
+def _holds(shard: Path, listed: dict[str, Any], index: Index, rows: list[int]) -> bool:
+    """Whether it is whole, and was made of these rows as they are today."""
+    if not shard.exists() or "sha256" not in listed:
+        return False
+    packed = [int(name.partition(".")[0]) for name, *_ in listed["samples"]]
+    skipped = [row for row, *_ in listed["skipped"]]
+    return (
+        {*packed, *skipped} == set(rows)
+        and listed["identities"] == [f"{identity:016x}" for identity in index.identities[packed].tolist()]
+        and listed["sha256"] == _sha256(shard)
+    )
+
+
+def _sha256(shard: Path) -> str:
+    with shard.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _write_shard(
     shard: Path,
     readers: Readers,
     index: Index,
-    identities: np.ndarray,
     rows: list[int],
     images: Iterator[tuple[str, bytes] | Skipped],
     on_progress: Callable[[int], object],
 ) -> dict[str, list[Any]]:
-    listed: dict[str, list[Any]] = {"samples": [], "identities": [], "skipped": []}
+    listed: dict[str, list[Any]] = {"samples": [], "identities": [], "packed_identities": [], "skipped": []}
     with (
         atomic_write(shard, readers=readers) as file,
         tarfile.open(fileobj=file, mode="w", format=tarfile.USTAR_FORMAT) as tar,
@@ -141,12 +196,13 @@ def _write_shard(
             suffix, content = image
             label = int(index.labels[row])
             listed["samples"].append((f"{row:010d}.{suffix}", label, tar.offset + tarfile.BLOCKSIZE, len(content)))
-            listed["identities"].append(f"{identities[row]:016x}")
+            listed["identities"].append(f"{index.identities[row]:016x}")
+            listed["packed_identities"].append(f"{identities.of_content(content):016x}")
             for name, data in ((f"{row:010d}.{suffix}", content), (f"{row:010d}.cls", str(label).encode())):
                 member = tarfile.TarInfo(name)
                 member.size = len(data)
                 tar.addfile(member, io.BytesIO(data))
-    write_json(shard_index_path(shard), {"bytes": shard.stat().st_size, **listed})
+    write_json(shard_index_path(shard), {"bytes": shard.stat().st_size, "sha256": _sha256(shard), **listed})
     return listed
 
 
@@ -156,8 +212,9 @@ def _encode(content: bytes | np.ndarray, shorter_side: int | None, quality: int)
     shorter = min(picture.height, picture.width)
     if shorter_side and shorter > shorter_side:
         pixels = resize(pixels, *(round(length * shorter_side / shorter) for length in pixels.shape[:2]))
-        return "jpg", encode_jpeg(pixels, quality)
-    if isinstance(content, bytes) and content.startswith(b"\xff\xd8"):
+        if max(pixels.shape[:2]) <= MAX_JPEG_SIDE:
+            return "jpg", encode_jpeg(pixels, quality)
+    elif isinstance(content, bytes) and content.startswith(b"\xff\xd8"):
         return "jpg", content
     lossless = io.BytesIO()
     Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(lossless, "PNG")

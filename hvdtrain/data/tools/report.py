@@ -21,6 +21,7 @@ def describe(index: Index) -> dict[str, Any]:
         "layout": facts["layout"],
         "fingerprint": facts["fingerprint"],
         "splits": {split: len(labels) for split, labels in splits.items()},
+        "test_images": len(index.test_rows),
         "classes": [
             {"class": name, "train": train, "val": val}
             for name, train, val in zip(index.classes, counts["train"], counts["val"], strict=True)

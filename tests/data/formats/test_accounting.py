@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hvdtrain.data.formats.reading import Request
-from hvdtrain.data.index import open_or_build
+from hvdtrain.data.index_cache import open_or_build
 from hvdtrain.data.tools import report
 from tests.support.samples import tar_bytes, write_files
 
@@ -22,8 +22,8 @@ ELSEWHERE = st.sets(st.sampled_from(["README.md", "train/stray.jpg", "extra/a.jp
 ROWS = st.tuples(st.integers(4, 12), st.sampled_from(["train", "val", "test", "# note", "header"]))
 
 
-def read(folder, files):
-    index = open_or_build(Request(write_files(folder, files)))
+def read(folder, files, label_column="top-folder"):
+    index = open_or_build(Request(write_files(folder, files), label_column=label_column, allow_partial_data=True))
     left_out = Counter()
     for kind in index.facts["left_out"]:
         left_out[kind["unit"]] += kind["count"]
@@ -59,7 +59,7 @@ def test_every_row_of_a_table_and_every_image_beside_it(tmp_path_factory, rows, 
     cells = [others.get(kind, [f"img_{n}{suffix}", ("cat", "dog")[n % 2], kind]) for n, kind in rows]
     table = "\n".join(map(separator.join, [*[["My pets", "", ""]] * titles, header, *cells]))
     files = {f"images/img_{n}.jpg": b"" for n in range(13)} | {"all.csv": table}
-    index, left_out, account = read(tmp_path_factory.mktemp("table"), files)
+    index, left_out, account = read(tmp_path_factory.mktemp("table"), files, label_column=None)
     wanted = [n for n, kind in rows if kind in ("train", "val")]
     assert sorted(index.entry(row).name for row in range(len(index.labels))) == sorted(f"img_{n}.jpg" for n in wanted)
     assert len(wanted) + left_out["rows"] == titles + len(rows) == account["rows"]["found"]

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from hvdtrain import Config, UserError, train
-from hvdtrain.data.index import Request, open_or_build
+from hvdtrain.data.formats.reading import Request
+from hvdtrain.data.index_cache import open_or_build
 from tests.support import samples
 
 IMAGES = np.random.RandomState(0).randint(0, 256, (24, 32, 32, 3), np.uint8)
@@ -92,7 +93,8 @@ def test_a_batch_runs_no_code(cifar):
 
 def test_a_missing_or_cut_batch_is_named(cifar):
     (cifar / "data_batch_3").unlink()
-    assert index_of().facts["notices"][0].startswith("WARNING: CIFAR-10 has 5")
+    with pytest.raises(UserError, match=r"CIFAR-10 has 5.*--allow-partial-data"):
+        index_of()
     os.truncate(cifar / "test_batch", 5000)
     with pytest.raises(UserError, match="test_batch is not a whole CIFAR file"):
         index_of()

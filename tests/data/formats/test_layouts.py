@@ -15,9 +15,11 @@ from hypothesis import strategies as st
 
 from hvdtrain import UserError
 from hvdtrain.data.formats import archives, idx
+from hvdtrain.data.formats.entries import Entries
 from hvdtrain.data.formats.reading import Request
 from hvdtrain.data.formats.scanning import Entry, Scanner
-from hvdtrain.data.index import Index, in_row_order, open_or_build, pack_entries, serialise
+from hvdtrain.data.index import Index, serialise
+from hvdtrain.data.index_cache import open_or_build
 from tests.support import samples
 from tests.support.samples import CLASSES, tar_bytes, write_files
 
@@ -176,7 +178,7 @@ def test_what_would_be_silently_wrong_is_refused(files, message):
         index_of(files)
 
 
-def test_a_cached_index_looks_only_at_folders_and_notices_changes(monkeypatch):
+def test_a_cached_index_lists_no_folder_and_notices_changes(monkeypatch):
     first = index_of(LAYOUTS["class folders"])
     assert not any(path.endswith(".JPEG") for path in first.facts["stamps"])
     with monkeypatch.context() as patch:
@@ -249,10 +251,11 @@ def test_a_tar_of_tars_is_read_exactly_or_refused(tmp_path_factory, files, kind,
 )
 def test_an_index_gives_back_its_entries(tmp_path_factory, entries):
     path = tmp_path_factory.mktemp("index") / "a.index"
-    ordered = in_row_order(Scanner(), list(CLASSES), {"train": entries, "val": entries[:1]})
-    path.write_bytes(b"".join(serialise(*pack_entries(list(CLASSES), ordered, len(entries)))))
+    columns = Entries(entries)
+    facts = {"classes": columns.label_numbers.names, "containers": columns.container_numbers.names, "train_samples": 1}
+    path.write_bytes(b"".join(serialise(facts, columns.arrays())))
     index = Index(path)
-    assert sorted(map(index.entry, index.train_rows)) == sorted(entries) and index.entry(len(entries)) == entries[0]
+    assert list(map(index.entry, index.all_rows)) == entries
 
 
 def test_headers_that_claim_too_much_are_refused_unread():

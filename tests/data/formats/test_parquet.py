@@ -11,7 +11,9 @@ import pytest
 
 from hvdtrain import Config, UserError, train
 from hvdtrain.data.formats import parquet_rows
-from hvdtrain.data.index import Index, Request, open_or_build
+from hvdtrain.data.formats.reading import Request
+from hvdtrain.data.index import Index
+from hvdtrain.data.index_cache import open_or_build
 from hvdtrain.data.loading import staging
 from hvdtrain.data.splits import identities
 from hvdtrain.data.tools import packing, report
@@ -53,11 +55,11 @@ def test_the_hub_s_layout_is_read_and_accounted_for(hub):
     assert index.classes == NAMES and contents(index, index.val_rows) == sorted(zip(*photos(6, 200), strict=True))
     assert report.describe(index)["account"]["rows"] == {"found": 34, "used": 30, "left_out": 4}
     assert "Left out 4 table rows (without a label)" in "".join(report.short_form(index))
-    assert index.identities().tolist() == [identities.of_content(index.load(row)[0]) for row in range(30)]
+    assert index.identities.tolist() == [identities.of_content(index.load(row)[0]) for row in range(30)]
     staging.stage(index, Path("local"), lambda: None)
     expected = contents(index, range(30))
     os.rename("hub", "gone")
-    assert contents(Index(index.path, staging.staged_folder(index, Path("local"))), range(30)) == expected
+    assert contents(Index(index.path, staging.staged_folder(Path("local"))), range(30)) == expected
 
 
 def test_it_trains_evaluates_and_packs(hub, hvdtrain):
@@ -94,7 +96,7 @@ def test_row_groups_that_must_be_unpacked_ask_to_be_packed_and_are_then_read_onc
     assert "hvdtrain pack" in index.facts["notices"][0]
     assert contents(index, np.random.RandomState(0).permutation(40)) == sorted(zip(images, [0, 1] * 20, strict=True))
     monkeypatch.setattr(parquet_rows, "open_file", lambda path: opened.append(path) or real(path))
-    packing.pack(index_of(), Path("packed").absolute(), 16, 90, 15, 1, int)
+    packing.pack(index_of(), Path("packed").absolute(), packing.Packing(16, 90, 15, 1), int)
     assert len(opened) == 2 and len(index_of("packed").train_rows) == 40
 
 

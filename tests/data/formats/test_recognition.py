@@ -2,17 +2,20 @@
 
 import errno
 import gzip
+import io
 import struct
 from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from hvdtrain import UserError, load_config
-from hvdtrain.data.datasets import find_index
+from hvdtrain.data.datasets import find_index, of_index
 from hvdtrain.data.formats.reading import Request
-from hvdtrain.data.index import open_or_build
+from hvdtrain.data.index_cache import open_or_build
+from hvdtrain.data.splits import choosing
 from hvdtrain.data.tools import packing, report
 from tests.support import samples
 from tests.support.samples import tar_bytes, write_files
@@ -57,6 +60,7 @@ TWO_TABLES = FLAT | {"train.csv": lines(TRAIN, "img_{n}.jpg,{pet}"), "val.csv": 
 IN_BATCHES = images(PETS[:4], "part_1/{n}.jpg") | images(PETS[4:], "part_2/{n}.jpg")
 BATCH_TABLE = lines(PETS[:4], "part_1/{n}.jpg,{pet}", "path,label") + lines(PETS[4:], "part_2/{n}.jpg,{pet}")
 WIDE = {"all.csv": lines(PETS, "{n},img_{n},x{number},{pet},{trains}", "row,shot,site,animal,is_train")}
+ONE_HOT_ROWS = [f"img_{n},{pet == 'cat':.1f},{pet == 'dog':.1f},{'train' if n < 6 else 'val'}\n" for pet, n in PETS]
 PUBLISHED = {
     "Caffe, numbered against the alphabet": FOLDERS
     | images(VAL, "val/{n}.jpg")
@@ -86,6 +90,9 @@ PUBLISHED = {
     "a table that repeats the folders": FOLDERS
     | images(VAL, "val/{pet}/{n}.jpg")
     | {"labels.csv": lines(TRAIN, "train/{pet}/{n}.jpg,{pet},train") + lines(VAL, "val/{pet}/{n}.jpg,{pet},val")},
+    "paths from another machine": images(PETS, "photos/{n}.jpg")
+    | {"train.csv": lines(TRAIN, "/home/me/set/photos/{n}.jpg,{pet}"), "val.csv": lines(VAL, "D:\\photos\\{n},{pet}")},
+    "a column for each class": FLAT | {"all.csv": "image,cat,dog,split\n" + "".join(ONE_HOT_ROWS)},
     "unzipped twice": images(TRAIN, "train/train/{pet}/{n}.jpg") | images(VAL, "val/val/{pet}/{n}.jpg"),
 }
 UNSPLIT = {
@@ -105,6 +112,7 @@ UNSPLIT = {
     "a log beside classes": images(PETS, "{pet}/{n}.jpg") | {"log.csv": lines(PETS, "{n},0.{n}", "epoch,loss")},
     "a column that repeats the folders": images(PETS, "{pet}/{n}.jpg")
     | {"all.csv": lines(PETS, "{pet}/{n}.jpg,64,{pet}", "photo,width,animal")},
+    "ids far below the table": images(PETS, "a/b/c/{n}.jpg") | {"train.csv": lines(PETS, "{n}.jpg,{pet}")},
     "keys with dots": {"train-0.tar": shard("at_10.{n}.07.jpg", "at_10.{n}.07.cls")},
     "masks": {"train-0.tar": shard("{n}.jpg", "{n}.mask.png", "{n}.cls")},
 }
@@ -123,14 +131,32 @@ def test_a_data_set_is_read_as_it_lies_and_raises_no_alarm(layout):
         (FLAT | WIDE, "holds the label.*4 'animal'.*--label-column", {"label_column": "animal"}, BOTH),
         (FLAT | WIDE, "--label-column", {"label_column": "4", "split_column": "none"}, ALL_IN_TRAINING),
         (
-            images(PETS, "a/b/c/{n}.jpg") | {"train.csv": lines(PETS, "{n}.jpg,{pet}")},
-            "no image.*--image-root",
-            {"image_root": "a/b/c"},
+            FLAT | {"all.csv": lines(PETS, "img_{n},{pet},{trains}", "id,label,split")},
+            "the split is '1'.*--split-values",
+            {"split_values": "1,0"},
+            BOTH,
+        ),
+        (
+            FLAT | {"all.csv": lines(TRAIN, "img_{n},{pet}", "id,label") + "img_6,NA\nimg_7,-1\n"},
+            "looks like no label.*--drop-unlabelled",
+            {"drop_unlabelled": True},
+            [BOTH[0], {}],
+        ),
+        (
+            images(PETS, "{pet}/{n}.jpg") | images(PETS, "fox/{n}.HEIC"),
+            "9 files beside the 9 images.*--allow-partial-data",
+            {"allow_partial_data": True},
+            ALL_IN_TRAINING,
+        ),
+        (
+            images(PETS, "{pet}/{n}.jpg") | {"labels.xlsx": ""},
+            "labels.xlsx looks as if it held labels.*--label-column top-folder",
+            {"label_column": "top-folder"},
             ALL_IN_TRAINING,
         ),
         (
             images(PETS, "large/{n}.jpg") | images(PETS, "small/{n}.jpg") | {"train.csv": lines(PETS, "{n},{pet}")},
-            "large or in .*small.*--image-root",
+            "large/0.jpg or .*small/0.jpg.*--image-root",
             {"image_root": "small"},
             ALL_IN_TRAINING,
         ),
@@ -147,9 +173,9 @@ def test_a_data_set_is_read_as_it_lies_and_raises_no_alarm(layout):
             ALL_IN_TRAINING,
         ),
         (
-            images(PETS, "{pet}/{n}.jpg") | {"train.csv": "epoch,loss\n1,0.3\n2,0.2\n"},
-            "cat alone.*--train-dir",
-            {"train_dir": "."},
+            IN_BATCHES | {"metadata.csv": lines(PETS, "{n},{pet}", "image_id,label")},
+            "otherwise than the folders.*--train-dir",
+            {"train_dir": "metadata.csv"},
             ALL_IN_TRAINING,
         ),
         (images(TRAIN, "{pet}/{n}.jpg") | images(VAL, "val/{pet}/{n}.jpg"), "a split", {"val_dir": "val"}, BOTH),
@@ -185,7 +211,7 @@ def test_a_pack_remembers_whether_it_validates_on_a_test_split(split):
     index = read(files)
     for name in ("pack", "pack-of-the-pack"):
         folder = Path(name).absolute()
-        packing.pack(index, folder, None, 90, 20, 1, int)
+        packing.pack(index, folder, packing.Packing(None, 90, 20, 1), int)
         index = open_or_build(Request(folder))
         assert len(index.val_rows) == len(VAL)
         assert index.facts["validates_on_test"] == (split == "test")
@@ -222,6 +248,12 @@ def labelled(*labels):
         (FLAT | {"train.txt": lines(PETS, "img_{n}.jpg {pet}") + "img_1.jpg\tcat\n"}, "line 10 has a tab"),
         (labelled("shirt", "dress", "shirt dress", "hat"), "several labels for one image, such as 'shirt dress'"),
         (labelled("tabby cat", "dog", "tabby\xa0cat"), "differ only in case, spaces"),
+        (labelled("18.15", "20", "31.5"), "numbers and no classes, such as '18.15'"),
+        (labelled("0", "1", "2", "#DIV/0!"), "looks like no label"),
+        (labelled("it's", "it\u2019s", "other"), "look alike"),
+        (images(PETS, "train/images/{n}.jpg") | images(PETS, "train/masks/{n}.png"), "do not look like classes"),
+        ({f"train-{n}.tar": shard("{n}.jpg", "{n}.cls") for n in (0, 2)}, "skip 1"),
+        (FOLDERS | {"val/9.jpg": "", "val/10.jpg": "", "val.txt": "cat\ndog\n"}, "sort in two ways"),
         (labelled("1", "01", "2"), "leading zeros"),
         (labelled("1", "\uff11", "2"), "width"),
         (FLAT | {"all.csv": "path,label\n"}, "only the class images.*all.csv.*--train-dir"),
@@ -233,6 +265,36 @@ def labelled(*labels):
 def test_what_is_there_but_cannot_be_read_stops_the_run(files, message):
     with pytest.raises(UserError, match=message):
         read(files)
+
+
+def test_the_index_holds_groups_and_the_test_split_and_the_hold_out_keeps_groups_whole():
+    rows = [f"{n}.jpg,{n % 2},p{n // 4},{'train' if n < 80 else 'test'}\n" for n in range(88)]
+    files = {f"{n}.jpg": str(n) for n in range(88)} | {"all.csv": "path,label,patient,split\n" + "".join(rows)}
+    index = read(files, group_column="patient")
+    split = choosing.for_training(of_index(index), load_config(val_holdout=0.3))
+    trained, held = ({int(index.load(row)[0]) // 4 for row in rows} for rows in (split.train_rows, split.val_rows))
+    assert held and trained.isdisjoint(held) and len(trained | held) == 20
+    with pytest.raises(UserError, match="patient 'p0' has images in both"):
+        read({"all.csv": files["all.csv"].replace("train", "val", 2)}, group_column="patient")
+    index = read({"all.csv": files["all.csv"].replace("train", "val", 4)}, group_column="patient")
+    assert sorted(int(index.load(row)[0]) for row in index.test_rows) == list(range(80, 88))
+    assert (len(index.train_rows), len(index.val_rows)) == (76, 4)
+
+
+@pytest.mark.parametrize(
+    ("pixels", "options", "loss"),
+    [
+        (np.arange(256, dtype=np.uint8).reshape(8, 8, 4), {}, "a band beyond"),
+        (np.arange(30000, 30064, dtype=np.uint16).reshape(8, 8), {}, "values so close together"),
+        (np.zeros((8, 8), np.uint8), {"save_all": True, "append_images": [Image.new("L", (8, 8))]}, "further pages"),
+    ],
+)
+def test_pixels_that_would_lose_what_they_hold_are_a_question(pixels, options, loss):
+    Image.fromarray(pixels).save(file := io.BytesIO(), "TIFF", **options)
+    files = dict.fromkeys(["a/0.tif", "b/0.tif"], file.getvalue())
+    with pytest.raises(UserError, match=f"{loss}.*--allow-partial-data"):
+        read(files)
+    assert loss in read(files, allow_partial_data=True).facts["notices"][0]
 
 
 def test_no_split_column_needs_no_table():
@@ -247,13 +309,9 @@ def test_a_thousand_is_not_one_but_a_spreadsheets_decimal_is_its_number():
 @pytest.mark.parametrize(
     ("files", "warning"),
     [
-        (FOLDERS | images(PETS, "train/cat/{n}.HEIC"), "9 files (.heic images"),
         (FLAT | {"train.csv": TWO_TABLES["train.csv"], "test.csv": ""}, "named for a split, but listing no images"),
-        (IN_BATCHES | {"labels.xlsx": ""}, "labels in a format that is not read"),
-        (labelled("0", "1", "2", "#DIV/0!"), "'#DIV/0!' in train.csv is taken for a class"),
-        ({f"train-{n}.tar": shard("{n}.jpg", "{n}.cls") for n in (0, 2)}, "skip 1"),
+        (images(PETS, "{pet}/{n}.jpg") | {"train.csv": "epoch,loss\n1,0.3\n2,0.2\n"}, "listing no images"),
         (FOLDERS | images(VAL, "test/{pet}s/{n}.jpg"), "test split with other classes"),
-        (FOLDERS | {"val/9.jpg": "", "val/10.jpg": "", "val.txt": "cat\ndog\n"}, "2 before 10"),
     ],
 )
 def test_what_may_be_a_loss_or_a_wrong_guess_is_a_warning(files, warning):
@@ -263,12 +321,12 @@ def test_what_may_be_a_loss_or_a_wrong_guess_is_a_warning(files, warning):
 def test_folders_of_folders_are_a_question_until_the_user_says_which_are_the_classes():
     files = images(PETS, "pets/{pet}/{n}.jpg") | images(PETS, "toys/{pet}/{n}.jpg")
     with pytest.raises(UserError, match=r"--label-column folder.*--label-column top-folder"):
-        packing.pack(read(files), Path("pack"), None, 90, 30, 1, int)
+        read(files)
     assert read(files, label_column="folder").classes == ["pets/cat", "pets/dog", "toys/cat", "toys/dog"]
     outer = read(files, label_column="top-folder")
-    assert outer.classes == ["pets", "toys"] and not outer.facts["notices"] and not outer.question
-    mixed = read({"pets/9.jpg": ""})
-    assert "--label-column folder" in mixed.facts["notices"][0] and not mixed.question
+    assert outer.classes == ["pets", "toys"] and not outer.facts["notices"]
+    with pytest.raises(UserError, match="--label-column folder"):
+        read({"pets/9.jpg": ""})
 
 
 @pytest.mark.ci
@@ -285,7 +343,9 @@ def test_links_back_up_the_tree_add_no_image():
     root = write_files(Path("data"), images(PETS, "{pet}/{n}.jpg"))
     for link, target in {"cat/up": "..", "all": ".", "cat/loop": "loop", "fox": "gone"}.items():
         (root / link).symlink_to(target)
-    index = read({})
+    with pytest.raises(UserError, match="fox is a link that leads nowhere"):
+        read({})
+    index = read({}, allow_partial_data=True)
     assert counts(index) == ALL_IN_TRAINING
     assert {kind["reason"]: kind["count"] for kind in index.facts["left_out"]} == {
         "links back up the tree": 2,
@@ -312,7 +372,7 @@ def test_a_failed_read_of_a_packs_classes_is_not_cached(photos, monkeypatch):
     def fail(path):
         raise OSError(errno.EIO, "Input/output error")
 
-    packing.pack(open_or_build(Request(photos)), Path("data"), None, 90, 30, 1, int)
+    packing.pack(open_or_build(Request(photos)), Path("data"), packing.Packing(None, 90, 30, 1), int)
     with monkeypatch.context() as patch:
         patch.setattr(Path, "read_bytes", fail)
         with pytest.raises(UserError, match="Input/output error"):
@@ -322,9 +382,9 @@ def test_a_failed_read_of_a_packs_classes_is_not_cached(photos, monkeypatch):
 
 def test_packing_resumed_with_other_shards_holds_each_image_once(photos):
     index = open_or_build(Request(photos))
-    packing.pack(index, Path("data"), None, 90, 30, 1, int)
+    packing.pack(index, Path("data"), packing.Packing(None, 90, 30, 1), int)
     Path("data/train-000001.tar").unlink()
-    packing.pack(index, Path("data"), None, 90, 25, 1, int)
+    packing.pack(index, Path("data"), packing.Packing(None, 90, 25, 1), int)
     packed = read({})
     assert [packed.load(row) for row in packed.train_rows] == [index.load(row) for row in index.train_rows]
 
@@ -335,7 +395,7 @@ def test_one_of_several_idx_sets_must_be_named_and_emnist_is_said_to_be_transpos
     with pytest.raises(UserError, match=r"several data sets.*emnist-digits.*emnist-letters"):
         read({})
     index = read({}, train_dir="emnist-letters-train-images-idx3-ubyte")
-    assert (len(index.train_rows), len(index.val_rows)) == (30, 10) and "transposed" in index.facts["notices"][-1]
+    assert (len(index.train_rows), len(index.val_rows)) == (30, 10) and "turned upright" in index.facts["notices"][0]
 
 
 @pytest.mark.parametrize("layout", ["QMNIST", "Kaggle"])

@@ -1,0 +1,147 @@
+"""Makes splits and classes of the samples that a format has read, by the same rules for every format."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from hvdtrain.data.formats import targets
+from hvdtrain.data.formats.columns import Samples
+from hvdtrain.data.formats.labels import sort_classes
+from hvdtrain.data.formats.reading import SPLITS, Request
+from hvdtrain.data.formats.scanning import Scanner
+from hvdtrain.data.formats.targets import Target
+from hvdtrain.errors import UserError, did_you_mean
+
+IN_TEST_SPLIT = "in the test split"
+UNLABELLED_TEST_SPLIT = "in a test split without labels"
+
+
+class Split(NamedTuple):
+    samples: Samples
+    rows: np.ndarray
+
+    @property
+    def labels(self) -> set[str]:
+        return self.samples.labels.present(self.rows)
+
+    def class_numbers(self, classes: list[str]) -> np.ndarray:
+        numbers = {name: number for number, name in enumerate(classes)}
+        column = self.samples.labels
+        return np.array([numbers.get(cell, -1) for cell in column.cells], np.int32)[column.numbers[self.rows]]
+
+
+@dataclass(frozen=True)
+class Assembled:
+    classes: list[str]
+    splits: dict[str, Split]  # in the order of SPLITS. A test split that stands in for validation is `val`
+    target: Target
+
+
+def assemble(scanner: Scanner, request: Request, parts: list[Samples]) -> Assembled:
+    """The classes are the training split's."""
+    splits = _choose_rows(scanner, parts)
+    splits = {name: _labelled(scanner, request, split) for name, split in splits.items()}
+    test = splits.pop("test", None)
+    if not splits or not all(len(split.rows) for split in splits.values()):
+        raise UserError(f"A split of {request.root} has no labelled images. Name another, or another --label-column.")
+    first = next(iter(splits.values()))
+    classes = list(first.samples.classes) or sort_classes(first.labels)
+    target = _check_labels(scanner, request, first, classes)
+    if "train" in splits and len(classes) < 2 and not request.classes:
+        fix = "Give --label-column" if first.samples.is_typed else "Name the folder that holds all classes"
+        raise UserError(f"{first.samples.place} has only the class {classes[0]}. {fix}.")
+    if test and _is_usable_test(scanner, test, first, classes):
+        if "val" in splits:
+            _leave_out(scanner, test, IN_TEST_SPLIT)
+            splits["test"] = test
+        else:
+            scanner.use_test_split(f"the test split, {test.samples.place}")
+            splits["val"] = test
+    if "val" in splits:
+        _check_validation(scanner, splits["val"], first, classes)
+    if request.group_column and first.samples.groups is None:
+        raise UserError(f"--group-column names a column of a table or of Parquet, but {first.samples.place} has none.")
+    return Assembled(classes, splits, target)
+
+
+def _choose_rows(scanner: Scanner, parts: list[Samples]) -> dict[str, Split]:
+    """A place that stands for a split comes before the rows of the training table that say they are in it."""
+    by_role = {samples.role: samples for samples in parts}
+    chosen = {}
+    for role, samples in by_role.items():
+        own = {name: Split(samples, rows) for name in SPLITS if len(rows := samples.rows_in(name))}
+        wanted = "test" if role == "val" and "val" not in own else role
+        if wanted in own:
+            chosen[role] = own.pop(wanted)
+        elif role != "test":
+            raise UserError(f"Found no images for the {role} split in {samples.place}. Check its --split-column.")
+        for name, split in own.items():
+            if role == "train" and name not in by_role:
+                chosen[name] = split
+            else:
+                _leave_out(scanner, split, f"in the {name} split, which is not taken from there")
+    return {name: chosen[name] for name in SPLITS if name in chosen}
+
+
+def _labelled(scanner: Scanner, request: Request, split: Split) -> Split:
+    """An empty label gets here only from a format in which it means none, or where the user has said so."""
+    samples = split.samples
+    drops = request.drop_unlabelled and samples.is_typed and not samples.classes
+    lacks_label = samples.labels.is_among(targets.missing(samples.labels.cells) | {""} if drops else {""})[split.rows]
+    if lacks_label.any():
+        is_unexpected = not lacks_label.all() and not request.drop_unlabelled
+        _leave_out(scanner, Split(samples, split.rows[lacks_label]), "without a label", warn=is_unexpected)
+    return Split(samples, split.rows[~lacks_label])
+
+
+def _check_labels(scanner: Scanner, request: Request, split: Split, classes: list[str]) -> Target:
+    samples = split.samples
+    if samples.classes:
+        return Target.CLASS
+    if samples.is_typed:
+        return targets.check_typed(scanner, request, classes, samples.place)
+    targets.check_folder_names(scanner, request, classes, samples.place)
+    return Target.CLASS
+
+
+def _is_usable_test(scanner: Scanner, test: Split, train: Split, classes: list[str]) -> bool:
+    """A competition's has no labels."""
+    present = test.labels
+    unknown = present - set(classes)
+    if unknown and len(present) == 1:
+        _leave_out(scanner, test, UNLABELLED_TEST_SPLIT)
+    elif unknown:
+        _leave_out(scanner, test, f"in a test split with other classes, such as {min(unknown)}", warn=True)
+    elif present and _image_shape(test) != _image_shape(train):
+        _leave_out(scanner, test, "in a test split with another size of images", warn=True)
+    else:
+        return bool(present)
+    return False
+
+
+def _check_validation(scanner: Scanner, val: Split, train: Split, classes: list[str]) -> None:
+    present = val.labels
+    if unknown := sorted(present - set(classes)):
+        raise UserError(
+            f"Validation has {len(unknown)} classes that training lacks: {', '.join(unknown[:5])}."
+            f"{did_you_mean(unknown[0], classes)} Rename or remove them, or add them to the training split."
+        )
+    if _image_shape(val) != _image_shape(train):
+        raise UserError(f"The images in {val.samples.place} have another size than those for training. Use one size.")
+    if val is not train and (absent := [name for name in classes if name not in present]):
+        scanner.notices.append(f"Validation has no images of {len(absent)} classes: {', '.join(absent[:5])}.")
+
+
+def _image_shape(split: Split) -> tuple[int, ...]:
+    images = split.samples.images
+    return images.shape[1:] if isinstance(images, np.ndarray) else ()
+
+
+def _leave_out(scanner: Scanner, split: Split, reason: str, warn: bool = False) -> None:
+    """Files are counted later, under the reason that their place has."""
+    samples = split.samples
+    if samples.role == "test":
+        scanner.pass_over(samples.place, reason, warn)
+    if samples.unit != "files":
+        scanner.leave_out(samples.unit, reason, str(samples.place), len(split.rows), warn)

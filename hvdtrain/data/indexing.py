@@ -1,0 +1,128 @@
+"""Reads a data set's files into the facts and arrays of an index."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from dataclasses import asdict
+from typing import cast
+
+import numpy as np
+
+from hvdtrain.data.downloads import mnist
+from hvdtrain.data.formats import accounting, pixel_loss
+from hvdtrain.data.formats.assembling import Assembled, Split, assemble
+from hvdtrain.data.formats.entries import Entries
+from hvdtrain.data.formats.reading import Request, split_of
+from hvdtrain.data.formats.recognition import recognise
+from hvdtrain.data.formats.scanning import Scanner
+from hvdtrain.data.index import Arrays, Facts, Images
+from hvdtrain.data.splits import identities
+from hvdtrain.errors import UserError
+
+
+def scan(scanner: Scanner, request: Request) -> Images:
+    """Only a sample of the images is opened here."""
+    images = _arranged(scanner, request)
+    if images.reads_files:
+        accounting.ask_about_other_images(scanner, request, len(images.all_rows))
+        pixel_loss.check(scanner, request, range(len(images.labels)), images.read, images.name)
+    images.facts |= {
+        "places": [str(place) for place in request.places],
+        "notices": list(dict.fromkeys(scanner.notices)),
+        "question": "\n".join(dict.fromkeys(scanner.questions)),
+        "validates_on_test": scanner.validates_on_test,
+        "found": scanner.found,
+        "left_out": [asdict(kind) for kind in scanner.left_out.values()],
+        "stamps": scanner.stamps,
+    }
+    return images
+
+
+def _arranged(scanner: Scanner, request: Request) -> Images:
+    reading = recognise(scanner, request)
+    data = assemble(scanner, request, reading.parts)
+    has_entries = all(isinstance(split.samples.images, Entries) for split in data.splits.values())
+    used = [split for name, split in data.splits.items() if name != "test" and has_entries]
+    accounting.count_files(scanner, request, [(cast(Entries, split.samples.images), split.rows) for split in used])
+    scanner.forget_listings()
+
+    splits = {name: _in_row_order(split, data.classes) for name, split in data.splits.items()}
+    sizes = {name: len(split.rows) for name, split in splits.items()}
+    num_train = sizes.get("train", 0)
+    num_used = num_train + sizes.get("val", 0)
+    labels = np.concatenate([split.class_numbers(data.classes) for split in splits.values()])
+    root = request.root
+    name = reading.name or (root.parent.name if split_of(root.name) == "train" else root.name)
+    known_by: Iterable[bytes | memoryview]
+    if has_entries:
+        entries = _joined(scanner, splits.values())
+        arrays = entries.arrays()
+        containers = entries.container_numbers.names
+        known_by = entries.file_names(num_used)
+    else:
+        pixels = np.concatenate([cast(np.ndarray, split.samples.images)[split.rows] for split in splits.values()])
+        arrays = {"pixels": np.ascontiguousarray(pixels)}
+        containers = []
+        known_by = [arrays["pixels"][:num_used].data]
+        name = _name_of_pixels(name, pixels[:num_train])
+    facts: Facts = {
+        "name": name,
+        "layout": reading.layout,
+        "classes": data.classes,
+        "target": data.target,
+        "train_samples": num_train,
+        "test_samples": sizes.get("test", 0),
+        "fingerprint": _fingerprint(data, num_train, labels[:num_used], known_by),
+        "containers": containers,
+    }
+    return Images(facts, arrays | {"labels": labels} | _groups(request, splits) | reading.arrays)
+
+
+def _in_row_order(split: Split, classes: list[str]) -> Split:
+    images = split.samples.images
+    if not isinstance(images, Entries):
+        return split
+    return Split(split.samples, np.concatenate(list(images.in_order(split.rows, split.class_numbers(classes)))))
+
+
+def _joined(scanner: Scanner, splits: Iterable[Split]) -> Entries:
+    entries = Entries()
+    for split in splits:
+        entries.add_from(cast(Entries, split.samples.images), split.rows, scanner.tick)
+    return entries
+
+
+def _name_of_pixels(name: str, train: np.ndarray) -> str:
+    if mnist.is_mnist(train[..., 0]):
+        return "mnist"
+    return f"{name} (not the original)" if name.lower() == "mnist" else name
+
+
+def _groups(request: Request, splits: dict[str, Split]) -> Arrays:
+    """Each row's group, as a number that is taken from its name. A split that names none has zeros."""
+    if not request.group_column:
+        return {}
+    numbers = []
+    first_split_of: dict[str, str] = {}
+    for name, (samples, rows) in splits.items():
+        if samples.groups is None:
+            numbers.append(np.zeros(len(rows), identities.DTYPE))
+            continue
+        for group in sorted(samples.groups.present(rows)) if name != "test" else ():
+            if first_split_of.setdefault(group, name) != name:
+                raise UserError(
+                    f"The {request.group_column} {group!r} has images in both training and validation. "
+                    "Keep each on one side, or leave out --group-column."
+                )
+        of_cells = np.array([identities.of_text(cell) for cell in samples.groups.cells], identities.DTYPE)
+        numbers.append(of_cells[samples.groups.numbers[rows]])
+    return {"groups": np.concatenate(numbers)}
+
+
+def _fingerprint(data: Assembled, num_train: int, labels: np.ndarray, known_by: Iterable[bytes | memoryview]) -> str:
+    """Of the classes, the labels and the names, in order. It holds no folder's path, so the data may move."""
+    digest = hashlib.sha256(json.dumps([data.classes, num_train]).encode())
+    digest.update(labels.data)
+    for buffer in known_by:
+        digest.update(buffer)
+    return digest.hexdigest()[:16]
