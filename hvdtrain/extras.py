@@ -9,6 +9,7 @@ from hvdtrain.errors import UserError
 EXTRAS = {  # as in pyproject.toml
     "report": ("matplotlib", "jinja2"),
     "onnx": ("onnx", "onnxruntime", "onnxscript"),
+    "transformers": ("transformers",),
     "mlflow": ("mlflow",),
     "wandb": ("wandb",),
 }

@@ -5,7 +5,7 @@ import math
 import os
 import secrets
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
@@ -125,16 +125,6 @@ def writing(path: Path, flag: str) -> Iterator[None]:
         yield
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror}. Choose another {flag}.") from None
-
-
-def check_output(path: Path, flag: str, inputs: Iterable[Path] = ()) -> None:
-    """Before the work, so that none is wasted, and so that no input or device is replaced."""
-    with writing(path, flag):
-        if path.exists() and (not path.is_file() or path.parent == Path("/dev")):
-            raise UserError(f"{flag} {path} is not a plain file. Name a file to write.")
-        if path.exists() and any(each.exists() and path.samefile(each) for each in inputs):
-            raise UserError(f"{flag} {path} is also read by this command. Choose another name.")
-        tempfile.TemporaryFile(dir=path.parent).close()
 
 
 def write_text(path: Path, text: str, durable: bool = True) -> None:

@@ -12,6 +12,7 @@ from hvdtrain import extras
 from hvdtrain.commands import status
 from hvdtrain.commands.arguments import Parser, path
 from hvdtrain.errors import UserError, missing_path
+from hvdtrain.evaluation.output_files import OutputFiles
 from hvdtrain.files import atomic_write, writing
 from hvdtrain.runs import curves
 from hvdtrain.runs.comparison import Cells, Compared, Comparison
@@ -36,6 +37,13 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
         if _format_of(options.plot) not in curves.FORMATS:
             raise UserError(f"--plot {options.plot} must end in .png, .svg or .pdf.")
         extras.require("report", "--plot")
+    outputs = OutputFiles(
+        {"--csv": None if options.csv in (None, STDOUT) else path(options.csv), "--plot": options.plot}
+    )
+    outputs.check_writable()
+    for named in options.runs:
+        for folder in _runs_at(named):
+            outputs.protect_run(RunFolder(folder))
     runs = list(_readable(options.runs))
     if not runs:
         raise UserError("There is no run to compare. Name folders that have config.yaml and checkpoints/ in them.")

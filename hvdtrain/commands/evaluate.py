@@ -15,7 +15,8 @@ from hvdtrain.config.loading import combine, load, read_file
 from hvdtrain.config.schema import DATA_PATHS, SETTINGS, Layer
 from hvdtrain.data.loading import WORKER_MODULE
 from hvdtrain.errors import JobError, UserError
-from hvdtrain.files import check_output, to_json, write_json, write_text, writing
+from hvdtrain.evaluation.output_files import OutputFiles
+from hvdtrain.files import to_json, write_json, write_text, writing
 from hvdtrain.runtime.folder.run_folder import RunFolder
 from hvdtrain.runtime.supervision.stopping import StopSignals
 
@@ -38,14 +39,19 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     options, flags = parser.parse_known_args(arguments)
     name = flags.pop(0) if flags and not flags[0].startswith("-") else None
     config, name = settings_for(name, flags)
+    outputs = OutputFiles(
+        {"--output": options.output, "--predictions": options.predictions, "--report": options.report}
+    )
     from hvdtrain.runtime.job import exit_job, start_job
 
     try:
         with start_job(config.runtime, signals, WORKER_MODULE, quiet=options.json) as job:
             from hvdtrain.evaluation.evaluate import evaluate
 
-            job.world.on_root(lambda: _check_outputs(options, config), "outputs")
-            found = evaluate(job, config, name, options.classes, options.among_data_classes, options.predictions)
+            job.world.on_root(lambda: _check_outputs(outputs, options, config, name, flags), "outputs")
+            found = evaluate(
+                job, config, name, options.classes, options.among_data_classes, options.predictions, outputs
+            )
             job.world.on_root(lambda: _show(found.facts, options.json, options.output), "shown")
             if options.report:
                 job.world.on_root(lambda: _write_report(found, options.report), "report")
@@ -74,16 +80,15 @@ def settings_for(name: str | None, flags: Sequence[str]) -> tuple[Config, str]:
     return combine([Layer(written)], overrides), str(name)
 
 
-def _check_outputs(options: argparse.Namespace, config: Config) -> None:
-    inputs = [given for name in DATA_PATHS if (given := getattr(config, name))]
-    if options.predictions:
-        check_output(options.predictions, "--predictions", inputs)
+def _check_outputs(
+    outputs: OutputFiles, options: argparse.Namespace, config: Config, name: str, flags: Sequence[str]
+) -> None:
     if options.report:
         extras.require("report", "--report")
-        check_output(options.report, "--report", inputs)
-    written = [file for file in (options.output, options.predictions, options.report) if file]
-    if len(set(written)) < len(written):
-        raise UserError("--output, --predictions and --report each need a file of their own.")
+    outputs.check_writable()
+    config_files, _ = read_flags(flags)
+    outputs.protect([*config_files, *(getattr(config, setting) for setting in DATA_PATHS)])
+    outputs.protect_weights(name, options.classes)
 
 
 def _write_report(found: "Evaluation", file: Path) -> None:

@@ -11,13 +11,15 @@ from hvdtrain.commands.arguments import CLASSES_HELP, Parser, path
 from hvdtrain.config.flags import read_flags
 from hvdtrain.config.loading import load
 from hvdtrain.errors import UserError, missing_path
+from hvdtrain.evaluation.output_files import OutputFiles
 from hvdtrain.files import read_json
 from hvdtrain.runtime.supervision.stopping import StopSignals
 
 EPILOG = """MODEL is a run folder, a file such as RUN/best.safetensors, or a name, as for --pretrained.
-TARGET is FILE.onnx, FILE.pt2, or a FOLDER for timm.create_model.
+TARGET is FILE.onnx, FILE.pt2, or a FOLDER for timm or, if the model is one of theirs, for transformers.
 Flags of `hvdtrain train`, such as --model, --image-size, --mean and --test-views, say what the weights do not."""
-IN_A_TIMM_FOLDER = {"config.json", "model.safetensors"}
+IN_A_FOLDER = {"timm": {"config.json", "model.safetensors"}}
+IN_A_FOLDER["transformers"] = IN_A_FOLDER["timm"] | {"preprocessor_config.json"}
 
 
 def main(arguments: Sequence[str], signals: StopSignals) -> int:
@@ -35,24 +37,37 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
 
     from hvdtrain.evaluation import classifier, export
     from hvdtrain.models import pretrained
+    from hvdtrain.models.transformers_models import is_transformers
 
-    source = pretrained.fetch(name, config.model, config.offline)
+    outputs = OutputFiles({"The target": target / "model.safetensors" if kind == "folder" else target})
+    outputs.protect(files)
+    outputs.protect_weights(name, options.classes)
+    source = pretrained.fetch(name, config.model, config.offline, to_score=True)
     loaded = classifier.load(source, config, torch.device("cpu"), options.classes)
     card = loaded.card
+    if kind == "folder":
+        kind = "transformers" if is_transformers(card.model) else "timm"
+        _check_folder(target, IN_A_FOLDER[kind])
     export_format = export.FORMATS[kind]
     print(*loaded.notes, sep="\n", flush=True)
-    if card.test_views != "one" and not export_format.has_tta:
-        print("WARNING: timm scores one view of each image, so its metrics will differ from the run's.")
+    if card.test_views != "one" and export_format.is_folder:
+        print(f"WARNING: {kind} scores one view of each image, so its metrics will differ from the run's.")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):  # the exporters' own deprecations
-        difference = export.export(loaded.model, card, export_format, target)
+        written, difference = export.export(loaded.model, card, export_format, target)
     sizes = " and ".join(map(str, export.CHECKED_BATCHES))
     loader = export_format.loader
     print(f"Checked with {loader}, on batches of {sizes}: the scores differ from hvdtrain's by {difference:.1g}.")
     if kind == "timm":
         print(f"Wrote {target}. Load it with timm.create_model({f'local-dir:{target}'!r}, pretrained=True).")
+    elif kind == "transformers":
+        print(f"Wrote {target}. Load it with transformers.AutoModelForImageClassification.from_pretrained.")
     else:
-        print(f"Wrote {target}. Its input is {export.description(card)['input']}.")
+        opset = f", in opset {export.ONNX_OPSET}" if kind == "onnx" else ""
+        print(f"Wrote {target}{opset}. Its input is {export.description(card)['input']}.")
+        for file in written:
+            if file != target:
+                print(f"Wrote {file}, which holds its weights. Keep the two files together.")
     return 0
 
 
@@ -66,8 +81,12 @@ def _kind_of(target: Path, is_folder: bool) -> str:
             extras.require("onnx", "ONNX")
         return ending
     if not is_folder and (ending or os.path.lexists(target)):
-        raise UserError(f"Cannot export to {target}. Name FILE.onnx, FILE.pt2, or a FOLDER/ for timm.")
+        raise UserError(f"Cannot export to {target}. Name FILE.onnx, FILE.pt2, or a FOLDER/.")
+    _check_folder(target, IN_A_FOLDER["transformers"])
+    return "folder"
+
+
+def _check_folder(target: Path, replaced: set[str]) -> None:
     inside = {entry.name for entry in target.glob("*")}
-    if inside and (inside != IN_A_TIMM_FOLDER or "exported_by" not in read_json(target / "config.json")):
+    if inside and (inside - replaced or "exported_by" not in read_json(target / "config.json")):
         raise UserError(f"{target} holds other files than an earlier export. Name a new folder.")
-    return "timm"

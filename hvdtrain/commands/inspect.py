@@ -7,6 +7,7 @@ from typing import Any
 
 from hvdtrain.commands.arguments import Parser, path
 from hvdtrain.commands.data_flags import add_data_flags, request_from
+from hvdtrain.evaluation.output_files import OutputFiles
 from hvdtrain.files import atomic_write, writing
 from hvdtrain.runtime.supervision.stopping import StopSignals
 
@@ -28,6 +29,7 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
 
     console = Console(speaks=True, width=None, stream=sys.stderr)
     index = open_or_build(request, lambda files: console.busy(f"Indexing the data: {files:,} files so far"))
+    OutputFiles({"--contact-sheet": options.contact_sheet}).protect_data(index)
     facts = report.describe(index)
     facts["copies"] = duplicates.find(index)
     lines = [*report.short_form(index), *duplicates.describe(facts["copies"]), *_details(facts)]

@@ -18,7 +18,8 @@ from hvdtrain.config import Config, load_config
 from hvdtrain.config.flags import read_flags
 from hvdtrain.data.loading import WORKER_MODULE
 from hvdtrain.errors import EXIT_BAD_INPUT, JobError, missing_path
-from hvdtrain.files import check_output, to_json
+from hvdtrain.evaluation.output_files import OutputFiles
+from hvdtrain.files import to_json
 from hvdtrain.runtime.ranks.launcher import detect
 from hvdtrain.runtime.supervision.stopping import StopSignals, leave, say_error
 
@@ -104,8 +105,14 @@ def _predict(job: "Job", config: Config, options: argparse.Namespace, printer: "
     from hvdtrain.evaluation.predictions import FLAG, CsvFile
 
     world = job.world
-    if options.predictions:
-        world.on_root(lambda: check_output(options.predictions, FLAG, options.images), "outputs")
+    outputs = OutputFiles({FLAG: options.predictions})
+
+    def check_outputs() -> None:
+        outputs.check_writable()
+        outputs.protect(options.images)
+        outputs.protect_weights(options.weights, options.classes)
+
+    world.on_root(check_outputs, "outputs")
     predictor = Predictor(job, config, options.weights, options.classes, options.top or SHOWN_CLASSES)
     if world.is_root:
         print(*predictor.notes, sep="\n", file=sys.stderr)
@@ -115,7 +122,7 @@ def _predict(job: "Job", config: Config, options: argparse.Namespace, printer: "
         printer.add(predictions)
 
     with CsvFile(world, options.predictions, predictor.top if options.top else 1) as table:
-        predictor.run(options.images, take_in)
+        predictor.run(options.images, take_in, outputs)
     return world.on_root(printer.finish, "printed")
 
 

@@ -138,6 +138,7 @@ def make_loader(job: Job, config: Config, dataset: Dataset, card: Card, transfor
 
 def make_reader(config: Config, dataset: Dataset, card: Card, transform: Transform | None = None) -> Reader:
     plain = Augmentation(resize_ratio=card.resize / card.crop, interpolation=card.interpolation, squash=card.squash)
+    plain = replace(plain, rounds_crop_down=card.rounds_crop_down)
     training = replace(
         plain,
         random_crop=config.random_crop,

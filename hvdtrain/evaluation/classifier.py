@@ -12,11 +12,10 @@ from hvdtrain.config import Config
 from hvdtrain.errors import UserError, missing_path
 from hvdtrain.files import read_json, read_text
 from hvdtrain.migrations.run_folder import best_weights_file
-from hvdtrain.models import behaviour, building, fitting, pretrained
-from hvdtrain.models.card import IMAGENET, Card, step_of
-from hvdtrain.models.pretrained import Pretrained, imagenet_synsets
-from hvdtrain.models.timm_models import is_timm
+from hvdtrain.models import behaviour, building, class_names, fitting, pretrained
+from hvdtrain.models.card import IMAGENET, Card, for_channels, step_of
 from hvdtrain.models.trial import Trial
+from hvdtrain.models.weights import Pretrained
 from hvdtrain.runtime import devices
 from hvdtrain.runtime.folder.run_folder import RunFolder
 from hvdtrain.runtime.job import Job
@@ -45,7 +44,7 @@ class Classifier:
 def load_on_ranks(job: Job, config: Config, name: str, classes: Path | None) -> tuple[Pretrained, Classifier]:
     world = job.world
     device = job.topology.device
-    source = world.on_root(lambda: pretrained.fetch(name, config.model, config.offline), "weights")
+    source = world.on_root(lambda: pretrained.fetch(name, config.model, config.offline, to_score=True), "weights")
     torch.set_num_threads(job.topology.cores if config.threads == "auto" else config.threads)
     devices.configure(job.options, config.precision, world, job.topology)
     return source, world.on_each(lambda: load(source, config, device, classes), "model")
@@ -61,13 +60,17 @@ def load(source: Pretrained, config: Config, device: torch.device, classes: Path
         behaviour.check_unchanged(
             replace(source.card, model=card.model, model_options=card.model_options), source.origin
         )
-    names = read_classes(classes) if classes else source.classes
+    names = read_classes(classes, source.classes) if classes else source.classes
     # Only the model tells which of the tensors is the head.
     outputs = len(source.classes) if source.classes else fitting.count_outputs(building.build(card, Config()), source)
+    if outputs == 1 and not source.card:  # a sigmoid, which decides between two classes
+        outputs = 2
+        if names and len(names) == 1:
+            names = [f"not {names[0]}", names[0]]
     if names and outputs not in (None, len(names)):
         raise UserError(f"{source.origin} has {outputs} classes, but --classes {classes} names {len(names)}.")
     if not names and outputs == IMAGENET_CLASSES:
-        names = imagenet_synsets()
+        names = class_names.imagenet_synsets()
         notes.append("The weights name no classes, so their 1,000 are taken for ImageNet's. If not, pass --classes.")
     card = replace(card, classes=names or [str(number) for number in range(outputs or IMAGENET_CLASSES)])
     build = partial(building.build, card, Config(seed=card.seed))  # it may draw numbers that are not saved
@@ -102,8 +105,8 @@ def which_weights(source: Pretrained) -> list[str]:
     return [f"The run's best by {metric} are those of step {step}. To take them, name {run.best_weights}."]
 
 
-def read_classes(path: Path) -> list[str]:
-    """A list with a name a line; or a folder's folders, in the order of torchvision's ImageFolder."""
+def read_classes(path: Path, own: list[str] | None) -> list[str]:
+    """A list with a name a line; or a folder's folders, in the weights' `own` order or else in ImageFolder's."""
     if not path.exists():
         raise missing_path("--classes", path)
     if path.is_dir():
@@ -112,12 +115,13 @@ def read_classes(path: Path) -> list[str]:
         names = [line.strip() for line in read_text(path, MAX_CLASS_LIST_BYTES).split("\n") if line.strip()]
     if not names:
         raise UserError(f"--classes {path} names none. Give a file with one name a line, or the folder of the classes.")
-    return names
+    names = class_names.in_order(names)
+    return own if own and path.is_dir() and set(own) == set(names) else names
 
 
 def _card(source: Pretrained, config: Config) -> tuple[Card, list[str]]:
     """What the user says beats what the weights say, which beats the habits of ImageNet."""
-    if not (model := config.model or source.model):
+    if not (model := source.model_for(config.model)):
         raise UserError(f"{source.origin} does not say which model it is. Name it with --model, such as resnet50.")
     model = building.full_name(model)
     given = _given(source, config)
@@ -128,12 +132,18 @@ def _card(source: Pretrained, config: Config) -> tuple[Card, list[str]]:
             f"prepared. Say it with {flags}; --val-resize gives a resize before the crop."
         )
     mean, std = (list(values or usual) for values, usual in zip(statistics, IMAGENET, strict=True))
-    is_common = source.by_name and source.sides and source.sides[0] == COMMON_SIDES[0] and not is_timm(model)
-    crop, resize = _sides(COMMON_SIDES if is_common else source.sides, config, given, is_timm(model))
-    card = source.card or Card(model, ["0", "1"], 3, crop, resize, crop, mean, std)
+    follows_weights = building.follows_its_weights(model)
+    is_common = source.by_name and source.sides and source.sides[0] == COMMON_SIDES[0] and not follows_weights
+    crop, resize = _sides(COMMON_SIDES if is_common else source.sides, config, given, follows_weights)
     options = source.options_for(model) | config.model_options
+    card = source.card
+    if not card:
+        channels = building.library_channels(model, options) if building.is_from_library(model) else 3
+        mean = for_channels(mean, channels)
+        std = for_channels(std, channels)
+        card = Card(model, ["0", "1"], channels, crop, resize, crop, mean, std)
     card = replace(card, model=model, model_options=options, resize=resize, crop=crop, mean=mean, std=std)
-    if (crop, resize) == source.sides or is_timm(model):
+    if (crop, resize) == source.sides or follows_weights:
         card = replace(card, interpolation=source.interpolation or card.interpolation, squash=source.squash)
     if config.interpolation and "interpolation" in given:
         card = replace(card, interpolation=config.interpolation)
@@ -142,6 +152,8 @@ def _card(source: Pretrained, config: Config) -> tuple[Card, list[str]]:
     if "test_views" in given:
         card = replace(card, test_views=config.test_views)
     notes = [f"Images: {card.preprocessing}."]
+    if source.assumption and not ("mean" in given and given & SIDES):
+        notes.append(source.assumption)
     if (views := len(VIEWS[card.test_views])) > 1:
         notes.append(f"The logits are averaged over {views} views of each image: --test-views {card.test_views}.")
     if source.sides and (crop, resize) != source.sides:

@@ -5,17 +5,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from hvdtrain.config import Config
 from hvdtrain.data import datasets
 from hvdtrain.data.index_cache import NEW, Begun
+from hvdtrain.data.index import Index
 from hvdtrain.data.loading.unreadable import SkippedImages
 from hvdtrain.data.sources import Dataset, Source
 from hvdtrain.data.splits import choosing, leakage
 from hvdtrain.errors import JobError
 from hvdtrain.evaluation import classifier
 from hvdtrain.evaluation.inference import Inference, hand_to_root
+from hvdtrain.evaluation.output_files import NO_FILES, OutputFiles
 from hvdtrain.evaluation.predictions import CsvFile, in_words
 from hvdtrain.evaluation.validation import Validator
 from hvdtrain.models import pretrained
@@ -43,9 +46,15 @@ class Evaluation:
 
 
 def evaluate(
-    job: Job, config: Config, name: str, classes: Path | None, among_data: bool, predictions: Path | None = None
+    job: Job,
+    config: Config,
+    name: str,
+    classes: Path | None,
+    among_data: bool,
+    predictions: Path | None = None,
+    output_files: OutputFiles = NO_FILES,
 ) -> Evaluation:
-    """`among_data` lets the model choose only among the data's classes."""
+    """`among_data` lets the model choose only among the classes of the scored images."""
     world = job.world
     world.on_root(lambda: _check_paths(config, name), "paths")
     source, loaded = classifier.load_on_ranks(job, config, name, classes)
@@ -53,18 +62,23 @@ def evaluate(
     card = loaded.card
     config = replace(config, channels_last=loaded.channels_last)
     dataset = _dataset(job, config, card, set(config.origin.overrides))
+    if isinstance(index := dataset.source, Index):
+        world.on_root(lambda: output_files.protect_data(index), "outputs.data")
     outputs, notes = match_classes(dataset.classes, card.classes, loaded.names_classes)
     renamed = {} if loaded.names_classes else dict(zip(outputs, dataset.classes, strict=True))
     names = [renamed.get(number, name) for number, name in enumerate(card.classes)]
-    notes = loaded.notes + notes + _scope(config, len(outputs), len(names), among_data)
+    scored = _scored_classes(dataset)
+    scored_outputs = [outputs[number] for number in scored]
+    notes = loaded.notes + notes + _scope(config, len(scored), len(names), among_data)
     warnings = [note for note in notes if note.startswith("WARNING")]
     label_map = torch.tensor(outputs)
     if among_data:
-        label_map = torch.arange(len(outputs))
-        names = [names[number] for number in outputs]
+        label_map = torch.zeros_like(label_map)
+        label_map[scored] = torch.arange(len(scored))
+        names = [names[number] for number in scored_outputs]
 
     leaked = leakage.find(leakage.recall(card, dataset), dataset)
-    chosen_among = outputs if among_data else slice(None)
+    chosen_among = scored_outputs if among_data else slice(None)
     evaluator = ClassEvaluator(config, card, job.topology.device, leaked.excluded_rows, label_map, chosen_among)
     skipped = SkippedImages(job, dataset, config.max_skipped_share)
     loader = datasets.make_loader(job, config, dataset, card)
@@ -97,6 +111,14 @@ def _check_paths(config: Config, name: str) -> None:
     """A mistyped run would have named the data, so that is the first thing to say."""
     pretrained.check_name(name)
     datasets.check_paths(config, may_lack_training=True)
+
+
+def _scored_classes(dataset: Dataset) -> list[int]:
+    """A data set has the classes of its training split, even where none of their images is scored."""
+    labels = dataset.source.labels
+    if not len(labels):  # random pixels
+        return list(range(len(dataset.classes)))
+    return np.unique(labels[np.asarray(dataset.val_rows)]).tolist()
 
 
 def _scope(config: Config, in_data: int, in_model: int, among_data: bool) -> list[str]:

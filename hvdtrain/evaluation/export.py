@@ -1,32 +1,36 @@
 """Writes a model for use without hvdtrain. It gets its name only once another loader has given our logits from it."""
 
+import io
 import json
 import math
 import os
+import re
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import safetensors.torch
 import torch
 from torch import nn
 
 from hvdtrain import extras
-from hvdtrain.credentials import without_credentials
 from hvdtrain.errors import UserError
-from hvdtrain.evaluation.anonymous import anonymous_value
-from hvdtrain.files import write_json
-from hvdtrain.models import timm_models
+from hvdtrain.evaluation.library_folders import (
+    LogitsFunction,
+    open_timm,
+    open_transformers,
+    write_timm,
+    write_transformers,
+)
 from hvdtrain.models.card import Card
 from hvdtrain.tasks.classification.tta import WithTta
 
-LogitsFunction = Callable[[torch.Tensor], torch.Tensor]  # from samples x channels x height x width, between 0 and 1
 TRACED_BATCH = 2
 CHECKED_BATCHES = (1, 5)
 TOLERANCE = 1e-3  # of the largest logit
 NOT_TIMMS = "timm's network of that name may be another. Export to .onnx or .pt2, or train with --model timm/NAME."
+ONNX_OPSET = 20
 DESCRIPTION_FILE = "hvdtrain.json"  # inside a .pt2
 
 
@@ -74,7 +78,9 @@ def _traced(model: nn.Module, card: Card) -> torch.export.ExportedProgram:
 
 
 def _write_pt2(model: nn.Module, card: Card, path: Path) -> None:
-    torch.export.save(_traced(model, card), path, extra_files={DESCRIPTION_FILE: json.dumps(description(card))})
+    content = io.BytesIO()  # torch's own writer does not say why a write has failed
+    torch.export.save(_traced(model, card), content, extra_files={DESCRIPTION_FILE: json.dumps(description(card))})
+    path.write_bytes(content.getbuffer())
 
 
 def _open_pt2(path: Path) -> LogitsFunction:
@@ -84,7 +90,7 @@ def _open_pt2(path: Path) -> LogitsFunction:
 def _write_onnx(model: nn.Module, card: Card, path: Path) -> None:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # before anything imports the runtime
     names: dict[str, Any] = {"input_names": ["images"], "output_names": ["scores"], "dynamic_shapes": ({0: "batch"},)}
-    program = torch.onnx.export(_traced(model, card), dynamo=True, verbose=False, **names)
+    program = torch.onnx.export(_traced(model, card), dynamo=True, opset_version=ONNX_OPSET, verbose=False, **names)
     assert program
     for name, value in description(card).items():
         program.model.metadata_props[name] = value if isinstance(value, str) else json.dumps(value)
@@ -101,87 +107,45 @@ def _open_onnx(path: Path) -> LogitsFunction:
     return lambda images: torch.from_numpy(session.run(None, {"images": images.numpy()})[0])
 
 
-def _write_timm(model: nn.Module, card: Card, path: Path) -> None:
-    import timm
-
-    name = card.model.removeprefix(timm_models.PREFIX)
-    if not timm.is_model(name):
-        raise UserError(f"timm has no {card.model}, so it could not load the folder. Export to .onnx or .pt2.")
-    if card.blur_pool != "off":
-        raise UserError(f"timm's {name} lacks this model's BlurPool. Export to .onnx or .pt2.")
-    is_fixed = timm_models.has_fixed_size(name)
-    crop_fraction = card.crop / card.resize
-    if int(card.crop / crop_fraction) != card.resize:  # timm rounds down
-        crop_fraction = math.nextafter(crop_fraction, 0)
-    preparation = {
-        "input_size": [card.channels, card.crop, card.crop],
-        "fixed_input_size": is_fixed,
-        "crop_pct": crop_fraction,
-        "crop_mode": "squash" if card.squash else "center",
-        "interpolation": card.interpolation,
-        "mean": card.mean,
-        "std": card.std,
-    }
-    layers = getattr(model, "pretrained_cfg", None) or vars(timm.models.get_pretrained_cfg(name) or object)
-    options = anonymous_value(without_credentials(card.model_options))
-    if is_fixed:
-        options = {"img_size": card.image_size} | options
-    config = {
-        "architecture": name,
-        "exported_by": "hvdtrain",
-        "num_classes": len(card.classes),
-        "label_names": card.classes,
-        "model_args": options,
-        "pretrained_cfg": preparation | {key: layers.get(key) for key in ("first_conv", "classifier")},
-    }
-    path.mkdir()
-    write_json(path / "config.json", config)
-    weights = {key: tensor.clone().contiguous() for key, tensor in model.state_dict().items()}
-    (path / "model.safetensors").write_bytes(safetensors.torch.save(weights, {"format": "pt"}))
-
-
-def _open_timm(path: Path) -> LogitsFunction:
-    import timm
-
-    model = timm.create_model(f"local-dir:{path}", pretrained=True).eval()
-    preprocessing = timm.data.resolve_model_data_config(model)
-    mean = torch.tensor(preprocessing["mean"]).view(-1, 1, 1)
-    std = torch.tensor(preprocessing["std"]).view(-1, 1, 1)
-    return lambda images: model((images - mean) / std)
-
-
 @dataclass(frozen=True)
 class ExportFormat:
     loader: str
     write: Callable[[nn.Module, Card, Path], None]
     open: Callable[[Path], LogitsFunction]
     advice: str = "Try another format. A traced model must not draw random numbers, or branch on its values or batch."
-    has_tta: bool = True
+    is_folder: bool = False  # which holds the model alone, without test-time augmentation
 
 
 FORMATS = {
     "onnx": ExportFormat("ONNX Runtime", _write_onnx, _open_onnx),
     "pt2": ExportFormat("torch.export.load", _write_pt2, _open_pt2),
-    "timm": ExportFormat("timm.create_model", _write_timm, _open_timm, NOT_TIMMS, has_tta=False),
+    "timm": ExportFormat("timm.create_model", write_timm, open_timm, NOT_TIMMS, is_folder=True),
+    "transformers": ExportFormat(
+        "transformers", write_transformers, open_transformers, "Export to .onnx or .pt2.", is_folder=True
+    ),
 }
 
 
+class Exported(NamedTuple):
+    files: list[Path]
+    difference: float  # the largest between its logits and ours
+
+
 @torch.no_grad()
-def export(model: nn.Module, card: Card, export_format: ExportFormat, target: Path) -> float:
-    """Returns the largest difference between the export's logits and ours."""
+def export(model: nn.Module, card: Card, export_format: ExportFormat, target: Path) -> Exported:
     try:
         with tempfile.TemporaryDirectory(prefix=".export-", dir=target.parent) as scratch:
-            draft = Path(scratch, "folder" if export_format is FORMATS["timm"] else target.name)
+            draft = Path(scratch, "folder" if export_format.is_folder else target.name)
             export_format.write(model, card, draft)
-            tta = card.test_views if export_format.has_tta else "one"
+            tta = "one" if export_format.is_folder else card.test_views
             ours = WithTta(model, tta, slice(len(card.classes)))
             difference = _check(export_format, export_format.open(draft), ours, card)
-            _move_into_place(draft, target)
+            return Exported(_move_into_place(draft, target), difference)
     except UserError:
         raise
-    except OSError as error:
-        raise UserError(f"Cannot write {target}: {error.strerror}. Choose another place.") from None
     except Exception as error:  # tracers and loaders raise many kinds
+        if reason := _failed_write(error):
+            raise UserError(f"Cannot write {target}: {reason}. Choose another place.") from None
         while error.__cause__:
             error = error.__cause__  # type: ignore[assignment]
         words = " ".join(str(error).split())[:300]
@@ -189,10 +153,16 @@ def export(model: nn.Module, card: Card, export_format: ExportFormat, target: Pa
             f"{card.model} cannot be exported for {export_format.loader}: {type(error).__name__}: {words}\n"
             f"Nothing was written. {export_format.advice}"
         ) from None
-    return difference
 
 
-def _move_into_place(draft: Path, target: Path) -> None:
+def _failed_write(error: Exception) -> str | None:
+    """The system's reason. safetensors has it only in its message."""
+    if found := re.search(r"\(os error (\d+)\)", str(error)):
+        return os.strerror(int(found[1]))
+    return error.strerror if isinstance(error, OSError) else None
+
+
+def _move_into_place(draft: Path, target: Path) -> list[Path]:
     """A folder's files; or a file, with any that the exporter wrote beside it."""
     if draft.is_dir():
         source = draft
@@ -201,8 +171,7 @@ def _move_into_place(draft: Path, target: Path) -> None:
         source = draft.parent
         destination = target.parent
     destination.mkdir(exist_ok=True)
-    for file in list(source.iterdir()):
-        file.replace(destination / file.name)
+    return [file.replace(destination / file.name) for file in sorted(source.iterdir())]
 
 
 def _check(export_format: ExportFormat, exported: LogitsFunction, ours: nn.Module, card: Card) -> float:

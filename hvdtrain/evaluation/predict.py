@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,9 @@ from hvdtrain.data.sources import Dataset
 from hvdtrain.data.tools import listing
 from hvdtrain.evaluation import classifier
 from hvdtrain.evaluation.inference import Inference, hand_to_root
-from hvdtrain.evaluation.predictions import Prediction, imagenet_names, in_words
+from hvdtrain.evaluation.output_files import NO_FILES, OutputFiles
+from hvdtrain.evaluation.predictions import Prediction, in_words
+from hvdtrain.models.class_names import imagenet_names
 from hvdtrain.runtime.job import Job
 from hvdtrain.tasks.classification.answers import Answers
 from hvdtrain.tasks.classification.evaluator import ClassEvaluator
@@ -35,7 +38,9 @@ class Predictor:
         self.top = min(top, len(loaded.card.classes))
         self.notes = [f"Model: {source.origin}", *loaded.notes, *([] if loaded.names_classes else [UNNAMED])]
 
-    def run(self, places: list[Path], take_in: Callable[[list[Prediction]], None]) -> None:
+    def run(
+        self, places: list[Path], take_in: Callable[[list[Prediction]], None], outputs: OutputFiles = NO_FILES
+    ) -> None:
         """Only rank 0 calls `take_in`."""
         job = self._job
         with job.heartbeat.doing("indexing"):
@@ -46,6 +51,7 @@ class Predictor:
             else:
                 index = Index(datasets.reach_every_node(job, path))
                 job.cleanup.callback(index.path.unlink, missing_ok=True)
+            job.world.on_root(partial(outputs.protect_data, index), "outputs.data")
             with job.heartbeat.doing("predicting"):
                 self._predict(index, take_in)
 

@@ -4,13 +4,11 @@ import codecs
 import csv
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from hvdtrain.data.sources import Source
 from hvdtrain.files import atomic_write, writing
-from hvdtrain.models.pretrained import imagenet_synsets
 from hvdtrain.runtime.ranks.world import World
 from hvdtrain.spreadsheet import as_text
 from hvdtrain.tasks.classification.answers import Answers
@@ -37,13 +35,6 @@ def in_words(
             guesses = list(zip(names, answers.probabilities[place].tolist(), strict=True))
             error = answers.error(place)
             yield Prediction(source.name(row), label, [] if error else guesses, error)
-
-
-@cache
-def imagenet_names() -> dict[str, str]:
-    """What each of its synsets is commonly called."""
-    pairs = (line.split("\t") for line in imagenet_synsets("imagenet_synset_to_lemma.txt"))
-    return {synset: words.partition(",")[0] for synset, words in pairs}
 
 
 class CsvFile:

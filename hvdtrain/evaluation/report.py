@@ -19,8 +19,8 @@ from hvdtrain.data.loading.decoding import Picture, UnreadableImage
 from hvdtrain.errors import Status
 from hvdtrain.evaluation.anonymous import anonymous_name, anonymous_text, anonymous_value
 from hvdtrain.evaluation.evaluate import Evaluation
-from hvdtrain.evaluation.predictions import imagenet_names
 from hvdtrain.files import read_json
+from hvdtrain.models.class_names import imagenet_names
 from hvdtrain.runs import curves, history
 from hvdtrain.runs.settings import read_settings
 from hvdtrain.runtime.console import format_duration

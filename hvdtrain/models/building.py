@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -17,10 +17,11 @@ from hvdtrain.config import Config
 from hvdtrain.config.foreign import REPLACED
 from hvdtrain.eager import import_torchvision
 from hvdtrain.errors import UserError, did_you_mean, is_out_of_memory
-from hvdtrain.models import blur, dropping, timm_models
+from hvdtrain.models import blur, dropping, timm_models, transformers_models
 from hvdtrain.models.card import Card
 from hvdtrain.models.small import SMALL_MODELS
 from hvdtrain.models.timm_models import is_timm
+from hvdtrain.models.transformers_models import is_transformers
 from hvdtrain.runtime.seeding import seed_on_host
 
 OwnModel = nn.Module | Callable[..., nn.Module]
@@ -42,12 +43,32 @@ def is_users(name: str) -> bool:
 
 
 def is_torchvision(name: str) -> bool:
-    return is_from_library(name) and not is_timm(name)
+    return is_from_library(name) and not follows_its_weights(name)
+
+
+def follows_its_weights(name: str) -> bool:
+    """Whether the model's images are prepared as its pretrained weights say, and not as the recipe does."""
+    return is_timm(name) or is_transformers(name)
+
+
+def library_channels(name: str, options: Mapping[str, Any]) -> int:
+    """Of the images that a library's model takes."""
+    channels = options.get("num_channels" if is_transformers(name) else "in_chans", 3)
+    if channels not in (1, 3):
+        raise UserError(
+            f"{name} is to take images of {channels} channels, but images are read as grey or RGB. "
+            "Choose a model for 1 or 3 channels."
+        )
+    return channels
 
 
 def full_name(name: str) -> str:
     """A name that only timm has gets its prefix, so that it keeps its meaning if torchvision takes it up."""
     if not is_from_library(name) or (not is_timm(name) and name in _torchvision_names()):
+        return name
+    if is_transformers(name):
+        if name not in transformers_models.names():
+            raise UserError(f"There is no model {name}. Choose one of {', '.join(transformers_models.names())}.")
         return name
     timm_names = timm_models.names()
     prefixed = timm_models.PREFIX + name.removeprefix(timm_models.PREFIX)
@@ -58,7 +79,7 @@ def full_name(name: str) -> str:
     bare = [*SMALL_MODELS, *_torchvision_names(), *(each.removeprefix(timm_models.PREFIX) for each in timm_names)]
     raise UserError(
         f"There is no model {name}.{did_you_mean(name, timm_names if is_timm(name) else bare)} Choose mnist_cnn, mlp, "
-        "airbench93, a classifier of torchvision or timm, or your own as package.module:factory."
+        "airbench93, a classifier of torchvision, timm or transformers, or your own as package.module:factory."
     )
 
 
@@ -83,6 +104,8 @@ def factory(name: str, channels: int, side: int) -> Callable[..., nn.Module]:
     name = full_name(name)
     if is_timm(name):
         return partial(timm_models.create, name, side)
+    if is_transformers(name):
+        return partial(transformers_models.create, name)
     options: dict[str, object] = {"image_size": side} if name.startswith("vit_") else {}
     if name in ("googlenet", "inception_v3"):
         options = {"aux_logits": False, "init_weights": True}
@@ -133,7 +156,7 @@ def _copy(model: nn.Module) -> nn.Module:
 
 def build(card: Card, config: Config, own: OwnModel | None = None) -> nn.Module:
     """On the CPU and in training mode, with initial weights that depend on the seed alone. It has never been run."""
-    model = _construct_timm(card, config) if is_timm(card.model) else construct(card, config.seed, own)
+    model = _construct_with_rates(card, config, own)
     if any(map(_is_sync_batch_norm, model.modules())):
         raise UserError(REPLACED["sync_bn"])
     if card.blur_pool != "off":
@@ -154,9 +177,11 @@ def _is_sync_batch_norm(module: nn.Module) -> bool:
     return isinstance(module, nn.SyncBatchNorm) or type(module).__name__ == "SyncBatchNorm"
 
 
-def _construct_timm(card: Card, config: Config) -> nn.Module:
-    """timm makes the layers that drop only when it is told their rates."""
-    rates = {"drop_rate": config.dropout, "drop_path_rate": config.drop_path}
+def _construct_with_rates(card: Card, config: Config, own: OwnModel | None) -> nn.Module:
+    """timm and transformers make the layers that drop only when they are told their rates."""
+    if not (is_timm(card.model) or is_transformers(card.model)):
+        return construct(card, config.seed, own)
+    rates = {"drop_rate": config.dropout if is_timm(card.model) else None, "drop_path_rate": config.drop_path}
     options = card.model_options | {name: rate for name, rate in rates.items() if rate}
     try:
         return construct(replace(card, model_options=options), config.seed, None)

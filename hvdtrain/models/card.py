@@ -16,6 +16,7 @@ from hvdtrain.errors import UserError
 from hvdtrain.files import atomic_write
 from hvdtrain.migrations.card import upgrade_card
 from hvdtrain.migrations.readings import READING_VERSION
+from hvdtrain.models.transformers_models import is_transformers
 from hvdtrain.runtime.state.modules import State, from_text, to_text
 
 FORMAT_VERSION = 1
@@ -83,6 +84,11 @@ class Card:
         return self.image_size > 0
 
     @property
+    def rounds_crop_down(self) -> bool:
+        """Where the margins are uneven, transformers leaves the smaller one at the top and the left."""
+        return is_transformers(self.model)
+
+    @property
     def input_shapes(self) -> list[tuple[int, ...]]:
         """Of one image in training, and of one in validation."""
         if self.tensor_shape:
@@ -98,6 +104,11 @@ class Card:
     def preprocessing(self) -> str:
         resize = f"{self.resize} x {self.resize}" if self.squash else self.resize
         return f"{self.interpolation} resize to {resize}, crop of {self.crop}, {self.statistics}"
+
+
+def for_channels(statistic: list[float], channels: int) -> list[float]:
+    """A grey model takes the average of a colour model's means or deviations, as in timm."""
+    return [sum(statistic) / len(statistic)] if channels == 1 else statistic
 
 
 PLAIN_TEXT = {field.name for field in fields(Card) if field.type is str}  # the other fields are stored as JSON

@@ -4,7 +4,8 @@ from torch import nn
 
 from hvdtrain.errors import UserError
 
-DROP_PATH_RATES = {"StochasticDepth": "p", "DropPath": "drop_prob"}  # torchvision's layer and timm's
+# By the end of the layer's name: torchvision's, and those of timm and transformers.
+DROP_PATH_RATES = {"StochasticDepth": "p", "DropPath": "drop_prob"}
 
 
 def set_dropout(model: nn.Module, head: nn.Module, rate: float) -> None:
@@ -21,8 +22,9 @@ def set_drop_path(model: nn.Module, name: str, rate: float) -> None:
     """As for dropout. Layers that are all at zero rise evenly with depth."""
     layers = []
     for layer in model.modules():
-        if attribute := DROP_PATH_RATES.get(type(layer).__name__):
-            layers.append((layer, attribute))
+        for ending, attribute in DROP_PATH_RATES.items():
+            if type(layer).__name__.endswith(ending) and hasattr(layer, attribute):
+                layers.append((layer, attribute))
     if rate and not layers:
         raise no_drop_path(name)
     proportions = [getattr(layer, attribute) for layer, attribute in layers]

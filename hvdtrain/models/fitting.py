@@ -4,19 +4,21 @@ import re
 from collections import Counter
 from typing import Any
 
+import torch
 from torch import nn
 
 from hvdtrain.errors import UserError
-from hvdtrain.models import blur, timm_models
+from hvdtrain.models import blur, timm_models, transformers_models
 from hvdtrain.models.building import has_head, head_name, head_names, is_users, plain_head_name
 from hvdtrain.models.card import Card
-from hvdtrain.models.pretrained import Pretrained
 from hvdtrain.models.torch_files import Tensors, is_average
+from hvdtrain.models.weights import Pretrained
 from hvdtrain.runtime.state.modules import EXTRA_STATE, fit_buffers, load_state
 
 POSITIONS = "encoder.pos_embedding"  # of torchvision's ViTs
 NOT_LEARNT = ("num_batches_tracked", blur.BUFFER, EXTRA_STATE)  # so a file may lack them
 UNNEEDED = re.compile(r"(?i)aux|n_averaged$")  # heads that serve only in training, and AveragedModel's counter
+OF_THE_LOSS = re.compile(r"(?i)loss|criterion")
 
 
 def load_into(model: nn.Module, source: Pretrained, card: Card) -> tuple[bool, list[str]]:
@@ -33,7 +35,11 @@ def load_into(model: nn.Module, source: Pretrained, card: Card) -> tuple[bool, l
     not_learnt = [name for name in model_state if name.endswith(NOT_LEARNT)]
     saved_backbone = _without(weights, head_keys + not_learnt)
     model_backbone = _without(model_state, head_keys + not_learnt)
-    if timm_models.is_timm(card.model) and describe_differences(saved_backbone, model_backbone):
+    backbone_differs = bool(describe_differences(saved_backbone, model_backbone))
+    if backbone_differs and transformers_models.is_transformers(card.model):
+        backbone = transformers_models.as_transformers_loads(saved_backbone, card.model, card.model_options)
+        weights = _without(backbone, head_keys) | _only(weights, head_keys)
+    if backbone_differs and timm_models.is_timm(card.model):
         outputs = count_outputs(model, source) or source.outputs or 0
         plain = _without(weights, [name for name in weights if name.endswith(blur.BUFFER)])
         adapted = timm_models.as_timm_loads(plain, outputs, card.model, card.image_size, card.model_options)
@@ -41,6 +47,9 @@ def load_into(model: nn.Module, source: Pretrained, card: Card) -> tuple[bool, l
             weights = adapted
             notes.append(f"timm adapted the weights to its model for images of {card.image_size} pixels.")
     has_same_classes = source.classes in (None, card.classes)
+    if has_same_classes and len(card.classes) == 2 and (widened := _as_two_logits(weights, model_state, head_keys)):
+        weights |= widened
+        notes.append("The head has a single logit, whose sigmoid is taken for the probability of the second class.")
     head_fits = not describe_differences(_only(weights, head_keys), _only(model_state, head_keys))
     keeps_head = has_same_classes and head_fits
     if not keeps_head:
@@ -51,6 +60,15 @@ def load_into(model: nn.Module, source: Pretrained, card: Card) -> tuple[bool, l
         notes.append(f"The position embeddings were resized to fit images of {card.image_size} pixels.")
     _load_whole(model, _only(model_state, not_learnt) | weights, source, card)
     return keeps_head, notes
+
+
+def _as_two_logits(weights: Tensors, model_state: Tensors, head_keys: list[str]) -> Tensors:
+    """The softmax of 0 and a logit is that logit's sigmoid. Empty for any other head."""
+    return {
+        name: torch.cat([torch.zeros_like(saved), saved])
+        for name, saved in _only(weights, head_keys).items()
+        if saved.shape[:1] == (1,) and model_state[name].shape == (2, *saved.shape[1:])
+    }
 
 
 def _load_without_head_layer(model: nn.Module, source: Pretrained, card: Card) -> tuple[bool, list[str]]:
@@ -77,7 +95,7 @@ def _load_whole(model: nn.Module, weights: Tensors, source: Pretrained, card: Ca
 
 
 def count_outputs(model: nn.Module, source: Pretrained) -> int | None:
-    """How many classes the weights have. `model` may have any number."""
+    """How many logits the weights give. `model` may have any number."""
     head = _renamed(source.weights, model)[0].get(f"{head_name(model)}.weight")
     return None if head is None else len(head)
 
@@ -113,18 +131,24 @@ def _renamed(saved: Tensors, model: nn.Module) -> tuple[Tensors, list[str]]:
     saved = {_plain(name): tensor for name, tensor in saved.items()}
     prefix = _prefix(saved, set(names))
     inside = {name.removeprefix(prefix): tensor for name, tensor in saved.items() if name.startswith(prefix)}
-    outside = [name for name in saved if not name.startswith(prefix) and not UNNEEDED.match(name)]
-    if outside:
-        notes.append(f"Took the tensors named {prefix}*, and left {len(outside)} others, such as {outside[0]}.")
+    outside = {name: each for name, each in saved.items() if not name.startswith(prefix) and not UNNEEDED.match(name)}
     weights = {}
     for name, tensor in inside.items():
         if name in names or not UNNEEDED.match(name):
             weights[names.get(name, name)] = tensor
-    foreign = _foreign_head(weights, model_state, head)
-    layers = {name.rpartition(".")[0] for name in foreign}
-    if len(layers) == 1 and f"{head}.weight" not in weights:  # such as fc = Sequential(Dropout, Linear)
-        weights |= {f"{head}.{name.rpartition('.')[2]}": weights.pop(name) for name in foreign}
-        notes.append(f"Took {layers.pop()} for the head, {head}.")
+    if f"{head}.weight" not in weights:
+        # It may be in the head's place, as Sequential(Dropout, Linear); or beside the backbone, as in mmpretrain.
+        replacement = _foreign_head(weights, model_state, head)
+        found = replacement or [name for name in outside if not OF_THE_LOSS.search(name)]
+        holder = weights if replacement else outside
+        layers = {name.rpartition(".")[0] for name in found}
+        if len(layers) == 1 and all(name.endswith((".weight", ".bias")) for name in found):
+            weights |= {f"{head}.{name.rpartition('.')[2]}": holder.pop(name) for name in found}
+            notes.append(f"Took {layers.pop()} for the head, {head}.")
+    if outside:
+        notes.append(
+            f"Took the tensors named {prefix}*, and left {len(outside)} others, such as {next(iter(outside))}."
+        )
     return weights, notes
 
 

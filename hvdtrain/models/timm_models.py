@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 PREFIX = "timm/"
+PREPROCESSING = ("input_size", "crop_pct", "crop_mode", "interpolation", "mean", "std")
 # timm's weights of these fit torchvision's networks of the same names, and are put into those.
 SAME_AS_TORCHVISION = re.compile(
     r"resnet(18|34|50|101|152)|resnext(50_32x4d|101_32x8d|101_64x4d)|wide_resnet(50|101)_2|"
@@ -37,6 +38,17 @@ def has_fixed_size(name: str) -> bool:
     import timm
 
     return bool(getattr(timm.models.get_pretrained_cfg(name), "fixed_input_size", False))
+
+
+def default_preprocessing(name: str) -> dict[str, Any]:
+    """Of an architecture, or of its weights if the name has their tag. Empty for one that timm does not know."""
+    import timm
+
+    try:
+        published = timm.models.get_pretrained_cfg(name, allow_unregistered=False)
+    except RuntimeError:
+        return {}
+    return {key: getattr(published, key) for key in PREPROCESSING}
 
 
 def create(model: str, side: int, /, num_classes: int, **options: Any) -> nn.Module:

@@ -31,9 +31,14 @@ def refuse_foreign_files(run: RunFolder, config: Config) -> None:
         )
 
 
-def _files_at_risk(run: RunFolder, config: Config) -> list[Path]:
+def own_files(run: RunFolder) -> list[Path]:
+    """Those that a run writes beside its config.yaml."""
     files = [run.summary, run.metrics, run.weights, run.best_weights]
-    files += [run.path / name for name in (FULL_CONFIG, USERS_CONFIG, PRESETS_FILE, seen_images.FILE)]
+    return files + [run.path / name for name in (FULL_CONFIG, USERS_CONFIG, PRESETS_FILE, seen_images.FILE)]
+
+
+def _files_at_risk(run: RunFolder, config: Config) -> list[Path]:
+    files = own_files(run)
     if not _is_read_by_command(run.path / "config.yaml", config):
         files.append(run.path / "config.yaml")
     for folder in (run.checkpoints, run.tensorboard, run.logs, run.path / "profile"):

@@ -1,23 +1,25 @@
 """Settles what the model is and how its input is prepared, from the config, the data and any pretrained weights."""
 
 from dataclasses import replace
+from typing import Any
 
 from hvdtrain.config import Config
 from hvdtrain.data.sources import Dataset
 from hvdtrain.errors import JobError
-from hvdtrain.models.building import OWN_MODEL, full_name, is_from_library
-from hvdtrain.models.card import IMAGENET, Card
-from hvdtrain.models.pretrained import Pretrained
-from hvdtrain.models.timm_models import is_timm
+from hvdtrain.models.building import OWN_MODEL, follows_its_weights, full_name, is_from_library, library_channels
+from hvdtrain.models.card import IMAGENET, Card, for_channels
+from hvdtrain.models.weights import Pretrained
 
 DEFAULT_MODEL = "resnet50"
 GREY = ([0.449], [0.226])
 
 
 def make_card(config: Config, dataset: Dataset, pretrained: Pretrained | None, own_model: bool) -> Card:
-    named = config.model or (pretrained and pretrained.model) or DEFAULT_MODEL
+    named = (pretrained.model_for(config.model) if pretrained else config.model) or DEFAULT_MODEL
     model = OWN_MODEL if own_model else full_name(named)
-    channels = 3 if is_from_library(model) else dataset.source.channels
+    inherited = pretrained.options_for(model) if pretrained and not own_model else {}
+    options = inherited | config.model_options
+    channels = _channels(model, options, dataset)
     mean, std = IMAGENET if channels == 3 else GREY
     if config.mean and config.std:
         mean = list(config.mean)
@@ -25,21 +27,23 @@ def make_card(config: Config, dataset: Dataset, pretrained: Pretrained | None, o
     elif pretrained and pretrained.mean and pretrained.std:
         mean = list(pretrained.mean)
         std = list(pretrained.std)
+        if is_from_library(model):
+            mean = for_channels(mean, channels)
+            std = for_channels(std, channels)
     if pretrained and pretrained.card:
         channels = pretrained.card.channels
     _check_channels(dataset, max(channels, len(mean)), len(mean))
     crop, resize = config.val_side
     side = 0 if dataset.source.ready_shape else config.image_size  # ready tensors have their own
     origin = (dataset.fingerprint, config.val_holdout, config.seed)
-    inherited = pretrained.options_for(model) if pretrained and not own_model else {}
     card = Card(model, dataset.classes, max(channels, len(mean)), side, resize, crop, mean, std, *origin)
-    card = replace(card, model_options=inherited | config.model_options, test_views=config.test_views)
+    card = replace(card, model_options=options, test_views=config.test_views)
     card = with_tensor_shape(card, dataset)
     if pretrained and pretrained.card:
         card = replace(card, blur_pool=pretrained.card.blur_pool)
-    if pretrained and (pretrained.card or is_timm(model)):
+    if pretrained and (pretrained.card or follows_its_weights(model)):
         card = replace(card, interpolation=pretrained.interpolation or card.interpolation)
-    if pretrained and is_timm(model) and card.prepares_images:
+    if pretrained and follows_its_weights(model) and card.prepares_images:
         card = _with_own_sizes(card, config, pretrained)
     return replace(
         card, interpolation=config.interpolation or card.interpolation, blur_pool=config.blur_pool or card.blur_pool
@@ -54,6 +58,12 @@ def _check_channels(dataset: Dataset, of_model: int, of_mean: int) -> None:
             f"The data set's images have {channels} channels, and are neither grey nor RGB. Convert them; or give a "
             f"model of your own, with {channels} values each in mean and std; or give float tensors."
         )
+
+
+def _channels(model: str, options: dict[str, Any], dataset: Dataset) -> int:
+    if not is_from_library(model):
+        return dataset.source.channels
+    return 3 if dataset.source.ready_shape else library_channels(model, options)  # ready tensors may have any number
 
 
 def with_tensor_shape(card: Card, dataset: Dataset) -> Card:
@@ -78,7 +88,7 @@ def _with_own_sizes(card: Card, config: Config, pretrained: Pretrained) -> Card:
 def describe_start(pretrained: Pretrained, card: Card, kept_head: bool) -> list[str]:
     lines = [f"Starting from {pretrained.origin}, with {'its head too' if kept_head else 'a new head'}."]
     lines += pretrained.describe()
-    if card.prepares_images and is_timm(card.model):
+    if card.prepares_images and follows_its_weights(card.model):
         lines.append(f"Images: {card.image_size} pixels; to validate, {card.preprocessing}.")
     if kept_head and not pretrained.classes:
         lines.append("They name no classes, so their head is taken to have the data's, in the same order.")

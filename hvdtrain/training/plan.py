@@ -14,7 +14,7 @@ from hvdtrain.data.sources import Dataset
 from hvdtrain.data.splits.leakage import Leakage
 from hvdtrain.models import building
 from hvdtrain.models.card import Card
-from hvdtrain.models.pretrained import Pretrained
+from hvdtrain.models.weights import Pretrained
 from hvdtrain.optim.schedule import Schedule
 from hvdtrain.optim.scheduled import ScheduledOptimizer
 from hvdtrain.runtime.gradients.cut import Cut

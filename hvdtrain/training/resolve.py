@@ -15,7 +15,7 @@ from hvdtrain.data.splits import choosing, leakage
 from hvdtrain.errors import JobError, unwritable_run_dir
 from hvdtrain.models import behaviour, building, pretrained
 from hvdtrain.models.card import Card
-from hvdtrain.models.pretrained import Pretrained
+from hvdtrain.models.weights import Pretrained
 from hvdtrain.optim.ema import EmaSchedule
 from hvdtrain.runs.foreign_files import refuse_foreign_files
 from hvdtrain.runtime.folder.run_folder import RunFolder

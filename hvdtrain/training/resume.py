@@ -18,7 +18,6 @@ from hvdtrain.migrations.checkpoint import upgrade_on_ranks, without_inflated_be
 from hvdtrain.migrations.settings import read_presets, upgrade_settings
 from hvdtrain.models import building, seen_images, trust
 from hvdtrain.models.card import Card
-from hvdtrain.models.timm_models import is_timm
 from hvdtrain.optim.schedule import Schedule
 from hvdtrain.runtime.folder.run_folder import RunFolder
 from hvdtrain.runtime.job import Job
@@ -99,7 +98,7 @@ def _continued_config(
 ) -> Config:
     """Today's hardware and run settings, with the run's own recipe and schedule. `presets` are the run's."""
     then = Config(**upgrade_settings(checkpoint["config"]))
-    if config.leaves_size_to_weights and is_timm(checkpoint["card"]["model"]):
+    if config.leaves_size_to_weights and building.follows_its_weights(checkpoint["card"]["model"]):
         config = replace(config, image_size=presets.defaults["image_size"])
     # Judged by the run's own presets, the command differs from it only in what the user has changed.
     replayed = presets.replay(config)

@@ -44,6 +44,7 @@ class Augmentation:
     erase_colour: tuple[int, ...] = (0,)
     interpolation: str = "bilinear"
     squash: bool = False
+    rounds_crop_down: bool = False
     rand_augment: str | None = None
     transform: Transform | None = None
     alternate_flip: bool = False
@@ -65,7 +66,9 @@ class Augmentation:
             pixels = resize(pixels[top : top + height, left : left + width], side, side, flipped, self.interpolation)
         else:
             shorter_side = round(side * self.resize_ratio)
-            pixels = central_crop(picture.exact(), side, shorter_side, self.interpolation, self.squash)
+            pixels = central_crop(
+                picture.exact(), side, shorter_side, self.interpolation, self.squash, self.rounds_crop_down
+            )
             pixels = pixels[:, ::-1] if flipped else pixels
         if self.shift:
             pixels = shifted(pixels, self.shift, random)
@@ -95,20 +98,26 @@ def resize(pixels: np.ndarray, height: int, width: int, flipped: bool = False, m
 
 
 def central_crop(
-    pixels: np.ndarray, side: int, shorter_side: int, interpolation: str = "bilinear", squash: bool = False
+    pixels: np.ndarray,
+    side: int,
+    shorter_side: int,
+    interpolation: str = "bilinear",
+    squash: bool = False,
+    rounds_down: bool = False,
 ) -> np.ndarray:
     """torchvision's Resize, then CenterCrop. `squash` resizes to a square."""
     if squash:
-        return _middle(resize(pixels, shorter_side, shorter_side, mode=interpolation), side, side)
+        return _middle(resize(pixels, shorter_side, shorter_side, mode=interpolation), side, side, rounds_down)
     shorter = min(pixels.shape[:2])
     pixels = _middle(pixels, *(min(length, shorter * MAX_RESIZED_ASPECT) for length in pixels.shape[:2]))
     height, width = (int(shorter_side * length / shorter) for length in pixels.shape[:2])
-    return _middle(resize(pixels, height, width, mode=interpolation), side, side)
+    return _middle(resize(pixels, height, width, mode=interpolation), side, side, rounds_down)
 
 
-def _middle(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
-    top = round((pixels.shape[0] - height) / 2)
-    left = round((pixels.shape[1] - width) / 2)
+def _middle(pixels: np.ndarray, height: int, width: int, rounds_down: bool = False) -> np.ndarray:
+    rounded = math.floor if rounds_down else round
+    top = rounded((pixels.shape[0] - height) / 2)
+    left = rounded((pixels.shape[1] - width) / 2)
     return pixels[top : top + height, left : left + width]
 
 

@@ -1,5 +1,7 @@
 """Which of a model's outputs each of a data set's classes is, and what had to be assumed to say so."""
 
+from collections import Counter
+
 from hvdtrain.errors import JobError, did_you_mean
 
 SAY_ORDER = "pass --classes, with a file of the names in the model's order, or the folder that ImageFolder trained on"
@@ -9,6 +11,7 @@ def match_classes(data: list[str], model: list[str], is_named: bool) -> tuple[li
     """By name, so that a folder with some of the classes scores as it should. Unnamed classes are numbers."""
     outputs = {name: number for number, name in enumerate(model)}
     if is_named and outputs.keys() >= set(data):
+        _check_names_are_single(data, model)
         return [outputs[name] for name in data], []
     are_numbers = all(name.isdecimal() for name in data)
     if are_numbers and not is_named:
@@ -29,6 +32,15 @@ def match_classes(data: list[str], model: list[str], is_named: bool) -> tuple[li
         f"The model does not know {len(unknown)} of the data's classes: {_first(unknown)}."
         f"{did_you_mean(unknown[0], model)} Its own begin: {_first(model)}. To rename them, pass --classes."
     )
+
+
+def _check_names_are_single(data: list[str], model: list[str]) -> None:
+    counts = Counter(model)
+    if repeated := [name for name in data if counts[name] > 1]:
+        raise JobError(
+            f"The model has several classes called {_first(repeated)}, so it is unclear which one the data means. "
+            "Give each its own name, and pass --classes with a file of the names in the model's order."
+        )
 
 
 def _check_order_is_plain(data: list[str], outputs: int) -> None:

@@ -14,7 +14,7 @@ class View(NamedTuple):
     shift: int = 0  # pixels, along the diagonal
 
     def of(self, images: torch.Tensor) -> torch.Tensor:
-        if self.shift:  # a negative margin crops
+        if self.shift and min(images.shape[2:]) > 1:  # a negative margin crops. One pixel has nothing to reflect
             images = nn.functional.pad(images, (self.shift, -self.shift) * 2, "reflect")
         return images.flip(-1) if self.mirrored else images
 
