@@ -1,7 +1,6 @@
 """The command line. It imports only the command that was asked for, so that --help is instant."""
 
 import importlib
-import io
 import signal
 import sys
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ from hvdtrain.errors import EXIT_BAD_INPUT, UserError, did_you_mean
 from hvdtrain.runtime.ranks.launcher import Launch, detect
 from hvdtrain.runtime.supervision import streams
 from hvdtrain.runtime.supervision.stopping import StopSignals, fail_unconnected, leave
+from hvdtrain.runtime.text import guard_stdout
 
 COMMANDS = {
     "train": "train a recipe, or resume its run",
@@ -37,8 +37,6 @@ USAGE += "\n".join(f"  {name:17}{text}" for name, text in COMMANDS.items())
 def main(arguments: Sequence[str] | None = None) -> None:
     signals = StopSignals()  # first of all: a stop signal during the imports would kill the job
     streams.replace_closed()
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a file's name need not fit the locale
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if command.startswith(("--local_rank=", "--local-rank=")) and rest:  # torch.distributed.launch puts it first
         command, *rest = rest
@@ -50,16 +48,17 @@ def main(arguments: Sequence[str] | None = None) -> None:
         return
     try:
         if command not in COMMANDS:
-            raise UserError(f"There is no command {command}.{did_you_mean(command, COMMANDS)}\n{USAGE}")
+            raise UserError(f"There is no command {command}.{did_you_mean(command, COMMANDS)}", details=USAGE)
         if command not in ("train", "launch"):  # nothing to save, so Ctrl-C just ends them
             signals.restore()
+            guard_stdout()
         module = importlib.import_module(f"hvdtrain.commands.{command.replace('-', '_')}")
         sys.exit(module.main(rest, signals))
     except UserError as error:
         launch = Launch()
         with suppress(UserError):
             launch = detect()
-        fail_unconnected(launch, signals, str(error), EXIT_BAD_INPUT)
+        fail_unconnected(launch, signals, str(error), EXIT_BAD_INPUT, error.details)
     except KeyboardInterrupt:
         leave(128 + signal.SIGINT)
     except BrokenPipeError:  # piped into head

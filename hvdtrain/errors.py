@@ -54,8 +54,10 @@ class UserError(Exception):
     exit_code = EXIT_BAD_INPUT
     reason = FailureReason.BAD_INPUT
 
-    def __init__(self, message: object = "") -> None:
+    def __init__(self, message: object = "", details: str = "") -> None:
+        """The message is one line. `details`, such as a compiler's output, are shown before it."""
         super().__init__(hide_credentials(str(message)))  # it may quote what the user typed, and it goes into logs
+        self.details = hide_credentials(details)
 
 
 class JobError(UserError):

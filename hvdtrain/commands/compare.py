@@ -19,6 +19,7 @@ from hvdtrain.runs.comparison import Cells, Compared, Comparison
 from hvdtrain.runtime.console import format_duration
 from hvdtrain.runtime.folder.run_folder import RunFolder
 from hvdtrain.runtime.supervision.stopping import StopSignals
+from hvdtrain.runtime.text import printable, show
 from hvdtrain.spreadsheet import as_text
 
 STDOUT = "-"
@@ -124,7 +125,7 @@ def _aligned(rows: list[dict[str, str]]) -> str:
     from tabulate import tabulate
 
     names = list(dict.fromkeys(name for row in rows for name in row))
-    lines = [["time" if name == "seconds" else _printable(name) for name in names]]
+    lines = [["time" if name == "seconds" else printable(name) for name in names]]
     lines += [[row.get(name, "-") for name in names] for row in rows]
     return tabulate(lines, tablefmt="plain", disable_numparse=True) + "\n"
 
@@ -133,7 +134,7 @@ def _show(value: Any, metric: str = "") -> str:
     if value in (None, {}):
         return "-"
     if not isinstance(value, int | float) or not metric:
-        return _printable(_as_typed(value))
+        return printable(_as_typed(value))
     if metric == "seconds":
         return format_duration(value)
     if metric.endswith("epoch"):
@@ -155,11 +156,6 @@ def _as_typed(value: Any) -> str:
     return str(value)
 
 
-def _printable(text: str) -> str:
-    """A name may hold a line break, a terminal's escape, or bytes that are no characters."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
-
-
 def _as_csv(comparison: Comparison) -> str:
     def cell(value: Any) -> Any:
         return value if value is None or type(value) in (int, float) else as_text(_as_typed(value))
@@ -178,7 +174,7 @@ def _as_plot(comparison: Comparison, file_format: str) -> bytes:
     for name, run in comparison.runs.items():
         settings = "  ".join(f"{setting} {_show(value)}" for setting, value in comparison.settings_of(run).items())
         fits = 0 < len(comparison.differing) <= MOST_SETTING_COLUMNS
-        labelled[_printable(name) + (f":  {settings}" if fits else "")] = run.lines
+        labelled[printable(name) + (f":  {settings}" if fits else "")] = run.lines
     return curves.draw_curves(labelled, file_format)
 
 
@@ -193,4 +189,4 @@ def _write(file: Path, content: bytes) -> None:
 
 
 def _tell(text: str) -> None:
-    print(_printable(text), file=sys.stderr)
+    show(text, file=sys.stderr)

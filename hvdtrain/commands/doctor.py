@@ -11,6 +11,7 @@ from hvdtrain.errors import EXIT_BAD_INPUT, JobError, UserError
 from hvdtrain.files import to_json
 from hvdtrain.runtime.ranks.launcher import detect
 from hvdtrain.runtime.supervision.stopping import StopSignals
+from hvdtrain.runtime.text import show
 
 
 def main(arguments: Sequence[str], signals: StopSignals) -> int:
@@ -33,8 +34,8 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
                 _print_json(healthy, [asdict(finding) for finding in findings], ranks=ranks, **measured)
             elif job.world.is_root:
                 lines = [f"{each.level:9}{each.topic:12}{each}" for each in findings]
-                print(job.topology.table(), "", *lines, sep="\n")
-                print("\nA job should run here." if healthy else "\nMend the errors above before you start a job.")
+                show(job.topology.table(), "", *lines)
+                print("\nA job should run here." if healthy else "\nFix the errors above before you start a job.")
     except UserError as error:
         if options.json and detect().rank == 0:
             _print_json(False, [{"level": "error", "topic": "start-up", "message": str(error), "hosts": []}])

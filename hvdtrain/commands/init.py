@@ -1,6 +1,5 @@
 """Writes the Slurm scripts and the configs into a folder, to edit and submit from."""
 
-import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,6 +8,7 @@ from hvdtrain.commands.arguments import Parser, path
 from hvdtrain.errors import UserError
 from hvdtrain.files import shipped_dir
 from hvdtrain.runtime.supervision.stopping import StopSignals
+from hvdtrain.runtime.text import shell_word, show
 
 TRAIN_PY = (
     'import sys\n\nfrom hvdtrain.cli import main\n\nif __name__ == "__main__":\n    main(["train", *sys.argv[1:]])\n'
@@ -28,14 +28,14 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
         for relative, text in files.items():
             target = folder / relative
             if target.exists():
-                print(f"kept   {target}")
+                show(f"kept   {target}")
                 continue
             target.parent.mkdir(parents=True, exist_ok=True)
             target.write_text(text)
             if target.suffix == ".sh":
                 target.chmod(target.stat().st_mode | 0o111)
-            print(f"wrote  {target}")
+            show(f"wrote  {target}")
     except OSError as error:
         raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another folder.") from None
-    print(f"Next: cd {shlex.quote(str(folder))} && sbatch slurm/mnist.sh")
+    show(f"Next: cd {shell_word(folder)} && sbatch slurm/mnist.sh")
     return 0

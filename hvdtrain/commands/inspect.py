@@ -10,6 +10,7 @@ from hvdtrain.commands.data_flags import add_data_flags, request_from
 from hvdtrain.evaluation.output_files import OutputFiles
 from hvdtrain.files import atomic_write, writing
 from hvdtrain.runtime.supervision.stopping import StopSignals
+from hvdtrain.runtime.text import join_lines, keep_lines, printable
 
 SHOWN_CLASSES = 40
 
@@ -33,7 +34,7 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     facts = report.describe(index)
     facts["copies"] = duplicates.find(index)
     lines = [*report.short_form(index), *duplicates.describe(facts["copies"]), *_details(facts)]
-    print(json.dumps(facts, indent=2) if options.json else "\n".join(lines))
+    print(json.dumps(facts, indent=2) if options.json else join_lines(lines))
     if options.contact_sheet:
         sheet = contact_sheet.draw(index)
         is_jpeg = options.contact_sheet.suffix.lower() in (".jpg", ".jpeg")
@@ -48,7 +49,7 @@ def _details(facts: dict[str, Any]) -> list[str]:
         account.append([f"{counts['found']:,}", f"{counts['used']:,}", f"{counts['left_out']:,}", unit])
     classes = [["train", "val", "class"]]
     for each in facts["classes"][:SHOWN_CLASSES]:
-        classes.append([f"{each['train']:,}", f"{each['val']:,}", each["class"]])
+        classes.append([f"{each['train']:,}", f"{each['val']:,}", printable(each["class"])])
     lines = ["", _table(account), "", _table(classes)]
     if rest := facts["classes"][SHOWN_CLASSES:]:
         sizes = [each["train"] + each["val"] for each in rest]
@@ -61,4 +62,5 @@ def _table(rows: list[list[str]]) -> str:
     from tabulate import tabulate
 
     num_counts = len(rows[0]) - 1
-    return tabulate(rows, tablefmt="plain", disable_numparse=True, colalign=["right"] * num_counts + ["left"])
+    alignment = ["right"] * num_counts + ["left"]
+    return keep_lines(tabulate(rows, tablefmt="plain", disable_numparse=True, colalign=alignment))

@@ -3,7 +3,6 @@
 import argparse
 import math
 import os
-import shlex
 import shutil
 import signal
 import subprocess
@@ -31,6 +30,7 @@ from hvdtrain.runtime.supervision.batch_script import Note
 from hvdtrain.runtime.supervision.nodes import NODES_VARIABLE
 from hvdtrain.runtime.supervision.rescue import SURVIVORS_SECONDS
 from hvdtrain.runtime.supervision.stopping import StopSignals, say_error
+from hvdtrain.runtime.text import shell_line
 
 COMMANDS = ("train", "doctor", "evaluate", "predict", "tune")
 
@@ -51,7 +51,7 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     restarts.budget()  # a wrong value is refused now, and not at the first fault
     if options.dry_run:
         line, _ = _command_line(options, program)
-        print(hide_credentials(shlex.join(line)))
+        print(hide_credentials(shell_line(line)))
         return 0
     if options.launcher in ("srun", "mpirun") and not shutil.which(options.launcher):
         raise UserError(f"{options.launcher} is not on PATH. Load its module, or choose another --launcher.")
@@ -143,7 +143,7 @@ class _Launcher(subprocess.Popen[bytes]):
 def _run_attempt(options: argparse.Namespace, program: Program, signals: StopSignals) -> int:
     """Runs the ranks once, and returns their exit code."""
     line, description = _command_line(options, program)
-    print(hide_credentials(shlex.join(line)), file=sys.stderr, flush=True)
+    print(hide_credentials(shell_line(line)), file=sys.stderr, flush=True)
     # srun may be waiting in the queue, but the others are late only if they cannot reach a host.
     start_timeout = math.inf if options.launcher == "srun" else program.config.start_timeout
     start_deadline = time.monotonic() + start_timeout

@@ -10,6 +10,7 @@ from hvdtrain.config.loading import parse
 from hvdtrain.config.schema import DEFAULTS
 from hvdtrain.errors import UserError
 from hvdtrain.runtime.supervision.stopping import StopSignals
+from hvdtrain.runtime.text import join_lines, shell_word
 
 
 def main(arguments: Sequence[str], signals: StopSignals) -> int:
@@ -58,7 +59,7 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
         else:
             console.busy(f"{done:,} of {len(index.labels):,} images")
 
-    console.say("\n".join(report.short_form(index)))
+    console.say(join_lines(report.short_form(index)))
     try:
         packing = Packing(
             shorter_side=options.shorter_side,
@@ -74,7 +75,8 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
         console.close_bar()
     for image in skipped:
         console.say(f"WARNING: left out the unreadable image {image.name}: {image.reason}")
+    seconds = time.monotonic() - began
     console.say(
-        f"Packed {done - len(skipped):,} images in {time.monotonic() - began:.0f} s. Use --data-dir {options.target}"
+        f"Packed {done - len(skipped):,} images in {seconds:.0f} s. Use --data-dir {shell_word(options.target)}"
     )
     return 0

@@ -13,6 +13,7 @@ from hvdtrain.runtime.folder.lease import is_alive, read_lease
 from hvdtrain.runtime.folder.post_mortem import cause_of_death
 from hvdtrain.runtime.folder.run_folder import RunFolder
 from hvdtrain.runtime.supervision.stopping import StopSignals
+from hvdtrain.runtime.text import join_lines
 from hvdtrain.tasks import MAIN_METRIC
 
 # Of a job that has written no Status.
@@ -84,7 +85,7 @@ def describe(status: dict[str, Any]) -> str:
     if status["elapsed_seconds"]:
         lines["elapsed"] = f"{format_duration(status['elapsed_seconds'])}, {status['useful_share']:.0%} of it training"
     lines |= {f"restart {number}": _describe_restart(each) for number, each in enumerate(status["restarts"], 1)}
-    return "\n".join(f"{name:11} {text}" for name, text in lines.items())
+    return join_lines(f"{name:11} {text}" for name, text in lines.items())
 
 
 def _describe_restart(restart: dict[str, Any]) -> str:

@@ -10,6 +10,7 @@ from hvdtrain.errors import EXIT_BAD_INPUT, Status, UserError, missing_path
 from hvdtrain.runtime.folder.lease import is_alive
 from hvdtrain.runtime.folder.run_folder import RunFolder
 from hvdtrain.runtime.supervision.stopping import StopSignals, say_error
+from hvdtrain.runtime.text import show
 from hvdtrain.tracking.follower import POLL_SECONDS, Follower
 from hvdtrain.tracking.trackers import TRACKERS
 
@@ -54,7 +55,7 @@ def _advance(follower: Follower, unsent: dict[Follower, int], follows: bool) -> 
         follower.catch_up()
     elif unsent[follower] != attempt.number:
         status = follower.close(has_ended=not alive)
-        print(f"Sent {follower.run.path}: {status or 'running'}", flush=True)
+        show(f"Sent {follower.run.path}: {status or 'running'}")
         unsent[follower] = attempt.number
         if status is Status.FINISHED or not follows:
             del unsent[follower]

@@ -1,6 +1,5 @@
 """Measures this machine on this data, and prints the flags to use and an sbatch line. It leaves no run behind."""
 
-import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,6 +14,7 @@ from hvdtrain.files import to_json
 from hvdtrain.runtime.console import format_duration
 from hvdtrain.runtime.options import runs_folder
 from hvdtrain.runtime.supervision.stopping import StopSignals
+from hvdtrain.runtime.text import join_lines, shell_line
 
 EPILOG = "Give it the flags of `hvdtrain train`. On several ranks: hvdtrain launch -np N tune FLAGS"
 BOTTLENECKS = {
@@ -72,11 +72,11 @@ def describe(report: dict[str, Any], config: Config, ranks: int) -> str:
     lines = [
         "",
         f"The bottleneck is {BOTTLENECKS[report['bottleneck']]}",
-        f"Flags to use: {shlex.join(as_flags(report['settings'], config)) or 'those that you gave'}",
+        f"Flags to use: {shell_line(as_flags(report['settings'], config)) or 'those that you gave'}",
         f"The whole run should take {'at most ' if config.patience else ''}{total} here: {parts}.",
     ]
     if (share := report["timed_share_of_a_step"]) < 1:
         lines.append(f"A step takes so long that {share:.0%} of its images stood for it, which makes this rougher.")
-    lines += ["", "Here:", f"  {shlex.join(['hvdtrain', *start, *report['flags']])}"]
+    lines += ["", "Here:", f"  {shell_line(['hvdtrain', *start, *report['flags']])}"]
     lines += ["On nodes like these, with a margin (`hvdtrain init .` writes the script):"]
-    return "\n".join([*lines, f"  {shlex.join(['sbatch', *options, 'slurm/train.sh', *report['flags']])}"])
+    return join_lines([*lines, f"  {shell_line(['sbatch', *options, 'slurm/train.sh', *report['flags']])}"])

@@ -13,6 +13,7 @@ from hvdtrain.config.options import Options
 from hvdtrain.config.schema import SETTINGS, Config
 from hvdtrain.config.values import BOOLEANS, Bytes, ComponentName, alternatives, choices
 from hvdtrain.errors import UserError
+from hvdtrain.runtime.text import shell_word
 
 PLACEHOLDERS = {int: "N", float: "X", str: "TEXT", Path: "PATH", Bytes: "SIZE", tuple[float, ...]: "X,Y"}
 PLACEHOLDERS |= {ComponentName: "NAME", Options: "KEY=VALUE ..."}
@@ -37,7 +38,9 @@ def read_flags(arguments: Sequence[str]) -> tuple[list[Path], dict[str, Any]]:
         # A pasted command may have lost its two hyphens to a dash.
         spelt, has_value, value = re.sub("^[\u2013\u2014]", "--", word).partition("=")
         if not spelt.startswith("--"):
-            hint = f"--config {word}" if word.endswith((".yaml", ".yml")) else "--name value, with quotes around spaces"
+            hint = "--name value, with quotes around spaces"
+            if word.endswith((".yaml", ".yml")):
+                hint = f"--config {shell_word(word)}"
             raise UserError(f"Unexpected argument {word!r}. Write {hint}.")
         name = spelt[2:].replace("-", "_")
         if name in foreign.SWITCHES:

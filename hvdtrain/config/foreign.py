@@ -1,6 +1,7 @@
 """Names from Horovod's example scripts: those that are pure renames, and what replaces the others."""
 
 from hvdtrain.errors import UserError
+from hvdtrain.runtime.text import shell_word
 
 RENAMED = {"wd": "weight_decay", "test_batch_size": "val_batch_size", "log_interval": "log_steps"}
 SWITCHES = {"no_cuda": ("device", "cpu"), "use_mixed_precision": ("precision", "fp16")}
@@ -36,4 +37,4 @@ REPLACED = {
 def refuse_if_replaced(name: str, value: object, spelt: str) -> None:
     key = str(value).lower() if name == "sync" else name
     if key in REPLACED:
-        raise UserError(f"{spelt} is not supported. {REPLACED[key].format(value=value or 'X')}")
+        raise UserError(f"{spelt} is not supported. {REPLACED[key].format(value=shell_word(value or 'X'))}")

@@ -150,7 +150,7 @@ def export(model: nn.Module, card: Card, export_format: ExportFormat, target: Pa
             error = error.__cause__  # type: ignore[assignment]
         words = " ".join(str(error).split())[:300]
         raise UserError(
-            f"{card.model} cannot be exported for {export_format.loader}: {type(error).__name__}: {words}\n"
+            f"{card.model} cannot be exported for {export_format.loader}: {type(error).__name__}: {words} "
             f"Nothing was written. {export_format.advice}"
         ) from None
 

@@ -134,7 +134,7 @@ def _build(archive: Path, tools: toolchain.Toolchain, key: str, folder: Path) ->
                 shown = percent
                 print(f"  {shown:3d}%  {time.monotonic() - started:4.0f} s", flush=True)
         if pip.wait():
-            raise UserError("\n".join(["Horovod did not compile:", *errors[:3], f"The whole log is {log_path}"]))
+            raise UserError(f"Horovod did not compile. The whole log is {log_path}", details="\n".join(errors[:3]))
         built = next(scratch.glob("horovod-*.whl"))
         with atomic_write(folder / built.name) as file, built.open("rb") as wheel:
             shutil.copyfileobj(wheel, file)
@@ -196,5 +196,5 @@ def prove(mpi: bool, nccl: bool) -> None:
             raise UserError(f"Horovod is installed, but a two-rank allreduce hung. {advice}.") from None
     if result.returncode:
         words = result.stderr.decode(errors="replace").strip()[-2000:]
-        raise UserError(f"Horovod is installed, but a two-rank allreduce failed:\n{words}\n{advice}.")
+        raise UserError(f"Horovod is installed, but a two-rank allreduce failed. {advice}.", details=words)
     print("Two ranks added 1 + 2 by allreduce and got 3. Horovod is ready.")

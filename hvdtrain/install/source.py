@@ -62,8 +62,9 @@ def _download(target: Path) -> None:
         if pip.returncode:
             reason = "\n".join(pip.stderr.decode(errors="replace").strip().splitlines()[-3:])
             raise UserError(
-                f"pip could not download {ARCHIVE}:\n{reason}\n"
-                f"Fetch it from PyPI on another machine, and run: hvdtrain install-horovod --source {ARCHIVE}"
+                f"pip could not download {ARCHIVE}. "
+                f"Fetch it from PyPI on another machine, and run: hvdtrain install-horovod --source {ARCHIVE}",
+                details=reason,
             )
         target.parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(target) as file, Path(folder, ARCHIVE).open("rb") as downloaded:

@@ -134,7 +134,7 @@ def _compiler() -> str:
 def _checked_output(*command: str | Path) -> str:
     result = subprocess.run(command, capture_output=True, text=True)
     if result.returncode:
-        raise UserError(f"`{' '.join(map(str, command))}` failed, so fix that tool first:\n{result.stderr.strip()}")
+        raise UserError(f"`{' '.join(map(str, command))}` failed, so fix that tool first.", details=result.stderr)
     return result.stdout
 
 

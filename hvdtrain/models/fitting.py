@@ -14,6 +14,7 @@ from hvdtrain.models.card import Card
 from hvdtrain.models.torch_files import Tensors, is_average
 from hvdtrain.models.weights import Pretrained
 from hvdtrain.runtime.state.modules import EXTRA_STATE, fit_buffers, load_state
+from hvdtrain.runtime.text import shell_word
 
 POSITIONS = "encoder.pos_embedding"  # of torchvision's ViTs
 NOT_LEARNT = ("num_batches_tracked", blur.BUFFER, EXTRA_STATE)  # so a file may lack them
@@ -89,7 +90,11 @@ def _load_without_head_layer(model: nn.Module, source: Pretrained, card: Card) -
 def _load_whole(model: nn.Module, weights: Tensors, source: Pretrained, card: Card) -> None:
     if differences := describe_differences(weights, model.state_dict()):
         other = source.model not in (None, card.model)
-        fix = f"Pass --model {source.model}" if other else "Another network, or another library's, needs its --model"
+        fix = (
+            f"Pass --model {shell_word(source.model)}"
+            if other
+            else "Another network, or another library's, needs its --model"
+        )
         raise UserError(f"{source.origin} does not fit {card.model}: {differences}. {fix}.")
     load_state(model, weights)
 

@@ -7,7 +7,6 @@ import hashlib
 import importlib.util
 import os
 import secrets
-import shlex
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,6 +16,7 @@ from hvdtrain.errors import UserError
 from hvdtrain.files import cache_dir, read_json, write_json
 from hvdtrain.migrations.run_folder import stand_in_id
 from hvdtrain.runtime.folder.run_folder import RunFolder
+from hvdtrain.runtime.text import shell_word
 
 
 def check_model_name(
@@ -29,7 +29,7 @@ def check_model_name(
     if is_factory and not named and not (run and _is_allowed(run, stored)):
         raise UserError(
             f"{origin} names the Python module {module} as its {kind}, and a file may not choose code to run. "
-            f"If you trust that module, pass --{kind} {shlex.quote(stored)}"
+            f"If you trust that module, pass --{kind} {shell_word(stored)}"
         )
 
 

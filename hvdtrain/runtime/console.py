@@ -10,6 +10,7 @@ from typing import Any, TextIO
 from tqdm import tqdm
 
 from hvdtrain.files import before_writing
+from hvdtrain.runtime.text import printable
 
 tqdm.set_lock(threading.RLock())  # its default is a semaphore between processes, which can start one
 tqdm.monitor_interval = 0
@@ -30,19 +31,24 @@ class Console:
         self._log = path
 
     def say(self, text: str, on_terminal: bool = True) -> None:
+        """One line, or those that `join_lines` has joined."""
         if not self._speaks:
             return
+        text = printable(text)
         stamped = "".join(f"{time.strftime('%Y-%m-%d %H:%M:%S')}  {line}\n" for line in text.splitlines())
         with suppress(OSError):  # a closed pipe or a full log must not cost the run
             if not self._width:
-                self._stream.write(stamped.encode(errors="backslashreplace").decode())
+                self._stream.write(stamped)
             elif on_terminal:
                 tqdm.write(text, file=self._stream)
             self._stream.flush()
-        self.record(stamped)
+        self._write_log(stamped)
 
-    def record(self, text: str) -> None:
+    def record(self, line: str) -> None:
         """To the run's log alone."""
+        self._write_log(printable(line) + "\n")
+
+    def _write_log(self, text: str) -> None:
         self._unlogged.append(text)
         if self._log:
             before_writing(self._log)

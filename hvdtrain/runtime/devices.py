@@ -69,7 +69,7 @@ def convolution_problem(precision: str, device: torch.device) -> str:
         mark(device).synchronize()  # a kernel's error shows only when it is waited for
     except RuntimeError as error:
         return (
-            f"Even a tiny convolution fails on {device}: {error}\nUnless the GPU is full or broken, the usual cause is "
+            f"Even a tiny convolution fails on {device}: {error} Unless the GPU is full or broken, the usual cause is "
             "a site's cuDNN that hides torch's own. Unload that module, or take its folder out of LD_LIBRARY_PATH."
         )
     return ""

@@ -11,12 +11,12 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from shlex import quote
 
 from hvdtrain.credentials import hide_credentials
 from hvdtrain.errors import Status
 from hvdtrain.runtime.folder.run_folder import Attempt, RunFolder
 from hvdtrain.runtime.supervision.stopping import stop_signals_blocked
+from hvdtrain.runtime.text import shell_word
 from hvdtrain.tracking.follower import POLL_SECONDS, Follower
 
 LOG_FILE = "tracker.log"
@@ -55,7 +55,7 @@ class TrackerProcess:
             except subprocess.TimeoutExpired:
                 os.killpg(self._process.pid, signal.SIGKILL)
         if self._tracker:
-            later = f"hvdtrain track {quote(str(attempt.run.path))} --to {self._tracker}"
+            later = f"hvdtrain track {shell_word(attempt.run.path)} --to {self._tracker}"
             tell(
                 f"WARNING: {self._tracker} lacks some of the run; see {attempt.folder / LOG_FILE}. To send it: {later}"
             )

@@ -26,6 +26,7 @@ from hvdtrain.runtime.ranks import checks
 from hvdtrain.runtime.state.modules import fit_buffers
 from hvdtrain.runtime.state.run_state import Description, RunState
 from hvdtrain.runtime.supervision.votes import Voter
+from hvdtrain.runtime.text import join_lines
 from hvdtrain.training.batches import Batches
 from hvdtrain.training.best import BestWeights
 from hvdtrain.training.early_stopping import EarlyStopping
@@ -150,7 +151,7 @@ def _starting_model(job: Job, plan: Plan, loader: Loader) -> nn.Module:
             raise JobError(f"The run's checkpoint is of another model: {differences}. {fix}")
     elif pretrained := plan.pretrained:
         kept_head, notes = world.on_each(lambda: fitting.load_into(model, pretrained, plan.card), "weights")
-        job.console.say("\n".join([*describe_start(pretrained, plan.card, kept_head), *notes]))
+        job.console.say(join_lines([*describe_start(pretrained, plan.card, kept_head), *notes]))
     elif hasattr(model, "start_from_data"):
         world.on_root(lambda: _start_from_data(model, plan, loader), "model.data")
     return model

@@ -6,6 +6,7 @@ from typing import Any
 from hvdtrain.config import Config
 from hvdtrain.errors import JobError
 from hvdtrain.runtime.gradients.cut import SMALL_FOR_BATCH_NORM, Cut, divide_up
+from hvdtrain.runtime.text import join_lines
 from hvdtrain.training.plan import Plan
 from hvdtrain.training.separability import Traits
 
@@ -53,7 +54,7 @@ def describe_cut(cut: Cut, ranks: int, why: str = "") -> str:
     if cut.trains_batch_norm and cut.largest_call < SMALL_FOR_BATCH_NORM:
         seen = f"BatchNorm sees only {cut.largest_call} samples at a time"
         lines.append(f"WARNING: {seen}; under {SMALL_FOR_BATCH_NORM}, accuracy suffers.")
-    return "\n".join(lines)
+    return join_lines(lines)
 
 
 def describe_idle_ranks(cut: Cut, ranks: int) -> str:

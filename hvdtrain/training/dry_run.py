@@ -12,6 +12,7 @@ from hvdtrain.data.splits.choosing import check_holdout
 from hvdtrain.optim.schedule import Schedule
 from hvdtrain.runtime.folder.run_folder import RunFolder
 from hvdtrain.runtime.job import Job
+from hvdtrain.runtime.text import join_lines, keep_lines
 from hvdtrain.training import messages
 from hvdtrain.training.cutting import describe_cut
 from hvdtrain.training.resolve import check_request, resolve
@@ -30,7 +31,8 @@ def dry_run(job: Job, config: Config) -> str:
         request = check_request(job, unstaged, Supplied(), None, stand_in_data=_stand_in(config))
     plan = resolve(job, request)
     settings = replace(plan.config, stage_dir=config.stage_dir, dry_run=False).as_dict()
-    lines = [yaml.safe_dump(settings, sort_keys=False, default_flow_style=None), f"Ranks: {job.world.size}."]
+    lines = [keep_lines(yaml.safe_dump(settings, sort_keys=False, default_flow_style=None))]
+    lines.append(f"Ranks: {job.world.size}.")
     lines.append(messages.describe_plan(plan))
     if plan.finished_summary:
         lines.append(messages.already_finished(plan.finished_summary, plan.schedule))
@@ -39,7 +41,7 @@ def dry_run(job: Job, config: Config) -> str:
         lines.append(describe_cut(plan.cut, job.world.size, "" if is_settled else "if memory allows"))
     if plan.checkpoint and not plan.finished_summary:
         lines.append(f"The run would resume from step {plan.checkpoint['step']}.")
-    return "\n".join([*lines, "", *_schedule_table(plan.schedule)])
+    return join_lines([*lines, "", *_schedule_table(plan.schedule)])
 
 
 def _stand_in(config: Config) -> Dataset:

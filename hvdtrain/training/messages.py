@@ -1,12 +1,12 @@
 """What a run says when it begins and when it ends."""
 
-import shlex
 from collections.abc import Mapping
 from typing import Any
 
 from hvdtrain.optim.schedule import Schedule
 from hvdtrain.runtime.folder.run_folder import RunFolder
 from hvdtrain.runtime.supervision.votes import StopReason
+from hvdtrain.runtime.text import join_lines, shell_word
 from hvdtrain.tasks import MAIN_METRIC
 from hvdtrain.training.early_stopping import PATIENCE
 from hvdtrain.training.hooks import HOOK
@@ -30,7 +30,7 @@ def describe_plan(plan: Plan) -> str:
         lines.append(f"{excluded:,} of the latter are also trained on, and will be left out of the metrics.")
     elif about_leakage := facts.get("val_warning") or MAIN_METRIC.describe_leakage(facts):
         lines.append(about_leakage)
-    return "\n".join([*lines, *plan.schedule.describe()])
+    return join_lines([*lines, *plan.schedule.describe()])
 
 
 def already_finished(summary: Mapping[str, Any], schedule: Schedule) -> str:
@@ -41,7 +41,7 @@ def already_finished(summary: Mapping[str, Any], schedule: Schedule) -> str:
 
 def stopped(reason: StopReason, step: int, run: RunFolder) -> str:
     verb = f"Remove {run.stop_file}, and run" if reason is StopReason.STOP_FILE else "Run"
-    advice = f"{verb} the same command with --run-dir {shlex.quote(str(run.path))} to go on."
+    advice = f"{verb} the same command with --run-dir {shell_word(run.path)} to go on."
     return f"Stopped by {STOPPED_BY[reason]} and saved at step {step}. {advice}"
 
 

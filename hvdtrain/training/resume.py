@@ -23,6 +23,7 @@ from hvdtrain.runtime.folder.run_folder import RunFolder
 from hvdtrain.runtime.job import Job
 from hvdtrain.runtime.state import checkpoints
 from hvdtrain.runtime.state.checkpoints import Checkpoint
+from hvdtrain.runtime.text import shell_word
 from hvdtrain.training import same_data
 from hvdtrain.training.early_stopping import PATIENCE
 from hvdtrain.training.hooks import HOOK
@@ -119,7 +120,7 @@ def _continued_config(
         for name in differing
         if not _unchanged(name, getattr(then, name), replayed[name], scheduled, ratios)
     ]
-    afresh = f"To start from its weights instead, use a new --run-dir and --pretrained {run_dir}"
+    afresh = f"To start from its weights instead, use a new --run-dir and --pretrained {shell_word(run_dir)}"
     if changes:
         raise JobError(f"{run_dir} holds a run with another recipe: {'; '.join(changes)}. Put that back. {afresh}")
     if outdated := [name for name in differing if replayed[name] != getattr(config, name)]:

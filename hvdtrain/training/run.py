@@ -1,6 +1,5 @@
 """A run from end to end: resolve, build, run, and say how it ended."""
 
-import shlex
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -23,6 +22,7 @@ from hvdtrain.runtime.state.survivor import Survivor
 from hvdtrain.runtime.supervision.batch_script import Note
 from hvdtrain.runtime.supervision.heartbeat import Phase
 from hvdtrain.runtime.supervision.votes import StopReason
+from hvdtrain.runtime.text import shell_word
 from hvdtrain.tracking.process import LAST_SECONDS, TrackerProcess
 from hvdtrain.training import messages
 from hvdtrain.training.build import build
@@ -148,6 +148,7 @@ def _conclude(
     if loop.ended_by() == PATIENCE:
         say(loop.validation.early_stopping.describe())
     say(loop.validation.best.describe())
-    say(f"Model: {run.weights}\nPlots: tensorboard --logdir {shlex.quote(str(run.tensorboard))}")
+    say(f"Model: {run.weights}")
+    say(f"Plots: tensorboard --logdir {shell_word(run.tensorboard)}")
     tracker.finish(record.attempt, status, say)
     return summary

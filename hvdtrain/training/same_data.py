@@ -10,6 +10,7 @@ from hvdtrain.data.loading.unreadable import SkippedImages
 from hvdtrain.data.sources import Dataset
 from hvdtrain.data.splits import identities
 from hvdtrain.errors import JobError
+from hvdtrain.runtime.text import shell_word
 from hvdtrain.runtime.state.checkpoints import Checkpoint
 
 CONTENT = "data_content"  # its name in a checkpoint and in the summary
@@ -57,7 +58,7 @@ def check_same_names(dataset: Dataset, checkpoint: Checkpoint, run_dir: Path) ->
     if set(changed) - {"dataset"}:
         raise JobError(
             f"{run_dir} holds a run on another data set: {'; '.join(differences)}. Name the same images; "
-            f"or use a new --run-dir, and --pretrained {run_dir} to start from its weights."
+            f"or use a new --run-dir, and --pretrained {shell_word(run_dir)} to start from its weights."
         )
 
 

@@ -18,6 +18,7 @@ from hvdtrain.runtime.console import Console
 from hvdtrain.runtime.folder.run_folder import RunFolder
 from hvdtrain.runtime.job import Job
 from hvdtrain.runtime.ranks import resources
+from hvdtrain.runtime.text import join_lines
 from hvdtrain.training.component_checks import checked
 from hvdtrain.training.plan import Plan
 from hvdtrain.training.reporter import DOMINANT_FRACTION
@@ -73,7 +74,7 @@ class Search:
         self._began = time.monotonic()
         self._schedule = first.schedule
         self._starting = time.time() - psutil.Process().create_time() - only_once
-        job.console.say("\n".join(self._schedule.describe()))
+        job.console.say(join_lines(self._schedule.describe()))
 
         sides = estimate.steps_by_side(self._schedule)
         self._side = max(sides, key=lambda side: sides[side] * side**2)

@@ -49,7 +49,7 @@ class SkippedImages:
             if len(self._rows) <= NAMED_IN_LOG:
                 self._job.console.say(line)
             else:
-                self._job.console.record(line + "\n")
+                self._job.console.record(line)
         if problem := self._problem():
             raise JobError(f"{problem} The last was {image.name} ({image.reason}). {ADVICE}")
 

@@ -17,6 +17,7 @@ from hvdtrain.runtime.supervision.batch_script import Note
 from hvdtrain.runtime.supervision.blame import Failure
 from hvdtrain.runtime.supervision.rescue import Rescuable, Rescue
 from hvdtrain.runtime.supervision.stopping import fail_unconnected
+from hvdtrain.runtime.text import join_lines, keep_lines, printable, show
 
 
 class AttemptRecord:
@@ -95,11 +96,12 @@ class AttemptRecord:
         # A command that was refused has not touched the run, so the run's own summary stands.
         if self._standing or failure.reason is not FailureReason.BAD_INPUT or not self.run.summary.exists():
             self.summarise(**failure.summary_fields())
-        self._log(f"{failure.details}\nerror: {failure.message}".lstrip())
+        details = [keep_lines(failure.details.strip())] if failure.details else []
+        self._log(join_lines([*details, f"error: {failure.message}"]))
 
     def _tell_rescue(self, outcome: str) -> None:
         with suppress(OSError):
-            print(f"hvdtrain: {outcome}", file=sys.stderr, flush=True)
+            show(f"hvdtrain: {outcome}", file=sys.stderr)
             self._log(outcome)
             if summary := self.attempt.summary():  # written before the save, so it counts those steps as lost
                 write_json(self.run.summary, summary | self._fields() | cost.of_run(self.run))
@@ -107,4 +109,4 @@ class AttemptRecord:
     def _log(self, text: str) -> None:
         """From any rank: the console writes only on rank 0."""
         with (self.run.logs / "train.log").open("a", errors="backslashreplace") as log:
-            log.write(f"{text}\n")
+            log.write(f"{printable(text)}\n")

@@ -17,6 +17,7 @@ from hvdtrain.runtime.folder.run_folder import Attempt, RunFolder
 from hvdtrain.runtime.ranks.launcher import slurm_owner
 from hvdtrain.runtime.supervision.heartbeat import Stopwatch
 from hvdtrain.runtime.supervision.watchdog import FAILURE_FILE
+from hvdtrain.runtime.text import shell_word
 
 RENEW_SECONDS = 3
 EXPIRY_SECONDS = 60
@@ -101,7 +102,7 @@ class Lease:
                 job = f", Slurm job {lease['slurm'].partition('.')[0]}" if lease["slurm"] else ""
                 raise UserError(
                     f"{run.path} is in use by a live job (pid {lease['pid']} on {lease['host']}{job}). "
-                    f"Choose another --run-dir, or stop that job: touch {run.stop_file}"
+                    f"Choose another --run-dir, or stop that job: touch {shell_word(run.stop_file)}"
                 )
             attempt = Attempt(run, previous.number + 1, secrets.token_hex(8))
             with suppress(FileExistsError):

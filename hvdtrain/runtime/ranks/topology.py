@@ -11,6 +11,7 @@ import torch
 from hvdtrain.runtime.network.choice import Choice
 from hvdtrain.runtime.ranks import gpu_faults, resources
 from hvdtrain.runtime.ranks.world import World
+from hvdtrain.runtime.text import keep_lines
 
 
 class Backend(StrEnum):
@@ -90,7 +91,7 @@ class Topology:
         rows = [("rank", "host", "device", "cores", "interface", "backend")]
         for rank, member in enumerate(self.members):
             rows.append((str(rank), member.host, member.device, _spans(member.cores), member.interface, self.backend))
-        return tabulate(rows, tablefmt="plain", disable_numparse=True)
+        return keep_lines(tabulate(rows, tablefmt="plain", disable_numparse=True))
 
 
 def pick_device(wanted: str, local_rank: int, visible_gpus: int) -> torch.device:

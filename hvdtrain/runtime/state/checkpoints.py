@@ -14,6 +14,7 @@ import torch
 from hvdtrain.errors import UserError
 from hvdtrain.files import PARTIAL_SUFFIX, atomic_write, before_writing
 from hvdtrain.runtime.folder.run_folder import RunFolder
+from hvdtrain.runtime.text import shell_word
 
 FORMAT_VERSION = 2
 RESERVED_NAMES = (
@@ -89,9 +90,10 @@ def read_latest(run: RunFolder) -> bytes | None:
         raise UserError(f"Cannot read {error.filename}: {error.strerror}. Fix that, and run again.") from None
     if found or run.weights.exists() or any(run.checkpoints.glob(f"*{SET_ASIDE}")):
         what = f"{', '.join(path.name for path in found)}: damaged" if found else "there are none"
+        from_weights = f", with --pretrained {shell_word(run.path)}" if run.weights.exists() else ""
         raise UserError(
             f"{run.path} holds a run, but no good checkpoint ({what}). Restore one from a backup; or start "
-            f"afresh in another --run-dir{f', with --pretrained {run.path}' if run.weights.exists() else ''}."
+            f"afresh in another --run-dir{from_weights}."
         )
     return None
 

@@ -13,6 +13,7 @@ from typing import NoReturn
 
 from hvdtrain.runtime.ranks.launcher import Launch
 from hvdtrain.runtime.supervision.batch_script import Note
+from hvdtrain.runtime.text import keep_lines, printable
 
 STOP_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 SECONDS_FOR_RANK_0_TO_SPEAK = 5
@@ -78,18 +79,18 @@ def say_error(message: str, details: str = "") -> None:
         sys.stdout.flush()
     with suppress(OSError, ValueError):
         # In one write with its line's end, or a launcher's own output could land in between.
-        sys.stderr.write(f"{details.rstrip()}\nhvdtrain: error: {message}\n".lstrip("\n"))
+        sys.stderr.write(f"{keep_lines(details.rstrip())}\nhvdtrain: error: {printable(message)}\n".lstrip("\n"))
         sys.stderr.flush()
 
 
-def fail_unconnected(launch: Launch, signals: StopSignals, message: str, code: int) -> NoReturn:
+def fail_unconnected(launch: Launch, signals: StopSignals, message: str, code: int, details: str = "") -> NoReturn:
     """Says it once although the ranks cannot confer: if rank 0 met it too, the launcher ends the rest unheard."""
     if launch.rank == 0:
-        say_error(message)
+        say_error(message, details)
     elif launch.ends_job_on_failure or launch.local_rank == 0:
         has_been_said = wait_until(lambda: _has_been_said(signals), SECONDS_FOR_RANK_0_TO_SPEAK)
         if not has_been_said:
-            say_error(f"rank {launch.rank} on {os.uname().nodename}: {message}")
+            say_error(f"rank {launch.rank} on {os.uname().nodename}: {message}", details)
     Note.EXIT_CODE.leave(code)
     leave(code)
 

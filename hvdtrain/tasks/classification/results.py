@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from hvdtrain.runtime.text import join_lines
 from hvdtrain.tasks.classification.metrics import Totals
 from hvdtrain.tasks.classification.mistakes import Mistakes
 from hvdtrain.tasks.classification.names import MAIN_METRIC, METRICS
@@ -34,13 +35,13 @@ def describe(facts: dict[str, Any]) -> str:
     skipped = f", leaving out {facts['skipped_images']:,} that are unreadable" if facts["skipped_images"] else ""
     images = "test images" if facts["val_split"] == "test" else "images"
     metrics = [metric.describe(facts[metric.name]) for metric in METRICS]
-    warnings = facts.get("val_warning", "").replace(" WARNING", "\nWARNING")
+    warnings = facts.get("val_warning", "").replace(" WARNING", "\nWARNING").splitlines()
     lines = [
         f"{facts['model']} on {facts['val_samples']:,} {images} of {facts['dataset']}{skipped}:",
         "  ".join(metrics[:METRICS_IN_FIRST_LINE]),
         "95% interval of top-1: {:.2f}% to {:.2f}%".format(*facts[INTERVAL]),
         "  ".join(metrics[METRICS_IN_FIRST_LINE:]),
-        *filter(None, [MAIN_METRIC.describe_leakage(facts), warnings]),
+        *filter(None, [MAIN_METRIC.describe_leakage(facts), *warnings]),
         *facts["notes"],
         "",
         *_table_of_classes(facts["per_class"]),
@@ -48,7 +49,7 @@ def describe(facts: dict[str, Any]) -> str:
     if facts["most_confused"]:
         lines += ["", "Most confused:"]
         lines += ["{count:7}  {class} taken for {predicted}".format_map(each) for each in facts["most_confused"]]
-    return "\n".join(lines)
+    return join_lines(lines)
 
 
 def _table_of_classes(classes: list[dict[str, Any]]) -> list[str]:
