@@ -2,6 +2,8 @@
 #
 # Source: MLPerf Training's reference point for a batch of 8,192, https://github.com/mlcommons/logging
 # Published: 75.9% top-1 on ImageNet after 41 to 44 epochs. Not reproduced here.
+# One of the source's ten runs needed all 44 epochs, so there is no margin.
+# Unlike the source, crops are torchvision's, with areas from 0.08 and not 0.05, and resizing is antialiased.
 model: resnet50
 image_size: 224
 

@@ -1,6 +1,8 @@
 # mpirun -np 8 python train.py --config resnet50-mosaic.yaml --data-dir /data/imagenet
 #
 # Source: Mosaic's mild recipe, https://github.com/mosaicml/examples, examples/benchmarks/resnet_imagenet
+# That recipe trains for 36 epochs. The length, the cost and the result are those of Mosaic's MLPerf 2.0 entry,
+# https://github.com/mlcommons/training_results_v2.0, MosaicML/
 # Cost: 24 minutes on 8 A100s, with its own trainer.
 # Published: 76.1% top-1 on ImageNet at 28 epochs. Not reproduced here.
 # Unlike the source, the size changes once an epoch, and images are cropped to it rather than shrunk after the crop.
