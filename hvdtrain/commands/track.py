@@ -1,5 +1,6 @@
 """Sends runs to MLflow or Weights & Biases from their folders. A run that is already there gets what it lacks."""
 
+import os
 import time
 from collections.abc import Sequence
 
@@ -15,7 +16,7 @@ from hvdtrain.tracking.follower import POLL_SECONDS, Follower
 from hvdtrain.tracking.trackers import TRACKERS
 
 EPILOG = """The tracker's own variables say where: MLFLOW_TRACKING_URI and MLFLOW_EXPERIMENT_NAME,
-or WANDB_PROJECT, WANDB_ENTITY and WANDB_MODE."""
+or WANDB_PROJECT, WANDB_ENTITY and WANDB_MODE. MLFLOW_RUN_ID or WANDB_RUN_ID names the run there."""
 
 
 def main(arguments: Sequence[str], signals: StopSignals) -> int:
@@ -31,6 +32,9 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
             raise missing_path("The run folder", run.path)
         if not (run.config.is_file() and run.logs.is_dir()):
             raise UserError(f"{run.path} holds no run. Name the folder that has config.yaml and logs/ in it.")
+    variable = TRACKERS[options.to].RUN_VARIABLE
+    if os.environ.get(variable) and len(runs) > 1:
+        raise UserError(f"{variable} names one run in {options.to}, and these are {len(runs)}. Unset it, or send one.")
     unsent = {Follower(run, options.to): -1 for run in runs}
     while True:
         for follower in list(unsent):
@@ -55,7 +59,7 @@ def _advance(follower: Follower, unsent: dict[Follower, int], follows: bool) -> 
         follower.catch_up()
     elif unsent[follower] != attempt.number:
         status = follower.close(has_ended=not alive)
-        show(f"Sent {follower.run.path}: {status or 'running'}")
+        show(f"Sent {follower.run.path}: {status or 'running'}. It is at {follower.place}")
         unsent[follower] = attempt.number
         if status is Status.FINISHED or not follows:
             del unsent[follower]

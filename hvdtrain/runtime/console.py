@@ -52,9 +52,9 @@ class Console:
         self._unlogged.append(text)
         if self._log:
             before_writing(self._log)
+            texts, self._unlogged = self._unlogged, []  # another thread may speak during the write
             with suppress(OSError), self._log.open("a", errors="backslashreplace") as log:
-                log.writelines(self._unlogged)
-            self._unlogged.clear()
+                log.writelines(texts)
 
     def busy(self, text: str) -> None:
         """A sign of life from a long phase, however often it is called."""

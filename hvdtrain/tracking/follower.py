@@ -7,6 +7,7 @@ from itertools import islice
 
 from hvdtrain.config.loading import read_file
 from hvdtrain.config.values import as_written
+from hvdtrain.credentials import hide_credentials
 from hvdtrain.errors import Status
 from hvdtrain.runs.history import numbers, parse_line
 from hvdtrain.runtime.folder.lease import read_lease
@@ -26,6 +27,11 @@ class Follower:
         self._sent: Sent | None = None  # while the run is open there
         self._offset = 0
         self._last_line = b""
+
+    @property
+    def place(self) -> str:
+        """Where the run is there, once it has been sent."""
+        return hide_credentials(self._tracker.place)
 
     def catch_up(self) -> None:
         """After an error, the next call starts over from what the tracker has."""
@@ -60,7 +66,7 @@ class Follower:
             new = {name: value for name, value in metrics.items() if step > sent.get(name, -1)}
             if new:
                 sent |= dict.fromkeys(new, step)
-                yield step, new
+                yield step, new | {name: metrics[name] for name in self._tracker.AXES if name in metrics}
 
     def _new_lines(self) -> Iterator[bytes]:
         with suppress(FileNotFoundError), self.run.metrics.open("rb") as file:

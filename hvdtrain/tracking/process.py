@@ -1,4 +1,4 @@
-"""The follower's process beside rank 0. They share one pipe, which carries one line and is then only closed."""
+"""The follower's process beside rank 0. One pipe tells it the run and is then closed, and one brings back its news."""
 
 import json
 import os
@@ -11,6 +11,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import IO
 
 from hvdtrain.credentials import hide_credentials
 from hvdtrain.errors import Status
@@ -20,8 +21,12 @@ from hvdtrain.runtime.text import shell_word
 from hvdtrain.tracking.follower import POLL_SECONDS, Follower
 
 LOG_FILE = "tracker.log"
+PLACE = "place"
+ERROR = "error"
+LONGEST_NEWS = 500
 LAST_SECONDS = 20
 LAST_SECONDS_IF_STOPPED = 5  # a stopped job may be short of time, and its next attempt catches up
+LISTENING_SECONDS = 1
 LONGEST_PAUSE_SECONDS = 120
 
 
@@ -32,17 +37,21 @@ class TrackerProcess:
         """Before MPI starts."""
         self._tracker = tracker
         self._process = None
+        self._listener: threading.Thread | None = None
+        self._place = ""
         if tracker:
-            streams = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+            streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
             line = [sys.executable, "-m", __name__, tracker]
             with stop_signals_blocked(), suppress(OSError):  # `finish` tells of a follower that never began
                 self._process = subprocess.Popen(line, bufsize=0, start_new_session=True, **streams)  # type: ignore[call-overload]
 
-    def follow(self, attempt: Attempt) -> None:
+    def follow(self, attempt: Attempt, tell: Callable[[str], None]) -> None:
         """Once this attempt has written its settings, and has cut the metrics back."""
         if self._process:
             with suppress(OSError):
                 self._process.stdin.write(json.dumps([str(attempt.run.path), attempt.number]).encode() + b"\n")
+            self._listener = threading.Thread(target=self._listen, args=[self._process.stdout, tell], daemon=True)
+            self._listener.start()
 
     def finish(self, attempt: Attempt, status: Status, tell: Callable[[str], None]) -> None:
         """Once the summary is written."""
@@ -50,10 +59,13 @@ class TrackerProcess:
         if self._process:
             timeout_seconds = LAST_SECONDS_IF_STOPPED if status is Status.STOPPED else LAST_SECONDS
             try:
-                if self._process.wait(timeout_seconds) == 0:
-                    return tell(f"The run is in {self._tracker}.")
+                self._process.wait(timeout_seconds)
             except subprocess.TimeoutExpired:
                 os.killpg(self._process.pid, signal.SIGKILL)
+            if self._listener:
+                self._listener.join(LISTENING_SECONDS)
+            if self._process.returncode == 0:
+                return tell(f"The run is in {self._tracker}. It is at {self._place}")
         if self._tracker:
             later = f"hvdtrain track {shell_word(attempt.run.path)} --to {self._tracker}"
             tell(
@@ -64,8 +76,31 @@ class TrackerProcess:
         if self._process:
             self._process.stdin.close()
 
+    def _listen(self, pipe: IO[bytes], tell: Callable[[str], None]) -> None:
+        with pipe:
+            for kind, text in map(json.loads, pipe):
+                if kind == PLACE:
+                    self._place = text
+                    tell(f"Sending the run to {self._tracker}, at {text}")
+                else:
+                    tell(f"WARNING: {self._tracker} does not take the run, and training goes on without it: {text}")
 
-def _follow(tracker: str) -> None:
+
+class _News:
+    """To rank 0: the first of each kind. Make it before a tracker's library can print."""
+
+    def __init__(self) -> None:
+        self._pipe = os.dup(1)
+        self._told: set[str] = set()
+
+    def tell(self, kind: str, text: str) -> None:
+        if kind not in self._told:
+            self._told.add(kind)
+            with suppress(OSError):  # rank 0 has died
+                os.write(self._pipe, json.dumps([kind, hide_credentials(text)[:LONGEST_NEWS]]).encode() + b"\n")
+
+
+def _follow(tracker: str, news: _News) -> None:
     message = sys.stdin.readline()
     if not message:
         return
@@ -81,12 +116,15 @@ def _follow(tracker: str) -> None:
     while not ended.wait(pause) and attempt.owns_run():
         try:
             follower.catch_up()
+            news.tell(PLACE, follower.place)
             pause = POLL_SECONDS
         except Exception as error:  # the trackers' errors have no common base
+            news.tell(ERROR, str(error))
             pause = min(max(POLL_SECONDS, 2 * pause), LONGEST_PAUSE_SECONDS)
             print(f"{time.strftime('%F %T')}  {hide_credentials(str(error))}\nTrying again in {pause} s.", flush=True)
     if attempt.owns_run():
         follower.close(has_ended=True)
+        news.tell(PLACE, follower.place)
 
 
 def _await_the_end(ended: threading.Event) -> None:
@@ -99,7 +137,9 @@ def _await_the_end(ended: threading.Event) -> None:
 
 
 if __name__ == "__main__":
+    to_rank_0 = _News()
     try:
-        _follow(sys.argv[1])
-    except Exception:  # a tracker's error may quote its URL
+        _follow(sys.argv[1], to_rank_0)
+    except Exception as failure:  # a tracker's error may quote its URL
+        to_rank_0.tell(ERROR, str(failure))
         sys.exit(hide_credentials(traceback.format_exc()))

@@ -1,16 +1,19 @@
 """MLflow and Weights & Biases. Their own variables, such as MLFLOW_TRACKING_URI and WANDB_MODE, say where runs go."""
 
+import glob
 import json
 import os
 import re
 import shutil
 import time
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from hvdtrain import extras
-from hvdtrain.errors import EXIT_FAILED, EXIT_FINISHED, EXIT_STOPPED, Status
+from hvdtrain.errors import EXIT_FAILED, EXIT_FINISHED, EXIT_STOPPED, Status, UserError
+from hvdtrain.runtime.folder import cost
 from hvdtrain.runtime.folder.run_folder import RunFolder
+from hvdtrain.runtime.text import shell_word
 
 PROJECT = "hvdtrain"
 Point = tuple[int, dict[str, float]]  # a step, and its metrics
@@ -18,6 +21,10 @@ Sent = dict[str, int]  # for each metric, the last step that a tracker has
 
 
 class Tracker(Protocol):
+    RUN_VARIABLE: ClassVar[str]  # names a run there, for ours to go into
+    AXES: ClassVar[tuple[str, ...]]  # metrics that every point repeats
+    place: str  # where the run is, once it is open
+
     def __init__(self, run: RunFolder, key: str, name: str) -> None:
         """`key` is the same for every attempt of the run."""
 
@@ -35,6 +42,9 @@ class Tracker(Protocol):
 
 
 class MLflow:
+    RUN_VARIABLE: ClassVar[str] = "MLFLOW_RUN_ID"
+    AXES: ClassVar[tuple[str, ...]] = ()
+    KEY = "hvdtrain.key"
     STATUS = {Status.FINISHED: "FINISHED", Status.STOPPED: "KILLED", Status.FAILED: "FAILED"}  # noqa: RUF012
     MOST_METRICS = 1000  # in one request, as is the next
     MOST_PARAMETERS = 100
@@ -46,18 +56,15 @@ class MLflow:
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")  # its own would take minutes to give up
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "30")
         self._mlflow = extras.load("mlflow", "MLflow")
+        self.place = self._mlflow.get_tracking_uri()
+        self._folder = run
         self._key = key
         self._name = name
 
     def open(self, settings: dict[str, Any]) -> Sent:
         client = self._mlflow.MlflowClient()
         self._client = client
-        experiment = self._experiment()
-        found = client.search_runs([experiment], f"tags.`hvdtrain.key` = '{self._key}'")
-        if found:
-            run = found[0]
-        else:
-            run = client.create_run(experiment, tags={"hvdtrain.key": self._key}, run_name=self._name)
+        run = self._given_run() or self._own_run()
         self._id = run.info.run_id
         known = run.data.params
         client.update_run(self._id, "RUNNING")
@@ -66,16 +73,13 @@ class MLflow:
         for first in range(0, len(new), self.MOST_PARAMETERS):
             client.log_batch(self._id, params=new[first : first + self.MOST_PARAMETERS])
         # A parameter can never change there, though a resume may change a setting.
-        tags = {}
+        tags = {self.KEY: self._key}
         for name, text in texts.items():
             has_changed = known.get(name, text) != text
             if has_changed or f"now.{name}" in run.data.tags:
                 tags[f"now.{name}"] = text
         self._tag(tags)
-        sent = {}
-        for name in run.data.metrics:
-            sent[name] = max(each.step for each in client.get_metric_history(self._id, name))
-        return sent
+        return {metric.key: metric.step for metric in run.data.to_proto().metrics}  # each at its last step
 
     def send(self, points: list[Point], sent: Sent) -> None:
         now = int(1000 * time.time())
@@ -88,17 +92,36 @@ class MLflow:
     def close(self, status: Status | None, summary: dict[str, Any]) -> None:
         if status:
             self._tag({f"summary.{name}": value for name, value in summary.items()})
-            self._client.set_terminated(self._id, self.STATUS[status])
+            self._client.set_terminated(self._id, self.STATUS[status], _milliseconds(cost.span(self._folder)[1]))
 
     @staticmethod
     def spelling(metric: str) -> str:
         return re.sub(r"[^\w-]", "_", metric)[: MLflow.LONGEST_NAME] or "_"
+
+    def _given_run(self) -> Any:
+        if not (given := os.environ.get(self.RUN_VARIABLE)):
+            return None
+        run = self._client.get_run(given)
+        _refuse_another(self.RUN_VARIABLE, run.data.tags.get(self.KEY), self._key)
+        return run
+
+    def _own_run(self) -> Any:
+        experiment = self._experiment()
+        if found := self._client.search_runs([experiment], f"tags.`{self.KEY}` = '{self._key}'"):
+            return found[0]
+        began = _milliseconds(cost.span(self._folder)[0])
+        return self._client.create_run(experiment, began, tags={self.KEY: self._key}, run_name=self._name)
 
     def _experiment(self) -> str:
         if number := os.environ.get("MLFLOW_EXPERIMENT_ID"):
             return number
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or PROJECT
         existing = self._client.get_experiment_by_name(name)
+        if existing and existing.lifecycle_stage == "deleted":
+            restore = f"mlflow experiments restore --experiment-id {shell_word(existing.experiment_id)}"
+            raise UserError(
+                f"The experiment {name} is deleted. Name another in MLFLOW_EXPERIMENT_NAME, or run `{restore}`"
+            )
         return existing.experiment_id if existing else self._client.create_experiment(name)
 
     def _tag(self, values: dict[str, Any]) -> None:
@@ -114,6 +137,9 @@ class WeightsAndBiases:
     """Offline there is no server to ask what it has. So each attempt writes the whole run, and removes the last."""
 
     EXIT_CODES = {Status.STOPPED: EXIT_STOPPED, Status.FAILED: EXIT_FAILED}  # noqa: RUF012
+    RUN_VARIABLE: ClassVar[str] = "WANDB_RUN_ID"
+    AXES: ClassVar[tuple[str, ...]] = ("epoch",)  # it charts one metric against another only from rows with both
+    KEY = "hvdtrain_key"
     SENT = "hvdtrain_sent"
 
     def __init__(self, run: RunFolder, key: str, name: str) -> None:
@@ -122,7 +148,9 @@ class WeightsAndBiases:
         self._key = key
         self._name = name
         self._folder = os.environ.get("WANDB_DIR") or run.path
+        self._id = os.environ.get(self.RUN_VARIABLE) or key
         self._run: Any = None
+        self.place = ""
 
     def open(self, settings: dict[str, Any]) -> Sent:
         # What it would record by itself is of this process, and not of the training.
@@ -130,18 +158,21 @@ class WeightsAndBiases:
         bare |= {"x_disable_stats": True, "x_disable_meta": True, "x_disable_machine_info": True}
         self._run = self._run or self._wandb.init(
             project=os.environ.get("WANDB_PROJECT") or PROJECT,
-            id=self._key,
+            id=self._id,
             name=os.environ.get("WANDB_NAME") or self._name,
             dir=self._folder,
             resume="allow",
             reinit="create_new",
             settings=self._wandb.Settings(**bare),
         )
+        _refuse_another(self.RUN_VARIABLE, self._run.summary.get(self.KEY), self._key)
+        self._run.summary[self.KEY] = self._key
+        self.place = str(Path(self._run.dir).parent) if self._run.offline else self._run.url
         self._run.config.update(settings, allow_val_change=True)
         self._run.define_metric("*", step_metric="step")  # its own steps cannot repeat, and a validation's does
         if self._run.offline:
             current = Path(self._run.dir).parent
-            for earlier in set(current.parent.glob(f"offline-run-*-{self._key}")) - {current}:
+            for earlier in set(current.parent.glob(f"offline-run-*-{glob.escape(self._id)}")) - {current}:
                 shutil.rmtree(earlier, ignore_errors=True)
         return json.loads(self._run.summary.get(self.SENT, "{}"))
 
@@ -159,6 +190,15 @@ class WeightsAndBiases:
     @staticmethod
     def spelling(metric: str) -> str:
         return metric
+
+
+def _refuse_another(variable: str, key_there: str | None, key: str) -> None:
+    if key_there not in (None, key):
+        raise UserError(f"{variable} names a run that holds another run folder's metrics. Unset it, or name another")
+
+
+def _milliseconds(seconds: float | None) -> int | None:
+    return None if seconds is None else round(1000 * seconds)
 
 
 TRACKERS: dict[str, type[Tracker]] = {"mlflow": MLflow, "wandb": WeightsAndBiases}

@@ -57,7 +57,7 @@ def train(job: Job, tracker: TrackerProcess, config: Config, name: str, supplied
         loop = build(job, plan, record.attempt, record.progress)
     _begin(job, record, request.config, plan, loop)
     del plan  # it holds the tensors that the run started from
-    tracker.follow(record.attempt)
+    tracker.follow(record.attempt, job.console.say)
 
     with job.heartbeat.doing(Phase.TRAINING):
         stop_reason = loop.run()

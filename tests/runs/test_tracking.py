@@ -61,7 +61,10 @@ def in_wandb(folder, figure):
 
 @pytest.mark.ci
 def test_a_resumed_run_stays_one_run_in_wandb(hvdtrain, flags):
-    assert "The run is in wandb." in hvdtrain("train", *flags, "--max-steps", 5, "--track", "wandb").out
+    assert (
+        f"The run is in wandb. It is at {Path('run/wandb').absolute()}"
+        in hvdtrain("train", *flags, "--max-steps", 5, "--track", "wandb").out
+    )
     key, curve, _ = in_wandb("run", "train_loss")
     assert curve == logged("train_loss") and len(curve) == 3
     hvdtrain("train", *flags)
@@ -86,6 +89,57 @@ def test_a_run_of_the_release_is_followed_through_a_resume_that_cuts_its_metrics
         [(3, json.loads(saved.splitlines()[0])["train_loss"]), (4, 0.9), (6, 0.5)],
         75,
     )
+
+
+def test_wandb_gets_the_epoch_beside_each_validation_in_the_run_that_its_variable_names(released_project):
+    os.environ["WANDB_RUN_ID"] = "given"
+    folder = Path("runs/packed")
+    Follower(RunFolder(folder), "wandb").close(has_ended=True)
+    sys.modules["wandb"].teardown()
+    assert in_wandb(folder, "epoch")[:2] == ("given", logged("epoch", folder))
+    with pytest.raises(UserError, match="WANDB_RUN_ID names one run in wandb, and these are 2"):
+        track.main(["runs/packed", "runs/averaged", "--to", "wandb"], None)
+
+
+@pytest.mark.ci
+def test_mlflow_s_own_run_a_deleted_experiment_and_the_run_s_times(released_project, capsys, monkeypatch):
+    import mlflow
+
+    os.environ["MLFLOW_TRACKING_URI"] = uri = f"sqlite:///{Path('store.db').absolute()}"
+    client = mlflow.MlflowClient()
+    experiment = client.create_experiment("hvdtrain")
+    os.environ["MLFLOW_RUN_ID"] = given = client.create_run(experiment).info.run_id
+    with monkeypatch.context() as patch:
+        patch.delattr(mlflow.MlflowClient, "get_metric_history")  # it takes long for a long run
+        assert [track.main([f"runs/{name}", "--to", "mlflow"], None) for name in ("packed", "packed", "gossip")] == [
+            0,
+            0,
+            2,
+        ]
+    printed = capsys.readouterr()
+    assert uri in printed.out and "MLFLOW_RUN_ID names a run that holds another" in printed.err
+    history = client.get_metric_history(given, "train_loss")
+    assert sorted((each.step, each.value) for each in history) == logged("train_loss", "runs/packed")
+
+    del os.environ["MLFLOW_RUN_ID"]
+    Path("runs/gossip/logs/attempt-0001/cost.json").write_text('{"began": 1000}')
+    track.main(["runs/gossip", "--to", "mlflow"], None)
+    (sent,) = (each.info for each in client.search_runs([experiment]) if each.info.run_name == "gossip")
+    ended = json.loads(Path("runs/gossip/logs/attempt-0001/lease.json").read_text())["renewed"]
+    assert (sent.start_time, sent.end_time) == (1_000_000, round(1000 * ended))
+
+    client.delete_experiment(experiment)
+    assert track.main(["runs/averaged", "--to", "mlflow"], None) == 2
+    assert f"mlflow experiments restore --experiment-id {experiment}" in capsys.readouterr().err
+
+
+@pytest.mark.ci
+def test_a_tracker_s_first_error_is_told_while_the_run_trains(photo_flags):
+    variables = {"MLFLOW_TRACKING_URI": "unknown://store", "PASS_SECONDS": 0.5}
+    job = Job(*HVDTRAIN, "train", *photo_flags, "--epochs", 1000, "--track", "mlflow", env=variables)
+    log = Path("run/logs/train.log")
+    until(lambda: log.exists() and "WARNING: mlflow does not take the run" in log.read_text(), 120)
+    assert job.process.poll() is None and "unknown://store" in log.read_text()
 
 
 def test_a_run_keeps_its_key_on_another_host_and_a_copy_by_another_name_does_not(released_project):

@@ -76,6 +76,13 @@ def of_run(run: RunFolder, is_running: bool = False) -> dict[str, Any]:
     }
 
 
+def span(run: RunFolder) -> tuple[float | None, float | None]:
+    """When it began, and when it last gave a sign of life, in seconds since 1970."""
+    first = run.attempt(1)
+    began = read_json(first.folder / RECORD_FILE).get("began") or read_lease(first).get("renewed")
+    return began, read_lease(run.latest_attempt()).get("renewed")
+
+
 def _read(attempt: Attempt) -> AttemptCost | None:
     """None for a command that was refused, or that found the run finished."""
     lease = read_lease(attempt)
