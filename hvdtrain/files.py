@@ -158,6 +158,16 @@ def read_json(path: Path) -> dict[str, Any]:
     return content if isinstance(content, dict) else {}
 
 
+@contextmanager
+def named_in_utf8(path: Path) -> Iterator[Path]:
+    """For a library that opens no file whose name is in another encoding, as safetensors."""
+    if str(path).isprintable():
+        yield path
+        return
+    with path.open("rb") as file:
+        yield Path(f"/proc/self/fd/{file.fileno()}")
+
+
 def read_kernel_file(path: Path) -> str:
     """A file of /proc or /sys. Empty where it is absent, or refuses, as the speed of a link that is down does."""
     try:

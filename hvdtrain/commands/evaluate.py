@@ -13,6 +13,7 @@ from hvdtrain.config import Config
 from hvdtrain.config.flags import read_flags
 from hvdtrain.config.loading import combine, load, read_file
 from hvdtrain.config.schema import DATA_PATHS, SETTINGS, Layer
+from hvdtrain.config.scope import refuse_unused
 from hvdtrain.data.loading import WORKER_MODULE
 from hvdtrain.errors import JobError, UserError
 from hvdtrain.evaluation.output_files import OutputFiles
@@ -67,6 +68,7 @@ def settings_for(name: str | None, flags: Sequence[str]) -> tuple[Config, str]:
         raise UserError(
             "Name the model first: a run folder, a file of weights, or a name such as timm/resnet50.a1_in1k."
         )
+    refuse_unused("evaluate", overrides)
     place = Path(os.path.expanduser(name))
     run = RunFolder.holding(place) if place.exists() or "#" in place.name or place.stem == "best" else None
     if files or not run:

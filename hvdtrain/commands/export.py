@@ -10,6 +10,7 @@ from hvdtrain import extras
 from hvdtrain.commands.arguments import CLASSES_HELP, Parser, path
 from hvdtrain.config.flags import read_flags
 from hvdtrain.config.loading import load
+from hvdtrain.config.scope import refuse_unused
 from hvdtrain.errors import UserError, missing_path
 from hvdtrain.evaluation.output_files import OutputFiles
 from hvdtrain.files import read_json
@@ -30,11 +31,14 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
         parser.error("Name the model and then the target, before any flag")
     name, typed, *flags = words
     files, overrides = read_flags(flags)
-    config = load(files, overrides | {"device": "cpu", "channels_last": False})
+    fixed = {"device": "cpu", "channels_last": False}
+    refuse_unused("export", [setting for setting, value in overrides.items() if (setting, value) not in fixed.items()])
+    config = load(files, overrides | fixed)
     target = path(typed)
     kind = _kind_of(target, is_folder=typed.endswith("/") or os.path.isdir(target))
     import torch
 
+    torch.set_num_threads(config.asked_threads or torch.get_num_threads())
     from hvdtrain.evaluation import classifier, export
     from hvdtrain.models import pretrained
     from hvdtrain.models.transformers_models import is_transformers

@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import os
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -11,6 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from hvdtrain.config.options import NUMBER
 from hvdtrain.errors import UserError, did_you_mean, is_out_of_memory
 
 GIVEN_IN_PYTHON = "custom"  # the name that a run stores for an object
@@ -45,8 +47,34 @@ class Component:
     def is_own(self) -> bool:
         return self.name == GIVEN_IN_PYTHON or ":" in self.name
 
+    def default_of(self, name: str) -> Any:
+        """That of the factory's argument, or None."""
+        argument = _signature(self.factory).parameters.get(name)
+        return argument.default if argument and argument.default is not argument.empty else None
+
     def takes(self, name: str) -> bool:
         return name in _parameters(self.factory)[0]
+
+    def is_open_to(self, name: str) -> bool:
+        """Whether the factory gets what the run offers under that name."""
+        bound = getattr(self.factory, "keywords", {})  # a partial's
+        return self.takes(name) and name not in bound and name not in self.options
+
+    def gets_setting(self, name: str) -> bool:
+        """As an argument; or else in the whole config, where it may look for it."""
+        return self.is_open_to(name if self.takes(name) else "config")
+
+    def refuse_text_options(self) -> None:
+        """Python takes any text for true, also "false". And a number in quotes is no number."""
+        for name, value in self.options.items():
+            argument = _signature(self.factory).parameters.get(name)
+            kinds = f"{argument.annotation} {type(argument.default)}" if argument else ""
+            if not isinstance(value, str) or re.search(r"\bstr\b|Literal", kinds):
+                continue
+            is_switch = value.lower() in ("true", "false") or isinstance(self.default_of(name), bool)
+            if is_switch or (re.fullmatch(NUMBER, value) and re.search(r"\b(int|float)\b", kinds)):
+                wanted = "true or false" if is_switch else "the number"
+                raise UserError(f"{self.title} would get its option {name} as text. Write {wanted}, without quotes.")
 
     def make(self, *arguments: Any, offered: Mapping[str, Any] | None = None, **keywords: Any) -> Any:
         """The factory gets the arguments, the keywords, the options, and what its signature names of `offered`."""
@@ -60,8 +88,7 @@ class Component:
             if option not in known and not takes_any:
                 listed = ", ".join(known) or "none"
                 raise self.mistake(f"has no option {option}.{did_you_mean(option, known)} Its options: {listed}.")
-        bound = getattr(self.factory, "keywords", {})  # a partial's
-        asked_for = {name: value for name, value in offered.items() if name in known and name not in bound}
+        asked_for = {name: value for name, value in offered.items() if name in known and self.is_open_to(name)}
         with self.blamed("could not be made"):
             return self.factory(*arguments, **keywords, **{**asked_for, **self.options})
 

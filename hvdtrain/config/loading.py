@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from hvdtrain.config import foreign
+from hvdtrain.config import documents, foreign
 from hvdtrain.config.options import Options
 from hvdtrain.config.schema import COMPONENTS, DATA_PATHS, DEFAULTS, SETTINGS, Config, Layer, Origin, checked
 from hvdtrain.config.values import BOOLEANS, expanded
@@ -21,6 +21,7 @@ FORMAT_VERSION = 1  # of the settings that a run stores
 RUN_CONFIG_HEADING = "# Every setting of this run. Pass it to --config to run it again.\n"
 MAX_CONFIG_BYTES = 256 * 1024
 MAX_RUN_CONFIG_BYTES = 64 * 2**20  # a script may have given an option a long list, such as a weight for each class
+MAX_EXTENDED_FILES = 50
 FROM_ENVIRONMENT = ("offline", "interface", "mnist_mirror", "cifar10_mirror")
 # By name, since any other file that lies in configs/ is the user's own.
 SHIPPED_RECIPES = (
@@ -81,13 +82,16 @@ def _lineage(path: Path) -> list[_File]:
     while True:
         written, base = _read(path)
         is_shipped = path.stem in SHIPPED_RECIPES and path.resolve() in map(Path.resolve, shipped_configs())
-        file = _File(path.resolve(), path.stem, Layer(written, path.stem if is_shipped else ""))
+        layer = Layer(written, path.stem if is_shipped else "", is_written_by_run(path))
+        file = _File(path.resolve(), path.stem, layer)
         if file in files:
             circle = " extends ".join(str(each.path) for each in [*files[files.index(file) :], file])
             raise UserError(f"{circle}, which is a circle. Remove one; for a shipped recipe, leave off the .yaml.")
         files.append(file)
         if base is None:
             return files[::-1]
+        if len(files) > MAX_EXTENDED_FILES:
+            raise UserError(f"{files[0].path} extends a chain of over {MAX_EXTENDED_FILES} files. Merge some of them.")
         path = find(expanded(base), extended_by=path)
 
 
@@ -229,7 +233,7 @@ def _read(path: Path) -> tuple[dict[str, Any], str | None]:
     """
     max_bytes = MAX_RUN_CONFIG_BYTES if is_written_by_run(path) else MAX_CONFIG_BYTES
     try:
-        document = yaml.compose(read_text(path, max_bytes), yaml.BaseLoader)
+        document = documents.compose(read_text(path, max_bytes))
     except (yaml.YAMLError, RecursionError) as error:
         mark = getattr(error, "context_mark", None) or getattr(error, "problem_mark", None)
         where = f"{path}, line {mark.line + 1}" if mark else path
@@ -241,15 +245,16 @@ def _read(path: Path) -> tuple[dict[str, Any], str | None]:
     base = None
     for key, node in document.value:
         where = f"{path}, line {key.start_mark.line + 1}"
+        typed = _typed(key, node, where)
         if key.value == "format_version":
-            if node.value != str(FORMAT_VERSION):
-                raise UserError(f"{where}: format {node.value!s:.20} is that of a newer hvdtrain. Upgrade to read it.")
+            if typed != str(FORMAT_VERSION):
+                raise UserError(f"{where}: format {typed!s:.20} is that of a newer hvdtrain. Upgrade to read it.")
             continue
-        if str(key.value).lower() == "extends":
+        if key.value.lower() == "extends":
             if base or not isinstance(node, yaml.ScalarNode) or not (base := node.value.strip()):
                 raise UserError(f"{where}: a file extends one recipe or file. To merge more, repeat --config.")
             continue
-        name, value = parse(key.value, _typed(key, node, where), f"{where}: {key.value}")
+        name, value = parse(key.value, typed, f"{where}: {key.value}")
         if values.setdefault(name, value) != value:
             raise UserError(f"{where}: {name} is set twice, to different values. Remove one.")
     return values, base

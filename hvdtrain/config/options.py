@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from hvdtrain.config import documents
 from hvdtrain.credentials import without_credentials
 
 MAX_OPTIONS = 100
@@ -66,7 +67,7 @@ def _from_flag(key: str, text: str) -> Any:
     if not text.startswith(("[", "'", '"')):
         return _guess(text) if text else text
     try:
-        return _from_yaml(yaml.compose(text, yaml.BaseLoader))
+        return _from_yaml(documents.compose(text))
     except (yaml.YAMLError, RecursionError):
         raise ValueError(f"gives {key:.80} a value whose quotes or brackets do not close.") from None
 
@@ -81,7 +82,9 @@ def _from_yaml(node: yaml.Node | None, in_list: bool = False) -> Any:
 
 def _guess(text: str) -> Any:
     tag = yaml.resolver.Resolver().resolve(yaml.ScalarNode, text, (True, False))
-    return yaml.safe_load(text) if tag in TYPED_TAGS else text
+    if tag not in TYPED_TAGS:
+        return text
+    return yaml.constructor.SafeConstructor().construct_object(yaml.ScalarNode(tag, text))
 
 
 def _plain(name: str, value: Any) -> Any:

@@ -24,9 +24,13 @@ class Presets:
     def replay(self, config: Config) -> dict[str, Any]:
         """The settings that the command behind `config` gives with these presets."""
         origin = config.origin
-        loaded = resolve(DEFAULTS, origin.written, origin.overrides)
-        set_in_python = {name: getattr(config, name) for name in SETTINGS if getattr(config, name) != loaded[name]}
-        return resolve(self.defaults, self.merge(origin.layers), origin.overrides) | set_in_python
+        return resolve(self.defaults, self.merge(origin.layers), origin.overrides) | set_in_python(config)
 
     def merge(self, layers: Sequence[Layer]) -> dict[str, Any]:
         return merged(self.recipes.get(layer.recipe, layer.written) for layer in layers)
+
+
+def set_in_python(config: Config) -> dict[str, Any]:
+    """By `Config(...)` or `dataclasses.replace`, and not by a file or a flag."""
+    loaded = resolve(DEFAULTS, config.origin.written, config.origin.overrides)
+    return {name: getattr(config, name) for name in SETTINGS if getattr(config, name) != loaded[name]}

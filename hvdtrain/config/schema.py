@@ -1,11 +1,37 @@
 """The settings. Each is a YAML key and a flag; `--help` is made from this file."""
 
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import Field, InitVar, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
+from hvdtrain.config.needs import (
+    AUTO_MICRO_BATCH,
+    AVERAGING,
+    CHANGING_LR,
+    EARLY_MILESTONE,
+    EMA,
+    FILES,
+    FLIP,
+    GOSSIP,
+    IMAGES,
+    INITIAL_WEIGHTS,
+    JITTER_AMOUNT,
+    LOSS_ARGUMENT,
+    MOMENTUM,
+    OPTIMIZER_ARGUMENT,
+    RANDOM_CROP,
+    RESIZING,
+    SCALED_LR,
+    SMOOTH_SCHEDULE,
+    STEP_SCHEDULE,
+    TRAINED_BACKBONE,
+    WARMUP,
+    WEIGHT_DECAY,
+    Need,
+)
 from hvdtrain.config.options import Options
 from hvdtrain.config.values import Bytes, ComponentName, as_written, convert
 from hvdtrain.errors import UserError
@@ -20,11 +46,13 @@ def _group(name: str, recipe: bool) -> Any:
     """Makes the settings of one group. A run cannot be resumed with another value for a `recipe` setting.
 
     `within` is an inclusive range. A setting that `follows` another is scaled when a flag overrides that one.
-    A new setting needs a value in migrations/settings.py.
+    A new run refuses a setting that lacks one of its `needs`. docs/architecture.md says how to add a setting.
     """
 
-    def setting(default: Any, help: str, within: Range | None = None, follows: str = "") -> Any:
-        metadata = {"group": name, "recipe": recipe, "help": help, "within": within, "follows": follows}
+    def setting(
+        default: Any, help: str, within: Range | None = None, follows: str = "", needs: Sequence[Need] = ()
+    ) -> Any:
+        metadata = {"group": name, "recipe": recipe, "help": help, "within": within, "follows": follows, "needs": needs}
         return field(default=default, metadata=metadata)
 
     return setting
@@ -50,6 +78,7 @@ class Layer:
 
     written: Mapping[str, Any]
     recipe: str = ""  # its name, if it is a shipped one
+    is_of_run: bool = False  # a run wrote it
 
 
 @dataclass(frozen=True)
@@ -66,16 +95,16 @@ class Config:
     data_dir: Path | None = data(None, "a data set's root, in any supported layout")
     train_dir: Path | None = data(None, "the training split: a folder, a tar or a CSV")
     val_dir: Path | None = data(None, "the validation split")
-    val_labels: Path | None = data(None, "labels for a flat validation split, where they are not found beside it")
-    path_column: str | None = data(None, "a table's column of image paths: its heading, or its number from 1")
-    label_column: str | None = data(None, "its column of labels; or, for any layout: folder, top-folder or file-name")
-    split_column: Literal["none"] | str | None = data(None, "its column that says train, val or test; or none")
-    split_values: str | None = data(None, "the values that mean train, val and test there, such as 0,1,2 or 0+1,2")
-    group_column: str | None = data(None, "its column of patients, sites or the like, which the hold-out keeps whole")
-    image_root: Path | None = data(None, "the folder that holds a table's images")
-    drop_unlabelled: bool = data(False, "leave out images whose label is empty, NA, -1 or the like")
-    literal_labels: bool = data(False, "take every distinct label for a class, whatever it looks like")
-    allow_partial_data: bool = data(False, "go on although files, shards, bands or levels of the data would be lost")
+    val_labels: Path | None = data(None, "labels for a flat validation split, where they are not found beside it", needs=[FILES])
+    path_column: str | None = data(None, "a table's column of image paths: its heading, or its number from 1", needs=[FILES])
+    label_column: str | None = data(None, "its column of labels; or, for any layout: folder, top-folder or file-name", needs=[FILES])
+    split_column: Literal["none"] | str | None = data(None, "its column that says train, val or test; or none", needs=[FILES])
+    split_values: str | None = data(None, "the values that mean train, val and test there, such as 0,1,2 or 0+1,2", needs=[FILES])
+    group_column: str | None = data(None, "its column of patients, sites or the like, which the hold-out keeps whole", needs=[FILES])
+    image_root: Path | None = data(None, "the folder that holds a table's images", needs=[FILES])
+    drop_unlabelled: bool = data(False, "leave out images whose label is empty, NA, -1 or the like", needs=[FILES])
+    literal_labels: bool = data(False, "take every distinct label for a class, whatever it looks like", needs=[FILES])
+    allow_partial_data: bool = data(False, "go on although files, shards, bands or levels of the data would be lost", needs=[FILES])
     accept_changed_data: bool = data(False, "resume although images have changed under the same names")
     val_holdout: float = data(0, "validate on this share or count of the training split (0: 10%, if needed)", COUNT)
     dataset: Literal["images", "mnist", "cifar10"] = data("images", "what to find or download when no folder is named")
@@ -93,29 +122,51 @@ class Config:
     dropout: float | None = network(None, "dropout rate (default: the model's own)", SHARE)
     drop_path: float | None = network(None, "stochastic depth of the last block (default: the model's own)", (0, 0.99))
     blur_pool: Literal["off", "convolutions", "all"] | None = network(None, "blur before strides; all: max-pools too")
-    init: Literal["default", "he_fan_in", "mosaic"] = network("default", "how the weights are initialised")
-    head_std: float | None = network(None, "draw the head's weights from a normal with this deviation", COUNT)
-    zero_gamma: bool = network(False, "start each residual block's last BatchNorm at zero")
+    init: Literal["default", "he_fan_in", "mosaic"] = network(
+        "default", "how the weights are initialised", needs=[INITIAL_WEIGHTS]
+    )
+    head_std: float | None = network(
+        None, "draw the head's weights from a normal with this deviation", COUNT, needs=[INITIAL_WEIGHTS]
+    )
+    zero_gamma: bool = network(False, "start each residual block's last BatchNorm at zero", needs=[INITIAL_WEIGHTS])
 
-    image_size: int = images(224, "side of a training image; timm's weights bring their own", (1, 4096))
-    val_image_size: int | None = images(None, "side of the validation crop", (1, 4096), "image_size")
-    val_resize: int | None = images(None, "shorter side before that crop", (1, 8192), "image_size")
-    start_image_size: int | None = images(None, "progressive resizing starts at this side", (1, 4096), "image_size")
-    resize_epochs: Numbers = images((), "the two epochs between which the side grows", COUNT, "epochs")
-    resize_stride: int = images(32, "on the way, the side is a multiple of this", POSITIVE)
-    mean: Numbers | None = images(None, "channel means (default: the pretrained model's, or ImageNet's)")
-    std: Numbers | None = images(None, "channel deviations", (1e-6, None))
-    interpolation: Literal["bilinear", "bicubic"] | None = images(None, "default: a timm model's own, or bilinear")
-    random_crop: bool = images(True, "train on crops of random area and aspect")
-    crop_min_area: float = images(0.08, "the smallest share of the image in such a crop", (0.001, 1))
-    flip: bool = images(True, "mirror half of the training images")
-    alternate_flip: bool = images(False, "mirror each image in every other epoch, and not by chance")
-    shift: int = images(0, "move training images by up to so many pixels, reflecting their edges", (0, 4096))
-    trivial_augment: bool = images(False, "TrivialAugmentWide")
-    rand_augment: str | None = images(None, "RandAugment, by timm's policy, such as rand-m7-mstd0.5-inc1")
-    transform: ComponentName | None = images(None, "augmix, autoaugment, color_jitter or package.module:factory")
+    image_size: int = images(224, "side of a training image; timm's weights bring their own", (1, 4096), needs=[IMAGES])
+    val_image_size: int | None = images(None, "side of the validation crop", (1, 4096), "image_size", needs=[IMAGES])
+    val_resize: int | None = images(None, "shorter side before that crop", (1, 8192), "image_size", needs=[IMAGES])
+    start_image_size: int | None = images(
+        None, "progressive resizing starts at this side", (1, 4096), "image_size", needs=[IMAGES]
+    )
+    resize_epochs: Numbers = images(
+        (), "the two epochs between which the side grows", COUNT, "epochs", needs=[RESIZING]
+    )
+    resize_stride: int = images(32, "on the way, the side is a multiple of this", POSITIVE, needs=[RESIZING])
+    mean: Numbers | None = images(
+        None, "channel means (default: the pretrained model's, or ImageNet's)", needs=[IMAGES]
+    )
+    std: Numbers | None = images(None, "channel deviations", (1e-6, None), needs=[IMAGES])
+    interpolation: Literal["bilinear", "bicubic"] | None = images(
+        None, "default: a timm model's own, or bilinear", needs=[IMAGES]
+    )
+    random_crop: bool = images(True, "train on crops of random area and aspect", needs=[IMAGES])
+    crop_min_area: float = images(
+        0.08, "the smallest share of the image in such a crop", (0.001, 1), needs=[IMAGES, RANDOM_CROP]
+    )
+    flip: bool = images(True, "mirror half of the training images", needs=[IMAGES])
+    alternate_flip: bool = images(
+        False, "mirror each image in every other epoch, and not by chance", needs=[IMAGES, FLIP]
+    )
+    shift: int = images(
+        0, "move training images by up to so many pixels, reflecting their edges", (0, 4096), needs=[IMAGES]
+    )
+    trivial_augment: bool = images(False, "TrivialAugmentWide", needs=[IMAGES])
+    rand_augment: str | None = images(
+        None, "RandAugment, by timm's policy, such as rand-m7-mstd0.5-inc1", needs=[IMAGES]
+    )
+    transform: ComponentName | None = images(
+        None, "augmix, autoaugment, color_jitter or package.module:factory", needs=[JITTER_AMOUNT]
+    )
     transform_options: Options = images(Options(), "arguments for the transform's factory")
-    random_erasing: float = images(0, "chance of erasing a rectangle", SHARE)
+    random_erasing: float = images(0, "chance of erasing a rectangle", SHARE, needs=[IMAGES])
     repeats: int = images(1, "repeated augmentation: copies of an image in a step", POSITIVE)
     balanced_sampling: bool = images(False, "train on every class equally often, for long tails")
     mixup: float = images(0, "mixup's alpha", COUNT)
@@ -125,38 +176,63 @@ class Config:
     epochs: int = recipe(90, "passes over the data; warm-up and milestones scale with this flag", POSITIVE)
     schedule_epochs: int | None = recipe(None, "epochs past these keep the final rate", POSITIVE)
     global_batch_size: int = recipe(256, "samples in one step, over all ranks", POSITIVE)
-    max_batch_size: int | None = recipe(None, "the recipe's micro-batch size, which auto may only lower", POSITIVE)
+    max_batch_size: int | None = recipe(
+        None, "the recipe's micro-batch size, which auto may only lower", POSITIVE, needs=[AUTO_MICRO_BATCH]
+    )
     lr: float = recipe(0.1, "learning rate at reference_batch_size", COUNT)
-    reference_batch_size: int | None = recipe(None, "default: the file's global_batch_size", POSITIVE)
+    reference_batch_size: int | None = recipe(
+        None, "default: the file's global_batch_size", POSITIVE, needs=[SCALED_LR]
+    )
     scale_lr: bool = recipe(True, "scale the rate linearly with the global batch")
     schedule: Literal["cosine", "step", "linear", "quadratic", "constant"] = recipe("cosine", "the rate's decay")
     warmup_epochs: float = recipe(0, "epochs of linear warm-up", COUNT, "epochs")
-    warmup_from: float | Literal["reference"] = recipe(0, "a share of the peak, or the unscaled lr", SHARE)
-    lr_milestones: Numbers = recipe((), "epochs at which the step schedule divides by 10", COUNT, "epochs")
-    backbone_lr_scale: float = recipe(1, "all but the head learns at this share of the rate", COUNT)
-    layer_decay: float = recipe(1, "each layer learns at this share of the rate of the one above it", SHARE)
-    final_lr: float = recipe(0, "where cosine, linear and quadratic end", COUNT)
-    lr_by_epoch: bool = recipe(False, "change the rate once an epoch, not every step")
+    warmup_from: float | Literal["reference"] = recipe(
+        0, "a share of the peak, or the unscaled lr", SHARE, needs=[WARMUP]
+    )
+    lr_milestones: Numbers = recipe(
+        (), "epochs at which the step schedule divides by 10", COUNT, "epochs", needs=[STEP_SCHEDULE, EARLY_MILESTONE]
+    )
+    backbone_lr_scale: float = recipe(
+        1, "all but the head learns at this share of the rate", COUNT, needs=[TRAINED_BACKBONE]
+    )
+    layer_decay: float = recipe(
+        1, "each layer learns at this share of the rate of the one above it", SHARE, needs=[TRAINED_BACKBONE]
+    )
+    final_lr: float = recipe(0, "where cosine, linear and quadratic end", COUNT, needs=[SMOOTH_SCHEDULE])
+    lr_by_epoch: bool = recipe(False, "change the rate once an epoch, not every step", needs=[CHANGING_LR])
     optimizer: ComponentName = recipe("sgd", "lars, lamb, muon, sgdw, airbench, torch's, or package.module:factory")
     optimizer_options: Options = recipe(Options(), "arguments for the optimizer's factory")
-    momentum: float = recipe(0.9, "momentum, or Adam's first beta", (0, 0.99999))
-    nesterov: bool = recipe(False, "Nesterov momentum, for sgd")
+    momentum: float = recipe(0.9, "momentum, or Adam's first beta", (0, 0.99999), needs=[OPTIMIZER_ARGUMENT])
+    nesterov: bool = recipe(False, "Nesterov momentum, for sgd", needs=[OPTIMIZER_ARGUMENT, MOMENTUM])
     weight_decay: float = recipe(0, "weight decay", COUNT)
-    no_decay_on: Literal["nothing", "norm", "norm_and_bias"] = recipe("norm", "what weight decay spares")
+    no_decay_on: Literal["nothing", "norm", "norm_and_bias"] = recipe(
+        "norm", "what weight decay spares", needs=[WEIGHT_DECAY]
+    )
+    only_torch_norms: bool = recipe(
+        False, "spare no other norm layers than torch's, and no layer scales", needs=[WEIGHT_DECAY]
+    )
     loss: ComponentName = recipe("cross_entropy", "cross_entropy, bce or package.module:factory")
     loss_options: Options = recipe(Options(), "arguments for the loss's factory")
-    label_smoothing: float = recipe(0, "label smoothing", SHARE)
+    label_smoothing: float = recipe(0, "label smoothing", SHARE, needs=[LOSS_ARGUMENT])
     clip_grad_norm: float | None = recipe(None, "clip the whole gradient to this norm", (1e-12, None))
-    ema_decay: float | None = recipe(None, "validate and publish an EMA of the weights, as torchvision does", SHARE)
-    ema_half_life: float | None = recipe(None, "or one that forgets half of itself in so many steps", (1e-6, None))
-    ema_steps: int | Auto = recipe("auto", "steps between EMA updates; auto: 32, or fewer", POSITIVE)
-    ema_max_lag: float | None = recipe(None, "shorten the EMA's memory to this fraction of the run", (1e-6, 1))
+    ema_decay: float | None = recipe(
+        None, "validate and publish an EMA of the weights, as torchvision does", SHARE, needs=[AVERAGING]
+    )
+    ema_half_life: float | None = recipe(
+        None, "or one that forgets half of itself in so many steps", (1e-6, None), needs=[AVERAGING]
+    )
+    ema_steps: int | Auto = recipe(
+        "auto", "steps between EMA updates; auto: 32, or fewer", POSITIVE, needs=[EMA, AVERAGING]
+    )
+    ema_max_lag: float | None = recipe(
+        None, "shorten the EMA's memory to this fraction of the run", (1e-6, 1), needs=[EMA]
+    )
     best_by: str = recipe("val_top1", "the validation metric that chooses best.safetensors; min: or max: may lead")
     patience: int | None = recipe(None, "finish after this many validations without a better one", POSITIVE)
     seed: int = recipe(0, "seeds weights, order, augmentation and dropout", (0, 2**32 - 1))
     precision: Auto | Literal["fp32", "fp16", "bf16"] = recipe("auto", "auto: bf16 or fp16 on a GPU, else fp32")
     sync: Literal["allreduce", "gossip"] = recipe("allreduce", "how ranks combine their work")
-    gossip_period: int = recipe(2, "steps between gossip exchanges", POSITIVE)
+    gossip_period: int = recipe(2, "steps between gossip exchanges", POSITIVE, needs=[GOSSIP])
     fp16_allreduce: bool = recipe(False, "send gradients as fp16")
 
     device: Auto | Literal["cpu", "cuda"] = machine("auto", "auto: a GPU where there is one")
@@ -167,7 +243,7 @@ class Config:
     recompute_activations: bool = machine(False, "save memory by running each block again in backward; same result")
     num_workers: int | Auto = machine("auto", "loader processes; 0, as auto on a CPU, decodes on threads", (0, 256))
     pin_memory: bool = machine(True, "page-lock batches; has effect only with CUDA")
-    threads: int | Auto = machine("auto", "compute threads of a rank", (1, 1024))
+    threads: int | Auto = machine("auto", "compute threads of a rank; auto obeys OMP_NUM_THREADS", (1, 1024))
     channels_last: bool = machine(True, "keep images and convolutions in NHWC")
     compile: bool = machine(False, "use torch.compile, which starts compilers after MPI has started")
     deterministic: bool = machine(False, "the same bits on any number of ranks, and on GPUs too; slower")
@@ -254,6 +330,16 @@ class Config:
         """The validation crop, and the shorter side that it is cut from."""
         crop = self.val_image_size or self.image_size
         return crop, self.val_resize or (round(crop * 256 / 224) if self.random_crop else crop)
+
+    @property
+    def asked_threads(self) -> int | None:
+        """By the setting, or else by OMP_NUM_THREADS. The bits of a deterministic run must not depend on a variable."""
+        if self.threads != "auto":
+            return self.threads
+        outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+        if self.deterministic or not outermost.isdecimal():  # OpenMP itself warns of what is no number
+            return None
+        return int(outermost) or None
 
     @property
     def averages_weights(self) -> bool:

@@ -10,18 +10,18 @@ from torch import nn
 
 from hvdtrain.config import Config
 from hvdtrain.errors import UserError, missing_path
-from hvdtrain.files import read_json, read_text
+from hvdtrain.files import read_text
 from hvdtrain.migrations.run_folder import best_weights_file
 from hvdtrain.models import behaviour, building, class_names, fitting, pretrained
 from hvdtrain.models.card import IMAGENET, Card, for_channels, step_of
 from hvdtrain.models.trial import Trial
 from hvdtrain.models.weights import Pretrained
+from hvdtrain.runs import history
 from hvdtrain.runtime import devices
 from hvdtrain.runtime.folder.run_folder import RunFolder
 from hvdtrain.runtime.job import Job
 from hvdtrain.runtime.ranks.checks import idle_gpus
 from hvdtrain.runtime.state import checkpoints
-from hvdtrain.tasks import MAIN_METRIC
 from hvdtrain.tasks.classification.tta import VIEWS
 from hvdtrain.tasks.metric import LATEST
 
@@ -45,7 +45,7 @@ def load_on_ranks(job: Job, config: Config, name: str, classes: Path | None) -> 
     world = job.world
     device = job.topology.device
     source = world.on_root(lambda: pretrained.fetch(name, config.model, config.offline, to_score=True), "weights")
-    torch.set_num_threads(job.topology.cores if config.threads == "auto" else config.threads)
+    torch.set_num_threads(config.asked_threads or job.topology.cores)
     devices.configure(job.options, config.precision, world, job.topology)
     return source, world.on_each(lambda: load(source, config, device, classes), "model")
 
@@ -97,9 +97,11 @@ def which_weights(source: Pretrained) -> list[str]:
     if not run or not best:
         return []
     step = step_of(best) if best == run.best_weights else checkpoints.step_of(best)
-    metric = read_json(run.summary).get("best_by", MAIN_METRIC.name)
+    metric = history.best_by(run)
     if metric == LATEST:
         return []
+    if step is None:
+        return [f"The run's best by {metric} cannot be read from {best}. Each checkpoint has them, as FILE#best."]
     if step == source.step:
         return [f"They are the run's best by {metric}."]
     return [f"The run's best by {metric} are those of step {step}. To take them, name {run.best_weights}."]

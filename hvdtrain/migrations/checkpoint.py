@@ -10,6 +10,7 @@ import safetensors
 import torch
 
 from hvdtrain.credentials import without_credentials
+from hvdtrain.files import named_in_utf8
 from hvdtrain.migrations.card import upgrade_card
 from hvdtrain.runtime.folder.run_folder import RunFolder
 from hvdtrain.runtime.gradients.cut import Cut, divide_up
@@ -145,7 +146,11 @@ def _best_weights(stored: Checkpoint, run: RunFolder | None) -> tuple[dict[str, 
         of_best = torch.load(path, map_location="cpu", weights_only=True)
         if weights := _published(of_best):
             return weights, of_best["card"]
-    with suppress(OSError, safetensors.SafetensorError), safetensors.safe_open(run.best_weights, "pt") as file:
+    with (
+        suppress(OSError, safetensors.SafetensorError),
+        named_in_utf8(run.best_weights) as best,
+        safetensors.safe_open(best, "pt") as file,
+    ):
         metadata = file.metadata() or {}
         if metadata.get("step") == str(step):
             card = stored["card"] | {"average_step": json.loads(metadata.get("average_step", "null"))}

@@ -38,6 +38,7 @@ ADDED_SETTINGS: dict[str, Any] = {
     "backbone_lr_scale": 1,
     "layer_decay": 1,
     "optimizer_options": {},
+    "only_torch_norms": True,
     "loss": "cross_entropy",
     "loss_options": {},
     "ema_half_life": None,
@@ -63,6 +64,11 @@ class FirstPresets(Presets):
 def upgrade_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Every setting of today, with its type."""
     return DEFAULTS | _typed(ADDED_SETTINGS | dict(stored))
+
+
+def missing_settings(stored: Mapping[str, Any]) -> list[str]:
+    """Those that a config.yaml of any release has, and this one lacks."""
+    return [name for name in SETTINGS if name not in (*stored, *ADDED_SETTINGS, "run_dir")]
 
 
 def read_presets(run: RunFolder) -> Presets:

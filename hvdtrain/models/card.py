@@ -13,7 +13,7 @@ import torch
 from hvdtrain.components.factories import GIVEN_IN_PYTHON
 from hvdtrain.credentials import without_credentials
 from hvdtrain.errors import UserError
-from hvdtrain.files import atomic_write
+from hvdtrain.files import atomic_write, named_in_utf8
 from hvdtrain.migrations.card import upgrade_card
 from hvdtrain.migrations.readings import READING_VERSION
 from hvdtrain.models.transformers_models import is_transformers
@@ -134,8 +134,8 @@ def write_weights(path: Path, weights: State, card: Card, step: int) -> None:
 
 def read_weights(path: Path) -> tuple[State, Card | None, int]:
     """Any safetensors file; and if it is ours, its card and its step."""
-    with safetensors.safe_open(path, "pt") as file:
-        weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+    with named_in_utf8(path) as name, safetensors.safe_open(name, "pt") as file:
+        weights = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 (not a dict)
         metadata = file.metadata() or {}
     if not (card := _read_card(metadata, path)):
         return weights, None, 0
@@ -156,7 +156,7 @@ def step_of(path: Path) -> int | None:
 
 def _metadata(path: Path) -> dict[str, str]:
     try:
-        with safetensors.safe_open(path, "pt") as file:
+        with named_in_utf8(path) as name, safetensors.safe_open(name, "pt") as file:
             return file.metadata() or {}
     except (OSError, safetensors.SafetensorError):
         return {}

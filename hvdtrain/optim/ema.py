@@ -40,6 +40,12 @@ class EmaSchedule:
             self.interval = 1
             self._weight = 1.0
 
+    @property
+    def is_a_copy(self) -> bool:
+        """At the end of the run. A trial of a few steps is let through."""
+        last_update = (self._last_step - 1) // self.interval * self.interval
+        return self._last_step > USUAL_INTERVAL and self.weight(last_update) == 1
+
     def weight(self, step: int) -> float:
         """That of the latest weights in the update that follows `step` finished ones."""
         return 1.0 if step < self._warmup_steps + self.interval else self._weight

@@ -1,5 +1,6 @@
 """The parameter groups that an optimizer gets: which have no weight decay, and which layers learn more slowly."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from hvdtrain.models.building import BatchNorm, head_names
 Groups = list[dict[str, Any]]
 NO_DECAY = "no_decay"  # marks a group that --no-decay-on excludes
 NORMS = (BatchNorm, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, nn.modules.instancenorm._InstanceNorm)
+NORM_NAME = re.compile(r"Norm(?![a-z])|GRN")  # those of timm and transformers have no common base
 
 
 def parameter_groups(
@@ -35,9 +37,20 @@ def _without_decay(model: nn.Module, config: Config) -> set[nn.Parameter]:
         parameter
         for module in model.modules()
         for name, parameter in module.named_parameters(recurse=False)
-        if (isinstance(module, NORMS) and config.no_decay_on != "nothing")
-        or (name.endswith("bias") and config.no_decay_on == "norm_and_bias")
+        if _is_spared(module, name, parameter, config)
     }
+
+
+def _is_spared(module: nn.Module, name: str, parameter: nn.Parameter, config: Config) -> bool:
+    if config.no_decay_on == "nothing":
+        return False
+    if isinstance(module, NORMS):
+        return True
+    is_vector = not config.only_torch_norms and sum(length > 1 for length in parameter.shape) <= 1
+    if is_vector and any(NORM_NAME.search(kind.__name__) for kind in type(module).__mro__):
+        return True
+    # As in timm, whatever has one dimension counts as a bias: so layer scales do, and a class token does not.
+    return config.no_decay_on == "norm_and_bias" and (name.endswith("bias") or (is_vector and parameter.dim() <= 1))
 
 
 def _rate_scales(model: nn.Module, config: Config) -> dict[nn.Parameter, float]:

@@ -1,7 +1,6 @@
 """Finds an optimizer by its name. `_shipped` lists ours."""
 
 import inspect
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -27,16 +26,30 @@ def find_optimizer(config: Config, given: Any = None) -> Component:
         raise component.mistake("gets its rate and its weight decay with each group. Use --lr and --weight-decay.")
     if _needs_closure(component.factory):
         raise component.mistake("needs a closure, and a step has one backward over the global batch. Choose another.")
-    if component.is_own:
-        return component
-    takes = inspect.signature(component.factory).parameters
-    if config.weight_decay and "weight_decay" not in takes:
+    if config.weight_decay and not component.is_own and not component.takes("weight_decay"):
         raise component.mistake("has no weight decay. Use --weight-decay 0.")
-    if "betas" in takes and "momentum" not in takes:
-        return replace(
-            component, factory=partial(component.factory, betas=(config.momentum, takes["betas"].default[1]))
-        )
     return component
+
+
+def offered_settings(optimizer: Component, config: Config) -> dict[str, Any]:
+    """The factory gets those that it names."""
+    offered: dict[str, Any] = {
+        "momentum": config.momentum,
+        "nesterov": config.nesterov and config.momentum > 0,
+        "weight_decay": config.weight_decay,
+        "config": config,
+    }
+    if _has_momentum_in_betas(optimizer):
+        offered["betas"] = (config.momentum, *optimizer.default_of("betas")[1:])
+    return offered
+
+
+def gets_setting(optimizer: Component, name: str) -> bool:
+    return optimizer.gets_setting("betas" if name == "momentum" and _has_momentum_in_betas(optimizer) else name)
+
+
+def _has_momentum_in_betas(optimizer: Component) -> bool:
+    return not optimizer.takes("momentum") and isinstance(optimizer.default_of("betas"), tuple | list)
 
 
 def _shipped() -> dict[str, Factory | str]:

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from hvdtrain.optim.groups import Groups, parameter_groups
-from hvdtrain.optim.optimizers import find_optimizer
+from hvdtrain.optim.optimizers import find_optimizer, offered_settings
 from hvdtrain.optim.schedule import Schedule
 from hvdtrain.runtime.seeding import seed_generators
 from hvdtrain.runtime.state.modules import State, cloned
@@ -112,14 +112,8 @@ class ScheduledOptimizer:
     def _make(self, parameters: Sequence[nn.Parameter]) -> Any:
         config = self._schedule.config
         peak = self._schedule.peak_lr or 1.0
-        offered = {
-            "momentum": config.momentum,
-            "nesterov": config.nesterov and config.momentum > 0,
-            "weight_decay": config.weight_decay,
-            "model": self._model,
-            "total_steps": self._schedule.scheduled_steps,
-            "config": config,
-        }
+        offered = offered_settings(self.component, config)
+        offered |= {"model": self._model, "total_steps": self._schedule.scheduled_steps}
         seed_generators([config.seed], self._device)
         groups = parameter_groups(self._model, config, peak, parameters, self._loss)
         optimizer = self.component.make(groups, lr=peak, offered=offered)

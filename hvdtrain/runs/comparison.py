@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from hvdtrain.config.schema import RECIPE, SETTINGS
+from hvdtrain.config.schema import DATA_COLUMNS, DATA_PATHS, RECIPE, SETTINGS
 from hvdtrain.errors import Status, UserError
 from hvdtrain.files import read_json
 from hvdtrain.runs.history import numbers, read_metrics
@@ -22,8 +22,15 @@ from hvdtrain.tasks.metric import LATEST, VAL_LOSS
 Cells = dict[str, Any]
 ALWAYS_SHOWN = (MAIN_METRIC.name, VAL_LOSS.name)
 SHOWN = [name for name, setting in SETTINGS.items() if setting.metadata["group"] != "run" and name != "stage_dir"]
-SHOWN += ["max_steps", "world_size"]
-SAME_EXPERIMENT = [name for name in (*RECIPE, "max_steps") if name != "seed"]
+SHOWN += ["max_steps", "val_epochs", "world_size"]
+# val_epochs decides which weights can be the best, and when patience ends.
+SAME_RECIPE = [name for name in (*RECIPE, "max_steps", "val_epochs") if name != "seed"]
+# Runs of one recipe get no mean if they differ in one of these. Each name is that of a property of Compared.
+ALSO_THE_SAME = {
+    "data": "their data, or in its place where a run has no digest of it",
+    "code": "their own Python code, which each keeps in code/",
+    "micro_batches": "their micro-batches, or under gossip in their number of ranks",
+}
 
 
 @dataclass(frozen=True)
@@ -44,13 +51,29 @@ class Compared:
         if not run.config.exists():
             raise UserError(f"It has no config.yaml, so it never began to train. {summary.get('message', '')}".strip())
         settings = read_settings(run) | {"world_size": summary.get("world_size")}
+        settings["reference_batch_size"] = settings["reference_batch_size"] or settings["global_batch_size"]
         recorded = numbers(summary).get("elapsed_seconds") if status in list(Status) else None
-        return cls(run, status, settings, summary, read_metrics(run, strict=True), recorded or seconds)
+        lines = read_metrics(run, strict=True)
+        if status == Status.FINISHED:
+            _check_complete(run, summary, lines)
+        return cls(run, status, settings, summary, lines, recorded or seconds)
 
     @property
-    def experiment(self) -> str:
-        """Its data and its recipe, without the seed."""
-        return _canonical([self.summary.get("fingerprint"), *(self.settings[each] for each in SAME_EXPERIMENT)])
+    def recipe(self) -> str:
+        """Without the seed."""
+        return _canonical([self.settings[name] for name in SAME_RECIPE])
+
+    @property
+    def data(self) -> str:
+        """The fingerprint is of names and labels alone, which a resized or corrupted copy has too."""
+        place = [self.settings[name] for name in DATA_PATHS + DATA_COLUMNS]
+        return _canonical([self.summary.get("fingerprint"), self.summary.get("data_content") or place])
+
+    @property
+    def micro_batches(self) -> str:
+        size = self.summary.get("micro_batch_size") or self.summary.get("batch_size")
+        ranks = self.settings["world_size"] if self.settings["sync"] == "gossip" else None
+        return _canonical([size, self.summary.get("micro_batch_size_changed_at") or [], ranks])
 
     @cached_property
     def code(self) -> frozenset[str]:
@@ -95,7 +118,8 @@ class Comparison:
         groups: defaultdict[object, dict[int, str]] = defaultdict(dict)
         for name, run in self.runs.items():
             if run.status == Status.FINISHED:
-                groups[run.experiment, run.code].setdefault(run.settings["seed"], name)  # a repeat is no new sample
+                experiment = (run.recipe, *(getattr(run, aspect) for aspect in ALSO_THE_SAME))
+                groups[experiment].setdefault(run.settings["seed"], name)  # a repeat is no new sample
         for names in (list(group.values()) for group in groups.values() if len(group) > 1):
             members = [self.runs[name] for name in names]
             shared = {
@@ -113,16 +137,26 @@ class Comparison:
             )
 
     def warnings(self) -> Iterator[str]:
-        summaries = [run.summary for run in self.runs.values() if "fingerprint" in run.summary]
-        if len({_canonical(summary["fingerprint"]) for summary in summaries}) > 1:
-            yield "WARNING: These runs did not all have the same data, so their metrics may not compare."
+        for key in ("fingerprint", "data_content"):
+            if len({_canonical(run.summary[key]) for run in self.runs.values() if run.summary.get(key)}) > 1:
+                yield "WARNING: These runs did not all have the same data, so their metrics may not compare."
+                break
         firsts: dict[str, str] = {}
         for name, run in self.runs.items():
-            first = firsts.setdefault(run.experiment, name)
-            if run.code != self.runs[first].code:
-                yield f"{first} and {name} differ in their own Python code, which each keeps in code/."
+            first = firsts.setdefault(run.recipe, name) if run.status == Status.FINISHED else name
+            for aspect, words in ALSO_THE_SAME.items():
+                if getattr(run, aspect) != getattr(self.runs[first], aspect):
+                    yield f"{first} and {name} differ in {words}. So they get no mean together."
             if warning := run.summary.get("val_warning"):
                 yield f"{name}: {warning}"
+
+
+def _check_complete(run: RunFolder, summary: dict[str, Any], lines: list[Line]) -> None:
+    """A finished run's metrics end with the validation that its summary gives, and hold the best one."""
+    by_step = {line["step"]: line[MAIN_METRIC.name] for line in map(numbers, lines) if MAIN_METRIC.name in line}
+    last = (summary.get("step"), summary.get(MAIN_METRIC.name))
+    if list(by_step.items())[-1:] != [last] or summary.get("best_step") not in (None, *by_step):
+        raise UserError(f"{run.metrics} is damaged: its validations are not those that {run.summary.name} gives.")
 
 
 def _differs(values: list[Any], name: str) -> bool:

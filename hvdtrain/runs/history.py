@@ -1,10 +1,15 @@
 """Reads metrics.jsonl, while the run may still be writing it."""
 
-import math
+import sys
+from contextlib import suppress
 
 from hvdtrain.errors import UserError
+from hvdtrain.files import read_json
+from hvdtrain.runs.settings import read_settings
 from hvdtrain.runtime.folder.metrics_lines import Line, parse_line
 from hvdtrain.runtime.folder.run_folder import RunFolder
+from hvdtrain.tasks import MAIN_METRIC
+from hvdtrain.tasks.metric import LATEST
 
 
 def read_metrics(run: RunFolder, strict: bool = False) -> list[Line]:
@@ -23,10 +28,22 @@ def read_metrics(run: RunFolder, strict: bool = False) -> list[Line]:
 
 def numbers(line: Line) -> dict[str, float]:
     """Without its texts, and without the metrics that were not finite."""
-    return {name: value for name, value in line.items() if isinstance(value, int | float) and math.isfinite(value)}
+    largest = sys.float_info.max
+    return {name: value for name, value in line.items() if isinstance(value, int | float) and abs(value) <= largest}
 
 
 def curve(lines: list[Line], metric: str) -> tuple[list[float], list[float]]:
     """The epochs at which `metric` was logged, and its values."""
     having = [line for line in map(numbers, lines) if metric in line and "epoch" in line]
     return [line["epoch"] for line in having], [line[metric] for line in having]
+
+
+def best_by(run: RunFolder) -> str:
+    """The metric that chooses the run's best weights. A live run has no summary to say it."""
+    if named := read_json(run.summary).get("best_by"):
+        return str(named)
+    with suppress(UserError):
+        if any(line.get("val_split") == "test" for line in read_metrics(run)):
+            return LATEST
+        return read_settings(run)["best_by"].removeprefix("min:").removeprefix("max:")
+    return MAIN_METRIC.name

@@ -14,7 +14,7 @@ from hvdtrain.config.presets import PRESETS_FILE, Presets
 from hvdtrain.config.values import as_written
 from hvdtrain.errors import UserError
 from hvdtrain.files import before_writing, read_json, write_json, write_text
-from hvdtrain.migrations.settings import upgrade_settings
+from hvdtrain.migrations.settings import missing_settings, upgrade_settings
 from hvdtrain.runtime.folder.run_folder import FULL_CONFIG, RunFolder
 
 USERS_CONFIG = "config.yaml.orig"
@@ -42,6 +42,8 @@ def write_presets(run: RunFolder, asked: Config, resolved: Config) -> None:
 def read_settings(run: RunFolder) -> dict[str, Any]:
     """To show. config.yaml keeps the recipe's model even where Python gave another, since a requeue goes by it."""
     shown = {name: as_written(value) for name, value in read_file(run.config).items()}  # without credentials
+    if missing := missing_settings(shown):
+        raise UserError(f"{run.config} is damaged: it lacks {missing[0]}.")
     if read_json(run.summary).get("model") == GIVEN_IN_PYTHON:
         shown["model"] = GIVEN_IN_PYTHON
     return upgrade_settings(shown)

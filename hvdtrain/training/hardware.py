@@ -60,9 +60,10 @@ def fit_to_hardware(job: Job, plan: Plan, loader: Loader) -> tuple[HardwareFit, 
     config = plan.config
     world = job.world
     capacity = min(world.gather(_capacity(job), "capacity"))
-    settings = (config.batch_size, config.memory_limit, config.threads)
+    asked_threads = min(filter(None, world.gather(config.asked_threads, "threads")), default=None)
+    settings = (config.batch_size, config.memory_limit, asked_threads or "auto")
     hardware = repr((world.size, job.topology.device.type, round(capacity / 2**28), *settings))
-    threads = _threads(job, plan)
+    threads = asked_threads or _auto_threads(job, plan)
     if plan.checkpoint and plan.checkpoint["hardware"]["hardware"] == hardware and _keeps_its_cut(plan):
         fit = HardwareFit(**plan.checkpoint["hardware"])
         fit = replace(fit, recomputes=fit.recomputes or config.recompute_activations)
@@ -87,12 +88,10 @@ def _keeps_its_cut(plan: Plan) -> bool:
     return plan.cut == (replace(before, call_size=plan.cut.call_size) if before.is_separable else before)
 
 
-def _threads(job: Job, plan: Plan) -> int:
+def _auto_threads(job: Job, plan: Plan) -> int:
     """Threads split sums, so another number of them rounds differently. All ranks must have the same."""
     config = plan.config
     cores = min(job.world.gather(job.topology.cores, "cores"))
-    if config.threads != "auto":
-        return config.threads
     if config.deterministic:
         return plan.checkpoint["hardware"]["threads"] if plan.checkpoint else 1
     return 1 if job.topology.device.type == "cuda" else cores

@@ -21,7 +21,7 @@ from hvdtrain.runs.foreign_files import refuse_foreign_files
 from hvdtrain.runtime.folder.run_folder import RunFolder
 from hvdtrain.runtime.job import Job
 from hvdtrain.runtime.state import checkpoints
-from hvdtrain.training import component_checks, own_code, resume, same_data
+from hvdtrain.training import component_checks, idle_settings, own_code, resume, same_data
 from hvdtrain.training.criterion import check_best_by
 from hvdtrain.training.hooks import check_hooks
 from hvdtrain.training.model_card import make_card
@@ -76,6 +76,7 @@ def _check_folder(config: Config, supplied: Supplied, run: RunFolder | None) -> 
         except OSError as error:
             raise unwritable_run_dir(run.path, error) from None
     refuse_credentials(config)
+    idle_settings.check_early(config, supplied)
     check_best_by(config.best_by, supplied.hooks)
     if config.deterministic and (config.sync == "gossip" or config.fp16_allreduce):
         flag = "--fp16-allreduce" if config.fp16_allreduce else "--sync gossip"
@@ -110,6 +111,10 @@ def _new_plan(job: Job, request: Request) -> Plan:
     leaked = leakage.find(card, dataset)
     plan = Plan(config=config, supplied=supplied, dataset=dataset, card=card, leakage=leaked, pretrained=weights)
     _refuse_untrue_result(plan)
+    with job.heartbeat.doing("building the model"):
+        idle = job.world.on_root(lambda: idle_settings.check_plan(request.config, plan), "idle-settings")
+    if idle:
+        job.console.say(f"These settings of the config do nothing in this run: {', '.join(idle)}.")
     return plan
 
 

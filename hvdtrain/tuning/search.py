@@ -155,6 +155,8 @@ class Search:
             "threads": [max(1, now["threads"] // 2), max(1, now["threads"] // 4)],
             "num_workers": workers if self._job.has_forkserver else [],
         }
+        if self._config.threads == "auto" and self._config.asked_threads:  # by OMP_NUM_THREADS
+            del values["threads"]
         if self._config.deterministic:  # those of the step change how sums are rounded
             values = {name: values[name] for name in OF_THE_LOADER}
         for name in reversed(values) if first.loader > first.step else values:

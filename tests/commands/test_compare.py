@@ -23,7 +23,8 @@ def make_run(name, top1s, facts=None, **settings):
     folder = shutil.copytree(RELEASE / "project/runs/packed", Path("runs", name))
     config = yaml.safe_load((folder / "config.yaml").read_text())
     (folder / "config.yaml").write_text(yaml.safe_dump(config | settings))
-    (folder / "summary.json").write_text(json.dumps(summary(folder) | (facts or {})))
+    last = {"step": 3 * len(top1s), "val_top1": top1s[-1]}
+    (folder / "summary.json").write_text(json.dumps(summary(folder) | last | (facts or {})))
     lines = [{"step": 3 * at, "epoch": at, "val_top1": top1, "val_loss": 1 / at} for at, top1 in enumerate(top1s, 1)]
     (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     return folder
@@ -73,6 +74,40 @@ def test_finished_runs_that_differ_only_in_seed_get_a_mean_and_a_spread(compared
     assert "65.00 ± 4.58" in printed.out and "did not all have the same data" in printed.err
 
 
+@pytest.mark.parametrize(
+    ("facts", "settings", "words"),
+    [
+        ({"data_content": "other"}, {}, "did not all have the same data"),
+        ({"data_content": None}, {}, "differ in their data, or in its place"),
+        ({}, {"val_epochs": 2}, "val_epochs"),
+        ({"micro_batch_size": 2}, {}, "differ in their micro-batches"),
+        ({"micro_batch_size_changed_at": [2]}, {}, "differ in their micro-batches"),
+        ({"world_size": 7}, {}, "under gossip in their number of ranks"),
+        ({"best_step": 1}, {}, "metrics.jsonl is damaged"),
+    ],
+)
+def test_an_unlike_run_is_left_out_of_the_mean(facts, settings, words, compared):
+    for seed in range(2):
+        make_run(f"seed{seed}", [60], {"data_content": "same"}, seed=seed, sync="gossip", data_dir=f"/copy{seed}")
+    make_run("unlike", [0], {"data_content": "same"} | facts, seed=2, sync="gossip", **settings)
+    printed = compared("runs", "--csv")
+    assert [row["run"] for row in rows(printed.out) if row["status"] == "mean"] == ["seed0, seed1"]
+    assert words in printed.out + printed.err
+
+
+def test_without_a_digest_only_the_same_place_is_the_same_data(compared):
+    for seed, place in enumerate(["/clean", "/clean", "/noisy"]):
+        make_run(f"seed{seed}", [60], seed=seed, data_dir=place)
+    assert [row["run"] for row in rows(compared("runs", "--csv").out) if row["status"] == "mean"] == ["seed0, seed1"]
+
+
+def test_a_repeat_from_a_run_s_own_config_is_the_same_experiment(compared):
+    make_run("a", [60], reference_batch_size=None, global_batch_size=8)
+    make_run("b", [60], reference_batch_size=8, global_batch_size=8, seed=1)
+    table = rows(compared("runs", "--csv").out)
+    assert table[2]["status"] == "mean" and "reference_batch_size" not in table[0]
+
+
 def test_runs_whose_own_code_differs_get_no_mean(compared):
     for seed, version in enumerate(["1111", "1111", "2222"]):
         code = make_run(f"seed{seed}", [seed], seed=seed, loss="custom") / "code"
@@ -111,8 +146,8 @@ def test_the_releases_runs_compare_as_they_are(compared):
 def test_a_damaged_or_foreign_run_is_named_and_passed_over(compared):
     damage = {
         "summary.json": ['{"status": "fini', '{"accuracy": 1}', '{"status": ["x"]}'],
-        "config.yaml": ["trainer:\n  gpus: 4\n", "\0\0\0", "lr: fast\n"],
-        "metrics.jsonl": ["\0\0\0\n", "[1]\n"],
+        "config.yaml": ["trainer:\n  gpus: 4\n", "\0\0\0", "lr: fast\n", "lr: 0.1\n"],
+        "metrics.jsonl": ["\0\0\0\n", "[1]\n", "", '{"step": 2, "val_top1": 1}\n', '{"step": 3, "val_top1": 2}\n'],
         "logs/attempt-0001/lease.json": ['{"renewed": "never"}'],
     }
     bad = [Path("runs/empty"), Path("runs/absent"), Path("runs/notes.txt")]

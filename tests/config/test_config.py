@@ -28,6 +28,7 @@ def flags(line):
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.replace("\n", "  # note\r").encode(),
         CLEAN.encode("utf-16"),
+        f"{CLEAN}val_batch_size: &size null\nmax_steps: *size\n".encode(),
         f"# caf\xe9\n{CLEAN}".encode("cp1252"),
         ("---\n" + CLEAN.replace("32", "'032'").replace(" [1, 2]", "\n  - 1\n  - 2") + "max_steps:\n").encode(),
     ],
@@ -60,6 +61,9 @@ def test_yaml_as_people_type_it(typed, monkeypatch):
         ("l\0r\0:\0", "not YAML"),
         ("lr: [1\nseed: 2", "line 1"),
         ("lr: " + "[" * 5000, "not YAML"),
+        ("? [&a [x, x], *a]\n: 1", "not nested"),
+        ("mean: &a [*a]\nstd: *a", "not nested"),
+        (f"mean: &a [{'1,' * 2000}]\n" + "std: *a\n" * 9, "line 4: aliases repeat over 10,000 characters"),
         ("#" * 300_000, "over the limit of 256 KiB"),
     ],
     ids=lambda value: value[:20],
@@ -255,6 +259,13 @@ def test_a_mistake_in_extends_is_named(text, message):
     write(mine=text, other="extends: ./mine.yaml")
     with pytest.raises(UserError, match=message):
         load_config("mine.yaml")
+
+
+def test_a_chain_of_files_has_a_limit():
+    write(**{str(number): f"extends: {number + 1}.yaml" for number in range(60)}, **{"60": "seed: 1"})
+    assert load_config("20.yaml").seed == 1
+    with pytest.raises(UserError, match="a chain of over 50 files"):
+        load_config("0.yaml")
 
 
 def test_a_run_keeps_the_recipe_that_its_file_extends():

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import io
+import re
 from pathlib import Path
 
 import psutil
@@ -16,6 +17,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from hvdtrain import Config, UserError, load_config, train
+from hvdtrain.migrations.settings import upgrade_settings
 from hvdtrain.optim.groups import parameter_groups
 from hvdtrain.optim.schedule import Schedule
 from hvdtrain.optim.scheduled import ScheduledOptimizer
@@ -90,6 +92,43 @@ def test_an_optimizer_by_name_is_its_library_s_and_resumes_exactly(name):
         theirs.step()
     assert_same(models[1].state_dict(), models[0].state_dict())
     assert_same(models[2].state_dict(), models[0].state_dict(), 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "others"), [("adamw", (0.999,)), ("timm.optim:Lion", (0.99,)), ("timm.optim:Adan", (0.92, 0.99))]
+)
+def test_momentum_is_the_first_beta(name, others):
+    (group,) = scheduled(nn.Linear(1, 1), optimizer=name, momentum=0.5).optimizers[0].param_groups
+    assert group["betas"] == (0.5, *others)
+
+
+def test_a_resume_keeps_the_betas_that_the_run_had():
+    layer = nn.Linear(1, 1)
+    stored = scheduled(layer, optimizer="timm.optim:Lion", optimizer_options={"betas": [0.9, 0.99]}).state_dict()
+    resumed = scheduled(layer, optimizer="timm.optim:Lion", momentum=0.5)
+    resumed.load_state_dict(stored)
+    assert list(resumed.optimizers[0].param_groups[0]["betas"]) == [0.9, 0.99]
+
+
+def spared(model, **settings):
+    groups = parameter_groups(model, Config(weight_decay=1, **settings), 1, list(model.parameters()))
+    return {each for group in groups if not group["weight_decay"] for each in group["params"]}
+
+
+@pytest.mark.parametrize("name", ["convnext_zepto_rms", "convnextv2_atto", "test_vit"])
+def test_timm_s_norms_and_layer_scales_are_spared_as_by_timm(name):
+    model = timm.create_model(name)
+    theirs, _ = timm.optim.param_groups_weight_decay(model, 1)
+    assert spared(model, no_decay_on="norm_and_bias") == set(theirs["params"])
+    norms = {each for key, each in model.named_parameters() if re.search(r"norm|grn|(stem.1|downsample.0)\.", key)}
+    assert spared(model, no_decay_on="norm") == norms
+
+
+def test_a_run_of_an_earlier_release_keeps_its_groups():
+    model = timm.create_model("convnext_zepto_rms")
+    stored = upgrade_settings({"no_decay_on": "norm_and_bias"})
+    biases = {each for key, each in model.named_parameters() if key.endswith("bias")}
+    assert spared(model, **{name: stored[name] for name in ("no_decay_on", "only_torch_norms")}) == biases
 
 
 def test_mosaic_s_decay_follows_the_rate_s_share_of_its_peak():

@@ -32,7 +32,7 @@ def has_ended(attempt: Attempt) -> bool:
     if attempt.number == 0 or shared_files.exists(attempt.folder / FAILURE_FILE):
         return True
     lease = read_lease(attempt)
-    if lease.get("ended"):
+    if lease.get("ended") or (not lease and attempt.summary()):  # a crash of the node may leave the lease empty
         return True
     theirs = lease.get("slurm", "")
     ours = slurm_owner()
@@ -45,7 +45,8 @@ def is_alive(attempt: Attempt) -> bool:
     """For a report, which cannot wait for the lease to run out. A date that looks old may be another clock's."""
     if has_ended(attempt):
         return False
-    looks_recent = abs(time.time() - read_lease(attempt).get("renewed", time.time())) < EXPIRY_SECONDS
+    renewed = read_lease(attempt).get("renewed") or attempt.folder.stat().st_mtime
+    looks_recent = abs(time.time() - renewed) < EXPIRY_SECONDS
     return looks_recent or bool(_next_renewal(attempt, 2 * RENEW_SECONDS))
 
 

@@ -25,16 +25,12 @@ if TYPE_CHECKING:
 
 def check(task: "Classification", model: nn.Module, image_format: ImageFormat) -> tuple[list[str], list[str]]:
     component = task.loss.component
-    smoothing = task.config.label_smoothing
-    warnings = []
-    if smoothing and not (component.takes("label_smoothing") or component.takes("config")):
-        warnings.append(component.warning(f"takes no label_smoothing, so the recipe's {smoothing:g} does nothing."))
     if not component.is_own:
-        return warnings, []
+        return [], []
     trial = LossTrial(task, model, _noise(image_format, len(task.card.classes)))
     trial.check_contract()
     with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        warnings += trial.lost_guarantees()
+        warnings = list(trial.lost_guarantees())
     with component.blamed("failed"):
         trained, teachers = find_trained(task.loss.module, trial.losses_of, trial.images)
     for name in teachers:
