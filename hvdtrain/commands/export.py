@@ -15,6 +15,7 @@ from hvdtrain.errors import UserError, missing_path
 from hvdtrain.evaluation.output_files import OutputFiles
 from hvdtrain.files import read_json
 from hvdtrain.runtime.supervision.stopping import StopSignals
+from hvdtrain.runtime.text import show
 
 EPILOG = """MODEL is a run folder, a file such as RUN/best.safetensors, or a name, as for --pretrained.
 TARGET is FILE.onnx, FILE.pt2, or a FOLDER for timm or, if the model is one of theirs, for transformers.
@@ -53,7 +54,7 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
         kind = "transformers" if is_transformers(card.model) else "timm"
         _check_folder(target, IN_A_FOLDER[kind])
     export_format = export.FORMATS[kind]
-    print(*loaded.notes, sep="\n", flush=True)
+    show(*loaded.notes)
     if card.test_views != "one" and export_format.is_folder:
         print(f"WARNING: {kind} scores one view of each image, so its metrics will differ from the run's.")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)

@@ -22,6 +22,7 @@ from hvdtrain.evaluation.output_files import OutputFiles
 from hvdtrain.files import to_json
 from hvdtrain.runtime.ranks.launcher import detect
 from hvdtrain.runtime.supervision.stopping import StopSignals, leave, say_error
+from hvdtrain.runtime.text import show
 
 if TYPE_CHECKING:
     from hvdtrain.evaluation.predictions import Prediction
@@ -115,7 +116,7 @@ def _predict(job: "Job", config: Config, options: argparse.Namespace, printer: "
     world.on_root(check_outputs, "outputs")
     predictor = Predictor(job, config, options.weights, options.classes, options.top or SHOWN_CLASSES)
     if world.is_root:
-        print(*predictor.notes, sep="\n", file=sys.stderr)
+        show(*predictor.notes, file=sys.stderr)
 
     def take_in(predictions: list["Prediction"]) -> None:
         table.add(predictions)
@@ -145,14 +146,14 @@ class Printer:
                 self._kept_back.write(textwrap.indent(to_json(result), "  "))
             elif "error" not in result and not self._file:
                 with _until_unread():
-                    print(result["image"], *map(_describe, result["predictions"]), sep="\n  ")
+                    show(result["image"], *(f"  {_describe(guess)}" for guess in result["predictions"]))
             self._images += 1
             self._errors += "error" in result
 
     def finish(self) -> int:
         """How many images got no answer."""
         if self._file:
-            print(f"Wrote {self._images:,} rows to {self._file}", file=sys.stderr)
+            show(f"Wrote {self._images:,} rows to {self._file}", file=sys.stderr)
         with _until_unread():
             if self._as_json:
                 self._kept_back.write("\n]\n")

@@ -17,7 +17,7 @@ from hvdtrain.credentials import hide_credentials
 from hvdtrain.errors import Status
 from hvdtrain.runtime.folder.run_folder import Attempt, RunFolder
 from hvdtrain.runtime.supervision.stopping import stop_signals_blocked
-from hvdtrain.runtime.text import shell_word
+from hvdtrain.runtime.text import shell_word, show
 from hvdtrain.tracking.follower import POLL_SECONDS, Follower
 
 LOG_FILE = "tracker.log"
@@ -121,7 +121,7 @@ def _follow(tracker: str, news: _News) -> None:
         except Exception as error:  # the trackers' errors have no common base
             news.tell(ERROR, str(error))
             pause = min(max(POLL_SECONDS, 2 * pause), LONGEST_PAUSE_SECONDS)
-            print(f"{time.strftime('%F %T')}  {hide_credentials(str(error))}\nTrying again in {pause} s.", flush=True)
+            show(f"{time.strftime('%F %T')}  {hide_credentials(str(error))}", f"Trying again in {pause} s.")
     if attempt.owns_run():
         follower.close(has_ended=True)
         news.tell(PLACE, follower.place)

@@ -53,6 +53,8 @@ def test_no_command_lets_a_name_act(hvdtrain, photos):
     for split in Path("data").iterdir():
         min(split.iterdir()).rename(split / "\x1b[2Jant")
     Path("data/train/\x1b[2Jant/a\nforged.png").write_text("not an image")
+    picture = min(Path("data/val").glob("*/*"))
+    picture = picture.rename(picture.with_name("b\nforged.jpg"))
     run = "my run (2)"
     training = ["train", *SMALL, "--data-dir", "data", "--max-skipped-share", 0.5, "--run-dir", run]
     outputs = {
@@ -60,7 +62,7 @@ def test_no_command_lets_a_name_act(hvdtrain, photos):
         "train": hvdtrain(*training),
         "doctor": hvdtrain("doctor", "--data-dir", "data", "--check-data", "--max-skipped-share", 0.5),
         "evaluate": hvdtrain("evaluate", run),
-        "predict": hvdtrain("predict", run, min(Path("data/val").glob("*/*"))),
+        "predict": hvdtrain("predict", run, picture),
         "pack": hvdtrain("pack", "data", "my pack $(date)", "--max-skipped-share", 0.5),
         "error": hvdtrain("status", "\x1b[2J\nforged", code=2),
     }

@@ -14,6 +14,7 @@ from hvdtrain.runtime.folder.run_folder import RunFolder
 from hvdtrain.runtime.supervision.batch_script import SPENT_VARIABLE, Note
 from hvdtrain.runtime.supervision.blame import Failure
 from hvdtrain.runtime.supervision.nodes import Allocation
+from hvdtrain.runtime.text import show
 
 RETRY_VARIABLE = "HVDTRAIN_RETRY"  # the number of this attempt; whoever sets it does the restarting
 RUN_VARIABLE = "HVDTRAIN_RESTARTED_RUN"
@@ -168,4 +169,4 @@ def _choose_nodes(history: History, allocation: Allocation) -> Variables:
 
 def _say(text: str) -> None:
     with suppress(OSError):
-        print(f"hvdtrain: {text}", file=sys.stderr, flush=True)
+        show(f"hvdtrain: {text}", file=sys.stderr)
