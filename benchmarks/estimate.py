@@ -18,7 +18,7 @@ RUNS = {
     "MobileNet, growing images": (
         1,
         "--model mobilenet_v3_small --image-size 64 --start-image-size 32 --resize-epochs 2,3 --global-batch-size 64 "
-        "--optimizer adamw --ema-decay 0.9 --epochs 5",
+        "--optimizer adamw --ema-half-life 10 --epochs 5",
     ),
 }
 

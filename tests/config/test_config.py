@@ -62,7 +62,7 @@ def test_yaml_as_people_type_it(typed, monkeypatch):
         ("lr: [1\nseed: 2", "line 1"),
         ("lr: " + "[" * 5000, "not YAML"),
         ("? [&a [x, x], *a]\n: 1", "not nested"),
-        ("mean: &a [*a]\nstd: *a", "not nested"),
+        ("mean: &a [*a]\nstd: *a", "not YAML"),
         (f"mean: &a [{'1,' * 2000}]\n" + "std: *a\n" * 9, "line 4: aliases repeat over 10,000 characters"),
         ("#" * 300_000, "over the limit of 256 KiB"),
     ],

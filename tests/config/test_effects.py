@@ -55,7 +55,7 @@ EFFECTS = {
     "val_holdout": (3, {}),
     "dataset": ("cifar10", {"synthetic": True, "max_steps": 1}),
     "synthetic": (True, {"max_steps": 1}),
-    "model": ("mnist_cnn", {}),
+    "model": ("mlp", {}),
     "model_options": ({"slope": 0.5}, {}),
     "pretrained": ("earlier", {}),
     "freeze_backbone": (True, {"pretrained": "earlier"}),
@@ -120,7 +120,7 @@ EFFECTS = {
     "ema_steps": (2, EMA),
     "ema_max_lag": (0.2, EMA),
     "best_by": ("max:val_loss", {"best_by": "min:val_loss"}),
-    "patience": (1, {"best_by": "max:val_loss"}),
+    "patience": (1, {}),
     "seed": (1, {}),
     "precision": ("bf16", {}),
     "micro_batch_size": (4, {}),
@@ -133,7 +133,7 @@ EFFECTS = {
     "val_epochs": (2, {}),
     "time_limit_minutes": (0, {}),
     "checkpoint_steps": (1, {}),
-    "keep_checkpoints": (2, {}),
+    "keep_checkpoints": (2, {"checkpoint_steps": 1}),
     "log_steps": (1, {}),
 }
 # These need several ranks, a GPU, a server, a fault or a terminal, so another test shows their effect.

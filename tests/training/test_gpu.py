@@ -127,7 +127,7 @@ def test_a_step_waits_only_for_the_loss_of_the_step_before(ranks, digits):
     base = {"data_dir": digits, "device": "cuda", "precision": "fp16", "clip_grad_norm": 1, "mixup": 0.2}
     base |= {"global_batch_size": 16 * ranks, "batch_size": 8, "max_steps": 7}  # two passes a step
     runs = {
-        "sgd": {"ema_decay": 0.9, "ema_steps": 1},
+        "sgd": {"ema_half_life": 2, "ema_steps": 1},
         "adamw": {"optimizer": "adamw", "lr": 1e-3, "precision": "bf16"},
         "lars": {"optimizer": "lars", "fp16_allreduce": True},
         "control": {"reads_a_score": True},

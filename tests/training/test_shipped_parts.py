@@ -162,6 +162,7 @@ def test_the_backbone_and_lower_layers_learn_more_slowly():
 @pytest.mark.parametrize("transform", ["augmix", "autoaugment", "color_jitter"])
 def test_shipped_parts_train_together(transform, digits):
     chosen = {"loss": "bce", "optimizer": "lamb", "transform": transform, "layer_decay": 0.5, "max_steps": 2}
+    chosen["transform_options"] = {"brightness": 0.4} if transform == "color_jitter" else {}
     config = load_config("mnist.yaml", **SETTINGS | chosen | {"global_batch_size": 8}, data_dir=digits, run_dir="run")
     assert train(config).status == "finished" and "WARNING: The " not in Path("run/logs/train.log").read_text()
 
