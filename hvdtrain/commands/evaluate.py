@@ -11,7 +11,7 @@ from hvdtrain import extras
 from hvdtrain.commands.arguments import CLASSES_HELP, Parser, path
 from hvdtrain.config import Config
 from hvdtrain.config.flags import read_flags
-from hvdtrain.config.loading import combine, load, read_file
+from hvdtrain.config.loading import combine, load, read_file, with_bases
 from hvdtrain.config.schema import DATA_PATHS, SETTINGS, Layer
 from hvdtrain.config.scope import refuse_unused
 from hvdtrain.data.loading import WORKER_MODULE
@@ -89,7 +89,7 @@ def _check_outputs(
         extras.require("report", "--report")
     outputs.check_writable()
     config_files, _ = read_flags(flags)
-    outputs.protect([*config_files, *(getattr(config, setting) for setting in DATA_PATHS)])
+    outputs.protect([*with_bases(config_files), *(getattr(config, setting) for setting in DATA_PATHS)])
     outputs.protect_weights(name, options.classes)
 
 

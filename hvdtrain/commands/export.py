@@ -9,7 +9,7 @@ from pathlib import Path
 from hvdtrain import extras
 from hvdtrain.commands.arguments import CLASSES_HELP, Parser, path
 from hvdtrain.config.flags import read_flags
-from hvdtrain.config.loading import load
+from hvdtrain.config.loading import load, with_bases
 from hvdtrain.config.scope import refuse_unused
 from hvdtrain.errors import UserError, missing_path
 from hvdtrain.evaluation.output_files import OutputFiles
@@ -45,7 +45,7 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     from hvdtrain.models.transformers_models import is_transformers
 
     outputs = OutputFiles({"The target": target / "model.safetensors" if kind == "folder" else target})
-    outputs.protect(files)
+    outputs.protect(with_bases(files))
     outputs.protect_weights(name, options.classes)
     source = pretrained.fetch(name, config.model, config.offline, to_score=True)
     loaded = classifier.load(source, config, torch.device("cpu"), options.classes)

@@ -115,6 +115,7 @@ def _predict(job: "Job", config: Config, options: argparse.Namespace, printer: "
 
     world.on_root(check_outputs, "outputs")
     predictor = Predictor(job, config, options.weights, options.classes, options.top or SHOWN_CLASSES)
+    world.on_root(outputs.protect_code, "outputs.code")
     if world.is_root:
         show(*predictor.notes, file=sys.stderr)
 

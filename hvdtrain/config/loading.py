@@ -58,6 +58,11 @@ def load(files: Sequence[Path], overrides: Mapping[str, Any]) -> Config:
     return combine([file.layer for file in applied], overrides)
 
 
+def with_bases(files: Sequence[Path]) -> list[Path]:
+    """Those config files, and all that they extend."""
+    return [each.path for file in files for each in _lineage(file)]
+
+
 @dataclass(frozen=True)
 class _File:
     path: Path  # with its links resolved

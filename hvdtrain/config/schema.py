@@ -130,7 +130,7 @@ class Config:
     )
     zero_gamma: bool = network(False, "start each residual block's last BatchNorm at zero", needs=[INITIAL_WEIGHTS])
 
-    image_size: int = images(224, "side of a training image; timm's weights bring their own", (1, 4096), needs=[IMAGES])
+    image_size: int = images(224, "side of a training image; Hub models bring their own", (1, 4096), needs=[IMAGES])
     val_image_size: int | None = images(None, "side of the validation crop", (1, 4096), "image_size", needs=[IMAGES])
     val_resize: int | None = images(None, "shorter side before that crop", (1, 8192), "image_size", needs=[IMAGES])
     start_image_size: int | None = images(
@@ -145,7 +145,7 @@ class Config:
     )
     std: Numbers | None = images(None, "channel deviations", (1e-6, None), needs=[IMAGES])
     interpolation: Literal["bilinear", "bicubic"] | None = images(
-        None, "default: a timm model's own, or bilinear", needs=[IMAGES]
+        None, "default: a Hub model's own, or bilinear", needs=[IMAGES]
     )
     random_crop: bool = images(True, "train on crops of random area and aspect", needs=[IMAGES])
     crop_min_area: float = images(

@@ -154,8 +154,6 @@ def _card(source: Pretrained, config: Config) -> tuple[Card, list[str]]:
     if "test_views" in given:
         card = replace(card, test_views=config.test_views)
     notes = [f"Images: {card.preprocessing}."]
-    if source.assumption and not ("mean" in given and given & SIDES):
-        notes.append(source.assumption)
     if (views := len(VIEWS[card.test_views])) > 1:
         notes.append(f"The logits are averaged over {views} views of each image: --test-views {card.test_views}.")
     if source.sides and (crop, resize) != source.sides:
@@ -182,9 +180,12 @@ def _assumed_preprocessing(source: Pretrained, config: Config, card: Card) -> li
         return []
     if building.is_torchvision(card.model) and len(card.classes) == IMAGENET_CLASSES:
         return [f"The weights do not tell all of that, so it is assumed. If it is wrong, pass {flags}."]
+    cause = f"{source.origin} does not say how its images were prepared, and a guess would give wrong results."
+    if source.departure:
+        cause = f"The images of {source.origin} cannot be prepared as in its own library. {source.departure}"
     raise UserError(
-        f"{source.origin} does not say how its images were prepared, and a guess would give wrong results. Say it with "
-        f"{flags}. ImageNet's are --mean 0.485,0.456,0.406 --std 0.229,0.224,0.225 --image-size 224."
+        f"{cause} Say it with {flags}. "
+        "ImageNet's are --mean 0.485,0.456,0.406 --std 0.229,0.224,0.225 --image-size 224."
     )
 
 

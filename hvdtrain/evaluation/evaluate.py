@@ -58,6 +58,7 @@ def evaluate(
     world = job.world
     world.on_root(lambda: _check_paths(config, name), "paths")
     source, loaded = classifier.load_on_ranks(job, config, name, classes)
+    world.on_root(output_files.protect_code, "outputs.code")
     model = loaded.model
     card = loaded.card
     config = replace(config, channels_last=loaded.channels_last)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import safetensors.torch
 import torch
@@ -68,13 +67,14 @@ def open_timm(path: Path) -> LogitsFunction:
     return _normalising(model, preprocessing["mean"], preprocessing["std"])
 
 
-def write_transformers(model: Any, card: Card, path: Path) -> None:
+def write_transformers(model: nn.Module, card: Card, path: Path) -> None:
     transformers = extras.load("transformers", "This export")
     if card.blur_pool != "off":
         raise UserError("transformers lacks this model's BlurPool. Export to .onnx or .pt2.")
-    model.config.id2label = dict(enumerate(card.classes))
-    model.config.label2id = {name: number for number, name in enumerate(card.classes)}
-    model.config.exported_by = "hvdtrain"
+    network = transformers_models.for_one_size(model, card.crop)
+    network.config.id2label = dict(enumerate(card.classes))
+    network.config.label2id = {name: number for number, name in enumerate(card.classes)}
+    network.config.exported_by = "hvdtrain"
     processor = transformers.BitImageProcessor(  # it has any resize and crop
         size={"height": card.resize, "width": card.resize} if card.squash else {"shortest_edge": card.resize},
         crop_size={"height": card.crop, "width": card.crop},
@@ -84,7 +84,7 @@ def write_transformers(model: Any, card: Card, path: Path) -> None:
         do_convert_rgb=card.channels == 3,
     )
     with transformers_models.quiet():
-        model.save_pretrained(path)
+        network.save_pretrained(path)
         processor.save_pretrained(path)
 
 
@@ -93,8 +93,8 @@ def open_transformers(path: Path) -> LogitsFunction:
     with transformers_models.quiet():
         model = transformers.AutoModelForImageClassification.from_pretrained(path, use_kernels=False)
     processor = transformers_models.load_processor(path)
-    return _normalising(transformers_models.as_plain_classifier(model), processor.image_mean, processor.image_std)
+    return _normalising(lambda images: model(images).logits, processor.image_mean, processor.image_std)
 
 
-def _normalising(model: nn.Module, mean: Sequence[float], std: Sequence[float]) -> LogitsFunction:
+def _normalising(model: LogitsFunction, mean: Sequence[float], std: Sequence[float]) -> LogitsFunction:
     return lambda images: model((images - torch.tensor(mean).view(-1, 1, 1)) / torch.tensor(std).view(-1, 1, 1))

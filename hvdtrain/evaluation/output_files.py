@@ -1,6 +1,8 @@
 """The files that a command is asked to write. None of them may replace a file that the command reads."""
 
+import inspect
 import os
+import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -52,6 +54,12 @@ class OutputFiles:
 
     def protect_run(self, run: RunFolder) -> None:
         self.protect(_files_of_run(run))
+
+    def protect_code(self) -> None:
+        """Call it once the model is built, since that imports the user's modules."""
+        modules = list(sys.modules.values())
+        files = (inspect.getattr_static(module, "__file__", None) for module in modules)  # getattr wakes lazy modules
+        self.protect(file for file in files if isinstance(file, str))
 
     def protect_data(self, index: "Index") -> None:
         """Its tables, its archives and its images, whether the user named them or they were found."""

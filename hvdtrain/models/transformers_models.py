@@ -1,5 +1,6 @@
-"""The image classifiers of the transformers library, which go by transformers/TYPE. Their options are their config's."""
+"""The image classifiers of transformers, which go by transformers/TYPE. Their options are those of their config."""
 
+import copy
 import inspect
 import re
 from collections.abc import Iterator, Mapping
@@ -28,6 +29,7 @@ MODEL_TYPES = (
     "swin",
     "vit",
 )
+FIXED_SIZE = ("deit", "vit")
 OTHER_HEADS = re.compile(r"pooler|mask_token|classifier|^decoder\.|^lm_head\.")  # of a backbone, or of pretraining
 ANY_SIZE = "interpolate_pos_encoding"
 
@@ -52,15 +54,24 @@ def option_names(model: str) -> list[str]:
 
 
 def create(model: str, /, num_classes: int, **options: Any) -> nn.Module:
-    return as_plain_classifier(classifier_class(model)(_config(model, options, num_classes)))
-
-
-def as_plain_classifier(network: nn.Module) -> nn.Module:
-    """It then takes images of any size, and returns logits. Hooks leave its class and its tensors' names as they are."""
+    """It takes images of any size, and returns logits. Hooks leave its class and its tensors' names as they are."""
+    network = classifier_class(model)(_config(model, options, num_classes))
     if ANY_SIZE in inspect.signature(network.forward).parameters:
         network.register_forward_pre_hook(_allow_any_size, with_kwargs=True)
     network.register_forward_hook(_only_logits)
     return network
+
+
+@torch.no_grad()
+def for_one_size(network: Any, side: int) -> Any:
+    """A copy for images of that side. Without our hook, a ViT takes only the size of its position embeddings."""
+    resized = copy.deepcopy(network)
+    if network.config.model_type in FIXED_SIZE:
+        embeddings = resized.base_model.embeddings
+        tokens = embeddings(torch.zeros(1, network.config.num_channels, side, side), **{ANY_SIZE: True})
+        embeddings.position_embeddings = nn.Parameter(embeddings.interpolate_pos_encoding(tokens, side, side))
+        resized.config.image_size = side
+    return resized
 
 
 def as_transformers_loads(weights: Tensors, model: str, options: Mapping[str, Any]) -> Tensors:

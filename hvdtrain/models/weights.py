@@ -30,7 +30,7 @@ class Pretrained:
     squash: bool = False
     outputs: int | None = None
     options: dict[str, Any] = field(default_factory=dict)  # the library's arguments for the model
-    assumption: str = ""  # a sentence on what the source left open
+    departure: str = ""  # a sentence on where our preprocessing may differ from that of their own library
     obstacle: str = ""  # why they would not score as in their own library. They can still be fine-tuned
 
     def model_for(self, named: str | None) -> str | None:
@@ -45,4 +45,5 @@ class Pretrained:
 
     def describe(self) -> list[str]:
         warnings = warnings_about(self.card.average_step, self.step) if self.card else []
-        return [f"Weights: {self.part}.", *warnings] if self.part else []
+        lines = [f"Weights: {self.part}.", *warnings] if self.part else []
+        return [*lines, self.departure] if self.departure else lines

@@ -8,7 +8,7 @@ from hvdtrain.data.sources import Dataset
 from hvdtrain.errors import JobError
 from hvdtrain.models.building import OWN_MODEL, follows_its_weights, full_name, is_from_library, library_channels
 from hvdtrain.models.card import IMAGENET, Card, for_channels
-from hvdtrain.models.weights import Pretrained
+from hvdtrain.models.weights import BACKBONE, Pretrained
 
 DEFAULT_MODEL = "resnet50"
 GREY = ([0.449], [0.226])
@@ -88,6 +88,8 @@ def _with_own_sizes(card: Card, config: Config, pretrained: Pretrained) -> Card:
 def describe_start(pretrained: Pretrained, card: Card, kept_head: bool) -> list[str]:
     lines = [f"Starting from {pretrained.origin}, with {'its head too' if kept_head else 'a new head'}."]
     lines += pretrained.describe()
+    if pretrained.obstacle not in ("", BACKBONE):
+        lines.append(f"The model does not start with the results of its own library, because {pretrained.obstacle}.")
     if card.prepares_images and follows_its_weights(card.model):
         lines.append(f"Images: {card.image_size} pixels; to validate, {card.preprocessing}.")
     if kept_head and not pretrained.classes:

@@ -75,6 +75,7 @@ def _check_folder(config: Config, supplied: Supplied, run: RunFolder | None) -> 
                 return
         except OSError as error:
             raise unwritable_run_dir(run.path, error) from None
+        _refuse_replacing_start(config, run)
     refuse_credentials(config)
     idle_settings.check_early(config, supplied)
     check_best_by(config.best_by, supplied.hooks)
@@ -84,6 +85,15 @@ def _check_folder(config: Config, supplied: Supplied, run: RunFolder | None) -> 
             f"--deterministic gives the same bits on any number of ranks, and with {flag} the result depends on "
             "that number. Choose one of the two."
         )
+
+
+def _refuse_replacing_start(config: Config, run: RunFolder) -> None:
+    """A run whose checkpoints were deleted starts anew, and would write over the weights that it has left."""
+    for read in pretrained.files_of(config.pretrained) if config.pretrained else ():
+        if read.resolve() in (run.weights.resolve(), run.best_weights.resolve()):
+            raise JobError(
+                f"A new run in {run.path} would replace {read}, which it starts from. Choose another --run-dir."
+            )
 
 
 def _open_dataset(job: Job, config: Config, request: Request, begun: Begun = NEW) -> Dataset:

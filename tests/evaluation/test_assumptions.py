@@ -99,6 +99,15 @@ def test_a_subset_is_scored_among_all_classes_or_among_its_own(hvdtrain, photos)
     assert {each["class"]: each["top1"] for each in report["per_class"]} == {"n01": 0, "n02": 100, "n03": 0}
 
 
+def test_the_data_s_classes_are_those_of_the_scored_images_and_not_of_the_training_split(hvdtrain, photos):
+    save_constant(0, 1, 9)
+    for name in ("n01", "n02"):
+        shutil.copytree(photos / "val" / name, Path("two", name))
+    splits = ["--train-dir", photos / "train", "--val-dir", "two", "--classes", photos / "train"]
+    report = strict_json(hvdtrain("evaluate", "theirs.pt", *MODEL, *splits, "--among-data-classes", "--json").out)
+    assert {each["class"]: each["top1"] for each in report["per_class"]} == {"n01": 0, "n02": 100}
+
+
 def test_gpus_that_were_granted_and_cannot_be_used_are_named(hvdtrain, photos):
     save_constant(0, 1, 0)
     os.environ["SLURM_JOB_GPUS"] = "0"

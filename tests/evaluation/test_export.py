@@ -1,8 +1,10 @@
 """An export is opened as its user would open it: by the other library, and with only what the file says."""
 
 import json
+import resource
 import sys
 import zipfile
+from functools import partialmethod
 from pathlib import Path
 
 import pytest
@@ -139,3 +141,28 @@ def test_an_export_that_fails_changes_nothing(model, target, words):
     with pytest.raises(UserError, match=words):
         exported("weights.safetensors", target, "--model", model)
     assert before == {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")}
+
+
+@pytest.mark.parametrize(("model", "target"), [("mlp", "model.pt2"), ("timm/test_resnet", "folder")])
+def test_a_failed_write_is_named_as_such(model, target):
+    save(model)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**18, limits[1]))
+    try:
+        with pytest.raises(UserError, match=f"Cannot write {target}: File too large"):
+            exported("weights.safetensors", target)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@pytest.mark.ci
+def test_onnx_s_opset_and_its_file_of_weights_are_named(monkeypatch, capsys):
+    import onnx
+
+    save("mlp")
+    save_apart = partialmethod(torch.onnx.ONNXProgram.save, external_data=True)  # as it does from 1.5 GiB on
+    monkeypatch.setattr(torch.onnx.ONNXProgram, "save", save_apart)
+    exported("weights.safetensors", "model.onnx")
+    printed = capsys.readouterr().out
+    assert f"in opset {onnx.load('model.onnx').opset_import[0].version}." in printed
+    assert "Wrote model.onnx.data, which holds its weights" in printed

@@ -13,10 +13,9 @@ from hvdtrain.models.weights import Pretrained
 
 Section = dict[str, Any]
 USUAL_SIDES = (224, 256)
-ASSUMPTION = (
-    "The checkpoint has no config, so mmpretrain's usual preprocessing is assumed. "
-    "If it is wrong, pass --mean, --std, --image-size and --val-resize."
-)
+NO_CONFIG = "The checkpoint has no config, so mmpretrain's usual preprocessing is assumed where no flag gives another."
+OTHER_PIPELINE = "Its pipeline does more than a resize and a square central crop."
+BY_OPENCV = "mmpretrain resized with OpenCV, which does not antialias, so its logits differ somewhat from ours."
 # With other values, its ResNet has the tensors of torchvision's and computes something else.
 AS_TORCHVISION = {"style": "pytorch", "strides": [1, 2, 2, 2], "dilations": [1, 1, 1, 1]}
 KEEP_GEOMETRY = {
@@ -39,7 +38,7 @@ def with_meta(source: Pretrained, meta: Section) -> Pretrained:
         source = replace(source, classes=class_names.as_synsets(class_names.in_order(names)))
     text = meta.get("cfg") or meta.get("config")
     if not text:
-        return replace(source, mean=IMAGENET[0], std=IMAGENET[1], sides=USUAL_SIDES, assumption=ASSUMPTION)
+        return replace(source, mean=IMAGENET[0], std=IMAGENET[1], sides=USUAL_SIDES, departure=NO_CONFIG)
     config = _parsed(str(text))
     pipeline = _at(config, "val_dataloader", "dataset", "pipeline") or _at(config, "data", "val", "pipeline") or []
     steps = {_kind(step): step for step in pipeline}
@@ -79,17 +78,17 @@ def _with_statistics(source: Pretrained, config: Section, steps: dict[str, Secti
 
 def _with_geometry(source: Pretrained, steps: dict[str, Section]) -> Pretrained:
     """Only for a resize and a central crop. For any other pipeline the user is asked."""
-    resize = steps.get("ResizeEdge") or steps.get("Resize")
-    if not resize or steps.keys() - KEEP_GEOMETRY - {"ResizeEdge", "Resize", "CenterCrop"}:
-        return source
+    resize = steps.get("ResizeEdge") or steps.get("Resize") or {}
     side, other_side = _pair(resize.get("scale") or resize.get("size"))
     crop, other_crop = _pair(_at(steps, "CenterCrop", "crop_size") or side)
-    is_plain = resize.get("edge", "short") == "short" and not resize.get("keep_ratio")
+    has_other_steps = steps.keys() - KEEP_GEOMETRY - {"ResizeEdge", "Resize", "CenterCrop"}
+    is_plain = resize.get("edge", "short") == "short" and not resize.get("keep_ratio") and not has_other_steps
     if not (side and is_plain and other_side in (side, -1) and crop == other_crop <= side):
-        return source
+        return replace(source, departure=OTHER_PIPELINE if resize or has_other_steps else "")
     squash = "Resize" in steps and other_side == side
     interpolation = "bicubic" if resize.get("interpolation") == "bicubic" else "bilinear"
-    return replace(source, sides=(crop, side), squash=squash, interpolation=interpolation)
+    departure = "" if resize.get("backend") == "pillow" else BY_OPENCV
+    return replace(source, sides=(crop, side), squash=squash, interpolation=interpolation, departure=departure)
 
 
 def _pair(size: Any) -> list[Any]:

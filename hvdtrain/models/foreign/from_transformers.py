@@ -53,16 +53,17 @@ def _obstacle(config: dict[str, Any], model: str) -> str:
 
 
 def _with_processor(source: Pretrained, folder: Path) -> Pretrained:
-    """Processors have many switches, so our reading of one counts only if it gives the same pixels."""
+    """Processors have many switches, so our reading of its sizes counts only if it gives the same pixels."""
     processor = transformers_models.load_processor(folder)
     sides, squash = _geometry(processor)
     mean, std = _statistics(processor)
     interpolation = INTERPOLATIONS.get(processor.resample)
-    read = replace(source, mean=mean, std=std, sides=sides, squash=squash, interpolation=interpolation)
+    source = replace(source, mean=mean, std=std, interpolation=interpolation)
+    read = replace(source, sides=sides, squash=squash)
     if _gives_same_pixels(read, processor):
         return read
-    obstacle = f"its {type(processor).__name__} does more than a resize, a square central crop and a normalisation"
-    return replace(source, obstacle=source.obstacle or obstacle)
+    departure = f"Its {type(processor).__name__} does more than a bilinear or bicubic resize and a square central crop."
+    return replace(source, departure=departure)
 
 
 def _geometry(processor: Any) -> tuple[tuple[int, int] | None, bool]:
