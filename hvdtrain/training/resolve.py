@@ -91,9 +91,7 @@ def _refuse_replacing_start(config: Config, run: RunFolder) -> None:
     """A run whose checkpoints were deleted starts anew, and would write over the weights that it has left."""
     for read in pretrained.files_of(config.pretrained) if config.pretrained else ():
         if read.resolve() in (run.weights.resolve(), run.best_weights.resolve()):
-            raise JobError(
-                f"A new run in {run.path} would replace {read}, which it starts from. Choose another --run-dir."
-            )
+            raise JobError(f"A new run would replace {read}, which it starts from. Choose another --run-dir.")
 
 
 def _open_dataset(job: Job, config: Config, request: Request, begun: Begun = NEW) -> Dataset:

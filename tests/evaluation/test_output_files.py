@@ -27,8 +27,9 @@ def project(original, photos):
     shutil.copytree(original / "run", "run")
     shutil.copytree(photos, "data")
     min(Path("data/val/n01").iterdir()).rename(IMAGE)
-    rows = [f"{file.relative_to('data/val')},{file.parent.name}" for file in sorted(Path("data/val").glob("*/*"))]
-    shutil.copytree("data/val", "listed")
+    Path("listed").mkdir()
+    files = sorted(Path("data/val").glob("*/*"))
+    rows = [f"{Path(shutil.copy(file, 'listed')).name},{file.parent.name}" for file in files]
     Path("listed/labels.csv").write_text("\n".join(["path,label", *rows]))
     Path("link").symlink_to("listed")
     Path("names.txt").write_text("n01\nn02\nn03\n")
@@ -41,6 +42,7 @@ def contents():
     return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file() and path.suffix != ".pyc"}
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize(
     "command",
     [
@@ -62,6 +64,7 @@ def test_an_output_that_is_also_an_input_is_refused(command, hvdtrain):
     assert contents() == before
 
 
+@pytest.mark.ci
 def test_an_earlier_output_is_replaced_even_in_the_run_folder(hvdtrain):
     Path("run/scores.json").write_text("earlier")
     hvdtrain("evaluate", "run", "--output", "run/scores.json")

@@ -49,13 +49,14 @@ def transformers():
 def publish(transformers):
     """Saves a folder as transformers does. Gives the network, and its input for photo.png."""
 
-    def save(model_type, auto_class="AutoModelForImageClassification", processing=None, **more):
+    def save(model_type, is_backbone=False, processing=None, **more):
         torch.manual_seed(0)
         described = SMALL[model_type] | {"id2label": dict(enumerate(CLASSES))} | more
         config = transformers.AutoConfig.for_model(model_type, **described)
-        network = getattr(transformers, auto_class).from_config(config)
-        if "WithTeacher" in type(network).__name__:
-            pytest.fail("not the plain classifier")
+        if is_backbone:
+            network = transformers.AutoModel.from_config(config)
+        else:
+            network = getattr(transformers, type(config).__name__.replace("Config", "ForImageClassification"))(config)
         shaken(network).save_pretrained("theirs")
         name, sizes = PROCESSORS.get(model_type, CROPPING)
         processor = getattr(transformers, name)(**sizes | STATISTICS | (processing or {}))
@@ -91,7 +92,7 @@ def test_imagenet_s_classes_in_words_become_the_names_of_its_folders(publish):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        ({"auto_class": "AutoModel"}, "backbone without a head. Fine-tune it"),
+        ({"is_backbone": True}, "backbone without a head. Fine-tune it"),
         ({"problem_type": "multi_label_classification"}, "several classes"),
         ({"problem_type": "regression"}, "regression"),
         ({"processing": {"size": {"height": 32, "width": 48}}}, "does more than.*Say it with --image-size"),
@@ -137,7 +138,7 @@ def test_an_option_cannot_name_code_to_download():
 
 @pytest.mark.parametrize("model_type", ["vit", "dinov2", "resnet", "convnext"])
 def test_a_backbone_gets_a_new_head(model_type, publish):
-    backbone, _ = publish(model_type, "AutoModel", id2label=None)
+    backbone, _ = publish(model_type, is_backbone=True, id2label=None)
     source = pretrained.fetch("theirs", None, offline=True)
     card = Card(source.model, ["0", "1"], 3, 32, 32, 32, [0.5], [0.5], model_options=source.options)
     model = building.build(card, Config(seed=1))
@@ -154,7 +155,7 @@ def tuning(photos, **settings):
 @pytest.mark.ci
 @pytest.mark.parametrize("model_type", ["dinov2", "resnet"])
 def test_a_frozen_backbone_stays_as_it_was_and_brings_its_preprocessing(model_type, publish, photos):
-    backbone, _ = publish(model_type, "AutoModel")
+    backbone, _ = publish(model_type, is_backbone=True)
     train(tuning(photos, freeze_backbone=True, max_steps=2))
     saved, card, _ = read_weights(Path("run/model.safetensors"))
     assert (card.image_size, card.interpolation, card.mean) == (32, "bicubic", STATISTICS["image_mean"])
