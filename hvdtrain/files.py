@@ -181,7 +181,7 @@ def open_text(path: Path) -> TextIO:
     from bs4.dammit import UnicodeDammit
 
     with path.open("rb") as file:
-        line = next((line for line in file if not line.isascii()), b"")
+        line = next((line for line in file if not line.isascii()), b"\n")
     whole_characters = line + b"\n" * (len(line) % 2)  # in UTF-16 too
     encoding = UnicodeDammit(whole_characters, user_encodings=["utf-8", "windows-1252"]).original_encoding
     return path.open(encoding=encoding or "utf-8", errors="replace")
@@ -200,6 +200,8 @@ def read_text(path: Path, max_bytes: int) -> str:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
     if max(size, len(raw)) > max_bytes:
         raise UserError(f"{path} is over the limit of {max_bytes // 1024:,} KiB. Check that it is the right file.")
+    if not raw:  # which the library would call undecodable
+        return ""
     text = UnicodeDammit(raw, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
     del raw  # a table may be large
     return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")

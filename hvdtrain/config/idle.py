@@ -10,7 +10,8 @@ from hvdtrain.config.presets import set_in_python
 from hvdtrain.config.schema import DEFAULTS, SETTINGS, Config
 from hvdtrain.errors import UserError
 
-OFF = (None, (), {}, "auto", "default", "nothing")  # these ask for no effect; so does 0, where there is no None
+# These ask for no effect. So does 0, where the default is not None.
+OFF: tuple[object, ...] = (None, (), {}, "auto", "default", "nothing")
 Judges = Mapping[Need, Callable[[str], object]]  # whether a need is met for the setting of that name
 
 

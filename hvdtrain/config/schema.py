@@ -95,16 +95,30 @@ class Config:
     data_dir: Path | None = data(None, "a data set's root, in any supported layout")
     train_dir: Path | None = data(None, "the training split: a folder, a tar or a CSV")
     val_dir: Path | None = data(None, "the validation split")
-    val_labels: Path | None = data(None, "labels for a flat validation split, where they are not found beside it", needs=[FILES])
-    path_column: str | None = data(None, "a table's column of image paths: its heading, or its number from 1", needs=[FILES])
-    label_column: str | None = data(None, "its column of labels; or, for any layout: folder, top-folder or file-name", needs=[FILES])
-    split_column: Literal["none"] | str | None = data(None, "its column that says train, val or test; or none", needs=[FILES])
-    split_values: str | None = data(None, "the values that mean train, val and test there, such as 0,1,2 or 0+1,2", needs=[FILES])
-    group_column: str | None = data(None, "its column of patients, sites or the like, which the hold-out keeps whole", needs=[FILES])
+    val_labels: Path | None = data(
+        None, "labels for a flat validation split, where they are not found beside it", needs=[FILES]
+    )
+    path_column: str | None = data(
+        None, "a table's column of image paths: its heading, or its number from 1", needs=[FILES]
+    )
+    label_column: str | None = data(
+        None, "its column of labels; or, for any layout: folder, top-folder or file-name", needs=[FILES]
+    )
+    split_column: Literal["none"] | str | None = data(
+        None, "its column that says train, val or test; or none", needs=[FILES]
+    )
+    split_values: str | None = data(
+        None, "the values that mean train, val and test there, such as 0,1,2 or 0+1,2", needs=[FILES]
+    )
+    group_column: str | None = data(
+        None, "its column of patients, sites or the like, which the hold-out keeps whole", needs=[FILES]
+    )
     image_root: Path | None = data(None, "the folder that holds a table's images", needs=[FILES])
     drop_unlabelled: bool = data(False, "leave out images whose label is empty, NA, -1 or the like", needs=[FILES])
     literal_labels: bool = data(False, "take every distinct label for a class, whatever it looks like", needs=[FILES])
-    allow_partial_data: bool = data(False, "go on although files, shards, bands or levels of the data would be lost", needs=[FILES])
+    allow_partial_data: bool = data(
+        False, "go on although files, shards, bands or levels of the data would be lost", needs=[FILES]
+    )
     accept_changed_data: bool = data(False, "resume although images have changed under the same names")
     val_holdout: float = data(0, "validate on this share or count of the training split (0: 10%, if needed)", COUNT)
     dataset: Literal["images", "mnist", "cifar10"] = data("images", "what to find or download when no folder is named")

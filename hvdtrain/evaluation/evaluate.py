@@ -10,8 +10,8 @@ import torch
 
 from hvdtrain.config import Config
 from hvdtrain.data import datasets
-from hvdtrain.data.index_cache import NEW, Begun
 from hvdtrain.data.index import Index
+from hvdtrain.data.index_cache import NEW, Begun
 from hvdtrain.data.loading.unreadable import SkippedImages
 from hvdtrain.data.sources import Dataset, Source
 from hvdtrain.data.splits import choosing, leakage

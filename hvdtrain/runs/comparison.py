@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from hvdtrain.config.schema import DATA_COLUMNS, DATA_PATHS, RECIPE, SETTINGS
+from hvdtrain.config.schema import DATA_PATHS, DATA_READING, RECIPE, SETTINGS
 from hvdtrain.errors import Status, UserError
 from hvdtrain.files import read_json
 from hvdtrain.runs.history import numbers, read_metrics
@@ -66,7 +66,7 @@ class Compared:
     @property
     def data(self) -> str:
         """The fingerprint is of names and labels alone, which a resized or corrupted copy has too."""
-        place = [self.settings[name] for name in DATA_PATHS + DATA_COLUMNS]
+        place = [self.settings[name] for name in DATA_PATHS + DATA_READING]
         return _canonical([self.summary.get("fingerprint"), self.summary.get("data_content") or place])
 
     @property

@@ -26,7 +26,7 @@ def check_early(config: Config, supplied: Supplied) -> None:
 def check_plan(asked: Config, plan: Plan) -> list[str]:
     """Gives the settings that are idle and are let through."""
     choices = _choices(asked, plan.supplied)
-    judges = {
+    judges: Judges = {
         **_judges_of_components(asked, plan.supplied),
         needs.IMAGES: partial(_prepares_images, plan),
         needs.AVERAGING: lambda name: not asked.averages_weights or not EmaSchedule(plan.schedule).is_a_copy,

@@ -10,8 +10,8 @@ from hvdtrain.data.loading.unreadable import SkippedImages
 from hvdtrain.data.sources import Dataset
 from hvdtrain.data.splits import identities
 from hvdtrain.errors import JobError
-from hvdtrain.runtime.text import shell_word
 from hvdtrain.runtime.state.checkpoints import Checkpoint
+from hvdtrain.runtime.text import shell_word
 
 CONTENT = "data_content"  # its name in a checkpoint and in the summary
 

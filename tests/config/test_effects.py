@@ -51,6 +51,8 @@ EFFECTS = {
     "path_column": ("other_file", TABLE),
     "label_column": ("other_kind", TABLE),
     "split_column": ("second", TABLE),
+    "split_values": ("0+1+2,3", TABLE | {"split_column": "fold", "split_values": "1+2+3,0"}),
+    "group_column": ("site", TABLE | {"split_column": "none", "val_holdout": 6}),
     "image_root": ("other_images", TABLE | {"image_root": "table"}),
     "val_holdout": (3, {}),
     "dataset": ("cifar10", {"synthetic": True, "max_steps": 1}),
@@ -136,11 +138,16 @@ EFFECTS = {
     "keep_checkpoints": (2, {"checkpoint_steps": 1}),
     "log_steps": (1, {}),
 }
-# These need several ranks, a GPU, a server, a fault or a terminal, so another test shows their effect.
+QUESTIONS = "data/formats/test_recognition.py::test_two_readings_or_none_are_a_question_that_a_flag_answers"
+# These need several ranks, a GPU, a server, a fault, odd data or a terminal, so another test shows their effect.
 SHOWN_ELSEWHERE = {
     "mnist_mirror": "config/test_effects.py::test_a_download_is_told_its_mirror_and_whether_it_is_offline",
     "cifar10_mirror": "config/test_effects.py::test_a_download_is_told_its_mirror_and_whether_it_is_offline",
     "offline": "config/test_effects.py::test_a_download_is_told_its_mirror_and_whether_it_is_offline",
+    "drop_unlabelled": QUESTIONS,
+    "allow_partial_data": QUESTIONS,
+    "literal_labels": QUESTIONS,
+    "accept_changed_data": "data/test_changed_data.py::test_a_resume_refuses_swapped_classes_unless_told_to_go_on",
     "max_skipped_share": "evaluation/test_assumptions.py::test_a_figure_from_few_readable_images_says_so",
     "stage_dir": "training/test_survivor.py::test_a_purged_stage_is_made_again_and_meanwhile_read_around",
     "sync": "training/test_maths.py::test_gossip_matches_one_process_that_plays_every_rank",
@@ -193,6 +200,9 @@ UNMET = {
 # Where the entry in EFFECTS would meet the need, or ask for nothing.
 IDLE = {
     ("transform", needs.JITTER_AMOUNT): ("color_jitter", {}),
+    ("drop_unlabelled", needs.FILES): (True, {}),
+    ("allow_partial_data", needs.FILES): (True, {}),
+    ("literal_labels", needs.FILES): (True, {}),
     ("gossip_period", needs.GOSSIP): (3, {}),
     ("random_crop", needs.IMAGES): (True, {"random_crop": False}),
     ("flip", needs.IMAGES): (True, {"flip": False}),
@@ -215,10 +225,11 @@ def inputs(tmp_path_factory):
     for folder, first_seed in (("table", 0), ("other_images", 100), ("flat", 200)):
         pictures = {f"p{n}.jpg": samples.encoded(samples.photo(n, first_seed + n)) for n in range(24)}
         samples.write_files(root / folder, pictures)
-    rows = ["file,other_file,kind,other_kind,first,second"]
+    rows = ["file,other_file,kind,other_kind,first,second,fold,site"]
     for n in range(24):
         splits = ["val" if is_val else "train" for is_val in (n < 6, n >= 18)]
-        rows.append(",".join([f"p{n}.jpg", f"p{23 - n}.jpg", "abc"[n % 3], "abc"[n // 2 % 3], *splits]))
+        groups = [str(n // 6), f"site{n // 3}"]
+        rows.append(",".join([f"p{n}.jpg", f"p{23 - n}.jpg", "abc"[n % 3], "abc"[n // 2 % 3], *splits, *groups]))
     (root / "table/rows.csv").write_text("\n".join(rows))
     for name, shift in (("labels.csv", 0), ("shifted.csv", 1)):
         (root / name).write_text("".join(f"p{n}.jpg,{samples.CLASSES[(n + shift) % 3]}\n" for n in range(24)))

@@ -134,7 +134,7 @@ def test_two_packs_at_once_both_finish(data):
     assert samples_of(index_of("pack")) == samples_of(index)
 
 
-def test_a_resume_refuses_swapped_classes_unless_it_is_told_to_go_on(data):
+def test_a_resume_refuses_swapped_classes_unless_told_to_go_on(data):
     for folder in data.glob("*/*"):
         for number, path in enumerate(sorted(folder.iterdir())):
             path.rename(folder / f"{number}.jpg")

@@ -18,6 +18,9 @@ KIND_OF_FILE = re.compile(
 PART_OF_A_WHOLE = re.compile(
     r"(.*[-_. ])?(images?|imgs?|part|batch|fold|shard|chunk|split|set)[-_. ]?\d+", re.IGNORECASE
 )
+MASK = r"(masks?|seg|segmentations?|gt|ground[-_]?truth|trimaps?)"
+MASK_FOLDER = re.compile(MASK, re.IGNORECASE)
+MASK_FILE = re.compile(rf"(.+)[-_. ]{MASK}([-_]\d)?\.\w+", re.IGNORECASE)
 IF_CLASSES = "if they are the classes, give --label-column top-folder"
 
 
@@ -42,6 +45,23 @@ def check(scanner: Scanner, request: Request, place: Path, folders: Collection[t
             f"{len(nested)} of the {len(inside)} folders in {place} hold images in several folders, as "
             f"{min(nested)} does. If the {len(folders):,} inner ones are the classes, give --label-column folder; "
             "if the outer ones are, --label-column top-folder."
+        )
+
+
+def first_mask(folders: tuple[str, ...], names: list[str]) -> str | None:
+    """Of the images in one folder of a class: one that is named after another, or lies in a folder of masks."""
+    if any(map(MASK_FOLDER.fullmatch, folders[1:])):
+        return names[0]
+    named_so = list(filter(None, map(MASK_FILE.fullmatch, names)))
+    stems = {name.rpartition(".")[0] for name in names} if named_so else set()
+    return next((match[0] for match in named_so if match[1] in stems), None)
+
+
+def ask_about_masks(scanner: Scanner, request: Request, masks: list[Path]) -> None:
+    if masks and request.label_column not in labels.FROM_PATH:
+        scanner.ask(
+            f"{masks[0]} looks like a mask of another image, but would be a sample of its class. Move the masks away, "
+            "or name a table of the images with --train-dir; or, to use every image, give --label-column top-folder."
         )
 
 

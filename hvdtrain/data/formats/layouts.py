@@ -42,6 +42,8 @@ def read(scanner: Scanner, request: Request) -> Reading:
     parts = [samples for samples, _ in read.values()]
     if not any(_could_validate(samples, classes) for samples in parts):
         places.refuse_missed_validation(set(classes))
+        if "train" in read and is_table(table := places.splits["train"][0]):
+            places.table(table).ask_about_splits_in_paths()
     asks_for_table = request.path_column or request.image_root or request.label_column not in (None, *labels.FROM_PATH)
     if (asks_for_table or request.names_split_column or request.split_values) and not scanner.found["rows"]:
         raise UserError(

@@ -35,6 +35,7 @@ class Places:
     splits: dict[str, list[Path]] = field(default_factory=dict)
     unread: list[Path] = field(default_factory=list)  # files that may say otherwise than the folders
     class_of_label: dict[str, str] = field(default_factory=dict)  # from a list of the training folders' images
+    _tables: dict[Path, Table] = field(default_factory=dict)
 
     def find(self) -> None:
         request = self.request
@@ -44,7 +45,9 @@ class Places:
         self.splits |= named
 
     def table(self, path: Path) -> Table:
-        return Table(self.scanner, path, self.request, self.joins.for_table(path))
+        if path not in self._tables:
+            self._tables[path] = Table(self.scanner, path, self.request, self.joins.for_table(path))
+        return self._tables[path]
 
     def refuse_missed_validation(self, classes: set[str]) -> None:
         """Before images are held out: something unread may be the published validation split."""

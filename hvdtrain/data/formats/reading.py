@@ -75,6 +75,15 @@ def splits_in(name: str) -> list[str]:
     return [split_of(word) for word in SPLIT_WORD.findall(name)]
 
 
+def split_in_path(path: str) -> str:
+    """The first that it mentions, as `test_0001.jpg` and `data/val/7.jpg` do; or nothing."""
+    word = SPLIT_WORD.search(path)
+    return _split_of_word(word[0]) if word else ""
+
+
+_split_of_word = cache(split_of)
+
+
 def split_reader(heading: str, request: Request) -> Callable[[str], str]:
     """Gives the split that a cell under this heading stands for, or else the cell itself."""
     named = request.split_of_value

@@ -22,6 +22,8 @@ class Shape:
         self.start, self.header = self._header(rows, first_path)
         below = rows[self.start :]
         self.sample = [cells for cells in below if paths.intersection(cells) or not cells[0].startswith("#")] or below
+        if self._has_row_names(paths):
+            self.header = ["path", *self.header]
         self.path = self._path_position(paths)
         self.joins = any(cell_at(cells, self.path) in found for cells in self.sample)
 
@@ -80,6 +82,12 @@ class Shape:
         below = {cell for cells in rows[first_path:] for cell in cells if cell}
         # A row that shares a label with later ones is no header: its image is missing.
         return (start + 1, rows[start]) if below.isdisjoint(rows[start]) else (start, [])
+
+    def _has_row_names(self, paths: set[str]) -> bool:
+        """As R writes them, and CelebA: the first column holds the paths, and the header has no cell for it."""
+        if not self.header or headings.usual_position("path", self.header) is not None:
+            return False
+        return all(len(cells) == len(self.header) + 1 and cells[0] in paths for cells in self.sample)
 
     def _count_known_headings(self, cells: list[str]) -> int:
         def is_headed(role: str) -> bool:

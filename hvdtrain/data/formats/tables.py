@@ -2,6 +2,7 @@
 
 import os
 from array import array
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache
@@ -16,7 +17,7 @@ from hvdtrain.data.formats.cells import cells_of
 from hvdtrain.data.formats.columns import Column, Samples
 from hvdtrain.data.formats.entries import Entries, Numbering
 from hvdtrain.data.formats.joining import ImageFile, Join
-from hvdtrain.data.formats.reading import NAME_THE_SPLITS, NO_SPLIT_COLUMN, SPLITS, Request, split_reader
+from hvdtrain.data.formats.reading import NAME_THE_SPLITS, NO_SPLIT_COLUMN, SPLITS, Request, split_in_path, split_reader
 from hvdtrain.data.formats.scanning import Entry, Scanner, is_image
 from hvdtrain.data.formats.table_shape import ONES, SEARCHED_COLUMNS, ZEROS, Shape, cell_at
 from hvdtrain.errors import UserError, did_you_mean
@@ -64,6 +65,7 @@ class Table:
         self.label, self.label_is_guessed = self._label_field()
         self.split = self._split_field()
         self._group = self._named(request.group_column) if request.group_column else None
+        self._splits_in_paths = Counter[str]()
 
     @property
     def lists_images(self) -> bool:
@@ -118,6 +120,7 @@ class Table:
         def as_entry(row: TableRow) -> Entry:
             folder, name = self.image_of(row, role)
             lines.append(row.line)
+            self._splits_in_paths[split_in_path(row.path)] += 1
             splits.append(SPLITS.index(row.split or role))
             if self._group:
                 groups.append(group_numbers[row.group])
@@ -132,6 +135,15 @@ class Table:
             splits=Column(list(SPLITS), np.asarray(splits)),
             groups=Column(group_numbers.names, np.asarray(groups)) if self._group else None,
         )
+
+    def ask_about_splits_in_paths(self) -> None:
+        """Call it after `read`, where nothing else has told the splits."""
+        found = sorted(self._splits_in_paths)
+        if self.split is None and not self._request.split_column and len(found) > 1 and all(found):
+            self._scanner.ask(
+                f"Every path in {self.path} names a split ({', '.join(found)}), but all would be trained on. To keep "
+                f"those splits, give --split-column {(self.shape.path or 0) + 1}; to join them, --split-column none."
+            )
 
     def image_of(self, row: TableRow, role: str) -> ImageFile:
         found = self.join.find(row.path, row.split or role)
@@ -196,7 +208,7 @@ class Table:
             raise self._unknown("names the images", request.path_column, "--path-column (and --image-root)")
         if self.label is None:
             raise self._unknown("holds the label", request.label_column, "--label-column (or top-folder)")
-        if self.split is None and request.names_split_column:
+        if self.split is None and (request.names_split_column or request.split_values):
             raise self._unknown("holds the split", request.split_column, "--split-column")
         if self._group is None and request.group_column:
             raise self._unknown("holds the group", request.group_column, "--group-column")
@@ -261,7 +273,8 @@ class Table:
         field = self._named(wanted) if wanted else None if position is None else self._at(position)
         if field is None:
             return None
-        read = split_reader(field.title, self._request)
+        is_path = field.position is not None and field.position == self.shape.path
+        read = (lambda cell: split_in_path(cell) or cell) if is_path else split_reader(field.title, self._request)
         return field._replace(value=lambda cells: read(field.value(cells)))
 
     def _named(self, wanted: str) -> Field | None:

@@ -25,10 +25,13 @@ def read_folder(scanner: Scanner, request: Request, folder: Path, role: str) -> 
         return read_folder(scanner, request, folders[0], role)  # train/train/, as unzipping leaves it
     entries = Entries()
     below = list[tuple[str, ...]]()
+    masks = list[Path]()
 
     def add(place: Path, names: list[str]) -> None:
         parts = place.relative_to(folder).parts
         below.append(parts)
+        if parts and (mask := folder_evidence.first_mask(parts, names)):
+            masks.append(place / mask)
         entries.add_files(_labels(parts, names, request), names, str(place))
 
     for inner in folders:
@@ -52,6 +55,8 @@ def read_folder(scanner: Scanner, request: Request, folder: Path, role: str) -> 
             scanner.notices.append(f"Ignoring {len(empty)} folders without images in {folder}: {', '.join(empty[:5])}.")
     if loose and not entries:
         add(folder, loose)
+    if role != "test":
+        folder_evidence.ask_about_masks(scanner, request, masks)
     folder_evidence.check(scanner, request, folder, below, role)
     return Samples.of_entries(folder, role, entries, "files", is_typed=False)
 

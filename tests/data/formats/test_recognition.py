@@ -113,16 +113,19 @@ UNSPLIT = {
     "a column that repeats the folders": images(PETS, "{pet}/{n}.jpg")
     | {"all.csv": lines(PETS, "{pet}/{n}.jpg,64,{pet}", "photo,width,animal")},
     "ids far below the table": images(PETS, "a/b/c/{n}.jpg") | {"train.csv": lines(PETS, "{n}.jpg,{pet}")},
+    "a header without a cell for the paths": FLAT | {"train.txt": lines(PETS, "img_{n}.jpg {n} {pet}", "age label")},
+    "people who wear masks": images(PETS, "{pet}/{n}_mask.jpg"),
     "keys with dots": {"train-0.tar": shard("at_10.{n}.07.jpg", "at_10.{n}.07.cls")},
     "masks": {"train-0.tar": shard("{n}.jpg", "{n}.mask.png", "{n}.cls")},
 }
 
 
 @pytest.mark.parametrize("layout", PUBLISHED | UNSPLIT)
-def test_a_data_set_is_read_as_it_lies_and_raises_no_alarm(layout):
+def test_a_data_set_is_read_as_it_lies_and_raises_no_alarm(layout, caplog):
     index = read((PUBLISHED | UNSPLIT)[layout])
     assert counts(index) == (BOTH if layout in PUBLISHED else ALL_IN_TRAINING)
     assert "WARNING" not in "".join(report.short_form(index))
+    assert not caplog.records
 
 
 @pytest.mark.parametrize(
@@ -177,6 +180,26 @@ def test_a_data_set_is_read_as_it_lies_and_raises_no_alarm(layout):
             "otherwise than the folders.*--train-dir",
             {"train_dir": "metadata.csv"},
             ALL_IN_TRAINING,
+        ),
+        (
+            images(TRAIN, "train_{n}.jpg")
+            | images(VAL, "test_{n}.jpg")
+            | {"list.txt": lines(TRAIN, "train_{n}.jpg {pet}") + lines(VAL, "test_{n}.jpg {pet}")},
+            "Every path in .* names a split.*--split-column 1",
+            {"split_column": "1"},
+            BOTH,
+        ),
+        (
+            images(PETS, "{pet}/{n}.png") | images(PETS, "{pet}/{n}_mask.png"),
+            "1_mask.png looks like a mask.*--label-column top-folder",
+            {"label_column": "top-folder"},
+            [{"cat": 12, "dog": 6}, {}],
+        ),
+        (
+            {"0.jpg": "a", "1.jpg": "A", "2.jpg": "A", "all.csv": "0.jpg,a\n1.jpg,A\n2.jpg,A\n"},
+            "differ only in case.*--literal-labels",
+            {"literal_labels": True},
+            [{"a": 1, "A": 2}, {}],
         ),
         (images(TRAIN, "{pet}/{n}.jpg") | images(VAL, "val/{pet}/{n}.jpg"), "a split", {"val_dir": "val"}, BOTH),
         (FOLDERS | images(VAL, "eval/{pet}/{n}.jpg"), "eval looks like.*--val-dir", {"val_dir": "eval"}, BOTH),
@@ -254,6 +277,7 @@ def labelled(*labels):
         (images(PETS, "train/images/{n}.jpg") | images(PETS, "train/masks/{n}.png"), "do not look like classes"),
         ({f"train-{n}.tar": shard("{n}.jpg", "{n}.cls") for n in (0, 2)}, "skip 1"),
         (FOLDERS | {"val/9.jpg": "", "val/10.jpg": "", "val.txt": "cat\ndog\n"}, "sort in two ways"),
+        (images(PETS, "{pet}/images/{n}.png") | images(PETS, "{pet}/masks/{n}.png"), "looks like a mask"),
         (labelled("1", "01", "2"), "leading zeros"),
         (labelled("1", "\uff11", "2"), "width"),
         (FLAT | {"all.csv": "path,label\n"}, "only the class images.*all.csv.*--train-dir"),
