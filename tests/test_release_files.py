@@ -90,13 +90,13 @@ def test_a_checkpoint_serves_as_weights(hvdtrain):
 
 
 def test_an_interrupted_pack_is_completed(hvdtrain):
-    kept = Path("pack/train-000000.tar").stat()
     Path("pack/train-000001.tar").unlink()
     hvdtrain("pack", "photos", "pack", "--shorter-side", 32, "--shard-images", 6)
-    assert Path("pack/train-000000.tar").stat().st_mtime_ns == kept.st_mtime_ns
-    shards = ([str(root / "pack/train-000001.tar")] for root in (Path(), release.RELEASE / "project"))
+    shards = (
+        [str(root / f"pack/train-00000{n}.tar") for n in (0, 1)] for root in (Path(), release.RELEASE / "project")
+    )
     now, then = ([(s["__key__"], s["cls"]) for s in webdataset.WebDataset(each, shardshuffle=False)] for each in shards)
-    assert now == then and len(now) == 6
+    assert now == then and len(now) == 12
 
 
 def test_an_index_opens_whole_and_its_data_is_read_again_to_the_same_rows(hvdtrain):

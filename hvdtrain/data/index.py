@@ -63,7 +63,7 @@ class Images:
             try:
                 return read_bytes(file, max_bytes)
             except MissingImage:
-                os.stat(entry.container)  # if the whole folder has gone, this is no bad image
+                os.stat(entry.container or ".")  # if the whole folder has gone, this is no bad image
                 raise
         if entry.size > max_bytes:
             raise UnreadableImage(f"over the limit of {max_bytes:,} bytes")

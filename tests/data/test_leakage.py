@@ -135,7 +135,8 @@ def test_a_run_keeps_its_hold_out_when_its_images_are_overwritten(data):
     for number, path in enumerate(data.glob("*/*")):
         path.unlink()
         path.write_bytes(samples.encoded(samples.photo(0, 7000 + number)))
-    assert go(data_dir=data, val_holdout=0.3, max_steps=3)["val_samples"] == first["val_samples"]
+    resumed = go(data_dir=data, val_holdout=0.3, max_steps=3, accept_changed_data=True)
+    assert resumed["val_samples"] == first["val_samples"]
 
 
 @pytest.mark.usefixtures("released_project")

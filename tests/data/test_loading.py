@@ -90,7 +90,9 @@ def load_all(index, threads=1, epochs=1):
 
 
 def packed_index(photos, shard_images):
-    packing.pack(open_or_build(Request(photos)), Path("packed").absolute(), None, 90, shard_images, 1, int)
+    packing.pack(
+        open_or_build(Request(photos)), Path("packed").absolute(), packing.Packing(None, 90, shard_images, 1), int
+    )
     return open_or_build(Request(Path("packed").absolute()))
 
 

@@ -63,6 +63,7 @@ def test_rows_may_be_mappings(photos):
         ((b"", 1, 2), "one class number"),
         ((b"", torch.ones(3)), "one class number"),
         ({"image": b"", "label": -1}, "unlabelled"),
+        ((b"", 0.125), "the label 0.125, which is no class"),
     ],
 )
 def test_an_item_that_is_no_image_and_label_is_named(item, message):
@@ -70,12 +71,21 @@ def test_an_item_that_is_no_image_and_label_is_named(item, message):
         train(Config(**SMALL), train_data=[item] * 20)
 
 
-def test_images_that_use_few_of_their_16_bits_get_a_warning():
+@pytest.mark.parametrize("channels", [4, 6])
+def test_channels_are_never_mixed_into_grey(channels):
+    items = [(torch.full((channels, 8, 8), n, dtype=torch.uint8), n % 2) for n in range(20)]
+    with pytest.raises(UserError, match=f"{channels} channels, and are neither grey nor RGB"):
+        train(Config(**SMALL), train_data=items)
+
+
+def test_images_that_use_few_of_their_16_bits_are_refused_or_get_a_warning():
     deep = [Image.fromarray(np.random.RandomState(n).randint(0, 4096, (8, 8), np.uint16)) for n in range(20)]
     samples.write_files(
         Path("data"), {f"{n % 2}/{n}.tif": samples.encoded(each, "TIFF") for n, each in enumerate(deep)}
     )
-    train(Config(**SMALL, data_dir="data", run_dir="run"))
+    with pytest.raises(UserError, match="under 32 of 256 levels"):
+        train(Config(**SMALL, data_dir="data", run_dir="run"))
+    train(Config(**SMALL, data_dir="data", run_dir="run", allow_partial_data=True))
     assert "WARNING: the first images are nearly black" in Path("run/logs/train.log").read_text()
 
 

@@ -149,7 +149,7 @@ def test_a_failed_write_is_named_as_such(model, target):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (2**18, limits[1]))
     try:
-        with pytest.raises(UserError, match=f"Cannot write {target}: File too large"):
+        with pytest.raises(UserError, match=f"Cannot write .*/{target}: File too large"):
             exported("weights.safetensors", target)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)

@@ -195,7 +195,7 @@ def test_weights_by_hub_name_torchvision_name_or_file_from_the_caches(monkeypatc
     for name in ("timm/small", "ResNet18_Weights.IMAGENET1K_V1", "IMAGENET1K_V1", "ddp.pth"):
         found = pretrained.fetch(name, "resnet18", offline=True)
         model = torchvision.models.resnet18()
-        fitting.load_into(model, found, Card("resnet18", found.classes, 3, 32, 32, 32, [0], [1]))
+        fitting.load_into(model, found, Card("resnet18", found.classes or ["unnamed"] * 1000, 3, 32, 32, 32, [0], [1]))
         assert_same(model.state_dict(), state)
         assert name == "ddp.pth" or (found.model, found.classes[0], len(found.classes)) == (
             "resnet18",

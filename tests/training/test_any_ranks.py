@@ -21,7 +21,7 @@ UNEVEN = DETERMINISTIC | {
     "max_steps": 4,
     "warmup_epochs": 0,
 }
-EMA = {"ema_decay": 0.9, "ema_steps": 1}
+EMA = {"ema_half_life": 2, "ema_steps": 1}
 
 
 def small_runs(digits):

@@ -19,7 +19,7 @@ from tests.support.jobs import HVDTRAIN, assert_same, metrics, run, saved_steps,
 from tests.support.models import convolutional
 
 MODEL = "tests.support.models:convolutional"
-AVERAGED = ["--ema-decay", 0.5, "--ema-steps", 1, "--batch-size", 3, "--threads", 1, "--log-steps", 1]
+AVERAGED = ["--ema-half-life", 2, "--ema-steps", 1, "--batch-size", 3, "--threads", 1, "--log-steps", 1]
 
 
 def train_here(photos, own=None, **changes):

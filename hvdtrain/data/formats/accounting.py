@@ -86,7 +86,7 @@ def count_files(scanner: Scanner, request: Request, used: Iterable[tuple[Entries
 def ask_about_other_images(scanner: Scanner, request: Request, images: int) -> None:
     kinds = [kind for kind in scanner.left_out.values() if kind.reason.endswith(OTHER_IMAGES_REASON)]
     count = sum(kind.count for kind in kinds)
-    if count > TOLERATED_FRACTION * (images + count):
+    if count > max(1, TOLERATED_FRACTION * (images + count)):
         ask_about_gap(
             scanner,
             request,

@@ -49,7 +49,9 @@ class Entry(NamedTuple):
     @property
     def file(self) -> str:
         """The one that holds the image."""
-        return f"{self.container}/{self.name}" if self.offset == LOOSE_FILE else self.container
+        if self.offset != LOOSE_FILE:
+            return self.container
+        return f"{self.container}/{self.name}" if self.container else self.name
 
 
 @dataclass

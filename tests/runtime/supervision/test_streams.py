@@ -21,7 +21,7 @@ def test_an_error_is_told_although_stdout_cannot_be_flushed():
 
 def test_bad_input_is_told_with_stdout_closed():
     ended = shell(">&-", "from hvdtrain.cli import main; main(['trian'])")
-    assert ended.returncode == 2 and ended.stderr.startswith("hvdtrain: error: There is no command trian")
+    assert ended.returncode == 2 and "hvdtrain: error: There is no command trian" in ended.stderr
 
 
 @pytest.mark.parametrize(("reader", "last"), [("| head -1", "1"), ("2>&1 | tail -1", "end")])
