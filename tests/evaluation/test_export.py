@@ -165,4 +165,4 @@ def test_onnx_s_opset_and_its_file_of_weights_are_named(monkeypatch, capsys):
     exported("weights.safetensors", "model.onnx")
     printed = capsys.readouterr().out
     assert f"in opset {onnx.load('model.onnx').opset_import[0].version}." in printed
-    assert "Wrote model.onnx.data, which holds its weights" in printed
+    assert "model.onnx.data, which holds its weights" in printed

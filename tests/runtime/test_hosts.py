@@ -39,7 +39,7 @@ def test_gloo_finds_it_too_and_the_index_reaches_a_host_that_cannot_see_the_cach
     hide = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none "$HVDTRAIN_CACHE" && exec "$@"', "sh"]
     for job in bare_ranks(hosts, *TRAIN, *photo_flags, "--stage-dir", "stage", prefix=lambda rank: hide * rank):
         job.wait()
-    assert summary()["world_size"] == 2 and list(Path("stage").glob("*/complete"))
+    assert summary()["world_size"] == 2 and list(Path("stage").glob("*/*.list"))
 
 
 @pytest.mark.slow

@@ -25,7 +25,7 @@ from tests.support.samples import write_files
 from tests.support.slurm import can_start_slurm, start_slurm
 
 pytestmark = pytest.mark.ci
-TWO_RANKS = ["--ntasks-per-node=1"]
+TWO_RANKS = ["--nodes=2", "--ntasks-per-node=1"]
 MNIST = PROJECT / "slurm/mnist.sh"
 RESNET = [PROJECT / "slurm/resnet50.sh", "--device", "cpu"]  # this Slurm's GPUs are /dev/null
 
@@ -48,7 +48,7 @@ def slurm(cluster, monkeypatch):
 def test_the_mnist_script_as_shipped_with_spaces_in_its_paths(slurm, digits):
     run(*HVDTRAIN, "init", "my project")
     shutil.copytree(digits, "my digits")
-    job = slurm.submit("my project/slurm/mnist.sh", "--data-dir", "my digits", HVDTRAIN_PYTHON="")
+    job = slurm.submit("--nodes=2", "my project/slurm/mnist.sh", "--data-dir", "my digits", HVDTRAIN_PYTHON="")
     assert "srun --mpi=none" in slurm.finish(job)
     (folder,) = Path("runs").iterdir()
     assert folder.name.startswith(f"mnist-job{job}") and summary(folder)["world_size"] == 4
@@ -93,14 +93,17 @@ def apptainer_that_prints(text):
 def test_a_rank_in_a_container_sees_every_gpu_of_its_node(slurm):
     probe = apptainer_that_prints("sees $CUDA_VISIBLE_DEVICES.")
     options = ["--ntasks=8", "--gpus-per-task=1", "--cpus-per-task=1", PROJECT / "slurm/apptainer.sh"]
-    assert slurm.finish(slurm.submit(*options, PATH=f"{probe}:{os.environ['PATH']}")).count("sees 0,1,2,3.") == 8
+    assert (
+        slurm.finish(slurm.submit("--nodes=2", *options, PATH=f"{probe}:{os.environ['PATH']}")).count("sees 0,1,2,3.")
+        == 8
+    )
 
 
 @pytest.mark.usefixtures("cluster")
 def test_where_a_cpu_is_a_hardware_thread_a_rank_still_gets_fourteen_cores():
     probe = apptainer_that_prints("of $SLURM_CPUS_ON_NODE.")
     with start_slurm(threads_a_core=2) as slurm:
-        job = slurm.submit(PROJECT / "slurm/apptainer.sh", PATH=f"{probe}:{os.environ['PATH']}")
+        job = slurm.submit("--nodes=2", PROJECT / "slurm/apptainer.sh", PATH=f"{probe}:{os.environ['PATH']}")
         assert slurm.finish(job).count(f"of {4 * 14 * 2}.") == 8
     templates = [path.read_text() for path in PROJECT.glob("slurm/*.sh")]
     assert all("#SBATCH --hint=nomultithread" in text for text in templates if "#SBATCH --cpus-per-task=14" in text)

@@ -151,12 +151,12 @@ def test_flips_alternate_and_shifts_reflect():
 
 @pytest.mark.ci
 def test_it_resumes_exactly_on_ranks_and_goes_on_with_fewer():
-    base = SMALL | {"config": "cifar10.yaml", "epochs": 6}
+    base = SMALL | {"config": "cifar10.yaml", "epochs": 6, "batch_size": 4}
     cuts = [base | {"run_dir": "run", "max_steps": step} for step in (3, 11, None)]
     others = [base | {"run_dir": "fewer", "max_steps": 7}, base | {"run_dir": "gossip", "sync": "gossip"}]
     train_many(2, [base | {"run_dir": "whole"}, *cuts, *others])
     assert_same(weights(), weights("whole"))
-    go(epochs=6, run_dir="fewer", batch_size=4)  # BatchNorm then sees the same halves
+    go(epochs=6, run_dir="fewer", batch_size=4)
     assert summary("fewer")["step"] == summary("gossip")["step"] == 18
     torch.testing.assert_close(weights("fewer")["head.weight"], weights()["head.weight"], atol=1e-4, rtol=0)
 

@@ -18,7 +18,7 @@ from hvdtrain.models import pretrained
 from hvdtrain.models.card import read_weights
 from tests.support import awkward
 from tests.support.awkward import CASES
-from tests.support.jobs import assert_same, train_many, weights
+from tests.support.jobs import assert_same, train_many
 from tests.support.using import evaluation
 
 pytestmark = pytest.mark.ci
@@ -135,9 +135,8 @@ def test_state_that_ranks_must_share_resumes_exactly_on_two(folders):
 
 
 def test_a_recipe_s_initialisation_spares_what_is_frozen():
-    fit(CASES["frozen_body"], "run", init="he_fan_in", max_steps=1)
-    torch.manual_seed(SETTINGS["seed"])
-    assert torch.equal(weights()["0.0.weight"], awkward.frozen_body(3)[0][0].weight)
+    with pytest.raises(UserError, match="--init would do nothing"):  # its only convolution is frozen
+        fit(CASES["frozen_body"], "run", init="he_fan_in", max_steps=1)
 
 
 class FeaturesFirst(nn.Linear):
@@ -210,6 +209,8 @@ class Drawing:
 
 
 def test_a_data_set_s_own_generators_repeat_no_draw_and_resume_exactly():
+    settings = {name: value for name, value in SETTINGS.items() if name not in ("mean", "std")}
+
     def drawn(run_dir, *stages, num_workers):
         steps = []
 
@@ -218,7 +219,7 @@ def test_a_data_set_s_own_generators_repeat_no_draw_and_resume_exactly():
             return cross_entropy(logits, labels, reduction="none")
 
         for max_steps in stages:
-            config = Config(**SETTINGS, batch_size=12, num_workers=num_workers, max_steps=max_steps, run_dir=run_dir)
+            config = Config(**settings, batch_size=12, num_workers=num_workers, max_steps=max_steps, run_dir=run_dir)
             train(config, model=awkward.plain, loss=loss, train_data=Drawing(), val_data=Drawing())
         return torch.cat(steps[-STEPS:])
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from hvdtrain.data.formats.pixel_loss import SAMPLED_IMAGES
 from tests.support.jobs import PYTHON, TRAIN, Job, gloo, mpirun, run, saved_steps, summary
 from tests.support.marks import slow
 
@@ -48,9 +49,12 @@ def test_a_rank_that_stalls(fault, rank, words, photo_flags):
 
 
 def test_a_worker_that_is_stuck_in_a_read(photo_flags, photos):
-    victim = next(shutil.copytree(photos, Path("data")).glob("train/*/*"))
-    victim.unlink()
-    os.mkfifo(victim)
+    folder = shutil.copytree(photos, Path("data")) / "train/n01"
+    image = next(folder.iterdir())
+    for number in range(SAMPLED_IMAGES):  # so that indexing opens only every other image
+        os.link(image, folder / f"0-{number:03}.jpg")
+    (folder / "0-001.jpg").unlink()
+    os.mkfifo(folder / "0-001.jpg")
     job = run(*TRAIN, *photo_flags, "--data-dir", "data", "--num-workers", 1, "--stall-timeout", 2, code=1)
     assert_one_cause(job, "stuck in loading data")
 
@@ -71,7 +75,7 @@ def test_a_dead_loader_worker(photo_flags):
     assert_one_cause(job.wait(1), f"rank 1 on {HOST}", f"loader worker {worker.pid} died of SIGKILL")
 
 
-@pytest.mark.parametrize("flags", [[], ["--fp16-allreduce", "--global-batch-size", 4]])
+@pytest.mark.parametrize("flags", [[], ["--fp16-allreduce", "--global-batch-size", 4, "--micro-batch-size", 2]])
 def test_a_loss_that_stays_non_finite_replaces_no_checkpoint(flags, photo_flags):
     command = [*TRAIN, *photo_flags, "--batch-size", 6, "--checkpoint-steps", 1, *flags]
     assert_one_cause(run(*mpirun(2), *command, env={"FAULT": "nan 1 3"}, code=1), "diverged")
@@ -81,7 +85,7 @@ def test_a_loss_that_stays_non_finite_replaces_no_checkpoint(flags, photo_flags)
 
 
 def test_weights_that_drift_apart_are_caught_before_they_are_saved(photo_flags):
-    flags = [*photo_flags, "--batch-size", 6, "--checkpoint-steps", 2]
+    flags = [*photo_flags, "--batch-size", 4, "--checkpoint-steps", 2]
     assert_one_cause(run(*mpirun(3), *TRAIN, *flags, env={"FAULT": "drift 2 3"}, code=1), "rank 2 differs")
     assert saved_steps() == [2]
 
