@@ -27,7 +27,7 @@ def missing(labels: Collection[str]) -> set[str]:
     """Those that stand for no label. Labels of just -1 and 1 are classes."""
     if set(labels) <= {"-1", "1"}:
         return set()
-    words = {label for label in labels if not label[-1:].isdecimal()}
+    words = {label for label in labels if not _is_number(label)}
     stray_words = words if 2 * len(words) < len(labels) else set()
     return stray_words | set(filter(NO_LABEL.fullmatch, labels))
 

@@ -273,6 +273,7 @@ def labelled(*labels):
         (labelled("tabby cat", "dog", "tabby\xa0cat"), "differ only in case, spaces"),
         (labelled("18.15", "20", "31.5"), "numbers and no classes, such as '18.15'"),
         (labelled("0", "1", "2", "#DIV/0!"), "looks like no label"),
+        (labelled("0", "1", "2", "about 2"), "has 'about 2' among its labels"),
         (labelled("it's", "it\u2019s", "other"), "look alike"),
         (images(PETS, "train/images/{n}.jpg") | images(PETS, "train/masks/{n}.png"), "do not look like classes"),
         ({f"train-{n}.tar": shard("{n}.jpg", "{n}.cls") for n in (0, 2)}, "skip 1"),
