@@ -143,6 +143,7 @@ def test_a_copy_of_a_recipe_is_the_user_s(file, hvdtrain, later):
     shutil.copytree(later, "checkout")
     os.environ["PYTHONPATH"] = str(Path("checkout").absolute())
     shutil.copy(later / "configs/mnist.yaml", file)
+    edit_recipe(file, nesterov=False)  # which would do nothing for AdamW
     command = ["train", "--config", file, *SMALL, "--run-dir", "run"]
     hvdtrain(*command, "--max-steps", 1)
     edit_recipe(file, lr=0.3)

@@ -67,8 +67,8 @@ def pack(index: Index, target: Path, packing: Packing, on_progress: Callable[[in
 
 
 def _refuse_other_files(target: Path, manifest: dict[str, Any]) -> None:
-    earlier = read_json(target / PACK_MANIFEST)
     names = {path.name for path in target.glob("*")} | {path.name for path in target.glob("index/*")}
+    earlier = read_json(target / PACK_MANIFEST)  # after the listing, since another command writes it before its shards
     is_occupied = any(not name.endswith(PARTIAL_SUFFIX) for name in names - {"index", LOCK})
     if is_occupied and {key: earlier.get(key) for key in manifest} != manifest:
         raise UserError(f"{target} holds other files, or a pack of other data or settings. Choose an empty folder.")
