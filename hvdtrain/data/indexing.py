@@ -18,6 +18,7 @@ from hvdtrain.data.formats.scanning import Scanner
 from hvdtrain.data.index import Arrays, Facts, Images
 from hvdtrain.data.splits import identities
 from hvdtrain.errors import UserError
+from hvdtrain.runtime.ranks.resources import return_freed_memory
 
 
 def scan(scanner: Scanner, request: Request) -> Images:
@@ -39,6 +40,13 @@ def scan(scanner: Scanner, request: Request) -> Images:
 
 
 def _arranged(scanner: Scanner, request: Request) -> Images:
+    facts, images, arrays = _read_in_row_order(scanner, request)
+    return_freed_memory()  # the entries as they were read, which are as large as an index
+    return Images(facts, (images.arrays() if isinstance(images, Entries) else {"pixels": images}) | arrays)
+
+
+def _read_in_row_order(scanner: Scanner, request: Request) -> tuple[Facts, Entries | np.ndarray, Arrays]:
+    """The facts, the entries or the pixels, and the other arrays."""
     reading = recognise(scanner, request)
     data = assemble(scanner, request, reading.parts)
     has_entries = all(isinstance(split.samples.images, Entries) for split in data.splits.values())
@@ -53,17 +61,18 @@ def _arranged(scanner: Scanner, request: Request) -> Images:
     labels = np.concatenate([split.class_numbers(data.classes) for split in splits.values()])
     root = request.root
     name = reading.name or (root.parent.name if split_of(root.name) == "train" else root.name)
+    return_freed_memory()  # the listings, before the entries are copied
+    images: Entries | np.ndarray
     known_by: Iterable[bytes | memoryview]
     if has_entries:
-        entries = _joined(scanner, splits.values())
-        arrays = entries.arrays()
-        containers = entries.container_numbers.names
-        known_by = entries.file_names(num_used)
+        images = _joined(scanner, splits.values())
+        containers = images.container_numbers.names
+        known_by = images.file_names(num_used)
     else:
         pixels = np.concatenate([cast(np.ndarray, split.samples.images)[split.rows] for split in splits.values()])
-        arrays = {"pixels": np.ascontiguousarray(pixels)}
+        images = np.ascontiguousarray(pixels)
         containers = []
-        known_by = [arrays["pixels"][:num_used].data]
+        known_by = [images[:num_used].data]
         name = _name_of_pixels(name, pixels[:num_train])
     facts: Facts = {
         "name": name,
@@ -75,7 +84,7 @@ def _arranged(scanner: Scanner, request: Request) -> Images:
         "fingerprint": _fingerprint(data, num_train, labels[:num_used], known_by),
         "containers": containers,
     }
-    return Images(facts, arrays | {"labels": labels} | _groups(request, splits) | reading.arrays)
+    return facts, images, {"labels": labels} | _groups(request, splits) | reading.arrays
 
 
 def _in_row_order(split: Split, classes: list[str]) -> Split:

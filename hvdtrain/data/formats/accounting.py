@@ -70,14 +70,13 @@ def count_files(scanner: Scanner, request: Request, used: Iterable[tuple[Entries
                 scanner.leave_out("files", reason, str(path), warn=warn)
         return folders
 
-    def count_below(folder: Path, why: tuple[str, bool] | None) -> None:
+    pending: list[tuple[Path, tuple[str, bool] | None]] = [
+        (root, None) for root in request.places[::-1] if root.is_dir()
+    ]
+    while pending:  # a closure that called itself would keep the entries alive until the next garbage collection
+        folder, why = pending.pop()
         why = scanner.passed_over.get(folder, why)
-        for inner in count(folder, why):
-            count_below(inner, why)
-
-    for root in request.places:
-        if root.is_dir():
-            count_below(root, None)
+        pending += [(inner, why) for inner in reversed(count(folder, why))]
     for container in filter(os.path.isdir, rows):
         count(Path(container), None)
     scanner.found["files"] += sum(os.path.dirname(path) not in counted for path in scanner.used)
