@@ -3,6 +3,6 @@
 from hvdtrain.api import Result, train
 from hvdtrain.config import Config, load_config
 from hvdtrain.errors import UserError
+from hvdtrain.version import __version__ as __version__
 
 __all__ = ["Config", "Result", "UserError", "load_config", "train"]
-__version__ = "0.3.0"

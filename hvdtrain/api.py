@@ -55,7 +55,7 @@ def train(
             from hvdtrain.training import run
 
             supplied = run.Supplied(model, train_data, val_data, loss, optimizer, transform, hooks)
-            summary = run.train(job, tracker, config, "run", supplied)
+            summary = run.train(job, tracker, config, supplied)
     finally:
         signals.restore()
     if summary["status"] == Status.FINISHED and job.world.is_root:  # the script goes on, and may yet fail by itself

@@ -13,7 +13,9 @@ hvdtrain() {
     local python=${HVDTRAIN_PYTHON:-}
     [[ -z $python && -x $project/.venv/bin/python ]] && python=$project/.venv/bin/python
     [[ -z $python && -f $project/slurm/python-path ]] && python=$(<"$project/slurm/python-path")
-    PYTHONPATH=$project${PYTHONPATH:+:$PYTHONPATH} exec "${python:-python3}" -m hvdtrain "$@"
+    # The shipped scripts of an installed hvdtrain lie inside its package.
+    [[ -f $project/__init__.py ]] || export PYTHONPATH=$project${PYTHONPATH:+:$PYTHONPATH}
+    exec "${python:-python3}" -m hvdtrain "$@"
 }
 
 # Sets `recipe` to the flags that name the file $1, unless the other arguments name their own: the two would merge.
@@ -53,11 +55,14 @@ run_supervised() {
     take_min_nodes "${@:2}" || return 2
     export HVDTRAIN_JOB_DIR=$PWD/runs/.job-${SLURM_JOB_ID:-$HOSTNAME-$$}
     export HVDTRAIN_RETRY=0
+    local log=/proc/$$/fd/1
+    [[ -n $this_job && -f $log ]] && HVDTRAIN_JOB_LOG=$(readlink "$log") && export HVDTRAIN_JOB_LOG
     mkdir -p "$HVDTRAIN_JOB_DIR" || return 2
     rm -f "$HVDTRAIN_JOB_DIR"/stop-*
     : >"$HVDTRAIN_JOB_DIR/variables"
-    trap 'touch "$HVDTRAIN_JOB_DIR/stop-time_limit"' USR1
-    trap 'cancelled=yes; touch "$HVDTRAIN_JOB_DIR/stop-signal"' TERM INT HUP USR2
+    # A signal may also come when the folder has gone, as that of our own requeue does.
+    trap 'touch "$HVDTRAIN_JOB_DIR/stop-time_limit" 2>/dev/null' USR1
+    trap 'cancelled=yes; touch "$HVDTRAIN_JOB_DIR/stop-signal" 2>/dev/null' TERM INT HUP USR2
     trap : PIPE # from an answer to a supervisor that has died
     export_end_time
     start_guard
@@ -273,7 +278,7 @@ guard_node() {
     scontrol requeue Incomplete "$this_job"
 }
 
-# Requeues the job if it should come back, and then keeps what its next supervisor must know.
+# Requeues the job if it should come back, and then keeps what its next start must know.
 end_job() {
     local why
     why=$(reason_to_requeue)
@@ -281,7 +286,7 @@ end_job() {
         echo "hvdtrain: $why; requeueing job $this_job."
         requeue_job || echo "hvdtrain: Slurm refused. Submit it again with the same --run-dir."
     fi
-    has_note history && is_requeued && return
+    is_requeued && return
     rm -rf "$HVDTRAIN_JOB_DIR"
 }
 

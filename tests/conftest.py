@@ -10,6 +10,7 @@ from hypothesis import settings
 from hvdtrain.models import trust
 from hvdtrain.runtime.folder.run_folder import RunFolder
 from tests.support import forks, gpus, jobs, release, samples
+from tests.support.project import write_project
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -105,3 +106,9 @@ def photo_flags(photos):
     model = ["--model", "tests.support.models:convolutional", "--image-size", 32]
     sizes = ["--global-batch-size", 12, "--batch-size", 6]
     return ["--config", "resnet50.yaml", "--data-dir", photos, *model, *sizes, "--epochs", 5, "--run-dir", "run"]
+
+
+@pytest.fixture
+def project(photos):
+    """exp.yaml and the package lab/, in the test's folder: four epochs of four steps."""
+    write_project(photos)

@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from hvdtrain import extras
-from hvdtrain.commands import status
 from hvdtrain.commands.arguments import Parser, path
+from hvdtrain.commands.tables import aligned
 from hvdtrain.errors import UserError, missing_path
 from hvdtrain.evaluation.output_files import OutputFiles
 from hvdtrain.files import atomic_write, writing
-from hvdtrain.runs import curves
+from hvdtrain.runs import curves, standing
 from hvdtrain.runs.comparison import Cells, Compared, Comparison
+from hvdtrain.runs.finding import runs_under
 from hvdtrain.runtime.console import format_duration
 from hvdtrain.runtime.folder.run_folder import RunFolder
 from hvdtrain.runtime.supervision.stopping import StopSignals
@@ -28,7 +29,8 @@ MOST_SETTING_COLUMNS = 5
 
 def main(arguments: Sequence[str], signals: StopSignals) -> int:
     parser = Parser("compare", __doc__)
-    parser.add_argument("runs", metavar="RUN", nargs="+", type=path, help="run folders, or folders of them")
+    parser.add_argument("runs", metavar="RUN", nargs="+", type=path, help="runs, or folders to search")
+    parser.add_argument("--sort", metavar="COLUMN", help="by a metric, the best first; or by a setting")
     parser.add_argument("--csv", metavar="FILE", nargs="?", const=STDOUT, help="write the table as CSV, or print it so")
     parser.add_argument("--plot", metavar="FILE", type=path, help="draw the curves into a .png, .svg or .pdf")
     options = parser.parse(arguments)
@@ -42,13 +44,13 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
         {"--csv": None if options.csv in (None, STDOUT) else path(options.csv), "--plot": options.plot}
     )
     outputs.check_writable()
-    for named in options.runs:
-        for folder in _runs_at(named):
-            outputs.protect_run(RunFolder(folder))
-    runs = list(_readable(options.runs))
+    folders = _folders(options.runs)
+    for folder in folders:
+        outputs.protect_run(folder)
+    runs = list(_readable(folders))
     if not runs:
         raise UserError("There is no run to compare. Name folders that have config.yaml and checkpoints/ in them.")
-    comparison = Comparison(runs)
+    comparison = Comparison(runs, options.sort)
     print(_as_csv(comparison) if options.csv == STDOUT else _as_table(comparison), end="", flush=True)
     for warning in comparison.warnings():
         _tell(warning)
@@ -59,34 +61,26 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     return 0
 
 
-def _readable(given: list[Path]) -> Iterator[Compared]:
-    folders = {os.path.realpath(folder): folder for named in given for folder in _runs_at(named)}
-    for folder in folders.values():
+def _folders(given: list[Path]) -> list[RunFolder]:
+    """A path that holds no run is among them, so that it gets its message."""
+    found: dict[str, RunFolder] = {}
+    for named in given:
+        for run in runs_under([named]) or [RunFolder(named)]:
+            found.setdefault(os.path.realpath(run.path), run)
+    return list(found.values())
+
+
+def _readable(runs: list[RunFolder]) -> Iterator[Compared]:
+    queue = standing.queue_of(runs)
+    for run in runs:
         try:
-            if not folder.exists():
-                raise missing_path("The run folder", folder)
-            run = RunFolder(Path(os.path.normpath(folder)))
-            standing = status.inspect(run)
-            yield Compared.read(run, standing["status"], standing["elapsed_seconds"])
+            if not run.path.exists():
+                raise missing_path("The run folder", run.path)
+            yield Compared.read(run, standing.inspect(run, queue))
         except UserError as error:
-            _tell(f"Passed over {folder}: {error}")
-        except (OSError, TypeError, AttributeError, KeyError) as error:  # another program's files, under our names
-            _tell(f"Passed over {folder}: its files are damaged, or are not hvdtrain's ({error}).")
-
-
-def _runs_at(parent: Path) -> list[Path]:
-    """The folders in it, if it is no run but holds some. Those of a sweep come in the order of their numbers."""
-    from natsort import natsorted
-
-    def is_run(folder: Path) -> bool:
-        return any(os.path.exists(folder / name) for name in ("summary.json", "logs/attempt-0001"))
-
-    if is_run(parent):
-        return [parent]
-    inside = [each for each in parent.glob("[!.]*") if os.path.isdir(each)]
-    if not any(map(is_run, inside)):
-        return [parent]
-    return natsorted(sorted(inside))  # the inner sort orders 01 and 1, which natsort takes for equal
+            _tell(f"Passed over {run.path}: {error}")
+        except standing.DAMAGE as error:
+            _tell(f"Passed over {run.path}: its files are damaged, or are not hvdtrain's ({error}).")
 
 
 def _as_table(comparison: Comparison) -> str:
@@ -111,7 +105,7 @@ def _as_table(comparison: Comparison) -> str:
     if apart:
         setting_rows = []
         for setting in apart:
-            values = {name: _show(run.settings[setting]) for name, run in comparison.runs.items()}
+            values = {name: _show(run.settings.get(setting)) for name, run in comparison.runs.items()}
             setting_rows.append({"": setting} | values)
         tables += [_aligned(setting_rows)]
     tables += [_aligned([cells(row) for row in comparison.rows()])]
@@ -122,12 +116,7 @@ def _as_table(comparison: Comparison) -> str:
 
 
 def _aligned(rows: list[dict[str, str]]) -> str:
-    from tabulate import tabulate
-
-    names = list(dict.fromkeys(name for row in rows for name in row))
-    lines = [["time" if name == "seconds" else printable(name) for name in names]]
-    lines += [[row.get(name, "-") for name in names] for row in rows]
-    return tabulate(lines, tablefmt="plain", disable_numparse=True) + "\n"
+    return aligned([{"time" if name == "seconds" else name: cell for name, cell in row.items()} for row in rows])
 
 
 def _show(value: Any, metric: str = "") -> str:
@@ -139,7 +128,9 @@ def _show(value: Any, metric: str = "") -> str:
         return format_duration(value)
     if metric.endswith("epoch"):
         return f"{round(value, 2):g}"
-    decimals = 2 if "top" in metric else 4
+    if metric == "images_per_second":
+        return f"{value:,.1f}"
+    decimals = 2 if "top" in metric or metric in ("speed_up", "rank_hours") else 4
     return f"{value:.{decimals}f}"
 
 

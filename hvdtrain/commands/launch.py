@@ -16,9 +16,10 @@ from dataclasses import dataclass
 from hvdtrain.commands.arguments import Parser, positive
 from hvdtrain.commands.launch_lines import LAUNCHERS, SURVIVOR_FLAGS, command_of, default_launcher
 from hvdtrain.config import Config, load_config
-from hvdtrain.config.flags import config_from_flags
 from hvdtrain.credentials import hide_credentials
 from hvdtrain.errors import EXIT_BAD_INPUT, EXIT_FAILED, UserError, unwritable_run_dir
+from hvdtrain.runs.reading_commands import read_command, requeued_run
+from hvdtrain.runs.slurm_jobs import recording_refusal
 from hvdtrain.runtime.folder import post_mortem, restarts
 from hvdtrain.runtime.folder.lease import has_ended, read_lease
 from hvdtrain.runtime.folder.restarts import Variables
@@ -45,8 +46,9 @@ class Program:
 
 
 def main(arguments: Sequence[str], signals: StopSignals) -> int:
-    options, rest = _parse(arguments)
-    program = _program(rest)
+    with recording_refusal(arguments):
+        options, rest = parse(arguments)
+        program = _program(rest)
     options.launcher = options.launcher or default_launcher(options)
     restarts.budget()  # a wrong value is refused now, and not at the first fault
     if options.dry_run:
@@ -71,7 +73,7 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
         return supervisor.run_with_restarts(run_attempt)
 
 
-def _parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
+def parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
     epilog = "Other arguments go to `hvdtrain train`; or begin them with doctor, tune, evaluate or predict."
     parser = Parser("launch", __doc__, epilog)
     parser.add_argument("--launcher", choices=LAUNCHERS, help="default: the first of these that fits this machine")
@@ -94,7 +96,9 @@ def _program(words: list[str]) -> Program:
     command = [sys.executable, "-m", "hvdtrain", *words]
     if name != "train":
         return Program(command, _interface_only(flags), trains=False)
-    config, _ = config_from_flags(flags)
+    config = read_command(flags).config
+    if run := requeued_run(flags):  # a rank that ssh starts may not know that the job was requeued
+        os.environ[restarts.RUN_VARIABLE] = str(run.path)
     return Program(command, config, trains=not config.dry_run)
 
 

@@ -1,91 +1,168 @@
-"""Says whether a run is alive, how far it is, why it last stopped, and what it has cost. It only reads."""
+"""Says whether runs are alive or waiting, how far they are, why they last stopped, and what they cost."""
 
-import time
-from collections.abc import Sequence
+import os
+import sys
+import textwrap
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from hvdtrain.commands.arguments import Parser, path
-from hvdtrain.errors import FailureReason, Status, UserError, missing_path
-from hvdtrain.files import read_json, to_json
+from hvdtrain.commands.tables import aligned
+from hvdtrain.errors import Status, UserError
+from hvdtrain.files import to_json
+from hvdtrain.runs import standing, time_spent
+from hvdtrain.runs.finding import runs_under
+from hvdtrain.runs.standing import BEST, DAMAGE, HAS_A_JOB, State
 from hvdtrain.runtime.console import format_duration
-from hvdtrain.runtime.folder import cost
-from hvdtrain.runtime.folder.lease import is_alive, read_lease
-from hvdtrain.runtime.folder.post_mortem import cause_of_death
 from hvdtrain.runtime.folder.run_folder import RunFolder
+from hvdtrain.runtime.options import runs_folder
+from hvdtrain.runtime.ranks.resources import format_bytes
+from hvdtrain.runtime.supervision.heartbeat import Phase
 from hvdtrain.runtime.supervision.stopping import StopSignals
-from hvdtrain.runtime.text import join_lines
+from hvdtrain.runtime.text import join_lines, shell_word, show
 from hvdtrain.tasks import MAIN_METRIC
 
-# Of a job that has written no Status.
-RUNNING = "running"
-DEAD = "dead"
+Standing = dict[str, Any]
+CAUSE_WIDTH = 60
+NOT_YET = "A job from sbatch makes its folder only when it starts; `hvdtrain submit` makes it at once."
 
 
 def main(arguments: Sequence[str], signals: StopSignals) -> int:
     parser = Parser("status", __doc__)
-    parser.add_argument("run", type=path, help="the run folder")
-    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("paths", metavar="PATH", nargs="*", type=path, help="runs, or folders to search [runs]")
+    parser.add_argument("--json", action="store_true", help="print JSON: an object for one run, a list for others")
     options = parser.parse(arguments)
-    if not options.run.is_dir():
-        raise missing_path("The run folder", options.run)
-    status = inspect(RunFolder(options.run))
-    print(to_json(status) if options.json else describe(status))
+    paths = options.paths or [runs_folder()]
+    runs = find_runs(paths)
+    if len(paths) == 1 and [run.path for run in runs] == [Path(os.path.normpath(paths[0]))]:
+        found = standing.inspect(runs[0], standing.queue_of(runs), may_wait=True) | _size(runs[0])
+        print(to_json(found) if options.json else describe(found))
+    else:
+        standings = list(_readable(runs))
+        print(to_json(standings) if options.json else _as_table(standings).rstrip())
     return 0
 
 
-def inspect(run: RunFolder) -> dict[str, Any]:
-    attempt = run.latest_attempt()
-    summary = read_json(run.summary)
-    if not attempt.number and not summary:
-        raise UserError(f"{run.path} holds no run. Name the folder that has config.yaml and checkpoints/ in it.")
-    lease = read_lease(attempt)
-    age = time.time() - lease.get("renewed", time.time())
-    alive = is_alive(attempt)
-    last_stop = summary.get("message")
-    state = RUNNING if alive else summary.get("status", Status.FAILED)
-    if not alive and attempt.number and not lease.get("ended") and not attempt.summary():
-        state = DEAD
-        last_stop = cause_of_death(attempt).message
-    saved = sorted(run.checkpoints.glob("step-*.pt"))
-    progress = lease if state in (RUNNING, DEAD) else summary
-    return {
-        "status": state,
-        "step": progress.get("step", summary.get("step")),
-        "last_step": progress.get("last_step", summary.get("last_step")),
-        "seconds_left": lease.get("seconds_left") if alive else None,
-        "host": lease.get("host"),
-        "slurm_job": lease.get("slurm", "").partition(".")[0] or None,
-        "seconds_since_sign_of_life": round(age),
-        "checkpoint": saved[-1].name if saved else None,
-        MAIN_METRIC.name: progress.get(MAIN_METRIC.name, summary.get(MAIN_METRIC.name)),
-        "val_warning": progress.get("val_warning", summary.get("val_warning")),
-        "stop_reason": FailureReason.KILLED if state == DEAD else summary.get("stop_reason"),
-        "last_stop": last_stop,
-        **cost.of_run(run, is_running=alive),
-    }
+def find_runs(paths: Sequence[Path]) -> list[RunFolder]:
+    for each in paths:
+        if not each.is_dir():
+            raise UserError(f"The folder {each} does not exist. Check the path. {NOT_YET}")
+    if not (runs := runs_under(paths)):
+        raise UserError(f"{', '.join(map(str, paths))} holds no run. Name a run, or a folder above it. {NOT_YET}")
+    return runs
 
 
-def describe(status: dict[str, Any]) -> str:
-    lines = {"status": status["status"]}
-    if status["status"] == RUNNING:
-        job = f", Slurm job {status['slurm_job']}" if status["slurm_job"] else ""
-        lines["status"] = f"running (alive {status['seconds_since_sign_of_life']} s ago on {status['host']}{job})"
-    if status["step"] is not None and status["last_step"]:
-        step = status["step"]
-        last = status["last_step"]
-        lines["progress"] = f"step {step} of {last} ({step / last:.0%})"
-    if status["seconds_left"] is not None:
-        lines["time left"] = format_duration(status["seconds_left"])
-    if status[MAIN_METRIC.name] is not None:
-        value = MAIN_METRIC.format(status[MAIN_METRIC.name])
-        lines[MAIN_METRIC.label] = f"{value}  {status['val_warning'] or ''}".rstrip()
-    lines["checkpoint"] = status["checkpoint"] or "none yet"
+def _readable(runs: list[RunFolder]) -> Iterator[Standing]:
+    queue = standing.queue_of(runs)
+    for run in runs:
+        try:
+            yield standing.inspect(run, queue) | _size(run)
+        except (UserError, *DAMAGE) as error:
+            show(f"Passed over {run.path}: its files are damaged, or are not hvdtrain's ({error}).", file=sys.stderr)
+
+
+def _size(run: RunFolder) -> dict[str, int]:
+    files = (Path(folder, name) for folder, _, names in os.walk(run.path) for name in names)
+    return {"bytes": standing.bytes_of(files)}
+
+
+def _as_table(standings: list[Standing]) -> str:
+    shared = os.path.commonpath([os.path.dirname(each["run_dir"]) for each in standings] or ["/"])
+    rows = []
+    for each in standings:
+        best = each[BEST]
+        rows.append(
+            {
+                "run": os.path.relpath(each["run_dir"], shared),
+                "status": each["status"],
+                "job": each["slurm_job"] or "-",
+                "progress": f"{each['step'] / each['last_step']:.0%}" if _has_progress(each) else "-",
+                "left": "-" if each["seconds_left"] is None else format_duration(each["seconds_left"]),
+                f"best {MAIN_METRIC.label}": "-" if best is None else MAIN_METRIC.format(best),
+                "size": format_bytes(each["bytes"]),
+                "last stop": _short_cause(each),
+            }
+        )
+    return aligned(rows)
+
+
+def _has_progress(status: Standing) -> bool:
+    return status["step"] is not None and bool(status["last_step"])
+
+
+def _short_cause(status: Standing) -> str:
+    if status["status"] != Status.FAILED or not status["last_stop"]:
+        return str(status["stop_reason"] or "-")
+    message = status["last_stop"].replace(status["run_dir"], "RUN")
+    return textwrap.shorten(f"{status['stop_reason']}: {message}", CAUSE_WIDTH, placeholder="...")
+
+
+def describe(status: Standing) -> str:
+    lines = {"status": _state(status), **_progress(status), **_speed(status)}
+    lines["checkpoint"] = status["checkpoint"] or ("removed" if status["status"] == Status.FINISHED else "none yet")
     if status["last_stop"]:
-        lines["last stop"] = f"{status['stop_reason']}: {status['last_stop']}"
+        # A message says how to go on, which would start a second job.
+        has_a_job = status["status"] in HAS_A_JOB
+        lines["last stop"] = status["stop_reason"] if has_a_job else f"{status['stop_reason']}: {status['last_stop']}"
+    if status["slurm_log"]:
+        lines["Slurm log"] = status["slurm_log"]
     if status["elapsed_seconds"]:
         lines["elapsed"] = f"{format_duration(status['elapsed_seconds'])}, {status['useful_share']:.0%} of it training"
     lines |= {f"restart {number}": _describe_restart(each) for number, each in enumerate(status["restarts"], 1)}
+    lines["size"] = format_bytes(status["bytes"])
+    if status["status"] in (Status.STOPPED, Status.FAILED, State.DEAD) and status["step"] is not None:
+        command = "submit [sbatch options] --" if status["slurm_job"] else "train"
+        lines["to go on"] = f"hvdtrain {command} --run-dir {shell_word(status['run_dir'])}"
     return join_lines(f"{name:11} {text}" for name, text in lines.items())
+
+
+def _state(status: Standing) -> str:
+    facts = []
+    if status["status"] == State.RUNNING:
+        facts.append(f"alive {status['seconds_since_sign_of_life']} s ago on {status['host']}")
+    if status["slurm_job"]:
+        facts.append(f"Slurm job {status['slurm_job']}")
+    if status["slurm_reason"] not in (None, "", "None"):
+        facts.append(f"reason: {status['slurm_reason']}")
+    if status["status"] not in HAS_A_JOB and status["slurm_state"] not in (None, "GONE"):
+        facts.append(f"which is {status['slurm_state']}")
+    return f"{status['status']} ({', '.join(facts)})" if facts else str(status["status"])
+
+
+def _progress(status: Standing) -> dict[str, str]:
+    lines = {}
+    if phase := status["phase"]:
+        lines["phase"] = "validating" if phase == Phase.VALIDATING else phase
+    if _has_progress(status):
+        lines["progress"] = (
+            f"step {status['step']} of {status['last_step']} ({status['step'] / status['last_step']:.0%})"
+        )
+    if status["seconds_left"] is not None:
+        lines["time left"] = format_duration(status["seconds_left"])
+        if phase == Phase.VALIDATING:
+            lines["time left"] += " after this validation"
+        if status["slurm_time_left"]:
+            lines["time left"] += f"; the allocation has {status['slurm_time_left']} left"
+    if status[MAIN_METRIC.name] is not None:
+        value = MAIN_METRIC.format(status[MAIN_METRIC.name])
+        if status[BEST] not in (None, status[MAIN_METRIC.name]):
+            value += f" (the best weights: {MAIN_METRIC.format(status[BEST])})"
+        lines[MAIN_METRIC.label] = f"{value}  {status['val_warning'] or ''}".rstrip()
+    return lines
+
+
+def _speed(status: Standing) -> dict[str, str]:
+    lines = {}
+    if status["train_loss"] is not None and status["status"] == State.RUNNING:
+        lines["loss"] = f"{status['train_loss']:.4f}"
+    if status["images_per_second"]:
+        lines["throughput"] = f"{status['images_per_second']:,.1f} images/s"
+    if status["time_fractions"]:
+        lines["time"] = time_spent.describe(status["time_fractions"])
+    if status["advice"]:
+        lines["advice"] = status["advice"]
+    return lines
 
 
 def _describe_restart(restart: dict[str, Any]) -> str:

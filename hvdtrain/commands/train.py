@@ -6,15 +6,20 @@ from contextlib import suppress
 from dataclasses import replace
 
 from hvdtrain.config import Config
-from hvdtrain.config.flags import config_from_flags, settings_help
+from hvdtrain.config.flags import settings_help
 from hvdtrain.errors import EXIT_FINISHED, EXIT_STOPPED, JobError, Status
+from hvdtrain.runs.command import Command
+from hvdtrain.runs.reading_commands import read_command
+from hvdtrain.runs.slurm_jobs import recording_refusal
 from hvdtrain.runtime.job import exit_job, start_job
 from hvdtrain.runtime.ranks.launcher import detect
 from hvdtrain.runtime.supervision import streams
 from hvdtrain.runtime.supervision.stopping import StopSignals
 from hvdtrain.training.start import training_job
 
-USAGE = "usage: hvdtrain train --config FILE [--setting VALUE ...]"
+USAGE = """usage: hvdtrain train --config FILE [--setting VALUE ...]
+       hvdtrain train --run-dir RUN                   resumes that run
+       hvdtrain train --from RUN [--lr X --epochs N]  branches from it"""
 EXITS = "exit codes: 0 finished, 2 bad input or set-up, 75 stopped with a checkpoint, 1 anything else"
 
 
@@ -23,23 +28,24 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
         if detect().rank == 0:
             print(f"{USAGE}\n\n{__doc__}\n\n{settings_help()}\n\n{EXITS}")
         return EXIT_FINISHED
-    config, name = config_from_flags(arguments)
     try:
-        code = _dry_run(config, signals) if config.dry_run else _train(config, name, signals)
+        with recording_refusal(arguments):
+            command = read_command(arguments)
+            code = _dry_run(command.config, signals) if command.config.dry_run else _train(command, signals)
     except JobError as error:
         code = error.exit_code
     exit_job(code)
 
 
-def _train(config: Config, name: str, signals: StopSignals) -> int:
+def _train(command: Command, signals: StopSignals) -> int:
     streams.forgive_failed_writes()
     gc.disable()  # the imports make no garbage, and looking for some delays every restart
-    with training_job(config, signals) as (job, tracker):
+    with training_job(command.config, signals) as (job, tracker):
         from hvdtrain.training import run
 
         gc.freeze()
         gc.enable()
-        summary = run.train(job, tracker, config, name, run.Supplied())
+        summary = run.train(job, tracker, command, run.Supplied())
     return EXIT_STOPPED if summary["status"] == Status.STOPPED else EXIT_FINISHED
 
 

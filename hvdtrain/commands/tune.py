@@ -6,11 +6,11 @@ from typing import Any
 
 from hvdtrain.commands.arguments import Parser, positive
 from hvdtrain.config import Config
-from hvdtrain.config.flags import config_from_flags
 from hvdtrain.config.loading import flag
 from hvdtrain.data.loading import WORKER_MODULE
 from hvdtrain.errors import JobError, UserError
 from hvdtrain.files import to_json
+from hvdtrain.runs.reading_commands import read_command
 from hvdtrain.runtime.console import format_duration
 from hvdtrain.runtime.options import runs_folder
 from hvdtrain.runtime.supervision.stopping import StopSignals
@@ -31,7 +31,7 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     parser.add_argument("--seconds", type=positive, default=120, help="about how long to measure [120]")
     parser.add_argument("--json", action="store_true", help="print JSON")
     options, flags = parser.parse_known_args(arguments)
-    config, _ = config_from_flags(flags)
+    config = read_command(flags).config
     if config.dry_run:
         raise UserError("--dry-run is for `hvdtrain train`. tune leaves no run behind as it is.")
     run_dir = config.run_dir or runs_folder()

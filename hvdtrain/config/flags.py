@@ -2,7 +2,7 @@
 
 import re
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -10,11 +10,12 @@ from typing import Any
 from hvdtrain.config import foreign
 from hvdtrain.config.loading import find, flag, load, parse, shipped_configs
 from hvdtrain.config.options import Options
-from hvdtrain.config.schema import SETTINGS, Config
+from hvdtrain.config.schema import SETTINGS, Config, Layer
 from hvdtrain.config.values import BOOLEANS, Bytes, ComponentName, alternatives, choices
 from hvdtrain.errors import UserError
 from hvdtrain.runtime.text import shell_word
 
+EXPANDED_ON_THE_NODE = "stage_dir"  # only the node knows its own scratch folder
 PLACEHOLDERS = {int: "N", float: "X", str: "TEXT", Path: "PATH", Bytes: "SIZE", tuple[float, ...]: "X,Y"}
 PLACEHOLDERS |= {ComponentName: "NAME", Options: "KEY=VALUE ..."}
 
@@ -22,14 +23,26 @@ PLACEHOLDERS |= {ComponentName: "NAME", Options: "KEY=VALUE ..."}
 def config_from_flags(arguments: Sequence[str]) -> tuple[Config, str]:
     """The config, and a name for its run."""
     files, overrides = read_flags(arguments)
-    if not files and not {"model", "pretrained"} & set(overrides):
+    if not files and not names_a_model(overrides):
         names = ", ".join(path.name for path in shipped_configs())
         raise UserError(f"Choose a recipe with --config: a YAML file, or one of {names}.")
     return load(files, overrides), files[-1].stem if files else "run"
 
 
+def names_a_model(overrides: Mapping[str, Any]) -> bool:
+    """Such flags describe a whole run, without a file."""
+    return "model" in overrides or "pretrained" in overrides
+
+
 def read_flags(arguments: Sequence[str]) -> tuple[list[Path], dict[str, Any]]:
     """The files that --config names, and the settings that the other flags give."""
+    names, flags = parse_flags(arguments)
+    return [find(name) for name in names], dict(flags.written)
+
+
+def parse_flags(arguments: Sequence[str]) -> tuple[list[str], Layer]:
+    """The same, without looking for any file."""
+    unexpanded: dict[str, str] = {}
     overrides: dict[str, Any] = {}
     files = []
     words = list(arguments)
@@ -54,14 +67,16 @@ def read_flags(arguments: Sequence[str]) -> tuple[list[Path], dict[str, Any]]:
         if not value and name in (*SETTINGS, *foreign.RENAMED, "config"):
             raise UserError(f"{spelt} needs a value. If a shell variable was to give it, that variable is empty.")
         if name == "config":
-            files.append(find(value))
+            files.append(value)
         elif name in SETTINGS and SETTINGS[name].type is Options:
             for pair in [value, *_take_pairs(words)]:
                 _, option = parse(spelt, pair, spelt)
                 overrides[name] = Options(overrides.get(name, {}) | option)
         elif name != "local_rank":  # torch.distributed.launch adds it, and sets LOCAL_RANK too
             overrides.update([parse(spelt, _as_given(name, value), spelt)])
-    return files, overrides
+            if name == EXPANDED_ON_THE_NODE:
+                unexpanded = {name: value} if "$" in value else {}
+    return files, Layer(overrides, unexpanded=unexpanded)
 
 
 def _take_value(name: str, words: list[str]) -> str:
@@ -79,9 +94,10 @@ def _take_pairs(words: list[str]) -> Iterator[str]:
 
 
 def _as_given(name: str, value: str) -> str:
-    """The shell has had its turn at variables. Only a node's scratch folder needs those of the node."""
+    """The shell has had its turn at variables."""
+    name = foreign.RENAMED.get(name, name)
     is_path = name in SETTINGS and Path in alternatives(SETTINGS[name].type)
-    return value.replace("$", "$$") if is_path and name != "stage_dir" else value
+    return value.replace("$", "$$") if is_path and name != EXPANDED_ON_THE_NODE else value
 
 
 def _is_switch(name: str) -> bool:

@@ -3,7 +3,7 @@
 from hvdtrain.errors import UserError
 from hvdtrain.runtime.text import shell_word
 
-RENAMED = {"wd": "weight_decay", "test_batch_size": "val_batch_size", "log_interval": "log_steps"}
+RENAMED = {"wd": "weight_decay", "test_batch_size": "val_batch_size", "log_interval": "log_steps", "from": "from_run"}
 SWITCHES = {"no_cuda": ("device", "cpu"), "use_mixed_precision": ("precision", "fp16")}
 
 _ADASUM = (

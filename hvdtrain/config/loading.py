@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -49,13 +49,18 @@ def load_config(file: str | os.PathLike[str] | None = None, /, **overrides: Any)
 
 def load(files: Sequence[Path], overrides: Mapping[str, Any]) -> Config:
     """Later files win."""
+    return combine(layers_of(files), overrides)
+
+
+def layers_of(files: Sequence[Path]) -> list[Layer]:
+    """Those files and all that they extend, in the order in which they apply."""
     lineages = [_lineage(file) for file in files]
     _refuse_two_recipes(lineages)
     applied: list[_File] = []
     for *bases, named in lineages:
         applied += [base for base in bases if base not in applied]  # again, it would undo the files between
         applied.append(named)
-    return combine([file.layer for file in applied], overrides)
+    return [file.layer for file in applied]
 
 
 def with_bases(files: Sequence[Path]) -> list[Path]:
@@ -85,10 +90,9 @@ def _lineage(path: Path) -> list[_File]:
     """All that it extends, from the furthest, and then itself."""
     files: list[_File] = []
     while True:
-        written, base = _read(path)
+        layer, base = _read(path)
         is_shipped = path.stem in SHIPPED_RECIPES and path.resolve() in map(Path.resolve, shipped_configs())
-        layer = Layer(written, path.stem if is_shipped else "", is_written_by_run(path))
-        file = _File(path.resolve(), path.stem, layer)
+        file = _File(path.resolve(), path.stem, replace(layer, recipe=path.stem if is_shipped else ""))
         if file in files:
             circle = " extends ".join(str(each.path) for each in [*files[files.index(file) :], file])
             raise UserError(f"{circle}, which is a circle. Remove one; for a shipped recipe, leave off the .yaml.")
@@ -110,7 +114,7 @@ def merged(files: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     for written in files:
         if "lr" in written and "global_batch_size" in written:  # a learning rate is meant for the batch beside it
             values["reference_batch_size"] = written["global_batch_size"]
-        values = _overridden(values, written)
+        values = overridden(values, written)
     return values
 
 
@@ -129,10 +133,10 @@ def resolve(defaults: Mapping[str, Any], written: Mapping[str, Any], overrides: 
         for component in COMPONENTS
         if component in overrides and component not in written
     }
-    return _overridden(values | unnamed, overrides)
+    return overridden(values | unnamed, overrides)
 
 
-def _overridden(values: dict[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
+def overridden(values: dict[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
     """Options add to the earlier ones, unless those were meant for another component."""
     result = _without_replaced_data(values, later) | dict(later)
     if {"ema_decay", "ema_half_life"} & set(later) and "ema_max_lag" not in later and "ema_max_lag" in values:
@@ -228,15 +232,16 @@ def is_written_by_run(path: Path) -> bool:
 
 
 def read_file(path: Path) -> dict[str, Any]:
-    return _read(path)[0]
+    return dict(_read(path)[0].written)
 
 
-def _read(path: Path) -> tuple[dict[str, Any], str | None]:
+def _read(path: Path) -> tuple[Layer, str | None]:
     """Its own settings, and what it extends.
 
     Scalars stay text until their setting converts them, so YAML's guesses (1e-4 as a string) play no part.
     """
-    max_bytes = MAX_RUN_CONFIG_BYTES if is_written_by_run(path) else MAX_CONFIG_BYTES
+    is_of_run = is_written_by_run(path)
+    max_bytes = MAX_RUN_CONFIG_BYTES if is_of_run else MAX_CONFIG_BYTES
     try:
         document = documents.compose(read_text(path, max_bytes))
     except (yaml.YAMLError, RecursionError) as error:
@@ -247,6 +252,7 @@ def _read(path: Path) -> tuple[dict[str, Any], str | None]:
     if not isinstance(document, yaml.MappingNode):
         raise UserError(f"{path} holds no settings. Write one `key: value` a line, with a space after the colon.")
     values: dict[str, Any] = {}
+    unexpanded: dict[str, str] = {}
     base = None
     for key, node in document.value:
         where = f"{path}, line {key.start_mark.line + 1}"
@@ -262,7 +268,9 @@ def _read(path: Path) -> tuple[dict[str, Any], str | None]:
         name, value = parse(key.value, typed, f"{where}: {key.value}")
         if values.setdefault(name, value) != value:
             raise UserError(f"{where}: {name} is set twice, to different values. Remove one.")
-    return values, base
+        if isinstance(value, Path) and "$" in typed:
+            unexpanded[name] = typed
+    return Layer(values, is_of_run=is_of_run, file=path.absolute(), unexpanded=unexpanded), base
 
 
 def _typed(key: yaml.Node, node: yaml.Node, where: str) -> Any:

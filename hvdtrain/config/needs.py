@@ -32,8 +32,11 @@ EARLY_MILESTONE = Need(
     lambda config: min(config.lr_milestones) < config.epochs,
 )
 SMOOTH_SCHEDULE = Need(
-    "--schedule cosine, linear or quadratic", ("schedule",), lambda config: config.schedule not in ("step", "constant")
+    "--schedule cosine, linear, quadratic or wsd",
+    ("schedule",),
+    lambda config: config.schedule not in ("step", "constant"),
 )
+WSD_SCHEDULE = Need("--schedule wsd", ("schedule",), lambda config: config.schedule == "wsd")
 CHANGING_LR = Need(
     "a learning rate that changes: --warmup-epochs, or another --schedule than constant",
     ("schedule", "warmup_epochs"),

@@ -30,6 +30,7 @@ from hvdtrain.config.needs import (
     TRAINED_BACKBONE,
     WARMUP,
     WEIGHT_DECAY,
+    WSD_SCHEDULE,
     Need,
 )
 from hvdtrain.config.options import Options
@@ -79,6 +80,8 @@ class Layer:
     written: Mapping[str, Any]
     recipe: str = ""  # its name, if it is a shipped one
     is_of_run: bool = False  # a run wrote it
+    file: Path | None = None
+    unexpanded: Mapping[str, str] = field(default_factory=dict)  # the paths that name a variable, as they were typed
 
 
 @dataclass(frozen=True)
@@ -198,7 +201,12 @@ class Config:
         None, "default: the file's global_batch_size", POSITIVE, needs=[SCALED_LR]
     )
     scale_lr: bool = recipe(True, "scale the rate linearly with the global batch")
-    schedule: Literal["cosine", "step", "linear", "quadratic", "constant"] = recipe("cosine", "the rate's decay")
+    schedule: Literal["cosine", "step", "linear", "quadratic", "constant", "wsd"] = recipe(
+        "cosine", "how the learning rate decays; wsd is warm-up, stable, decay"
+    )
+    decay_fraction: float = recipe(
+        0.2, "wsd decays linearly over this last fraction of the run", (1e-6, 1), needs=[WSD_SCHEDULE]
+    )
     warmup_epochs: float = recipe(0, "epochs of linear warm-up", COUNT, "epochs")
     warmup_from: float | Literal["reference"] = recipe(
         0, "a share of the peak, or the unscaled lr", SHARE, needs=[WARMUP]
@@ -212,7 +220,7 @@ class Config:
     layer_decay: float = recipe(
         1, "each layer learns at this share of the rate of the one above it", SHARE, needs=[TRAINED_BACKBONE]
     )
-    final_lr: float = recipe(0, "where cosine, linear and quadratic end", COUNT, needs=[SMOOTH_SCHEDULE])
+    final_lr: float = recipe(0, "where cosine, linear, quadratic and wsd end", COUNT, needs=[SMOOTH_SCHEDULE])
     lr_by_epoch: bool = recipe(False, "change the rate once an epoch, not every step", needs=[CHANGING_LR])
     optimizer: ComponentName = recipe("sgd", "lars, lamb, muon, sgdw, airbench, torch's, or package.module:factory")
     optimizer_options: Options = recipe(Options(), "arguments for the optimizer's factory")
@@ -265,13 +273,15 @@ class Config:
     host_allreduce: bool = machine(False, "let GPU ranks sum through host memory where NCCL cannot be used; slower")
     require_infiniband: bool = machine(False, "refuse to start if NCCL uses TCP between nodes")
 
-    run_dir: Path | None = run(None, "where the run lives; it resumes from there (default: new, under runs/)")
+    run_dir: Path | None = run(None, "the run's folder; this flag alone resumes it (default: new, under runs/)")
+    from_run: Path | None = run(None, "or --from: branch from this run, or from one of its checkpoints")
     max_steps: int | None = run(None, "validate, save and exit after this step", COUNT)
     val_epochs: int = run(1, "validate every so many epochs, and at the end", POSITIVE)
     time_limit_minutes: float | None = run(None, "save and exit 75 after this long", COUNT)
     checkpoint_minutes: float = run(5, "save this often; 0 turns the timer off", COUNT)
     checkpoint_steps: int | None = run(None, "also save every so many steps", COUNT)
     keep_checkpoints: int = run(3, "keep this many of the latest, besides the best", (2, None))
+    keep_every_epochs: int | None = run(None, "also keep a checkpoint every so many epochs, to branch from", POSITIVE)
     log_steps: int | None = run(None, "log every so many steps (default: every 30 s)", POSITIVE)
     track: Literal["mlflow", "wandb"] | None = run(None, "keep this tracker up with the run, from rank 0's node")
     progress: Auto | Literal["bar", "lines"] = run("auto", "auto: a bar on a terminal, lines in a file")

@@ -15,6 +15,7 @@ from hvdtrain.components.generators import own_generators
 from hvdtrain.data import supplied
 from hvdtrain.data.loading.decoding import MAX_IMAGE_BYTES, read_bytes, to_rgb
 from hvdtrain.data.loading.plan import Rows
+from hvdtrain.data.splits.identities import of_labelled
 from hvdtrain.errors import UserError
 from hvdtrain.runtime.seeding import Generator
 
@@ -54,6 +55,13 @@ class Dataset:
 
     def identities_of(self, rows: Rows) -> np.ndarray:
         return self.identities[rows.start : rows.stop] if isinstance(rows, range) else self.identities[rows]
+
+    def val_content(self) -> str | None:
+        """A digest of the validation images and their labels. None where the content is not known."""
+        if not len(self.content) or not len(self.source.labels):
+            return None
+        rows = np.asarray(self.val_rows, np.int64)
+        return f"{of_labelled(self.content[rows], self.source.labels[rows], self.classes):016x}"
 
     @property
     def holds_out(self) -> bool:

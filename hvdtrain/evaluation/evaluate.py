@@ -17,6 +17,7 @@ from hvdtrain.data.sources import Dataset, Source
 from hvdtrain.data.splits import choosing, leakage
 from hvdtrain.errors import JobError
 from hvdtrain.evaluation import classifier
+from hvdtrain.evaluation.as_reported import notes_on_run
 from hvdtrain.evaluation.inference import Inference, hand_to_root
 from hvdtrain.evaluation.output_files import NO_FILES, OutputFiles
 from hvdtrain.evaluation.predictions import CsvFile, in_words
@@ -96,6 +97,7 @@ def evaluate(
         metrics = validator.run(
             model, evaluator, about_model=warnings, after_round=partial(hand_to_root, world, take_in)
         )
+    notes += world.on_root(lambda: notes_on_run(source, dataset, metrics), "as-reported")
     facts = {
         "model": source.origin,
         "step": source.step if source.card else None,

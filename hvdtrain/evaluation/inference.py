@@ -9,9 +9,10 @@ import torch
 from torch import nn
 
 from hvdtrain.data.loading.loader import Batch, Loader
-from hvdtrain.data.loading.plan import BatchRequest, Rows, validation_requests
+from hvdtrain.data.loading.plan import Rows, validation_requests
 from hvdtrain.data.loading.reader import Skipped
 from hvdtrain.data.loading.transfer import copied_ahead
+from hvdtrain.runtime.gradients.cut import divide_up
 from hvdtrain.runtime.job import Job
 from hvdtrain.runtime.out_of_memory import OutOfMemory, Shortage, until_it_fits
 from hvdtrain.runtime.ranks.world import World
@@ -52,26 +53,37 @@ class Inference:
         """As many on every rank. Rank by rank and round by round, the images are in the order of `rows`."""
         model.eval()
         world = self.job.world
-        batches_per_rank = max(1, min(ROUND_IMAGES, ROUND_BYTES // (3 * self._side**2)) // self._batch_size)
-        requests = partial(
-            validation_requests, rows, self._batch_size, world.rank, world.size, self._side, batches_per_rank
-        )
+        size = self._batch_size  # as the batches are dealt, even if a lack of memory makes the calls smaller
+        batches_per_rank = max(1, min(ROUND_IMAGES, ROUND_BYTES // (3 * self._side**2)) // size)
+        requests = partial(validation_requests, rows, size, world.rank, world.size, self._side, batches_per_rank)
         loaded = copied_ahead(self._loader.batches(requests()), self.job.topology.device)
+        turns_left = divide_up(len(rows), size * world.size)
         for images, request in zip(loaded, requests(), strict=True):
-            outputs = torch.empty(0, evaluator.columns)
-            for attempt in until_it_fits(world, "in validation", partial(self._meet, vote), self._make_room):
-                with attempt:
-                    if len(images):
-                        outputs = torch.cat(list(self._outputs(model, evaluator, images, request))).cpu()
-            yield Round(request.rows, outputs.double().numpy(), images.skipped)
+            turns = min(batches_per_rank, turns_left)
+            turns_left -= turns
+            outputs = []
+            for start in range(0, turns * size, size):
+                outputs += self._take_turn(
+                    model, evaluator, images[start : start + size], request.position + start, vote
+                )
+            joined = torch.cat(outputs).cpu() if outputs else torch.empty(0, evaluator.columns)
+            yield Round(request.rows, joined.double().numpy(), images.skipped)
 
     @torch.no_grad()
-    def _outputs(
-        self, model: nn.Module, evaluator: Evaluator, images: Batch, request: BatchRequest
-    ) -> Iterator[torch.Tensor]:
+    def _take_turn(
+        self, model: nn.Module, evaluator: Evaluator, images: Batch, position: int, vote: Callable[[], Votes]
+    ) -> list[torch.Tensor]:
+        """One batch on every rank. It is empty on a rank that has none left."""
+        outputs = []
+        for attempt in until_it_fits(self.job.world, "in validation", partial(self._meet, vote), self._make_room):
+            with attempt:
+                outputs = list(self._outputs(model, evaluator, images, position))
+        return outputs
+
+    def _outputs(self, model: nn.Module, evaluator: Evaluator, images: Batch, position: int) -> Iterator[torch.Tensor]:
         for start in range(0, len(images), self._batch_size):
             self.job.heartbeat.beat()
-            seed_generators([request.position + start], self.job.topology.device)  # a model may draw in eval mode too
+            seed_generators([position + start], self.job.topology.device)  # a model may draw in eval mode too
             yield evaluator.forward(model, images[start : start + self._batch_size])
 
     def _make_room(self, shortage: Shortage) -> None:
@@ -84,7 +96,7 @@ class Inference:
         self.job.console.say(f"{shortage.description}. All ranks repeat that work with a batch size of {half}.")
 
     def _meet(self, vote: Callable[[], Votes], ran_out_here: bool) -> bool:
-        """The ranks meet after each round, as after a step, so that they can stop or shrink together."""
+        """The ranks meet after each batch, as after a step, so that they can stop or shrink together."""
         own = vote()
         own.out_of_memory = int(ran_out_here)
         total = votes.count(self.job.world, own, name="validation.votes").votes

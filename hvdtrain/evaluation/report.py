@@ -23,6 +23,7 @@ from hvdtrain.files import read_json
 from hvdtrain.models.class_names import imagenet_names
 from hvdtrain.runs import curves, history
 from hvdtrain.runs.settings import read_settings
+from hvdtrain.runs.time_spent import PHASES, WORDS
 from hvdtrain.runtime.console import format_duration
 from hvdtrain.runtime.folder.run_folder import RunFolder
 from hvdtrain.tasks import METRICS
@@ -35,7 +36,6 @@ MATRIX_CLASSES = WORST_CLASSES = 20
 THUMBNAIL_SIDE = 192
 MAX_PATH_PARTS = 3  # the split, the class and the file; a tar's member may have a whole path as its name
 ABOUT_THE_SITE = ("stage_dir", "interface", "mnist_mirror", "cifar10_mirror")
-PHASES = {"data": "waiting for data", "compute": "computing", "ranks": "waiting for other ranks", "saving": "saving"}
 
 
 def render(found: Evaluation) -> str:
@@ -173,7 +173,7 @@ def _shares_of_time(lines: list[history.Line]) -> dict[str, float]:
     if not steps.sum():
         return {}
     shares = np.average([[line[f"share_{phase}"] for phase in PHASES] for line in timed], axis=0, weights=steps)
-    return dict(zip(PHASES.values(), shares.tolist(), strict=True))
+    return {WORDS[phase]: share for phase, share in zip(PHASES, shares.tolist(), strict=True)}
 
 
 def _embedded(picture: bytes, kind: str) -> str:

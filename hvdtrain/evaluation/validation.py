@@ -12,6 +12,7 @@ from hvdtrain.data.loading.unreadable import SkippedImages
 from hvdtrain.data.splits.leakage import Leakage
 from hvdtrain.errors import JobError
 from hvdtrain.evaluation.inference import Inference
+from hvdtrain.runtime.supervision.heartbeat import Phase
 from hvdtrain.runtime.supervision.votes import Votes
 from hvdtrain.tasks.task import Evaluator
 
@@ -36,7 +37,7 @@ class Validator:
     ) -> dict[str, Any]:
         """The same on every rank."""
         job = self.inference.job
-        with job.heartbeat.doing("validation"):
+        with job.heartbeat.doing(Phase.VALIDATING):
             for done in self.inference.rounds(model, evaluator, self.rows, vote):
                 self.skipped.note(done.skipped)
                 if job.world.sum(torch.tensor([len(self.skipped.unreported)]), "validation.skipped"):

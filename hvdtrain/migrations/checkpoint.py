@@ -141,7 +141,7 @@ def _best_weights(stored: Checkpoint, run: RunFolder | None) -> tuple[dict[str, 
     step = stored["state"]["best_step"]
     if step is None or run is None:
         return {}, {}
-    path = checkpoints.path_for(run, step)
+    path = run.checkpoint(step)
     if path.exists() and checkpoints.is_intact(path):
         of_best = torch.load(path, map_location="cpu", weights_only=True)
         if weights := _published(of_best):

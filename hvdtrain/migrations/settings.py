@@ -35,6 +35,7 @@ ADDED_SETTINGS: dict[str, Any] = {
     "transform_options": {},
     "balanced_sampling": False,
     "test_views": "one",
+    "decay_fraction": 0.2,
     "backbone_lr_scale": 1,
     "layer_decay": 1,
     "optimizer_options": {},
@@ -48,7 +49,9 @@ ADDED_SETTINGS: dict[str, Any] = {
     "micro_batch_size": "auto",
     "recompute_activations": False,
     "host_allreduce": False,
+    "from_run": None,
     "val_epochs": 1,
+    "keep_every_epochs": None,
     "track": None,
     "accept_changed_code": False,
 }

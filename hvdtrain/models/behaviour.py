@@ -19,7 +19,7 @@ from hvdtrain.components.generators import own_generators
 from hvdtrain.components.source_code import SourceCode
 from hvdtrain.config import Config
 from hvdtrain.errors import UserError, is_out_of_memory
-from hvdtrain.models import building
+from hvdtrain.models import building, trust
 from hvdtrain.models.card import Card
 from hvdtrain.models.outputs import logits_of
 from hvdtrain.runtime.folder.run_folder import RunFolder
@@ -53,10 +53,12 @@ def trains_as_before(card: Card, own: building.OwnModel | None) -> bool:
 
 def check_unchanged(card: Card, origin: str) -> None:
     """For weights with this card, before they are used."""
-    if predicts_otherwise(card) or _departs_from_saved_source(card, RunFolder.holding(Path(origin))):
+    run = RunFolder.holding(Path(origin))
+    if predicts_otherwise(card) or _departs_from_saved_source(card, run):
         raise UserError(
             f"The code of the model {card.model} has changed since {origin} was trained, so the weights would give "
-            f"other results. Restore the code from the run's folder code/. If the change is meant, {ACCEPT}."
+            f"other results. Restore the code from the run's folder code/. {trust.where_copies_are(run)}"
+            f"If the change is meant, {ACCEPT}."
         )
 
 

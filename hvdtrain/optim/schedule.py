@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from hvdtrain.config import Config
 
+NEGLIGIBLE_FRACTION = 0.01  # of the peak learning rate
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -34,6 +36,20 @@ class Schedule:
     @property
     def warmup_steps(self) -> int:
         return round(self.config.warmup_epochs * self.steps_per_epoch)
+
+    @property
+    def decay_steps(self) -> int:
+        """The last of the scheduled steps, over which a smooth schedule falls from its peak."""
+        steps = self.scheduled_steps - self.warmup_steps
+        if self.config.schedule == "wsd":
+            steps = min(steps, round(self.config.decay_fraction * self.scheduled_steps))
+        return max(1, steps)
+
+    @property
+    def keeping_steps(self) -> int | None:
+        """Between the checkpoints that are kept for good."""
+        epochs = self.config.keep_every_epochs
+        return epochs and epochs * self.steps_per_epoch
 
     @property
     def peak_lr(self) -> float:
@@ -76,8 +92,15 @@ class Schedule:
         if self.config.schedule == "step":
             milestones = [round(epoch * self.steps_per_epoch) for epoch in self.config.lr_milestones]
             return self.peak_lr * 0.1 ** sum(step >= milestone for milestone in milestones)
-        left = 1 - (step - self.warmup_steps) / max(1, self.scheduled_steps - self.warmup_steps)
-        shapes = {"cosine": (1 - math.cos(math.pi * left)) / 2, "linear": left, "quadratic": left**2, "constant": 1}
+        decay_begins = max(self.warmup_steps, self.scheduled_steps - self.decay_steps)
+        left = 1 - max(0, step - decay_begins) / self.decay_steps
+        shapes = {
+            "cosine": (1 - math.cos(math.pi * left)) / 2,
+            "linear": left,
+            "wsd": left,
+            "quadratic": left**2,
+            "constant": 1,
+        }
         final = min(self.config.final_lr, self.peak_lr)
         return final + (self.peak_lr - final) * shapes[self.config.schedule]
 
@@ -89,9 +112,22 @@ class Schedule:
                 f"Lowered the global batch from {config.global_batch_size} to all {self.train_samples} samples."
             )
         scaling = f" ({config.lr:g} scaled to this batch)" if self.peak_lr != config.lr else ""
-        return [
-            *lines,
+        shape: str = config.schedule
+        if shape == "wsd":
+            shape = f"constant, and a linear decay over the last {self.decay_steps:,} steps"
+        lines += [
             f"Global batch {self.global_batch_size}; {config.epochs} epochs of {self.steps_per_epoch:,} steps.",
             f"Learning rate {self.peak_lr:.4g}{scaling} with {config.optimizer}: "
-            f"{self.warmup_steps:,} steps of warm-up, then {config.schedule}.",
+            f"{self.warmup_steps:,} steps of warm-up, then {shape}.",
         ]
+        if self.total_steps > self.scheduled_steps:
+            lines.append(self._describe_added_epochs())
+        return lines
+
+    def _describe_added_epochs(self) -> str:
+        final = self.lr(self.scheduled_steps)
+        epoch = self.config.schedule_epochs
+        fact = f"The schedule ends with epoch {epoch}, and later ones keep its last rate, {final:.3g}."
+        if final >= NEGLIGIBLE_FRACTION * self.peak_lr:
+            return fact
+        return f"WARNING: {fact} They will learn little. For a longer schedule, branch with --from RUN --epochs N."

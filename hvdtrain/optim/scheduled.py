@@ -1,5 +1,6 @@
 """Drives any torch optimizer by the run's schedule, and takes on parameters that are unfrozen during the run."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -45,6 +46,12 @@ class ScheduledOptimizer:
         """All that have been trainable at any time."""
         of_model = [each for name, each in self._model.named_parameters() if name not in self._frozen]
         return of_model + self._of_loss
+
+    @property
+    def lr_ratio(self) -> float:
+        """To the scheduled learning rate. It is 1 unless the factory has given every group another one."""
+        ratios = self._ratios[0]
+        return 1 if any(math.isclose(ratio, 1) for ratio in ratios) else max(ratios, default=1)
 
     def newly_unfrozen(self) -> list[str]:
         return [name for name, parameter in self._frozen.items() if parameter.requires_grad]

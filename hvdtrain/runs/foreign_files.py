@@ -11,6 +11,7 @@ from hvdtrain.config.presets import PRESETS_FILE
 from hvdtrain.errors import UserError
 from hvdtrain.files import PARTIAL_SUFFIX, read_json
 from hvdtrain.models import seen_images
+from hvdtrain.runs import command
 from hvdtrain.runs.settings import USERS_CONFIG
 from hvdtrain.runtime.folder.run_folder import FULL_CONFIG, RunFolder
 from hvdtrain.runtime.state import checkpoints
@@ -41,7 +42,7 @@ def _files_at_risk(run: RunFolder, config: Config) -> list[Path]:
     files = own_files(run)
     if not _is_read_by_command(run.path / "config.yaml", config):
         files.append(run.path / "config.yaml")
-    for folder in (run.checkpoints, run.tensorboard, run.logs, run.path / "profile"):
+    for folder in (run.checkpoints, run.tensorboard, run.logs, run.frozen, run.submitted, run.path / "profile"):
         files += [path for path in folder.glob("[!.]*") if not SLURM_LOG.fullmatch(path.name)]
     for folder in (run.path, run.checkpoints):
         files += [path for path in folder.glob(f".*{PARTIAL_SUFFIX}") if not OUR_PARTIAL_FILE.fullmatch(path.name)]
@@ -58,5 +59,7 @@ def _is_read_by_command(file: Path, config: Config) -> bool:
 def _is_ours(run: RunFolder) -> bool:
     """A run's first write is its attempt's folder. One that was copied without its logs still has the others."""
     if run.latest_attempt().folder.is_dir() or {"defaults", "recipes"} <= set(read_json(run.path / PRESETS_FILE)):
+        return True
+    if {"files", "flags"} <= set(read_json(run.submitted / command.FILE)):
         return True
     return any(map(checkpoints.is_intact, checkpoints.oldest_first(run)))

@@ -23,7 +23,7 @@ from hvdtrain.runtime.ranks.launcher import slurm_owner
 TELLING = [
     name
     for name, setting in SETTINGS.items()
-    if setting.metadata["group"] != "run" and name not in ("stage_dir", *FROM_ENVIRONMENT)
+    if name == "from_run" or (setting.metadata["group"] != "run" and name not in ("stage_dir", *FROM_ENVIRONMENT))
 ]
 
 
@@ -36,11 +36,16 @@ def known_run(config: Config, name: str) -> RunFolder | None:
         return None
     runs = runs_folder()
     prefix = f"{name}-job{job}-"
-    of_this_job = [RunFolder(path) for path in runs.glob("*") if path.name.startswith(prefix)]
+    of_this_job = [run for run in runs_of_this_job() if run.path.name.startswith(prefix)]
     if begun := _find_begun(config, of_this_job):
         return RunFolder(begun)
     identity = repr([getattr(config, name) for name in TELLING])
     return RunFolder(runs / (prefix + hashlib.sha256(identity.encode()).hexdigest()[:6]))
+
+
+def runs_of_this_job() -> list[RunFolder]:
+    """Those in their default folders."""
+    return [RunFolder(path) for path in runs_folder().glob(f"*-job{os.environ.get('SLURM_JOB_ID')}-*")]
 
 
 def new_run(name: str) -> RunFolder:

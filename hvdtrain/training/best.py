@@ -7,7 +7,6 @@ from typing import Any
 from hvdtrain.errors import did_you_mean
 from hvdtrain.models.card import Card, step_of
 from hvdtrain.runtime.folder.run_folder import RunFolder
-from hvdtrain.runtime.state import checkpoints
 from hvdtrain.runtime.state.modules import State
 from hvdtrain.tasks import MAIN_METRIC
 from hvdtrain.tasks.metric import LATEST
@@ -35,6 +34,10 @@ class BestWeights:
     @property
     def step(self) -> int | None:
         return self._best.step
+
+    @property
+    def main_value(self) -> float | None:
+        return self._best.main_value
 
     def consider(self, step: int, metrics: Mapping[str, Any], weights: State, card: Card) -> None:
         """`weights` are those that got the `metrics`."""
@@ -72,7 +75,7 @@ class BestWeights:
         best = self._best
         if step_of(self._run.best_weights) != best.step:
             best = Best(best.by)
-        checkpoint = None if best.step is None else checkpoints.path_for(self._run, best.step)
+        checkpoint = None if best.step is None else self._run.checkpoint(best.step)
         return {
             "best_by": best.by,
             "best_step": best.step,

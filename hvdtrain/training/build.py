@@ -93,6 +93,8 @@ def _build_loop(
         early_stopping=state.add("early_stopping", EarlyStopping(schedule)),
         reporter=reporter,
     )
+    state.add("validation", validation)
+    reporter.show_results(validation.metrics, validation.best.main_value)
     return Loop(
         job=job,
         schedule=schedule,
@@ -101,9 +103,9 @@ def _build_loop(
         batches=Batches(job, schedule, dataset, hardware.micro_batching.rows, loader, skipped, run),
         trainer=trainer,
         hooks=hooks,
-        validation=state.add("validation", validation),
+        validation=validation,
         reporter=reporter,
-        saver=Saver(run, trainer, weights, hardware, config.keep_checkpoints),
+        saver=Saver(run, trainer, weights, hardware, schedule),
         monitor=monitor,
     )
 
@@ -114,6 +116,7 @@ def _add_descriptions(state: RunState, plan: Plan, hardware: Hardware) -> None:
         "config": plan.config.as_dict(),
         "data": dataset_facts(plan.dataset),
         "code": plan.code.as_stored(),
+        "parents": plan.parents,
         "fails_on_channels_last": plan.fails_on_channels_last,
     }
     for name in unchanging:
@@ -134,6 +137,9 @@ def _build_trainer(job: Job, plan: Plan, state: RunState, loader: Loader) -> tup
     parameters = sum(parameter.numel() for parameter in model.parameters())
     about = f"{plan.card.model}, {parameters:,} parameters, {trainer.task.precision}"
     say(f"Model: {about}; loader processes a rank: {loader.processes}.")
+    if (ratio := trainer.optimizer.lr_ratio) != 1:
+        peak = ratio * plan.schedule.peak_lr
+        say(f"WARNING: the optimizer has set a learning rate of its own, so the schedule's peak is {peak:.4g}.")
     if of_loss := list(trainer.task.loss.trained):
         more = ", ..." if len(of_loss) > NAMED_PARAMETERS else "."
         say(f"These parameters of the loss are trained too: {', '.join(of_loss[:NAMED_PARAMETERS])}{more}")

@@ -13,7 +13,7 @@ from hvdtrain.optim.schedule import Schedule
 from hvdtrain.runtime.folder.run_folder import RunFolder
 from hvdtrain.runtime.job import Job
 from hvdtrain.runtime.text import join_lines, keep_lines
-from hvdtrain.training import messages
+from hvdtrain.training import branching, messages
 from hvdtrain.training.cutting import describe_cut
 from hvdtrain.training.resolve import check_request, resolve
 from hvdtrain.training.supplied import Supplied
@@ -25,10 +25,10 @@ FULL_VALIDATION = {"images": 50_000, "mnist": 10_000, "cifar10": 10_000}
 def dry_run(job: Job, config: Config) -> str:
     """Where no data is named, it plans a new run on the full-sized data set."""
     unstaged = replace(config, stage_dir=None)
-    if config.synthetic or any(getattr(config, name) for name in DATA_PATHS):
-        request = check_request(job, unstaged, Supplied(), RunFolder(config.run_dir) if config.run_dir else None)
+    if config.synthetic or config.from_run or any(getattr(config, name) for name in DATA_PATHS):
+        request = check_request(job.world, unstaged, Supplied(), RunFolder(config.run_dir) if config.run_dir else None)
     else:
-        request = check_request(job, unstaged, Supplied(), None, stand_in_data=_stand_in(config))
+        request = check_request(job.world, unstaged, Supplied(), None, stand_in_data=_stand_in(config))
     plan = resolve(job, request)
     settings = replace(plan.config, stage_dir=config.stage_dir, dry_run=False).as_dict()
     lines = [keep_lines(yaml.safe_dump(settings, sort_keys=False, default_flow_style=None))]
@@ -39,7 +39,9 @@ def dry_run(job: Job, config: Config) -> str:
     else:
         is_settled = plan.checkpoint or plan.cut.is_fixed or plan.cut.is_separable
         lines.append(describe_cut(plan.cut, job.world.size, "" if is_settled else "if memory allows"))
-    if plan.checkpoint and not plan.finished_summary:
+    if plan.branches_from:
+        lines.append(branching.describe(plan))
+    elif plan.checkpoint and not plan.finished_summary:
         lines.append(f"The run would resume from step {plan.checkpoint['step']}.")
     return join_lines([*lines, "", *_schedule_table(plan.schedule)])
 
@@ -60,6 +62,8 @@ def _stand_in(config: Config) -> Dataset:
 def _schedule_table(schedule: Schedule) -> list[str]:
     config = schedule.config
     epochs = [0, config.warmup_epochs, *config.lr_milestones, *config.resize_epochs, config.epochs / 2]
+    if config.schedule == "wsd":
+        epochs.append((schedule.scheduled_steps - schedule.decay_steps) / schedule.steps_per_epoch)
     steps = sorted({round(epoch * schedule.steps_per_epoch) for epoch in epochs} | {schedule.total_steps - 1})
     rows = [
         f"{step:9,}{step / schedule.steps_per_epoch:9.2f}{schedule.lr(step):15.4g}{schedule.image_size(step):7}"

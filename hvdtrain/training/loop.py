@@ -50,7 +50,8 @@ class Loop:
                 validates = self._is_validation_due()
                 if validates:
                     self._validate()
-                if validates or votes.save or self._is_every(config.checkpoint_steps):
+                is_kept = self._is_every(self.schedule.keeping_steps)
+                if validates or is_kept or votes.save or self._is_every(config.checkpoint_steps):
                     self._save()
         except Stopped as stop:
             stop_reason = stop.reason

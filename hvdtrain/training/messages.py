@@ -35,13 +35,18 @@ def describe_plan(plan: Plan) -> str:
 
 def already_finished(summary: Mapping[str, Any], schedule: Schedule) -> str:
     is_paused = summary["step"] < schedule.total_steps and summary["stop_reason"] not in (HOOK, PATIENCE)
-    advice = "Raise or drop --max-steps" if is_paused else "Choose a new --run-dir"
+    advice = "Raise --max-steps, or set it to none," if is_paused else "Choose a new --run-dir"
     return f"This run is already finished, at step {summary['step']}. {advice} to train more."
 
 
-def stopped(reason: StopReason, step: int, run: RunFolder) -> str:
+def stopped(reason: StopReason, step: int, run: RunFolder, has_advanced: bool) -> str:
     verb = f"Remove {run.stop_file}, and run" if reason is StopReason.STOP_FILE else "Run"
     advice = f"{verb} the same command with --run-dir {shell_word(run.path)} to go on."
+    if reason is StopReason.TIME_LIMIT and not has_advanced:
+        advice = (
+            "There was no time to advance, so the same command would not get further either. Allow more time: "
+            "the Slurm scripts need a --time of over 4 minutes, besides that of start-up and of one validation."
+        )
     return f"Stopped by {STOPPED_BY[reason]} and saved at step {step}. {advice}"
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from hvdtrain.components.source_code import SourceCode
@@ -10,7 +9,7 @@ from hvdtrain.config import Config
 from hvdtrain.errors import UserError, unwritable_run_dir
 from hvdtrain.files import write_text
 from hvdtrain.migrations.run_folder import upgrade_fingerprints
-from hvdtrain.models import behaviour, building
+from hvdtrain.models import behaviour, building, trust
 from hvdtrain.models.card import Card
 from hvdtrain.runtime.folder.run_folder import RunFolder
 from hvdtrain.training.supplied import Supplied
@@ -63,11 +62,11 @@ class OwnCode:
         return changed
 
 
-def refusal(changed: list[str], run_dir: Path) -> UserError:
+def refusal(changed: list[str], run: RunFolder) -> UserError:
     return UserError(
-        f"The Python code of the {' and the '.join(changed)} has changed since {run_dir} began, or a value that it "
-        f"reads has. Restore it ({run_dir / 'code'} has the source), or train the new code in a new --run-dir. "
-        f"To go on with the new code in this run, {behaviour.ACCEPT}."
+        f"The Python code of the {' and the '.join(changed)} has changed since {run.path} began, or a value that it "
+        f"reads has. Restore it ({run.code} has the source), or train the new code in a new --run-dir. "
+        f"{trust.where_copies_are(run)}To go on with the new code in this run, {behaviour.ACCEPT}."
     )
 
 

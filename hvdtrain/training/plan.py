@@ -17,6 +17,7 @@ from hvdtrain.models.card import Card
 from hvdtrain.models.weights import Pretrained
 from hvdtrain.optim.schedule import Schedule
 from hvdtrain.optim.scheduled import ScheduledOptimizer
+from hvdtrain.runtime.folder.run_folder import RunFolder
 from hvdtrain.runtime.gradients.cut import Cut
 from hvdtrain.runtime.state.checkpoints import Checkpoint
 from hvdtrain.tasks.choosing import make_task
@@ -36,6 +37,8 @@ class Plan:
     # Where the run starts: from one of these, or else from its seed.
     checkpoint: Checkpoint | None = None
     pretrained: Pretrained | None = None
+    parents: list[dict[str, Any]] = field(default_factory=list)  # of a branch, from the furthest
+    branches_from: RunFolder | None = None  # at a branch's first start, the run that the checkpoint is of
     finished_summary: dict[str, Any] | None = None  # of a run that has nothing left to do
     # What the trials of the user's components have found.
     transform: Transform | None = None

@@ -10,6 +10,9 @@ from PIL import Image
 
 from hvdtrain.data.loading.loader import Batch
 from hvdtrain.optim.schedule import Schedule
+from hvdtrain.runs import time_spent as bottlenecks
+from hvdtrain.runs.standing import BEST
+from hvdtrain.runs.time_spent import PHASES
 from hvdtrain.runtime.accumulator import LOSS, SAMPLES, TERM, Sums, add_to
 from hvdtrain.runtime.console import format_duration
 from hvdtrain.runtime.folder.metrics_log import MetricsLog
@@ -20,13 +23,6 @@ from hvdtrain.runtime.timing import BUSY_PHASES, STEP_PHASES, TRAINING_PHASES, P
 from hvdtrain.tasks import MAIN_METRIC, METRICS
 from hvdtrain.training.step import Trainer
 
-PHASES = {"data": Phase.LOADING_DATA, "compute": Phase.COMPUTING, "ranks": Phase.WAITING, "saving": Phase.SAVING}
-ADVICE = {
-    "data": "The loader is the limit: give each rank more cores, or try `hvdtrain pack` or --stage-dir.",
-    "ranks": "Ranks wait for each other: look at the slowest, run `hvdtrain doctor`, or try --fp16-allreduce.",
-    "saving": "Saving is the limit: checkpoint less often, or put --run-dir on a faster disk.",
-}
-DOMINANT_FRACTION = 0.35
 GRID_IMAGES = 16
 GRID_COLUMNS = 8
 NEARLY_BLACK = 16  # the white of a 12-bit image that is read as 16 bits is 15
@@ -49,7 +45,9 @@ class Reporter:
         self._accumulator = trainer.backward.rank_metrics
         self._micro_batching = trainer.backward.micro_batching
         self.log = log
+        self._optimizer = trainer.optimizer
         self._progress = progress
+        progress.update(last_step=schedule.last_step, is_synthetic=schedule.config.synthetic)
         self._began = time.monotonic()
         self._since_start = PhaseTimer(job)
         self._since_log = PhaseTimer(job)
@@ -63,14 +61,17 @@ class Reporter:
         last_step = self._schedule.last_step
         done = step - self._state.first_step
         seconds_left = (time.monotonic() - self._began) / done * (last_step - step)
-        self._progress.update(step=step, last_step=last_step, seconds_left=round(seconds_left))
-        self._progress["step_seconds"] = self._since_start.seconds(STEP_PHASES) / done
+        step_seconds = self._since_start.seconds(STEP_PHASES) / done
+        self._progress.update(step=step, seconds_left=round(seconds_left), step_seconds=step_seconds)
         if not self._job.world.is_root:
             return
         if done == 1 and batch.images.dtype == torch.uint8:
             self._show_samples(batch.images[:GRID_IMAGES].cpu().numpy())
         if sums := self._accumulator.sums:
-            self._beside_bar = f"loss {sums[LOSS] / sums[SAMPLES]:.3f}, {self._throughput_since_start():,.0f} images/s"
+            loss = sums[LOSS] / sums[SAMPLES]
+            throughput = self._throughput_since_start()
+            self._progress.update(train_loss=loss, images_per_second=throughput)
+            self._beside_bar = f"loss {loss:.3f}, {throughput:,.0f} images/s"
         self._job.console.advance(step, last_step, f"epoch {self._epoch()}", self._beside_bar)
 
     def log_training(self) -> None:
@@ -84,7 +85,7 @@ class Reporter:
         busy_here = self._busy_seconds_for_a_like_share()
         sums = self._of_all_ranks(own | {"busy_seconds": busy_here})
         losses = {name: total / sums[SAMPLES] for name, total in sums.items() if name == LOSS or name.startswith(TERM)}
-        lr = self._schedule.lr(step - 1)
+        lr = self._schedule.lr(step - 1) * self._optimizer.lr_ratio
         throughput = sums[SAMPLES] / self._since_log.seconds(TRAINING_PHASES)
         self._since_log.restart()
         self.log_metrics(
@@ -120,12 +121,15 @@ class Reporter:
         say(f"epoch {self._epoch()}  step {self._state.step}  {split}: {described}")
         if "val_warning" in metrics:
             say(f"  {metrics['val_warning']}")
-        self._progress.update({name: metrics.get(name) for name in (MAIN_METRIC.name, "val_warning")})
         if time_spent.fractions:
             self._describe_time(time_spent)
             metrics = metrics | {f"share_{name}": fraction for name, fraction in time_spent.fractions.items()}
             metrics["slowest_rank"] = time_spent.slowest_rank
         self.log_metrics(metrics)
+
+    def show_results(self, latest: dict[str, Any], best: float | None) -> None:
+        """To `hvdtrain status`."""
+        self._progress.update({name: latest.get(name) for name in (MAIN_METRIC.name, "val_warning")} | {BEST: best})
 
     def log_metrics(self, metrics: dict[str, Any]) -> None:
         step = self._state.step
@@ -165,17 +169,10 @@ class Reporter:
         job = self._job
         fractions, rank = time_spent
         job.console.say(
-            f"  time: waiting for data {fractions['data']:.0%}, computing {fractions['compute']:.0%}, "
-            f"waiting for other ranks {fractions['ranks']:.0%}, saving {fractions['saving']:.0%}; "
-            f"slowest: rank {rank} on {job.topology.hosts[rank]}"
+            f"  time: {bottlenecks.describe(fractions)}; slowest: rank {rank} on {job.topology.hosts[rank]}"
         )
-        worst = max(ADVICE, key=fractions.__getitem__)
-        if fractions[worst] <= DOMINANT_FRACTION:
-            return
-        if worst == "ranks" and job.topology.is_crowded:
-            job.console.say("  There are more ranks than cores, so they take turns.")
-        else:
-            job.console.say(f"  {ADVICE[worst]}")
+        if advice := bottlenecks.advise(fractions, self._schedule.config.synthetic, job.topology.is_crowded):
+            job.console.say(f"  {advice}")
 
     def _show_samples(self, images: np.ndarray) -> None:
         columns = min(GRID_COLUMNS, len(images))

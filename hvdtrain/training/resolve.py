@@ -3,7 +3,10 @@
 Every rank must make these calls. They write nothing to the run folder.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TypeVar
 
 from hvdtrain import extras
 from hvdtrain.config import Config
@@ -18,15 +21,28 @@ from hvdtrain.models.card import Card
 from hvdtrain.models.weights import Pretrained
 from hvdtrain.optim.ema import EmaSchedule
 from hvdtrain.runs.foreign_files import refuse_foreign_files
+from hvdtrain.runs.reading_commands import parent_of
 from hvdtrain.runtime.folder.run_folder import RunFolder
 from hvdtrain.runtime.job import Job
+from hvdtrain.runtime.ranks.world import World
 from hvdtrain.runtime.state import checkpoints
-from hvdtrain.training import component_checks, idle_settings, own_code, resume, same_data
+from hvdtrain.training import branching, component_checks, idle_settings, own_code, resume, same_data, same_recipe
 from hvdtrain.training.criterion import check_best_by
 from hvdtrain.training.hooks import check_hooks
 from hvdtrain.training.model_card import make_card
 from hvdtrain.training.plan import Plan
 from hvdtrain.training.supplied import Supplied
+
+T = TypeVar("T")
+
+
+class Alone:
+    """In place of a World, for checks that are made before any rank exists."""
+
+    def on_root(self, work: Callable[[], T], name: str) -> T:
+        return work()
+
+    on_each = on_root
 
 
 @dataclass(frozen=True)
@@ -38,11 +54,15 @@ class Request:
 
 
 def check_request(
-    job: Job, config: Config, supplied: Supplied, run: RunFolder | None, stand_in_data: Dataset | None = None
+    world: World | Alone,
+    config: Config,
+    supplied: Supplied,
+    run: RunFolder | None,
+    stand_in_data: Dataset | None = None,
+    checks_paths: bool = True,
 ) -> Request:
     """The quick checks, so that most mistakes are refused before a run folder is made."""
-    world = job.world
-    if supplied.train_data is None and stand_in_data is None:
+    if checks_paths and supplied.train_data is None and stand_in_data is None:
         world.on_root(lambda: datasets.check_paths(config), "paths")
     if (model := config.model) and supplied.model is None:
         world.on_each(lambda: building.factory(model, 1, 1), "model.name")
@@ -55,16 +75,41 @@ def check_request(
 
 
 def resolve(job: Job, request: Request) -> Plan:
-    checkpoint = resume.load_checkpoint(job, request.run) if request.run else None
-    if request.run and checkpoint:
-        config = resume.resumed_config(job, request.config, request.supplied, checkpoint, request.run)
-        dataset = _open_dataset(job, config, request, same_data.begun_with(checkpoint))
-        plan = resume.resumed_plan(job, config, request.supplied, dataset, checkpoint, request.run)
-    else:
-        plan = _new_plan(job, request)
+    plan = _resumed_plan(job, request, request.run) if request.run else None
+    if not plan and (source := request.config.from_run):
+        plan = _branched_plan(job, request, source)
+    plan = plan or _new_plan(job, request)
     with job.heartbeat.doing("building the model"):
-        plan = _with_code(job, plan, request.run)
+        plan = _with_code(job, plan, plan.branches_from or request.run)
         return plan if plan.finished_summary else component_checks.checked(job, plan)
+
+
+def _resumed_plan(job: Job, request: Request, run: RunFolder) -> Plan | None:
+    """None for a run that has never saved."""
+    world = job.world
+    stand_in = world.on_root(lambda: resume.stand_in_checkpoint(run), "stand-in")
+    checkpoint = stand_in or resume.load_checkpoint(job, run, lambda: checkpoints.read_latest(run))
+    if not checkpoint:
+        return None
+    if request.config.from_run:
+        world.on_root(lambda: branching.refuse_other_source(request.config, checkpoint, run), "source")
+    config = resume.resumed_config(job, request.config, request.supplied, checkpoint, run)
+    dataset = _open_dataset(job, config, request, same_data.begun_with(checkpoint))
+    plan = resume.resumed_plan(job, config, request.supplied, dataset, checkpoint, run, is_branch=False)
+    if stand_in and not plan.finished_summary:
+        raise JobError(world.on_root(lambda: str(checkpoints.none_is_good(run)), "no-checkpoint"))
+    return plan
+
+
+def _branched_plan(job: Job, request: Request, source: Path) -> Plan:
+    parent = job.world.on_root(lambda: parent_of(source), "parent")
+    checkpoint = resume.load_checkpoint(job, parent, lambda: branching.read_source(source))
+    assert checkpoint
+    begun = resume.begun_run(job, request.config, request.supplied, checkpoint, parent)
+    config, parents_values = same_recipe.for_branch(request.config, begun)
+    dataset = _open_dataset(job, config, request, same_data.begun_with(checkpoint))
+    plan = resume.resumed_plan(job, config, request.supplied, dataset, checkpoint, parent, is_branch=True)
+    return branching.as_branch(plan, parent, source, parents_values)
 
 
 def _check_folder(config: Config, supplied: Supplied, run: RunFolder | None) -> None:
@@ -165,7 +210,7 @@ def _with_code(job: Job, plan: Plan, run: RunFolder | None) -> Plan:
         then = own_code.CodeRecord(**plan.checkpoint["code"])
         changed = code.changed_since(then, run)
         if changed and not plan.config.accept_changed_code:
-            raise own_code.refusal(changed, run.path)
+            raise own_code.refusal(changed, run)
         if plan.finished_summary or 0 < plan.schedule.last_step <= step:  # today's code will not train it
             return then, card
         if changed:

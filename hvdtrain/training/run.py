@@ -7,24 +7,22 @@ from typing import Any
 
 from hvdtrain.config import Config
 from hvdtrain.errors import EXIT_FINISHED, EXIT_STOPPED, Status
-from hvdtrain.models import seen_images, trust
 from hvdtrain.models.card import step_of
-from hvdtrain.runs import naming, settings
+from hvdtrain.runs import naming
+from hvdtrain.runs.command import Command
 from hvdtrain.runs.data_readers import data_readers
 from hvdtrain.runtime import devices
 from hvdtrain.runtime.folder.attempt_record import AttemptRecord
 from hvdtrain.runtime.folder.run_folder import RunFolder
-from hvdtrain.runtime.gradients.cut import Cut
 from hvdtrain.runtime.job import Job
 from hvdtrain.runtime.ranks import checks
-from hvdtrain.runtime.state import checkpoints
 from hvdtrain.runtime.state.survivor import Survivor
 from hvdtrain.runtime.supervision.batch_script import Note
 from hvdtrain.runtime.supervision.heartbeat import Phase
 from hvdtrain.runtime.supervision.votes import StopReason
 from hvdtrain.runtime.text import shell_word
 from hvdtrain.tracking.process import LAST_SECONDS, TrackerProcess
-from hvdtrain.training import messages
+from hvdtrain.training import branching, describing, messages
 from hvdtrain.training.build import build
 from hvdtrain.training.early_stopping import PATIENCE
 from hvdtrain.training.loop import Loop
@@ -36,13 +34,18 @@ from hvdtrain.training.summary import SUMMARY_KEYS, describe_sizes
 from hvdtrain.training.supplied import Supplied
 
 
-def train(job: Job, tracker: TrackerProcess, config: Config, name: str, supplied: Supplied) -> dict[str, Any]:
-    """Returns the summary, on every rank. `name` begins that of a new run's folder."""
+def train(job: Job, tracker: TrackerProcess, asked: Command | Config, supplied: Supplied) -> dict[str, Any]:
+    """Returns the summary, on every rank. A call from Python has no Command, so its script alone can repeat it."""
     world = job.world
+    command = asked if isinstance(asked, Command) else None
+    config = asked.config if isinstance(asked, Command) else asked
+    name = command.name if command else "run"
     check_cluster(job)
-    request = check_request(job, config, supplied, world.on_root(lambda: naming.known_run(config, name), "run.known"))
+    known = world.on_root(lambda: naming.known_run(config, name), "run.known")
+    request = check_request(world, config, supplied, known)
     run = request.run or world.on_root(lambda: naming.new_run(name), "run.new")
     record = AttemptRecord(job, run, SUMMARY_KEYS)
+    world.on_root(lambda: describing.on_taking(job, run, command), "taken")
     devices.configure(job.options, config.precision, world, job.topology)
 
     plan = resolve(job, replace(request, run=run))
@@ -55,7 +58,7 @@ def train(job: Job, tracker: TrackerProcess, config: Config, name: str, supplied
 
     with job.heartbeat.doing("building the model"):
         loop = build(job, plan, record.attempt, record.progress)
-    _begin(job, record, request.config, plan, loop)
+    _begin(job, record, command, request.config, plan, loop)
     del plan  # it holds the tensors that the run started from
     tracker.follow(record.attempt, job.console.say)
 
@@ -80,7 +83,7 @@ def _leave_finished(job: Job, plan: Plan, run: RunFolder) -> None:
     job.console.say(messages.already_finished(plan.finished_summary, plan.schedule))
 
 
-def _begin(job: Job, record: AttemptRecord, asked: Config, plan: Plan, loop: Loop) -> None:
+def _begin(job: Job, record: AttemptRecord, command: Command | None, asked: Config, plan: Plan, loop: Loop) -> None:
     """Writes what describes the run. From here on, a failure costs no finished step."""
     run = record.run
     state = loop.state
@@ -91,34 +94,31 @@ def _begin(job: Job, record: AttemptRecord, asked: Config, plan: Plan, loop: Loo
         "global_batch_size": schedule.global_batch_size,
         "last_step": schedule.last_step,
         "code_changed_at": plan.code.changed_at,
+        "parents": plan.parents,
     }
 
     def standing() -> dict[str, Any]:
         return facts | describe_sizes(backward.micro_batching.cut) | state.summary_fields()
 
-    job.world.on_root(lambda: _describe_run(job, run, asked, plan, backward.micro_batching.cut), "described")
-    job.console.say(f"Resuming {run.path} from step {state.step}." if state.step else f"The run is in {run.path}")
+    def describe() -> None:
+        cut = backward.micro_batching.cut
+        describing.record_attempt(job, record.attempt, command, plan, standing())
+        describing.write_run(job, run, command, asked, plan, cut)
+
+    job.world.on_root(describe, "described")
+    if plan.branches_from:
+        job.console.say(branching.describe(plan))
+    is_resume = state.step and not plan.branches_from
+    job.console.say(f"Resuming {run.path} from step {state.step}." if is_resume else f"The run is in {run.path}")
     record.begin_training(state.step, standing, Survivor(state, backward.sync, loop.saver.checkpointer))
     log = loop.reporter.log
     job.cleanup.callback(log.close)
     log.begin(state.step, readers=lambda: data_readers(schedule.config))  # TensorBoard gets sample images
     if job.world.is_root:
         log.text(state.step, "config", run.config.read_text())
-
-
-def _describe_run(job: Job, run: RunFolder, asked: Config, plan: Plan, cut: Cut) -> None:
-    config = plan.config
-    if config.micro_batch_size == "auto" and cut.is_repeatable and config.sync != "gossip":
-        config = replace(config, micro_batch_size=cut.size)  # so that config.yaml repeats the run
-    if plan.checkpoint:
-        checkpoints.set_damaged_aside(run, plan.checkpoint["step"], job.console.say)
-    else:
-        settings.write_presets(run, asked, config)
-        trust.record_start(run)
-    plan.code.save_sources(run)
-    seen_images.write(run, plan.card)
-    settings.write_config(run, replace(config, accept_changed_code=False))  # it was said of this attempt alone
-    trust.allow(run, plan.card.model, config.loss, config.optimizer, config.transform)
+    if plan.branches_from:  # from here on it needs nothing of its parent, which may go on or be cleaned
+        loop.saver.save()
+        loop.saver.wait()
 
 
 def _conclude(
@@ -130,7 +130,7 @@ def _conclude(
     agreement = loop.saver.checkpointer.agreement
     if stop_reason:
         status = Status.STOPPED
-        message = messages.stopped(stop_reason, step, run)
+        message = messages.stopped(stop_reason, step, run, has_advanced=step > loop.state.first_step)
     else:
         status = Status.FINISHED
         message = messages.finished(step, loop.batches.dataset.name, loop.validation.metrics)

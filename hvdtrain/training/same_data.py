@@ -14,6 +14,7 @@ from hvdtrain.runtime.state.checkpoints import Checkpoint
 from hvdtrain.runtime.text import shell_word
 
 CONTENT = "data_content"  # its name in a checkpoint and in the summary
+FACTS = ("dataset", "train_samples", "val_samples", "fingerprint")
 
 
 class DataContent:
@@ -37,12 +38,8 @@ class DataContent:
 
 
 def dataset_facts(dataset: Dataset) -> dict[str, Any]:
-    return {
-        "dataset": dataset.name,
-        "train_samples": len(dataset.train_rows),
-        "val_samples": len(dataset.val_rows),
-        "fingerprint": dataset.fingerprint,
-    }
+    values = (dataset.name, len(dataset.train_rows), len(dataset.val_rows), dataset.fingerprint)
+    return dict(zip(FACTS, values, strict=True))
 
 
 def begun_with(checkpoint: Checkpoint) -> Begun:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from hvdtrain.models.card import Card, write_weights
+from hvdtrain.optim.schedule import Schedule
 from hvdtrain.runtime.folder.run_folder import RunFolder
 from hvdtrain.runtime.state import checkpoints
 from hvdtrain.runtime.state.checkpointer import Checkpointer
@@ -14,14 +15,14 @@ from hvdtrain.training.step import Trainer
 
 class Saver:
     def __init__(
-        self, run: RunFolder, trainer: Trainer, weights: PublishedWeights, hardware: Hardware, keep: int
+        self, run: RunFolder, trainer: Trainer, weights: PublishedWeights, hardware: Hardware, schedule: Schedule
     ) -> None:
         self.checkpointer = Checkpointer(run, trainer.state, trainer.backward.sync, self._after_write)
         self._run = run
         self._world = trainer.backward.sync.world
         self._weights = weights
         self.hardware = hardware
-        self._keep = keep
+        self._schedule = schedule
         self._written_best_step: int | None = None
 
     def save(self) -> None:
@@ -40,12 +41,15 @@ class Saver:
         published = checkpoint["published"]
         best = checkpoint["best"]
         checkpoint.clear()  # writing a file takes a copy of its weights, in the room that the rest leaves
+        period = self._schedule.keeping_steps
+        if period and step and step % period == 0:
+            checkpoints.keep_as(self._run.checkpoint(step), f"epoch-{step // self._schedule.steps_per_epoch}.pt")
         if published:
             write_weights(self._run.weights, published, card, step)
         if best["step"] != self._written_best_step:
             write_best_weights(self._run, best)
             self._written_best_step = best["step"]
-        checkpoints.prune(self._run, self._keep, also_kept=best["step"])
+        checkpoints.prune(self._run, self._schedule.config.keep_checkpoints, also_kept=best["step"])
 
 
 def write_best_weights(run: RunFolder, best: dict[str, Any]) -> None:

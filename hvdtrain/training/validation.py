@@ -50,6 +50,7 @@ class Validation:
             self.best.consider(state.step, metrics, validated, self.weights.card())
             self.early_stopping.consider(state.step, metrics)
             self.reporter.log_validation(metrics | agreement.metrics(), time_spent)
+        self.reporter.show_results(metrics, self.best.main_value)
         return evaluator
 
     def state_dict(self) -> dict[str, Any]:

@@ -13,6 +13,7 @@ import psutil
 from hvdtrain.config import Config
 from hvdtrain.data import datasets
 from hvdtrain.errors import JobError
+from hvdtrain.runs.time_spent import DOMINANT_FRACTION
 from hvdtrain.runtime import devices
 from hvdtrain.runtime.console import Console
 from hvdtrain.runtime.folder.run_folder import RunFolder
@@ -21,7 +22,6 @@ from hvdtrain.runtime.ranks import resources
 from hvdtrain.runtime.text import join_lines
 from hvdtrain.training.component_checks import checked
 from hvdtrain.training.plan import Plan
-from hvdtrain.training.reporter import DOMINANT_FRACTION
 from hvdtrain.training.resolve import check_request, resolve
 from hvdtrain.training.run import check_cluster
 from hvdtrain.training.supplied import Supplied
@@ -134,7 +134,7 @@ class Search:
         job = self._job
         config = self._config
         check_cluster(job)
-        request = check_request(job, config, Supplied(), RunFolder(config.run_dir) if config.run_dir else None)
+        request = check_request(job.world, config, Supplied(), RunFolder(config.run_dir) if config.run_dir else None)
         devices.configure(job.options, config.precision, job.world, job.topology)
         plan = resolve(job, request)
         if plan.checkpoint:  # a run that has begun is timed as a whole

@@ -47,7 +47,7 @@ def test_only_what_differs_is_shown_beside_the_best_and_the_last(compared):
     make_run("a", [50, 70, 60], {"elapsed_seconds": 3725}, lr=0.1, checkpoint_minutes=1)
     make_run("b", [90, 40, 30], {"best_step": 9, "status": "stopped"}, lr=0.25)
     assert [line.split() for line in compared("runs/a", "runs/b").out.splitlines()] == [
-        "run lr status epoch best_epoch best_top1 best_loss last_top1 last_loss time".split(),  # noqa: SIM905
+        "run lr status epoch best_epoch best_top1 loss_at_best last_top1 last_loss time".split(),  # noqa: SIM905
         ["a", "0.1", "finished", "3", "2", "70.00", "0.5000", "60.00", "0.3333", "1:02:05"],
         ["b", "0.25", "stopped", "3", "3", "30.00", "0.3333", "30.00", "0.3333", "-"],
     ]

@@ -102,6 +102,7 @@ EFFECTS = {
     "warmup_epochs": (1, {}),
     "warmup_from": (0.1, {"warmup_epochs": 1}),
     "lr_milestones": ([2], STEPS),
+    "decay_fraction": (0.6, {"schedule": "wsd"}),
     "backbone_lr_scale": (0.5, {}),
     "layer_decay": (0.5, {}),
     "final_lr": (0.05, {}),
@@ -136,6 +137,7 @@ EFFECTS = {
     "time_limit_minutes": (0, {}),
     "checkpoint_steps": (1, {}),
     "keep_checkpoints": (2, {"checkpoint_steps": 1}),
+    "keep_every_epochs": (2, {}),
     "log_steps": (1, {}),
 }
 QUESTIONS = "data/formats/test_recognition.py::test_two_readings_or_none_are_a_question_that_a_flag_answers"
@@ -163,6 +165,7 @@ SHOWN_ELSEWHERE = {
     "host_allreduce": "runtime/test_grants.py::test_sums_through_host_memory_must_be_asked_for",
     "require_infiniband": "runtime/test_hosts.py::test_the_cheap_checks_run_at_every_start",
     "run_dir": "test_release_interface.py::test_exit_codes_and_what_a_run_leaves",
+    "from_run": "training/test_branching.py::test_one_trunk_serves_runs_of_several_lengths",
     "checkpoint_minutes": "training/test_resume.py::test_checkpoints_come_by_time",
     "track": "runs/test_tracking.py::test_a_resumed_run_stays_one_run_in_wandb",
     "progress": "config/test_effects.py::test_a_bar_can_be_had_in_a_file",
@@ -182,6 +185,7 @@ UNMET = {
     needs.SCALED_LR: {"scale_lr": False},
     needs.WARMUP: {"warmup_epochs": 0},
     needs.STEP_SCHEDULE: {"schedule": "cosine"},
+    needs.WSD_SCHEDULE: {"schedule": "cosine"},
     needs.EARLY_MILESTONE: {"epochs": 1},
     needs.SMOOTH_SCHEDULE: STEPS,
     needs.CHANGING_LR: {"schedule": "constant"},

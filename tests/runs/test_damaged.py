@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from hvdtrain import load_config, train
-from hvdtrain.commands import status
+from hvdtrain.runs import standing
 from hvdtrain.runtime.folder.run_folder import RunFolder
 from tests.support.using import evaluation
 
@@ -30,7 +30,7 @@ def test_an_empty_lease_is_no_sign_of_life(run, monkeypatch):
     monkeypatch.setattr("hvdtrain.runtime.folder.lease.RENEW_SECONDS", 0.1)
     attempt = run.latest_attempt()
     (attempt.folder / "lease.json").write_text("")
-    assert status.inspect(run)["status"] == "finished"
+    assert standing.inspect(run, {})["status"] == "finished"
     run.summary.unlink()
     os.utime(attempt.folder, (0, 0))
-    assert status.inspect(run)["status"] == "dead"
+    assert standing.inspect(run, {})["status"] == "dead"

@@ -167,10 +167,13 @@ def test_a_user_s_stop_saves_and_stays_stopped(how, slurm, photo_flags):
 
 
 @pytest.mark.slow
-def test_the_scaling_table(slurm):
+@pytest.mark.parametrize(("nodes", "rows"), [(1, ["1 1", "1 2", "1 3"]), (2, ["1 1", "1 2", "1 3", "2 6"])])
+def test_the_scaling_table(nodes, rows, slurm):
+    options = [f"--nodes={nodes}", "--ntasks-per-node=3", "--cpus-per-task=1", PROJECT / "slurm/scaling.sh"]
     flags = ["--model", "mnist_cnn", "--image-size", 28, "--device", "cpu"]
-    output = slurm.finish(slurm.submit(*TWO_RANKS, PROJECT / "slurm/scaling.sh", *flags, STEPS=4, BATCH_PER_RANK=8))
-    assert re.search(r"efficiency\n +1 +1 +[\d.]+ +100%\n +2 +2 +[\d.]+ +\d+%", output)
+    output = slurm.finish(slurm.submit(*options, *flags, STEPS=4, BATCH_PER_RANK=8))
+    table = re.findall(r"^ +(\d) +(\d) +[\d.]+ +\d+%$", output, re.MULTILINE)
+    assert list(map(" ".join, table)) == rows and "hvdtrain pack" not in output
 
 
 @pytest.mark.slow

@@ -18,7 +18,8 @@ def task(number, content, name="rates.txt"):
     stand_ins = {"slurm/job.sh": "run_job() { printf '%s\\0' \"${@:3}\"; }", "bin/scontrol": "#!/bin/sh", name: content}
     samples.write_files(Path(), stand_ins)
     Path("bin/scontrol").chmod(0o755)
-    shutil.copy(PROJECT / "slurm/sweep.sh", "slurm")
+    for script in ("sweep.sh", "sweep_file.sh"):
+        shutil.copy(PROJECT / "slurm" / script, "slurm")
     slurm = {"SLURM_JOB_ID": "7", "SLURM_ARRAY_TASK_ID": str(number), "SLURM_SUBMIT_DIR": "."}
     variables = os.environ | slurm | {"PATH": f"bin:{os.environ['PATH']}"}
     done = subprocess.run(["bash", "slurm/sweep.sh", name], env=variables, capture_output=True, text=True)

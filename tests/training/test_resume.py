@@ -193,9 +193,9 @@ def test_more_epochs_go_on_at_the_final_rate(go, capsys):
     assert_same(weights(train(load_config("run/config.yaml", run_dir="again")).run_dir), weights())
 
 
-def test_more_epochs_at_a_rate_of_zero_point_to_the_weights(go):
+def test_more_epochs_at_a_rate_of_zero_point_to_a_branch(go):
     go(final_lr=0)
-    with pytest.raises(UserError, match=r"ends at zero.*--pretrained .*run"):
+    with pytest.raises(UserError, match=r"ends at zero.*--from .*run"):
         go(final_lr=0, epochs=3)
 
 

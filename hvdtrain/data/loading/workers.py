@@ -14,6 +14,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import TYPE_CHECKING
 
+from hvdtrain.components import frozen_modules
 from hvdtrain.data.loading import open_archives
 from hvdtrain.errors import UserError
 
@@ -108,6 +109,7 @@ def _serve(*pipes: Connection) -> None:
 
     torch.set_num_threads(1)
     open_archives.allow_many()
+    frozen_modules.use_those_of_parent()
     threading.Thread(target=_leave_with_rank, daemon=True).start()
     with suppress(EOFError, ConnectionError):
         reader = pickle.loads(pipes[0].recv_bytes())

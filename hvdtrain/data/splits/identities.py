@@ -7,6 +7,7 @@ import base64
 import hashlib
 import os
 import time
+import zlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -150,3 +151,9 @@ def _store(path: Path, content: bytes) -> None:
         file.write(content)
     for unused in sorted(path.parent.glob("[!.]*"), key=stamp)[:-KEPT_FILES]:
         unused.unlink()
+
+
+def of_labelled(identities: np.ndarray, labels: np.ndarray, classes: Sequence[str]) -> int:
+    """One number for these images with these labels, in any order and however the classes are numbered."""
+    names = np.array([zlib.crc32(os.fsencode(name)) for name in classes], DTYPE)
+    return int(mixed(identities + names[labels]).sum())

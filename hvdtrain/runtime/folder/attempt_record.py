@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from hvdtrain.errors import EXIT_BAD_INPUT, FailureReason, Status, unwritable_run_dir
-from hvdtrain.files import guarding, write_json
+from hvdtrain.files import before_writing, guarding, write_json
 from hvdtrain.runtime.folder import cost
 from hvdtrain.runtime.folder.lease import EXPIRY_SECONDS, Lease
 from hvdtrain.runtime.folder.run_folder import Attempt, RunFolder
@@ -15,9 +15,11 @@ from hvdtrain.runtime.job import Job
 from hvdtrain.runtime.state import checkpoints
 from hvdtrain.runtime.supervision.batch_script import Note
 from hvdtrain.runtime.supervision.blame import Failure
+from hvdtrain.runtime.supervision.heartbeat import Phase
 from hvdtrain.runtime.supervision.rescue import Rescuable, Rescue
 from hvdtrain.runtime.supervision.stopping import fail_unconnected
 from hvdtrain.runtime.text import join_lines, keep_lines, printable, show
+from hvdtrain.runtime.timing import PhaseTimer
 
 
 class AttemptRecord:
@@ -27,6 +29,7 @@ class AttemptRecord:
         self.progress: dict[str, Any] = {}  # rank 0's lease carries it to `hvdtrain status`
         self._job = job
         self._standing: Callable[[], dict[str, Any]] | None = None
+        self._since_first_step: PhaseTimer | None = None
         self._speaking = threading.RLock()
         self._is_leaving = False
         with job.heartbeat.doing("locking the run folder"), job.watchdog.allowing(EXPIRY_SECONDS):
@@ -40,8 +43,11 @@ class AttemptRecord:
         self._standing = standing
         self._job.heartbeat.step = step
         self._job.watchdog.rescue_with(Rescue(survivor, self.attempt.folder, world.rank, world.size, self._tell_rescue))
+        self._since_first_step = PhaseTimer(self._job)
+        self.progress["step"] = step
         if world.is_root:
             cost.record(self.attempt, first_step=step)
+            self._put_summary_away()
 
     def summarise(self, status: Status, stop_reason: str, message: str, **more: Any) -> dict[str, Any]:
         summary = {"status": str(status), "stop_reason": str(stop_reason), "message": message}
@@ -50,13 +56,26 @@ class AttemptRecord:
         cost.record_ending(self.attempt, summary, seconds, self.progress.get("step_seconds"))
         return self.attempt.write_summary(summary | cost.of_run(self.run))
 
+    def _put_summary_away(self) -> None:
+        """It tells of an earlier attempt, and would pass for this one's if all ranks died without a word."""
+        before_writing(self.run.summary)
+        with suppress(FileNotFoundError):
+            self.run.summary.replace(self.attempt.earlier_summary)
+
+    def _progress_now(self) -> dict[str, Any]:
+        """The lease's thread calls it."""
+        progress = self.progress | {"phase": str(self._job.heartbeat.activity)}
+        if timer := self._since_first_step:
+            progress["seconds_by_phase"] = {str(phase): timer.seconds([phase]) for phase in Phase}
+        return progress
+
     def _fields(self) -> dict[str, Any]:
         standing = self._standing() if self._standing else {}
         return {"world_size": self._job.world.size} | standing
 
     def _lock(self, summary_keys: Sequence[str]) -> Attempt:
         job = self._job
-        lease = Lease(self.run, job.console.say, self.progress)
+        lease = Lease(self.run, job.console.say, self._progress_now)
         job.cleanup.callback(lease.release)
         attempt = lease.attempt
         job.console.log_to(self.run.logs / "train.log")

@@ -1,12 +1,11 @@
 """What a run has cost over all its starts: its time, the share of that which trained it, and each restart."""
 
-import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from hvdtrain.errors import FailureReason
+from hvdtrain.errors import FailureReason, Status
 from hvdtrain.files import read_json, write_json
 from hvdtrain.runtime.folder.lease import read_lease
 from hvdtrain.runtime.folder.run_folder import Attempt, RunFolder
@@ -108,8 +107,10 @@ def _read(attempt: Attempt) -> AttemptCost | None:
 
 
 def _saved_step(run: RunFolder) -> int:
-    names = (re.fullmatch(r"step-(\d+)", path.stem) for path in run.checkpoints.glob("step-*.pt"))
-    return max((int(name[1]) for name in names if name), default=0)
+    """A finished run may have had its checkpoints removed."""
+    summary = read_json(run.summary)
+    finished_at = summary.get("step") if summary.get("status") == Status.FINISHED else None
+    return max(run.saved_steps(), default=finished_at or 0)
 
 
 def _resumed_at(starts: list[AttemptCost], last: int | None) -> list[int | None]:

@@ -5,7 +5,7 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -41,13 +41,16 @@ def has_ended(attempt: Attempt) -> bool:
     return lease.get("machine") == _machine() and _started_at(lease["pid"]) != lease["started"]
 
 
-def is_alive(attempt: Attempt) -> bool:
-    """For a report, which cannot wait for the lease to run out. A date that looks old may be another clock's."""
+def is_alive(attempt: Attempt, may_wait: bool = True) -> bool:
+    """For a report, which cannot wait for the lease to run out.
+
+    A date that looks old may be another clock's, so if it `may_wait`, it watches for the next renewal.
+    """
     if has_ended(attempt):
         return False
     renewed = read_lease(attempt).get("renewed") or attempt.folder.stat().st_mtime
     looks_recent = abs(time.time() - renewed) < EXPIRY_SECONDS
-    return looks_recent or bool(_next_renewal(attempt, 2 * RENEW_SECONDS))
+    return looks_recent or (may_wait and bool(_next_renewal(attempt, 2 * RENEW_SECONDS)))
 
 
 def _next_renewal(attempt: Attempt, seconds: float) -> dict[str, Any]:
@@ -64,9 +67,11 @@ def _next_renewal(attempt: Attempt, seconds: float) -> dict[str, Any]:
 class Lease:
     """Making the next attempt's folder takes the run: of two jobs that try at once, mkdir lets one succeed."""
 
-    def __init__(self, run: RunFolder, tell: Callable[[str], None], progress: Mapping[str, Any] | None = None) -> None:
-        """Each renewal carries `progress` as it then stands."""
-        self._progress = {} if progress is None else progress
+    def __init__(
+        self, run: RunFolder, tell: Callable[[str], None], progress: Callable[[], dict[str, Any]] = dict
+    ) -> None:
+        """Each renewal carries what `progress` then gives."""
+        self._progress = progress
         self._released = threading.Event()
         self._writing = threading.Lock()
         self._owner = {"host": socket.gethostname(), "pid": os.getpid(), "slurm": slurm_owner()}
@@ -120,7 +125,7 @@ class Lease:
 
     def _renew(self) -> None:
         with self._writing:
-            lease = self._owner | dict(self._progress) | {"renewed": time.time(), "ended": self._released.is_set()}
+            lease = self._owner | self._progress() | {"renewed": time.time(), "ended": self._released.is_set()}
             write_json(self.attempt.folder / "lease.json", lease, durable=False)
 
 

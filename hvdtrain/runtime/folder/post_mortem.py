@@ -8,6 +8,7 @@ from hvdtrain import shared_files
 from hvdtrain.errors import FailureReason, Status
 from hvdtrain.files import read_json, write_json
 from hvdtrain.runtime.folder import cost
+from hvdtrain.runtime.folder.lease import read_lease
 from hvdtrain.runtime.folder.run_folder import Attempt, RunFolder
 from hvdtrain.runtime.supervision import blame
 from hvdtrain.runtime.supervision.batch_script import Note
@@ -43,8 +44,9 @@ def settle() -> Failure:
     if not attempt.summary():
         if not reported and Note.EXIT_CODE.read() is None:
             say_error(failure.message)
+        known = read_json(attempt.run.summary) or {"step": read_lease(attempt).get("step")}
         with suppress(OSError):
-            attempt.write_summary(read_json(attempt.run.summary) | failure.summary_fields() | cost.of_run(attempt.run))
+            attempt.write_summary(known | failure.summary_fields() | cost.of_run(attempt.run))
     if not shared_files.exists(attempt.folder / FAILURE_FILE):
         with suppress(OSError):
             write_json(attempt.folder / FAILURE_FILE, asdict(failure), durable=False)

@@ -1,6 +1,7 @@
 """The run folder: where each file lies, and those that describe the run."""
 
 import os
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +26,8 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.tensorboard = path / "tensorboard"
         self.code = path / "code"
+        self.frozen = path / "frozen"  # the command and the user's modules, as the latest attempt had them
+        self.submitted = path / "submitted"  # the same, as `hvdtrain submit` found them
         self.logs = path / "logs"
         self.origin = self.logs / "origin.json"
 
@@ -38,7 +41,15 @@ class RunFolder:
         """The run that this is the folder of, or a file or a checkpoint in."""
         folder = weights.absolute() if weights.is_dir() else weights.absolute().parent
         run = cls(folder.parent if folder.name == "checkpoints" else folder)
-        return run if run.config.is_file() and run.checkpoints.is_dir() else None
+        return run if run.config.is_file() and (run.checkpoints.is_dir() or run.summary.is_file()) else None
+
+    def saved_steps(self) -> list[int]:
+        """Those that have a checkpoint, in order."""
+        names = (re.fullmatch(r"step-(\d{9})", path.stem) for path in self.checkpoints.glob("step-*.pt"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step:09d}.pt"
 
     def source_file(self, component: str, fingerprint: str) -> Path:
         return self.code / f"{component.replace(' ', '-')}-{fingerprint}.py"
@@ -73,6 +84,11 @@ class Attempt:
     def blank_summary(self) -> Path:
         """The keys that every summary of this attempt has, also one that is written after all ranks have died."""
         return self.folder / "blank-summary.json"
+
+    @property
+    def earlier_summary(self) -> Path:
+        """The run's summary.json, as this attempt found it."""
+        return self.folder / "earlier-summary.json"
 
     def claim(self) -> None:
         """Raises FileExistsError if another job was quicker."""

@@ -153,4 +153,6 @@ def raise_soft_limits() -> None:
 
 
 def format_bytes(count: float) -> str:
+    if 0 < count < 2**20:
+        return f"{count / 2**10:.0f} KiB"
     return f"{count / 2**30:.1f} GiB" if abs(count) >= 2**30 else f"{count / 2**20:.0f} MiB"

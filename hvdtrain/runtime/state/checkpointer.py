@@ -72,7 +72,7 @@ class Checkpointer:
         step = content["step"]
         content["world_size"] = self._world.size
         try:
-            checkpoints.write(checkpoints.path_for(self.run, step), content)
+            checkpoints.write(self.run.checkpoint(step), content)
             if step > self._state.first_step:
                 Note.ADVANCED.leave(step)
             self._after_write(content)

@@ -2,7 +2,7 @@
 
 import io
 import os
-import re
+import shutil
 import struct
 import zlib
 from collections.abc import Callable
@@ -33,16 +33,12 @@ PLAIN_STATE = "A checkpoint holds only tensors, Python's numbers and text, and l
 Checkpoint = dict[str, Any]
 
 
-def path_for(run: RunFolder, step: int) -> Path:
-    return run.checkpoints / f"step-{step:09d}.pt"
-
-
 def step_of(path: Path) -> int:
     return int(path.stem.removeprefix("step-"))
 
 
 def oldest_first(run: RunFolder) -> list[Path]:
-    return sorted(path for path in run.checkpoints.glob("step-*.pt") if re.fullmatch(r"step-\d{9}", path.stem))
+    return [run.checkpoint(step) for step in run.saved_steps()]
 
 
 def write(path: Path, content: Checkpoint) -> None:
@@ -89,13 +85,18 @@ def read_latest(run: RunFolder) -> bytes | None:
     except OSError as error:
         raise UserError(f"Cannot read {error.filename}: {error.strerror}. Fix that, and run again.") from None
     if found or run.weights.exists() or any(run.checkpoints.glob(f"*{SET_ASIDE}")):
-        what = f"{', '.join(path.name for path in found)}: damaged" if found else "there are none"
-        from_weights = f", with --pretrained {shell_word(run.path)}" if run.weights.exists() else ""
-        raise UserError(
-            f"{run.path} holds a run, but no good checkpoint ({what}). Restore one from a backup; or start "
-            f"afresh in another --run-dir{from_weights}."
-        )
+        raise none_is_good(run)
     return None
+
+
+def none_is_good(run: RunFolder) -> UserError:
+    found = oldest_first(run)
+    what = f"{', '.join(path.name for path in found)}: damaged" if found else "there are none"
+    from_weights = f", with --pretrained {shell_word(run.path)}" if run.weights.exists() else ""
+    return UserError(
+        f"{run.path} holds a run, but no good checkpoint ({what}). Restore one from a backup; or start "
+        f"afresh in another --run-dir{from_weights}."
+    )
 
 
 def parse(stored: bytes, run: RunFolder) -> Checkpoint:
@@ -108,7 +109,7 @@ def parse(stored: bytes, run: RunFolder) -> Checkpoint:
 
 def set_damaged_aside(run: RunFolder, resumed_step: int, tell: Callable[[str], None]) -> None:
     """Those that `read_latest` has passed over."""
-    good = path_for(run, resumed_step)
+    good = run.checkpoint(resumed_step)
     for damaged in oldest_first(run):
         if damaged > good and not is_intact(damaged):
             before_writing(damaged)
@@ -116,9 +117,21 @@ def set_damaged_aside(run: RunFolder, resumed_step: int, tell: Callable[[str], N
             tell(f"WARNING: {damaged} is damaged. Set it aside as {renamed.name}, and went back to {good.name}.")
 
 
+def keep_as(checkpoint: Path, name: str) -> None:
+    """Gives it a second name, which `prune` leaves alone. Not every file system has hard links."""
+    kept = checkpoint.with_name(name)
+    before_writing(kept)
+    kept.unlink(missing_ok=True)
+    try:
+        os.link(checkpoint, kept)
+    except OSError:
+        with checkpoint.open("rb") as source, atomic_write(kept) as copy:
+            shutil.copyfileobj(source, copy)
+
+
 def prune(run: RunFolder, keep: int, also_kept: int | None) -> None:
     for path in oldest_first(run)[:-keep]:
-        if also_kept is None or path != path_for(run, also_kept):
+        if also_kept is None or path != run.checkpoint(also_kept):
             before_writing(path)
             path.unlink(missing_ok=True)
 

@@ -2,7 +2,6 @@
 
 from hvdtrain import shared_files
 from hvdtrain.runtime.gradients.sync import Sync
-from hvdtrain.runtime.state import checkpoints
 from hvdtrain.runtime.state.checkpointer import Checkpointer
 from hvdtrain.runtime.state.checkpoints import Checkpoint
 from hvdtrain.runtime.state.copying import moved_to_host
@@ -18,7 +17,7 @@ class Survivor:
 
     def has_unsaved_steps(self) -> bool:
         step = self._state.step
-        path = checkpoints.path_for(self._checkpointer.run, step)
+        path = self._checkpointer.run.checkpoint(step)
         return step > self._state.first_step and not shared_files.exists(path)
 
     def hold(self, seconds: float) -> bool:

@@ -19,6 +19,7 @@ class Note(StrEnum):
     # From the ranks.
     HOST = "host-"  # followed by the name of a node that has started; holds its interface
     ATTEMPT = "run-dir"  # holds this attempt's folder in logs/
+    RUN_OF_COMMAND = "run-of-"  # followed by a command's key; holds its run folder, for the start after a requeue
     ADVANCED = "advanced"  # a new step has been saved, so a requeue would not go round in circles
     OUT_OF_TIME = "out-of-time"
     BAD_HOSTS = "bad-hosts"  # those whose GPUs have failed

@@ -25,6 +25,10 @@ class Phase(StrEnum):
     COMPUTING = "computing"
     WAITING = "waiting"
     SAVING = "saving"
+    VALIDATING = "validation"
+
+
+MOMENTARY = frozenset({Phase.LOADING_DATA, Phase.COMPUTING, Phase.WAITING})  # they take turns within any other phase
 
 
 class Stopwatch:
@@ -44,6 +48,7 @@ class Stopwatch:
 class Heartbeat:
     def __init__(self) -> None:
         self.phase = "starting"
+        self.activity = self.phase  # the innermost phase that is not momentary
         self.step = 0
         self.in_collective = False
         self.last_beat = self._phase_began = self._last_heard = self._last_look = time.monotonic()
@@ -89,7 +94,11 @@ class Heartbeat:
     @contextmanager
     def doing(self, phase: str) -> Iterator[None]:
         outer = self._switch(phase)
+        outer_activity = self.activity
+        if phase not in MOMENTARY:
+            self.activity = phase
         yield
+        self.activity = outer_activity
         self._switch(outer)  # not after an exception, whose report names the phase that raised it
 
     @contextmanager

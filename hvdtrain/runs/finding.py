@@ -1,0 +1,48 @@
+"""Finds the runs under a folder."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from hvdtrain.runtime.folder.run_folder import RunFolder
+
+MAX_DEPTH = 5  # of a run below the folder that was named
+
+
+def is_run(folder: Path) -> bool:
+    """Also one that has only been submitted, or whose job was refused."""
+    run = RunFolder(folder)
+    if os.path.exists(run.attempt(1).folder) or any(run.logs.glob("slurm-job-*.json")):
+        return True
+    return os.path.exists(run.summary) and os.path.exists(run.config)
+
+
+def runs_under(folders: Iterable[Path]) -> list[RunFolder]:
+    """Each run once. Those of a sweep come in the order of their numbers."""
+    found: dict[str, RunFolder] = {}
+    for folder in folders:
+        for path in _search(Path(os.path.normpath(folder)), MAX_DEPTH):
+            found.setdefault(os.path.realpath(path), RunFolder(path))
+    return list(found.values())
+
+
+def _search(folder: Path, depth: int) -> Iterator[Path]:
+    """It follows a link only to a run, or from the first folder, since others often lead to a data set."""
+    if is_run(folder):
+        yield folder
+        return
+    for inside in _folders_in(folder) if depth else ():
+        follows = depth == MAX_DEPTH or not inside.is_symlink()
+        yield from _search(inside, depth - 1 if follows else 0)
+
+
+def _folders_in(folder: Path) -> list[Path]:
+    from natsort import natsorted
+
+    names = []
+    with suppress(OSError), os.scandir(folder) as entries:
+        names = [entry.name for entry in entries if not entry.name.startswith(".") and entry.is_dir()]
+    return [
+        folder / name for name in natsorted(sorted(names))
+    ]  # the inner sort orders 01 and 1, which natsort does not
