@@ -17,14 +17,18 @@ from hvdtrain.runtime.text import shell_word
 from hvdtrain.training.plan import Plan
 
 
-def read_source(source: Path) -> bytes:
+def check_source(source: Path, run: RunFolder | None) -> None:
+    """A branch that has saved needs its parent no more."""
+    if run and (run.saved_steps() or run.weights.exists()):
+        return
+    if not parent_of(source).saved_steps() and source.is_dir():
+        raise UserError(f"--from {source} has no checkpoint. To start from its weights alone, use --pretrained.")
+
+
+def read_source(source: Path) -> bytes | None:
     """That checkpoint, or the latest of that run."""
-    parent = parent_of(source)
     if source.is_dir():
-        stored = checkpoints.read_latest(parent) if parent.saved_steps() else None
-        if not stored:
-            raise UserError(f"--from {source} has no checkpoint. To start from its weights alone, use --pretrained.")
-        return stored
+        return checkpoints.read_latest(RunFolder(source))
     try:
         if checkpoints.is_intact(source):
             return source.read_bytes()

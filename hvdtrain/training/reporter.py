@@ -67,11 +67,11 @@ class Reporter:
             return
         if done == 1 and batch.images.dtype == torch.uint8:
             self._show_samples(batch.images[:GRID_IMAGES].cpu().numpy())
+        throughput = self._throughput_since_start()
+        self._progress["images_per_second"] = throughput
         if sums := self._accumulator.sums:
-            loss = sums[LOSS] / sums[SAMPLES]
-            throughput = self._throughput_since_start()
-            self._progress.update(train_loss=loss, images_per_second=throughput)
-            self._beside_bar = f"loss {loss:.3f}, {throughput:,.0f} images/s"
+            self._progress["train_loss"] = sums[LOSS] / sums[SAMPLES]
+            self._beside_bar = f"loss {self._progress['train_loss']:.3f}, {throughput:,.0f} images/s"
         self._job.console.advance(step, last_step, f"epoch {self._epoch()}", self._beside_bar)
 
     def log_training(self) -> None:
@@ -85,6 +85,7 @@ class Reporter:
         busy_here = self._busy_seconds_for_a_like_share()
         sums = self._of_all_ranks(own | {"busy_seconds": busy_here})
         losses = {name: total / sums[SAMPLES] for name, total in sums.items() if name == LOSS or name.startswith(TERM)}
+        self._progress["train_loss"] = losses[LOSS]
         lr = self._schedule.lr(step - 1) * self._optimizer.lr_ratio
         throughput = sums[SAMPLES] / self._since_log.seconds(TRAINING_PHASES)
         self._since_log.restart()

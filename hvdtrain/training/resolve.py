@@ -62,6 +62,8 @@ def check_request(
     checks_paths: bool = True,
 ) -> Request:
     """The quick checks, so that most mistakes are refused before a run folder is made."""
+    if checks_paths and (source := config.from_run):
+        world.on_root(lambda: branching.check_source(source, run), "source.path")
     if checks_paths and supplied.train_data is None and stand_in_data is None:
         world.on_root(lambda: datasets.check_paths(config), "paths")
     if (model := config.model) and supplied.model is None:

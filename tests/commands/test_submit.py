@@ -2,9 +2,12 @@
 
 import csv
 import json
+import os
 import re
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 import yaml
 
@@ -46,6 +49,16 @@ def submit(on_login_node):
 @pytest.fixture
 def status(on_login_node):
     return lambda path: json.loads(on_login_node("status", path, "--json"))
+
+
+def kill_without_warning(job):
+    """scancel would send SIGTERM first."""
+    own = {"SLURM_JOB_ID": job, "SLURM_SUBMIT_DIR": os.getcwd()}
+    found = [each for each in psutil.process_iter(["environ"]) if own.items() <= (each.info["environ"] or {}).items()]
+    for end in (psutil.Process.suspend, psutil.Process.kill):
+        for process in found:
+            with suppress(psutil.Error):
+                end(process)
 
 
 def rate_of(folder):
@@ -123,7 +136,7 @@ def test_under_plain_sbatch_a_requeue_stays_as_it_began_and_a_dead_run_goes_on_b
     edit_for_the_next_experiment()
     slurm("scancel", "--batch", "--signal=USR1", job)
     slurm.wait_for(job, "Resuming")
-    slurm("scancel", "--full", "--signal=KILL", job)
+    kill_without_warning(job)
     until(lambda: slurm.ended(job))
     (folder,) = Path("runs").glob("exp-*")
     found = status(folder)

@@ -94,7 +94,8 @@ def test_a_released_run_resumes_by_its_name(hvdtrain, released_project):
     folder = next(each for each in Path("runs").iterdir() if summary(each)["status"] == "stopped")
     step = summary(folder)["step"]
     (folder / "STOP").unlink(missing_ok=True)
-    hvdtrain("train", "--run-dir", folder, "--max-steps", step + 1, "--time-limit-minutes", "none")
+    data = Path(yaml.safe_load((folder / "config.yaml").read_text())["data_dir"]).name  # it has moved
+    hvdtrain("train", "--run-dir", folder, "--data-dir", data, "--max-steps", step + 1, "--time-limit-minutes", "none")
     assert summary(folder)["step"] == step + 1
 
 
