@@ -2,10 +2,13 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from hvdtrain.components.source_code import SourceCode
 from hvdtrain.files import read_json
 from hvdtrain.runtime.folder.run_folder import RunFolder
+
+if TYPE_CHECKING:  # it imports torch, and a command is read before that
+    from hvdtrain.components.source_code import SourceCode
 
 TEXT_CHECKSUM_LENGTH = 8
 
@@ -22,7 +25,7 @@ def stand_in_id(run: RunFolder) -> object:
 
 
 def upgrade_fingerprints(
-    stored: Mapping[str, str], today: Mapping[str, str], code: Mapping[str, SourceCode], run: RunFolder
+    stored: Mapping[str, str], today: Mapping[str, str], code: Mapping[str, "SourceCode"], run: RunFolder
 ) -> dict[str, str]:
     """The second release stored a checksum of the text, which a comment changes. The saved source decides instead."""
     upgraded = dict(stored)

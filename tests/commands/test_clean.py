@@ -26,6 +26,7 @@ def checkpoints():
     return sorted(map(str, Path("runs").rglob("*.pt")))
 
 
+@pytest.mark.ci
 def test_it_shows_first_and_then_frees_only_finished_runs(hvdtrain):
     trained("grid/done", keep_every_epochs=2)
     trained("paused", max_steps=5)
@@ -61,6 +62,7 @@ def test_it_asks_on_a_terminal_and_removes_nothing_without_one(answer, is_remove
     assert (not checkpoints()) == is_removed
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("by_hand", [False, True])
 def test_a_run_without_checkpoints_stays_finished_and_usable(by_hand, hvdtrain):
     folder = trained("done")

@@ -32,6 +32,7 @@ def status(hvdtrain, *paths):
     return json.loads(hvdtrain("status", *paths, "--json").out)
 
 
+@pytest.mark.ci
 def test_it_searches_down_and_shows_a_task_that_was_refused_before_it_began(hvdtrain):
     for task, flags in enumerate([["--seed", 0], ["--seed", 1], ["--sede", 2]], 1):
         os.environ.update(SLURM_JOB_ID=f"3{task}", SLURM_ARRAY_JOB_ID="21", SLURM_ARRAY_TASK_ID=str(task))
@@ -70,6 +71,7 @@ def test_a_folder_that_is_not_there_yet_gets_no_guess(hvdtrain):
     assert "only when it starts" in error and "Did you mean" not in error
 
 
+@pytest.mark.ci
 def test_compare_sorts_and_gives_the_speed_up_where_the_ranks_differ(hvdtrain):
     for name, ranks, throughput, lr in (("a", 4, 300, 0.001), ("b", 1, 100, 0.1), ("c", 2, 180, 0.01)):
         file = train(load_config("exp.yaml", run_dir=f"runs/{name}", lr=lr)).run_dir / "summary.json"

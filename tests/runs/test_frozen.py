@@ -50,6 +50,7 @@ def test_a_requeue_takes_the_folder_settings_and_code_of_the_first_start(place, 
     assert "exp.yaml has changed" in output and "layers.py has changed" in output and not Path("next").exists()
 
 
+@pytest.mark.ci
 def test_a_script_that_rewrites_its_config_between_commands_gets_a_run_for_each(hvdtrain):
     for requeues in (0, 1):
         start_of_job(7, requeues)
@@ -60,6 +61,7 @@ def test_a_script_that_rewrites_its_config_between_commands_gets_a_run_for_each(
     assert sorted(yaml.safe_load(file.read_text())["lr"] for file in Path("runs").glob("*/config.yaml")) == [0.05, 0.2]
 
 
+@pytest.mark.ci
 def test_a_variable_in_a_path_is_that_of_each_start(hvdtrain, photos):
     edit("exp.yaml", str(photos), "$SCRATCH/photos")
     for requeues in (0, 1):
@@ -82,6 +84,7 @@ def test_the_run_s_name_alone_resumes_it_from_any_folder_with_its_own_code(hvdtr
     assert_same(weights("../run"), weights("../whole"))
 
 
+@pytest.mark.ci
 def test_changed_code_is_taken_when_that_is_asked_for(hvdtrain):
     hvdtrain(*EXP, "--run-dir", "run", "--max-steps", 2)
     edit_for_the_next_experiment()
@@ -99,6 +102,7 @@ def test_a_released_run_resumes_by_its_name(hvdtrain, released_project):
     assert summary(folder)["step"] == step + 1
 
 
+@pytest.mark.ci
 def test_a_run_that_somebody_sent_chooses_no_code_and_has_all_that_a_colleague_needs(hvdtrain, photos, monkeypatch):
     edit("lab/net.py", 'int(Path(__file__).with_name("width.txt").read_text())', "8")
     hvdtrain(*EXP, "--run-dir", "colleague/run", "--max-steps", 4)
@@ -114,6 +118,7 @@ def test_a_run_that_somebody_sent_chooses_no_code_and_has_all_that_a_colleague_n
     assert found["val_top1"] == summary()["val_top1"] and found["notes"][-1].endswith("as here.")
 
 
+@pytest.mark.ci
 def test_copies_that_were_changed_after_the_run_froze_them_are_not_imported(hvdtrain):
     hvdtrain(*EXP, "--run-dir", "run", "--max-steps", 1)
     with Path("run/frozen/modules/lab/net.py").open("a") as module:

@@ -40,6 +40,7 @@ def test_an_attempt_records_its_command_versions_commit_and_sizes(hvdtrain):
     assert json.loads(Path("run/logs/attempt-0002/start.json").read_text())["commit"].endswith("uncommitted changes")
 
 
+@pytest.mark.ci
 def test_a_repeat_gives_the_same_weights_or_says_what_differs(hvdtrain, photos):
     hvdtrain(*EXP, "--run-dir", "run")
     assert "may not give" not in hvdtrain("train", "--config", "run", "--run-dir", "same").out
@@ -55,6 +56,7 @@ def test_a_repeat_gives_the_same_weights_or_says_what_differs(hvdtrain, photos):
         assert words in output.partition("may not give the result")[2].splitlines()[0]
 
 
+@pytest.mark.ci
 def test_evaluate_says_whether_these_are_the_images_of_the_run_s_result(hvdtrain, photos):
     hvdtrain(*EXP, "--run-dir", "run")
     shutil.copytree(photos, "copy")

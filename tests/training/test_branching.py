@@ -33,6 +33,7 @@ def test_with_nothing_changed_a_branch_ends_with_its_parent_s_bits_and_curve(hvd
     assert before == {file: file.read_bytes() for file in Path("parent").rglob("*") if file.is_file()}
 
 
+@pytest.mark.ci
 def test_one_trunk_serves_runs_of_several_lengths(hvdtrain):
     hvdtrain(
         *EXP,
@@ -54,6 +55,7 @@ def test_one_trunk_serves_runs_of_several_lengths(hvdtrain):
         assert_same_bits(f"branch{epochs}", f"straight{epochs}")
 
 
+@pytest.mark.ci
 def test_a_branch_says_both_rates_and_outlives_its_parent(hvdtrain):
     hvdtrain(*EXP, "--run-dir", "parent")
     command = ["train", "--from", "parent", "--lr", 0.01, "--schedule", "constant", "--epochs", 6, "--run-dir", "run"]
@@ -67,6 +69,7 @@ def test_a_branch_says_both_rates_and_outlives_its_parent(hvdtrain):
     assert_same_bits("run", "repeat")
 
 
+@pytest.mark.ci
 def test_what_a_branch_cannot_do_is_refused(hvdtrain):
     hvdtrain(*EXP, "--run-dir", "parent")
     hvdtrain(*EXP, "--run-dir", "other", "--max-steps", 1)
@@ -85,6 +88,7 @@ def test_what_a_branch_cannot_do_is_refused(hvdtrain):
         assert words in hvdtrain("train", "--from", *flags.split(), code=2).err, flags
 
 
+@pytest.mark.ci
 def test_a_branch_gets_no_mean_with_a_straight_run(hvdtrain):
     hvdtrain(*EXP, "--run-dir", "parent", "--lr", 0.2, "--max-steps", 8)
     hvdtrain("train", "--from", "parent", "--lr", 0.05, "--run-dir", "runs/branch")
