@@ -2,16 +2,19 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hvdtrain.config import Config
 from hvdtrain.errors import Status, UserError
-from hvdtrain.runtime.supervision import streams
-from hvdtrain.runtime.supervision.batch_script import Note
+from hvdtrain.runtime.supervision import batch_script, streams
 from hvdtrain.runtime.supervision.stopping import StopSignals
 from hvdtrain.tasks import MAIN_METRIC
+
+if TYPE_CHECKING:
+    from hvdtrain.own_loop.run import Run
 
 
 @dataclass(frozen=True)
@@ -46,8 +49,7 @@ def train(
         raise UserError("dry_run is for the command line." if config.dry_run else "val_data needs train_data.")
     if not isinstance(hooks, Sequence):
         raise UserError("hooks must be a list, such as hooks=[MyHook()].")
-    if "SLURM_JOB_ID" in os.environ:  # a script may train several runs, and each then finds its folder by its settings
-        os.environ.pop(RUN_VARIABLE, None)
+    os.environ.pop(RUN_VARIABLE, None)  # a script may train several runs, and each finds its folder by its settings
     streams.replace_closed()
     signals = StopSignals()
     try:
@@ -58,7 +60,16 @@ def train(
             summary = run.train(job, tracker, config, supplied)
     finally:
         signals.restore()
-    if summary["status"] == Status.FINISHED and job.world.is_root:  # the script goes on, and may yet fail by itself
-        Note.EXIT_CODE.remove()
-        Note.ATTEMPT.remove()
+    if summary["status"] == Status.FINISHED and job.world.is_root:
+        batch_script.forget_finished_run()
     return Result(summary["status"], Path(summary["run_dir"]), summary[MAIN_METRIC.name], summary)
+
+
+def open_run(run_dir: str | os.PathLike[str], **settings: Any) -> AbstractContextManager["Run"]:
+    """For a training loop of your own. Every rank enters it; it connects them, takes the folder, and watches over them.
+
+    The `settings` mean what those of `hvdtrain train` do. After a stop signal it saves, and exits with code 75.
+    """
+    from hvdtrain.own_loop.opening import opened
+
+    return opened(run_dir, settings)

@@ -30,6 +30,7 @@ COMMANDS = {
     "pack": "write a data set as WebDataset shards",
     "init": "write the Slurm scripts and the configs into a folder",
     "supervise": "for the Slurm scripts: watch over their ranks, and restart them after a fault",
+    "exec": "for `launch` and the Slurm scripts: run your own script as one rank",
     "install-horovod": "build Horovod for the installed torch",
 }
 USAGE = "usage: hvdtrain COMMAND [--help] ...\n       hvdtrain --version\n\n"
@@ -51,7 +52,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         if command not in COMMANDS:
             raise UserError(f"There is no command {command}.{did_you_mean(command, COMMANDS)}", details=USAGE)
-        if command not in ("train", "launch"):  # nothing to save, so Ctrl-C just ends them
+        if command not in ("train", "launch", "exec"):  # nothing to save, so Ctrl-C just ends them
             signals.restore()
             guard_stdout()
         module = importlib.import_module(f"hvdtrain.commands.{command.replace('-', '_')}")

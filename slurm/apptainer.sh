@@ -38,4 +38,4 @@ if [[ ! -d $image ]] && grep -qiE "$signals_all" <(scontrol show config); then
 fi
 in_container=(apptainer exec --nv --bind "$PWD" "$image")
 # The ranks meet over Gloo, so the image's MPI need not match the cluster's. NCCL is the same either way.
-run_ranks hvdtrain train "${recipe[@]}" "$@"
+run_ranks hvdtrain "$rank_command" "${recipe[@]}" "$@"

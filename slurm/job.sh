@@ -19,12 +19,17 @@ hvdtrain() {
 }
 
 # Sets `recipe` to the flags that name the file $1, unless the other arguments name their own: the two would merge.
+# A script of the user's needs none. `rank_command` is the command of hvdtrain that runs one rank of either.
+# shellcheck disable=SC2034 # the templates read both
 default_recipe() {
     local word
     recipe=(--config "$1")
+    rank_command="train"
     for word in "${@:2}"; do
-        # shellcheck disable=SC2034 # the templates read it
-        case $word in --config | --config=*) recipe=() ;; esac
+        case $word in
+            --config | --config=*) recipe=() && return ;;
+            -m | [!-]*.py) recipe=() && rank_command="exec" && return ;;
+        esac
     done
 }
 
@@ -294,7 +299,9 @@ end_job() {
 reason_to_requeue() {
     [[ -n $this_job && $code != [02] ]] || return 0
     is_ending && return 0
-    if is_preempted; then # before 24.05, Slurm would not bring back a job that left within its grace time
+    if has_note script-began && ! has_note resumes; then # it would start again from nothing
+        return 0
+    elif is_preempted; then # before 24.05, Slurm would not bring back a job that left within its grace time
         echo preempted
     elif [[ -n $cancelled ]]; then
         return 0

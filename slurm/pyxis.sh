@@ -52,4 +52,4 @@ done
 in_container=(--container-image="${IMAGE:-$project/hvdtrain.sqsh}" --container-mounts="$mounts${MOUNTS:+,$MOUNTS}"
     --container-readonly --container-workdir="$PWD")
 # The ranks meet over Gloo, so the image's MPI need not match the cluster's. NCCL is the same either way.
-run_ranks hvdtrain train "${recipe[@]}" "$@"
+run_ranks hvdtrain "$rank_command" "${recipe[@]}" "$@"

@@ -1,5 +1,6 @@
 #!/bin/bash
 # sbatch --gpus-per-node=1 slurm/train.sh [flags of train.py]
+# sbatch --gpus-per-node=1 slurm/train.sh my_script.py [its arguments]
 # Any training: it brings no recipe, and asks for no GPU. `hvdtrain tune` prints the options of sbatch that suit a run.
 #SBATCH --job-name=train
 #SBATCH --nodes=1

@@ -1,4 +1,4 @@
-"""Starts training, or another command, on several ranks, and again after a fault. A stop signal makes them save."""
+"""Starts training, another command or your own script on several ranks, and again after a fault."""
 
 import argparse
 import math
@@ -12,12 +12,15 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from pathlib import Path
 
 from hvdtrain.commands.arguments import Parser, positive
+from hvdtrain.commands.exec import Script, find_script, read_options
 from hvdtrain.commands.launch_lines import LAUNCHERS, SURVIVOR_FLAGS, command_of, default_launcher
 from hvdtrain.config import Config, load_config
 from hvdtrain.credentials import hide_credentials
 from hvdtrain.errors import EXIT_BAD_INPUT, EXIT_FAILED, UserError, unwritable_run_dir
+from hvdtrain.files import cache_dir
 from hvdtrain.runs.reading_commands import read_command, requeued_run
 from hvdtrain.runs.slurm_jobs import recording_refusal
 from hvdtrain.runtime.folder import post_mortem, restarts
@@ -43,12 +46,17 @@ class Program:
     command: list[str]
     config: Config
     trains: bool  # it saves on a stop signal and after a fault, and resumes when it is started again
+    is_script: bool = False  # the user's own. It tells the supervisor itself whether it does those things
 
 
 def main(arguments: Sequence[str], signals: StopSignals) -> int:
-    with recording_refusal(arguments):
-        options, rest = parse(arguments)
-        program = _program(rest)
+    if script := find_script(arguments):
+        options, rest = parse(script.before)
+        program = _script_program(Script(rest, script.words))
+    else:
+        with recording_refusal(arguments):
+            options, rest = parse(arguments)
+            program = _program(rest)
     options.launcher = options.launcher or default_launcher(options)
     restarts.budget()  # a wrong value is refused now, and not at the first fault
     if options.dry_run:
@@ -66,7 +74,7 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     with ExitStack() as cleanup:
         cleanup.enter_context(streams.shielding_children())
         if not batch_script.folder():
-            os.environ[batch_script.FOLDER_VARIABLE] = cleanup.enter_context(_temporary_job_dir(program.config))
+            os.environ[batch_script.FOLDER_VARIABLE] = cleanup.enter_context(_temporary_job_dir(program))
         caller_restarts = restarts.RETRY_VARIABLE in os.environ
         if caller_restarts or not program.trains:
             return run_attempt({})
@@ -74,7 +82,11 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
 
 
 def parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
-    epilog = "Other arguments go to `hvdtrain train`; or begin them with doctor, tune, evaluate or predict."
+    epilog = (
+        "Other arguments go to `hvdtrain train`; or begin them with doctor, tune, evaluate or predict. "
+        "For a program of your own, end with SCRIPT.py ARGS or -m MODULE ARGS; before it may come --restarts, if it "
+        "resumes from checkpoints of its own, --interface and --start-timeout."
+    )
     parser = Parser("launch", __doc__, epilog)
     parser.add_argument("--launcher", choices=LAUNCHERS, help="default: the first of these that fits this machine")
     parser.add_argument("-n", "-np", "--ranks", type=positive, help="default: the allocation's tasks, or one a slot")
@@ -102,6 +114,12 @@ def _program(words: list[str]) -> Program:
     return Program(command, config, trains=not config.dry_run)
 
 
+def _script_program(script: Script) -> Program:
+    _, config = read_options(script)
+    command = [sys.executable, "-m", "hvdtrain", "exec", *script.before, *script.words]
+    return Program(command, config, trains=True, is_script=True)
+
+
 def _interface_only(flags: list[str]) -> Config:
     named = [flags[at + 1] for at, word in enumerate(flags[:-1]) if word == "--interface"]
     named += [word.partition("=")[2] for word in flags if word.startswith("--interface=")]
@@ -110,8 +128,11 @@ def _interface_only(flags: list[str]) -> Config:
     return load_config(interface=named[-1])
 
 
-def _temporary_job_dir(config: Config) -> tempfile.TemporaryDirectory[str]:
-    folder = config.run_dir or runs_folder()  # one that every node sees
+def _temporary_job_dir(program: Program) -> tempfile.TemporaryDirectory[str]:
+    """In a folder that every node sees."""
+    folder = program.config.run_dir or runs_folder()
+    if program.is_script:  # it may have no use for runs/
+        folder = Path.cwd() if os.access(".", os.W_OK) else cache_dir()
     try:
         folder.mkdir(parents=True, exist_ok=True)
         return tempfile.TemporaryDirectory(prefix=".job-", dir=folder, ignore_cleanup_errors=True)
@@ -199,6 +220,9 @@ def _report_for_ranks(launcher_description: str) -> int:
         return EXIT_BAD_INPUT
     if post_mortem.noted_attempt():
         post_mortem.settle()
+        return EXIT_FAILED
+    if Note.SCRIPT_BEGAN.read() is not None:
+        say_error("The script's ranks were killed before any could report: by the launcher, Slurm or the kernel.")
         return EXIT_FAILED
     hosts = [f"{host} by {Note.HOST.read(host)}" for host in batch_script.started_hosts()]
     what = "The ranks ended before they had connected" if hosts else "No rank started"

@@ -11,7 +11,8 @@ from hvdtrain.commands.arguments import Parser, path
 from hvdtrain.commands.tables import aligned
 from hvdtrain.errors import Status, UserError
 from hvdtrain.files import to_json
-from hvdtrain.runs import standing, time_spent
+from hvdtrain.runs import command as commands
+from hvdtrain.runs import provenance, standing, time_spent
 from hvdtrain.runs.finding import runs_under
 from hvdtrain.runs.standing import BEST, DAMAGE, HAS_A_JOB, State
 from hvdtrain.runtime.console import format_duration
@@ -112,9 +113,16 @@ def describe(status: Standing) -> str:
     lines |= {f"restart {number}": _describe_restart(each) for number, each in enumerate(status["restarts"], 1)}
     lines["size"] = format_bytes(status["bytes"])
     if status["status"] in (Status.STOPPED, Status.FAILED, State.DEAD) and status["step"] is not None:
-        command = "submit [sbatch options] --" if status["slurm_job"] else "train"
-        lines["to go on"] = f"hvdtrain {command} --run-dir {shell_word(status['run_dir'])}"
+        lines["to go on"] = _way_to_go_on(RunFolder(Path(status["run_dir"])), has_job=bool(status["slurm_job"]))
     return join_lines(f"{name:11} {text}" for name, text in lines.items())
+
+
+def _way_to_go_on(run: RunFolder, has_job: bool) -> str:
+    """A run from Python has no frozen command, and only its script has its objects."""
+    if not commands.is_saved_in(run.frozen) and (script := provenance.recorded(run).get("command")):
+        return f"run {script} again"
+    command = "submit [sbatch options] --" if has_job else "train"
+    return f"hvdtrain {command} --run-dir {shell_word(run.path)}"
 
 
 def _state(status: Standing) -> str:

@@ -54,6 +54,8 @@ def parse_flags(arguments: Sequence[str]) -> tuple[list[str], Layer]:
             hint = "--name value, with quotes around spaces"
             if word.endswith((".yaml", ".yml")):
                 hint = f"--config {shell_word(word)}"
+            if word.endswith(".py"):
+                hint = f"`hvdtrain launch {shell_word(word)}`, or give it to sbatch after slurm/train.sh"
             raise UserError(f"Unexpected argument {word!r}. Write {hint}.")
         name = spelt[2:].replace("-", "_")
         if name in foreign.SWITCHES:

@@ -18,6 +18,7 @@ from hvdtrain.runtime.folder.restarts import RUN_VARIABLE
 from hvdtrain.runtime.folder.run_folder import RunFolder
 from hvdtrain.runtime.options import runs_folder
 from hvdtrain.runtime.ranks.launcher import slurm_owner
+from hvdtrain.runtime.supervision.batch_script import Note, is_restart
 
 # The settings that tell two commands of one Slurm job apart.
 TELLING = [
@@ -33,14 +34,23 @@ def known_run(config: Config, name: str) -> RunFolder | None:
         return RunFolder(Path(given))
     job = os.environ.get("SLURM_JOB_ID")
     if not job:
-        return None
+        noted = Note.RUN_OF_COMMAND.read(_identity(config)) if is_restart() else None
+        return RunFolder(Path(noted)) if noted else None
     runs = runs_folder()
     prefix = f"{name}-job{job}-"
     of_this_job = [run for run in runs_of_this_job() if run.path.name.startswith(prefix)]
     if begun := _find_begun(config, of_this_job):
         return RunFolder(begun)
-    identity = repr([getattr(config, name) for name in TELLING])
-    return RunFolder(runs / (prefix + hashlib.sha256(identity.encode()).hexdigest()[:6]))
+    return RunFolder(runs / (prefix + _identity(config)[:6]))
+
+
+def note_for_restart(config: Config, run: RunFolder) -> None:
+    """A script may train several runs, and after a restart each finds its folder by its settings."""
+    Note.RUN_OF_COMMAND.leave(run.path, suffix=_identity(config))
+
+
+def _identity(config: Config) -> str:
+    return hashlib.sha256(repr([getattr(config, name) for name in TELLING]).encode()).hexdigest()
 
 
 def runs_of_this_job() -> list[RunFolder]:

@@ -3,8 +3,12 @@
 import multiprocessing.forkserver
 import multiprocessing.resource_tracker
 import multiprocessing.util
+import sys
 import tempfile
 import threading
+import types
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from hvdtrain.runtime.ranks.connect import horovod_is_running
 from hvdtrain.runtime.supervision.stopping import stop_signals_blocked
@@ -29,3 +33,14 @@ def start_forkserver(preloaded_module: str) -> bool:
             helper.ensure_running()
     _running.set()
     return True
+
+
+@contextmanager
+def main_script_hidden() -> Iterator[None]:
+    """A worker that starts in here does not run the main script again. cloudpickle carries what it needs of that."""
+    main = sys.modules["__main__"]
+    sys.modules["__main__"] = types.ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main

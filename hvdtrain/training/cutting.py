@@ -5,17 +5,14 @@ from typing import Any
 
 from hvdtrain.config import Config
 from hvdtrain.errors import JobError
-from hvdtrain.runtime.gradients.cut import SMALL_FOR_BATCH_NORM, Cut, divide_up
+from hvdtrain.runtime.gradients.cut import DETERMINISTIC_SIZE, SMALL_FOR_BATCH_NORM, Cut, divide_up
 from hvdtrain.runtime.text import join_lines
 from hvdtrain.training.plan import Plan
 from hvdtrain.training.separability import Traits
 
-DETERMINISTIC_SIZE = 32  # where neither the user nor the recipe names one, and the hardware may not
-
 
 def stored_cut(checkpoint: dict[str, Any]) -> Cut:
-    stored = checkpoint["cut"]
-    return Cut(**stored | {"changed_at": tuple(stored["changed_at"])})
+    return Cut.from_stored(checkpoint["cut"])
 
 
 def choose_cut(plan: Plan, ranks: int, traits: Traits) -> Cut:

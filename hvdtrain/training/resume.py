@@ -37,6 +37,8 @@ def load_checkpoint(job: Job, run: RunFolder, read: Callable[[], bytes | None]) 
         if not stored:
             return None
         checkpoint = world.on_each(lambda: checkpoints.parse(stored, run), "checkpoint.parsed")
+        if "own_loop" in checkpoint:
+            raise JobError(f"{run.path} is the run of a loop that calls hvdtrain.open_run. Run that script to go on.")
         return upgrade_on_ranks(world, checkpoint, run)
 
 

@@ -6,18 +6,17 @@ from functools import partial
 from typing import Any
 
 from hvdtrain.config import Config
-from hvdtrain.errors import EXIT_FINISHED, EXIT_STOPPED, Status
+from hvdtrain.errors import Status
 from hvdtrain.models.card import step_of
 from hvdtrain.runs import naming
 from hvdtrain.runs.command import Command
 from hvdtrain.runs.data_readers import data_readers
 from hvdtrain.runtime import devices
+from hvdtrain.runtime.cluster_checks import check_cluster
 from hvdtrain.runtime.folder.attempt_record import AttemptRecord
 from hvdtrain.runtime.folder.run_folder import RunFolder
 from hvdtrain.runtime.job import Job
-from hvdtrain.runtime.ranks import checks
 from hvdtrain.runtime.state.survivor import Survivor
-from hvdtrain.runtime.supervision.batch_script import Note
 from hvdtrain.runtime.supervision.heartbeat import Phase
 from hvdtrain.runtime.supervision.votes import StopReason
 from hvdtrain.runtime.text import shell_word
@@ -45,6 +44,8 @@ def train(job: Job, tracker: TrackerProcess, asked: Command | Config, supplied: 
     request = check_request(world, config, supplied, known)
     run = request.run or world.on_root(lambda: naming.new_run(name), "run.new")
     record = AttemptRecord(job, run, SUMMARY_KEYS)
+    if world.is_root and not command:
+        naming.note_for_restart(config, run)
     world.on_root(lambda: describing.on_taking(job, run, command), "taken")
     devices.configure(job.options, config.precision, world, job.topology)
 
@@ -67,11 +68,6 @@ def train(job: Job, tracker: TrackerProcess, asked: Command | Config, supplied: 
     job.console.close_bar()
     with job.watchdog.allowing(LAST_SECONDS):
         return world.on_root(lambda: _conclude(job, tracker, record, loop, stop_reason), "summary")
-
-
-def check_cluster(job: Job) -> None:
-    problems = list(checks.problems(job.options, job.launch, job.topology, job.network))
-    checks.announce(checks.merge(job.world, job.topology, problems, "checks"), job.console.say)
 
 
 def _leave_finished(job: Job, plan: Plan, run: RunFolder) -> None:
@@ -140,9 +136,7 @@ def _conclude(
     summary = record.summarise(
         status, stop_reason or loop.ended_by() or by_schedule, message, **agreement.summary_fields()
     )
-    if stop_reason is StopReason.TIME_LIMIT:
-        Note.OUT_OF_TIME.leave(step)
-    Note.EXIT_CODE.leave(EXIT_STOPPED if stop_reason else EXIT_FINISHED)  # before any rank can leave
+    record.note_ending(stop_reason, step)
     say(message)
     say(agreement.describe(job.world.size))
     if loop.ended_by() == PATIENCE:

@@ -15,6 +15,7 @@ from hvdtrain.data import datasets
 from hvdtrain.errors import JobError
 from hvdtrain.runs.time_spent import DOMINANT_FRACTION
 from hvdtrain.runtime import devices
+from hvdtrain.runtime.cluster_checks import check_cluster
 from hvdtrain.runtime.console import Console
 from hvdtrain.runtime.folder.run_folder import RunFolder
 from hvdtrain.runtime.job import Job
@@ -23,7 +24,6 @@ from hvdtrain.runtime.text import join_lines
 from hvdtrain.training.component_checks import checked
 from hvdtrain.training.plan import Plan
 from hvdtrain.training.resolve import check_request, resolve
-from hvdtrain.training.run import check_cluster
 from hvdtrain.training.supplied import Supplied
 from hvdtrain.tuning import estimate
 from hvdtrain.tuning.timed_run import TimedRun

@@ -22,6 +22,7 @@ from tests.support.jobs import (
     weights,
 )
 from tests.support.samples import write_files
+from tests.support.scripts import DDP, HOROVOD, write_script
 from tests.support.slurm import can_start_slurm, start_slurm
 
 pytestmark = pytest.mark.ci
@@ -181,3 +182,32 @@ def test_the_mpirun_template_needs_no_slurm(photo_flags, monkeypatch):
     monkeypatch.setenv("HVDTRAIN_PYTHON", PYTHON)
     run(PROJECT / "slurm/mpirun.sh", "-np", 2, *photo_flags)
     assert summary()["world_size"] == 2
+
+
+@pytest.mark.parametrize("kind", [HOROVOD, DDP], ids=["horovod", "ddp"])
+def test_a_plain_script_connects_and_is_not_started_again_after_its_failure(kind, slurm):
+    assert slurm.finish(slurm.submit(*TWO_RANKS, MNIST, write_script(kind))).count("sum 3.0") == 2
+    output = slurm.finish(slurm.submit(*TWO_RANKS, MNIST, "script.py", "raise"), "FAILED")
+    assert output.count("hvdtrain: error: rank 1 on") == 1 and Path("starts").read_text().count("0") == 2
+
+
+def test_only_a_script_that_has_asked_for_it_comes_back_from_a_requeue(slurm):
+    job = slurm.submit(*TWO_RANKS, MNIST, "--restarts", write_script(DDP), "long")
+    slurm.wait_for(job, "training")
+    slurm("scancel", "--batch", "--signal=USR1", job)
+    assert "sum 3.0" in slurm.finish(job) and slurm.facts(job)["Restarts"] == "1"
+    Path("starts").unlink()
+    job = slurm.submit(*TWO_RANKS, MNIST, "script.py", "long")
+    slurm.wait_for(job, "training")
+    slurm("scontrol", "requeue", job)
+    assert "start again from nothing" in slurm.finish(job, "FAILED") and Path("starts").read_text().count("0") == 1
+
+
+def test_a_container_template_runs_a_script(slurm):
+    folder = write_files(
+        Path("bin"), {"apptainer": f'#!/bin/sh\nshift 6\nexec "{PYTHON}" -m hvdtrain "$@"\n'}
+    ).absolute()
+    (folder / "apptainer").chmod(0o755)
+    variables = {"PATH": f"{folder}:{os.environ['PATH']}", "IMAGE_PYTHONPATH": PROJECT}
+    job = slurm.submit(*TWO_RANKS, PROJECT / "slurm/apptainer.sh", write_script(HOROVOD), **variables)
+    assert slurm.finish(job).count("sum 3.0") == 2

@@ -5,10 +5,8 @@ import os
 import pickle
 import signal
 import socket
-import sys
 import threading
 import traceback
-import types
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
@@ -17,6 +15,7 @@ from typing import TYPE_CHECKING
 from hvdtrain.components import frozen_modules
 from hvdtrain.data.loading import open_archives
 from hvdtrain.errors import UserError
+from hvdtrain.runtime.forkserver import main_script_hidden
 
 if TYPE_CHECKING:
     import numpy as np
@@ -36,13 +35,8 @@ class Worker:
     def __init__(self, pickled_reader: bytes, channels: int) -> None:
         ours, theirs = zip(*(multiprocessing.Pipe() for _ in range(channels)), strict=True)
         self._process = multiprocessing.get_context("forkserver").Process(target=_serve, args=theirs, daemon=True)
-        # Hidden, the main script is not run again in the worker; cloudpickle carries what the reader needs of it.
-        main = sys.modules["__main__"]
-        sys.modules["__main__"] = types.ModuleType("__main__")
-        try:
+        with main_script_hidden():
             self._process.start()
-        finally:
-            sys.modules["__main__"] = main
         for pipe in theirs:
             pipe.close()
         ours[0].send_bytes(pickled_reader)

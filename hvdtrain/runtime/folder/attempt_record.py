@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from hvdtrain.errors import EXIT_BAD_INPUT, FailureReason, Status, unwritable_run_dir
+from hvdtrain.errors import EXIT_BAD_INPUT, EXIT_FINISHED, EXIT_STOPPED, FailureReason, Status, unwritable_run_dir
 from hvdtrain.files import before_writing, guarding, write_json
 from hvdtrain.runtime.folder import cost
 from hvdtrain.runtime.folder.lease import EXPIRY_SECONDS, Lease
@@ -18,6 +18,7 @@ from hvdtrain.runtime.supervision.blame import Failure
 from hvdtrain.runtime.supervision.heartbeat import Phase
 from hvdtrain.runtime.supervision.rescue import Rescuable, Rescue
 from hvdtrain.runtime.supervision.stopping import fail_unconnected
+from hvdtrain.runtime.supervision.votes import StopReason
 from hvdtrain.runtime.text import join_lines, keep_lines, printable, show
 from hvdtrain.runtime.timing import PhaseTimer
 
@@ -56,6 +57,12 @@ class AttemptRecord:
         cost.record_ending(self.attempt, summary, seconds, self.progress.get("step_seconds"))
         return self.attempt.write_summary(summary | cost.of_run(self.run))
 
+    def note_ending(self, stop_reason: StopReason | None, step: int) -> None:
+        """For the supervisor and the batch script. Call it before any rank can leave."""
+        if stop_reason is StopReason.TIME_LIMIT:
+            Note.OUT_OF_TIME.leave(step)
+        Note.EXIT_CODE.leave(EXIT_STOPPED if stop_reason else EXIT_FINISHED)
+
     def _put_summary_away(self) -> None:
         """It tells of an earlier attempt, and would pass for this one's if all ranks died without a word."""
         before_writing(self.run.summary)
@@ -84,6 +91,7 @@ class AttemptRecord:
         write_json(attempt.blank_summary, dict.fromkeys(summary_keys), durable=False)
         cost.record_beginning(attempt, job.signals.started)
         Note.ATTEMPT.leave(attempt.folder)
+        Note.RESUMES.leave_if_first("run")
         return attempt
 
     def _leave_unless_owner(self) -> None:

@@ -11,7 +11,7 @@ from hvdtrain import shared_files
 from hvdtrain.errors import EXIT_BAD_INPUT, EXIT_FINISHED, EXIT_STOPPED, FailureReason, UserError
 from hvdtrain.runtime.folder import cost, post_mortem
 from hvdtrain.runtime.folder.run_folder import RunFolder
-from hvdtrain.runtime.supervision.batch_script import SPENT_VARIABLE, Note
+from hvdtrain.runtime.supervision.batch_script import ASKED, SPENT_VARIABLE, Note
 from hvdtrain.runtime.supervision.blame import Failure
 from hvdtrain.runtime.supervision.nodes import Allocation
 from hvdtrain.runtime.text import show
@@ -70,7 +70,9 @@ def after_failure(history: History, seconds: float, allocation: Allocation | Non
     if not _leave_out(bad_hosts, history, allocation):
         return None
     # Ranks that have never met will not meet next time, unless one of their nodes has died.
-    if not history.run_dir and not allocation:
+    if not (history.run_dir or allocation or Note.RESUMES.read() == ASKED):
+        return None
+    if would_start_from_nothing():
         return None
     if _would_recur(failure):
         return None
@@ -92,6 +94,11 @@ def after_failure(history: History, seconds: float, allocation: Allocation | Non
     if allocation:
         variables |= _choose_nodes(history, allocation)
     return variables
+
+
+def would_start_from_nothing() -> bool:
+    """A user's script has run, and nothing says that it keeps checkpoints."""
+    return Note.SCRIPT_BEGAN.read() is not None and Note.RESUMES.read() is None
 
 
 def after_requeue(history: History, allocation: Allocation | None) -> Variables:

@@ -9,7 +9,7 @@ with backward.updating():
     optimizer.step()
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 
@@ -37,11 +37,15 @@ class Backward:
         micro_batching: MicroBatching,
         buffers: BufferMerge,
         scaler: torch.amp.GradScaler,
+        loss_wire: torch.device | None = None,
     ) -> None:
+        """With a `loss_wire`, from which it is sent, the ranks also sum the loss of each step."""
         self.sync = sync
         self.micro_batching = micro_batching
         self.rank_metrics = MetricAccumulator(sync.device)  # of this rank's samples, a step late
         self.votes = Votes()  # of the latest step
+        self.total_loss = torch.zeros(())  # of all ranks' samples, if it is summed
+        self._loss_wire = loss_wire
         self._state = state
         self._buffers = buffers
         self._scaler = scaler
@@ -74,14 +78,17 @@ class Backward:
             yield micro_batch
             self._buffers.after_micro_batch(micro_batch.number)
 
-    def add(self, values: Mapping[str, torch.Tensor]) -> None:
-        """Runs backward for one forward call. Each tensor has a value for each sample, and is summed as a metric."""
+    def add(self, values: Mapping[str, torch.Tensor], only: Sequence[torch.Tensor] | None = None) -> None:
+        """Runs backward for one forward call, to all parameters or `only` to those.
+
+        Each tensor has a value for each sample, and is summed as a metric.
+        """
         losses = values[LOSS]
         own_samples = self.micro_batching.samples
         self._samples_done += len(losses)
         self.sync.before_backward(is_last=self._samples_done == own_samples)
         divisor = self.sync.loss_divisor(own_samples, self.micro_batching.cut.samples)
-        self._scaler.scale(losses.sum() / divisor).backward()
+        self._scaler.scale(losses.sum() / divisor).backward(inputs=only)
         for name, each in values.items():
             total = each.detach().sum(dtype=torch.float32)
             if self.sync.is_exact:
@@ -94,10 +101,14 @@ class Backward:
         """Around all that changes the weights. When it ends, the step counts."""
         with self._heartbeat.doing(Phase.COMPUTING), self._state.changing():
             yield
-            self._drop_gradients()
-            self._buffers.start.forget()
-            self.rank_metrics.add(self._sums, self.micro_batching.samples)
+            self.drop_gradients()
+            self.accept()
             self._state.step += 1
+
+    def accept(self) -> None:
+        """Inside `state.changing()`. The buffers that the micro-batches have left, and their metrics, now count."""
+        self._buffers.start.forget()
+        self.rank_metrics.add(self._sums, self.micro_batching.samples)
 
     def non_finite_steps(self) -> int:
         """For how many of the latest steps in a row the loss of some rank was not finite. Every rank must call it."""
@@ -113,13 +124,21 @@ class Backward:
         own.reshaped_buffers = int(self._has_reshaped_buffers)
         own.diverged = int(self.rank_metrics.non_finite_steps >= DIVERGED_AFTER_STEPS)
         with self._heartbeat.doing(Phase.WAITING):
+            summed_loss = self._begin_sum_of_loss()
             self.votes = self.sync.finish(own)
+            if summed_loss:
+                self.total_loss = summed_loss()
             self._buffers.receive(reshaped_anywhere=bool(self.votes.reshaped_buffers))
         if self.votes.out_of_memory:
             self._buffers.start.restore()
-            self._drop_gradients()
+            self.drop_gradients()
         return bool(self.votes.out_of_memory)
 
-    def _drop_gradients(self) -> None:
+    def _begin_sum_of_loss(self) -> Callable[[], torch.Tensor] | None:
+        if self._loss_wire is None:
+            return None
+        return self.sync.world.begin_sum(self._sums[LOSS].to(self._loss_wire, torch.float64, copy=True), "loss")
+
+    def drop_gradients(self) -> None:
         for parameter in self._parameters:
             parameter.grad = None

@@ -96,11 +96,14 @@ class WireFormat:
 class GradientSum:
     """In a step: `before_backward` for each, then `send_rest` and `receive`, even if one failed."""
 
-    def __init__(self, world: World, trained: list[nn.Parameter], wire: WireFormat, is_exact: bool = False) -> None:
+    def __init__(
+        self, world: World, trained: list[nn.Parameter], wire: WireFormat, is_exact: bool = False, name: str = "bucket"
+    ) -> None:
         self._world = world
         self._is_last_backward = False
+        self._is_under_way = False  # another sum may be watching the same parameters
         self._buckets = [Bucket(parameters, is_exact) for parameters in divide(trained)]
-        named = [(f"bucket.{number}", bucket.stand_in) for number, bucket in enumerate(self._buckets)]
+        named = [(f"{name}.{number}", bucket.stand_in) for number, bucket in enumerate(self._buckets)]
         # It is never stepped: wrapping rebuilds an optimizer without its state or its defaults, which would cost
         # the fused kernels their way of skipping an overflow without waiting for the device.
         unused = eager(torch.optim.SGD)([stand_in for _, stand_in in named])
@@ -118,12 +121,14 @@ class GradientSum:
 
     def before_backward(self, is_last: bool) -> None:
         self._is_last_backward = is_last
+        self._is_under_way = True
         for bucket in self._buckets:
             if any(parameter.grad is not None for parameter in bucket.parameters):
                 bucket.collect()
 
     def send_rest(self) -> list[bool]:
         """Returns whether this rank has a gradient for each parameter."""
+        self._is_under_way = False
         self._horovod.set_backward_passes_per_step(1)  # it has counted any send that ran out of memory as made
         for bucket in reversed(self._buckets):
             bucket.collect()
@@ -144,6 +149,8 @@ class GradientSum:
 
     def _on_gradient(self, bucket: Bucket) -> None:
         """A hook on every parameter would cost milliseconds, so a bucket watches only those that have come last."""
+        if not self._is_under_way:
+            return None
         if (missing := bucket.missing()) is not None:
             return self._watch(missing, bucket)
         bucket.collect()

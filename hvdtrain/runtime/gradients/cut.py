@@ -9,6 +9,7 @@ from itertools import pairwise
 from typing import Any
 
 SMALL_FOR_BATCH_NORM = 16  # with fewer samples, accuracy suffers
+DETERMINISTIC_SIZE = 32  # where neither the user nor a recipe names one, and the hardware may not
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +27,10 @@ class Cut:
     @classmethod
     def at(cls, samples: int, size: int, **traits: Any) -> "Cut":
         return cls(samples=samples, count=1, size=samples, call_size=samples, **traits).resized(size)
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> "Cut":
+        return replace(cls(**stored), changed_at=tuple(stored["changed_at"]))
 
     def resized(self, size: int) -> "Cut":
         count = len(split_evenly(self.samples, size, self.minimum))

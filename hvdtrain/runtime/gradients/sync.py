@@ -4,6 +4,7 @@ import hashlib
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -172,12 +173,19 @@ class Allreduce(Sync):
     shares_buffers = True
 
     def __init__(
-        self, world: World, model: nn.Module, trained: Sequence[nn.Parameter], wire: WireFormat, is_exact: bool
+        self,
+        world: World,
+        model: nn.Module,
+        trained: Sequence[nn.Parameter],
+        wire: WireFormat,
+        is_exact: bool,
+        name: str = "bucket",
     ) -> None:
+        """Each sum of a job needs a `name` of its own."""
         super().__init__(world, model, trained)
         self.is_exact = is_exact
-        self._wire = wire
-        self._gradients = GradientSum(world, self.trained, wire, is_exact)
+        self._new_sum = partial(GradientSum, world, wire=wire, is_exact=is_exact, name=name)
+        self._gradients = self._new_sum(self.trained)
 
     @classmethod
     def reserve_bytes(cls, weight_bytes: int) -> int:
@@ -186,7 +194,7 @@ class Allreduce(Sync):
     def set_trained(self, trained: Sequence[nn.Parameter]) -> None:
         super().set_trained(trained)
         self._gradients.close()
-        self._gradients = GradientSum(self.world, self.trained, self._wire, self.is_exact)
+        self._gradients = self._new_sum(self.trained)
 
     def before_backward(self, is_last: bool) -> None:
         self._gradients.before_backward(is_last)

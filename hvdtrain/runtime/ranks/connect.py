@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,9 +15,10 @@ from hvdtrain.runtime.network.choice import Choice, choose
 from hvdtrain.runtime.network.node import read_node
 from hvdtrain.runtime.network.site import read_site
 from hvdtrain.runtime.options import RuntimeOptions
+from hvdtrain.runtime.ranks import script_variables
 from hvdtrain.runtime.ranks.horovod_build import import_horovod, require_security_patches
 from hvdtrain.runtime.ranks.launcher import Launch
-from hvdtrain.runtime.ranks.rendezvous import gloo_rendezvous
+from hvdtrain.runtime.ranks.rendezvous import meeting
 from hvdtrain.runtime.ranks.resources import raise_soft_limits
 from hvdtrain.runtime.ranks.secret import SHARING_ADVICE, Secret, SecretFile
 from hvdtrain.runtime.supervision.heartbeat import Heartbeat, Phase
@@ -35,11 +37,20 @@ def has_verbs() -> bool:
     return True
 
 
+def choose_network(options: RuntimeOptions, launch: Launch) -> Choice:
+    """With the variables that MPI and NCCL need for it, wherever nobody else has set them."""
+    node = read_node()
+    choice = choose(node, read_site(), options.interface, launch.on_one_node, bool(node.ports) and has_verbs())
+    of_node = _shared_memory_of_slurm_node() if launch.uses_mpi else {}
+    unset = {name: value for name, value in of_node.items() if name not in os.environ}
+    return replace(choice, variables=choice.variables | unset)
+
+
 def prepare_environment(options: RuntimeOptions, launch: Launch) -> Choice:
     """Sets what MPI, NCCL, Horovod and torch read when they start, wherever nobody else has."""
     raise_soft_limits()
-    node = read_node()
-    choice = choose(node, read_site(), options.interface, launch.on_one_node, bool(node.ports) and has_verbs())
+    script_variables.take_back()
+    choice = choose_network(options, launch)
     os.environ.update(choice.variables)
     defaults = {
         "HOROVOD_FUSION_THRESHOLD": 0,  # the buckets are fused already, and in a fixed order
@@ -57,8 +68,6 @@ def prepare_environment(options: RuntimeOptions, launch: Launch) -> Choice:
     if options.deterministic:
         os.environ["HOROVOD_FUSION_THRESHOLD"] = "0"  # which tensors fuse depends on timing, and reorders the sums
         defaults |= {"CUBLAS_WORKSPACE_CONFIG": ":4096:8", "NCCL_ALGO": "Ring", "NCCL_PROTO": "Simple"}
-    if launch.uses_mpi:
-        defaults |= _shared_memory_of_slurm_node()
     for name, value in defaults.items():
         os.environ.setdefault(name, str(value))
     return choice
@@ -110,7 +119,9 @@ def connect(launch: Launch, choice: Choice, heartbeat: Heartbeat, shared_folder:
         secret_file = cleanup.enter_context(closing(SecretFile(shared_folder)))
         secret = None
         if launch.needs_rendezvous(hvd.mpi_built()) and not hvd.is_initialized():
-            secret = cleanup.enter_context(gloo_rendezvous(launch, str(choice.interface.address.ip), secret_file))
+            met = cleanup.enter_context(meeting(launch, str(choice.interface.address.ip), secret_file))
+            os.environ.update(met.horovod_variables())
+            secret = met.store.secret
         with heartbeat.collective():
             hvd.init()
         if hvd.size() != launch.size:

@@ -15,6 +15,7 @@ import psutil
 
 from hvdtrain.errors import UserError
 from hvdtrain.files import read_kernel_file
+from hvdtrain.runtime.ranks import script_variables
 
 
 class Meeting(Enum):
@@ -48,6 +49,7 @@ class Launch:
 
 def detect(env: Mapping[str, str] = os.environ) -> Launch:
     """Launchers nest (torchrun under srun, mpirun in an allocation), so the innermost is looked for first."""
+    env = script_variables.as_before(env)
 
     def number(name: str, default: int | None = None) -> int:
         value = env.get(name, str(default))

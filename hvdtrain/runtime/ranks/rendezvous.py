@@ -8,10 +8,12 @@ import socket
 import socketserver
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler
+from typing import Any
 
 from hvdtrain.errors import UserError
 from hvdtrain.runtime.ranks.launcher import Launch, Meeting
@@ -20,6 +22,7 @@ from hvdtrain.runtime.ranks.secret import Secret, SecretFile
 MAX_VALUE_BYTES = 2**22
 POLL_SECONDS = 0.02
 LONGEST_POLL_SECONDS = 0.2
+GATHERED = "/hvdtrain-gathered/"
 
 Address = tuple[str, int]
 
@@ -35,7 +38,7 @@ class _Store(socketserver.ThreadingTCPServer):
         super().__init__(address, _Handler)
         self.secret = secret
         self.values: dict[str, bytes] = {}
-        self.hosts: list[str | None] = [None] * size
+        self.gathered: defaultdict[str, list[str | None]] = defaultdict(lambda: [None] * size)  # a text for each rank
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -52,16 +55,17 @@ class _Handler(BaseHTTPRequestHandler):
         return False
 
     def do_GET(self) -> None:
-        if self.path == "/hosts" and all(self.server.hosts):
-            self._reply(json.dumps(self.server.hosts).encode())
+        if self.path.startswith(GATHERED) and all(texts := self.server.gathered[self.path]):
+            self._reply(json.dumps(texts).encode())
         else:
             self._reply(self.server.values.get(self.path))
 
     def do_PUT(self) -> None:
         length = abs(int(self.headers.get("Content-Length", 0)))
         value = self.rfile.read(min(length, MAX_VALUE_BYTES))
-        if self.path.startswith("/hosts/"):
-            self.server.hosts[int(self.path.removeprefix("/hosts/"))] = value.decode()
+        if self.path.startswith(GATHERED):
+            name, _, rank = self.path.rpartition("/")
+            self.server.gathered[name][int(rank)] = value.decode()
         self.server.values[self.path] = value
         self._reply(b"")
 
@@ -97,23 +101,47 @@ class _Client:
         return None
 
 
+@dataclass(frozen=True)
+class Met:
+    """Ranks that have found each other at rank 0's store."""
+
+    rank: int
+    hosts: list[str]
+    store: _Client
+
+    def give(self, name: str, value: Any) -> None:
+        self.store.ask("PUT", f"{GATHERED}{name}/{self.rank}", json.dumps(value).encode())
+
+    def have_all_given(self, name: str) -> bool:
+        return self.store.ask_once("GET", GATHERED + name, None) is not None
+
+    def gather(self, name: str, value: Any) -> list[Any]:
+        """Every rank's value, as JSON gives it back."""
+        self.give(name, value)
+        return list(map(json.loads, json.loads(self.store.ask("GET", GATHERED + name))))
+
+    def horovod_variables(self, uses_gloo: bool = True) -> dict[str, str]:
+        """Those that hvd.init() reads. Without `uses_gloo`, a Horovod that has MPI takes that."""
+        host, port = self.store.address
+        variables = placement(self.hosts, self.rank) | {"GLOO_RENDEZVOUS_ADDR": host, "GLOO_RENDEZVOUS_PORT": port}
+        variables["RENDEZVOUS_TOKEN"] = _token(self.store.secret)
+        if uses_gloo:
+            variables |= {"CONTROLLER": "gloo", "CPU_OPERATIONS": "gloo"}
+        return {f"HOROVOD_{name}": str(value) for name, value in variables.items()}
+
+
 @contextmanager
-def gloo_rendezvous(launch: Launch, local_address: str, secret_file: SecretFile) -> Iterator[Secret]:
-    """Sets the variables that hvd.init() reads. Rank 0 listens until the block ends; the watchdog ends any wait."""
+def meeting(launch: Launch, local_address: str, secret_file: SecretFile) -> Iterator[Met]:
+    """Rank 0 listens until the block ends. No wait here has an end of its own."""
     with ExitStack() as cleanup:
         address = _address_of_store(launch, local_address)  # on every rank, so that each refuses a wrong one
         if launch.rank == 0:
             secret = Secret()
             secret_file.write(secret, _serve(address, launch.size, secret, cleanup))
         store = _check_in(launch.rank, secret_file)
-        hosts = json.loads(store.ask("GET", "/hosts"))
+        hosts = json.loads(store.ask("GET", f"{GATHERED}hosts"))
         _reach_next_rank(launch, local_address, store, cleanup)
-        variables = placement(hosts, launch.rank)
-        variables |= {"GLOO_RENDEZVOUS_ADDR": store.address[0], "GLOO_RENDEZVOUS_PORT": store.address[1]}
-        variables |= {"RENDEZVOUS_TOKEN": _token(store.secret)}
-        variables |= {"CONTROLLER": "gloo", "CPU_OPERATIONS": "gloo"}
-        os.environ.update({f"HOROVOD_{name}": str(value) for name, value in variables.items()})
-        yield store.secret
+        yield Met(launch.rank, hosts, store)
 
 
 def placement(hosts: list[str], rank: int) -> dict[str, object]:
@@ -187,7 +215,7 @@ def _check_in(rank: int, secret_file: SecretFile) -> _Client:
             continue
         secret, address = content
         store = _Client(secret, address)
-        if address and store.ask_once("PUT", f"/hosts/{rank}", host.encode()) is not None:
+        if address and store.ask_once("PUT", f"{GATHERED}hosts/{rank}", host.encode()) is not None:
             break
     return store
 

@@ -7,16 +7,16 @@ from contextlib import contextmanager
 
 class StateLock:
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._is_whole = True
+        self._lock = threading.RLock()
+        self._unfinished_changes = 0
 
     @contextmanager
     def changing(self) -> Iterator[None]:
         with self._lock:
-            self._is_whole = False
+            self._unfinished_changes += 1
             yield
-            self._is_whole = True  # not after an exception
+            self._unfinished_changes -= 1  # not after an exception
 
     def halt(self, seconds: float) -> bool:
         """For good. False if a change has failed halfway, or does not end within `seconds`."""
-        return self._lock.acquire(timeout=seconds) and self._is_whole
+        return self._lock.acquire(timeout=seconds) and not self._unfinished_changes

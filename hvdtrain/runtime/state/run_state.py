@@ -61,6 +61,10 @@ class RunState:
             self._trained.append(name)
         return component
 
+    @property
+    def names(self) -> list[str]:
+        return list(self._components)
+
     def changing(self) -> AbstractContextManager[None]:
         """No checkpoint sees half of what happens inside. It should be quick."""
         return self.lock.changing()
@@ -81,6 +85,11 @@ class RunState:
         with self.changing():
             self._set_aside = {}
             yield
+
+    def load(self, states: Mapping[str, Any]) -> None:
+        """Puts back what `set_aside` has returned."""
+        for name, state in states.items():
+            self._components[name].load_state_dict(state)
 
     def state_of(self, name: str) -> Any:
         """As a checkpoint would hold it now."""

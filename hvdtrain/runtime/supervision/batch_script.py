@@ -6,10 +6,11 @@ from enum import StrEnum
 from pathlib import Path
 
 from hvdtrain import shared_files
-from hvdtrain.files import write_text
+from hvdtrain.files import atomic_write, write_text
 
 FOLDER_VARIABLE = "HVDTRAIN_JOB_DIR"
 SPENT_VARIABLE = "HVDTRAIN_SECONDS_SPENT"  # by the attempts before this one; set only for a restart
+ASKED = "asked"
 
 
 class Note(StrEnum):
@@ -24,6 +25,12 @@ class Note(StrEnum):
     OUT_OF_TIME = "out-of-time"
     BAD_HOSTS = "bad-hosts"  # those whose GPUs have failed
     EXIT_CODE = "exit-code"  # srun's own is the highest of any task, so one killed rank would hide the true one
+    RESUMES = "resumes"  # a new start would go on from saved work. Holds ASKED where that is only the user's word
+    # From the ranks of a user's script.
+    SCRIPT_BEGAN = "script-began"  # in this attempt or an earlier one
+    SCRIPT_FAILURE = "script-failure"  # the first, as JSON
+    SCRIPT_STOPPING = "script-stopping"  # it was sent a stop signal, so its end is no failure
+    SCRIPT_ENDED = "script-ended"  # on all ranks
     # From the supervisor.
     VARIABLES = "variables"  # for the next attempt: NAME=VALUE, each ended by a NUL
     REQUEUE = "requeue"  # too few nodes are left
@@ -35,6 +42,13 @@ class Note(StrEnum):
         if path:
             with suppress(OSError):
                 write_text(path, f"{text}\n", durable=False)
+
+    def leave_if_first(self, text: str) -> bool:
+        """Of ranks that try at once, one succeeds. So does any that cannot write: better said twice than never."""
+        if path := self._path(""):
+            with suppress(OSError), atomic_write(path, durable=False, replace=False) as file:
+                file.write(text.encode())
+        return self.read() in (text, None)
 
     def remove(self, suffix: str = "") -> None:
         path = self._path(suffix)
@@ -79,5 +93,13 @@ def clear_notes_of_attempt() -> None:
     """Before the ranks start again."""
     for note in (Note.ATTEMPT, Note.ADVANCED, Note.OUT_OF_TIME, Note.BAD_HOSTS, Note.EXIT_CODE, Note.REQUEUE):
         note.remove()
+    for note in (Note.SCRIPT_FAILURE, Note.SCRIPT_STOPPING, Note.SCRIPT_ENDED):
+        note.remove()
     for host in started_hosts():
         Note.HOST.remove(host)
+
+
+def forget_finished_run() -> None:
+    """For a script, which goes on after its run and may yet fail by itself."""
+    Note.EXIT_CODE.remove()
+    Note.ATTEMPT.remove()

@@ -5,13 +5,13 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
-from hvdtrain.errors import EXIT_BAD_INPUT, EXIT_FAILED
+from hvdtrain.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_FINISHED, EXIT_STOPPED
 from hvdtrain.runtime.folder import post_mortem, restarts
 from hvdtrain.runtime.folder.restarts import History, Variables
 from hvdtrain.runtime.supervision import batch_script
 from hvdtrain.runtime.supervision.batch_script import Note
 from hvdtrain.runtime.supervision.nodes import Allocation
-from hvdtrain.runtime.supervision.stopping import wait_until
+from hvdtrain.runtime.supervision.stopping import say_error, wait_until
 
 POLL_SECONDS = 0.1
 LEAVING_SECONDS = 3  # for the ranks to exit by themselves, once one has reported a failure
@@ -30,6 +30,12 @@ def run_with_restarts(
     run_attempt: Callable[[Variables], int], find_allocation: Callable[[], Allocation | None] = lambda: None
 ) -> int:
     """`run_attempt` starts the ranks with these further variables, and returns their exit code."""
+    if restarts.would_start_from_nothing():
+        say_error(
+            "Slurm has requeued this job, and its script would start again from nothing, so it was not started. "
+            "If the script resumes from checkpoints of its own, put --restarts before its name."
+        )
+        return EXIT_BAD_INPUT
     began = time.monotonic()
     history = History.load()
     variables: Variables = {}
@@ -60,7 +66,7 @@ def wait_for_ranks(launcher: Process, seconds_left: Callable[[], float]) -> int:
 
 def seconds_to_leave() -> float:
     """A launcher that lets survivors live waits for ever for a rank that is frozen or cut off."""
-    has_failed = Note.EXIT_CODE.read() in (str(EXIT_FAILED), str(EXIT_BAD_INPUT))
+    has_failed = Note.EXIT_CODE.read() not in (None, str(EXIT_FINISHED), str(EXIT_STOPPED))
     return LEAVING_SECONDS if has_failed else math.inf
 
 

@@ -1,0 +1,153 @@
+"""The step of each ported example, beside the same loop under tuned DDP. python -m benchmarks.own_loop"""
+
+import argparse
+import os
+import re
+import runpy
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, DistributedSampler
+
+import hvdtrain
+from benchmarks.harness import describe_machine, execute
+from benchmarks.rounds import add_rounds_option, in_turn, print_table
+
+EXAMPLES = Path(__file__).resolve().parents[1] / "examples/own_loop"
+ARGUMENTS = {
+    "language_model": ["--steps", "100"],
+    "gan": ["--epochs", "1", "--images", "2560"],
+    "segmentation": ["--epochs", "1", "--images", "2560"],
+}
+RANKS = 2  # with which each example has one micro-batch for each rank
+WARMUP_STEPS = 10
+
+
+class _Loss(nn.Module):
+    def __init__(self, model: nn.Module, loss_of: Callable[..., torch.Tensor]) -> None:
+        super().__init__()
+        self.model = model
+        self.forward = loss_of  # type: ignore[method-assign]
+
+
+class _OwnRows:
+    """A batch of this rank, whose length is that of the global batch."""
+
+    def __init__(self, collated: Any) -> None:
+        self.tensors = collated if isinstance(collated, list) else [collated]
+
+    def __len__(self) -> int:
+        return len(self.tensors[0]) * RANKS
+
+
+class DdpRun:
+    """Gives a ported loop what DDP would: no checkpoint, no vote, no sum of the loss and no merging of buffers."""
+
+    device = torch.device("cpu")
+
+    def __init__(self) -> None:
+        dist.init_process_group("gloo")
+        self._wrapped: dict[nn.Module, DistributedDataParallel] = {}
+
+    def restore(self, **objects: Any) -> None:
+        pass
+
+    def steps(self, count: int) -> range:
+        return range(count)
+
+    epochs = steps
+
+    def loader(self, dataset: Any, batch_size: int) -> Iterator[_OwnRows]:
+        sampler: Any = DistributedSampler(dataset)
+        return map(_OwnRows, DataLoader(dataset, batch_size // RANKS, sampler=sampler, drop_last=True))
+
+    def backward(self, model: nn.Module, loss_of: Callable[..., torch.Tensor], *inputs: Any) -> torch.Tensor:
+        if model not in self._wrapped:
+            tuning: dict[str, Any] = {"gradient_as_bucket_view": True, "broadcast_buffers": False}
+            self._wrapped[model] = DistributedDataParallel(_Loss(model, loss_of), **tuning)
+        own = [each.tensors if isinstance(each, _OwnRows) else [each.chunk(RANKS)[dist.get_rank()]] for each in inputs]
+        model.zero_grad()
+        loss = self._wrapped[model](*(tensor for tensors in own for tensor in tensors))
+        loss.backward()
+        return loss.detach()
+
+    @torch.no_grad()
+    def evaluate(self, function: Callable[..., torch.Tensor], *inputs: Any) -> torch.Tensor:
+        """It is not timed."""
+        return function(*(inputs if torch.is_tensor(inputs[0]) else inputs[0][:2]))
+
+    def log(self, **metrics: Any) -> None:
+        for value in metrics.values():
+            float(value)
+
+
+def be_a_rank(example: str, peer: str, run_dir: str) -> None:
+    """A step lasts from one line of the log to the next."""
+    times = []
+    open_run = hvdtrain.open_run
+
+    @contextmanager
+    def opened(_: str, **settings: Any) -> Iterator[Any]:
+        context: AbstractContextManager[Any] = open_run(run_dir, **settings) if peer == "hvdtrain" else _ddp()
+        with context as run:
+            log = run.log
+
+            def timed_log(**metrics: Any) -> None:
+                log(**metrics)
+                times.append(time.perf_counter())
+
+            run.log = timed_log
+            yield run
+
+    hvdtrain.open_run = opened  # type: ignore[assignment]
+    sys.path.insert(0, str(EXAMPLES))
+    sys.argv = [example, *ARGUMENTS[example]]
+    runpy.run_path(str(EXAMPLES / f"{example}.py"), run_name="__main__")
+    if os.environ["RANK"] == "0":
+        print(f"step: {1e3 * statistics.median(b - a for a, b in pairwise(times[WARMUP_STEPS:]))} ms")
+
+
+@contextmanager
+def _ddp() -> Iterator[DdpRun]:
+    yield DdpRun()
+    dist.destroy_process_group()
+
+
+def step_ms(example: str, peer: str, launcher: str) -> tuple[float]:
+    with tempfile.TemporaryDirectory() as folder:
+        launch = [sys.executable, "-m", "hvdtrain", "launch", "-np", RANKS, "--launcher", launcher]
+        output = execute([*launch, "-m", "benchmarks.own_loop", "--rank-of", example, peer, f"{folder}/run"]).output
+    return (float(re.findall(r"step: (\S+) ms", output)[0]),)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--examples", nargs="+", choices=ARGUMENTS, default=list(ARGUMENTS))
+    parser.add_argument("--launcher", default="mpirun", help="[mpirun]")
+    parser.add_argument("--rank-of", nargs=3, help=argparse.SUPPRESS)
+    add_rounds_option(parser)
+    options = parser.parse_args()
+    if options.rank_of:
+        be_a_rank(*options.rank_of)
+        return
+    print(describe_machine())
+    for example in options.examples:
+        contestants = {peer: partial(step_ms, example, peer, options.launcher) for peer in ("hvdtrain", "tuned DDP")}
+        print(f"\n{example}:\n")
+        print_table(in_turn(contestants, options.rounds), ["ms a step"], "first / this")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,249 @@
+"""Where a user's loop stands, and what happens between its steps and epochs: counting, saving and stopping."""
+
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import asdict, dataclass, field
+from enum import IntEnum
+from typing import Any
+
+from hvdtrain.config import Config
+from hvdtrain.errors import UserError
+from hvdtrain.own_loop.boundaries import Boundaries
+from hvdtrain.own_loop.components import OWN_NAMES
+from hvdtrain.own_loop.cuts import Cuts
+from hvdtrain.runtime.console import format_duration
+from hvdtrain.runtime.gradients.sync import diverged
+from hvdtrain.runtime.job import Job
+from hvdtrain.runtime.seeding import seed_generators
+from hvdtrain.runtime.state.checkpointer import Checkpointer
+from hvdtrain.runtime.state.run_state import RunState
+from hvdtrain.runtime.supervision.heartbeat import Phase
+from hvdtrain.runtime.supervision.votes import Voter, Votes
+from hvdtrain.runtime.timing import STEP_PHASES, PhaseTimer
+
+OWN_CODE = "the script's own code"
+
+
+class Purpose(IntEnum):
+    """What the generators are seeded for. It follows the run's seed, and the number of a step or an epoch."""
+
+    STEP = 1
+    BACKWARD = 2
+    AFTER_CALL = 3
+    EPOCH = 4
+    SAMPLES = 5
+    AFTER_BATCHES = 6
+    EVALUATION = 7
+    AFTER_EVALUATION = 8
+    AFTER_LOOP = 9
+
+
+@dataclass
+class Position:
+    epoch: int = 0
+    batch: int = 0  # of that epoch
+    has_begun_epoch: bool = False  # the code before its inner loop has run
+    left_early: int | None = None  # the length of a loop that was left by `break`
+    loader: list[int] = field(default_factory=list)  # its samples and its global batch size
+    metrics: dict[str, float] = field(default_factory=dict)  # the latest of each
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+    def summary_fields(self) -> dict[str, Any]:
+        return {"metrics": self.metrics}
+
+
+class Course:
+    def __init__(
+        self,
+        job: Job,
+        config: Config,
+        state: RunState,
+        cuts: Cuts,
+        checkpointer: Checkpointer,
+        voter: Voter,
+        progress: dict[str, Any],
+    ) -> None:
+        self.position = state.add("position", Position())
+        self.boundaries = Boundaries(state)
+        self.cuts = cuts
+        self.voter = voter
+        self.is_in_step = False
+        self.calls = 0  # of backward, in this step
+        self.samples = 0  # in its first
+        self.last_step: int | None = None
+        self._job = job
+        self._config = config
+        self._state = state
+        self._checkpointer = checkpointer
+        self._progress = progress
+        self._votes = Votes()
+        self._length: int | None = None  # of the loop, once it has begun
+        self._has_ended = False
+        self._is_in_epoch = False
+        self._phase = ExitStack()
+        self._timer = PhaseTimer(job)
+        self._began = time.monotonic()
+
+    def seed(self, *parts: int) -> None:
+        seed_generators([self._config.seed, *parts], self._job.topology.device)
+
+    def wait_for_loop(self) -> None:
+        self._enter(self._job.watchdog.unlimited(OWN_CODE))
+
+    def may_stop(self) -> bool:
+        """Whether there is a state to save, and work that a resume would take up."""
+        return self._length is not None and not self._has_ended and not self.boundaries.is_locked
+
+    def steps(self, count: int) -> Iterator[int]:
+        self._begin_loop(count)
+        self.last_step = count
+        while self._state.step < count and self.position.left_early != count:
+            self.begin_step()
+            yield self._state.step
+            self.end_step()
+        self._end_loop()
+
+    def epochs(self, count: int) -> Iterator[int]:
+        self._begin_loop(count)
+        position = self.position
+        while position.epoch < count and position.left_early != count:
+            self._is_in_epoch = True
+            self.begin_own_code(position.epoch, Purpose.EPOCH)
+            yield position.epoch
+            self.end_step()  # if the inner loop was left by `break`
+            with self._ending_own_code():
+                position.epoch += 1
+                position.batch = 0
+                position.has_begun_epoch = False
+            self._is_in_epoch = False
+        self._end_loop()
+
+    def begin_batches(self, samples: int, batch_size: int) -> None:
+        """Ends the code at the top of an epoch. A resume has run that again, so what it has changed is put back."""
+        position = self.position
+        if not self._is_in_epoch or position.loader not in ([], [samples, batch_size]):
+            raise UserError(self._misuse_of_loader(samples, batch_size))
+        with self._ending_own_code():
+            if position.has_begun_epoch:
+                copies = self.boundaries.copies
+                self._state.load({name: copies[name] for name in copies if name not in OWN_NAMES})
+            position.has_begun_epoch = True
+            position.loader = [samples, batch_size]
+        self._is_in_epoch = False  # an epoch has one such loop
+        epochs_left = (self._length or 0) - position.epoch
+        self.last_step = self._state.step + epochs_left * (samples // batch_size) - position.batch
+
+    def begin_step(self) -> None:
+        self._enter(self._job.heartbeat.doing(Phase.TRAINING))
+        self.boundaries.begin(is_step=True)
+        self.is_in_step = True
+        self.calls = 0
+        self.seed(self._state.step, Purpose.STEP)
+
+    def note_votes(self, votes: Votes) -> None:
+        """Each request stands until it has been met, so the step's last vote has them all."""
+        self._votes = votes
+        if votes.diverged:
+            raise diverged(self._state.step + 1)
+
+    def end_step(self) -> None:
+        if not self.is_in_step:
+            return
+        self.is_in_step = False
+        with self.boundaries.ending(is_step=True):
+            self._state.step += 1
+            self.position.batch += 1
+        votes = self._votes
+        self._votes = Votes()
+        step = self._state.step
+        self._job.watchdog.after_step(step)
+        self._checkpointer.raise_if_failed()
+        self._show_progress(says_it=bool(votes.log))
+        votes.raise_if_stopped()
+        period = self._config.checkpoint_steps
+        if votes.save or (period and step % period == 0):
+            self.save()
+
+    def begin_own_code(self, *seed: int) -> None:
+        """It may change the state, and take as long as it needs."""
+        self.boundaries.begin(is_step=False)
+        self._enter(self._job.watchdog.unlimited(OWN_CODE))
+        self.seed(*seed)
+
+    def save(self) -> None:
+        self._checkpointer.save(dict, has_room_for_copy=True)
+        self.voter.note_save()
+
+    def close(self, is_stopped: bool) -> None:
+        """A loop that has ended has saved. After a stop, what was set aside is what counts."""
+        self._phase.close()
+        if self._length is not None and not self._has_ended:
+            if not is_stopped:
+                self._end_by_break()
+            self.save()
+        self._job.world.on_root(self._checkpointer.wait, "saved")
+
+    def _begin_loop(self, length: int) -> None:
+        if self._length is not None:
+            raise UserError(
+                "A run has one loop over run.steps() or run.epochs(). For a second stage, open another run."
+            )
+        self._length = length
+        self._phase.close()
+        self._timer.restart()
+        self._began = time.monotonic()
+        self.voter.count().raise_if_stopped()
+
+    def _end_loop(self) -> None:
+        """What the script does to the model from here on is not saved."""
+        self._phase.close()
+        self._has_ended = True
+        self.save()
+        self._enter(self._job.watchdog.unlimited(OWN_CODE))
+        self.seed(self._state.step, Purpose.AFTER_LOOP)
+
+    def _end_by_break(self) -> None:
+        with self.boundaries.ending(self.is_in_step):
+            self._state.step += bool(self.is_in_step and self.calls)
+            self.position.left_early = self._length
+
+    @contextmanager
+    def _ending_own_code(self) -> Iterator[None]:
+        self._phase.close()
+        with self.boundaries.ending(is_step=False):
+            yield
+
+    def _enter(self, phase: AbstractContextManager[None]) -> None:
+        self._phase.close()
+        self._phase.enter_context(phase)
+
+    def _misuse_of_loader(self, samples: int, batch_size: int) -> str:
+        if not self._is_in_epoch:
+            return "Loop over a run.loader() once in each turn of `for epoch in run.epochs(N):`."
+        then, then_size = self.position.loader
+        return (
+            f"The run began with {then:,} samples in batches of {then_size}, and its loader now has {samples:,} in "
+            f"batches of {batch_size}. Put that back, or use a new folder."
+        )
+
+    def _show_progress(self, says_it: bool) -> None:
+        step = self._state.step
+        last_step = max(step, self.last_step or 0)
+        done = step - self._state.first_step
+        seconds = time.monotonic() - self._began
+        step_seconds = self._timer.seconds(STEP_PHASES) / done
+        seconds_left = round(seconds / done * (last_step - step))
+        self._progress.update(step=step, last_step=last_step, seconds_left=seconds_left, step_seconds=step_seconds)
+        self._progress.update(
+            images_per_second=self.samples * done / seconds, train_loss=self.position.metrics.get("loss")
+        )
+        if says_it:
+            metrics = "".join(f"  {name} {value:.4g}" for name, value in self.position.metrics.items())
+            self._job.console.say(f"step {step}/{last_step}{metrics}  {format_duration(seconds_left)} left")
+            self.voter.note_log()
