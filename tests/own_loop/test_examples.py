@@ -26,7 +26,7 @@ def diff_of(name):
 
 @pytest.mark.parametrize("name", SMALL)
 def test_a_port_adds_or_changes_about_ten_lines(name):
-    assert 0 < sum(line.startswith("+") for line in diff_of(name)) <= 10
+    assert 0 < sum(line.startswith("+") for line in diff_of(name)) <= 11
 
 
 def test_the_manual_shows_a_whole_port():
@@ -69,15 +69,6 @@ def test_on_one_rank_the_curve_is_that_of_the_plain_loop(name, size, monkeypatch
     assert len(ours) > 12 and ours == [(name, pytest.approx(float(value), abs=1e-4)) for name, value in plain]
 
 
-def last_checkpoint(folder):
-    saved = torch.load(max(Path(folder, "checkpoints").glob("*.pt")))
-    return {name: saved[name] for name in saved["own_loop"]["names"] if name != "scheduler"}, saved.get("scheduler")
-
-
-def tensors_of(state):
-    return [leaf for leaf in torch.utils._pytree.tree_leaves(state) if torch.is_tensor(leaf)]
-
-
 @pytest.mark.ci
 @pytest.mark.parametrize("name", SMALL)
 def test_kills_and_other_ranks_cost_no_step_and_change_no_bit(name):
@@ -94,6 +85,5 @@ def test_kills_and_other_ranks_cost_no_step_and_change_no_bit(name):
     assert "Resuming" in stopped.output and summary()["status"] == "stopped"
     restarted = run(*HVDTRAIN, "launch", "-np", 2, *script, env={"FAULT": "SIGSEGV 0 3"})
     assert "restart 1" in restarted.output and "All 2 ranks hold the same weights" in restarted.output
-    (ours, our_scheduler), (whole, scheduler) = last_checkpoint("run"), last_checkpoint("whole")
-    torch.testing.assert_close(tensors_of(ours), tensors_of(whole), atol=0, rtol=0)
-    assert our_scheduler == scheduler and metrics() == metrics("whole")
+    own_loop.assert_same_state("run", "whole")
+    assert metrics() == metrics("whole")

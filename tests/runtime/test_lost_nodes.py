@@ -5,8 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import own_loop
+from tests.support.scripts import DDP, write_script
 from tests.support.hosts import make_hosts
-from tests.support.jobs import PROJECT, PYTHON, metrics, summary
+from tests.support.jobs import PROJECT, PYTHON, metrics, run, summary
 from tests.support.marks import slow
 from tests.support.samples import write_files
 from tests.support.slurm import can_start_slurm, start_slurm_on
@@ -190,3 +192,25 @@ def test_in_a_container_the_time_limit_requeues_and_scancel_saves(slurm, photo_f
     (folder,) = Path("runs").iterdir()
     assert (summary(folder)["stop_reason"], summary(folder)["attempt"]) == ("signal", 2)
     assert "no restart will follow" not in output
+
+
+@pytest.mark.parametrize("example", ["gan", slow("language_model"), slow("segmentation")])
+def test_a_ported_loop_outlives_a_node_with_the_same_bits(example, slurm, hosts):
+    script = [own_loop.__file__, example, '{"deterministic": true, "micro_batch_size": 4}']
+    run(PYTHON, *script)
+    Path("run").rename("whole")
+    job = slurm.submit(*THREE_NODES, MNIST, *script, FAULT="wait 1 6")
+    slurm.wait_for(job, "waiting for a fault")
+    hosts.power_off("host2")
+    assert "going on with 2 of 3 nodes (host2 does not answer)" in slurm.finish(job)
+    assert [(restart["host"], restart["steps_lost"]) for restart in summary()["restarts"]] == [("host2", 0)]
+    own_loop.assert_same_state("run", "whole")
+
+
+@pytest.mark.slow
+def test_a_plain_script_that_loses_a_node_ends_with_one_message(slurm, hosts):
+    job = slurm.submit(*THREE_NODES, MNIST, write_script(DDP), "long")
+    slurm.wait_for(job, "training")
+    hosts.power_off("host2")
+    output = slurm.finish(job, "FAILED")
+    assert output.count("hvdtrain: error") == 1 and "rank 1 on host2" in output and "starting the ranks" not in output

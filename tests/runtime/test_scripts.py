@@ -28,7 +28,7 @@ def test_a_script_gets_its_own_arguments_folder_and_our_network():
     name, argv, env = json.loads(Path("1").read_text())
     assert (name, argv) == ("__main__", words) and not Path("runs").exists()
     wanted = {"LOCAL_RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "NCCL_SOCKET_IFNAME": "=lo"}
-    assert wanted.items() <= env.items() and env["OMPI_MCA_pml"] == "ob1"
+    assert wanted.items() <= env.items() and env["OMPI_MCA_mpi_yield_when_idle"] == "1"
     run(*LAUNCH, "-m", "tools.beside")
 
 

@@ -8,7 +8,10 @@ import os
 import runpy
 import signal
 import sys
+import time
 from pathlib import Path
+
+import torch
 
 import hvdtrain
 from hvdtrain.own_loop.run import Run
@@ -31,6 +34,22 @@ def with_settings(**settings):
     return lambda _, opening=hvdtrain.open_run, **own: opening("run", **own | settings)
 
 
+def assert_same_state(folder, other):
+    """Of all that the loop has registered."""
+    ours, theirs = (torch.load(max(Path(each, "checkpoints").glob("*.pt"))) for each in (folder, other))
+    for name in theirs["own_loop"]["names"]:
+        for one, another in zip(*(torch.utils._pytree.tree_leaves(each[name]) for each in (ours, theirs)), strict=True):
+            assert torch.equal(one, another) if torch.is_tensor(one) else one == another, name
+
+
+def strike(kind):
+    """`wait` leaves the time for a test to bring a fault of its own."""
+    if kind == "wait":
+        print("waiting for a fault", flush=True)
+        time.sleep(500)
+    os.kill(os.getpid(), getattr(signal, kind))
+
+
 def with_fault(backward, kind, rank, call):
     calls = []
 
@@ -38,7 +57,7 @@ def with_fault(backward, kind, rank, call):
         def faulty_loss(*arguments):
             loss = loss_of(*arguments)
             if (run.rank, len(calls)) == (int(rank), int(call)):
-                os.kill(os.getpid(), getattr(signal, kind))
+                strike(kind)
             return loss
 
         calls.append(None)
