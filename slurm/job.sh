@@ -284,7 +284,8 @@ end_job() {
     why=$(reason_to_requeue)
     if [[ -n $why ]]; then
         echo "hvdtrain: $why; requeueing job $this_job."
-        requeue_job || echo "hvdtrain: Slurm refused. Submit it again with the same --run-dir."
+        requeue_job && return
+        echo "hvdtrain: Slurm refused. Submit it again with the same --run-dir."
     fi
     is_requeued && return
     rm -rf "$HVDTRAIN_JOB_DIR"

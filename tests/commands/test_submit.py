@@ -109,7 +109,6 @@ def test_a_submitted_job_is_watched_requeued_and_branched_whatever_is_edited(
     slurm("scancel", "--batch", "--signal=USR1", job)  # the time limit
     until(lambda: status(folder)["status"] == "waiting")
     assert "to go on" not in on_login_node("status", folder)
-    slurm("scontrol", "update", f"JobId={job}", "StartTime=now")
     slurm.finish(job)
     assert_same(weights(folder), weights("whole"))
     log = Path(status(folder)["slurm_log"])
