@@ -1,17 +1,16 @@
 """The step of each ported example, beside the same loop under tuned DDP. python -m benchmarks.own_loop"""
 
 import argparse
-import os
-import re
+import io
 import runpy
 import statistics
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stderr, redirect_stdout
 from functools import partial
-from itertools import pairwise
+from itertools import count, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -23,16 +22,16 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import hvdtrain
 from benchmarks.harness import describe_machine, execute
-from benchmarks.rounds import add_rounds_option, in_turn, print_table
+from benchmarks.rounds import in_turn, print_table
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples/own_loop"
 ARGUMENTS = {
-    "language_model": ["--steps", "100"],
-    "gan": ["--epochs", "1", "--images", "2560"],
-    "segmentation": ["--epochs", "1", "--images", "2560"],
+    "language_model": ["--steps", "20"],
+    "gan": ["--epochs", "1", "--images", "768"],
+    "segmentation": ["--epochs", "1", "--images", "640"],
 }
 RANKS = 2  # with which each example has one micro-batch for each rank
-WARMUP_STEPS = 10
+WARMUP_STEPS = 4
 
 
 class _Loss(nn.Module):
@@ -58,14 +57,13 @@ class DdpRun:
     device = torch.device("cpu")
 
     def __init__(self) -> None:
-        dist.init_process_group("gloo")
         self._wrapped: dict[nn.Module, DistributedDataParallel] = {}
 
     def restore(self, **objects: Any) -> None:
         pass
 
-    def steps(self, count: int) -> range:
-        return range(count)
+    def steps(self, length: int) -> range:
+        return range(length)
 
     epochs = steps
 
@@ -93,15 +91,15 @@ class DdpRun:
             float(value)
 
 
-def be_a_rank(example: str, peer: str, run_dir: str) -> None:
+def step_ms(
+    example: str, opening: Callable[..., AbstractContextManager[Any]], run_dirs: Iterator[Path]
+) -> tuple[float]:
     """A step lasts from one line of the log to the next."""
     times = []
-    open_run = hvdtrain.open_run
 
     @contextmanager
     def opened(_: str, **settings: Any) -> Iterator[Any]:
-        context: AbstractContextManager[Any] = open_run(run_dir, **settings) if peer == "hvdtrain" else _ddp()
-        with context as run:
+        with opening(next(run_dirs), **settings) as run:
             log = run.log
 
             def timed_log(**metrics: Any) -> None:
@@ -112,41 +110,43 @@ def be_a_rank(example: str, peer: str, run_dir: str) -> None:
             yield run
 
     hvdtrain.open_run = opened  # type: ignore[assignment]
-    sys.path.insert(0, str(EXAMPLES))
     sys.argv = [example, *ARGUMENTS[example]]
-    runpy.run_path(str(EXAMPLES / f"{example}.py"), run_name="__main__")
-    if os.environ["RANK"] == "0":
-        print(f"step: {1e3 * statistics.median(b - a for a, b in pairwise(times[WARMUP_STEPS:]))} ms")
+    with redirect_stdout(io.StringIO()):
+        runpy.run_path(str(EXAMPLES / f"{example}.py"), run_name="__main__")
+    return (1e3 * statistics.median(b - a for a, b in pairwise(times[WARMUP_STEPS:])),)
 
 
-@contextmanager
-def _ddp() -> Iterator[DdpRun]:
-    yield DdpRun()
+def be_a_rank(examples: list[str], rounds: int, folder: Path) -> None:
+    """The two take short turns in the same processes, since the machine's speed drifts within seconds."""
+    dist.init_process_group("gloo")
+    sys.path.insert(0, str(EXAMPLES))
+    run_dirs = (folder / str(number) for number in count())
+    openings: dict[str, Any] = {"hvdtrain": hvdtrain.open_run, "tuned DDP": lambda *_, **__: nullcontext(DdpRun())}
+    for example in examples:
+        contestants = {peer: partial(step_ms, example, opening, run_dirs) for peer, opening in openings.items()}
+        with redirect_stderr(io.StringIO()):
+            results = in_turn(contestants, rounds)
+        if dist.get_rank() == 0:
+            print(f"\n{example}:\n")
+            print_table(results, ["ms a step"], "first / this")
     dist.destroy_process_group()
-
-
-def step_ms(example: str, peer: str, launcher: str) -> tuple[float]:
-    with tempfile.TemporaryDirectory() as folder:
-        launch = [sys.executable, "-m", "hvdtrain", "launch", "-np", RANKS, "--launcher", launcher]
-        output = execute([*launch, "-m", "benchmarks.own_loop", "--rank-of", example, peer, f"{folder}/run"]).output
-    return (float(re.findall(r"step: (\S+) ms", output)[0]),)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--examples", nargs="+", choices=ARGUMENTS, default=list(ARGUMENTS))
     parser.add_argument("--launcher", default="mpirun", help="[mpirun]")
-    parser.add_argument("--rank-of", nargs=3, help=argparse.SUPPRESS)
-    add_rounds_option(parser)
+    parser.add_argument("--rounds", type=int, default=16, help="[16]")
+    parser.add_argument("--as-rank-in", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.rank_of:
-        be_a_rank(*options.rank_of)
+    if options.as_rank_in:
+        be_a_rank(options.examples, options.rounds, options.as_rank_in)
         return
     print(describe_machine())
-    for example in options.examples:
-        contestants = {peer: partial(step_ms, example, peer, options.launcher) for peer in ("hvdtrain", "tuned DDP")}
-        print(f"\n{example}:\n")
-        print_table(in_turn(contestants, options.rounds), ["ms a step"], "first / this")
+    with tempfile.TemporaryDirectory() as folder:
+        launch = [sys.executable, "-m", "hvdtrain", "launch", "-np", RANKS, "--launcher", options.launcher]
+        output = execute([*launch, "-m", "benchmarks.own_loop", *sys.argv[1:], "--as-rank-in", folder]).output
+    print(output.partition("\n")[2])
 
 
 if __name__ == "__main__":

@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 
 from tests.support import own_loop
-from tests.support.scripts import DDP, write_script
 from tests.support.hosts import make_hosts
 from tests.support.jobs import PROJECT, PYTHON, metrics, run, summary
 from tests.support.marks import slow
 from tests.support.samples import write_files
+from tests.support.scripts import DDP, write_script
 from tests.support.slurm import can_start_slurm, start_slurm_on
 
 pytestmark = pytest.mark.ci

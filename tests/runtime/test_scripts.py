@@ -94,7 +94,7 @@ for seed in (0, 1):
     config = hvdtrain.load_config(data_dir=sys.argv[1], **sizes, epochs=2, seed=seed, threads=1)
     result = hvdtrain.train(config, model=models.convolutional)
     if seed == 0 and "strike" in sys.argv and "HVDTRAIN_RETRY" not in os.environ:
-        os.environ["FAULT"] = "SIGKILL 1 5"
+        os.environ["FAULT"] = "SIGKILL 1 7"
     print("in", result.run_dir.name, flush=True)
 """
 
