@@ -36,8 +36,8 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     options = parser.parse(arguments)
     paths = options.paths or [runs_folder()]
     runs = find_runs(paths)
-    if len(paths) == 1 and [run.path for run in runs] == [Path(os.path.normpath(paths[0]))]:
-        found = standing.inspect(runs[0], standing.queue_of(runs), may_wait=True) | _size(runs[0])
+    if len(paths) == 1 and runs[0].path == Path(os.path.normpath(paths[0])):
+        found = standing.inspect(runs[0], standing.queue_of(runs[:1]), may_wait=True) | _size(runs[0])
         print(to_json(found) if options.json else describe(found))
     else:
         standings = list(_readable(runs))

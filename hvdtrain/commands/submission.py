@@ -13,7 +13,7 @@ from hvdtrain.config import Config
 from hvdtrain.config.loading import read_file
 from hvdtrain.errors import Status, UserError, unwritable_run_dir
 from hvdtrain.migrations.settings import read_presets
-from hvdtrain.models import trust
+from hvdtrain.models import pretrained, trust
 from hvdtrain.models.card import read_weights
 from hvdtrain.runs import command as commands
 from hvdtrain.runs import standing
@@ -90,6 +90,9 @@ def prepare(flags: Sequence[str], checks_paths: bool) -> Submission:
     run = RunFolder(config.run_dir) if config.run_dir else None
 
     check_request(Alone(), config, Supplied(), run, checks_paths=checks_paths)
+    is_new = not (run and run.weights.exists())
+    if checks_paths and config.pretrained and is_new and not config.from_run:
+        pretrained.check_name(config.pretrained)
     if command.has_credentials:
         raise UserError(
             "A setting holds a password or a token, and a job's settings are stored in its folder. Give it in an "

@@ -10,18 +10,22 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hvdtrain.commands import sweep_files
+from hvdtrain.commands.allocations import Allocation, recall
 from hvdtrain.commands.arguments import Parser, path, positive
 from hvdtrain.components.frozen_modules import FOLDER_VARIABLE
 from hvdtrain.errors import UserError, missing_path, unwritable_run_dir
 from hvdtrain.files import shipped_dir, write_text
-from hvdtrain.runs import naming, standing
+from hvdtrain.runs import naming, provenance, standing
+from hvdtrain.runs.finding import is_run
 from hvdtrain.runs.slurm_jobs import JobRecord, named_run
 from hvdtrain.runs.twins import note_on_twin
+from hvdtrain.runtime.folder.run_folder import RunFolder
 from hvdtrain.runtime.options import runs_folder
 from hvdtrain.runtime.supervision.stopping import StopSignals
 from hvdtrain.runtime.text import shell_line, shell_word, show
@@ -41,7 +45,7 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     if options.sweep:
         _submit_sweep(options, [*for_sbatch, str(script)], flags)
     else:
-        _submit_run(options, [*for_sbatch, str(script)], flags)
+        _submit_run(options, for_sbatch, script, flags)
     return 0
 
 
@@ -79,7 +83,7 @@ def _script(options: argparse.Namespace) -> Path:
     return options.script or (own if own.is_file() else shipped_dir("slurm") / own.name)
 
 
-def _submit_run(options: argparse.Namespace, sbatch: list[str], flags: list[str]) -> None:
+def _submit_run(options: argparse.Namespace, for_sbatch: list[str], script: Path, flags: list[str]) -> None:
     from hvdtrain.commands.submission import prepare
 
     order = prepare(flags, checks_paths=not options.skip_path_check)
@@ -87,6 +91,11 @@ def _submit_run(options: argparse.Namespace, sbatch: list[str], flags: list[str]
         order = order.compared_with_run(standing.queue_of([order.run]))
     if order.obstacle:
         raise UserError(f"{order.obstacle} Nothing was submitted.")
+    allocation = Allocation(for_sbatch, str(script), order.launch_flags)
+    if order.run and is_run(order.run.path) and not (for_sbatch or options.script or order.launch_flags):
+        allocation = _as_last_time(order.run, allocation)
+        order = replace(order, launch_flags=allocation.launch_flags)
+    sbatch = [*allocation.options, allocation.script]
     with ExitStack() as undo:
         if not order.run:
             name = order.command.name
@@ -101,7 +110,23 @@ def _submit_run(options: argparse.Namespace, sbatch: list[str], flags: list[str]
         job = _sbatch(words)
         undo.pop_all()
     _record(order, job)
+    allocation.remember(order.run)
     show(f"Submitted Slurm job {job}. To watch it: hvdtrain status {shell_word(order.run.path)}")
+
+
+def _as_last_time(run: RunFolder, default: Allocation) -> Allocation:
+    """For a run that is submitted again with no options, and would otherwise get one task and no GPU."""
+    if earlier := recall(run):
+        words = [*earlier.options, earlier.script, *earlier.launch_flags]
+        show(f"It gets the options of its last submission: {shell_line(words)}", file=sys.stderr)
+        return earlier
+    then = provenance.recorded(run)
+    if (then.get("world_size") or 1) > 1 or then.get("device", "cpu") != "cpu":
+        raise UserError(
+            f"{run.path} last ran on {then['world_size']} ranks with the device {then.get('device', 'of its job')}, and "
+            "its options of sbatch are not known. Give them before the --, such as --nodes 1 --gpus-per-node 1."
+        )
+    return default
 
 
 def _submit_sweep(options: argparse.Namespace, sbatch: list[str], flags: list[str]) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -16,6 +17,7 @@ class Batch:
 
     _samples: int
     _pieces: list[tuple[slice, Any]]  # rows of the global batch, and those samples, collated
+    _has_default_collate: bool
 
     def __len__(self) -> int:
         return self._samples
@@ -28,7 +30,12 @@ class Batch:
 
 
 def count_samples(inputs: Sequence[Any]) -> int:
-    lengths = {len(each) for each in tree_leaves(list(inputs)) if _has_rows(each)}
+    leaves = tree_leaves(tuple(inputs), is_leaf=lambda each: isinstance(each, list))
+    if uncut := [type(each).__name__ for each in leaves if isinstance(each, list | np.ndarray)]:
+        raise UserError(
+            f"An input of type {uncut[0]} cannot be cut into micro-batches. Give tensors, or a run.loader()."
+        )
+    lengths = {len(each) for each in leaves if _has_rows(each)}
     if len(lengths) != 1 or 0 in lengths:
         found = f"these have {' and '.join(map(str, sorted(lengths)))} rows" if lengths else "there are none"
         raise UserError(f"The inputs must be tensors with a row for each sample of the global batch, but {found}.")
@@ -69,9 +76,9 @@ def _rows_of_batch(batch: Batch, rows: slice) -> Any:
     loaded, collated = next(piece for piece in batch._pieces if piece[0].start <= rows.start < piece[0].stop)
     if loaded == rows:
         return collated
-    if not all(isinstance(each, torch.Tensor) for each in tree_leaves(collated)):
+    if not (batch._has_default_collate and all(isinstance(each, torch.Tensor) for each in tree_leaves(collated))):
         raise UserError(
-            "A batch that holds more than tensors cannot be divided after a lack of memory. "
+            "A batch from a collate_fn, or with more than tensors, cannot be divided after a lack of memory. "
             f"Give micro_batch_size={rows.stop - rows.start} to open_run."
         )
     return _rows_of(collated, slice(rows.start - loaded.start, rows.stop - loaded.start))

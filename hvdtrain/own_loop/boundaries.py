@@ -6,13 +6,14 @@ no copy. Any other code, and a step that does wait again, runs while checkpoints
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from hvdtrain.runtime.state.run_state import RunState
 
 
 class Boundaries:
     def __init__(self, state: RunState) -> None:
-        self.copies: dict[str, object] = {}
+        self.copies: dict[str, Any] = {}
         self.is_locked = False  # the state is in the middle of a change, and there is no copy
         self._state = state
         self._copies_for_steps = True  # until a step has shown that it needs none
@@ -22,6 +23,12 @@ class Boundaries:
     def begin(self, is_step: bool) -> None:
         if self._copies_for_steps or not is_step:
             self.copies = self._state.set_aside(*self._state.names)
+
+    def copy_now(self) -> dict[str, Any]:
+        """For a step or an epoch that has been left. Until it is known to count, checkpoints hold what they did."""
+        if not (self.copies or self.is_locked):
+            self.begin(is_step=False)
+        return self._state.copies_of(*self._state.names)
 
     def before_change(self) -> None:
         """From here on, a step may change the state."""
@@ -34,12 +41,12 @@ class Boundaries:
         self._copies_for_steps = True
 
     @contextmanager
-    def ending(self, is_step: bool) -> Iterator[None]:
+    def ending(self, is_step: bool, then_holding: dict[str, Any] | None = None) -> Iterator[None]:
         """All that has changed since `begin`, and inside this, counts together."""
-        with self._state.committing():
+        with self._state.committing(then_holding):
             yield
         self._lock.close()
-        self.copies = {}
+        self.copies = then_holding or {}
         self.is_locked = False
         if is_step:
             self._copies_for_steps = self._has_waited_late

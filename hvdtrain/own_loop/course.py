@@ -48,6 +48,11 @@ class Position:
     loader: list[int] = field(default_factory=list)  # its samples and its global batch size
     metrics: dict[str, float] = field(default_factory=dict)  # the latest of each
 
+    def go_to_next_epoch(self) -> None:
+        self.epoch += 1
+        self.batch = 0
+        self.has_begun_epoch = False
+
     def state_dict(self) -> dict[str, Any]:
         return asdict(self)
 
@@ -85,7 +90,10 @@ class Course:
         self._votes = Votes()
         self._length: int | None = None  # of the loop, once it has begun
         self._has_ended = False
-        self._is_in_epoch = False
+        self._has_left_loop = False
+        self._as_left: dict[str, Any] | None = None  # the state where a loop was left, until that is known to count
+        self._is_closed = False
+        self._awaits_batches = False
         self._phase = ExitStack()
         self._timer = PhaseTimer(job)
         self._began = time.monotonic()
@@ -98,14 +106,24 @@ class Course:
 
     def may_stop(self) -> bool:
         """Whether there is a state to save, and work that a resume would take up."""
-        return self._length is not None and not self._has_ended and not self.boundaries.is_locked
+        is_in_loop = self._length is not None and not (self._has_ended or self._has_left_loop)
+        return is_in_loop and not self.boundaries.is_locked
+
+    @property
+    def step(self) -> int:
+        return self._state.step
+
+    @property
+    def repeats_top_of_epoch(self) -> bool:
+        return self._awaits_batches and self.position.has_begun_epoch
 
     def steps(self, count: int) -> Iterator[int]:
         self._begin_loop(count)
         self.last_step = count
         while self._state.step < count and self.position.left_early != count:
             self.begin_step()
-            yield self._state.step
+            with self.leavable(is_whole_loop=True):
+                yield self._state.step
             self.end_step()
         self._end_loop()
 
@@ -113,21 +131,59 @@ class Course:
         self._begin_loop(count)
         position = self.position
         while position.epoch < count and position.left_early != count:
-            self._is_in_epoch = True
+            self._awaits_batches = True
             self.begin_own_code(position.epoch, Purpose.EPOCH)
-            yield position.epoch
-            self.end_step()  # if the inner loop was left by `break`
+            with self.leavable(is_whole_loop=True):
+                yield position.epoch
+            if self.is_in_step and not self._as_left:  # the loader's generator is still held somewhere
+                self._note_leaving(is_whole_loop=False)
+            self.settle()
+            self._job.world.barrier("epoch")  # one rank may work on alone, and the epoch counts only with that
             with self._ending_own_code():
-                position.epoch += 1
-                position.batch = 0
-                position.has_begun_epoch = False
-            self._is_in_epoch = False
+                position.go_to_next_epoch()
+            self._awaits_batches = False
         self._end_loop()
+
+    @contextmanager
+    def leavable(self, is_whole_loop: bool) -> Iterator[None]:
+        """Around a generator's yield. It is closed there by `break`, but also by an exception."""
+        epoch = self.position.epoch
+        try:
+            yield
+        except GeneratorExit:
+            is_current = is_whole_loop or (self.is_in_step and epoch == self.position.epoch)
+            if is_current and not self._is_closed:
+                self._note_leaving(is_whole_loop)
+            raise
+
+    def settle(self) -> None:
+        """The script has gone on, so it was a `break`, and all up to there counts."""
+        as_left = self._as_left
+        if not as_left:
+            return
+        self._as_left = None
+        position = self.position
+        with self.boundaries.ending(self.is_in_step, then_holding=as_left):
+            self._state.step += bool(self.is_in_step and self.calls)
+            if self._has_left_loop:
+                position.left_early = self._length
+                position.go_to_next_epoch()
+            else:
+                position.batch = position.loader[0] // position.loader[1]
+            as_left["position"] = position.state_dict()
+        self.is_in_step = False
+
+    def _note_leaving(self, is_whole_loop: bool) -> None:
+        self._as_left = self.boundaries.copy_now()
+        self._has_left_loop = self._has_left_loop or is_whole_loop
+        self._enter(self._job.watchdog.unlimited(OWN_CODE))
+        self.seed(*((0, Purpose.AFTER_LOOP) if is_whole_loop else (self.position.epoch, Purpose.AFTER_BATCHES)))
 
     def begin_batches(self, samples: int, batch_size: int) -> None:
         """Ends the code at the top of an epoch. A resume has run that again, so what it has changed is put back."""
         position = self.position
-        if not self._is_in_epoch or position.loader not in ([], [samples, batch_size]):
+        self.settle()
+        if not self._awaits_batches or position.loader not in ([], [samples, batch_size]):
             raise UserError(self._misuse_of_loader(samples, batch_size))
         with self._ending_own_code():
             if position.has_begun_epoch:
@@ -135,7 +191,7 @@ class Course:
                 self._state.load({name: copies[name] for name in copies if name not in OWN_NAMES})
             position.has_begun_epoch = True
             position.loader = [samples, batch_size]
-        self._is_in_epoch = False  # an epoch has one such loop
+        self._awaits_batches = False  # an epoch has one such loop
         epochs_left = (self._length or 0) - position.epoch
         self.last_step = self._state.step + epochs_left * (samples // batch_size) - position.batch
 
@@ -153,8 +209,6 @@ class Course:
             raise diverged(self._state.step + 1)
 
     def end_step(self) -> None:
-        if not self.is_in_step:
-            return
         self.is_in_step = False
         with self.boundaries.ending(is_step=True):
             self._state.step += 1
@@ -181,13 +235,22 @@ class Course:
         self.voter.note_save()
 
     def close(self, is_stopped: bool) -> None:
-        """A loop that has ended has saved. After a stop, what was set aside is what counts."""
-        self._phase.close()
+        """A loop that has ended has saved. Otherwise, what was set aside is what counts."""
         if self._length is not None and not self._has_ended:
             if not is_stopped:
-                self._end_by_break()
+                if not self._has_left_loop:  # its generator is still held somewhere
+                    self._note_leaving(is_whole_loop=True)
+                self.settle()
+                self._job.world.barrier("left")
             self.save()
+        self._is_closed = True
+        self._job.world.barrier("closed")  # one rank may have worked on alone, for as long as it needed
+        self._phase.close()
         self._job.world.on_root(self._checkpointer.wait, "saved")
+
+    def abandon(self, error: Exception) -> None:
+        self._is_closed = True
+        self.boundaries.abandon(error)
 
     def _begin_loop(self, length: int) -> None:
         if self._length is not None:
@@ -206,12 +269,7 @@ class Course:
         self._has_ended = True
         self.save()
         self._enter(self._job.watchdog.unlimited(OWN_CODE))
-        self.seed(self._state.step, Purpose.AFTER_LOOP)
-
-    def _end_by_break(self) -> None:
-        with self.boundaries.ending(self.is_in_step):
-            self._state.step += bool(self.is_in_step and self.calls)
-            self.position.left_early = self._length
+        self.seed(0, Purpose.AFTER_LOOP)
 
     @contextmanager
     def _ending_own_code(self) -> Iterator[None]:
@@ -224,7 +282,7 @@ class Course:
         self._phase.enter_context(phase)
 
     def _misuse_of_loader(self, samples: int, batch_size: int) -> str:
-        if not self._is_in_epoch:
+        if not self._awaits_batches:
             return "Loop over a run.loader() once in each turn of `for epoch in run.epochs(N):`."
         then, then_size = self.position.loader
         return (

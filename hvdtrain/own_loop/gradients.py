@@ -85,19 +85,30 @@ class Gradients:
                         _for_each_sample(loss_of(*arguments_for(inputs, rows, device)), rows.stop - rows.start),
                         only=trainable if target.others else None,
                     )
-        # A scaler may skip an update, and then nothing shows whether the loop has asked for one.
-        target.awaits_update = bool(self._components.optimizers) and not (scaler and scaler.is_enabled())
+        target.awaits_update = bool(self._components.optimizers)
         return backward
 
     def note_update(self) -> None:
         for target in self._targets.values():
             target.awaits_update = False
 
+    def _watch(self, scaler: GradScaler) -> None:
+        """It may skip an update that the loop has asked for, and then no optimizer's hook runs."""
+        step = scaler.step
+
+        def noted_step(*arguments: Any, **keywords: Any) -> Any:
+            self.note_update()
+            return step(*arguments, **keywords)
+
+        scaler.step = noted_step  # type: ignore[method-assign]
+
     def _refuse_accumulation(self, target: Target) -> None:
-        if target.awaits_update and any(each.grad is not None for each in target.parameters):
+        is_unused = target.awaits_update and any(each.grad is not None for each in target.parameters)
+        if is_unused and target.backward.total_loss.isfinite():
             raise UserError(
                 "run.backward() replaces the gradients, and those of its last call have not been used. Add the losses "
-                "up in one call, and in place of accumulating, give it the whole batch and set micro_batch_size."
+                "up in one call, and in place of accumulating, give it the whole batch and set micro_batch_size. "
+                "To skip an update, call optimizer.zero_grad()."
             )
 
     def _new_target(self, modules: list[nn.Module], scaler: GradScaler | None, micro_batching: MicroBatching) -> Target:
@@ -123,6 +134,8 @@ class Gradients:
         else:
             wire = WireFormat(half=False, device=topology.wire)
             sync = Allreduce(world, model, trained, wire, is_exact, name=f"model-{len(self._targets)}")
+        if scaler:
+            self._watch(scaler)
         scaler = scaler or GradScaler(topology.device.type, enabled=False)
         scaler.scale(torch.zeros((), device=topology.device))  # on every rank, even one that is idle
         buffers = BufferMerge(self._start, sync, topology.wire)

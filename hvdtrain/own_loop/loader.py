@@ -37,9 +37,12 @@ class Loader:
         own_rows = [micro_batching.cut.rows_of(range(number, number + 1)) for number in micro_batching.numbers]
         pieces = self._source.load(self._requests(epoch, batches, own_rows))
         for _ in batches:
-            batch = Batch(self._batch_size, [(rows, next(pieces)) for rows in own_rows])
+            batch = Batch(
+                self._batch_size, [(rows, next(pieces)) for rows in own_rows], self._source.has_default_collate
+            )
             course.begin_step()
-            yield batch
+            with course.leavable(is_whole_loop=False):
+                yield batch
             course.end_step()
         course.begin_own_code(epoch, Purpose.AFTER_BATCHES)
 

@@ -1,6 +1,7 @@
 """Loads a user's data set by the micro-batch, each with a seed of its own, so that no rank or worker changes it."""
 
 import multiprocessing
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -47,15 +48,20 @@ def _as_it_is(collated: Any) -> Any:
     return collated
 
 
+def length_of(dataset: Any) -> int:
+    if isinstance(dataset, IterableDataset | DataLoader) or not hasattr(dataset, "__len__"):
+        raise UserError(
+            f"A {type(dataset).__name__} cannot be resumed. Give a data set that has a length and an index."
+        )
+    return len(dataset)
+
+
 class Source:
     """A data set, with the loader processes that read it."""
 
     def __init__(self, job: Job, dataset: Any, collate: Collate | None) -> None:
-        if isinstance(dataset, IterableDataset | DataLoader) or not hasattr(dataset, "__len__"):
-            raise UserError(
-                f"A {type(dataset).__name__} cannot be resumed. Give a data set that has a length and an index."
-            )
-        self.samples = len(dataset)
+        self.samples = length_of(dataset)
+        self.has_default_collate = collate is None
         self._job = job
         self._requests: list[Request] = []
         workers = int(job.options.num_workers) if job.has_forkserver and job.options.num_workers != "auto" else 0
@@ -70,7 +76,8 @@ class Source:
             pin_memory=job.topology.device.type == "cuda",
             generator=torch.Generator(),
         )
-        job.cleanup.callback(self._end_workers)
+        still_there = weakref.WeakMethod(self.end_workers)
+        job.cleanup.callback(lambda: (end := still_there()) and end())
 
     def load(self, requests: Iterable[Request]) -> Iterator[Any]:
         """In their order. A later call ends this one."""
@@ -83,7 +90,7 @@ class Source:
                 self._job.heartbeat.beat()
             yield piece
 
-    def _end_workers(self) -> None:
+    def end_workers(self) -> None:
         """They are deaf to the signal that would end them when Python exits."""
         if shut_down := getattr(self._loader._iterator, "_shutdown_workers", None):
             shut_down()

@@ -45,10 +45,15 @@ def opened(run_dir: str | os.PathLike[str], settings: dict[str, Any]) -> Iterato
 
             run = Run(job, config)
             stop_reason = None
+            wants_to_exit = False
             try:
                 yield run
             except Stopped as stop:
                 stop_reason = stop.reason
+            except SystemExit as request:
+                if request.code:
+                    raise
+                wants_to_exit = True
             except Exception as error:
                 run._fail(error)
                 raise
@@ -59,3 +64,5 @@ def opened(run_dir: str | os.PathLike[str], settings: dict[str, Any]) -> Iterato
         sys.exit(EXIT_STOPPED)  # what follows the block is for a run that has finished
     if job.world.is_root:
         batch_script.forget_finished_run()
+    if wants_to_exit:
+        sys.exit()

@@ -1,5 +1,6 @@
 """What `hvdtrain.open_run` gives. Its public methods are the interface; every rank must make the same calls."""
 
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from hvdtrain.own_loop.course import OWN_CODE, Course, Purpose
 from hvdtrain.own_loop.cuts import Cuts
 from hvdtrain.own_loop.gradients import Gradients, Models
 from hvdtrain.own_loop.loader import Loader
-from hvdtrain.own_loop.loading import Collate, Source
+from hvdtrain.own_loop.loading import Collate, Source, length_of
 from hvdtrain.permissions import EVERYONE
 from hvdtrain.runs import provenance, slurm_jobs
 from hvdtrain.runs.foreign_files import refuse_foreign_files
@@ -26,7 +27,7 @@ from hvdtrain.runtime.cluster_checks import check_cluster
 from hvdtrain.runtime.folder.attempt_record import AttemptRecord
 from hvdtrain.runtime.folder.metrics_log import MetricsLog
 from hvdtrain.runtime.folder.run_folder import RunFolder
-from hvdtrain.runtime.gradients.buffers import StepStart
+from hvdtrain.runtime.gradients.buffers import StepStart, infinite_by_design
 from hvdtrain.runtime.gradients.sync import Sync
 from hvdtrain.runtime.job import Job
 from hvdtrain.runtime.out_of_memory import OutOfMemory
@@ -39,6 +40,20 @@ from hvdtrain.runtime.state.survivor import Survivor
 from hvdtrain.runtime.supervision.votes import StopReason, Voter, Votes
 
 SUMMARY_KEYS = ("status", "stop_reason", "message", "step", "world_size")
+KEPT_SOURCES = 4  # data sets whose loader processes wait for the next evaluation
+
+
+class _Log(MetricsLog):
+    """A script may log on rank 0 alone. Then no other rank can count the lines, and a resume goes by their steps."""
+
+    _has_logged = False
+
+    def log(self, step: int, values: dict[str, Any]) -> None:
+        self._has_logged = True
+        super().log(step, values)
+
+    def state_dict(self) -> dict[str, int]:
+        return super().state_dict() if self._has_logged or self._world.is_root else {"lines": sys.maxsize}
 
 
 class Run:
@@ -51,7 +66,7 @@ class Run:
         self._config = config
         self._folder = RunFolder(self.path)
         self._started: Course | None = None
-        self._sources: dict[int, tuple[object, Source]] = {}
+        self._sources: dict[tuple[object, ...], Source] = {}
         check_cluster(job)
         job.world.on_root(lambda: refuse_foreign_files(self._folder, config), "run-folder.checked")
         self._record = AttemptRecord(job, self._folder, SUMMARY_KEYS)
@@ -62,6 +77,11 @@ class Run:
         seed_generators([config.seed], self.device)
         self._before_restore = job.watchdog.unlimited(OWN_CODE)
         self._before_restore.__enter__()
+
+    @property
+    def step(self) -> int:
+        """How many steps are finished, over all attempts."""
+        return self._course.step
 
     def restore(self, **objects: Any) -> None:
         """Registers all that has state, and loads it from the latest checkpoint if there is one."""
@@ -80,15 +100,16 @@ class Run:
             world.broadcast_tensors([*models.parameters(), *models.buffers()], "initial")
         state = RunState(checkpoint, world.rank, world.size)
         start = StepStart(models)
-        world.on_each(lambda: components.add_to(state, start), "restored")
+        world.on_each(lambda: components.add_to(state, start, self.device), "restored")
         state.add("own_loop", Description(lambda: {"names": sorted(objects), "seed": self._config.seed}))
         trains_batch_norm = any(isinstance(each, nn.modules.batchnorm._BatchNorm) for each in models.modules())
         cuts = state.add("cuts", Cuts(job, self._config, trains_batch_norm))
-        self._log = state.add("metrics_log", MetricsLog(world, self._record.attempt))
+        self._log = state.add("metrics_log", _Log(world, self._record.attempt))
         self._state = state
         self._components = components
         self._gradients = Gradients(job, state, components, start, cuts)
         sync = Sync(world, models, [])
+        sync.infinite_by_design.update(*map(infinite_by_design, models))  # by the names in each one's own state
         self._checkpointer = Checkpointer(self._folder, state, sync, self._after_write)
         voter = Voter(world, job.signals, job.options, self._folder.stop_file)
         self._started = Course(job, self._config, state, cuts, self._checkpointer, voter, self._record.progress)
@@ -165,6 +186,8 @@ class Run:
             }
         except (TypeError, ValueError, RuntimeError):
             raise UserError(f"run.log() takes single numbers, and one of {', '.join(metrics)} is none.") from None
+        if course.repeats_top_of_epoch:
+            return
         course.position.metrics = course.position.metrics | numbers
         self._log.log(self._state.step + course.is_in_step, numbers)
 
@@ -172,13 +195,16 @@ class Run:
     def _course(self) -> Course:
         if not self._started:
             raise UserError("First call run.restore(model=model, optimizer=optimizer), with all that has state.")
+        self._started.settle()
         return self._started
 
     def _source_of(self, dataset: Any, collate: Collate | None) -> Source:
-        """Its loader processes are kept for the next evaluation."""
-        if id(dataset) not in self._sources:
-            self._sources[id(dataset)] = (dataset, Source(self._job, dataset, collate))
-        return self._sources[id(dataset)][1]
+        key = (id(dataset), collate, length_of(dataset))  # a Source holds its data set, so the id stays its own
+        is_known = key in self._sources
+        self._sources[key] = self._sources.pop(key) if is_known else Source(self._job, dataset, collate)
+        if len(self._sources) > KEPT_SOURCES:
+            self._sources.pop(next(iter(self._sources))).end_workers()
+        return self._sources[key]
 
     def _load_checkpoint(self) -> Checkpoint | None:
         world = self._job.world
@@ -209,7 +235,7 @@ class Run:
         self._course.wait_for_loop()
 
     def _standing(self) -> dict[str, Any]:
-        return self._state.summary_fields() | {"last_step": self._course.last_step}
+        return self._state.summary_fields() | {"last_step": self._started and self._started.last_step}
 
     def _before_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         """Only steps of the registered models' parameters matter. A loss may run an optimizer of its own."""
@@ -232,12 +258,12 @@ class Run:
 
     def _fail(self, error: Exception) -> None:
         if self._started:
-            self._started.boundaries.abandon(error)
+            self._started.abandon(error)
         if isinstance(error, OutOfMemory):
             error.args = (str(error).replace("pass --micro-batch-size ", "give open_run micro_batch_size="),)
 
     def _close(self, stop_reason: StopReason | None) -> None:
-        course = self._course
+        course = self._started or self._course  # a stop must not pass for a `break`
         course.close(is_stopped=bool(stop_reason))
         self._job.world.on_root(lambda: self._conclude(stop_reason), "summary")
 

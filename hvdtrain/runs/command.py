@@ -43,6 +43,12 @@ class Command:
         """They are never stored, so a copy would not do what the command does."""
         return any(_is_secret(value) for layer in (*self.layers, self.flags) for value in layer.written.values())
 
+    def paths_with_variables(self) -> dict[str, str]:
+        """Of the settings that are in force, as they were typed."""
+        layers = (*self.layers, self.flags)
+        typed = ((name, text, layer.written[name]) for layer in layers for name, text in layer.unexpanded.items())
+        return {name: text for name, text, value in typed if value == getattr(self.config, name)}
+
     def with_flags(self, later: Layer) -> "Command":
         unexpanded = {name: text for name, text in self.flags.unexpanded.items() if name not in later.written}
         written = overridden(dict(self.flags.written), later.written)

@@ -29,10 +29,12 @@ def runs_under(folders: Iterable[Path]) -> list[RunFolder]:
 
 def _search(folder: Path, depth: int) -> Iterator[Path]:
     """It follows a link only to a run, or from the first folder, since others often lead to a data set."""
-    if is_run(folder):
+    own: tuple[Path, ...] = ()
+    if is_run(folder):  # a branch may lie in it
         yield folder
-        return
-    for inside in _folders_in(folder) if depth else ():
+        run = RunFolder(folder)
+        own = (run.checkpoints, run.logs, run.tensorboard, run.code, run.frozen, run.submitted)
+    for inside in (each for each in (_folders_in(folder) if depth else ()) if each not in own):
         follows = depth == MAX_DEPTH or not inside.is_symlink()
         yield from _search(inside, depth - 1 if follows else 0)
 

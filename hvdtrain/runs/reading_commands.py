@@ -18,13 +18,14 @@ from pathlib import Path
 from hvdtrain import shared_files
 from hvdtrain.components.frozen_modules import Modules
 from hvdtrain.config.flags import names_a_model, parse_flags
-from hvdtrain.config.loading import find, layers_of, read_file, shipped_configs
+from hvdtrain.config.loading import find, layers_of, parse, read_file, shipped_configs
 from hvdtrain.config.schema import COMPONENTS, RECIPE, Layer
 from hvdtrain.config.values import as_written
 from hvdtrain.errors import UserError, missing_path, unwritable_run_dir
 from hvdtrain.migrations.settings import upgrade_settings
 from hvdtrain.models import trust
 from hvdtrain.runs import command as commands
+from hvdtrain.runs import slurm_jobs
 from hvdtrain.runs.command import OF_ONE_ATTEMPT, Command
 from hvdtrain.runs.naming import runs_of_this_job
 from hvdtrain.runtime.folder.lease import read_lease
@@ -47,7 +48,7 @@ def read_command(arguments: Sequence[str]) -> Command:
         command = _as_first_started(run, flags)
     elif names:
         files = [find(name) for name in names]
-        command = Command(files[-1].stem, tuple(layers_of(files)), flags)
+        command = Command(files[-1].stem, (*layers_of(files), *_length_of_branch(flags)), flags)
     else:
         command = _without_files(flags)
     modules = command.modules.with_those_of(command.factories)
@@ -163,7 +164,9 @@ def _without_files(flags: Layer) -> Command:
     source = flags.written.get("from_run")
     if names_a_model(flags.written) and not source:
         return Command("run", (), flags)
-    if run_dir and (command := _of_run(RunFolder(run_dir), flags)):
+    run = RunFolder(run_dir) if run_dir else None
+    begins_branch = source and not (run and (run.saved_steps() or run.weights.exists()))
+    if run and not begins_branch and (command := _of_run(run, flags)):
         return command
     if source:
         return _of_branch(parent_of(source), flags)
@@ -174,9 +177,10 @@ def _without_files(flags: Layer) -> Command:
 
 def _of_run(run: RunFolder, flags: Layer) -> Command | None:
     """Its latest command; or else its config.yaml, which is all that a run from Python has."""
-    for folder in (run.frozen, run.submitted):
-        if commands.is_saved_in(folder):
-            return _trusted(Command.load(folder).with_flags(flags), run, folder, flags)
+    if folders := list(filter(commands.is_saved_in, (run.frozen, run.submitted))):
+        was_refused = any(record.refusal for record in slurm_jobs.records_of(run)[-1:])
+        folder = folders[0] if was_refused else max(folders, key=lambda each: (each / commands.FILE).stat().st_mtime)
+        return _trusted(Command.load(folder).with_flags(flags), run, folder, flags)
     if not os.path.isfile(run.config):
         return None
     settings = Layer(upgrade_settings(read_file(run.config)), is_of_run=True)
@@ -184,13 +188,19 @@ def _of_run(run: RunFolder, flags: Layer) -> Command | None:
 
 
 def _of_branch(parent: RunFolder, flags: Layer) -> Command:
-    """Its --epochs go into a layer, so that they do not scale the warm-up, as the flag of a new run does."""
     settings = upgrade_settings(read_file(parent.config))
     inherited = {name: value for name, value in settings.items() if name not in NOT_INHERITED}
-    if "epochs" in flags.written:
-        inherited |= {"epochs": flags.written["epochs"], "schedule_epochs": None}
-    command = Command("branch", (Layer(inherited, is_of_run=True),), flags)
-    return _trusted(command, parent, parent.frozen, flags)
+    variable_paths = Command.load(parent.frozen).paths_with_variables() if commands.is_saved_in(parent.frozen) else {}
+    inherited |= {name: parse(name, text, name)[1] for name, text in variable_paths.items() if name in inherited}
+    layer = Layer(inherited, is_of_run=True, unexpanded=variable_paths)
+    return _trusted(Command("branch", (layer, *_length_of_branch(flags)), flags), parent, parent.frozen, flags)
+
+
+def _length_of_branch(flags: Layer) -> list[Layer]:
+    """In a layer, its --epochs do not scale the warm-up, as the flag of a new run does."""
+    if not (flags.written.get("from_run") and "epochs" in flags.written):
+        return []
+    return [Layer({"epochs": flags.written["epochs"], "schedule_epochs": None}, is_of_run=True)]
 
 
 def _trusted(command: Command, run: RunFolder, folder: Path, flags: Layer) -> Command:

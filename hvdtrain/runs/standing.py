@@ -146,10 +146,10 @@ def _with_job(verdict: Verdict, job: JobRecord, slurm: JobState | None) -> Verdi
         return Verdict(Status.FAILED, FailureReason.BAD_INPUT, job.refusal)
     if slurm and not slurm.has_ended:
         return verdict._replace(state=State.ALLOCATED)
+    if not (job.has_begun or slurm):
+        return verdict._replace(state=State.SUBMITTED)
     if job.has_begun or is_finished:
         return verdict
-    if not slurm:
-        return verdict._replace(state=State.SUBMITTED)
     return Verdict(Status.FAILED, FailureReason.START_UP, f"Slurm job {job.job} ended before it began to train.")
 
 

@@ -13,6 +13,7 @@ import yaml
 
 from tests.support.jobs import HVDTRAIN, assert_same, run, summary, until, weights
 from tests.support.project import edit, edit_for_the_next_experiment
+from tests.support.samples import write_files
 from tests.support.slurm import can_start_slurm, start_slurm
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -74,6 +75,7 @@ def rate_of(folder):
         ("-- --config exp.yaml --model lab.net:biuld", "Did you mean build"),
         ("-- --config exp.yaml --gossip-period 3", "would do nothing"),
         ("-- --config exp.yaml --mnist-mirror https://ann:sesame@mirror.invalid", "environment variable"),
+        ("-- --config exp.yaml --pretrained absent/model.safetensors", "does not exist"),
         ("--array=1-3 -- --config exp.yaml", "Leave out --array"),
         ("--sweep typo.txt -- --config exp.yaml", "Run 2 of .*--sede is not a setting"),
         ("--sweep quote.txt -- --config exp.yaml", "Run 1 of .*quote that is not closed"),
@@ -84,6 +86,28 @@ def test_a_mistake_is_refused_before_the_queue_and_leaves_nothing(words, refusal
     Path("quote.txt").write_text("--lr '1\n")
     assert re.search(refusal, hvdtrain("submit", "--dry-run", *words.split(), code=2).err)
     assert not Path("runs").exists()
+
+
+@pytest.mark.ci
+def test_what_was_submitted_holds_where_slurm_does_not_answer(hvdtrain):
+    programs = {"sbatch": '#!/bin/sh\necho "$@" > line; echo 77', "squeue": "#!/bin/sh\nexit 1"}
+    for program in write_files(Path("bin"), programs).iterdir():
+        program.chmod(0o755)
+    os.environ["PATH"] = f"bin:{os.environ['PATH']}"
+    write_files(Path("lib"), {"helper.py": ""})
+    edit(
+        "lab/net.py",
+        "from torch import nn",
+        "import sys; sys.path.insert(0, 'lib')\nimport helper\nfrom torch import nn",
+    )
+    hvdtrain("train", *EXP, "--schedule", "constant", "--run-dir", "run")
+    hvdtrain("submit", "--nodes", 2, "--hold", "--", "--run-dir", "run", "--epochs", 5, "-np", 3)
+    assert "left alone: submitted" in hvdtrain("clean", "run", "--yes").out
+    hvdtrain("submit", "--", "--run-dir", "run")
+    assert re.search(r"--nodes 2 \S+train.sh .* --ranks=3", Path("line").read_text())
+    assert Path("run/submitted/modules/helper.py").exists()
+    hvdtrain("train", "--run-dir", "run")
+    assert summary()["step"] == 20
 
 
 @pytest.mark.ci

@@ -1,10 +1,14 @@
 """hvdtrain.open_run: what it keeps for a loop, and how it answers a broken contract."""
 
+import copy
 import json
 import os
 import signal
+import sys
+from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -85,11 +89,69 @@ def test_a_loop_that_was_left_by_break_stays_finished_until_it_gets_another_leng
     assert "open_run" in hvdtrain("train", "--config", "mnist", "--synthetic", "--run-dir", "run", code=2).err
 
 
+def train_with_habits(folder, stops_at=None):
+    """It unfreezes once, sets a NumPy learning rate, logs at the top of an epoch, and cuts its epochs short."""
+    with open_run(folder, micro_batch_size=4, threads=1) as run:
+        model, optimizer, loss_of = made()
+        model[0].requires_grad_(False)
+        scale = {"lr": np.float64(0.01)}
+        run.restore(model=model, optimizer=optimizer, scale=scale)
+        for epoch in run.epochs(4):
+            if epoch == 1:
+                model[0].requires_grad_()
+                model[1].eval()
+            run.log(top=run.evaluate(loss_of, X, Y).mean())
+            for batch in run.loader(DATA, 8):
+                if run.step == 2 * epoch + 2:
+                    break
+                if stops_at == run.step:
+                    stop()
+                optimizer.param_groups[0]["lr"] = scale["lr"] * np.cos(run.step / 10)
+                run.backward(model, loss_of, batch)
+                optimizer.step()
+            scale["lr"] /= 2
+            if stops_at == f"validation {epoch}":
+                stop()
+            run.log(score=run.evaluate(loss_of, X, Y).mean() + torch.rand(()))
+    return model.state_dict()
+
+
+@pytest.mark.parametrize("stops_at", [4, "validation 1"])
+def test_a_loop_with_other_habits_resumes_to_the_same_end(stops_at):
+    whole = train_with_habits("whole")
+    with pytest.raises(SystemExit, match="75"):
+        train_with_habits("run", stops_at)
+    assert_same(train_with_habits("run"), whole)
+    assert metrics() == metrics("whole") and summary()["step"] == 8
+
+
+@pytest.mark.parametrize("ending", ["break", "exit", "raise"])
+def test_the_checkpoint_has_the_weights_with_which_the_loop_was_left(ending):
+    with suppress(SystemExit, UserError), open_run("run") as run:
+        model, optimizer, loss_of = made()
+        model.register_buffer("mask", torch.tensor([-torch.inf]))
+        run.restore(model=model, optimizer=optimizer)
+        for step in run.steps(9):
+            run.backward(model, loss_of if step < 3 else None, X, Y)
+            optimizer.step()
+            left = copy.deepcopy(model.state_dict())
+            if step == 2 and ending == "exit":
+                sys.exit()
+            if step == 2 and ending == "break":
+                break
+        nn.init.zeros_(model[0].weight)
+    assert_same(torch.load("run/checkpoints/step-000000003.pt")["model"], left)
+
+
 def test_evaluate_gives_each_sample_once_and_in_order():
     with open_run("run") as run:
         run.restore(model=made()[0])
         assert torch.equal(run.evaluate(lambda x, y: x, DATA, batch_size=7), DATA.tensors[0])
         assert run.evaluate(lambda y: y.mean(), DATA.tensors[1], batch_size=7).mean() == pytest.approx(0.5)
+        numbers = [1, 2]
+        for collate, expected in ((None, [1, 2]), (lambda batch: 10 * torch.tensor(batch), [10, 20, 30])):
+            assert run.evaluate(torch.clone, numbers, collate_fn=collate).tolist() == expected
+            numbers.append(3)
 
 
 @pytest.mark.parametrize(("size", "recovers"), [("auto", True), (8, False)])
@@ -149,6 +211,23 @@ def accumulates(run, model, optimizer, loss_of):
         run.backward(model, loss_of, X, Y)
 
 
+def accumulates_with_a_scaler(run, model, optimizer, loss_of):
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**127)  # so that it skips its first updates
+    run.restore(model=model, optimizer=optimizer, scaler=scaler)
+    for step in run.steps(4):
+        run.backward(model, lambda x, y: 1e6 * loss_of(x, y), X, Y, scaler=scaler)
+        if step < 2:
+            scaler.step(optimizer)
+            scaler.update()
+        assert step < 3
+
+
+def gives_a_list_of_images(run, model, optimizer, loss_of):
+    run.restore(model=model, optimizer=optimizer)
+    for _ in run.steps(1):
+        run.backward(model, loss_of, list(X))
+
+
 def unpacks_a_batch(run, model, optimizer, loss_of):
     run.restore(model=model, optimizer=optimizer)
     for _ in run.epochs(1):
@@ -178,6 +257,8 @@ def keeps_an_array(run, model, optimizer, loss_of):
         (forgets_a_model, "a module that is not registered"),
         (calls_backward_itself, "in place of loss.backward"),
         (accumulates, "replaces the gradients"),
+        (accumulates_with_a_scaler, "replaces the gradients"),
+        (gives_a_list_of_images, "type list cannot be cut"),
         (unpacks_a_batch, "cannot be unpacked"),
         (gives_unlike_rows, "3 and 8 rows"),
         (never_restores, "First call run.restore"),

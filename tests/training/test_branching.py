@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 
 from hvdtrain import UserError, load_config, train
 from hvdtrain.optim.schedule import Schedule
@@ -142,3 +143,16 @@ def test_the_logged_rate_is_the_optimizer_s_own(capsys):
     train(load_config("exp.yaml", run_dir="run", max_steps=6), optimizer=stubborn)
     assert curve("run")[-1][1] == pytest.approx(made[-1].param_groups[0]["lr"])
     assert "peak is 0.001" in capsys.readouterr().out
+
+
+@pytest.mark.ci
+def test_a_branch_has_its_parent_s_warm_up_and_nothing_of_a_refused_command(hvdtrain, monkeypatch):
+    monkeypatch.setenv("SCRATCH", "first")
+    hvdtrain(*EXP, "--run-dir", "parent", "--stage-dir", "$SCRATCH")
+    monkeypatch.setenv("SCRATCH", "second")
+    hvdtrain("train", "--from", "parent", "--epochs", 1, "--lr", 0.5, "--run-dir", "parent/longer", code=2)
+    for command, folder in ((["train"], "parent/longer"), (EXP, "with-config")):
+        hvdtrain(*command, "--from", "parent", "--epochs", 8, "--run-dir", folder)
+        settings = yaml.safe_load(Path(folder, "config.yaml").read_text())
+        assert (settings["lr"], settings["warmup_epochs"]) == (0.05, 1)
+    assert Path("second").is_dir() and "parent/longer" in hvdtrain("status", ".").out

@@ -56,7 +56,7 @@ class Sync:
         self.model = model
         self.device = next(model.parameters()).device
         self.trained = list(trained)
-        self._infinite_by_design = infinite_by_design(model)
+        self.infinite_by_design = infinite_by_design(model)
 
     @classmethod
     def reserve_bytes(cls, weight_bytes: int) -> int:
@@ -124,7 +124,7 @@ class Sync:
                 yield from self._must_be_finite(item)
         elif isinstance(state, Mapping):
             for name, item in state.items():
-                if name not in self._infinite_by_design:
+                if name not in self.infinite_by_design:
                     yield from self._must_be_finite(item)
 
     def _agreement(self) -> Agreement:

@@ -74,16 +74,19 @@ class RunState:
 
         It is for work that is slow or may fail, and that a resume is to repeat.
         """
-        copies = {name: copied(self._components[name].state_dict()) for name in names}
+        copies = self.copies_of(*names)
         with self.changing():
             self._set_aside = copies
         return copies
 
+    def copies_of(self, *names: str) -> dict[str, Any]:
+        return {name: copied(self._components[name].state_dict()) for name in names}
+
     @contextmanager
-    def committing(self) -> Iterator[None]:
+    def committing(self, then_set_aside: dict[str, Any] | None = None) -> Iterator[None]:
         """The changes inside, and those to what was set aside, take effect together."""
         with self.changing():
-            self._set_aside = {}
+            self._set_aside = then_set_aside or {}
             yield
 
     def load(self, states: Mapping[str, Any]) -> None:
