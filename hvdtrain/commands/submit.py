@@ -123,8 +123,8 @@ def _as_last_time(run: RunFolder, default: Allocation) -> Allocation:
     then = provenance.recorded(run)
     if (then.get("world_size") or 1) > 1 or then.get("device", "cpu") != "cpu":
         raise UserError(
-            f"{run.path} last ran on {then['world_size']} ranks with the device {then.get('device', 'of its job')}, and "
-            "its options of sbatch are not known. Give them before the --, such as --nodes 1 --gpus-per-node 1."
+            f"{run.path} last ran on several ranks or on a GPU, and its options of sbatch are not known. "
+            "Give them before the --, such as --nodes 1 --gpus-per-node 1."
         )
     return default
 

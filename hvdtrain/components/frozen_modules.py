@@ -66,8 +66,8 @@ class Modules(MetaPathFinder, Loader):
         search_current_folder()
         found = dict(self.by_name)
         pending = [name.partition(":")[0] for name in factories if name and ":" in name]
-        for name, module in found.items():  # sys.path may have grown since they were found
-            pending += _imported_by(name, module)
+        for name, known in found.items():  # sys.path may have grown since they were found
+            pending += _imported_by(name, known)
         while pending and len(found) < MAX_MODULES:
             for name in _with_packages(pending.pop()):
                 if name in found:
