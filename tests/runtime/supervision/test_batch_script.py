@@ -54,7 +54,7 @@ def test_the_script_acts_on_the_notes_and_clears_them(course, requeued):
     variables = {"SLURM_JOB_ID": 7, "SLURM_JOB_END_TIME": 1, "HVDTRAIN_MAX_RETRIES": 0}
     output = run("bash", "-c", script, SCRIPT, PYTHON, env=variables, code=75).output
     assert ("scontrol requeue Incomplete 7" in output) == requeued
-    assert not list(Path("runs").iterdir())
+    assert Path("runs/.job-7").exists() == requeued
 
 
 @pytest.mark.parametrize(
