@@ -1,4 +1,5 @@
-# horovodrun -np 2 python train.py --config cifar10.yaml
+# python train.py --config cifar10.yaml
+# For two ranks, add --micro-batch-size 512.
 #
 # Source: airbench93, of Keller Jordan's https://github.com/KellerJordan/cifar10-airbench (arXiv 2404.00498).
 # Published: 93.00% as the mean of 50 runs. docs/performance.md gives what this file reaches.
