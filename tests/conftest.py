@@ -11,6 +11,7 @@ from hvdtrain.models import trust
 from hvdtrain.runtime.folder.run_folder import RunFolder
 from tests.support import forks, gpus, jobs, release, samples
 from tests.support.project import write_project
+from tests.support.slurm import can_start_slurm, start_slurm
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -112,3 +113,11 @@ def photo_flags(photos):
 def project(photos):
     """exp.yaml and the package lab/, in the test's folder: four epochs of four steps."""
     write_project(photos)
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    if not can_start_slurm():
+        pytest.skip("needs root, iproute2, slurm-wlm and munge")
+    with start_slurm() as started:
+        yield started

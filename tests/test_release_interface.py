@@ -10,7 +10,7 @@ import torch
 import yaml
 
 from hvdtrain import Config, Result, UserError, load_config, train
-from hvdtrain.config.flags import config_from_flags
+from tests.support.flags import config_from_flags
 from tests.support.jobs import summary
 from tests.support.release import COMMANDS, assert_holds
 

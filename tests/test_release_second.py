@@ -11,11 +11,11 @@ import safetensors.torch
 import yaml
 
 from hvdtrain import load_config, train
-from hvdtrain.config.flags import config_from_flags
 from hvdtrain.data.formats.reading import Request
 from hvdtrain.data.index_cache import open_or_build
 from tests.data.formats.test_layouts import samples_of
 from tests.support import release
+from tests.support.flags import config_from_flags
 from tests.support.jobs import assert_same, metrics, summary, weights
 from tests.support.release import SECOND_RELEASE, assert_holds
 from tests.support.using import evaluation

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from hvdtrain.config import foreign
-from hvdtrain.config.loading import find, flag, load, parse, shipped_configs
+from hvdtrain.config.loading import find, flag, parse, shipped_configs
 from hvdtrain.config.options import Options
-from hvdtrain.config.schema import SETTINGS, Config, Layer
+from hvdtrain.config.schema import SETTINGS, Layer
 from hvdtrain.config.values import BOOLEANS, Bytes, ComponentName, alternatives, choices
 from hvdtrain.errors import UserError
 from hvdtrain.runtime.text import shell_word
@@ -18,15 +18,6 @@ from hvdtrain.runtime.text import shell_word
 EXPANDED_ON_THE_NODE = "stage_dir"  # only the node knows its own scratch folder
 PLACEHOLDERS = {int: "N", float: "X", str: "TEXT", Path: "PATH", Bytes: "SIZE", tuple[float, ...]: "X,Y"}
 PLACEHOLDERS |= {ComponentName: "NAME", Options: "KEY=VALUE ..."}
-
-
-def config_from_flags(arguments: Sequence[str]) -> tuple[Config, str]:
-    """The config, and a name for its run."""
-    files, overrides = read_flags(arguments)
-    if not files and not names_a_model(overrides):
-        names = ", ".join(path.name for path in shipped_configs())
-        raise UserError(f"Choose a recipe with --config: a YAML file, or one of {names}.")
-    return load(files, overrides), files[-1].stem if files else "run"
 
 
 def names_a_model(overrides: Mapping[str, Any]) -> bool:

@@ -207,12 +207,10 @@ class Run:
         return self._sources[key]
 
     def _load_checkpoint(self) -> Checkpoint | None:
-        world = self._job.world
-        with self._job.heartbeat.doing("loading the checkpoint"):
-            stored = world.on_root(lambda: checkpoints.read_latest(self._folder), "checkpoint")
-            if not stored:
-                return None
-            checkpoint = world.on_each(lambda: checkpoints.parse(stored, self._folder), "checkpoint.parsed")
+        folder = self._folder
+        checkpoint = checkpoints.load_on_ranks(self._job.world, folder, lambda: checkpoints.read_latest(folder))
+        if not checkpoint:
+            return None
         if "own_loop" not in checkpoint:
             raise JobError(f"{self.path} holds a run of `hvdtrain train`. Choose another folder.")
         if (seed := checkpoint["own_loop"]["seed"]) != self._config.seed:

@@ -103,8 +103,8 @@ def inspect(run: RunFolder, queue: Queue, may_wait: bool = False) -> dict[str, A
 
 
 def is_complete(standing: Mapping[str, Any]) -> bool:
-    """Nothing is left to train."""
-    return bool(standing["status"] == Status.FINISHED and standing["stop_reason"] != PAUSED)
+    """Nothing is left to train. It takes a summary too."""
+    return standing.get("status") == Status.FINISHED and standing.get("stop_reason") != PAUSED
 
 
 def bytes_of(files: Iterable[Path]) -> int:

@@ -9,12 +9,12 @@ from hvdtrain.config import Config
 from hvdtrain.config.loading import read_file
 from hvdtrain.config.schema import DATA_PATHS, DATA_READING, RECIPE
 from hvdtrain.config.values import as_written
-from hvdtrain.errors import Status, UserError
+from hvdtrain.errors import UserError
 from hvdtrain.files import read_json
 from hvdtrain.migrations.settings import upgrade_settings
 from hvdtrain.runs import command as commands
 from hvdtrain.runs.command import Command
-from hvdtrain.runs.standing import DAMAGE, PAUSED
+from hvdtrain.runs.standing import DAMAGE, is_complete
 from hvdtrain.runtime.folder.run_folder import RunFolder
 from hvdtrain.runtime.options import runs_folder
 from hvdtrain.runtime.text import shell_word
@@ -40,8 +40,7 @@ def note_on_twin(run: RunFolder, config: Config) -> str:
 def _unfinished_in(folders: set[Path]) -> Iterator[RunFolder]:
     for folder in sorted(folders):
         for path in sorted(islice(folder.glob("[!.]*"), MOST_FOLDERS), reverse=True):
-            summary = read_json(RunFolder(path).summary)
-            if summary.get("status") != Status.FINISHED or summary.get("stop_reason") == PAUSED:
+            if not is_complete(read_json(RunFolder(path).summary)):
                 yield RunFolder(path)
 
 

@@ -30,16 +30,13 @@ from hvdtrain.training.supplied import Supplied
 
 
 def load_checkpoint(job: Job, run: RunFolder, read: Callable[[], bytes | None]) -> Checkpoint | None:
-    """Rank 0 alone reads the file. Its bytes travel far quicker than its tensors would."""
-    world = job.world
+    checkpoint = checkpoints.load_on_ranks(job.world, run, read)
+    if not checkpoint:
+        return None
+    if "own_loop" in checkpoint:
+        raise JobError(f"{run.path} is the run of a loop that calls hvdtrain.open_run. Run that script to go on.")
     with job.heartbeat.doing("loading the checkpoint"):
-        stored = world.on_root(read, "checkpoint")
-        if not stored:
-            return None
-        checkpoint = world.on_each(lambda: checkpoints.parse(stored, run), "checkpoint.parsed")
-        if "own_loop" in checkpoint:
-            raise JobError(f"{run.path} is the run of a loop that calls hvdtrain.open_run. Run that script to go on.")
-        return upgrade_on_ranks(world, checkpoint, run)
+        return upgrade_on_ranks(job.world, checkpoint, run)
 
 
 def begun_run(job: Job, asked: Config, supplied: Supplied, checkpoint: Checkpoint, run: RunFolder) -> BegunRun:

@@ -12,7 +12,7 @@ from hvdtrain import load_config, train
 from tests.support import samples
 from tests.support.jobs import HVDTRAIN, Job, saved_steps, summary, until
 from tests.support.project import edit
-from tests.support.samples import write_files
+from tests.support.samples import put_on_path, write_files
 
 pytestmark = pytest.mark.usefixtures("project")
 EXP = ["train", "--config", "exp.yaml"]
@@ -58,9 +58,7 @@ def test_a_job_that_was_refused_a_resume_gives_the_cause(hvdtrain):
 
 def test_sacct_tells_how_a_job_ended_that_squeue_has_forgotten(hvdtrain):
     programs = {"squeue": "#!/bin/sh", "sacct": "#!/bin/sh\necho '5_2|CANCELLED by 1000'"}
-    for program in write_files(Path("bin"), programs).iterdir():
-        program.chmod(0o755)
-    os.environ["PATH"] = f"bin:{os.environ['PATH']}"
+    put_on_path(programs)
     write_files(Path("run/logs"), {"slurm-job-5_2.json": '{"job": "5_2"}'})
     assert "failed (Slurm job 5_2, which is CANCELLED)" in hvdtrain("status", "run").out
 

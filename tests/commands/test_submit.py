@@ -13,20 +13,11 @@ import yaml
 
 from tests.support.jobs import HVDTRAIN, assert_same, run, summary, until, weights
 from tests.support.project import edit, edit_for_the_next_experiment
-from tests.support.samples import write_files
-from tests.support.slurm import can_start_slurm, start_slurm
+from tests.support.samples import put_on_path, write_files
 
 pytestmark = pytest.mark.usefixtures("project")
 EXP = ["--config", "exp.yaml"]
 SMALL = "--cpus-per-task=1"
-
-
-@pytest.fixture(scope="module")
-def cluster():
-    if not can_start_slurm():
-        pytest.skip("needs root, iproute2, slurm-wlm and munge")
-    with start_slurm() as started:
-        yield started
 
 
 @pytest.fixture
@@ -91,9 +82,7 @@ def test_a_mistake_is_refused_before_the_queue_and_leaves_nothing(words, refusal
 @pytest.mark.ci
 def test_what_was_submitted_holds_where_slurm_does_not_answer(hvdtrain):
     programs = {"sbatch": '#!/bin/sh\necho "$@" > line; echo 77', "squeue": "#!/bin/sh\nexit 1"}
-    for program in write_files(Path("bin"), programs).iterdir():
-        program.chmod(0o755)
-    os.environ["PATH"] = f"bin:{os.environ['PATH']}"
+    put_on_path(programs)
     write_files(Path("lib"), {"helper.py": ""})
     edit(
         "lab/net.py",

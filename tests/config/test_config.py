@@ -6,12 +6,13 @@ from pathlib import Path
 import pytest
 
 from hvdtrain import Config, UserError, load_config
-from hvdtrain.config.flags import config_from_flags, settings_help
+from hvdtrain.config.flags import settings_help
 from hvdtrain.config.loading import MAX_CONFIG_BYTES, shipped_configs
 from hvdtrain.config.schema import SETTINGS
 from hvdtrain.migrations.settings import read_presets
 from hvdtrain.runs.settings import write_config, write_presets
 from hvdtrain.runtime.folder.run_folder import RunFolder
+from tests.support.flags import config_from_flags
 
 CLEAN = "lr: 0.0001\nbatch_size: 32\nflip: false\nlr_milestones: [1, 2]\nmodel: mlp\n"
 

@@ -21,12 +21,12 @@ from hvdtrain import Config, UserError, load_config, train
 from hvdtrain.commands import export
 from hvdtrain.commands.evaluate import settings_for
 from hvdtrain.config import needs
-from hvdtrain.config.flags import config_from_flags
 from hvdtrain.config.idle import Choices
 from hvdtrain.config.loading import RUN_CONFIG_HEADING, flag, shipped_configs
 from hvdtrain.config.schema import DEFAULTS, SETTINGS
 from hvdtrain.data import datasets
 from tests.support import samples, spy
+from tests.support.flags import config_from_flags
 from tests.support.jobs import PROJECT, metrics, train_many
 from tests.support.using import evaluation
 

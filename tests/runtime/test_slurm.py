@@ -23,20 +23,12 @@ from tests.support.jobs import (
 )
 from tests.support.samples import write_files
 from tests.support.scripts import DDP, HOROVOD, write_script
-from tests.support.slurm import can_start_slurm, start_slurm
+from tests.support.slurm import start_slurm
 
 pytestmark = pytest.mark.ci
 TWO_RANKS = ["--nodes=2", "--ntasks-per-node=1"]
 MNIST = PROJECT / "slurm/mnist.sh"
 RESNET = [PROJECT / "slurm/resnet50.sh", "--device", "cpu"]  # this Slurm's GPUs are /dev/null
-
-
-@pytest.fixture(scope="module")
-def cluster():
-    if not can_start_slurm():
-        pytest.skip("needs root, iproute2, slurm-wlm and munge")
-    with start_slurm() as started:
-        yield started
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import os
 import shlex
 import shutil
 import struct
@@ -90,3 +91,10 @@ def path_with(*real, **printing):
         (folder / name).write_text(f"#!/bin/sh\necho {shlex.quote(text)}\n")
         (folder / name).chmod(0o755)
     return str(folder)
+
+
+def put_on_path(programs):
+    """Scripts that stand in for programs, by name."""
+    for program in write_files(Path("bin"), programs).iterdir():
+        program.chmod(0o755)
+    os.environ["PATH"] = f"bin:{os.environ['PATH']}"

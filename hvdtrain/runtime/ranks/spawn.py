@@ -43,6 +43,11 @@ def spawn(size: int, line: list[str]) -> int:
     wait_until(lambda: all(rank.poll() is not None for rank in ranks), grace)
     for survivor in ranks:
         survivor.kill()
+    return as_exit_code(code)
+
+
+def as_exit_code(code: int) -> int:
+    """Of a process, as a shell gives it."""
     return code if code >= 0 else 128 - code
 
 

@@ -185,22 +185,22 @@ class Guard:
     def _conclude(self, own_code: int) -> int:
         if self._met.rank == 0:
             codes = self._met.gather("ended", own_code)
-            code = _as_exit_code(next(filter(None, codes), 0))
+            code = spawn.as_exit_code(next(filter(None, codes), 0))
             if Note.SCRIPT_STOPPING.read() == "time limit":
                 Note.ADVANCED.leave()
                 Note.OUT_OF_TIME.leave()
                 code = EXIT_STOPPED
             Note.EXIT_CODE.leave_if_first(str(code))
             Note.SCRIPT_ENDED.leave()
-        return int(Note.EXIT_CODE.read() or _as_exit_code(own_code))
+        return int(Note.EXIT_CODE.read() or spawn.as_exit_code(own_code))
 
     def _after_own_failure(self, code: int) -> int:
         if failures.has_live_run():  # the other ranks save and report, and must not be ended before that
             _kill_all_children()
-            return _as_exit_code(code)
+            return spawn.as_exit_code(code)
         if not failures.has_run_reported():
             failures.report(
-                self._met.rank, f"{failures.who(self._met.rank)} {_describe_exit(code)}", _as_exit_code(code)
+                self._met.rank, f"{failures.who(self._met.rank)} {_describe_exit(code)}", spawn.as_exit_code(code)
             )
         return self._end_after_failure()
 
@@ -225,10 +225,6 @@ def _describe_exit(code: int) -> str:
     if code == -signal.SIGKILL:
         return "was killed. The kernel's out-of-memory killer is the usual cause: see dmesg or sacct."
     return f"was ended by signal {-code}: {signal.strsignal(-code)}."
-
-
-def _as_exit_code(code: int) -> int:
-    return code if code >= 0 else 128 - code
 
 
 def _kill_all_children() -> None:

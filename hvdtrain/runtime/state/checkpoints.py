@@ -14,6 +14,7 @@ import torch
 from hvdtrain.errors import UserError
 from hvdtrain.files import PARTIAL_SUFFIX, atomic_write, before_writing
 from hvdtrain.runtime.folder.run_folder import RunFolder
+from hvdtrain.runtime.ranks.world import World
 from hvdtrain.runtime.text import shell_word
 
 FORMAT_VERSION = 2
@@ -105,6 +106,13 @@ def parse(stored: bytes, run: RunFolder) -> Checkpoint:
     if version > FORMAT_VERSION:
         raise UserError(f"{run.path} has a checkpoint of format {version}, from a newer hvdtrain. Upgrade to resume.")
     return content
+
+
+def load_on_ranks(world: World, run: RunFolder, read: Callable[[], bytes | None]) -> Checkpoint | None:
+    """Rank 0 alone reads the file. Its bytes travel far quicker than its tensors would."""
+    with world.heartbeat.doing("loading the checkpoint"):
+        stored = world.on_root(read, "checkpoint")
+        return world.on_each(lambda: parse(stored, run), "checkpoint.parsed") if stored else None
 
 
 def set_damaged_aside(run: RunFolder, resumed_step: int, tell: Callable[[str], None]) -> None:
