@@ -56,7 +56,10 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     export_format = export.FORMATS[kind]
     show(*loaded.notes)
     if card.test_views != "one" and export_format.is_folder:
-        print(f"WARNING: {kind} scores one view of each image, so its metrics will differ from the run's.")
+        raise UserError(
+            f"{kind} scores one view of each image, so the folder would not give the metrics of --test-views "
+            f"{card.test_views}. Export to .onnx or .pt2, which hold the views; or pass --test-views one."
+        )
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):  # the exporters' own deprecations
         written, difference = export.export(loaded.model, card, export_format, target)

@@ -2,7 +2,9 @@
 
 import inspect
 import io
+import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -37,6 +39,9 @@ def check_optimizer(
     held = {parameter for group in optimizer.optimizers[0].param_groups for parameter in group["params"]}
     if not held <= set(named.values()):
         raise component.mistake("holds parameters that are not the model's. Use those of the groups that it gets.")
+    if optimizer.lr_ratio != 1 and _ignores_lr(optimizer, model, loss, schedule):
+        own = f"{optimizer.lr_ratio * schedule.peak_lr:g}"
+        raise component.mistake(f"sets a learning rate of {own} itself, so --lr does nothing. Use the lr that it gets.")
     if left_out := [name for name, each in named.items() if each.requires_grad and each not in held]:
         yield component.warning(f"leaves out {len(left_out)} parameters, such as {left_out[0]}: they stay put.")
     _take_steps(optimizer, range(STEPS))
@@ -81,3 +86,10 @@ def _overruled(optimizer: ScheduledOptimizer, schedule: Schedule) -> Iterator[tu
 def _take_steps(optimizer: ScheduledOptimizer, steps: range) -> None:
     for step in steps:
         optimizer.step_without_data(step)
+
+
+def _ignores_lr(optimizer: ScheduledOptimizer, model: nn.Module, loss: nn.Module, schedule: Schedule) -> bool:
+    """A factory may scale the learning rate. Then the ratio stays the same at twice the rate."""
+    doubled = replace(schedule, config=replace(schedule.config, lr=2 * schedule.config.lr))
+    other = ScheduledOptimizer(model, doubled, optimizer.component.factory, loss)
+    return not math.isclose(other.lr_ratio, optimizer.lr_ratio)

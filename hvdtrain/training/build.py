@@ -139,7 +139,7 @@ def _build_trainer(job: Job, plan: Plan, state: RunState, loader: Loader) -> tup
     say(f"Model: {about}; loader processes a rank: {loader.processes}.")
     if (ratio := trainer.optimizer.lr_ratio) != 1:
         peak = ratio * plan.schedule.peak_lr
-        say(f"WARNING: the optimizer has set a learning rate of its own, so the schedule's peak is {peak:.4g}.")
+        say(f"The optimizer scales the learning rate, so the schedule's peak is {peak:.4g}.")
     if of_loss := list(trainer.task.loss.trained):
         more = ", ..." if len(of_loss) > NAMED_PARAMETERS else "."
         say(f"These parameters of the loss are trained too: {', '.join(of_loss[:NAMED_PARAMETERS])}{more}")

@@ -166,3 +166,10 @@ def test_onnx_s_opset_and_its_file_of_weights_are_named(monkeypatch, capsys):
     printed = capsys.readouterr().out
     assert f"in opset {onnx.load('model.onnx').opset_import[0].version}." in printed
     assert "model.onnx.data, which holds its weights" in printed
+
+
+def test_a_folder_is_refused_test_views_unless_one_is_asked_for(hvdtrain, photos):
+    small = ["--image-size", 32, "--global-batch-size", 8, "--batch-size", 8, "--max-steps", 1]
+    hvdtrain("train", "--model", "resnet18", "--data-dir", photos, *small, "--test-views", "mirror", "--run-dir", "run")
+    assert "--test-views one" in hvdtrain("export", "run", "folder", code=2).err
+    hvdtrain("export", "run", "folder", "--test-views", "one")

@@ -136,11 +136,11 @@ def test_epochs_that_are_added_at_a_tiny_rate_say_so(capsys):
 def test_the_logged_rate_is_the_optimizer_s_own(capsys):
     made = []
 
-    def stubborn(groups, lr, model):
-        made.append(torch.optim.SGD(model.parameters(), lr=0.001))
+    def scaling(groups, lr, model):
+        made.append(torch.optim.SGD(model.parameters(), lr=lr / 50))
         return made[-1]
 
-    train(load_config("exp.yaml", run_dir="run", max_steps=6), optimizer=stubborn)
+    train(load_config("exp.yaml", run_dir="run", max_steps=6), optimizer=scaling)
     assert curve("run")[-1][1] == pytest.approx(made[-1].param_groups[0]["lr"])
     assert "peak is 0.001" in capsys.readouterr().out
 
@@ -156,3 +156,11 @@ def test_a_branch_has_its_parent_s_warm_up_and_nothing_of_a_refused_command(hvdt
         settings = yaml.safe_load(Path(folder, "config.yaml").read_text())
         assert (settings["lr"], settings["warmup_epochs"]) == (0.05, 1)
     assert Path("second").is_dir() and "parent/longer" in hvdtrain("status", ".").out
+
+
+def test_an_optimizer_that_ignores_the_learning_rate_is_refused():
+    def stubborn(groups, lr, model):
+        return torch.optim.SGD(model.parameters(), lr=0.001)
+
+    with pytest.raises(UserError, match="so --lr does nothing"):
+        train(load_config("exp.yaml"), optimizer=stubborn)
