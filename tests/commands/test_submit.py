@@ -28,7 +28,8 @@ def slurm(cluster):
 
 @pytest.fixture
 def on_login_node(slurm):
-    return lambda *words, **options: run(*slurm.prefix, *HVDTRAIN, *words, **options).output
+    unmarked = ["env", "-u", "TEST_JOB"]  # or a submitted job would inherit the mark, and count as left behind
+    return lambda *words, **options: run(*slurm.prefix, *unmarked, *HVDTRAIN, *words, **options).output
 
 
 @pytest.fixture
