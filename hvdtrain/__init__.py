@@ -1,8 +1,8 @@
 """ResNet-50 and MNIST with Horovod: the training job that finishes. These names are the whole Python API."""
 
-from hvdtrain.api import Result, open_run, train
+from hvdtrain.api import Result, load, open_run, train
 from hvdtrain.config import Config, load_config
 from hvdtrain.errors import UserError
 from hvdtrain.version import __version__ as __version__
 
-__all__ = ["Config", "Result", "UserError", "load_config", "open_run", "train"]
+__all__ = ["Config", "Result", "UserError", "load", "load_config", "open_run", "train"]

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hvdtrain.config import Config
+from hvdtrain.config import Config, load_config
 from hvdtrain.errors import Status, UserError
 from hvdtrain.runtime.supervision import batch_script, streams
 from hvdtrain.runtime.supervision.stopping import StopSignals
-from hvdtrain.tasks import MAIN_METRIC
 
 if TYPE_CHECKING:
+    from hvdtrain.evaluation.trained import Trained
     from hvdtrain.own_loop.run import Run
 
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 class Result:
     status: str  # finished, or stopped with a checkpoint to resume from
     run_dir: Path
-    val_top1: float | None
+    val_top1: float | None  # of a classifier. The summary has the metrics of every task
     summary: dict[str, Any]
 
 
@@ -34,6 +34,7 @@ def train(
     loss: Any = None,
     optimizer: Any = None,
     transform: Any = None,
+    metric: Any = None,
     hooks: Sequence[Any] = (),
 ) -> Result:
     """Trains or resumes. Under a launcher every rank calls it, and gets the same result.
@@ -56,13 +57,23 @@ def train(
         with training_job(config, signals) as (job, tracker):
             from hvdtrain.training import run
 
-            supplied = run.Supplied(model, train_data, val_data, loss, optimizer, transform, hooks)
+            supplied = run.Supplied(model, train_data, val_data, loss, optimizer, transform, hooks, metric)
             summary = run.train(job, tracker, config, supplied)
     finally:
         signals.restore()
     if summary["status"] == Status.FINISHED and job.world.is_root:
         batch_script.forget_finished_run()
-    return Result(summary["status"], Path(summary["run_dir"]), summary[MAIN_METRIC.name], summary)
+    return Result(summary["status"], Path(summary["run_dir"]), summary.get("val_top1"), summary)
+
+
+def load(weights: str | os.PathLike[str], **settings: Any) -> "Trained":
+    """A run folder, a file or a name, as `hvdtrain predict` takes them: a module in eval mode, on the CPU.
+
+    The `settings`, such as `model`, say what the weights do not.
+    """
+    from hvdtrain.evaluation.trained import load_trained
+
+    return load_trained(os.fspath(weights), load_config(**settings))
 
 
 def open_run(run_dir: str | os.PathLike[str], **settings: Any) -> AbstractContextManager["Run"]:

@@ -8,6 +8,7 @@ from hvdtrain.errors import UserError
 
 EXTRAS = {  # as in pyproject.toml
     "report": ("matplotlib", "jinja2"),
+    "suspects": ("cleanlab",),
     "onnx": ("onnx", "onnxruntime", "onnxscript"),
     "transformers": ("transformers",),
     "mlflow": ("mlflow",),

@@ -12,6 +12,7 @@ from hvdtrain.runtime.folder.run_folder import RunFolder
 from tests.support import forks, gpus, jobs, release, samples
 from tests.support.project import write_project
 from tests.support.slurm import can_start_slurm, start_slurm
+from tests.support.tasks import write_table
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -93,6 +94,12 @@ def digits(tmp_path_factory):
 def photos(tmp_path_factory):
     """JPEG class folders: train/ with 3 x 16 and val/ with 3 x 5."""
     return samples.write_folders(tmp_path_factory.mktemp("photos"))
+
+
+@pytest.fixture(scope="session")
+def table(tmp_path_factory):
+    """120 images of 24 patients to train on and 20 to test on, with columns for every task."""
+    return write_table(tmp_path_factory.mktemp("table"))
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ from typing import NoReturn
 
 from hvdtrain.errors import UserError, did_you_mean
 
+ARRAYS_HELP = "write the logits and the embedding of each image"
 CLASSES_HELP = "the model's classes in order: a file with a name a line, or the folder that ImageFolder trained on"
 
 

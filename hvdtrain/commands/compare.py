@@ -1,4 +1,4 @@
-"""Prints the settings in which runs differ, with their best and last metrics, their time and their status."""
+"""Prints the settings in which runs differ, their metrics over seeds and folds, and which is better."""
 
 import csv
 import io
@@ -9,22 +9,28 @@ from pathlib import Path
 from typing import Any
 
 from hvdtrain import extras
+from hvdtrain.commands import paper_table
 from hvdtrain.commands.arguments import Parser, path
 from hvdtrain.commands.tables import aligned
+from hvdtrain.components.factories import GIVEN_IN_PYTHON
 from hvdtrain.errors import UserError, missing_path
 from hvdtrain.evaluation.output_files import OutputFiles
 from hvdtrain.files import atomic_write, writing
 from hvdtrain.runs import curves, standing
 from hvdtrain.runs.comparison import Cells, Compared, Comparison
+from hvdtrain.runs.evaluations import SPLITS
 from hvdtrain.runs.finding import runs_under
 from hvdtrain.runtime.console import format_duration
 from hvdtrain.runtime.folder.run_folder import RunFolder
 from hvdtrain.runtime.supervision.stopping import StopSignals
 from hvdtrain.runtime.text import printable, show
 from hvdtrain.spreadsheet import as_text
+from hvdtrain.tasks.metric import SMALL
+from hvdtrain.tasks.names import METRICS
 
 STDOUT = "-"
 MOST_SETTING_COLUMNS = 5
+PERCENTAGES = {metric.short_name for metrics in METRICS.values() for metric in metrics if metric.is_percentage}
 
 
 def main(arguments: Sequence[str], signals: StopSignals) -> int:
@@ -32,16 +38,24 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     parser.add_argument("runs", metavar="RUN", nargs="+", type=path, help="runs, or folders to search")
     parser.add_argument("--sort", metavar="COLUMN", help="by a metric, the best first; or by a setting")
     parser.add_argument("--csv", metavar="FILE", nargs="?", const=STDOUT, help="write the table as CSV, or print it so")
+    parser.add_argument("--metrics", metavar="A,B", default="", help="the metrics to show and to compare")
+    parser.add_argument("--table", metavar="FILE", type=path, help="write their means as a .csv, .md or .tex table")
     parser.add_argument("--plot", metavar="FILE", type=path, help="draw the curves into a .png, .svg or .pdf")
     options = parser.parse(arguments)
     if options.csv and os.path.isdir(options.csv):
         raise UserError(f"--csv {options.csv} is a folder. Name a file after --csv, or put --csv last to print it.")
+    if options.table:
+        paper_table.check_name(options.table)
     if options.plot:
         if _format_of(options.plot) not in curves.FORMATS:
             raise UserError(f"--plot {options.plot} must end in .png, .svg or .pdf.")
         extras.require("report", "--plot")
     outputs = OutputFiles(
-        {"--csv": None if options.csv in (None, STDOUT) else path(options.csv), "--plot": options.plot}
+        {
+            "--csv": None if options.csv in (None, STDOUT) else path(options.csv),
+            "--plot": options.plot,
+            "--table": options.table,
+        }
     )
     outputs.check_writable()
     folders = _folders(options.runs)
@@ -50,12 +64,18 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     runs = list(_readable(folders))
     if not runs:
         raise UserError("There is no run to compare. Name folders that have config.yaml and checkpoints/ in them.")
-    comparison = Comparison(runs, options.sort)
+    comparison = Comparison(runs, options.sort, options.metrics.replace(",", " ").split())
     print(_as_csv(comparison) if options.csv == STDOUT else _as_table(comparison), end="", flush=True)
+    for line in _differences(comparison):
+        show(line, file=sys.stderr if options.csv == STDOUT else sys.stdout)
     for warning in comparison.warnings():
         _tell(warning)
     if options.csv not in (None, STDOUT):
         _write(path(options.csv), _as_csv(comparison).encode(errors="backslashreplace"))
+    if options.table:
+        _write(
+            options.table, paper_table.render(comparison, options.table, _as_typed).encode(errors="backslashreplace")
+        )
     if options.plot:
         _write(options.plot, _as_plot(comparison, _format_of(options.plot)))
     return 0
@@ -81,6 +101,30 @@ def _readable(runs: list[RunFolder]) -> Iterator[Compared]:
             _tell(f"Passed over {run.path}: {error}")
         except standing.DAMAGE as error:
             _tell(f"Passed over {run.path}: its files are damaged, or are not hvdtrain's ({error}).")
+
+
+def _differences(comparison: Comparison) -> Iterator[str]:
+    """Each set of runs against the first, on each split on which both have been evaluated."""
+    first, *others = comparison.experiments or [{}]
+    pairs = [
+        (other, split)
+        for other in others
+        for split in SPLITS
+        if all(split in run.kept for run in (*first.values(), *other.values()))
+    ]
+    if not pairs:
+        if len(others) == 1 and all(run.settings["model"] != GIVEN_IN_PYTHON for run in first.values()):
+            yield from (
+                "",
+                "For a paired confidence interval, run `hvdtrain evaluate` on these runs, or on their folder.",
+            )
+        return
+    from hvdtrain.evaluation.pairing import verdicts  # it imports torch
+
+    for other, split in pairs:
+        yield from ("", *verdicts(first, other, split, comparison.chosen))
+    if len(pairs) * len(comparison.chosen) > 1:
+        yield from ("", "Each interval holds by itself. Among many, about one in twenty shows a difference by chance.")
 
 
 def _as_table(comparison: Comparison) -> str:
@@ -109,9 +153,10 @@ def _as_table(comparison: Comparison) -> str:
             setting_rows.append({"": setting} | values)
         tables += [_aligned(setting_rows)]
     tables += [_aligned([cells(row) for row in comparison.rows()])]
-    spreads = [spread(means, deviations) for means, deviations in comparison.over_seeds()]
+    spreads = [spread(means, deviations) for means, deviations in comparison.spreads()]
     if spreads:
-        tables += [f"Over seeds, as mean ± standard deviation:\n{_aligned(spreads)}"]
+        over = " and ".join(f"{name}s" for name in ("seed", "fold") if name in comparison.differing)
+        tables += [f"Over {over}, as mean ± standard deviation:\n{_aligned(spreads)}"]
     return "\n".join(tables)
 
 
@@ -130,8 +175,9 @@ def _show(value: Any, metric: str = "") -> str:
         return f"{round(value, 2):g}"
     if metric == "images_per_second":
         return f"{value:,.1f}"
-    decimals = 2 if "top" in metric or metric in ("speed_up", "rank_hours") else 4
-    return f"{value:.{decimals}f}"
+    if metric in ("speed_up", "rank_hours") or metric.partition("_")[2] in PERCENTAGES:
+        return f"{value:.2f}"
+    return f"{value:.4g}" if 0 < abs(value) < SMALL and "loss" not in metric else f"{value:.4f}"
 
 
 def _as_typed(value: Any) -> str:
@@ -153,7 +199,7 @@ def _as_csv(comparison: Comparison) -> str:
 
     rows = comparison.rows()
     text = io.StringIO()
-    rows += [row for pair in comparison.over_seeds() for row in pair]
+    rows += [row for pair in comparison.spreads() for row in pair]
     writer = csv.DictWriter(text, list(rows[0]))
     writer.writeheader()
     writer.writerows({name: cell(value) for name, value in row.items()} for row in rows)

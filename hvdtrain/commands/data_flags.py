@@ -21,7 +21,8 @@ def add_data_flags(parser: Parser) -> None:
         if setting.type is bool:
             parser.add_argument(flag(name), action="store_true", help=setting.metadata["help"])
         else:
-            parser.add_argument(flag(name), metavar=name.rpartition("_")[2].upper(), help=setting.metadata["help"])
+            metavar = name.rpartition("_")[2].upper()
+            parser.add_argument(flag(name), metavar=metavar, default=setting.default, help=setting.metadata["help"])
 
 
 def request_from(options: argparse.Namespace, data: Path | None) -> "Request":

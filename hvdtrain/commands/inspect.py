@@ -7,6 +7,7 @@ from typing import Any
 
 from hvdtrain.commands.arguments import Parser, path
 from hvdtrain.commands.data_flags import add_data_flags, request_from
+from hvdtrain.config.tasks import OUTPUT_WORDS
 from hvdtrain.evaluation.output_files import OutputFiles
 from hvdtrain.files import atomic_write, writing
 from hvdtrain.runtime.supervision.stopping import StopSignals
@@ -47,9 +48,11 @@ def _details(facts: dict[str, Any]) -> list[str]:
     account = [["found", "used", "left out", ""]]
     for unit, counts in facts["account"].items():
         account.append([f"{counts['found']:,}", f"{counts['used']:,}", f"{counts['left_out']:,}", unit])
-    classes = [["train", "val", "class"]]
+    columns = [name for name in facts["classes"][0] if name != "class"]
+    classes = [[*columns, OUTPUT_WORDS[facts["task"]][0]]]
     for each in facts["classes"][:SHOWN_CLASSES]:
-        classes.append([f"{each['train']:,}", f"{each['val']:,}", printable(each["class"])])
+        cells = (f"{each[name]:,}" if isinstance(each[name], int) else f"{each[name]:.4g}" for name in columns)
+        classes.append([*cells, printable(each["class"])])
     lines = ["", _table(account), "", _table(classes)]
     if rest := facts["classes"][SHOWN_CLASSES:]:
         sizes = [each["train"] + each["val"] for each in rest]

@@ -55,9 +55,9 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
         nonlocal done
         done += images
         if width:
-            console.advance(done, len(index.labels), "packing", "", "image")
+            console.advance(done, len(index.all_rows), "packing", "", "image")
         else:
-            console.busy(f"{done:,} of {len(index.labels):,} images")
+            console.busy(f"{done:,} of {len(index.all_rows):,} images")
 
     console.say(join_lines(report.short_form(index)))
     try:

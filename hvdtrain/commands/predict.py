@@ -1,4 +1,4 @@
-"""Gives the likeliest classes of images, with their probabilities, on any number of ranks."""
+"""Gives a model's classes, labels or numbers for images, on any number of ranks."""
 
 import argparse
 import shutil
@@ -13,7 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
-from hvdtrain.commands.arguments import CLASSES_HELP, Parser, path, positive
+from hvdtrain.commands.arguments import ARRAYS_HELP, CLASSES_HELP, Parser, path, positive
 from hvdtrain.config import Config, load_config
 from hvdtrain.config.flags import read_flags
 from hvdtrain.data.loading import WORKER_MODULE
@@ -34,6 +34,7 @@ SETTINGS = {
     "--model": "the architecture, where the weights do not name it",
     "--image-size --val-image-size": "the side of the crop, if not the weights' own",
     "--val-resize": "the shorter side before that crop",
+    "--resize-mode": "crop, squash or pad, if not the weights' own",
     "--interpolation": "bilinear or bicubic, if not the weights' own",
     "--mean": "the channels' means, if not the weights' own",
     "--std": "the channels' deviations",
@@ -57,6 +58,7 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     parser.add_argument("--top", type=positive, help="classes to give for each image [3; in the CSV file, 1]")
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--predictions", type=path, metavar="FILE.csv", help="write a row for each image")
+    parser.add_argument("--arrays", type=path, metavar="FILE.npz", help=ARRAYS_HELP)
     parser.add_argument("--classes", type=path, help=CLASSES_HELP)
     names = [parser.add_argument(*flags.split(), help=meaning).dest for flags, meaning in SETTINGS.items()]
     parser.add_argument("--model-options", nargs="+", default=[], metavar="KEY=VALUE", help="for the model's factory")
@@ -106,7 +108,7 @@ def _predict(job: "Job", config: Config, options: argparse.Namespace, printer: "
     from hvdtrain.evaluation.predictions import FLAG, CsvFile
 
     world = job.world
-    outputs = OutputFiles({FLAG: options.predictions})
+    outputs = OutputFiles({FLAG: options.predictions, "--arrays": options.arrays})
 
     def check_outputs() -> None:
         outputs.check_writable()
@@ -121,40 +123,41 @@ def _predict(job: "Job", config: Config, options: argparse.Namespace, printer: "
 
     def take_in(predictions: list["Prediction"]) -> None:
         table.add(predictions)
-        printer.add(predictions)
+        printer.add(predictions, predictor.head.task)
 
-    with CsvFile(world, options.predictions, predictor.top if options.top else 1) as table:
-        predictor.run(options.images, take_in, outputs)
+    with CsvFile(world, options.predictions, predictor.head, predictor.top if options.top else 1) as table:
+        predictor.run(options.images, take_in, outputs, options.arrays)
     return world.on_root(printer.finish, "printed")
 
 
 class Printer:
     def __init__(self, options: argparse.Namespace, kept_back: TextIO) -> None:
         self._as_json = options.json
-        self._file = options.predictions
+        self._files = [file for file in (options.predictions, options.arrays) if file]
+        self._top = options.top or SHOWN_CLASSES
         self._kept_back = kept_back
         self._images = 0
         self._errors = 0
 
-    def add(self, predictions: list["Prediction"]) -> None:
+    def add(self, predictions: list["Prediction"], task: str) -> None:
         from hvdtrain.evaluation.predict import as_json
 
-        for result in map(as_json, predictions):
+        for result in (as_json(each, task) for each in predictions):
             if "error" in result:
                 say_error(f"{result['image']} is left out: {result['error']}")
             if self._as_json:
                 self._kept_back.write(",\n" if self._images else "[\n")
                 self._kept_back.write(textwrap.indent(to_json(result), "  "))
-            elif "error" not in result and not self._file:
+            elif "error" not in result and not self._files:
                 with _until_unread():
-                    show(result["image"], *(f"  {_describe(guess)}" for guess in result["predictions"]))
+                    show(result["image"], *(f"  {_describe(guess)}" for guess in self._shown(result["predictions"])))
             self._images += 1
             self._errors += "error" in result
 
     def finish(self) -> int:
         """How many images got no answer."""
-        if self._file:
-            show(f"Wrote {self._images:,} rows to {self._file}", file=sys.stderr)
+        for file in self._files:
+            show(f"Wrote {self._images:,} rows to {file}", file=sys.stderr)
         with _until_unread():
             if self._as_json:
                 self._kept_back.write("\n]\n")
@@ -162,6 +165,10 @@ class Printer:
                 shutil.copyfileobj(self._kept_back, sys.stdout)
             sys.stdout.flush()
         return self._errors
+
+    def _shown(self, guesses: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """The likeliest, with any other label that is likelier than not. Targets have no probability."""
+        return [each for place, each in enumerate(guesses) if place < self._top or each.get("probability", 1) > 0.5]
 
 
 @contextmanager
@@ -174,4 +181,6 @@ def _until_unread() -> Iterator[None]:
 
 
 def _describe(guess: dict[str, Any]) -> str:
+    if "target" in guess:
+        return f"{guess['value']:10.6g}  {guess['target']}"
     return f"{guess['probability']:7.2%}  {guess['class']} {guess.get('name', '')}".rstrip()

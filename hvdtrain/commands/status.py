@@ -14,7 +14,7 @@ from hvdtrain.files import to_json
 from hvdtrain.runs import command as commands
 from hvdtrain.runs import provenance, standing, time_spent
 from hvdtrain.runs.finding import runs_under
-from hvdtrain.runs.standing import BEST, DAMAGE, HAS_A_JOB, State
+from hvdtrain.runs.standing import DAMAGE, HAS_A_JOB, State
 from hvdtrain.runtime.console import format_duration
 from hvdtrain.runtime.folder.run_folder import RunFolder
 from hvdtrain.runtime.options import runs_folder
@@ -22,7 +22,7 @@ from hvdtrain.runtime.ranks.resources import format_bytes
 from hvdtrain.runtime.supervision.heartbeat import Phase
 from hvdtrain.runtime.supervision.stopping import StopSignals
 from hvdtrain.runtime.text import join_lines, shell_word, show
-from hvdtrain.tasks import MAIN_METRIC
+from hvdtrain.tasks.names import main_metric_in
 
 Standing = dict[str, Any]
 CAUSE_WIDTH = 60
@@ -70,9 +70,13 @@ def _size(run: RunFolder) -> dict[str, int]:
 
 def _as_table(standings: list[Standing]) -> str:
     shared = os.path.commonpath([os.path.dirname(each["run_dir"]) for each in standings] or ["/"])
+    labels = {main_metric_in(each).label for each in standings if each["step"]} or {main_metric_in({}).label}
+    heading = f"best {labels.pop()}" if len(labels) == 1 else "best"
     rows = []
     for each in standings:
-        best = each[BEST]
+        main = main_metric_in(each)
+        best = each[main.name_of_best]
+        shown = main.describe if heading == "best" else main.format
         rows.append(
             {
                 "run": os.path.relpath(each["run_dir"], shared),
@@ -80,7 +84,7 @@ def _as_table(standings: list[Standing]) -> str:
                 "job": each["slurm_job"] or "-",
                 "progress": f"{each['step'] / each['last_step']:.0%}" if _has_progress(each) else "-",
                 "left": "-" if each["seconds_left"] is None else format_duration(each["seconds_left"]),
-                f"best {MAIN_METRIC.label}": "-" if best is None else MAIN_METRIC.format(best),
+                heading: "-" if best is None else shown(best),
                 "size": format_bytes(each["bytes"]),
                 "last stop": _short_cause(each),
             }
@@ -152,11 +156,12 @@ def _progress(status: Standing) -> dict[str, str]:
             lines["time left"] += " after this validation"
         if status["slurm_time_left"]:
             lines["time left"] += f"; the allocation has {status['slurm_time_left']} left"
-    if status[MAIN_METRIC.name] is not None:
-        value = MAIN_METRIC.format(status[MAIN_METRIC.name])
-        if status[BEST] not in (None, status[MAIN_METRIC.name]):
-            value += f" (the best weights: {MAIN_METRIC.format(status[BEST])})"
-        lines[MAIN_METRIC.label] = f"{value}  {status['val_warning'] or ''}".rstrip()
+    main = main_metric_in(status)
+    if status[main.name] is not None:
+        value = main.format(status[main.name])
+        if status[main.name_of_best] not in (None, status[main.name]):
+            value += f" (the best weights: {main.format(status[main.name_of_best])})"
+        lines[main.label] = f"{value}  {status['val_warning'] or ''}".rstrip()
     return lines
 
 

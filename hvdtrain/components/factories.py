@@ -24,12 +24,19 @@ CONTRACTS = {
     ),
     "optimizer": "An optimizer's factory gets the parameter groups and lr, and returns a torch.optim.Optimizer.",
     "transform": "A transform's factory gets nothing, and returns a callable from a PIL image to one of the same size.",
+    "metric": "A metric is a function of (outputs, targets), for all images, that gives a number or a dict of numbers.",
     "hook": (
         "A hook has after_step(run) or after_validation(run). To keep state, it has state_dict() and "
         "load_state_dict(state)."
     ),
 }
-GIVEN_TO_FACTORIES = ("num_classes", "class_counts", "label_smoothing", "config")  # of a loss or a transform
+GIVEN_TO_FACTORIES = (
+    "num_classes",
+    "class_counts",
+    "num_samples",
+    "label_smoothing",
+    "config",
+)  # of a loss or a transform
 NOT_THE_USER_S = (os.path.dirname(os.__file__), os.path.dirname(os.path.dirname(__file__)) + os.sep)
 LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 Factory = Callable[..., Any]
@@ -179,11 +186,15 @@ def _of_object(kind: str, given: Any, options: Mapping[str, Any]) -> Component:
 def _is_factory(kind: str, given: Any, options: Mapping[str, Any]) -> bool:
     """A function may be a loss or a transform itself. Then its first argument is none that a factory would get."""
     if not (inspect.isclass(given) or inspect.isroutine(given) or isinstance(given, partial)):
-        return kind == "model" and callable(given) and not hasattr(given, "state_dict")
-    if inspect.isclass(getattr(given, "func", given)) or kind in ("model", "optimizer"):
+        return kind == "metric" or (kind == "model" and callable(given) and not hasattr(given, "state_dict"))
+    if inspect.isclass(getattr(given, "func", given)) or kind in ("model", "optimizer", "metric"):
         return True
     first = next(iter(_signature(given).parameters.values()), None)
     return first is None or first.name in (*GIVEN_TO_FACTORIES, *options) or first.default is not first.empty
+
+
+def named_arguments(function: Factory) -> list[str]:
+    return _parameters(function)[0]
 
 
 def _parameters(factory: Factory) -> tuple[list[str], bool]:

@@ -11,13 +11,13 @@ from hvdtrain.config import foreign
 from hvdtrain.config.loading import find, flag, parse, shipped_configs
 from hvdtrain.config.options import Options
 from hvdtrain.config.schema import SETTINGS, Layer
-from hvdtrain.config.values import BOOLEANS, Bytes, ComponentName, alternatives, choices
+from hvdtrain.config.values import BOOLEANS, Bytes, ComponentName, Shape, alternatives, choices
 from hvdtrain.errors import UserError
 from hvdtrain.runtime.text import shell_word
 
 EXPANDED_ON_THE_NODE = "stage_dir"  # only the node knows its own scratch folder
 PLACEHOLDERS = {int: "N", float: "X", str: "TEXT", Path: "PATH", Bytes: "SIZE", tuple[float, ...]: "X,Y"}
-PLACEHOLDERS |= {ComponentName: "NAME", Options: "KEY=VALUE ..."}
+PLACEHOLDERS |= {ComponentName: "NAME", Options: "KEY=VALUE ...", Shape: "H,W"}
 
 
 def names_a_model(overrides: Mapping[str, Any]) -> bool:

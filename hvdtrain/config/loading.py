@@ -126,7 +126,7 @@ def resolve(defaults: Mapping[str, Any], written: Mapping[str, Any], overrides: 
     for name, setting in SETTINGS.items():
         leader = setting.metadata["follows"]
         if leader in overrides and base[name]:
-            values[name] = scaled(base[name], overrides[leader] / base[leader])
+            values[name] = scaled(base[name], _first(overrides[leader]) / _first(base[leader]))
     # Options in a file that names no component are for whichever one a flag names.
     unnamed = {
         component: overrides[component]
@@ -154,8 +154,13 @@ def _without_replaced_data(values: dict[str, Any], later: Mapping[str, Any]) -> 
     if {"data_dir", "train_dir"} & set(later):
         replaced += [*DATA_PATHS, "synthetic"]
     if later.get("val_dir"):
-        replaced += ["val_holdout", "val_labels", "synthetic"]
+        replaced += ["val_holdout", "folds", "fold", "val_labels", "synthetic"]
     return values | {name: DEFAULTS[name] for name in replaced if name in values}
+
+
+def _first(value: Any) -> float:
+    """What follows a height and a width follows the height."""
+    return value[0] if isinstance(value, tuple) else value
 
 
 def scaled(value: Any, factor: float) -> Any:

@@ -45,6 +45,9 @@ CHANGING_LR = Need(
 MOMENTUM = Need("a --momentum above 0", ("momentum",), lambda config: config.momentum)
 EMA = Need("--ema-decay or --ema-half-life", ("ema_decay", "ema_half_life"), lambda config: config.averages_weights)
 GOSSIP = Need("--sync gossip", ("sync",), lambda config: config.sync == "gossip")
+CLASSES = Need(
+    "classes or labels, which --task regression lacks", ("task",), lambda config: config.task != "regression"
+)
 
 # These depend on the data, the model or the components. A data set from Python counts as a flag for data_dir.
 FILES = Need("data in files, and this data set was given in Python", ("data_dir",))
@@ -57,7 +60,11 @@ WEIGHT_DECAY = Need("--weight-decay", ("weight_decay", "optimizer"))
 OPTIMIZER_ARGUMENT = Need(
     "an optimizer that has such an argument, and no --optimizer-options that set it", ("optimizer", "optimizer_options")
 )
-LOSS_ARGUMENT = Need("a loss that has such an argument, and no --loss-options that set it", ("loss", "loss_options"))
+LOSS_ARGUMENT = Need(
+    "a loss that has such an argument, and no --loss-options that set it", ("loss", "loss_options", "task")
+)
+LOSS_COLUMNS = Need("a --loss of your own that has the argument `columns`", ("loss",))
+DRAWN_SPLIT = Need("a hold-out or --folds, and this data has a split to validate on", ("data_dir", "val_dir"))
 AVERAGING = Need(
     "an EMA that is more than a copy of the weights: raise --ema-decay or --ema-half-life, or lower --ema-steps"
 )

@@ -11,6 +11,8 @@ from hvdtrain.config.needs import (
     AUTO_MICRO_BATCH,
     AVERAGING,
     CHANGING_LR,
+    CLASSES,
+    DRAWN_SPLIT,
     EARLY_MILESTONE,
     EMA,
     FILES,
@@ -20,6 +22,7 @@ from hvdtrain.config.needs import (
     INITIAL_WEIGHTS,
     JITTER_AMOUNT,
     LOSS_ARGUMENT,
+    LOSS_COLUMNS,
     MOMENTUM,
     OPTIMIZER_ARGUMENT,
     RANDOM_CROP,
@@ -34,7 +37,8 @@ from hvdtrain.config.needs import (
     Need,
 )
 from hvdtrain.config.options import Options
-from hvdtrain.config.values import Bytes, ComponentName, as_written, convert
+from hvdtrain.config.tasks import CLASSIFICATION, TASK_DEFAULTS, TaskName
+from hvdtrain.config.values import Bytes, ComponentName, Shape, as_written, convert
 from hvdtrain.errors import UserError
 from hvdtrain.runtime.options import RuntimeOptions
 
@@ -95,6 +99,7 @@ class Origin:
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
+    task: TaskName = data(CLASSIFICATION, "what to learn: one class, any number of labels, or numbers")
     data_dir: Path | None = data(None, "a data set's root, in any supported layout")
     train_dir: Path | None = data(None, "the training split: a folder, a tar or a CSV")
     val_dir: Path | None = data(None, "the validation split")
@@ -105,7 +110,9 @@ class Config:
         None, "a table's column of image paths: its heading, or its number from 1", needs=[FILES]
     )
     label_column: str | None = data(
-        None, "its column of labels; or, for any layout: folder, top-folder or file-name", needs=[FILES]
+        None,
+        "its column of labels, or several as a,b,c; or, for any layout: folder, top-folder or file-name",
+        needs=[FILES],
     )
     split_column: Literal["none"] | str | None = data(
         None, "its column that says train, val or test; or none", needs=[FILES]
@@ -113,9 +120,10 @@ class Config:
     split_values: str | None = data(
         None, "the values that mean train, val and test there, such as 0,1,2 or 0+1,2", needs=[FILES]
     )
-    group_column: str | None = data(
-        None, "its column of patients, sites or the like, which the hold-out keeps whole", needs=[FILES]
+    group_column: Literal["none"] | str | None = data(
+        None, "its column of patients, sites or the like, which the hold-out and the folds keep whole", needs=[FILES]
     )
+    extra_columns: str | None = data(None, "further columns of numbers for your own loss, as a,b", needs=[LOSS_COLUMNS])
     image_root: Path | None = data(None, "the folder that holds a table's images", needs=[FILES])
     drop_unlabelled: bool = data(False, "leave out images whose label is empty, NA, -1 or the like", needs=[FILES])
     literal_labels: bool = data(False, "take every distinct label for a class, whatever it looks like", needs=[FILES])
@@ -124,6 +132,11 @@ class Config:
     )
     accept_changed_data: bool = data(False, "resume although images have changed under the same names")
     val_holdout: float = data(0, "validate on this share or count of the training split (0: 10%, if needed)", COUNT)
+    folds: int | None = data(None, "cross-validate with this many folds of the training split", (2, 100))
+    fold: int | None = data(None, "validate on this fold, from 1 (default: a run for each)", POSITIVE)
+    split_seed: int | Literal["seed"] = data(
+        0, "draws the hold-out and the folds; seed makes it follow --seed", (0, 2**32 - 1), needs=[DRAWN_SPLIT]
+    )
     dataset: Literal["images", "mnist", "cifar10"] = data("images", "what to find or download when no folder is named")
     mnist_mirror: str | None = data(None, "download MNIST from this URL (or set HVDTRAIN_MNIST_MIRROR)")
     cifar10_mirror: str | None = data(None, "download CIFAR-10 from this URL (or set HVDTRAIN_CIFAR10_MIRROR)")
@@ -147,7 +160,12 @@ class Config:
     )
     zero_gamma: bool = network(False, "start each residual block's last BatchNorm at zero", needs=[INITIAL_WEIGHTS])
 
-    image_size: int = images(224, "side of a training image; Hub models bring their own", (1, 4096), needs=[IMAGES])
+    image_size: int | Shape = images(
+        224, "side of a training image, or its height and width; Hub models bring their own", (1, 4096), needs=[IMAGES]
+    )
+    resize_mode: Literal["crop", "squash", "pad"] | None = images(
+        None, "how an image is made to fit (default: crop, or a Hub model's own way)", needs=[IMAGES]
+    )
     val_image_size: int | None = images(None, "side of the validation crop", (1, 4096), "image_size", needs=[IMAGES])
     val_resize: int | None = images(None, "shorter side before that crop", (1, 8192), "image_size", needs=[IMAGES])
     start_image_size: int | None = images(
@@ -185,7 +203,7 @@ class Config:
     transform_options: Options = images(Options(), "arguments for the transform's factory")
     random_erasing: float = images(0, "chance of erasing a rectangle", SHARE, needs=[IMAGES])
     repeats: int = images(1, "repeated augmentation: copies of an image in a step", POSITIVE)
-    balanced_sampling: bool = images(False, "train on every class equally often, for long tails")
+    balanced_sampling: bool = images(False, "train on every class equally often, for long tails", needs=[CLASSES])
     mixup: float = images(0, "mixup's alpha", COUNT)
     cutmix: float = images(0, "CutMix's alpha", COUNT)
     test_views: Literal["one", "mirror", "mirror_shift"] = images("one", "test on the mean score of 1, 2 or 6 views")
@@ -233,7 +251,9 @@ class Config:
     only_torch_norms: bool = recipe(
         False, "spare no other norm layers than torch's, and no layer scales", needs=[WEIGHT_DECAY]
     )
-    loss: ComponentName = recipe("cross_entropy", "cross_entropy, bce or package.module:factory")
+    loss: ComponentName = recipe(
+        "cross_entropy", "or bce; for multilabel, bce; for regression, mse, mae or huber; or module:factory"
+    )
     loss_options: Options = recipe(Options(), "arguments for the loss's factory")
     label_smoothing: float = recipe(0, "label smoothing", SHARE, needs=[LOSS_ARGUMENT])
     clip_grad_norm: float | None = recipe(None, "clip the whole gradient to this norm", (1e-12, None))
@@ -249,6 +269,8 @@ class Config:
     ema_max_lag: float | None = recipe(
         None, "shorten the EMA's memory to this fraction of the run", (1e-6, 1), needs=[EMA]
     )
+    metric: ComponentName | None = recipe(None, "a validation metric of your own, as package.module:function")
+    metric_options: Options = recipe(Options(), "further arguments for that function")
     best_by: str = recipe("val_top1", "the validation metric that chooses best.safetensors; min: or max: may lead")
     patience: int | None = recipe(None, "finish after this many validations without a better one", POSITIVE)
     seed: int = recipe(0, "seeds weights, order, augmentation and dropout", (0, 2**32 - 1))
@@ -300,6 +322,9 @@ class Config:
                 object.__setattr__(self, setting.name, checked(setting, getattr(self, setting.name)))
             except ValueError as error:
                 raise UserError(f"{setting.name} {error}") from None
+        for name, value in self.implied.items():
+            if getattr(self, name) == DEFAULTS[name] and name not in loaded_from.overrides:
+                object.__setattr__(self, name, value)
         for broken, message in self._conflicts():
             if broken:
                 raise UserError(message)
@@ -314,7 +339,7 @@ class Config:
             ),
             (self.schedule == "step" and not self.lr_milestones, "schedule: step needs lr_milestones, such as 30,60."),
             (
-                self.start_image_size and (len(self.resize_epochs) != 2 or self.start_image_size > self.image_size),
+                self.start_image_size and (len(self.resize_epochs) != 2 or self.start_image_size > self.image_height),
                 "start_image_size must be at most image_size, and needs two resize_epochs, such as 11,13.",
             ),
             (means != deviations or means not in (0, 1, 3), "mean and std need one value each, or three each."),
@@ -334,6 +359,17 @@ class Config:
             ),
             (self.data_dir and self.train_dir, "Give either --data-dir or --train-dir, not both."),
             (self.val_dir and self.val_holdout, "Give either --val-dir or --val-holdout, not both."),
+            (self.fold and self.fold > (self.folds or 0), f"--fold {self.fold} needs --folds {self.fold} or more."),
+            (
+                self.folds and (self.val_dir or self.val_holdout),
+                "--folds takes the place of --val-dir and --val-holdout.",
+            ),
+            (self.folds and self.synthetic, "--synthetic has no images to make folds of. Leave out --folds."),
+            (self.synthetic and self.task != CLASSIFICATION, "--synthetic has only classes. Leave out --task."),
+            (
+                self.keeps_whole_image and (self.random_crop or self.val_side[1] > self.val_side[0]),
+                f"--resize-mode {self.resize_mode} keeps the whole image. Leave out --random-crop and --val-resize.",
+            ),
             (self.freeze_backbone and not self.pretrained, "freeze_backbone needs --pretrained weights to freeze."),
             (
                 self.sync == "gossip" and self.fp16_allreduce,
@@ -350,9 +386,35 @@ class Config:
         return RuntimeOptions(**{option.name: getattr(self, option.name) for option in fields(RuntimeOptions)})
 
     @property
+    def implied(self) -> dict[str, Any]:
+        """What other settings put in place of these settings' defaults."""
+        return TASK_DEFAULTS[self.task] | ({"random_crop": False} if self.keeps_whole_image else {})
+
+    @property
+    def keeps_whole_image(self) -> bool:
+        return self.resize_mode in ("squash", "pad")
+
+    @property
+    def image_shape(self) -> Shape:
+        return self.image_size if isinstance(self.image_size, tuple) else (self.image_size, self.image_size)
+
+    @property
+    def image_height(self) -> int:
+        """The other sides that settings name are heights too, and the widths keep their proportion."""
+        return self.image_shape[0]
+
+    @property
+    def aspect(self) -> float:
+        return self.image_shape[1] / self.image_height
+
+    @property
+    def seed_of_split(self) -> int:
+        return self.seed if self.split_seed == "seed" else self.split_seed
+
+    @property
     def val_side(self) -> tuple[int, int]:
         """The validation crop, and the shorter side that it is cut from."""
-        crop = self.val_image_size or self.image_size
+        crop = self.val_image_size or self.image_height
         return crop, self.val_resize or (round(crop * 256 / 224) if self.random_crop else crop)
 
     @property
@@ -383,13 +445,14 @@ class Config:
 
 SETTINGS: dict[str, Field[Any]] = {setting.name: setting for setting in fields(Config)}
 DEFAULTS: dict[str, Any] = {name: setting.default for name, setting in SETTINGS.items()}
-COMPONENTS = ("model", "loss", "optimizer", "transform")  # each has its options in PART_options
+COMPONENTS = ("model", "loss", "optimizer", "transform", "metric")  # each has its options in PART_options
 DATA_PATHS = ("data_dir", "train_dir", "val_dir", "val_labels", "image_root")
 DATA_READING = (
-    *("path_column", "label_column", "split_column", "split_values", "group_column"),
+    *("task", "path_column", "label_column", "split_column", "split_values", "group_column", "extra_columns"),
     *("drop_unlabelled", "literal_labels", "allow_partial_data"),
 )
-RECIPE = [name for name, setting in SETTINGS.items() if setting.metadata["recipe"]] + ["val_holdout"]
+RECIPE = [name for name, setting in SETTINGS.items() if setting.metadata["recipe"]]
+RECIPE += ["task", "val_holdout", "folds", "fold", "split_seed"]
 
 
 def checked(setting: Field[Any], typed: Any) -> Any:

@@ -13,6 +13,7 @@ from hvdtrain.credentials import hide_credentials, without_credentials
 from hvdtrain.errors import did_you_mean
 
 Bytes = NewType("Bytes", int)
+Shape = tuple[int, int]  # height and width
 ComponentName = Annotated[str, "a shipped name, in any case, or package.module:factory"]
 
 BOOLEANS = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
@@ -24,6 +25,7 @@ NAMES = {
     str: "text",
     ComponentName: "a name",
     Path: "a path",
+    Shape: "a height and a width, such as 96,256",
     Bytes: "a size with a unit, such as 2GiB",
 }
 
@@ -47,7 +49,7 @@ def convert(value: Any, kind: Any) -> Any:
             return _convert_one(value, option)
     wanted = [NAMES[option] for option in alternatives(kind) if option in NAMES] + choices(kind)
     hint = did_you_mean(str(value), choices(kind))
-    if re.fullmatch(r"\d+,\d+", str(value)):
+    if re.fullmatch(r"\d+,\d+", str(value)) and Shape not in alternatives(kind):
         hint = " Write decimals with a point, and thousands without a separator."
     raise ValueError(f"must be {' or '.join(wanted) or 'a list of numbers'}, not {value!r}.{hint}")
 
@@ -63,6 +65,10 @@ def as_written(value: Any) -> Any:
     return list(value) if isinstance(value, tuple) else value
 
 
+def width_for(height: int, aspect: float) -> int:
+    return max(1, round(height * aspect))
+
+
 def expanded(path: str) -> str:
     """In text, $NAME is a variable and $$ is a dollar sign."""
     return "$".join(map(os.path.expandvars, path.split("$$")))
@@ -75,6 +81,10 @@ def _means_unset(value: Any, kind: Any) -> bool:
 
 
 def _convert_one(value: Any, kind: Any) -> Any:
+    if kind == Shape:
+        sides = value if isinstance(value, list | tuple) else re.findall(r"[^\s,x\u00d7\[\]()]+", str(value))
+        height, width = (_convert_one(side, int) for side in sides)
+        return height if height == width else (height, width)
     if get_origin(kind) is tuple:
         items = value if isinstance(value, list | tuple) else re.findall(r"[^\s,\[\]()]+", str(value))
         return tuple(_convert_one(item, float) for item in items)

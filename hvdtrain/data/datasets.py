@@ -12,7 +12,7 @@ from hvdtrain.data import sources, supplied
 from hvdtrain.data.augment.policies import Augmentation
 from hvdtrain.data.augment.transform import Transform
 from hvdtrain.data.downloads import cifar10, mnist
-from hvdtrain.data.formats.reading import Request
+from hvdtrain.data.formats.reading import Request, several_headings
 from hvdtrain.data.index import Index
 from hvdtrain.data.index_cache import NEW, Begun, index_dir, is_intact, open_or_build, store
 from hvdtrain.data.loading import staging
@@ -20,7 +20,7 @@ from hvdtrain.data.loading.loader import Loader
 from hvdtrain.data.loading.reader import Reader
 from hvdtrain.data.sources import Dataset, Noise, Wrapped
 from hvdtrain.data.tools import report
-from hvdtrain.errors import UserError, missing_path
+from hvdtrain.errors import JobError, UserError, missing_path
 from hvdtrain.models.card import Card
 from hvdtrain.runtime.job import Job
 
@@ -52,7 +52,7 @@ def open_dataset(
 ) -> Dataset:
     """With its splits as they are given. Nothing is held out yet."""
     if train_data is not None:
-        return _wrap(job, train_data, val_data, job.has_forkserver)
+        return _wrap(job, config, train_data, val_data)
     if config.synthetic:
         return synthetic(config)
     return of_index(open_index(job, config, classes, begun))
@@ -60,7 +60,7 @@ def open_dataset(
 
 def synthetic(config: Config) -> Dataset:
     samples, classes, channels = SYNTHETIC[config.dataset]
-    source = Noise(max(config.image_size, config.val_side[1]), channels, classes)
+    source = Noise(max(*config.image_shape, config.val_side[1]), channels, classes)
     names = [str(number) for number in range(classes)]
     return Dataset(
         sources.SYNTHETIC,
@@ -86,6 +86,10 @@ def of_index(index: Index) -> Dataset:
         validates_on_test=index.facts["validates_on_test"],
         content=index.content,
         groups=index.arrays.get("groups", index.content[:0])[: len(index.labels)],
+        likely_groups=dict(
+            zip(index.facts.get("likely_groups", ()), index.arrays.get("likely_groups", ()), strict=True)
+        ),
+        extra_columns=index.facts.get("extra_columns", ()),
     )
 
 
@@ -136,9 +140,19 @@ def make_loader(job: Job, config: Config, dataset: Dataset, card: Card, transfor
     return loader
 
 
+def for_validation(card: Card) -> Augmentation:
+    return Augmentation(
+        resize_ratio=card.resize / card.crop,
+        interpolation=card.interpolation,
+        squash=card.squash,
+        pad=card.pad,
+        aspect=card.aspect,
+        rounds_crop_down=card.rounds_crop_down,
+    )
+
+
 def make_reader(config: Config, dataset: Dataset, card: Card, transform: Transform | None = None) -> Reader:
-    plain = Augmentation(resize_ratio=card.resize / card.crop, interpolation=card.interpolation, squash=card.squash)
-    plain = replace(plain, rounds_crop_down=card.rounds_crop_down)
+    plain = for_validation(card)
     training = replace(
         plain,
         random_crop=config.random_crop,
@@ -155,20 +169,30 @@ def make_reader(config: Config, dataset: Dataset, card: Card, transform: Transfo
     return Reader(dataset.source, dataset.train_rows, config.seed, plain if config.synthetic else training, plain)
 
 
-def _wrap(job: Job, train_data: Any, val_data: Any, for_workers: bool) -> Dataset:
+def _wrap(job: Job, config: Config, train_data: Any, val_data: Any) -> Dataset:
     def on_progress(images: int) -> None:
         job.heartbeat.beat()
         job.console.busy(f"Looking for copies: {images:,} images so far")
 
     splits = [train_data] if val_data is None else [train_data, val_data]
-    source = job.world.on_each(lambda: Wrapped(train_data, val_data, for_workers), "wrap")
-    labels = job.world.on_each(lambda: supplied.labels(train_data, job.heartbeat.beat), "labels")
+    extra_keys = several_headings(config.extra_columns or "")
+    source = job.world.on_each(
+        lambda: Wrapped(train_data, val_data, job.has_forkserver, config.task, extra_keys), "wrap"
+    )
+    if num_targets := source.labelling.num_targets:
+        job.world.on_each(lambda: source.read_targets(job.heartbeat.beat), "labels")
+        labels = source.labels[: len(train_data)]
+    else:
+        labels = job.world.on_each(lambda: supplied.labels(train_data, job.heartbeat.beat), "labels")
+    classes = supplied.classes(train_data, num_targets or int(labels.max()) + 1)
+    if num_targets not in (0, len(classes)):
+        raise JobError(f"The data set names {len(classes)} classes, but a label has {num_targets} numbers.")
     with job.heartbeat.doing("indexing"):
         known, by_content = job.world.on_root(lambda: supplied.identify(splits, on_progress), "identities")
     return Dataset(
         name=type(train_data).__name__,
-        fingerprint=f"{zlib.crc32(labels.tobytes()):08x}",
-        classes=supplied.classes(train_data, labels),
+        fingerprint=f"{zlib.crc32(labels.tobytes() + source.targets[: len(labels)].tobytes()):08x}",
+        classes=classes,
         source=source,
         train_rows=range(len(labels)),
         val_rows=range(len(labels), sum(map(len, splits))),
@@ -176,6 +200,7 @@ def _wrap(job: Job, train_data: Any, val_data: Any, for_workers: bool) -> Datase
         identities=known,
         by_content=by_content,
         content=known if by_content else known[:0],
+        extra_columns=extra_keys,
     )
 
 

@@ -8,14 +8,17 @@ from typing import Any
 
 import numpy as np
 
+from hvdtrain.config.tasks import CLASSIFICATION
+from hvdtrain.data import targets
 from hvdtrain.data.formats import parquet_rows
 from hvdtrain.data.formats.scanning import LOOSE_FILE, Entry
 from hvdtrain.data.loading.decoding import MAX_IMAGE_BYTES, MissingImage, UnreadableImage, read_bytes
 from hvdtrain.data.loading.open_archives import OpenArchives
 from hvdtrain.data.splits import identities
+from hvdtrain.data.targets import Label
 
 FORMAT_VERSION = 1
-DTYPES = {"U8": np.uint8, "I32": np.int32, "I64": np.int64, "U64": np.uint64}
+DTYPES = {"U8": np.uint8, "I32": np.int32, "I64": np.int64, "U64": np.uint64, "F64": np.float64}
 CHANGED = "it has changed since the data was indexed or packed"
 Facts = dict[str, Any]
 Arrays = dict[str, np.ndarray]
@@ -24,16 +27,22 @@ Arrays = dict[str, np.ndarray]
 class Images:
     """Rows hold the training split, then validation, and then the test split, which `labels` and `pixels` leave off."""
 
-    def __init__(self, facts: Facts, arrays: Arrays) -> None:
+    def __init__(self, facts: Facts, arrays: Arrays, with_test: bool = False) -> None:
+        """`with_test` leaves nothing off."""
         self.facts = facts
         self.arrays = arrays
         self.all_rows = range(len(arrays["labels"]))
         self.train_rows = range(facts["train_samples"])
         self.val_rows = range(len(self.train_rows), len(self.all_rows) - facts.get("test_samples", 0))
         self.test_rows = self.all_rows[self.val_rows.stop :]
-        self.labels = arrays["labels"][: self.val_rows.stop]
+        used = len(self.all_rows) if with_test else self.val_rows.stop
+        self.task: str = facts.get("task", CLASSIFICATION)
+        self.labels = arrays["labels"][:used]
+        self.targets = arrays.get("targets", targets.NONE)[:used]
+        self.extra_columns = arrays.get("extra_columns", targets.NONE)[:used]
+        self.label_width = 1 + self.targets.shape[1] + self.extra_columns.shape[1]
         self.classes: list[str] = facts["classes"]
-        self.pixels = arrays["pixels"][: self.val_rows.stop] if "pixels" in arrays else None
+        self.pixels = arrays["pixels"][:used] if "pixels" in arrays else None
         self.channels = 3 if self.pixels is None else self.pixels.shape[3]
         self.reads_files = self.pixels is None
         self.ready_shape: tuple[int, ...] | None = None
@@ -48,6 +57,13 @@ class Images:
         container = self.facts["containers"][self.arrays["containers"][row]]
         label = self.classes[self.arrays["labels"][row]]
         return Entry(label, name, container, int(self.arrays["offsets"][row]), int(self.arrays["sizes"][row]))
+
+    def label(self, row: int) -> Label:
+        label = int(self.arrays["labels"][row])
+        if self.label_width == 1:
+            return label
+        tables = (self.arrays[name] for name in ("targets", "extra_columns") if name in self.arrays)
+        return np.concatenate([[label], *(targets.as_floats(table[row]) for table in tables)])
 
     def name(self, row: int) -> str:
         if self.pixels is not None:
@@ -90,14 +106,15 @@ class Images:
 class Index(Images):
     """`staged` is the folder of a node's own copies of the files."""
 
-    def __init__(self, path: Path, staged: Path | None = None) -> None:
+    def __init__(self, path: Path, staged: Path | None = None, with_test: bool = False) -> None:
         self.path = path
         self.staged = staged
-        super().__init__(*_mapped(path))
+        self._with_test = with_test
+        super().__init__(*_mapped(path), with_test)
         self._content = self.arrays.get("content")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Index, (self.path, self.staged)
+        return Index, (self.path, self.staged, self._with_test)
 
     @property
     def content(self) -> np.ndarray:
@@ -109,8 +126,8 @@ class Index(Images):
         """The same; but a pack's images are known as their originals."""
         return self.arrays.get("originals", self.arrays["content"])[: len(self.labels)]
 
-    def load(self, row: int, max_bytes: int = MAX_IMAGE_BYTES) -> tuple[bytes | np.ndarray, int]:
-        label = int(self.arrays["labels"][row])
+    def load(self, row: int, max_bytes: int = MAX_IMAGE_BYTES) -> tuple[bytes | np.ndarray, Label]:
+        label = self.label(row)
         if self.pixels is not None:
             return self.arrays["pixels"][row], label
         if self.staged:

@@ -4,10 +4,12 @@ import hashlib
 import json
 from collections.abc import Iterable
 from dataclasses import asdict
+from itertools import chain
 from typing import cast
 
 import numpy as np
 
+from hvdtrain.data import annotations
 from hvdtrain.data.downloads import mnist
 from hvdtrain.data.formats import accounting, pixel_loss
 from hvdtrain.data.formats.assembling import Assembled, Split, assemble
@@ -16,8 +18,6 @@ from hvdtrain.data.formats.reading import Request, split_of
 from hvdtrain.data.formats.recognition import recognise
 from hvdtrain.data.formats.scanning import Scanner
 from hvdtrain.data.index import Arrays, Facts, Images
-from hvdtrain.data.splits import identities
-from hvdtrain.errors import UserError
 from hvdtrain.runtime.ranks.resources import return_freed_memory
 
 
@@ -74,17 +74,19 @@ def _read_in_row_order(scanner: Scanner, request: Request) -> tuple[Facts, Entri
         containers = []
         known_by = [images[:num_used].data]
         name = _name_of_pixels(name, pixels[:num_train])
+    about_annotations, annotated = annotations.collect(request, splits)
+    learnt_from = [annotated[kind][:num_used].data for kind in ("targets", "extra_columns") if kind in annotated]
     facts: Facts = {
         "name": name,
         "layout": reading.layout,
         "classes": data.classes,
-        "target": data.target,
+        **about_annotations,
         "train_samples": num_train,
         "test_samples": sizes.get("test", 0),
-        "fingerprint": _fingerprint(data, num_train, labels[:num_used], known_by),
+        "fingerprint": _fingerprint(data, num_train, labels[:num_used], chain(known_by, learnt_from)),
         "containers": containers,
     }
-    return facts, images, {"labels": labels} | _groups(request, splits) | reading.arrays
+    return facts, images, {"labels": labels} | annotated | reading.arrays
 
 
 def _in_row_order(split: Split, classes: list[str]) -> Split:
@@ -105,27 +107,6 @@ def _name_of_pixels(name: str, train: np.ndarray) -> str:
     if mnist.is_mnist(train[..., 0]):
         return "mnist"
     return f"{name} (not the original)" if name.lower() == "mnist" else name
-
-
-def _groups(request: Request, splits: dict[str, Split]) -> Arrays:
-    """Each row's group, as a number that is taken from its name. A split that names none has zeros."""
-    if not request.group_column:
-        return {}
-    numbers = []
-    first_split_of: dict[str, str] = {}
-    for name, (samples, rows) in splits.items():
-        if samples.groups is None:
-            numbers.append(np.zeros(len(rows), identities.DTYPE))
-            continue
-        for group in sorted(samples.groups.present(rows)) if name != "test" else ():
-            if first_split_of.setdefault(group, name) != name:
-                raise UserError(
-                    f"The {request.group_column} {group!r} has images in both training and validation. "
-                    "Keep each on one side, or leave out --group-column."
-                )
-        of_cells = np.array([identities.of_text(cell) for cell in samples.groups.cells], identities.DTYPE)
-        numbers.append(of_cells[samples.groups.numbers[rows]])
-    return {"groups": np.concatenate(numbers)}
 
 
 def _fingerprint(data: Assembled, num_train: int, labels: np.ndarray, known_by: Iterable[bytes | memoryview]) -> str:

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
@@ -12,14 +13,16 @@ import torch
 from PIL import Image
 
 from hvdtrain.components.generators import own_generators
-from hvdtrain.data import supplied
+from hvdtrain.config.tasks import CLASSIFICATION
+from hvdtrain.data import supplied, targets
 from hvdtrain.data.loading.decoding import MAX_IMAGE_BYTES, read_bytes, to_rgb
 from hvdtrain.data.loading.plan import Rows
-from hvdtrain.data.splits.identities import of_labelled
+from hvdtrain.data.splits.identities import mixed, of_labels
+from hvdtrain.data.targets import Label
 from hvdtrain.errors import UserError
-from hvdtrain.runtime.seeding import Generator
+from hvdtrain.runtime.seeding import Generator, seeded
 
-Sample = tuple[bytes | np.ndarray, int]
+Sample = tuple[bytes | np.ndarray, Label]
 SYNTHETIC = "synthetic"
 
 
@@ -29,6 +32,8 @@ class Source(Protocol):
     ready_shape: tuple[int, ...] | None = None  # of float tensors that go to the model as they are
     pixels: np.ndarray | None = None  # all images in one array, whose rows are copied with their `labels`
     labels: np.ndarray = np.empty(0)
+    targets: np.ndarray = targets.NONE  # of every row, where they are vectors
+    label_width: int = 1  # of what `load` gives
 
     def load(self, row: int, max_bytes: int = MAX_IMAGE_BYTES) -> Sample:
         """An encoded image or uint8 pixels (height x width x channels), and its label."""
@@ -52,6 +57,8 @@ class Dataset:
     held_out_by: str = ""  # as Card has it
     content: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))  # as Index has it
     groups: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))  # of every row, with --group-column
+    likely_groups: Mapping[str, np.ndarray] = field(default_factory=dict)  # without it: by heading, of training rows
+    extra_columns: Sequence[str] = ()
 
     def identities_of(self, rows: Rows) -> np.ndarray:
         return self.identities[rows.start : rows.stop] if isinstance(rows, range) else self.identities[rows]
@@ -61,7 +68,16 @@ class Dataset:
         if not len(self.content) or not len(self.source.labels):
             return None
         rows = np.asarray(self.val_rows, np.int64)
-        return f"{of_labelled(self.content[rows], self.source.labels[rows], self.classes):016x}"
+        return f"{int(mixed(self.content[rows] + self.label_digests(rows)).sum()):016x}"
+
+    def label_digests(self, rows: np.ndarray) -> np.ndarray:
+        vectors = self.source.targets
+        return of_labels(self.source.labels[rows], vectors[rows] if vectors.size else vectors, self.classes)
+
+    @property
+    def num_targets(self) -> int:
+        """Of an image. It is 0 where that has one class."""
+        return self.source.label_width - 1 - len(self.extra_columns)
 
     @property
     def holds_out(self) -> bool:
@@ -91,10 +107,19 @@ class Noise(Source):
 class Wrapped(Source):
     """Map-style data sets, training and then validation. Float tensors are taken as ready for the model."""
 
-    def __init__(self, train: Any, val: Any, for_workers: bool = False) -> None:
+    def __init__(
+        self,
+        train: Any,
+        val: Any,
+        for_workers: bool = False,
+        task: str = CLASSIFICATION,
+        extra_keys: Sequence[str] = (),
+    ) -> None:
         self.train = train
         self.val = val
         self._pickled = _pickled(train, val) if for_workers else b""  # before an item is read, which may open a file
+        self.labelling = supplied.Labelling.of(train[0], task, extra_keys)
+        self.label_width = self.labelling.width
         spread = np.linspace(0, len(train) - 1, supplied.CHECKED_ROWS, dtype=int).tolist()
         images = [np.asarray(self._decoded(row)[0]) for row in dict.fromkeys(spread)]
         self.ready_shape = images[0].shape if images[0].dtype == np.float32 else None
@@ -103,7 +128,8 @@ class Wrapped(Source):
     def __getstate__(self) -> dict[str, Any]:
         """A worker imports modules anew, and must find their generators itself."""
         pickled = self._pickled or _pickled(self.train, self.val)
-        return {"splits": pickled, "ready_shape": self.ready_shape, "channels": self.channels}
+        kept = ("ready_shape", "channels", "labelling", "label_width")
+        return {"splits": pickled} | {name: getattr(self, name) for name in kept}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.train, self.val = pickle.loads(state.pop("splits"))
@@ -117,6 +143,15 @@ class Wrapped(Source):
     @cached_property
     def labels(self) -> np.ndarray:  # type: ignore[override]
         return np.concatenate([supplied.labels(split) for split in (self.train, self.val) if split is not None])
+
+    def read_targets(self, on_progress: Callable[[], None]) -> None:
+        """Where they are vectors, they give the main labels."""
+        labelling = self.labelling
+        splits = [split for split in (self.train, self.val) if split is not None]
+        with seeded(0, self.generators):  # they may be drawn, and every rank must get the same
+            self.targets = labelling.all_targets(splits, on_progress)
+        positives = targets.count_positives(self.targets[: len(self.train)])
+        self.labels = targets.main_labels(labelling.task, self.targets, positives)
 
     def load(self, row: int, max_bytes: int = MAX_IMAGE_BYTES) -> Sample:
         image, label = self._decoded(row)
@@ -135,7 +170,9 @@ class Wrapped(Source):
         return image, label
 
     def _decoded(self, row: int) -> Sample:
-        image, label = supplied.pair(self._item(row))
+        item = self._item(row)
+        image = supplied.parts(item)[0]
+        label = self.labelling.label(item)
         if isinstance(image, bytes):
             return image, label
         if isinstance(image, str | os.PathLike):

@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,15 +11,18 @@ import torch
 from PIL import Image
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
+from hvdtrain.config.tasks import CLASSIFICATION
+from hvdtrain.data import targets
 from hvdtrain.data.formats.headings import IMAGE_NAMES, LABEL_NAMES, only_one
 from hvdtrain.data.splits import identities
+from hvdtrain.data.targets import Label
 from hvdtrain.errors import UserError
 
 CHECKED_ROWS = 8
 SourceRows = tuple[Any, np.ndarray]  # a data set that is made of no others, and the rows taken from it
 
 
-def pair(item: Any) -> tuple[Any, int]:
+def parts(item: Any) -> tuple[Any, Any]:
     """An item's image and label."""
     if isinstance(item, Mapping):
         keys = only_one(item, IMAGE_NAMES), only_one(item, LABEL_NAMES)
@@ -26,16 +31,75 @@ def pair(item: Any) -> tuple[Any, int]:
         item = item[keys[0]], item[keys[1]]
     try:
         image, label = item
+    except (TypeError, ValueError):
+        raise UserError(f"An item must be an image and its label, and not {item!r:.200}.") from None
+    return image.get("bytes") or image.get("path") if isinstance(image, Mapping) else image, label
+
+
+def class_of(item: Any) -> int:
+    label = parts(item)[1]
+    try:
         number = int(label)
     except (TypeError, ValueError, RuntimeError, OverflowError):
         raise UserError(f"An item must be an image and one class number, and not {item!r:.200}.") from None
     if number != label and not isinstance(label, str):
-        raise UserError(f"An item has the label {float(label):g}, which is no class. Give whole numbers, from 0.")
+        raise UserError(
+            f"An item has the label {float(label):g}, which is no class. Give whole numbers, from 0; "
+            "or, to predict numbers, set task='regression'."
+        )
     if number < 0:
         raise UserError(f"An item has the label {number}. Number the classes from 0, and leave out unlabelled items.")
-    if isinstance(image, Mapping):
-        image = image.get("bytes") or image.get("path")
-    return image, number
+    return number
+
+
+@dataclass(frozen=True)
+class Labelling:
+    """Reads an item's label. That is done whenever it is loaded, since it may follow the item's own augmentation."""
+
+    task: str = CLASSIFICATION
+    num_targets: int = 0  # of a vector. A class is none
+    extra_keys: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, item: Any, task: str, extra_keys: Sequence[str]) -> "Labelling":
+        label = parts(item)[1]
+        size = np.size(label.detach().cpu().numpy() if isinstance(label, torch.Tensor) else label)
+        return cls(task, 0 if task == CLASSIFICATION and size == 1 else size, tuple(extra_keys))
+
+    @property
+    def width(self) -> int:
+        return 1 + self.num_targets + len(self.extra_keys)
+
+    def label(self, item: Any) -> Label:
+        if self.width == 1:
+            return class_of(item)
+        if not self.num_targets:
+            return np.array([class_of(item), *self._extras(item)])
+        vector = self.targets(item)
+        return np.array([vector.argmax() if self.task == CLASSIFICATION else 0, *vector, *self._extras(item)])
+
+    def targets(self, item: Any) -> np.ndarray:
+        label = parts(item)[1]
+        with suppress(TypeError, ValueError):
+            vector = np.array(label.tolist() if isinstance(label, torch.Tensor) else label, np.float64).reshape(-1)
+            if len(vector) == self.num_targets:
+                return targets.checked(self.task, vector, "An item of the data set")
+        raise UserError(f"Each item's label must be {self.num_targets} numbers, as the first's is: not {label!r:.200}.")
+
+    def all_targets(self, splits: Sequence[Any], on_progress: Callable[[], None]) -> np.ndarray:
+        vectors = np.empty((sum(map(len, splits)), self.num_targets))
+        items = (data[row] for data in splits for row in range(len(data)))
+        for vector, item in zip(vectors, items, strict=True):
+            vector[:] = self.targets(item)
+            on_progress()
+        return vectors
+
+    def _extras(self, item: Any) -> list[float]:
+        try:
+            return [float(item[key]) for key in self.extra_keys]
+        except (TypeError, ValueError, KeyError):
+            keys = ", ".join(self.extra_keys)
+            raise UserError(f"For extra_columns, each item must be a dict with a number under {keys}.") from None
 
 
 def labels(data: Any, on_progress: Callable[[], None] = lambda: None) -> np.ndarray:
@@ -44,22 +108,23 @@ def labels(data: Any, on_progress: Callable[[], None] = lambda: None) -> np.ndar
     if all(base_labels is not None for base_labels, _ in listed):
         found = np.concatenate([base_labels[rows] for base_labels, rows in listed if base_labels is not None])
         checked = np.linspace(0, len(data) - 1, CHECKED_ROWS, dtype=int).tolist()
-        if len(found) == len(data) and found.min() >= 0 and all(pair(data[row])[1] == found[row] for row in checked):
+        if len(found) == len(data) and found.min() >= 0 and all(class_of(data[row]) == found[row] for row in checked):
             return found.astype(np.int32)
     read = np.empty(len(data), np.int32)
     for row in range(len(data)):
-        read[row] = pair(data[row])[1]
+        read[row] = class_of(data[row])
         on_progress()
     return read
 
 
-def classes(data: Any, train_labels: np.ndarray) -> list[str]:
+def classes(data: Any, count: int) -> list[str]:
+    """Where the data set names none, there are `count`."""
     features = getattr(data, "features", None)  # the hub's
     label = features.get(only_one(features, LABEL_NAMES)) if isinstance(features, Mapping) else None
     names = getattr(data, "classes", None) or getattr(label, "names", None)
     if not names and type(data) is Subset and not getattr(data.dataset, "target_transform", None):
-        return classes(data.dataset, train_labels)
-    return [str(name) for name in names or range(int(train_labels.max()) + 1)]
+        return classes(data.dataset, count)
+    return [str(name) for name in names or range(count)]
 
 
 def identify(splits: Sequence[Any], on_progress: identities.Progress) -> tuple[np.ndarray, bool]:
@@ -113,7 +178,7 @@ def _identities(data: Any, on_progress: identities.Progress) -> np.ndarray | Non
 def _listed_images(data: Any) -> Any:
     """The paths or pixels that a list holds, or that torchvision's data sets keep."""
     if isinstance(data, list | tuple):
-        return [pair(item)[0] for item in data]
+        return [parts(item)[0] for item in data]
     if isinstance(samples := getattr(data, "samples", None), list):
         return [sample[0] for sample in samples if isinstance(sample, tuple)]
     pixels = data.tensors[0] if isinstance(data, TensorDataset) else getattr(data, "data", None)

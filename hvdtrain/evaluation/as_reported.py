@@ -8,24 +8,29 @@ from hvdtrain.data.sources import Dataset
 from hvdtrain.models.weights import Pretrained
 from hvdtrain.runs import history, provenance
 from hvdtrain.runtime.folder.run_folder import RunFolder
-from hvdtrain.tasks import MAIN_METRIC
+from hvdtrain.tasks.names import MAIN_METRIC
 
 
 def notes_on_run(source: Pretrained, dataset: Dataset, metrics: Mapping[str, Any]) -> list[str]:
     run = RunFolder.holding(Path(source.origin)) if source.card else None
-    if not run:
+    if not (run and source.card):
         return []
-    validations = (line for line in map(history.numbers, history.read_metrics(run)) if MAIN_METRIC.name in line)
+    main = MAIN_METRIC[source.card.task]
+    lines = history.read_metrics(run)
+    validations = (line for line in map(history.numbers, lines) if main.name in line)
     line = next((line for line in validations if line["step"] == source.step), None)
     if not line:
         return []
+    is_other_split = metrics["val_split"] == "test" and all(each.get("val_split") != "test" for each in lines)
+    if is_other_split:
+        return [f"At this step the run reported {main.describe(line[main.name])} in validation."]
     then = provenance.recorded(run)
     count = line.get("val_samples", metrics["val_samples"])
-    reported = f"At this step the run reported {MAIN_METRIC.describe(line[MAIN_METRIC.name])} on {count:,} images"
+    reported = f"At this step the run reported {main.describe(line[main.name])} on {count:,} images"
     digests = (then.get("val_content"), dataset.val_content())
     if count != metrics["val_samples"] or (all(digests) and digests[0] != digests[1]):
         return [f"{reported}. These are other images or labels, so the two results do not compare."]
-    if line[MAIN_METRIC.name] == metrics[MAIN_METRIC.name]:
+    if line[main.name] == metrics[main.name]:
         return [f"{reported}, as here."]
     causes = "; ".join(provenance.changed_versions(then)) or "a flag, the device or the batch size may be another"
     return [f"{reported}. Here the result differs: {causes}."]

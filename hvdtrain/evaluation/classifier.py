@@ -22,8 +22,8 @@ from hvdtrain.runtime.folder.run_folder import RunFolder
 from hvdtrain.runtime.job import Job
 from hvdtrain.runtime.ranks.checks import idle_gpus
 from hvdtrain.runtime.state import checkpoints
-from hvdtrain.tasks.classification.tta import VIEWS
 from hvdtrain.tasks.metric import LATEST
+from hvdtrain.tasks.tta import VIEWS
 
 IMAGENET_CLASSES = 1000
 COMMON_SIDES = (224, 256)  # at which named models of that crop are scored, so that they compare
@@ -151,6 +151,11 @@ def _card(source: Pretrained, config: Config) -> tuple[Card, list[str]]:
         card = replace(card, interpolation=config.interpolation)
     if config.blur_pool and "blur_pool" in given:
         card = replace(card, blur_pool=config.blur_pool)
+    if "image_size" in given:
+        card = replace(card, aspect=config.aspect)
+    if source.card and (source.card.pad or source.card.squash) and source.card.resize == source.card.crop:
+        card = replace(card, resize=card.resize if "val_resize" in given else crop)  # it keeps the whole image
+    card = card.with_resize_mode(config.resize_mode if "resize_mode" in given else None)
     if "test_views" in given:
         card = replace(card, test_views=config.test_views)
     notes = [f"Images: {card.preprocessing}."]
@@ -195,5 +200,5 @@ def _sides(known: tuple[int, int] | None, config: Config, given: set[str], keeps
         return known
     if not known or ("image_size" in config.origin.written and not keeps_ratio) or not config.random_crop:
         return config.val_side
-    crop = config.val_image_size or (config.image_size if "image_size" in given else known[0])
+    crop = config.val_image_size or (config.image_height if "image_size" in given else known[0])
     return crop, max(crop, config.val_resize or round(crop * known[1] / known[0]))

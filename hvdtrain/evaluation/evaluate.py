@@ -6,108 +6,131 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from hvdtrain.config import Config
+from hvdtrain.config.tasks import CLASSIFICATION
 from hvdtrain.data import datasets
 from hvdtrain.data.index import Index
-from hvdtrain.data.index_cache import NEW, Begun
 from hvdtrain.data.loading.unreadable import SkippedImages
 from hvdtrain.data.sources import Dataset, Source
-from hvdtrain.data.splits import choosing, leakage
+from hvdtrain.data.splits import leakage
+from hvdtrain.data.splits.identities import from_text
 from hvdtrain.errors import JobError
-from hvdtrain.evaluation import classifier
+from hvdtrain.evaluation import classifier, keeping, results
+from hvdtrain.evaluation.arrays import ArrayFile
 from hvdtrain.evaluation.as_reported import notes_on_run
 from hvdtrain.evaluation.inference import Inference, hand_to_root
+from hvdtrain.evaluation.matching import match
 from hvdtrain.evaluation.output_files import NO_FILES, OutputFiles
 from hvdtrain.evaluation.predictions import CsvFile, in_words
+from hvdtrain.evaluation.scored import MAX_LOGITS, Scored
+from hvdtrain.evaluation.splits import open_split
 from hvdtrain.evaluation.validation import Validator
 from hvdtrain.models import pretrained
 from hvdtrain.models.card import Card
+from hvdtrain.runs.evaluations import VALIDATION
+from hvdtrain.runtime.folder.run_folder import RunFolder
 from hvdtrain.runtime.job import Job
-from hvdtrain.tasks.classification import results
-from hvdtrain.tasks.classification.answers import Answers
-from hvdtrain.tasks.classification.classes import match_classes
-from hvdtrain.tasks.classification.evaluator import ClassEvaluator
-from hvdtrain.tasks.classification.metrics import Totals
-from hvdtrain.tasks.classification.mistakes import Mistakes
+from hvdtrain.tasks.classification.confusions import Confusions
+from hvdtrain.tasks.evaluator import Evaluator
+from hvdtrain.tasks.model_call import ModelCall
+from hvdtrain.tasks.outputs import Outputs, joined
+from hvdtrain.tasks.own_metric import find_own_metric
+from hvdtrain.tasks.totals import Totals
 
-DATA = {"data_dir", "train_dir", "val_dir"}
+
+@dataclass(frozen=True)
+class Asked:
+    """What the command's own options ask for."""
+
+    split: str = VALIDATION
+    classes: Path | None = None
+    among_data: bool = False  # the model chooses only among the classes of the scored images
+    predictions: Path | None = None
+    arrays: Path | None = None
+    output_files: OutputFiles = NO_FILES
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Only rank 0's has the mistakes."""
+    """Only rank 0's has the confusions and the scored images."""
 
     facts: dict[str, Any]  # as --json prints them
-    classes: list[str]
     totals: Totals
-    mistakes: Mistakes
+    confusions: Confusions
+    scored: Scored | None  # None for random pixels, and over MAX_LOGITS
     source: Source
+    runs: list[RunFolder]  # the one that holds the weights, if any; or one for each fold
 
 
-def evaluate(
-    job: Job,
-    config: Config,
-    name: str,
-    classes: Path | None,
-    among_data: bool,
-    predictions: Path | None = None,
-    output_files: OutputFiles = NO_FILES,
-) -> Evaluation:
-    """`among_data` lets the model choose only among the classes of the scored images."""
+def evaluate(job: Job, config: Config, name: str, asked: Asked) -> Evaluation:
     world = job.world
     world.on_root(lambda: _check_paths(config, name), "paths")
-    source, loaded = classifier.load_on_ranks(job, config, name, classes)
-    world.on_root(output_files.protect_code, "outputs.code")
-    model = loaded.model
+    weights, loaded = classifier.load_on_ranks(job, config, name, asked.classes)
     card = loaded.card
-    config = replace(config, channels_last=loaded.channels_last)
-    dataset = _dataset(job, config, card, set(config.origin.overrides))
+    config = _for_model(config, card, loaded.channels_last)
+    metric = world.on_each(lambda: find_own_metric(config), "metric")
+    world.on_root(asked.output_files.protect_code, "outputs.code")
+    dataset = open_split(job, config, card, asked.split)
     if isinstance(index := dataset.source, Index):
-        world.on_root(lambda: output_files.protect_data(index), "outputs.data")
-    outputs, notes = match_classes(dataset.classes, card.classes, loaded.names_classes)
-    renamed = {} if loaded.names_classes else dict(zip(outputs, dataset.classes, strict=True))
-    names = [renamed.get(number, name) for number, name in enumerate(card.classes)]
-    scored = _scored_classes(dataset)
-    scored_outputs = [outputs[number] for number in scored]
-    notes = loaded.notes + notes + _scope(config, len(scored), len(names), among_data)
+        world.on_root(lambda: asked.output_files.protect_data(index), "outputs.data")
+    head, label_map, chosen_among, notes = match(config, dataset, loaded, asked.among_data)
     warnings = [note for note in notes if note.startswith("WARNING")]
-    label_map = torch.tensor(outputs)
-    if among_data:
-        label_map = torch.zeros_like(label_map)
-        label_map[scored] = torch.arange(len(scored))
-        names = [names[number] for number in scored_outputs]
 
     leaked = leakage.find(leakage.recall(card, dataset), dataset)
-    chosen_among = scored_outputs if among_data else slice(None)
-    evaluator = ClassEvaluator(config, card, job.topology.device, leaked.excluded_rows, label_map, chosen_among)
+    evaluator = Evaluator(head, len(dataset.val_rows), leaked.excluded_rows, metric)
     skipped = SkippedImages(job, dataset, config.max_skipped_share)
     loader = datasets.make_loader(job, config, dataset, card)
-    inference = Inference(job, loader, card.crop, classifier.micro_batch_size(config))
+    call = ModelCall(
+        config, card, job.topology.device, dataset.num_targets, label_map, chosen_among, bool(asked.arrays)
+    )
+    inference = Inference(job, loader, call, classifier.micro_batch_size(config))
     validator = Validator(inference, dataset.val_rows, skipped, leaked, dataset.val_split)
-    mistakes = Mistakes()
-    labels = [names[number] for number in label_map.tolist()]
+    arrays = ArrayFile(asked.arrays, head, dataset.val_split) if asked.arrays else None
+    confusions = Confusions()
+    counted: list[Outputs] = []
+    holds_outputs = len(dataset.identities) and len(dataset.val_rows) * len(head.names) <= MAX_LOGITS
+    labels = [head.names[number] for number in label_map.tolist()]
 
-    def take_in(of_all_ranks: list[Answers]) -> None:
-        mistakes.add([answers.without(leaked.excluded_rows) for answers in of_all_ranks])
-        table.add(in_words(of_all_ranks, dataset.source, labels, names))
+    def take_in(outputs: Outputs) -> None:
+        own = evaluator.counted(outputs._replace(embeddings=outputs.embeddings[:, :0]))
+        if head.task == CLASSIFICATION:
+            confusions.add(own)
+        if holds_outputs:
+            counted.append(own)
+        table.add(in_words(outputs, head, dataset.source, labels))
+        if arrays:
+            arrays.add(outputs, list(map(dataset.source.name, outputs.rows.tolist())))
 
-    with CsvFile(world, predictions) as table:
-        metrics = validator.run(
-            model, evaluator, about_model=warnings, after_round=partial(hand_to_root, world, take_in)
-        )
-    notes += world.on_root(lambda: notes_on_run(source, dataset, metrics), "as-reported")
-    facts = {
-        "model": source.origin,
-        "step": source.step if source.card else None,
-        "dataset": dataset.name,
-        **metrics,
-        **skipped.summary_fields(),
-        "notes": [note for note in notes if note not in warnings],
-        **results.details(evaluator.totals, mistakes, names),
-    }
-    return Evaluation(facts, names, evaluator.totals, mistakes, dataset.source)
+    with CsvFile(world, asked.predictions, head, split=dataset.val_split) as table:
+        after_round = partial(hand_to_root, world, take_in)
+        metrics = validator.run(loaded.model, evaluator, about_model=warnings, after_round=after_round)
+    loader.close()
+    if arrays:
+        world.on_root(arrays.finish, "arrays")
+    run = RunFolder.holding(Path(weights.origin)) if weights.card else None
+    scored = Scored.of(head, joined(counted), dataset) if counted else None
+
+    def conclude() -> dict[str, Any]:
+        facts = {
+            "model": weights.origin,
+            "step": weights.step if weights.card else None,
+            "task": head.task,
+            "dataset": dataset.name,
+            **_fold(card, dataset),
+            **metrics,
+            **skipped.summary_fields(),
+            "notes": [*(note for note in notes if note not in warnings), *notes_on_run(weights, dataset, metrics)],
+            **results.details(evaluator.totals, confusions, scored),
+        }
+        is_runs_own = not (asked.classes or asked.among_data) and keeping.is_runs_own(config, card, dataset)
+        if run and is_runs_own:
+            facts["notes"] = [*facts["notes"], keeping.keep(run, facts, scored)]
+        return facts
+
+    with job.heartbeat.doing("resampling"):
+        facts = world.on_root(conclude, "concluded")
+    return Evaluation(facts, evaluator.totals, confusions, scored, dataset.source, [run] if run else [])
 
 
 def _check_paths(config: Config, name: str) -> None:
@@ -116,34 +139,14 @@ def _check_paths(config: Config, name: str) -> None:
     datasets.check_paths(config, may_lack_training=True)
 
 
-def _scored_classes(dataset: Dataset) -> list[int]:
-    """A data set has the classes of its training split, even where none of their images is scored."""
-    labels = dataset.source.labels
-    if not len(labels):  # random pixels
-        return list(range(len(dataset.classes)))
-    return np.unique(labels[np.asarray(dataset.val_rows)]).tolist()
+def _for_model(config: Config, card: Card, channels_last: bool) -> Config:
+    if config.origin.overrides.get("task", card.task) != card.task:
+        raise JobError(f"These weights are for --task {card.task}, and not for {config.task}. Leave out that flag.")
+    if config.synthetic and card.task != CLASSIFICATION:
+        raise JobError(f"--synthetic has only classes, and these weights are for --task {card.task}. Name --val-dir.")
+    return replace(config, channels_last=channels_last, task=card.task)
 
 
-def _scope(config: Config, in_data: int, in_model: int, among_data: bool) -> list[str]:
-    if config.synthetic:
-        return ["WARNING: The images are random pixels. To score real ones, pass --val-dir without --synthetic."]
-    if in_data == in_model:
-        return []
-    if among_data:
-        return [f"The model chose among the data's {in_data:,} classes, of its {in_model:,}."]
-    return [
-        f"The model chose among all its {in_model:,} classes, of which the data has {in_data:,}. "
-        "--among-data-classes scores as ImageNet-A and -R are published."
-    ]
-
-
-def _dataset(job: Job, config: Config, card: Card, overridden: set[str]) -> Dataset:
-    begun = Begun(card.trained_on, card.reading_version) if card.trained_on else NEW
-    dataset = datasets.open_dataset(job, config, classes=tuple(card.classes), begun=begun)
-    if config.synthetic:
-        return dataset
-    is_lost = card.trained_on not in ("", dataset.fingerprint) and not card.held_out_images
-    if is_lost and not DATA & overridden and (card.val_holdout or not dataset.val_rows):
-        raise JobError("The run's data has changed, so which images it held out is no longer known. Name --val-dir.")
-    val_holdout = config.val_holdout if {"val_holdout", "val_dir"} & overridden else card.val_holdout
-    return choosing.for_evaluation(dataset, card, val_holdout)
+def _fold(card: Card, dataset: Dataset) -> dict[str, int]:
+    is_its_fold = card.folds and np.array_equal(dataset.val_rows, from_text(card.held_out_rows))
+    return {"folds": card.folds, "fold": card.fold} if is_its_fold else {}

@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from hvdtrain import extras
+from hvdtrain.config.tasks import CLASSIFICATION, MULTILABEL, REGRESSION
 from hvdtrain.errors import UserError
 from hvdtrain.evaluation.library_folders import (
     LogitsFunction,
@@ -23,8 +24,8 @@ from hvdtrain.evaluation.library_folders import (
     write_timm,
     write_transformers,
 )
+from hvdtrain.evaluation.trained import Trained
 from hvdtrain.models.card import Card
-from hvdtrain.tasks.classification.tta import WithTta
 
 TRACED_BATCH = 2
 CHECKED_BATCHES = (1, 5)
@@ -32,33 +33,26 @@ TOLERANCE = 1e-3  # of the largest logit
 NOT_TIMMS = "timm's network of that name may be another. Export to .onnx or .pt2, or train with --model timm/NAME."
 ONNX_OPSET = 20
 DESCRIPTION_FILE = "hvdtrain.json"  # inside a .pt2
-
-
-class Deployed(nn.Module):
-    """The model with its normalisation and its test-time augmentation."""
-
-    mean: torch.Tensor
-    std: torch.Tensor
-
-    def __init__(self, model: nn.Module, card: Card) -> None:
-        super().__init__()
-        self.viewed = WithTta(model, card.test_views, slice(len(card.classes)))
-        self.register_buffer("mean", torch.tensor(card.mean).view(-1, 1, 1))
-        self.register_buffer("std", torch.tensor(card.std).view(-1, 1, 1))
-        self.eval()
-
-    def forward(self, images: torch.Tensor) -> torch.Tensor:
-        return self.viewed((images - self.mean) / self.std)
+OUTPUTS = {
+    CLASSIFICATION: "logits, before the softmax",
+    MULTILABEL: "logits, before a sigmoid for each label",
+    REGRESSION: "the targets, in their own unit",
+}
 
 
 def description(card: Card) -> dict[str, Any]:
     """All that its user must know, stored inside the file."""
+    height, width = card.shape_for(card.crop)
+    is_square = height == width
     return {
         "model": card.model,
+        "task": card.task,
         "classes": card.classes,
-        "input": f"float32, batch x {card.channels} x {card.crop} x {card.crop}, from 0 to 1; it is normalised inside",
-        "resize": [card.resize] * 2 if card.squash else card.resize,
-        "crop": card.crop,
+        "input": f"float32, batch x {card.channels} x {height} x {width}, from 0 to 1; it is normalised inside",
+        "output": OUTPUTS[card.task],
+        "resize_mode": "pad" if card.pad else "squash" if card.squash else "crop",
+        "resize": card.resize if is_square and not card.squash else list(card.shape_for(card.resize)),
+        "crop": card.crop if is_square else [height, width],
         "interpolation": card.interpolation,
         "mean": card.mean,
         "std": card.std,
@@ -67,9 +61,9 @@ def description(card: Card) -> dict[str, Any]:
 
 
 def _traced(model: nn.Module, card: Card) -> torch.export.ExportedProgram:
-    example = torch.rand(TRACED_BATCH, card.channels, card.crop, card.crop)
+    example = torch.rand(TRACED_BATCH, card.channels, *card.shape_for(card.crop))
     free_batch = {"images": {0: torch.export.Dim.DYNAMIC}}
-    program = torch.export.export(Deployed(model, card), (example,), dynamic_shapes=free_batch)
+    program = torch.export.export(Trained(model, card), (example,), dynamic_shapes=free_batch)
     for module in program.graph_module.modules():
         if isinstance(module, torch.fx.GraphModule):
             for node in module.graph.nodes:
@@ -137,8 +131,7 @@ def export(model: nn.Module, card: Card, export_format: ExportFormat, target: Pa
         with tempfile.TemporaryDirectory(prefix=".export-", dir=target.parent) as scratch:
             draft = Path(scratch, "folder" if export_format.is_folder else target.name)
             export_format.write(model, card, draft)
-            tta = "one" if export_format.is_folder else card.test_views
-            ours = WithTta(model, tta, slice(len(card.classes)))
+            ours = Trained(model, card)
             difference = _check(export_format, export_format.open(draft), ours, card)
             return Exported(_move_into_place(draft, target), difference)
     except UserError:
@@ -174,15 +167,19 @@ def _move_into_place(draft: Path, target: Path) -> list[Path]:
     return [file.replace(destination / file.name) for file in sorted(source.iterdir())]
 
 
-def _check(export_format: ExportFormat, exported: LogitsFunction, ours: nn.Module, card: Card) -> float:
+def _check(export_format: ExportFormat, exported: LogitsFunction, ours: Trained, card: Card) -> float:
     largest = 0.0
     generator = torch.Generator().manual_seed(0)
     for batch in CHECKED_BATCHES:
         pixels = _test_images(batch, card, generator)
-        expected = ours(card.normalise(pixels.permute(0, 2, 3, 1)))
+        expected = ours.viewed(card.normalise(pixels.permute(0, 2, 3, 1)))
         if not expected.isfinite().all():
             raise UserError("The model's own scores are not finite, so nothing was written. Take other weights.")
         found = exported(pixels / 255)
+        if card.target_std and found.shape == expected.shape:  # so that every unit is held to the same tolerance
+            found = (found.double() - torch.tensor(card.target_mean, dtype=torch.float64)) / torch.tensor(
+                card.target_std
+            )
         difference = float((found - expected).abs().max()) if found.shape == expected.shape else math.inf
         if not difference <= TOLERANCE * float(expected.abs().max()):
             raise UserError(
@@ -196,5 +193,5 @@ def _check(export_format: ExportFormat, exported: LogitsFunction, ours: nn.Modul
 def _test_images(batch: int, card: Card, generator: torch.Generator) -> torch.Tensor:
     """Blotches with grain. A network answers all pure noise alike."""
     blotches = torch.rand(batch, card.channels, 4, 4, generator=generator)
-    smooth = nn.functional.interpolate(blotches, card.crop, mode="bilinear")
+    smooth = nn.functional.interpolate(blotches, card.shape_for(card.crop), mode="bilinear")
     return (204 * smooth + 51 * torch.rand(smooth.shape, generator=generator)).to(torch.uint8)

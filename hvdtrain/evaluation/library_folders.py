@@ -1,5 +1,6 @@
 """Writes a model as a folder that timm or transformers loads, with its classes and its preprocessing."""
 
+import copy
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -9,15 +10,34 @@ import torch
 from torch import nn
 
 from hvdtrain import extras
+from hvdtrain.config.tasks import CLASSIFICATION, MULTILABEL, REGRESSION
 from hvdtrain.credentials import without_credentials
 from hvdtrain.errors import UserError
 from hvdtrain.evaluation.anonymous import anonymous_value
 from hvdtrain.files import write_json
 from hvdtrain.models import timm_models, transformers_models
+from hvdtrain.models.building import head_names
 from hvdtrain.models.card import Card
 from hvdtrain.models.foreign.from_transformers import INTERPOLATIONS
 
 LogitsFunction = Callable[[torch.Tensor], torch.Tensor]  # from samples x channels x height x width, between 0 and 1
+
+PROBLEM_TYPES = {CLASSIFICATION: None, MULTILABEL: "multi_label_classification", REGRESSION: "regression"}
+
+
+@torch.no_grad()
+def _for_a_folder(model: nn.Module, card: Card) -> nn.Module:
+    """A folder holds only the network, so its head has to give a regression's own unit."""
+    if card.pad or card.aspect != 1:
+        raise UserError("A library's folder cannot say that images are padded or not square. Export to .onnx or .pt2.")
+    if not card.target_std:
+        return model
+    model = copy.deepcopy(model)
+    std = torch.tensor(card.target_std)
+    for head in map(model.get_submodule, head_names(model)):
+        head.get_parameter("weight").transpose(0, -1).mul_(std)
+        head.get_parameter("bias").mul_(std).add_(torch.tensor(card.target_mean))
+    return model
 
 
 def write_timm(model: nn.Module, card: Card, path: Path) -> None:
@@ -28,6 +48,7 @@ def write_timm(model: nn.Module, card: Card, path: Path) -> None:
         raise UserError(f"timm has no {card.model}, so it could not load the folder. Export to .onnx or .pt2.")
     if card.blur_pool != "off":
         raise UserError(f"timm's {name} lacks this model's BlurPool. Export to .onnx or .pt2.")
+    model = _for_a_folder(model, card)
     is_fixed = timm_models.has_fixed_size(name)
     crop_fraction = card.crop / card.resize
     if int(card.crop / crop_fraction) != card.resize:  # timm rounds down
@@ -48,6 +69,7 @@ def write_timm(model: nn.Module, card: Card, path: Path) -> None:
     config = {
         "architecture": name,
         "exported_by": "hvdtrain",
+        "task": card.task,
         "num_classes": len(card.classes),
         "label_names": card.classes,
         "model_args": options,
@@ -71,7 +93,8 @@ def write_transformers(model: nn.Module, card: Card, path: Path) -> None:
     transformers = extras.load("transformers", "This export")
     if card.blur_pool != "off":
         raise UserError("transformers lacks this model's BlurPool. Export to .onnx or .pt2.")
-    network = transformers_models.for_one_size(model, card.crop)
+    network = transformers_models.for_one_size(_for_a_folder(model, card), card.crop)
+    network.config.problem_type = PROBLEM_TYPES[card.task]
     network.config.id2label = dict(enumerate(card.classes))
     network.config.label2id = {name: number for number, name in enumerate(card.classes)}
     network.config.exported_by = "hvdtrain"

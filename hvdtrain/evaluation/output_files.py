@@ -83,5 +83,5 @@ def _files_of_run(run: RunFolder) -> Iterator[Path]:
 
     yield run.path / "config.yaml"
     yield from own_files(run)
-    for folder in (run.checkpoints, run.code, run.frozen, run.submitted, run.logs, run.tensorboard):
+    for folder in (run.checkpoints, run.code, run.evaluations, run.frozen, run.submitted, run.logs, run.tensorboard):
         yield from folder.rglob("*")

@@ -1,4 +1,4 @@
-"""The likeliest classes of images, which all ranks share and rank 0 receives round by round, in order."""
+"""A model's answers for images, which all ranks share and rank 0 receives round by round, in order."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,9 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from hvdtrain.config import Config
+from hvdtrain.config.tasks import CLASSIFICATION, REGRESSION
 from hvdtrain.data import datasets
 from hvdtrain.data.formats.reading import Request
 from hvdtrain.data.formats.scanning import Scanner
@@ -16,13 +15,14 @@ from hvdtrain.data.index import Index
 from hvdtrain.data.sources import Dataset
 from hvdtrain.data.tools import listing
 from hvdtrain.evaluation import classifier
+from hvdtrain.evaluation.arrays import ArrayFile
 from hvdtrain.evaluation.inference import Inference, hand_to_root
 from hvdtrain.evaluation.output_files import NO_FILES, OutputFiles
 from hvdtrain.evaluation.predictions import Prediction, in_words
 from hvdtrain.models.class_names import imagenet_names
 from hvdtrain.runtime.job import Job
-from hvdtrain.tasks.classification.answers import Answers
-from hvdtrain.tasks.classification.evaluator import ClassEvaluator
+from hvdtrain.tasks.model_call import ModelCall
+from hvdtrain.tasks.outputs import Head, Outputs
 
 UNNAMED = "The weights name no classes, so these are the numbers of their outputs. --classes names them."
 
@@ -30,19 +30,25 @@ UNNAMED = "The weights name no classes, so these are the numbers of their output
 class Predictor:
     def __init__(self, job: Job, config: Config, weights: str, classes: Path | None, top: int) -> None:
         source, loaded = classifier.load_on_ranks(job, config, weights, classes)
-        config = replace(config, channels_last=loaded.channels_last)
+        config = replace(config, channels_last=loaded.channels_last, task=loaded.card.task)
         self._job = job
         self._config = config
         self._model = loaded.model
         self._card = loaded.card
+        self.head = Head.of(loaded.card)
         self.top = min(top, len(loaded.card.classes))
         self.notes = [f"Model: {source.origin}", *loaded.notes, *([] if loaded.names_classes else [UNNAMED])]
 
     def run(
-        self, places: list[Path], take_in: Callable[[list[Prediction]], None], outputs: OutputFiles = NO_FILES
+        self,
+        places: list[Path],
+        take_in: Callable[[list[Prediction]], None],
+        outputs: OutputFiles = NO_FILES,
+        arrays: Path | None = None,
     ) -> None:
         """Only rank 0 calls `take_in`."""
         job = self._job
+        array_file = ArrayFile(arrays, self.head) if arrays else None
         with job.heartbeat.doing("indexing"):
             listed = job.world.on_root(lambda: self._list(places), "listed")
         for path, is_data_set in listed:
@@ -53,41 +59,46 @@ class Predictor:
                 job.cleanup.callback(index.path.unlink, missing_ok=True)
             job.world.on_root(partial(outputs.protect_data, index), "outputs.data")
             with job.heartbeat.doing("predicting"):
-                self._predict(index, take_in)
+                self._predict(index, take_in, array_file)
+        if array_file:
+            job.world.on_root(array_file.finish, "arrays")
 
     def _list(self, places: list[Path]) -> list[tuple[Path, bool]]:
         """The path of an index, or of a data set that needs one."""
         config = self._config
         scanner = Scanner(lambda files: self._job.heartbeat.beat())
         of_tables = {name: getattr(config, name) for name in ("path_column", "label_column", "image_root")}
-        request = Request(classes=tuple(self._card.classes), **of_tables)
+        request = Request(classes=tuple(self._card.classes), task=config.task, **of_tables)
         listed = listing.list_images(scanner, places, request)
         return [(each, True) if isinstance(each, Path) else (listing.store(each), False) for each in listed]
 
-    def _predict(self, index: Index, take_in: Callable[[list[Prediction]], None]) -> None:
+    def _predict(self, index: Index, take_in: Callable[[list[Prediction]], None], arrays: ArrayFile | None) -> None:
         job = self._job
         config = self._config
-        classes = self._card.classes
+        card = self._card
         rows = range(len(index.labels))
-        loader = datasets.make_loader(job, config, Dataset("", "", index.classes, index, range(0), rows), self._card)
-        unscored = torch.zeros(len(index.classes), dtype=torch.int64)  # the labels need not be the model's
-        evaluator = ClassEvaluator(
-            config, self._card, job.topology.device, label_map=unscored, outputs=slice(len(classes)), top=self.top
-        )
+        loader = datasets.make_loader(job, config, Dataset("", "", index.classes, index, range(0), rows), card)
+        call = ModelCall(config, card, job.topology.device, outputs=slice(len(card.classes)), embeds=bool(arrays))
 
-        def take_in_words(of_all_ranks: list[Answers]) -> None:
-            take_in(list(in_words(of_all_ranks, index, index.classes, classes)))
+        def take_in_words(outputs: Outputs) -> None:
+            predictions = list(in_words(outputs, self.head, index, index.classes, self.top))
+            take_in(predictions)
+            if arrays:
+                arrays.add(outputs, [each.path for each in predictions])
 
-        inference = Inference(job, loader, self._card.crop, classifier.micro_batch_size(config))
-        for done in inference.rounds(self._model, evaluator, rows):
-            hand_to_root(job.world, take_in_words, evaluator.decode(done.rows, done.outputs, done.unreadable))
+        for done in Inference(job, loader, call, classifier.micro_batch_size(config)).rounds(self._model, rows):
+            hand_to_root(job.world, take_in_words, done.outputs)
         loader.close()
 
 
-def as_json(prediction: Prediction) -> dict[str, Any]:
+def as_json(prediction: Prediction, task: str = CLASSIFICATION) -> dict[str, Any]:
     if prediction.error:
         return {"image": prediction.path, "error": prediction.error}
-    return {"image": prediction.path, "predictions": [_guess(*guess) for guess in prediction.guesses]}
+    if task == REGRESSION:
+        found = [{"target": name, "value": value} for name, value in prediction.guesses]
+    else:
+        found = [_guess(*guess) for guess in sorted(prediction.guesses, key=lambda guess: -guess[1])]
+    return {"image": prediction.path, "predictions": found}
 
 
 def _guess(label: str, probability: float) -> dict[str, Any]:

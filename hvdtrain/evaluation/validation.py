@@ -14,7 +14,8 @@ from hvdtrain.errors import JobError
 from hvdtrain.evaluation.inference import Inference
 from hvdtrain.runtime.supervision.heartbeat import Phase
 from hvdtrain.runtime.supervision.votes import Votes
-from hvdtrain.tasks.task import Evaluator
+from hvdtrain.tasks.evaluator import Evaluator
+from hvdtrain.tasks.outputs import Outputs
 
 ALARMING_FRACTION = 0.02  # of unreadable images
 
@@ -33,16 +34,17 @@ class Validator:
         evaluator: Evaluator,
         vote: Callable[[], Votes] = Votes,
         about_model: Sequence[str] = (),  # warnings
-        after_round: Callable[[Any], None] = lambda answers: None,  # every rank calls it
+        after_round: Callable[[Outputs], None] = lambda outputs: None,  # every rank calls it
     ) -> dict[str, Any]:
         """The same on every rank."""
         job = self.inference.job
         with job.heartbeat.doing(Phase.VALIDATING):
-            for done in self.inference.rounds(model, evaluator, self.rows, vote):
+            for done in self.inference.rounds(model, self.rows, vote):
                 self.skipped.note(done.skipped)
                 if job.world.sum(torch.tensor([len(self.skipped.unreported)]), "validation.skipped"):
                     self.skipped.report()
-                after_round(evaluator.update(done.rows, done.outputs, done.unreadable))
+                evaluator.update(done.outputs)
+                after_round(done.outputs)
             results = evaluator.compute(job.world)
         if not results["val_samples"]:
             raise JobError("None of the validation images is readable. `hvdtrain doctor --check-data` says why.")

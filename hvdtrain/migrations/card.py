@@ -21,13 +21,21 @@ ADDED_FIELDS: dict[str, Any] = {
     "tensor_shape": [],
     "reference_logits": [],
     "reference_gradients": [],
+    "task": "classification",
+    "target_mean": [],
+    "target_std": [],
+    "aspect": 1,
+    "pad": False,
+    "folds": 0,
+    "fold": 0,
     "reading_version": BEFORE_IT_WAS_RECORDED,
 }
 LEAST_EMA_PROGRESS = 1 / 3
 
 
 def upgrade_card(stored: Mapping[str, Any]) -> dict[str, Any]:
-    return copy.deepcopy(ADDED_FIELDS) | {"held_out_by": _held_out_by(stored)} | dict(stored)
+    derived = {"held_out_by": _held_out_by(stored), "split_seed": stored.get("seed", 0)}
+    return copy.deepcopy(ADDED_FIELDS) | derived | dict(stored)
 
 
 def warnings_about(average_step: int | None, step: int) -> list[str]:

@@ -48,7 +48,9 @@ class Whitening(nn.Conv2d):
 
 
 class Airbench93(nn.Module):
-    def __init__(self, num_classes: int, channels: int, side: int, widths: Sequence[int] = (64, 128, 128)) -> None:
+    def __init__(
+        self, num_classes: int, channels: int, shape: tuple[int, int], widths: Sequence[int] = (64, 128, 128)
+    ) -> None:
         super().__init__()
         self.whitening = Whitening(channels)
         stages = [_stage(inputs, width) for inputs, width in pairwise([self.whitening.out_channels, *widths])]

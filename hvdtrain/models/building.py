@@ -93,20 +93,20 @@ def chosen_name(config: Config, own: OwnModel | None) -> str | None:
     return config.model if own is None else OWN_MODEL
 
 
-def factory(name: str, channels: int, side: int) -> Callable[..., nn.Module]:
+def factory(name: str, channels: int = 1, shape: tuple[int, int] = (1, 1)) -> Callable[..., nn.Module]:
     """Something to call with `num_classes`."""
     if name in SMALL_MODELS:
-        return partial(SMALL_MODELS[name], channels=channels, side=side)
+        return partial(SMALL_MODELS[name], channels=channels, shape=shape)
     if name == OWN_MODEL:
         raise UserError("These weights belong to a model given in Python. Name it with --model package.module:factory.")
     if ":" in name:
         return factories.import_factory("model", name)
     name = full_name(name)
     if is_timm(name):
-        return partial(timm_models.create, name, side)
+        return partial(timm_models.create, name, shape)
     if is_transformers(name):
         return partial(transformers_models.create, name)
-    options: dict[str, object] = {"image_size": side} if name.startswith("vit_") else {}
+    options: dict[str, object] = {"image_size": shape[0]} if name.startswith("vit_") else {}
     if name in ("googlenet", "inception_v3"):
         options = {"aux_logits": False, "init_weights": True}
     return partial(import_torchvision().models.get_model, name, **options)
@@ -116,7 +116,7 @@ def construct(card: Card, seed: int, own: OwnModel | None) -> nn.Module:
     refused = LOADING_OPTIONS & set(card.model_options)
     if is_from_library(card.model) and refused:
         raise UserError(f"{min(refused)} cannot be an option of {card.model}. Name weights with --pretrained.")
-    shipped = {card.model: factory(card.model, card.channels, card.image_size)} if own is None else {}
+    shipped = {card.model: factory(card.model, card.channels, card.built_for)} if own is None else {}
     component = factories.resolve("model", card.model, card.model_options, shipped, own)
 
     def make() -> nn.Module:
@@ -140,7 +140,7 @@ def construct(card: Card, seed: int, own: OwnModel | None) -> nn.Module:
 
 def with_factory(card: Card, own: OwnModel | None) -> list[Any]:
     """A user's model and what makes it, which between them lead to all of its code."""
-    return [factory(card.model, 0, 0) if own is None else own, construct(card, 0, own)]
+    return [factory(card.model) if own is None else own, construct(card, 0, own)]
 
 
 def _tensors(model: nn.Module) -> set[torch.Tensor]:

@@ -11,6 +11,8 @@ import safetensors.torch
 import torch
 
 from hvdtrain.components.factories import GIVEN_IN_PYTHON
+from hvdtrain.config.tasks import CLASSIFICATION
+from hvdtrain.config.values import Shape, width_for
 from hvdtrain.credentials import without_credentials
 from hvdtrain.errors import UserError
 from hvdtrain.files import atomic_write, named_in_utf8
@@ -19,7 +21,7 @@ from hvdtrain.migrations.readings import READING_VERSION
 from hvdtrain.models.transformers_models import is_transformers
 from hvdtrain.runtime.state.modules import State, from_text, to_text
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 IMAGENET = ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])  # mean and deviation
 PREPROCESSING = ("resize", "crop", "mean", "std")
 # These tell who was in the data, so no weights file has them.
@@ -31,15 +33,15 @@ class Card:
     """Files store it, so a new field needs a value in migrations/card.py."""
 
     model: str
-    classes: list[str]
+    classes: list[str]  # or the names of the labels, or of the targets
     channels: int
-    image_size: int  # the side that the model was built for; 0 if it was given float tensors as they came
+    image_size: int  # the height that the model was built for; 0 if it was given float tensors as they came
     resize: int  # to evaluate: resize the shorter side to this, antialiased,
     crop: int  # cut out the centre,
     mean: list[float]  # and normalise values between 0 and 1
     std: list[float]
     trained_on: str = ""  # the data set's fingerprint
-    val_holdout: float = 0  # with the seed, these gave the hold-out of a run that lists no held_out_rows
+    val_holdout: float = 0  # with split_seed, these gave the hold-out of a run that lists no held_out_rows
     seed: int = 0
     reading_version: int = READING_VERSION  # of the rules by which its files gave that fingerprint
     trained_images: str = ""  # their identities, also those of the weights that the run started from, in base64
@@ -56,6 +58,14 @@ class Card:
     tensor_shape: list[int] = field(default_factory=list)  # of an input, if it was given float tensors
     reference_logits: list[list[float]] = field(default_factory=list)  # of a user's model: see behaviour.py
     reference_gradients: list[list[float]] = field(default_factory=list)
+    task: str = CLASSIFICATION
+    target_mean: list[float] = field(default_factory=list)  # in regression, the model gives (target - mean) / std
+    target_std: list[float] = field(default_factory=list)
+    aspect: float = 1  # the width over the height, for each of the sides above
+    pad: bool = False  # whether the whole image is fitted into the crop, and the rest is black
+    split_seed: int = 0
+    folds: int = 0
+    fold: int = 0
 
     def normalise(self, images: torch.Tensor) -> torch.Tensor:
         """Samples x height x width x channels, as the loader makes them, to the model's input."""
@@ -63,9 +73,7 @@ class Card:
         if images.dtype != torch.uint8:
             return images
         if images.shape[1] > self.channels:
-            images = sum(
-                images[:, channel : channel + 1] * weight for channel, weight in enumerate((0.299, 0.587, 0.114))
-            )  # type: ignore[assignment]
+            images = in_grey(images)
         mean, std = _constants(tuple(self.mean), tuple(self.std), images.device)
         return images.expand(-1, self.channels, -1, -1).to(torch.float32, copy=True).sub_(mean).div_(std)
 
@@ -93,7 +101,14 @@ class Card:
         """Of one image in training, and of one in validation."""
         if self.tensor_shape:
             return [tuple(self.tensor_shape)]
-        return [(self.channels, side, side) for side in (self.image_size or self.crop, self.crop)]
+        return [(self.channels, *self.shape_for(side)) for side in (self.image_size or self.crop, self.crop)]
+
+    def shape_for(self, side: int) -> Shape:
+        return side, width_for(side, self.aspect)
+
+    @property
+    def built_for(self) -> Shape:
+        return self.shape_for(self.image_size) if self.image_size else (0, 0)
 
     @property
     def statistics(self) -> str:
@@ -102,8 +117,24 @@ class Card:
 
     @property
     def preprocessing(self) -> str:
-        resize = f"{self.resize} x {self.resize}" if self.squash else self.resize
-        return f"{self.interpolation} resize to {resize}, crop of {self.crop}, {self.statistics}"
+        resize, crop = ("{} x {}".format(*self.shape_for(side)) for side in (self.resize, self.crop))
+        if self.pad:
+            return f"{self.interpolation} resize to fit {crop}, padded with black, {self.statistics}"
+        if not self.squash:
+            resize = str(self.resize) if self.aspect == 1 else f"cover {resize}"
+        crop = str(self.crop) if self.aspect == 1 else crop
+        return f"{self.interpolation} resize to {resize}, crop of {crop}, {self.statistics}"
+
+    def with_resize_mode(self, mode: str | None) -> "Card":
+        if not mode:
+            return self
+        resize = self.resize if mode == "crop" else self.crop
+        return replace(self, squash=mode == "squash", pad=mode == "pad", resize=resize)
+
+
+def in_grey(images: torch.Tensor) -> torch.Tensor:
+    red, green, blue = images[:, :3].split(1, dim=1)
+    return red * 0.299 + green * 0.587 + blue * 0.114
 
 
 def for_channels(statistic: list[float], channels: int) -> list[float]:
@@ -127,9 +158,19 @@ def write_weights(path: Path, weights: State, card: Card, step: int) -> None:
     if extra_state := {name: value for name, value in weights.items() if not isinstance(value, torch.Tensor)}:
         metadata["extra_state"] = to_text(extra_state)
     tensors = _unshared({name: tensor for name, tensor in weights.items() if isinstance(tensor, torch.Tensor)})
-    metadata |= {"format": "pt", "format_version": str(FORMAT_VERSION), "step": str(step), "crc32": _checksum(tensors)}
+    metadata |= {
+        "format": "pt",
+        "format_version": str(_format_of(card)),
+        "step": str(step),
+        "crc32": _checksum(tensors),
+    }
     with atomic_write(path) as file:
         file.write(safetensors.torch.save(tensors, metadata))
+
+
+def _format_of(card: Card) -> int:
+    """A release that knows only the first would take any weights for a classifier of square crops."""
+    return 1 if card.task == CLASSIFICATION and card.aspect == 1 and not card.pad else FORMAT_VERSION
 
 
 def read_weights(path: Path) -> tuple[State, Card | None, int]:

@@ -43,7 +43,7 @@ def load_into(model: nn.Module, source: Pretrained, card: Card) -> tuple[bool, l
     if backbone_differs and timm_models.is_timm(card.model):
         outputs = count_outputs(model, source) or source.outputs or 0
         plain = _without(weights, [name for name in weights if name.endswith(blur.BUFFER)])
-        adapted = timm_models.as_timm_loads(plain, outputs, card.model, card.image_size, card.model_options)
+        adapted = timm_models.as_timm_loads(plain, outputs, card.model, card.built_for, card.model_options)
         if adapted:
             weights = adapted
             notes.append(f"timm adapted the weights to its model for images of {card.image_size} pixels.")

@@ -1,5 +1,7 @@
 """The shipped models. Neither of MNIST's has BatchNorm, so the number of ranks does not change their results."""
 
+import math
+
 import torch
 from torch import nn
 
@@ -7,7 +9,7 @@ from hvdtrain.models.airbench import Airbench93
 
 
 class MnistCnn(nn.Module):
-    def __init__(self, num_classes: int, channels: int, side: int) -> None:
+    def __init__(self, num_classes: int, channels: int, shape: tuple[int, int]) -> None:
         super().__init__()
         self.features = nn.Sequential(
             nn.Conv2d(channels, 16, 5, padding=2),
@@ -17,7 +19,7 @@ class MnistCnn(nn.Module):
             nn.MaxPool2d(2),
             nn.ReLU(inplace=True),
         )
-        width = 32 * max(1, (side // 2 - 4) // 2) ** 2
+        width = 32 * math.prod(max(1, (side // 2 - 4) // 2) for side in shape)
         self.classifier = nn.Sequential(
             nn.Flatten(),
             nn.Linear(width, 128),
@@ -33,9 +35,9 @@ class MnistCnn(nn.Module):
 class Mlp(nn.Sequential):
     """784-1024-1024-1024-10 on MNIST."""
 
-    def __init__(self, num_classes: int, channels: int, side: int) -> None:
+    def __init__(self, num_classes: int, channels: int, shape: tuple[int, int]) -> None:
         layers: list[nn.Module] = [nn.Flatten(), nn.Dropout(0.2)]
-        for inputs in (channels * side * side, 1024, 1024):
+        for inputs in (channels * math.prod(shape), 1024, 1024):
             hidden = nn.Linear(inputs, 1024)
             nn.init.kaiming_normal_(hidden.weight, nonlinearity="relu")
             layers += [hidden, nn.ReLU(), nn.Dropout(0.5)]

@@ -51,22 +51,22 @@ def default_preprocessing(name: str) -> dict[str, Any]:
     return {key: getattr(published, key) for key in PREPROCESSING}
 
 
-def create(model: str, side: int, /, num_classes: int, **options: Any) -> nn.Module:
+def create(model: str, shape: tuple[int, int], /, num_classes: int, **options: Any) -> nn.Module:
     import timm
 
     name = model.removeprefix(PREFIX)
-    if side and has_fixed_size(name):
-        options = {"img_size": side} | options
+    if all(shape) and has_fixed_size(name):
+        options = {"img_size": shape[0] if shape[0] == shape[1] else shape} | options
     return timm.create_model(name, num_classes=num_classes, **options)
 
 
 def as_timm_loads(
-    weights: dict[str, torch.Tensor], outputs: int, model: str, side: int, options: Mapping[str, Any]
+    weights: dict[str, torch.Tensor], outputs: int, model: str, shape: tuple[int, int], options: Mapping[str, Any]
 ) -> dict[str, torch.Tensor] | None:
     """timm resizes position embeddings, and renames the tensors of older files. None if that is not enough."""
     source = {"state_dict": dict(weights), "num_classes": outputs}  # with equal heads, timm lets nothing be missing
     try:
-        loaded = create(model, side, outputs, pretrained=True, pretrained_cfg_overlay=source, **options)
+        loaded = create(model, shape, outputs, pretrained=True, pretrained_cfg_overlay=source, **options)
         return dict(loaded.state_dict())
     except (RuntimeError, KeyError, AssertionError, ValueError):
         return None

@@ -77,7 +77,7 @@ class Schedule:
 
     def image_size(self, step: int) -> int:
         first = self.config.start_image_size
-        last = self.config.image_size
+        last = self.config.image_height
         epoch = step // self.steps_per_epoch
         if first is None or epoch >= self.config.resize_epochs[1]:
             return last

@@ -10,24 +10,23 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from hvdtrain.config.schema import DATA_PATHS, DATA_READING, RECIPE, SETTINGS
-from hvdtrain.errors import Status, UserError
+from hvdtrain.config.schema import DATA_PATHS, DATA_READING, DEFAULTS, RECIPE, SETTINGS
+from hvdtrain.errors import Status, UserError, did_you_mean
 from hvdtrain.files import read_json
-from hvdtrain.runs import provenance
+from hvdtrain.runs import evaluations, provenance
 from hvdtrain.runs.history import numbers, read_metrics
 from hvdtrain.runs.settings import read_settings
 from hvdtrain.runs.standing import State
 from hvdtrain.runtime.folder.metrics_lines import Line
 from hvdtrain.runtime.folder.run_folder import RunFolder
-from hvdtrain.tasks import MAIN_METRIC, METRICS
-from hvdtrain.tasks.metric import LATEST, PREFIX, VAL_LOSS
+from hvdtrain.tasks.metric import LATEST, PREFIX, VAL_LOSS, Metric
+from hvdtrain.tasks.names import METRICS, main_metric_in
 
 Cells = dict[str, Any]
-ALWAYS_SHOWN = (MAIN_METRIC.name, VAL_LOSS.name)
 SHOWN = [name for name, setting in SETTINGS.items() if setting.metadata["group"] != "run" and name != "stage_dir"]
 SHOWN += ["max_steps", "val_epochs", "world_size"]
 # val_epochs decides which weights can be the best, and when patience ends.
-SAME_RECIPE = [name for name in (*RECIPE, "max_steps", "val_epochs") if name != "seed"]
+SAME_RECIPE = [name for name in (*RECIPE, "max_steps", "val_epochs") if name not in ("seed", "fold")]
 SAME_WORK = [name for name, setting in SETTINGS.items() if setting.metadata["group"] in ("model", "images")]
 SAME_WORK += [*DATA_PATHS, "synthetic", "precision"]
 # Runs of one recipe get no mean if they differ in one of these. Each name is that of a property of Compared.
@@ -64,14 +63,34 @@ class Compared:
         settings["reference_batch_size"] = settings["reference_batch_size"] or settings["global_batch_size"]
         recorded = numbers(summary).get("elapsed_seconds") if status in list(Status) else None
         lines = read_metrics(run, strict=True)
+        if lines and all(line.get("val_split") in (None, *evaluations.SPLITS) for line in lines):
+            settings["split_seed"] = DEFAULTS["split_seed"]  # it has drawn nothing
         if status == Status.FINISHED:
             _check_complete(run, summary, lines)
         return cls(run, status, settings, summary, lines, recorded or standing["elapsed_seconds"], standing)
 
     @property
     def recipe(self) -> str:
-        """Without the seed."""
+        """Without the seed and the fold."""
         return _canonical([self.settings.get(name) for name in SAME_RECIPE])
+
+    @property
+    def experiment(self) -> object:
+        """The same for runs that differ only in their seed or their fold."""
+        return self.recipe, *(getattr(self, aspect) for aspect in ALSO_THE_SAME)
+
+    @property
+    def main_metric(self) -> Metric:
+        return main_metric_in(self.settings)
+
+    @cached_property
+    def kept(self) -> dict[str, dict[str, Any]]:
+        """By split, what `hvdtrain evaluate` has kept in the run."""
+        return {split: facts for split in evaluations.SPLITS if (facts := evaluations.latest(self.run, split))}
+
+    @cached_property
+    def validates_on_test(self) -> bool:
+        return any(line.get("val_split") == evaluations.TEST for line in self.lines)
 
     @cached_property
     def work(self) -> str:
@@ -105,10 +124,12 @@ class Compared:
 
         A test split chooses nothing, so there it is the last.
         """
-        validations = [line for line in map(numbers, self.lines) if MAIN_METRIC.name in line]
+        main = self.main_metric
+        validations = [line for line in map(numbers, self.lines) if main.name in line]
         best_step = self.summary.get("best_step") if self.status in list(Status) else None
-        by = LATEST if any(line.get("val_split") == "test" for line in self.lines) else MAIN_METRIC.name
-        best = max(validations, key=lambda line: (line["step"] == best_step, line[by]), default={})
+        by = LATEST if self.validates_on_test else main.name
+        sign = -1 if by != LATEST and main.is_lower_better else 1
+        best = max(validations, key=lambda line: (line["step"] == best_step, sign * line[by]), default={})
         last = validations[-1] if validations else {}
         row = {"epoch": numbers(self.lines[-1]).get("epoch") if self.lines else None, "best_epoch": best.get("epoch")}
         row |= {_column(name, at_best=True): best.get(name) for name in names}
@@ -117,15 +138,32 @@ class Compared:
 
 
 class Comparison:
-    def __init__(self, runs: Sequence[Compared], sorted_by: str | None = None) -> None:
+    def __init__(self, runs: Sequence[Compared], sorted_by: str | None = None, chosen: Sequence[str] = ()) -> None:
+        """`chosen` names metrics to show, in place of the usual ones."""
         shared = os.path.commonpath([each.run.path.parent for each in runs])
         self.runs = {os.path.relpath(each.run.path, shared): each for each in runs}
         begun = [each for each in runs if each.settings]
         self.differing = [name for name in SHOWN if _differs([each.settings[name] for each in begun], name)]
         criteria = [name for each in runs if isinstance(name := each.summary.get("best_by"), str)]
-        self._metrics = list(dict.fromkeys([*ALWAYS_SHOWN, *(name for name in criteria if name != LATEST)]))
+        main = [each.main_metric.name for each in begun or runs]
+        usual = [*main, VAL_LOSS.name, *(name for name in criteria if name != LATEST)]
+        self._metrics = list(dict.fromkeys(list(map(self._logged_name, chosen)) or usual))
+        self.chosen = self._metrics if chosen else list(dict.fromkeys(main))
         if sorted_by:
             self._sort(sorted_by.removeprefix("--").replace("-", "_"))
+
+    def _logged_name(self, typed: str) -> str:
+        lines = [
+            line for run in self.runs.values() for line in (*run.lines, *run.kept.values()) if "val_samples" in line
+        ]
+        known = list(dict.fromkeys(name for line in lines for name in numbers(line)))
+        for name in (PREFIX + typed, typed):
+            if name in known:
+                return name
+        metrics = [name.removeprefix(PREFIX) for name in known if name.startswith(PREFIX)]
+        raise UserError(
+            f"These runs have no metric {typed}.{did_you_mean(typed, metrics)} They have: {', '.join(metrics)}."
+        )
 
     def settings_of(self, run: Compared) -> Cells:
         return {name: run.settings.get(name) for name in self.differing}
@@ -136,11 +174,21 @@ class Comparison:
                 "run": name,
                 **self.settings_of(run),
                 "status": run.status,
-                **run.metrics(self._metrics),
+                **self._results(run),
                 **self._speed(run),
             }
             for name, run in self.runs.items()
         ]
+
+    def _results(self, run: Compared) -> Cells:
+        """A test split is named wherever one is scored."""
+        row = run.metrics(self._metrics)
+        if any(each.validates_on_test for each in self.runs.values()):
+            row = {"split": evaluations.TEST if run.validates_on_test else evaluations.VALIDATION} | row
+        if any(evaluations.TEST in each.kept for each in self.runs.values()):
+            tested = numbers(run.kept.get(evaluations.TEST, {}))
+            row |= {f"test_{name.removeprefix(PREFIX)}": tested.get(name) for name in self.chosen}
+        return row
 
     def _speed(self, run: Compared) -> Cells:
         """Where the ranks differ. The speed-up is over the same work on the fewest ranks."""
@@ -174,30 +222,35 @@ class Comparison:
         self.runs = {name: self.runs[name] for name in order} | self.runs
 
     def _is_higher_better(self, column: str) -> bool:
-        lower = {metric.name for metric in METRICS if metric.is_lower_better}
+        lower = {metric.name for metrics in METRICS.values() for metric in metrics if metric.is_lower_better}
         criteria = [each.settings.get("best_by", "") for each in self.runs.values()]
         lower |= {name.removeprefix("min:") for name in criteria if name.startswith("min:")}
         higher = [_column(name, at_best) for name in self._metrics if name not in lower for at_best in (True, False)]
+        higher += [f"test_{name.removeprefix(PREFIX)}" for name in self.chosen if name not in lower]
         return column in (*higher, "images_per_second", "speed_up")
 
-    def over_seeds(self) -> Iterator[tuple[Cells, Cells]]:
-        """For finished runs that differ only in seed: a row of means, and one of sample standard deviations."""
-        groups: defaultdict[object, dict[int, str]] = defaultdict(dict)
+    @cached_property
+    def experiments(self) -> list[dict[str, Compared]]:
+        """The finished runs by name, in sets that differ only in seed or fold."""
+        sets: defaultdict[object, dict[object, str]] = defaultdict(dict)
         for name, run in self.runs.items():
             if run.status == Status.FINISHED:
-                experiment = (run.recipe, *(getattr(run, aspect) for aspect in ALSO_THE_SAME))
-                groups[experiment].setdefault(run.settings["seed"], name)  # a repeat is no new sample
-        for names in (list(group.values()) for group in groups.values() if len(group) > 1):
-            members = [self.runs[name] for name in names]
-            shared = {
-                name: value
-                for name, value in self.settings_of(members[0]).items()
-                if all(member.settings[name] == value for member in members)
-            }
-            metrics = [member.metrics(self._metrics) for member in members]
-            columns = {name: [row[name] for row in metrics] for name in metrics[0]}
+                sample = (run.settings["seed"], run.settings["fold"] or 0)
+                sets[run.experiment].setdefault(sample, name)  # a repeat is no new sample
+        return [{name: self.runs[name] for name in each.values()} for each in sets.values()]
+
+    def shared_settings(self, members: Sequence[Compared]) -> Cells:
+        own = self.settings_of(members[0])
+        return {name: value for name, value in own.items() if all(each.settings[name] == value for each in members)}
+
+    def spreads(self) -> Iterator[tuple[Cells, Cells]]:
+        """For each set of several runs: a row of means, and one of sample standard deviations."""
+        for runs in (each for each in self.experiments if len(each) > 1):
+            members = list(runs.values())
+            results = list(map(self._results, members))
+            columns = {name: [row[name] for row in results] for name in results[0] if name != "split"}
             whole = {name: values for name, values in columns.items() if None not in values}
-            heading = {"run": ", ".join(names), **shared}
+            heading = {"run": name_of_set(runs), **self.shared_settings(members)}
             yield (
                 heading | {"status": "mean"} | {name: statistics.fmean(values) for name, values in whole.items()},
                 heading | {"status": "std"} | {name: statistics.stdev(values) for name, values in whole.items()},
@@ -208,6 +261,11 @@ class Comparison:
             if len({_canonical(run.summary[key]) for run in self.runs.values() if run.summary.get(key)}) > 1:
                 yield "WARNING: These runs did not all have the same data, so their metrics may not compare."
                 break
+        for runs in self.experiments:
+            first_run = next(iter(runs.values()))
+            expected = len({run.settings["seed"] for run in runs.values()}) * (first_run.settings["folds"] or 1)
+            if len(runs) < expected and len(runs) > 1:
+                yield f"WARNING: {name_of_set(runs)} has only {len(runs)} of its {expected} folds."
         firsts: dict[str, str] = {}
         for name, run in self.runs.items():
             if run.status in (Status.FAILED, State.DEAD):
@@ -222,6 +280,15 @@ class Comparison:
                 yield f"{name}: {warning}"
 
 
+def name_of_set(runs: Mapping[str, Compared]) -> str:
+    """Folds go by the folder that holds them."""
+    folder = os.path.commonpath([os.path.dirname(name) for name in runs])
+    are_folds = len({run.settings["fold"] for run in runs.values()}) > 1
+    if are_folds and not folder:
+        return next(iter(runs.values())).run.path.parent.name
+    return folder if are_folds else ", ".join(runs)
+
+
 def _column(metric: str, at_best: bool) -> str:
     """The loss of the best weights need not be the lowest, so it is not called the best."""
     name = metric.removeprefix(PREFIX)
@@ -232,8 +299,9 @@ def _column(metric: str, at_best: bool) -> str:
 
 def _check_complete(run: RunFolder, summary: dict[str, Any], lines: list[Line]) -> None:
     """A finished run's metrics end with the validation that its summary gives, and hold the best one."""
-    by_step = {line["step"]: line[MAIN_METRIC.name] for line in map(numbers, lines) if MAIN_METRIC.name in line}
-    last = (summary.get("step"), summary.get(MAIN_METRIC.name))
+    main = main_metric_in(summary).name
+    by_step = {line["step"]: line[main] for line in lines if main in line}
+    last = (summary.get("step"), summary.get(main))
     if list(by_step.items())[-1:] != [last] or summary.get("best_step") not in (None, *by_step):
         raise UserError(f"{run.metrics} is damaged: its validations are not those that {run.summary.name} gives.")
 

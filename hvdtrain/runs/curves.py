@@ -6,16 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from hvdtrain import extras
+from hvdtrain.config.tasks import CLASSIFICATION
 from hvdtrain.runs.history import curve
 from hvdtrain.runtime.folder.metrics_lines import Line
-from hvdtrain.tasks import MAIN_METRIC
+from hvdtrain.tasks.names import MAIN_METRIC
 
-TITLES = {
-    "train_loss": "training loss",
-    "val_loss": "validation loss",
-    MAIN_METRIC.name: f"validation {MAIN_METRIC.label}{', %' if MAIN_METRIC.is_percentage else ''}",
-    "lr": "learning rate",
-}
 FORMATS = ("png", "svg", "pdf")
 STYLE = {
     "text.parse_math": False,  # a dollar sign in a name is a dollar sign
@@ -39,10 +34,11 @@ def draw_curves(runs: Mapping[str, list[Line]], file_format: str, purpose: str =
     legend_rows = len(runs) if len(runs) > 1 else 0
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        rows = len(TITLES) // columns
+        titles = _titles(runs)
+        rows = len(titles) // columns
         size = (3.8 * columns, 1 + 2.2 * rows + LEGEND_ROW_INCHES * legend_rows)
         figure = extras.load("matplotlib.figure", purpose).Figure(size, layout="constrained")
-        for axes, (name, title) in zip(figure.subplots(rows, columns, sharex=True).flat, TITLES.items(), strict=True):
+        for axes, (name, title) in zip(figure.subplots(rows, columns, sharex=True).flat, titles.items(), strict=True):
             drawn = [_draw(axes, number, *curve(lines, name)) for number, lines in enumerate(runs.values())]
             axes.set_title(title, loc="left")
             if axes.get_subplotspec().is_last_row():
@@ -53,6 +49,19 @@ def draw_curves(runs: Mapping[str, list[Line]], file_format: str, purpose: str =
                 text.set_text(name)  # given as a label, one that begins with an underscore would be hidden
         figure.savefig(picture, format=file_format, dpi=120, bbox_inches="tight")
     return picture.getvalue()
+
+
+def _titles(runs: Mapping[str, list[Line]]) -> dict[str, str]:
+    logged = {name for lines in runs.values() for line in lines for name in line}
+    main = next((each for each in MAIN_METRIC.values() if each.name in logged), MAIN_METRIC[CLASSIFICATION])
+    is_test = {line["val_split"] for lines in runs.values() for line in lines if "val_split" in line} == {"test"}
+    split = "test" if is_test else "validation"
+    return {
+        "train_loss": "training loss",
+        "val_loss": f"{split} loss",
+        main.name: f"{split} {main.label}{', %' if main.is_percentage else ''}",
+        "lr": "learning rate",
+    }
 
 
 def _draw(axes: Any, number: int, epochs: list[float], values: list[float]) -> Any:

@@ -33,7 +33,7 @@ def _search(folder: Path, depth: int) -> Iterator[Path]:
     if is_run(folder):  # a branch may lie in it
         yield folder
         run = RunFolder(folder)
-        own = (run.checkpoints, run.logs, run.tensorboard, run.code, run.frozen, run.submitted)
+        own = (run.checkpoints, run.logs, run.tensorboard, run.code, run.evaluations, run.frozen, run.submitted)
     for inside in (each for each in (_folders_in(folder) if depth else ()) if each not in own):
         follows = depth == MAX_DEPTH or not inside.is_symlink()
         yield from _search(inside, depth - 1 if follows else 0)

@@ -8,8 +8,8 @@ from hvdtrain.files import read_json
 from hvdtrain.runs.settings import read_settings
 from hvdtrain.runtime.folder.metrics_lines import Line, parse_line
 from hvdtrain.runtime.folder.run_folder import RunFolder
-from hvdtrain.tasks import MAIN_METRIC
 from hvdtrain.tasks.metric import LATEST
+from hvdtrain.tasks.names import main_metric_in
 
 
 def read_metrics(run: RunFolder, strict: bool = False) -> list[Line]:
@@ -46,4 +46,4 @@ def best_by(run: RunFolder) -> str:
         if any(line.get("val_split") == "test" for line in read_metrics(run)):
             return LATEST
         return read_settings(run)["best_by"].removeprefix("min:").removeprefix("max:")
-    return MAIN_METRIC.name
+    return main_metric_in(read_json(run.summary)).name

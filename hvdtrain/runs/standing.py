@@ -8,6 +8,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from hvdtrain.config.tasks import CLASSIFICATION
 from hvdtrain.errors import FailureReason, Status, UserError
 from hvdtrain.files import read_json
 from hvdtrain.runs import slurm_jobs, time_spent
@@ -16,9 +17,8 @@ from hvdtrain.runtime.folder import cost
 from hvdtrain.runtime.folder.lease import is_alive, read_lease
 from hvdtrain.runtime.folder.post_mortem import cause_of_death
 from hvdtrain.runtime.folder.run_folder import Attempt, RunFolder
-from hvdtrain.tasks import MAIN_METRIC
+from hvdtrain.tasks.names import main_metric_in
 
-BEST = f"best_{MAIN_METRIC.short_name}"
 PAUSED = "max_steps"  # the stop_reason of a run that has finished its command, but not its schedule
 DAMAGE = (OSError, TypeError, AttributeError, KeyError, ValueError)  # from another program's files, under our names
 Queue = Mapping[str, JobState]
@@ -72,6 +72,7 @@ def inspect(run: RunFolder, queue: Queue, may_wait: bool = False) -> dict[str, A
         verdict = _with_job(verdict, job, slurm)
     trained = _lease_of_last_training(attempt)
     progress = summary | trained if alive or not summary.get("step") else trained | summary
+    main = main_metric_in(progress)
     saved = run.saved_steps()
     fractions = time_spent.fractions_of(trained.get("seconds_by_phase", {}))
     return {
@@ -93,8 +94,9 @@ def inspect(run: RunFolder, queue: Queue, may_wait: bool = False) -> dict[str, A
         "slurm_log": job and job.log,
         "seconds_since_sign_of_life": round(time.time() - lease.get("renewed", time.time())),
         "checkpoint": run.checkpoint(saved[-1]).name if saved else None,
-        MAIN_METRIC.name: progress.get(MAIN_METRIC.name),
-        BEST: progress.get(BEST),
+        "task": progress.get("task") or CLASSIFICATION,
+        main.name: progress.get(main.name),
+        main.name_of_best: progress.get(main.name_of_best),
         "val_warning": progress.get("val_warning"),
         "stop_reason": verdict.stop_reason,
         "last_stop": verdict.message,

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from hvdtrain.components.factories import Component
+from hvdtrain.components.factories import Component, named_arguments
 from hvdtrain.config import Config
 from hvdtrain.models.building import place
 from hvdtrain.runtime.seeding import seed_generators
@@ -47,6 +47,7 @@ class Loss:
                 if component.is_made or (trained and set(self.function.parameters()) & set(make().parameters())):
                     self.function = copy.deepcopy(self.function)
                 self.module = place(self.function, device, config.channels_last)
+        self.arguments = named_arguments(getattr(self.function, "forward", self.function))
         self.trained = {name: each for name, each in self.module.named_parameters() if name in (trained or ())}
         self._freeze_the_rest(keeps_flags=trained is None)
         self._buffers_at_first = {name: buffer.to("cpu", copy=True) for name, buffer in self.module.named_buffers()}

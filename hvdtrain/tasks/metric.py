@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 PREFIX = "val_"
+SMALL = 0.01  # a target may be in any unit
 LATEST = "step"  # in place of a metric that chooses the best weights, where none may
 
 
@@ -15,10 +16,21 @@ class Metric:
     is_percentage: bool = True
     is_lower_better: bool = False
     is_printed: bool = True  # after each validation of a run
+    is_reserved: bool = True  # if not, a hook may log a metric of that name in its place
+    ranks_images: bool = False  # so it needs every image's logits, and no sums will do
 
     @property
     def short_name(self) -> str:
         return self.name.removeprefix(PREFIX)
+
+    @property
+    def name_of_best(self) -> str:
+        """For its value with the best weights."""
+        return f"best_{self.short_name}"
+
+    @property
+    def name_of_interval(self) -> str:
+        return f"{self.name}_interval"
 
     @property
     def name_with_leakage(self) -> str:
@@ -26,7 +38,9 @@ class Metric:
         return f"{self.name}_with_leakage"
 
     def format(self, value: float) -> str:
-        return f"{value:.2f}%" if self.is_percentage else f"{value:.4f}"
+        if self.is_percentage:
+            return f"{value:.2f}%"
+        return f"{value:.4g}" if self.name != "val_loss" and 0 < abs(value) < SMALL else f"{value:.4f}"
 
     def describe(self, value: float) -> str:
         return f"{self.label} {self.format(value)}"

@@ -4,12 +4,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from hvdtrain.config import Config
 from hvdtrain.errors import did_you_mean
 from hvdtrain.models.card import Card, step_of
 from hvdtrain.runtime.folder.run_folder import RunFolder
 from hvdtrain.runtime.state.modules import State
-from hvdtrain.tasks import MAIN_METRIC
 from hvdtrain.tasks.metric import LATEST
+from hvdtrain.tasks.names import MAIN_METRIC
 from hvdtrain.training.criterion import Criterion
 
 
@@ -24,10 +25,11 @@ class Best:
 
 
 class BestWeights:
-    def __init__(self, run: RunFolder, best_by: str, may_choose: bool, tell: Callable[[str], None]) -> None:
+    def __init__(self, run: RunFolder, config: Config, may_choose: bool, tell: Callable[[str], None]) -> None:
         """Where the validation split may not choose, as a test split may not, the latest weights are the best."""
         self._run = run
-        self._criterion = Criterion.of(best_by)
+        self._criterion = Criterion.of(config)
+        self._main = MAIN_METRIC[config.task]
         self._best = Best(self._criterion.metric if may_choose else LATEST)
         self._tell = tell
 
@@ -50,10 +52,10 @@ class BestWeights:
             self._tell(f"WARNING: {cause}, so this validation does not count for --best-by.{hint}")
             if best.by == criterion.metric and best.step is not None:
                 return
-            criterion = Criterion.of(MAIN_METRIC.name)  # so that there are best weights at all
-            value = metrics[MAIN_METRIC.name]
+            criterion = Criterion(self._main.name, self._main.is_lower_better)  # so that there are best weights at all
+            value = metrics[self._main.name]
         if criterion.beats(value, best.value if best.by == criterion.metric else None):
-            self._best = Best(criterion.metric, step, value, metrics[MAIN_METRIC.name], weights, card.as_stored())
+            self._best = Best(criterion.metric, step, value, metrics[self._main.name], weights, card.as_stored())
 
     def describe(self) -> str:
         best = self._best
@@ -80,6 +82,6 @@ class BestWeights:
             "best_by": best.by,
             "best_step": best.step,
             "best_value": best.value,
-            f"best_{MAIN_METRIC.short_name}": best.main_value,
+            self._main.name_of_best: best.main_value,
             "best_checkpoint": checkpoint.name if checkpoint and checkpoint.exists() else None,
         }

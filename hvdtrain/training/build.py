@@ -27,6 +27,7 @@ from hvdtrain.runtime.state.modules import fit_buffers
 from hvdtrain.runtime.state.run_state import Description, RunState
 from hvdtrain.runtime.supervision.votes import Voter
 from hvdtrain.runtime.text import join_lines
+from hvdtrain.tasks.model_call import ModelCall
 from hvdtrain.training.batches import Batches
 from hvdtrain.training.best import BestWeights
 from hvdtrain.training.early_stopping import EarlyStopping
@@ -83,13 +84,15 @@ def _build_loop(
     weights = state.add("published", PublishedWeights(trainer, plan.card))
     state.add("card", Description(lambda: weights.card().as_stored()))
 
-    inference = Inference(job, loader, plan.card.crop, config.val_batch_size or hardware.micro_batching.cut.call_size)
+    call = ModelCall(config, plan.card, job.topology.device, dataset.num_targets)
+    inference = Inference(job, loader, call, config.val_batch_size or hardware.micro_batching.cut.call_size)
     validation = Validation(
         trainer=trainer,
         validator=Validator(inference, dataset.val_rows, skipped, plan.leakage, dataset.val_split),
+        new_evaluator=plan.evaluators(),
         weights=weights,
         hooks=hooks,
-        best=state.add("best", BestWeights(run, config.best_by, not dataset.validates_on_test, job.console.say)),
+        best=state.add("best", BestWeights(run, config, not dataset.validates_on_test, job.console.say)),
         early_stopping=state.add("early_stopping", EarlyStopping(schedule)),
         reporter=reporter,
     )

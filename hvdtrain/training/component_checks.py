@@ -14,6 +14,7 @@ from hvdtrain.optim.checks import WELL_TRIED, check_optimizer
 from hvdtrain.runtime.devices import surviving_out_of_memory
 from hvdtrain.runtime.job import Job
 from hvdtrain.tasks.choosing import make_task
+from hvdtrain.tasks.loss_checks import check_loss
 from hvdtrain.training.cutting import choose_cut, stored_cut
 from hvdtrain.training.plan import Plan
 from hvdtrain.training.recomputing import recomputable_blocks
@@ -57,7 +58,7 @@ def _with_transform(job: Job, plan: Plan) -> Plan:
     if source.ready_shape:
         raise JobError(str(component.mistake("has no image to work on: the data set gives float tensors.")))
     transform = job.world.on_each(lambda: Transform(component, config), "transform")
-    shape = (config.image_size, config.image_size, source.channels)
+    shape = (*config.image_shape, source.channels)
     for warning in job.world.on_each(lambda: list(transform.check(shape, job.has_forkserver)), "transform.check"):
         job.console.say(warning)
     return replace(plan, transform=transform)
@@ -105,7 +106,7 @@ def _with_loss_and_optimizer(job: Job, plan: Plan) -> Plan:
 
     def try_loss(trained: tuple[str, ...] | None = None) -> tuple[list[str], list[str]]:
         task = make_task(config, plan.card, plan.dataset, device, plan.supplied.loss, trained)
-        return task.check_loss(plan.new_model(device), plan.new_reader().image_format(config.image_size))
+        return check_loss(task, plan.new_model(device), plan.new_reader().image_format(config.image_height))
 
     def try_optimizer() -> list[str]:
         model = plan.new_model(device)
@@ -113,7 +114,7 @@ def _with_loss_and_optimizer(job: Job, plan: Plan) -> Plan:
         return list(check_optimizer(model, task.loss.module, plan.schedule, lambda: plan.new_optimizer(model, task)))
 
     warnings: list[str] = []
-    if config.loss != DEFAULTS["loss"] or config.loss_options:
+    if config.loss != (DEFAULTS | config.implied)["loss"] or config.loss_options:
         found = next(filter(None, _on_each_rank(job, try_loss, "loss.check")), None)
         if found is None:
             raise JobError(

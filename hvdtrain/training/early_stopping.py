@@ -13,7 +13,7 @@ class EarlyStopping:
     def __init__(self, schedule: Schedule) -> None:
         self._schedule = schedule
         self._patience = schedule.config.patience
-        self._criterion = Criterion.of(schedule.config.best_by)
+        self._criterion = Criterion.of(schedule.config)
         self._best_value: float | None = None
         self._stale_validations = 0  # since that value
 

@@ -22,7 +22,7 @@ from hvdtrain.runtime.state.checkpoints import PLAIN_STATE, unstorable
 from hvdtrain.training.freezing import Freezing
 from hvdtrain.training.reporter import Reporter
 from hvdtrain.training.step import Trainer
-from hvdtrain.training.summary import RESERVED_METRICS
+from hvdtrain.training.summary import reserved_metrics
 
 HOOK = "hook"  # as a stop_reason
 MOMENTS = ("after_step", "after_validation")
@@ -40,12 +40,13 @@ class HookContext:
     model: nn.Module  # the one in training
     validation: Mapping[str, Any]  # the metrics of the latest
     rank: int
+    _reserved: set[str] = field(default_factory=set)
     _metrics: dict[str, float] = field(default_factory=dict)
     _stops: bool = False
 
     @torch.no_grad()
     def log(self, **metrics: float | torch.Tensor) -> None:
-        if taken := RESERVED_METRICS & set(metrics):
+        if taken := self._reserved & set(metrics):
             raise UserError(f"A hook logs {min(taken)}, but the run logs that itself. Choose another name.")
         self._metrics |= {name: float(value) for name, value in metrics.items()}
 
@@ -189,4 +190,5 @@ class Hooks:
             model=self._model,
             validation=dict(validation),
             rank=self._job.world.rank,
+            _reserved=reserved_metrics(self._schedule.config.task),
         )

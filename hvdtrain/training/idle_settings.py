@@ -29,6 +29,7 @@ def check_plan(asked: Config, plan: Plan) -> list[str]:
     judges: Judges = {
         **_judges_of_components(asked, plan.supplied),
         needs.IMAGES: partial(_prepares_images, plan),
+        needs.DRAWN_SPLIT: lambda name: plan.dataset.holds_out,
         needs.AVERAGING: lambda name: not asked.averages_weights or not EmaSchedule(plan.schedule).is_a_copy,
     }
     choices.refuse_idle({**judges, needs.INITIAL_WEIGHTS: partial(_changes_initial_weights, plan)})
@@ -51,13 +52,15 @@ def _judges_of_components(config: Config, supplied: Supplied) -> Judges:
         needs.WEIGHT_DECAY: lambda name: config.weight_decay or optimizer.name == "lars" or optimizer.is_own,
         needs.OPTIMIZER_ARGUMENT: partial(gets_setting, optimizer),
         needs.LOSS_ARGUMENT: find_loss(config, supplied.loss).gets_setting,
+        needs.LOSS_COLUMNS: lambda name: find_loss(config, supplied.loss).is_own,  # its trial tells the rest
     }
 
 
 def _prepares_images(plan: Plan, name: str) -> bool:
     shape = plan.dataset.source.ready_shape
     is_side = name in ("image_size", "val_image_size", "val_resize")  # which the tensors may have already
-    return not shape or (is_side and shape[0] == shape[1] == getattr(plan.config, name))
+    asked = getattr(plan.config, name)
+    return not shape or (is_side and shape[:2] in (asked, (asked, asked)))
 
 
 def _changes_initial_weights(plan: Plan, name: str) -> bool:
@@ -73,5 +76,5 @@ def _changes_initial_weights(plan: Plan, name: str) -> bool:
 def _model_component(plan: Plan) -> factories.Component:
     card = plan.card
     own = plan.supplied.model
-    shipped = {card.model: building.factory(card.model, card.channels, card.image_size)} if own is None else {}
+    shipped = {card.model: building.factory(card.model, card.channels, card.built_for)} if own is None else {}
     return factories.resolve("model", card.model, plan.config.model_options, shipped, own)

@@ -95,8 +95,8 @@ class Loop:
 
     def _validate(self) -> None:
         self._log()
-        evaluator = self.validation.run(self.voter.cast)
-        self.monitor.after_validation(self.state.step, self._is_finished(), evaluator)
+        totals = self.validation.run(self.voter.cast)
+        self.monitor.after_validation(self.state.step, self._is_finished(), totals)
 
     def _save(self) -> None:
         """Not while the loss is non-finite, which may be a divergence, unless the weights have just proved best."""

@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
+from hvdtrain.config import Config
+from hvdtrain.config.tasks import count_outputs
 from hvdtrain.optim.schedule import Schedule
 from hvdtrain.runtime.folder.run_folder import RunFolder
 from hvdtrain.runtime.supervision.votes import StopReason
 from hvdtrain.runtime.text import join_lines, shell_word
-from hvdtrain.tasks import MAIN_METRIC
+from hvdtrain.tasks.names import MAIN_METRIC
 from hvdtrain.training.early_stopping import PATIENCE
 from hvdtrain.training.hooks import HOOK
 from hvdtrain.training.plan import Plan
@@ -21,14 +23,17 @@ PURPOSES = {"validation": "validate on", "hold-out": "validate on, held out", "t
 
 
 def describe_plan(plan: Plan) -> str:
+    config = plan.config
     dataset = plan.dataset
     facts = plan.leakage.facts
     training = f"{len(dataset.train_rows):,} images to train on"
     validation = f"{len(dataset.val_rows):,} to {PURPOSES[dataset.val_split]}"
-    lines = [f"Data: {dataset.name}, {len(dataset.classes)} classes; {training}, {validation}."]
+    if config.folds:
+        validation += f" as fold {config.fold} of {config.folds}"
+    lines = [f"Data: {dataset.name}, {count_outputs(config.task, len(dataset.classes))}; {training}, {validation}."]
     if excluded := len(plan.leakage.excluded_rows):
         lines.append(f"{excluded:,} of the latter are also trained on, and will be left out of the metrics.")
-    elif about_leakage := facts.get("val_warning") or MAIN_METRIC.describe_leakage(facts):
+    elif about_leakage := facts.get("val_warning") or MAIN_METRIC[config.task].describe_leakage(facts):
         lines.append(about_leakage)
     return join_lines([*lines, *plan.schedule.describe()])
 
@@ -50,15 +55,16 @@ def stopped(reason: StopReason, step: int, run: RunFolder, has_advanced: bool) -
     return f"Stopped by {STOPPED_BY[reason]} and saved at step {step}. {advice}"
 
 
-def finished(step: int, dataset_name: str, metrics: Mapping[str, Any]) -> str:
-    scored = "test images scored" if metrics.get("val_split") == "test" else "scored"
+def finished(config: Config, step: int, dataset_name: str, metrics: Mapping[str, Any]) -> str:
+    main = MAIN_METRIC[config.task]
+    scored = f"{metrics.get('val_split', 'validation')} images scored"
     counts = f"{metrics['val_samples']:,} {scored}"
     if metrics.get("val_skipped"):
         counts += f", {metrics['val_skipped']:,} unreadable"
-    result = MAIN_METRIC.describe(metrics[MAIN_METRIC.name])
+    result = main.describe(metrics[main.name])
     sentences = [f"Finished at step {step}: {result} on {dataset_name} ({counts})."]
-    if MAIN_METRIC.name_with_leakage in metrics:
-        sentences.append(MAIN_METRIC.describe_leakage(metrics))
+    if main.name_with_leakage in metrics:
+        sentences.append(main.describe_leakage(metrics))
     if "val_warning" in metrics:
         sentences.append(metrics["val_warning"])
     return " ".join(sentences)

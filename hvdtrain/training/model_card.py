@@ -3,7 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from hvdtrain.config import Config
+from hvdtrain.config.tasks import REGRESSION
 from hvdtrain.data.sources import Dataset
 from hvdtrain.errors import JobError
 from hvdtrain.models.building import OWN_MODEL, follows_its_weights, full_name, is_from_library, library_channels
@@ -34,10 +37,12 @@ def make_card(config: Config, dataset: Dataset, pretrained: Pretrained | None, o
         channels = pretrained.card.channels
     _check_channels(dataset, max(channels, len(mean)), len(mean))
     crop, resize = config.val_side
-    side = 0 if dataset.source.ready_shape else config.image_size  # ready tensors have their own
+    side = 0 if dataset.source.ready_shape else config.image_height  # ready tensors have their own
     origin = (dataset.fingerprint, config.val_holdout, config.seed)
     card = Card(model, dataset.classes, max(channels, len(mean)), side, resize, crop, mean, std, *origin)
-    card = replace(card, model_options=options, test_views=config.test_views)
+    card = replace(card, model_options=options, test_views=config.test_views, aspect=config.aspect)
+    card = replace(card, split_seed=config.seed_of_split, folds=config.folds or 0, fold=config.fold or 0)
+    card = _with_task(card, config.task, dataset)
     card = with_tensor_shape(card, dataset)
     if pretrained and pretrained.card:
         card = replace(card, blur_pool=pretrained.card.blur_pool)
@@ -45,8 +50,22 @@ def make_card(config: Config, dataset: Dataset, pretrained: Pretrained | None, o
         card = replace(card, interpolation=pretrained.interpolation or card.interpolation)
     if pretrained and follows_its_weights(model) and card.prepares_images:
         card = _with_own_sizes(card, config, pretrained)
+    card = card.with_resize_mode(config.resize_mode)
     return replace(
         card, interpolation=config.interpolation or card.interpolation, blur_pool=config.blur_pool or card.blur_pool
+    )
+
+
+def _with_task(card: Card, task: str, dataset: Dataset) -> Card:
+    """Targets that are numbers are standardised, by the training images alone."""
+    if task != REGRESSION:
+        return replace(card, task=task)
+    values = dataset.source.targets[np.asarray(dataset.train_rows)]
+    for name, column in zip(dataset.classes, values.T, strict=True):
+        if len(np.unique(column[~np.isnan(column)])) < 2:
+            raise JobError(f"The target {name!r} is the same for all training images. Leave it out of --label-column.")
+    return replace(
+        card, task=task, target_mean=np.nanmean(values, 0).tolist(), target_std=np.nanstd(values, 0).tolist()
     )
 
 
@@ -91,9 +110,13 @@ def describe_start(pretrained: Pretrained, card: Card, kept_head: bool) -> list[
     if pretrained.obstacle not in ("", BACKBONE):
         lines.append(f"The model does not start with the results of its own library, because {pretrained.obstacle}.")
     if card.prepares_images and follows_its_weights(card.model):
-        lines.append(f"Images: {card.image_size} pixels; to validate, {card.preprocessing}.")
+        lines.append(f"Images: {_size(card)} pixels; to validate, {card.preprocessing}.")
     if kept_head and not pretrained.classes:
         lines.append("They name no classes, so their head is taken to have the data's, in the same order.")
     if card.prepares_images and not pretrained.mean:
         lines.append(f"They give no preprocessing, so {card.statistics} are taken to suit them.")
     return lines
+
+
+def _size(card: Card) -> str:
+    return str(card.image_size) if card.aspect == 1 else "{} x {}".format(*card.built_for)

@@ -1,6 +1,8 @@
 """All that is settled before a run is built. `resolve` makes it, and nothing changes it afterwards."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,6 +23,9 @@ from hvdtrain.runtime.folder.run_folder import RunFolder
 from hvdtrain.runtime.gradients.cut import Cut
 from hvdtrain.runtime.state.checkpoints import Checkpoint
 from hvdtrain.tasks.choosing import make_task
+from hvdtrain.tasks.evaluator import Evaluator
+from hvdtrain.tasks.outputs import Head
+from hvdtrain.tasks.own_metric import find_own_metric
 from hvdtrain.tasks.task import Task
 from hvdtrain.training.own_code import CodeRecord
 from hvdtrain.training.supplied import Supplied
@@ -67,6 +72,11 @@ class Plan:
 
     def new_task(self, device: torch.device) -> Task:
         return make_task(self.config, self.card, self.dataset, device, self.supplied.loss, self.trained_loss_parameters)
+
+    def evaluators(self) -> Callable[[], Evaluator]:
+        """Makes one for each validation. It holds nothing of the plan, which may have a checkpoint."""
+        metric = find_own_metric(self.config, self.supplied.metric)
+        return partial(Evaluator, Head.of(self.card), len(self.dataset.val_rows), self.leakage.excluded_rows, metric)
 
     def new_optimizer(self, model: nn.Module, task: Task) -> ScheduledOptimizer:
         return ScheduledOptimizer(model, self.schedule, self.supplied.optimizer, task.loss.module)

@@ -9,7 +9,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from hvdtrain.config import Config
-from hvdtrain.data.loading.loader import Batch, Loader
+from hvdtrain.data.loading.loader import Loader
 from hvdtrain.errors import UserError
 from hvdtrain.optim.scheduled import ScheduledOptimizer
 from hvdtrain.runtime.devices import surviving_out_of_memory
@@ -103,9 +103,9 @@ def probe(job: Job, plan: Plan, loader: Loader, memory: CpuMemory | GpuMemory, r
     model = plan.new_model(device)
     weight_bytes = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
     rank_batch_size = plan.cut.largest_rank_batch(job.world.size)
-    batches_held = 3 if on_gpu else loader.batches_ahead(rank_batch_size, config.image_size) + 2
+    batches_held = 3 if on_gpu else loader.batches_ahead(rank_batch_size, config.image_height) + 2
     # The image size is the largest of a progressive recipe.
-    batch_bytes = batches_held * rank_batch_size * loader.reader.image_bytes(config.image_size)
+    batch_bytes = batches_held * rank_batch_size * loader.reader.image_bytes(config.image_height)
     reserve = batch_bytes + _reserve(config, weight_bytes, job.world.size, on_gpu)
     budget = memory.room - reserve
 
@@ -127,7 +127,7 @@ def probe(job: Job, plan: Plan, loader: Loader, memory: CpuMemory | GpuMemory, r
     def peak_of(size: int) -> float:
         """Of a step with one micro-batch of `size`, and with the gradients of an earlier one still held."""
         job.heartbeat.beat()
-        batch = Batch.of_zeros(size, *loader.reader.image_format(config.image_size))
+        batch = trainer.task.blank_batch(size, loader.reader.image_format(config.image_height))
         for parameter in trainer.optimizer.trained:
             parameter.grad = torch.zeros_like(parameter)
         trainer.state.step = 0

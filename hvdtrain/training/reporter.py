@@ -11,7 +11,6 @@ from PIL import Image
 from hvdtrain.data.loading.loader import Batch
 from hvdtrain.optim.schedule import Schedule
 from hvdtrain.runs import time_spent as bottlenecks
-from hvdtrain.runs.standing import BEST
 from hvdtrain.runs.time_spent import PHASES
 from hvdtrain.runtime.accumulator import LOSS, SAMPLES, TERM, Sums, add_to
 from hvdtrain.runtime.console import format_duration
@@ -20,7 +19,7 @@ from hvdtrain.runtime.job import Job
 from hvdtrain.runtime.ranks.resources import process_memory
 from hvdtrain.runtime.supervision.heartbeat import Phase
 from hvdtrain.runtime.timing import BUSY_PHASES, STEP_PHASES, TRAINING_PHASES, PhaseTimer, SlowRankWatch
-from hvdtrain.tasks import MAIN_METRIC, METRICS
+from hvdtrain.tasks.names import MAIN_METRIC, METRICS, own_metrics
 from hvdtrain.training.step import Trainer
 
 GRID_IMAGES = 16
@@ -47,7 +46,7 @@ class Reporter:
         self.log = log
         self._optimizer = trainer.optimizer
         self._progress = progress
-        progress.update(last_step=schedule.last_step, is_synthetic=schedule.config.synthetic)
+        progress.update(last_step=schedule.last_step, is_synthetic=schedule.config.synthetic, task=schedule.config.task)
         self._began = time.monotonic()
         self._since_start = PhaseTimer(job)
         self._since_log = PhaseTimer(job)
@@ -118,7 +117,10 @@ class Reporter:
         """It holds no collective."""
         say = self._job.console.say
         split = "test" if metrics["val_split"] == "test" else "validation"
-        described = "  ".join(metric.describe(metrics[metric.name]) for metric in METRICS if metric.is_printed)
+        shipped = METRICS[self._schedule.config.task]
+        described = "  ".join(metric.describe(metrics[metric.name]) for metric in shipped if metric.is_printed)
+        if self._schedule.config.metric:
+            described += "".join(f"  {each.describe(metrics[each.name])}" for each in own_metrics(shipped, metrics))
         say(f"epoch {self._epoch()}  step {self._state.step}  {split}: {described}")
         if "val_warning" in metrics:
             say(f"  {metrics['val_warning']}")
@@ -130,7 +132,9 @@ class Reporter:
 
     def show_results(self, latest: dict[str, Any], best: float | None) -> None:
         """To `hvdtrain status`."""
-        self._progress.update({name: latest.get(name) for name in (MAIN_METRIC.name, "val_warning")} | {BEST: best})
+        main = MAIN_METRIC[self._schedule.config.task]
+        self._progress.update({name: latest.get(name) for name in (main.name, "val_warning")})
+        self._progress[main.name_of_best] = best
 
     def log_metrics(self, metrics: dict[str, Any]) -> None:
         step = self._state.step

@@ -8,13 +8,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
+import numpy as np
+
 from hvdtrain import extras
 from hvdtrain.config import Config
 from hvdtrain.config.loading import refuse_credentials
+from hvdtrain.config.tasks import CLASSIFICATION, MULTILABEL
 from hvdtrain.data import datasets
 from hvdtrain.data.index_cache import NEW, Begun
 from hvdtrain.data.sources import Dataset
 from hvdtrain.data.splits import choosing, leakage
+from hvdtrain.data.targets import count_positives
 from hvdtrain.errors import JobError, unwritable_run_dir
 from hvdtrain.models import behaviour, building, pretrained
 from hvdtrain.models.card import Card
@@ -26,8 +30,12 @@ from hvdtrain.runtime.folder.run_folder import RunFolder
 from hvdtrain.runtime.job import Job
 from hvdtrain.runtime.ranks.world import World
 from hvdtrain.runtime.state import checkpoints
+from hvdtrain.tasks.evaluator import MAX_RANKED_LOGITS
+from hvdtrain.tasks.names import AUROC
+from hvdtrain.tasks.outputs import Head
+from hvdtrain.tasks.own_metric import find_own_metric, try_out
 from hvdtrain.training import branching, component_checks, idle_settings, own_code, resume, same_data, same_recipe
-from hvdtrain.training.criterion import check_best_by
+from hvdtrain.training.criterion import Criterion, check_best_by
 from hvdtrain.training.hooks import check_hooks
 from hvdtrain.training.model_card import make_card
 from hvdtrain.training.plan import Plan
@@ -67,7 +75,7 @@ def check_request(
     if checks_paths and supplied.train_data is None and stand_in_data is None:
         world.on_root(lambda: datasets.check_paths(config), "paths")
     if (model := config.model) and supplied.model is None:
-        world.on_each(lambda: building.factory(model, 1, 1), "model.name")
+        world.on_each(lambda: building.factory(model), "model.name")
     config = supplied.named_in(config)
     world.on_each(lambda: (supplied.components(config), check_hooks(supplied.hooks)), "components")
     if tracker := config.track:
@@ -125,7 +133,8 @@ def _check_folder(config: Config, supplied: Supplied, run: RunFolder | None) -> 
         _refuse_replacing_start(config, run)
     refuse_credentials(config)
     idle_settings.check_early(config, supplied)
-    check_best_by(config.best_by, supplied.hooks)
+    if not config.metric:
+        check_best_by(config, supplied.hooks)
     if config.deterministic and (config.sync == "gossip" or config.fp16_allreduce):
         flag = "--fp16-allreduce" if config.fp16_allreduce else "--sync gossip"
         raise JobError(
@@ -166,6 +175,7 @@ def _new_plan(job: Job, request: Request) -> Plan:
     leaked = leakage.find(card, dataset)
     plan = Plan(config=config, supplied=supplied, dataset=dataset, card=card, leakage=leaked, pretrained=weights)
     _refuse_untrue_result(plan)
+    job.world.on_root(lambda: _check_metrics(plan), "metrics")
     with job.heartbeat.doing("building the model"):
         idle = job.world.on_root(lambda: idle_settings.check_plan(request.config, plan), "idle-settings")
     if idle:
@@ -198,6 +208,18 @@ def _refuse_untrue_result(plan: Plan) -> None:
             "It is not known which images the --pretrained weights were trained on, so the accuracy on images from "
             "the training set could be too high. Name images that the weights have not seen with --val-dir."
         )
+
+
+def _check_metrics(plan: Plan) -> None:
+    config = plan.config
+    dataset = plan.dataset
+    if metric := find_own_metric(config, plan.supplied.metric):
+        check_best_by(config, plan.supplied.hooks, try_out(metric, Head.of(plan.card), dataset))
+    if config.task == MULTILABEL and not count_positives(dataset.source.targets, np.asarray(dataset.val_rows)).any():
+        raise JobError("No validation image has any label, so there is no mAP. Raise --val-holdout, or give --val-dir.")
+    is_too_large = config.task == CLASSIFICATION and len(dataset.val_rows) * len(dataset.classes) > MAX_RANKED_LOGITS
+    if is_too_large and Criterion.of(config).metric == AUROC.name and not plan.supplied.hooks:
+        raise JobError(f"AUROC is limited to {MAX_RANKED_LOGITS:,} images times classes. Choose another --best-by.")
 
 
 def _with_code(job: Job, plan: Plan, run: RunFolder | None) -> Plan:

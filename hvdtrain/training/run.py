@@ -29,7 +29,7 @@ from hvdtrain.training.plan import Plan
 from hvdtrain.training.resolve import check_request, resolve
 from hvdtrain.training.same_data import dataset_facts
 from hvdtrain.training.saving import write_best_weights
-from hvdtrain.training.summary import SUMMARY_KEYS, describe_sizes
+from hvdtrain.training.summary import describe_sizes, summary_keys
 from hvdtrain.training.supplied import Supplied
 
 
@@ -43,7 +43,7 @@ def train(job: Job, tracker: TrackerProcess, asked: Command | Config, supplied: 
     known = world.on_root(lambda: naming.known_run(config, name), "run.known")
     request = check_request(world, config, supplied, known)
     run = request.run or world.on_root(lambda: naming.new_run(name), "run.new")
-    record = AttemptRecord(job, run, SUMMARY_KEYS)
+    record = AttemptRecord(job, run, summary_keys(config.task))
     if world.is_root and not command:
         naming.note_for_restart(config, run)
     world.on_root(lambda: describing.on_taking(job, run, command), "taken")
@@ -87,6 +87,7 @@ def _begin(job: Job, record: AttemptRecord, command: Command | None, asked: Conf
     backward = loop.trainer.backward
     facts = dataset_facts(plan.dataset) | {
         "model": plan.card.model,
+        "task": plan.card.task,
         "global_batch_size": schedule.global_batch_size,
         "last_step": schedule.last_step,
         "code_changed_at": plan.code.changed_at,
@@ -129,7 +130,7 @@ def _conclude(
         message = messages.stopped(stop_reason, step, run, has_advanced=step > loop.state.first_step)
     else:
         status = Status.FINISHED
-        message = messages.finished(step, loop.batches.dataset.name, loop.validation.metrics)
+        message = messages.finished(loop.schedule.config, step, loop.batches.dataset.name, loop.validation.metrics)
     if loop.monitor.warning:
         message += f" {loop.monitor.warning}"
     by_schedule = "max_steps" if step < loop.schedule.total_steps else "completed"

@@ -82,6 +82,8 @@ def _made_comparable(config: Config, run: BegunRun) -> tuple[Config, Config]:
         config = replace(config, image_size=run.presets.defaults["image_size"])
     if config.model == run.model:
         then = replace(then, model=config.model)
+    if then.seed_of_split == config.seed_of_split:
+        then = replace(then, split_seed=config.split_seed)
     # With no reference batch size, the learning rate is meant for the global batch, as in the run's config.yaml.
     if then.reference_batch_size is None and config.reference_batch_size == then.global_batch_size:
         then = replace(then, reference_batch_size=config.reference_batch_size)

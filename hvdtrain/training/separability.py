@@ -10,7 +10,6 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 
-from hvdtrain.data.loading.loader import Batch
 from hvdtrain.models.building import trains_batch_norm
 from hvdtrain.runtime.accumulator import LOSS
 from hvdtrain.runtime.seeding import seed_on_host
@@ -48,10 +47,9 @@ def _part_agrees_with_whole(plan: Plan, task: Task, model: nn.Module, modules: n
     seed_on_host(0)
     for parameter in modules.parameters():
         parameter.detach().add_(torch.randn_like(parameter), alpha=NUDGE)
-    batch = Batch.of_zeros(SAMPLES, *plan.new_reader().image_format(plan.config.image_size))
+    batch = task.blank_batch(SAMPLES, plan.new_reader().image_format(plan.config.image_height))
     for number, image in enumerate(batch.images, 1):
         image.copy_(torch.rand(image.shape) * number * (1 if image.is_floating_point() else 255 // len(batch)))
-    batch.labels[1] = len(plan.card.classes) - 1
     prepared = task.prepare(batch, 0, [0])
     task.precision = "fp32"
 

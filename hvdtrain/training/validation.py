@@ -6,7 +6,8 @@ from typing import Any
 
 from hvdtrain.evaluation.validation import Validator
 from hvdtrain.runtime.supervision.votes import Votes
-from hvdtrain.tasks.task import Evaluator
+from hvdtrain.tasks.evaluator import Evaluator
+from hvdtrain.tasks.totals import Totals
 from hvdtrain.training.best import BestWeights
 from hvdtrain.training.early_stopping import EarlyStopping
 from hvdtrain.training.hooks import Hooks
@@ -21,6 +22,7 @@ class Validation:
 
     trainer: Trainer
     validator: Validator
+    new_evaluator: Callable[[], Evaluator]
     weights: PublishedWeights
     hooks: Hooks
     best: BestWeights
@@ -33,11 +35,11 @@ class Validation:
     def ended_by(self) -> str:
         return self.early_stopping.ended_by
 
-    def run(self, vote: Callable[[], Votes]) -> Evaluator:
+    def run(self, vote: Callable[[], Votes]) -> Totals:
         """Every rank must call it."""
         state = self.trainer.state
         agreement = self.trainer.backward.sync.check_weights(state.step)
-        evaluator = self.trainer.task.evaluator(self.validator.leakage.excluded_rows)
+        evaluator = self.new_evaluator()
         with self.weights.in_model() as model:
             metrics = self.validator.run(model, evaluator, vote)
         validated = self.weights.copy()  # before a hook can change them
@@ -51,7 +53,7 @@ class Validation:
             self.early_stopping.consider(state.step, metrics)
             self.reporter.log_validation(metrics | agreement.metrics(), time_spent)
         self.reporter.show_results(metrics, self.best.main_value)
-        return evaluator
+        return evaluator.totals
 
     def state_dict(self) -> dict[str, Any]:
         return {"step": self.step, "metrics": self.metrics}

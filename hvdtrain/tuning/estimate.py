@@ -20,7 +20,7 @@ def steps_by_side(schedule: Schedule) -> Counter[int]:
     last = schedule.last_step
     config = schedule.config
     settled = min(last, math.ceil(config.resize_epochs[1]) * each) if config.start_image_size else 0
-    steps = Counter({config.image_size: last - settled})
+    steps = Counter({config.image_height: last - settled})
     for first in range(0, settled, each):
         steps[schedule.image_size(first)] += min(each, settled - first)
     return +steps

@@ -26,7 +26,9 @@ from hvdtrain.runtime.job import Job
 from hvdtrain.runtime.supervision import votes
 from hvdtrain.runtime.supervision.heartbeat import Phase
 from hvdtrain.runtime.supervision.votes import Votes
-from hvdtrain.tasks import MAIN_METRIC
+from hvdtrain.tasks.evaluator import Evaluator
+from hvdtrain.tasks.names import MAIN_METRIC
+from hvdtrain.tasks.outputs import Head
 from hvdtrain.training.build import build
 from hvdtrain.training.hardware import Hardware
 from hvdtrain.training.plan import Plan
@@ -124,7 +126,7 @@ class TimedRun:
         def validate(model: nn.Module, count: int) -> float:
             spread = take(rows, np.linspace(0, len(rows) - 1, count, dtype=int))
             validator = Validator(validation.validator.inference, spread, skipped)
-            evaluator = self._loop.trainer.task.evaluator(validator.leakage.excluded_rows)
+            evaluator = Evaluator(Head.of(validation.weights.card()), len(rows))
             return self._time(lambda: validator.run(model, evaluator))
 
         count = min(len(rows), self.samples)
@@ -138,7 +140,9 @@ class TimedRun:
         world = self.job.world
         saver = self._loop.saver
         validation = self._loop.validation
-        validation.best.consider(0, {MAIN_METRIC.name: 0}, validation.weights.copy(), validation.weights.card())
+        validation.best.consider(
+            0, {MAIN_METRIC[self.schedule.config.task].name: 0}, validation.weights.copy(), validation.weights.card()
+        )
         world.on_root(lambda: _make_scratch(self._scratch), "scratch.made")
         try:
             blocking = self._time(saver.save)

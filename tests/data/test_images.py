@@ -192,7 +192,7 @@ def test_training_crops_are_distributed_as_torchvision_s(shape):
 def test_erased_boxes_are_distributed_as_torchvision_s():
     image = torch.empty(3, 176, 176)
     assert_same_distribution(
-        lambda random: policies.erase_box(176, random),
+        lambda random: policies.erase_box(176, 176, random),
         lambda: transforms.RandomErasing.get_params(image, (0.02, 0.33), (0.3, 3.3), [0])[:4],
     )
 

@@ -9,20 +9,20 @@ from PIL import Image
 from sklearn import calibration, metrics
 
 from hvdtrain import load_config, train
-from hvdtrain.data.loading.reader import LEFT_OUT
 from hvdtrain.tasks.classification.answers import NO_ANSWER, Answers
-from hvdtrain.tasks.classification.metrics import Totals
-from hvdtrain.tasks.classification.tta import WithTta
+from hvdtrain.tasks.classification.metrics import ClassTotals
+from hvdtrain.tasks.outputs import Head
+from hvdtrain.tasks.tta import WithTta
 from tests.support import models, samples
 from tests.support.jobs import summary, weights
 from tests.support.using import evaluation, predict
 
 
 def totals_of(classes, labels, guesses, confidence, rounds=3):
-    totals = Totals(classes)
+    totals = ClassTotals(Head("classification", [""] * classes), ranks_images=False)
     for rows in np.array_split(np.arange(len(labels)), rounds):
         zeros = np.zeros(len(rows))
-        totals.add(Answers(rows, labels[rows], zeros, zeros, guesses[rows, None], confidence[rows, None], {}))
+        totals.add(Answers(labels[rows], zeros, zeros, guesses[rows], confidence[rows], zeros))
     return totals
 
 
@@ -34,7 +34,9 @@ def test_figures_are_scikit_learn_s_on_a_long_tail(classes):
     guesses = np.where(random.rand(900) < confidence**0.5 - 0.2, labels, random.randint(classes, size=900))
     totals, is_right = totals_of(classes, labels, guesses, confidence), guesses == labels
     expected = metrics.precision_recall_fscore_support(labels, guesses, labels=range(classes), zero_division=0)
-    np.testing.assert_allclose([totals.precision, totals.recall, totals.f1], 100 * np.array(expected[:3]))
+    np.testing.assert_allclose(
+        [totals.per_class()[name] for name in ("precision", "recall", "f1")], 100 * np.array(expected[:3])
+    )
     accuracy, mean_confidence = calibration.calibration_curve(is_right, confidence, n_bins=15)
     counts = np.histogram(confidence, 15, (0, 1))[0]
     shares = {
@@ -48,10 +50,10 @@ def test_figures_are_scikit_learn_s_on_a_long_tail(classes):
     assert totals.top1_interval() == pytest.approx([100 * interval.low, 100 * interval.high])
 
 
-def test_an_unreadable_image_is_left_out_and_one_without_an_answer_is_wrong():
-    labels, guesses = np.array([0, 0, 1, 1, LEFT_OUT]), np.array([0, NO_ANSWER, 1, 2, NO_ANSWER])
-    totals = totals_of(2, labels, guesses, np.array([1, np.nan, 1, 0.5, 0.5]))
-    assert (totals.count, totals.non_finite, totals.precision.tolist()) == (4, 1, [100, 100])
+def test_an_image_without_an_answer_is_wrong():
+    labels, guesses = np.array([0, 0, 1, 1]), np.array([0, NO_ANSWER, 1, 2])
+    totals = totals_of(2, labels, guesses, np.array([1, np.nan, 1, 0.5]))
+    assert (totals.count, totals.non_finite, totals.per_class()["precision"].tolist()) == (4, 1, [100, 100])
     assert (totals.metrics()["val_balanced_accuracy"], totals.metrics()["val_calibration_error"]) == (50, 12.5)
 
 

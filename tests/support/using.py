@@ -5,7 +5,7 @@ from pathlib import Path
 
 from hvdtrain.commands.evaluate import settings_for
 from hvdtrain.data.loading import WORKER_MODULE
-from hvdtrain.evaluation.evaluate import evaluate
+from hvdtrain.evaluation.evaluate import Asked, evaluate
 from hvdtrain.evaluation.predict import Predictor, as_json
 from hvdtrain.runtime.job import start_job
 from hvdtrain.runtime.supervision.stopping import StopSignals
@@ -21,10 +21,10 @@ def _job(config):
         signals.restore()
 
 
-def evaluation(weights, *flags):
+def evaluation(weights, *flags, split="validation"):
     config, name = settings_for(str(weights), list(map(str, flags)))
     with _job(config) as job:
-        return evaluate(job, config, name, None, False)
+        return evaluate(job, config, name, Asked(split))
 
 
 def predictions(weights, places, config, top, classes=None):

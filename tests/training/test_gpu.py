@@ -248,7 +248,7 @@ def test_batches_copied_ahead_arrive_whole_while_the_device_is_busy():
 
         images = (torch.full((32, 224, 224, 3), n, dtype=torch.uint8).pin_memory() for n in range(30))
         seen = []
-        for batch in copied_ahead((Batch(each, torch.zeros(32)) for each in images), torch.device("cuda", 0)):
+        for batch in copied_ahead((Batch.of(each, torch.zeros(32)) for each in images), torch.device("cuda", 0)):
             torch.cuda._sleep(10_000_000)
             seen.append(torch.stack([batch.images.min(), batch.images.max()]))
         assert seen[0].is_cuda and torch.stack(seen).tolist() == [[n, n] for n in range(30)]

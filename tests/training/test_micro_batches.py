@@ -183,7 +183,7 @@ def test_recomputing_keeps_less_and_changes_no_bit(name):
     dropping = {"drop_path": 0.3} if name.startswith("timm") else {}
     config = load_config("resnet50.yaml", global_batch_size=8, warmup_epochs=0, image_size=32, **dropping)
     card = Card(name, list("abc"), 3, 32, 32, 32, [0.5], [0.25])
-    batch = Batch(torch.randint(0, 256, (8, 32, 32, 3), dtype=torch.uint8), torch.arange(8) % 3)
+    batch = Batch.of(torch.randint(0, 256, (8, 32, 32, 3), dtype=torch.uint8), torch.arange(8) % 3)
 
     def after_a_step(recomputes):
         model = build(card, config)

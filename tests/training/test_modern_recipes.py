@@ -25,7 +25,7 @@ from hvdtrain.optim.ema import Ema
 from hvdtrain.optim.schedule import Schedule
 from hvdtrain.runtime.gradients.cut import Cut
 from hvdtrain.runtime.seeding import seed_generators
-from hvdtrain.tasks.classification.mixing import draw_mix
+from hvdtrain.tasks.mixing import draw_mix
 from tests.support.jobs import assert_same, weights
 from tests.support.trainers import lone_trainer, take_step
 
@@ -136,7 +136,7 @@ def test_the_loss_and_the_updates_are_the_source_s(recipe):
             theirs.data.copy_(ours)  # each time, since a rate of 2 blows rounding up past the effect of the decay
         torch.manual_seed(step)
         images, labels = torch.randn(BATCH, 3, 32, 32), torch.arange(BATCH) % CLASSES
-        take_step(trainer, Batch(images.permute(0, 2, 3, 1), labels), step)
+        take_step(trainer, Batch.of(images.permute(0, 2, 3, 1), labels), step)
 
         mix = draw_mix(source.mixup, float(bool(source.mixup)), 32, 32, [0, step, 0])
         images = mix.blend(images, images.roll(1, 0)) if mix else images

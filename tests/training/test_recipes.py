@@ -19,7 +19,7 @@ from hvdtrain.optim.ema import Ema
 from hvdtrain.optim.schedule import Schedule
 from hvdtrain.optim.scheduled import ScheduledOptimizer
 from hvdtrain.runtime.gradients.cut import Cut
-from hvdtrain.tasks.classification.mixing import draw_mix
+from hvdtrain.tasks.mixing import draw_mix
 from hvdtrain.training.cutting import choose_cut
 from hvdtrain.training.separability import Traits
 from tests.support.jobs import assert_same
@@ -146,7 +146,7 @@ def test_the_micro_batch_size_changes_no_pair(batch_size, step):
     config = Config(mixup=0.8, cutmix=1, label_smoothing=0.1, global_batch_size=10, momentum=0, schedule="constant")
     model = build(card("mnist_cnn"), Config(dropout=0))
     plain = copy.deepcopy(model)
-    batch = Batch(torch.randint(0, 256, (10, 32, 32, 3), dtype=torch.uint8), torch.arange(10) % 7)
+    batch = Batch.of(torch.randint(0, 256, (10, 32, 32, 3), dtype=torch.uint8), torch.arange(10) % 7)
     take_step(
         lone_trainer(model, card(), config, 100, Cut(samples=10, count=1, size=10, call_size=batch_size)), batch, step
     )

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from hvdtrain.config.values import width_for
 from hvdtrain.data.augment.rand_augment import rand_augment
 from hvdtrain.data.augment.transform import Transform
 from hvdtrain.data.loading.decoding import Picture
@@ -49,26 +50,31 @@ class Augmentation:
     transform: Transform | None = None
     alternate_flip: bool = False
     shift: int = 0
+    aspect: float = 1  # the width over the height. A `side` is the height
+    pad: bool = False
 
     @property
     def is_random(self) -> bool:
         policies = [self.trivial_augment, self.rand_augment, self.transform]
         return any([self.random_crop, self.flip, self.shift, self.random_erasing, *policies])
 
+    def width(self, side: int) -> int:
+        return width_for(side, self.aspect)
+
     def apply(self, picture: Picture, side: int, random: Random, out: np.ndarray, turn: bool | None = None) -> None:
         """`turn` says whether it is this picture's turn to be flipped, where that is not left to chance."""
         flipped = self.flip and (random.random() < 0.5 if turn is None else turn)
         if self.random_crop:
-            box = crop_box(picture.height, picture.width, self.crop_min_area, random)
+            box = crop_box(picture.height, picture.width, self.crop_min_area, random, self.aspect)
             top, _, height, width = box
-            pixels, factor = picture.quick(may_shrink_by=min(height, width) / side, rows=top + height)
-            top, left, height, width = (number // factor for number in box)
-            pixels = resize(pixels[top : top + height, left : left + width], side, side, flipped, self.interpolation)
-        else:
-            shorter_side = round(side * self.resize_ratio)
-            pixels = central_crop(
-                picture.exact(), side, shorter_side, self.interpolation, self.squash, self.rounds_crop_down
+            pixels, factor = picture.quick(
+                may_shrink_by=min(height / side, width / self.width(side)), rows=top + height
             )
+            top, left, height, width = (number // factor for number in box)
+            pixels = pixels[top : top + height, left : left + width]
+            pixels = resize(pixels, side, self.width(side), flipped, self.interpolation)
+        else:
+            pixels = self._fitted(picture.exact(), side)
             pixels = pixels[:, ::-1] if flipped else pixels
         if self.shift:
             pixels = shifted(pixels, self.shift, random)
@@ -80,8 +86,14 @@ class Augmentation:
         if self.transform:
             self.transform.apply(out, seed=below(2**32, random))
         if random.random() < self.random_erasing:
-            top, left, height, width = erase_box(side, random)
+            top, left, height, width = erase_box(side, self.width(side), random)
             out[top : top + height, left : left + width] = self.erase_colour[: out.shape[2]]
+
+    def _fitted(self, pixels: np.ndarray, side: int) -> np.ndarray:
+        if self.pad:
+            return padded(pixels, side, self.width(side), self.interpolation)
+        resized = round(side * self.resize_ratio)
+        return central_crop(pixels, side, resized, self.interpolation, self.squash, self.rounds_crop_down, self.aspect)
 
 
 def resize(pixels: np.ndarray, height: int, width: int, flipped: bool = False, mode: str = "bilinear") -> np.ndarray:
@@ -104,14 +116,28 @@ def central_crop(
     interpolation: str = "bilinear",
     squash: bool = False,
     rounds_down: bool = False,
+    aspect: float = 1,
 ) -> np.ndarray:
-    """torchvision's Resize, then CenterCrop. `squash` resizes to a square."""
+    """torchvision's Resize, then CenterCrop. The image is resized to cover a box, or with `squash` to fill it."""
+    box = (shorter_side, width_for(shorter_side, aspect))
+    crop = (side, width_for(side, aspect))
     if squash:
-        return _middle(resize(pixels, shorter_side, shorter_side, mode=interpolation), side, side, rounds_down)
-    shorter = min(pixels.shape[:2])
-    pixels = _middle(pixels, *(min(length, shorter * MAX_RESIZED_ASPECT) for length in pixels.shape[:2]))
-    height, width = (int(shorter_side * length / shorter) for length in pixels.shape[:2])
-    return _middle(resize(pixels, height, width, mode=interpolation), side, side, rounds_down)
+        return _middle(resize(pixels, *box, mode=interpolation), *crop, rounds_down)
+    tight = int(pixels.shape[1] * box[0] < pixels.shape[0] * box[1])  # the axis along which it only just covers it
+    shorter = pixels.shape[tight]
+    longest = math.ceil(shorter * MAX_RESIZED_ASPECT * max(aspect, 1 / aspect))
+    pixels = _middle(pixels, *(min(length, longest) for length in pixels.shape[:2]))
+    height, width = (int(box[tight] * length / shorter) for length in pixels.shape[:2])
+    return _middle(resize(pixels, height, width, mode=interpolation), *crop, rounds_down)
+
+
+def padded(pixels: np.ndarray, height: int, width: int, interpolation: str) -> np.ndarray:
+    """The whole image in its own proportions, centred on black."""
+    scale = min(height / pixels.shape[0], width / pixels.shape[1])
+    inner = [max(1, round(length * scale)) for length in pixels.shape[:2]]
+    canvas = np.zeros((height, width, pixels.shape[2]), np.uint8)
+    _middle(canvas, inner[0], inner[1], rounds_down=True)[...] = resize(pixels, inner[0], inner[1], mode=interpolation)
+    return canvas
 
 
 def _middle(pixels: np.ndarray, height: int, width: int, rounds_down: bool = False) -> np.ndarray:
@@ -134,32 +160,32 @@ def _with_reflected_margin(length: int, margin: int) -> np.ndarray:
     return np.pad(np.arange(length), margin, "reflect")
 
 
-def crop_box(height: int, width: int, min_area: float, random: Random) -> Box:
+def crop_box(height: int, width: int, min_area: float, random: Random, usual_aspect: float = 1) -> Box:
     """Distributed as torchvision's RandomResizedCrop."""
     for _ in range(ATTEMPTS):
         area = height * width * random.uniform(min_area, 1)
-        aspect = math.exp(random.uniform(*CROP_ASPECTS))
+        aspect = usual_aspect * math.exp(random.uniform(*CROP_ASPECTS))
         box_height = round(math.sqrt(area / aspect))
         box_width = round(math.sqrt(area * aspect))
         if 0 < box_height <= height and 0 < box_width <= width:
             top = below(height - box_height + 1, random)
             left = below(width - box_width + 1, random)
             return top, left, box_height, box_width
-    box_height = min(height, round(width * 4 / 3))
-    box_width = min(width, round(height * 4 / 3))
+    box_height = min(height, max(1, round(width * 4 / 3 / usual_aspect)))
+    box_width = min(width, max(1, round(height * 4 / 3 * usual_aspect)))
     return (height - box_height) // 2, (width - box_width) // 2, box_height, box_width
 
 
-def erase_box(side: int, random: Random) -> Box:
+def erase_box(height: int, width: int, random: Random) -> Box:
     """Distributed as torchvision's RandomErasing."""
     for _ in range(ATTEMPTS):
-        area = side * side * random.uniform(*ERASE_AREAS)
+        area = height * width * random.uniform(*ERASE_AREAS)
         aspect = math.exp(random.uniform(*ERASE_ASPECTS))
         box_height = round(math.sqrt(area * aspect))
         box_width = round(math.sqrt(area / aspect))
-        if box_height < side and box_width < side:
-            top = below(side - box_height + 1, random)
-            left = below(side - box_width + 1, random)
+        if box_height < height and box_width < width:
+            top = below(height - box_height + 1, random)
+            left = below(width - box_width + 1, random)
             return top, left, box_height, box_width
     return 0, 0, 0, 0
 

@@ -17,7 +17,7 @@ MAX_HEADER_BYTES = 2**20
 MAX_MEMBERS = 20_000_000
 COMPRESSED_SUFFIXES = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst", ".zip", ".7z", ".rar")
 PACK_MANIFEST = "hvdtrain-pack.json"
-PACK_FORMAT = 1
+PACK_FORMAT = 2  # a pack without annotations is still of the first
 
 
 class _Guarded(io.BufferedReader):

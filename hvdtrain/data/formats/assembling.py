@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hvdtrain.data.formats import targets
-from hvdtrain.data.formats.columns import Samples
+from hvdtrain.config.tasks import CLASSIFICATION
+from hvdtrain.data.formats import label_checks, vectors
+from hvdtrain.data.formats.columns import Column, Samples
 from hvdtrain.data.formats.labels import sort_classes
 from hvdtrain.data.formats.reading import SPLITS, Request
 from hvdtrain.data.formats.scanning import Scanner
-from hvdtrain.data.formats.targets import Target
 from hvdtrain.errors import UserError, did_you_mean
 
 IN_TEST_SPLIT = "in the test split"
@@ -25,21 +25,25 @@ class Split(NamedTuple):
     def labels(self) -> set[str]:
         return self.samples.labels.present(self.rows)
 
+    def of_rows(self, column: Column, of_cells: np.ndarray) -> np.ndarray:
+        return of_cells[column.numbers[self.rows]]
+
     def class_numbers(self, classes: list[str]) -> np.ndarray:
         numbers = {name: number for number, name in enumerate(classes)}
         column = self.samples.labels
-        return np.array([numbers.get(cell, -1) for cell in column.cells], np.int32)[column.numbers[self.rows]]
+        return self.of_rows(column, np.array([numbers.get(cell, -1) for cell in column.cells], np.int32))
 
 
 @dataclass(frozen=True)
 class Assembled:
     classes: list[str]
     splits: dict[str, Split]  # in the order of SPLITS. A test split that stands in for validation is `val`
-    target: Target
 
 
 def assemble(scanner: Scanner, request: Request, parts: list[Samples]) -> Assembled:
     """The classes are the training split's."""
+    if any(vectors.are_wanted(request, part) for part in parts):
+        parts = vectors.read(scanner, request, parts)
     splits = _choose_rows(scanner, parts)
     splits = {name: _labelled(scanner, request, split) for name, split in splits.items()}
     test = splits.pop("test", None)
@@ -47,8 +51,8 @@ def assemble(scanner: Scanner, request: Request, parts: list[Samples]) -> Assemb
         raise UserError(f"A split of {request.root} has no labelled images. Name another, or another --label-column.")
     first = next(iter(splits.values()))
     classes = list(first.samples.classes) or sort_classes(first.labels)
-    target = _check_labels(scanner, request, first, classes)
-    if "train" in splits and len(classes) < 2 and not request.classes:
+    _check_labels(scanner, request, first, classes)
+    if "train" in splits and len(classes) < 2 and not request.classes and request.task == CLASSIFICATION:
         fix = "Give --label-column" if first.samples.is_typed else "Name the folder that holds all classes"
         raise UserError(f"{first.samples.place} has only the class {classes[0]}. {fix}.")
     if test and _is_usable_test(scanner, test, first, classes):
@@ -60,9 +64,11 @@ def assemble(scanner: Scanner, request: Request, parts: list[Samples]) -> Assemb
             splits["val"] = test
     if "val" in splits:
         _check_validation(scanner, splits["val"], first, classes)
-    if request.group_column and first.samples.groups is None:
+    if request.group_heading and first.samples.groups is None:
         raise UserError(f"--group-column names a column of a table or of Parquet, but {first.samples.place} has none.")
-    return Assembled(classes, splits, target)
+    if "train" in splits and (absent := [each for each in request.extra_headings if each not in first.samples.columns]):
+        raise UserError(f"--extra-columns names {absent[0]!r}, but {first.samples.place} has no such column.")
+    return Assembled(classes, splits)
 
 
 def _choose_rows(scanner: Scanner, parts: list[Samples]) -> dict[str, Split]:
@@ -88,28 +94,28 @@ def _labelled(scanner: Scanner, request: Request, split: Split) -> Split:
     """An empty label gets here only from a format in which it means none, or where the user has said so."""
     samples = split.samples
     drops = request.drop_unlabelled and samples.is_typed and not samples.classes
-    lacks_label = samples.labels.is_among(targets.missing(samples.labels.cells) | {""} if drops else {""})[split.rows]
+    lacks_label = samples.labels.is_among(label_checks.missing(samples.labels.cells) | {""} if drops else {""})[
+        split.rows
+    ]
     if lacks_label.any():
         is_unexpected = not lacks_label.all() and not request.drop_unlabelled
         _leave_out(scanner, Split(samples, split.rows[lacks_label]), "without a label", warn=is_unexpected)
     return Split(samples, split.rows[~lacks_label])
 
 
-def _check_labels(scanner: Scanner, request: Request, split: Split, classes: list[str]) -> Target:
+def _check_labels(scanner: Scanner, request: Request, split: Split, classes: list[str]) -> None:
     samples = split.samples
-    if samples.classes:
-        return Target.CLASS
-    if samples.is_typed:
-        return targets.check_typed(scanner, request, classes, samples.place)
-    targets.check_folder_names(scanner, request, classes, samples.place)
-    return Target.CLASS
+    if not samples.classes:
+        check = label_checks.check_typed if samples.is_typed else label_checks.check_folder_names
+        check(scanner, request, classes, samples.place)
 
 
 def _is_usable_test(scanner: Scanner, test: Split, train: Split, classes: list[str]) -> bool:
     """A competition's has no labels."""
     present = test.labels
     unknown = present - set(classes)
-    if unknown and len(present) == 1:
+    has_one_vector = test.samples.targets is not None and len(test.rows) > 1 == len(test.samples.labels.cells)
+    if (unknown and len(present) == 1) or has_one_vector:
         _leave_out(scanner, test, UNLABELLED_TEST_SPLIT)
     elif unknown:
         _leave_out(scanner, test, f"in a test split with other classes, such as {min(unknown)}", warn=True)
@@ -129,7 +135,8 @@ def _check_validation(scanner: Scanner, val: Split, train: Split, classes: list[
         )
     if _image_shape(val) != _image_shape(train):
         raise UserError(f"The images in {val.samples.place} have another size than those for training. Use one size.")
-    if val is not train and (absent := [name for name in classes if name not in present]):
+    has_classes = val.samples.targets is None
+    if has_classes and val is not train and (absent := [name for name in classes if name not in present]):
         scanner.notices.append(f"Validation has no images of {len(absent)} classes: {', '.join(absent[:5])}.")
 
 

@@ -1,5 +1,6 @@
 """What every format yields: samples, as a column of images and columns of text."""
 
+import json
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -42,6 +43,10 @@ class Samples:
     classes: Sequence[str] = ()  # where the format names them, in the model's order
     unit: str = "rows"  # in which they are counted: rows, members or files
     is_typed: bool = True  # the labels are cells, and not the names of folders
+    label_names: Sequence[str] = ()  # the headings of the label columns
+    has_lists: bool = False  # a label cell is a list in JSON, as it is for several columns
+    columns: Mapping[str, Column] = field(default_factory=dict)  # --extra-columns, and those that look like groups
+    targets: np.ndarray | None = None  # a vector for each of the labels' cells, once vectors.py has read them
 
     @classmethod
     def of_entries(cls, place: Path, role: str, entries: Entries, unit: str, is_typed: bool) -> "Samples":
@@ -63,6 +68,11 @@ class Reading:
     parts: list[Samples]  # at most one of each role
     name: str = ""  # by default the folder's
     arrays: dict[str, np.ndarray] = field(default_factory=dict)  # what else the index must keep to read the entries
+
+
+def as_list(values: Iterable[Any]) -> str:
+    """Several values as one label cell."""
+    return json.dumps([from_value(value) for value in values])
 
 
 def label_column(values: Iterable[Any], classes: Sequence[str], place: Path) -> Column:

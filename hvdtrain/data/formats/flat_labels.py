@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from hvdtrain.data.formats.cells import MAX_TABLE_BYTES
 from hvdtrain.data.formats.joining import Joins, stem_of
 from hvdtrain.data.formats.labels import composed
-from hvdtrain.data.formats.reading import Request
+from hvdtrain.data.formats.reading import NO_GROUPS, Request
 from hvdtrain.data.formats.scanning import Entry, Scanner
 from hvdtrain.data.formats.tables import Table
 from hvdtrain.errors import UserError
@@ -60,7 +60,7 @@ def attach(scanner: Scanner, request: Request, entries: list[Entry], source: Pat
 def _table_of(scanner: Scanner, request: Request, source: Path, stems: set[str]) -> Table | None:
     if not source.is_file():
         return None
-    request = replace(request, group_column=None)
+    request = replace(request, group_column=NO_GROUPS)
     join = Joins(scanner, request).for_table(source)
     table = Table(scanner, source, request, join, lambda cell: stem_of(cell) in stems)
     return table if table.lists_images and table.has_columns else None

@@ -10,6 +10,16 @@ OF_TABLES = {
     "label": "label labels class classname category target synset predictionstring classid labelid species breed",
     "split": "split subset partition set istrain istraining isval isvalid isvalidation istest",
 }
+GROUP_WORDS = (
+    "patient|pat|pt|subject|subj|participant|person|individual|animal|donor|lesion|case|study|exam|series|scan|slide"
+    "|specimen|biopsy|video|sequence|scene|session|site|hospital|center|centre|clinic|camera|group"
+)
+GROUP = re.compile(rf"({GROUP_WORDS})(id|no|nr|num|number|name|code|uid|instanceuid)?|pid")
+
+
+def likely_groups(header: Sequence[str]) -> list[str]:
+    """The headings that look like those of patients, sites or the like."""
+    return [heading for heading in header if GROUP.fullmatch(_plain(heading))]
 
 
 def only_one(names: Iterable[str], usual: tuple[str, ...]) -> str | None:

@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from hvdtrain.data.formats import archives, flat_labels, labels, trees
+from hvdtrain.data.formats import archives, flat_labels, labels, trees, vectors
 from hvdtrain.data.formats.assembling import UNLABELLED_TEST_SPLIT
 from hvdtrain.data.formats.columns import Reading, Samples
 from hvdtrain.data.formats.entries import Entries
@@ -40,7 +40,7 @@ def read(scanner: Scanner, request: Request) -> Reading:
         with suppress(*() if is_needed else (UserError,)):
             read |= _test(places, classes)
     parts = [samples for samples, _ in read.values()]
-    if not any(_could_validate(samples, classes) for samples in parts):
+    if not any(_could_validate(request, samples, classes) for samples in parts):
         places.refuse_missed_validation(set(classes))
         if "train" in read and is_table(table := places.splits["train"][0]):
             places.table(table).ask_about_splits_in_paths()
@@ -128,6 +128,7 @@ def _validation(places: Places, classes: list[str]) -> tuple[Samples, str]:
     present = samples.labels.present()
     known = classes or list(request.classes)
     is_wrapped = len(present) == 1 and bool(known) and not present <= set(known)  # as val/images/ is
+    is_wrapped &= not samples.label_names  # as a pack of targets has
     if request.val_labels or (not is_table(place) and ("" in present or is_wrapped)):
         assert isinstance(samples.images, Entries)
         source = request.val_labels or flat_labels.find(scanner, place)
@@ -150,13 +151,16 @@ def _test(places: Places, classes: list[str]) -> dict[str, tuple[Samples, str]]:
     return {} if samples.unit == "files" and samples.labels.present() == {""} else {"test": (samples, layout)}
 
 
-def _could_validate(samples: Samples, classes: list[str]) -> bool:
+def _could_validate(request: Request, samples: Samples, classes: list[str]) -> bool:
     tested = samples.labels.present(samples.rows_in("test"))
-    return samples.role == "val" or bool(len(samples.rows_in("val"))) or bool(tested and tested <= set(classes))
+    can_be_scored = tested <= set(classes) or vectors.are_wanted(request, samples)
+    return samples.role == "val" or bool(len(samples.rows_in("val"))) or bool(tested and can_be_scored)
 
 
 def _named(places: Places, samples: Samples, classes: list[str]) -> Samples:
     """Turns a list's numbers into class names: as the training list does, or else by their order."""
+    if vectors.are_wanted(places.request, samples):
+        return samples
     present = samples.labels.present() - {""}
     names = places.class_of_label
     known = set(classes)

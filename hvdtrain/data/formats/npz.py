@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hvdtrain.config.tasks import CLASSIFICATION
 from hvdtrain.data.formats.accounting import ask_about_gap
-from hvdtrain.data.formats.columns import Reading, Samples, label_column
+from hvdtrain.data.formats.columns import Column, Reading, Samples, as_list, label_column
 from hvdtrain.data.formats.idx import MAX_BYTES
 from hvdtrain.data.formats.labels import from_value
 from hvdtrain.data.formats.pixel_loss import FEWEST_LEVELS, SPREAD_THEM
@@ -70,7 +71,14 @@ def _samples(
     """Labels count the classes that their own file names, or else those of the first file that names any."""
     own = [array for array in names if array.file == labels.file] or names
     classes = [from_value(name) for name in own[0].values.ravel().tolist()] if own else []
-    values = _labels(labels)
+    scanner.found["rows"] += len(labels.values)
+    pixels = _images(scanner, request, images)
+    table = labels.values.reshape(len(labels.values), -1)
+    if request.task != CLASSIFICATION or not (table.shape[1] == 1 or _is_one_hot(table)):
+        names_outputs = len(classes) == table.shape[1]
+        column = Column.of(as_list(row.tolist()) for row in table)
+        return Samples(labels.file, role, pixels, column, label_names=classes if names_outputs else (), has_lists=True)
+    values = _classes(table)
     if len(set(classes)) < len(classes):
         if len(classes) != len(values):
             raise UserError(f"{own[0].name} names a class twice. Give each its own name.")
@@ -79,8 +87,7 @@ def _samples(
     column = label_column(values, classes, labels.file)
     if "" in column.cells and not request.drop_unlabelled:
         raise UserError(f"{labels.name} has empty labels. Fill them, or leave those images out with --drop-unlabelled.")
-    scanner.found["rows"] += len(values)
-    return Samples(labels.file, role, _images(scanner, request, images), column, classes=classes)
+    return Samples(labels.file, role, pixels, column, classes=classes)
 
 
 def _arrays_at(scanner: Scanner, root: Path) -> list[StoredArray]:
@@ -156,10 +163,11 @@ def _images(scanner: Scanner, request: Request, array: StoredArray) -> np.ndarra
     return pixels
 
 
-def _labels(array: StoredArray) -> list[Any]:
-    labels = array.values.reshape(len(array.values), -1)
-    if labels.shape[1] == 1:
-        return list(labels[:, 0].astype(int if labels.dtype == bool else labels.dtype).tolist())
-    if not (np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all()):
-        raise UserError(f"{array} gives several labels for one image. Each image must have one class.")
-    return list(labels.argmax(1).tolist())
+def _is_one_hot(table: np.ndarray) -> bool:
+    return bool(np.isin(table, (0, 1)).all() and (table.sum(1) == 1).all())
+
+
+def _classes(table: np.ndarray) -> list[Any]:
+    if table.shape[1] == 1:
+        return list(table[:, 0].astype(int if table.dtype == bool else table.dtype).tolist())
+    return list(table.argmax(1).tolist())

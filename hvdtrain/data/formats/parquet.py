@@ -5,7 +5,7 @@ import re
 import shlex
 from array import array
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,11 +13,12 @@ from typing import Any
 
 import numpy as np
 
+from hvdtrain.config.tasks import CLASSIFICATION
 from hvdtrain.data.formats import headings, parquet_rows
-from hvdtrain.data.formats.columns import Column, Reading, Samples, label_column
+from hvdtrain.data.formats.columns import Column, Reading, Samples, as_list, label_column
 from hvdtrain.data.formats.entries import Entries
 from hvdtrain.data.formats.labels import from_value
-from hvdtrain.data.formats.reading import NAME_THE_SPLITS, SPLITS, Request, split_reader, splits_in
+from hvdtrain.data.formats.reading import NAME_THE_SPLITS, SPLITS, Request, several_headings, split_reader, splits_in
 from hvdtrain.data.formats.scanning import Entry, Scanner
 from hvdtrain.errors import UserError
 
@@ -38,7 +39,9 @@ class Shard:
     classes: list[str]
     labels: list[str]  # of each row; empty for none
     splits: list[str]
-    groups: list[str]  # empty without --group-column
+    label_names: list[str]
+    has_lists: bool
+    others: dict[str, list[str]]  # the group, --extra-columns, and the columns that look like groups
 
 
 def read(scanner: Scanner, request: Request) -> Reading | None:
@@ -123,25 +126,60 @@ def _shard(scanner: Scanner, request: Request, path: Path, split: str, may_hold_
         images = [name.removesuffix(".bytes") for name, kind in columns.items() if kind == "BYTE_ARRAY"]
         images = [name for name in images if f"{name}.bytes" in columns or _is_binary(file, name)]
         features = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}")).get("info", {})
-        classes = {name: each["names"] for name, each in features.get("features", {}).items() if "names" in each}
+        classes = {name: found for name, each in features.get("features", {}).items() if (found := _class_names(each))}
         names = file.schema_arrow.names
         image = _column(path, "--path-column", request.path_column, images, images, headings.IMAGE_NAMES)
-        label = _column(path, "--label-column", request.label_column, names, list(classes), headings.LABEL_NAMES)
+        label_names = _label_columns(request, path, names, list(classes))
         divider = _split_column(request, path, names, may_hold_splits)
-        group = request.group_column and _column(path, "--group-column", request.group_column, names, [], ())
-        cells = file.read(list({label, divider, group} - {None})).to_pydict()
-    if any(isinstance(cell, list) for cell in cells[label]):
-        raise UserError(f"{path} gives several labels for one image. Name a column with one class: --label-column.")
-    class_names = _distinct(classes.get(label, []))
-    labels = label_column((None if cell in NO_LABEL else cell for cell in cells[label]), class_names, path)
+        others = _other_columns(request, path, [name for name in names if name not in (*label_names, divider)])
+        cells = file.read(list({*label_names, divider, *others} - {None})).to_pydict()
+    class_names = _distinct(classes.get(label_names[0], [])) if len(label_names) == 1 else []
+    values = cells[label_names[0]] if len(label_names) == 1 else list(zip(*map(cells.get, label_names), strict=True))
+    has_lists = any(isinstance(value, list | tuple) for value in values)
+    if has_lists:
+        labels = Column.of(_list_cell(path, value, class_names) for value in values)
+    else:
+        no_label = NO_LABEL if request.task == CLASSIFICATION else ()
+        labels = label_column((None if value in no_label else value for value in values), class_names, path)
     return Shard(
         path=path,
         column=image if image in columns else f"{image}.bytes",
         classes=class_names,
         labels=[labels.cells[number] for number in labels.numbers.tolist()],
         splits=_splits(request, path, divider, cells[divider]) if divider else [split] * len(labels.numbers),
-        groups=list(map(from_value, cells[group])) if group else [],
+        label_names=label_names,
+        has_lists=has_lists,
+        others={name: list(map(from_value, cells[name])) for name in others},
     )
+
+
+def _class_names(feature: Any) -> list[str]:
+    """Of a ClassLabel, or of a list of them."""
+    if isinstance(feature, list):
+        return _class_names(feature[0])
+    return list(feature.get("names") or (_class_names(feature["feature"]) if "feature" in feature else []))
+
+
+def _label_columns(request: Request, path: Path, names: list[str], with_classes: list[str]) -> list[str]:
+    given = request.label_column
+    if not given and request.task != CLASSIFICATION and request.classes and set(request.classes) <= set(names):
+        return list(request.classes)
+    wanted: Sequence[str | None] = several_headings(given) if given and given not in names else [given]
+    return [_column(path, "--label-column", each, names, with_classes, headings.LABEL_NAMES) for each in wanted]
+
+
+def _other_columns(request: Request, path: Path, names: list[str]) -> list[str]:
+    groups = [] if request.group_column else headings.likely_groups(names)
+    if request.group_heading:
+        groups = [_column(path, "--group-column", request.group_heading, names, [], ())]
+    return [*groups, *(name for name in request.extra_headings if name in names)]
+
+
+def _list_cell(path: Path, values: Any, classes: list[str]) -> str:
+    if values is None:
+        return ""
+    named = label_column(values, classes, path)
+    return as_list(named.cells[number] for number in named.numbers.tolist())
 
 
 def _split_column(request: Request, path: Path, names: list[str], may_hold_splits: bool) -> str | None:
@@ -195,7 +233,7 @@ def _samples(
 ) -> Samples:
     """Adds where each image lies to `table`."""
     splits = list[str]()
-    groups = list[str]()
+    others = {name: list[str]() for name in shards[0].others}
     slowest = 0
 
     def entries_of(shard: Shard) -> Iterator[Entry]:
@@ -213,7 +251,8 @@ def _samples(
                 yield Entry(shard.labels[number], f"row {number:07}", str(shard.path), len(table) // len(row), size)
                 table.extend(row)
                 splits.append(shard.splits[number])
-                groups.extend(shard.groups[number : number + 1])
+                for name, cells in others.items():
+                    cells.append(shard.others[name][number] if name in shard.others else "")
                 slowest = max(slowest, 0 if row.stored else group_bytes)
 
     entries = Entries(entry for shard in shards for entry in entries_of(shard))
@@ -224,10 +263,14 @@ def _samples(
             f"makes training slow. Pack the data first: hvdtrain pack {shlex.quote(str(place))} NEW_FOLDER"
         )
     renamed = dict(zip(classes, _as_synsets(scanner, classes, request), strict=True))
+    columns = {name: Column.of(cells) for name, cells in others.items()}
     return replace(
         Samples.of_entries(place, role, entries, "rows", is_typed=True).relabelled(renamed),
         splits=Column.of(splits),
-        groups=Column.of(groups) if request.group_column else None,
+        groups=columns.get(request.group_heading or ""),
+        label_names=shards[0].label_names,
+        has_lists=any(shard.has_lists for shard in shards),
+        columns=columns,
         classes=list(renamed.values()),
     )
 

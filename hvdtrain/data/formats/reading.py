@@ -6,7 +6,10 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from hvdtrain.config.tasks import CLASSIFICATION
+
 SPLITS = ("train", "val", "test")
+NO_GROUPS = "none"  # as --group-column: every image stands alone, whatever its columns say
 NO_SPLIT_COLUMN = "none"  # as --split-column: the rows are of one split, whatever their columns say
 SPLIT_WORDS = {"train": "trainval|training|train", "val": "validation|valid|val", "test": "testing|test"}
 SPLIT_WORD = re.compile(rf"(?<![a-z])(?i:{'|'.join(SPLIT_WORDS.values())})(?![a-z])")
@@ -33,11 +36,13 @@ class Request:
     val_dir: Path | None = None
     val_labels: Path | None = None
     classes: tuple[str, ...] = ()
+    task: str = CLASSIFICATION
     path_column: str | None = None
     label_column: str | None = None
     split_column: str | None = None
     split_values: str | None = None
     group_column: str | None = None
+    extra_columns: str | None = None
     image_root: Path | None = None
     drop_unlabelled: bool = False
     literal_labels: bool = False
@@ -59,10 +64,22 @@ class Request:
         return self.split_column not in (None, NO_SPLIT_COLUMN)
 
     @property
+    def group_heading(self) -> str | None:
+        return None if self.group_column == NO_GROUPS else self.group_column
+
+    @property
+    def extra_headings(self) -> list[str]:
+        return several_headings(self.extra_columns or "")
+
+    @property
     def split_of_value(self) -> dict[str, str]:
         """From --split-values, in which 0+1+2,3,4 gives training three values."""
         values = zip(SPLITS, (self.split_values or "").split(","), strict=False)
         return {value.strip(): split for split, several in values for value in several.split("+") if value.strip()}
+
+
+def several_headings(typed: str) -> list[str]:
+    return [heading.strip() for heading in typed.split(",") if heading.strip()]
 
 
 def split_of(name: str) -> str:

@@ -3,13 +3,14 @@
 from collections.abc import Callable
 
 from hvdtrain.data.formats import headings
-from hvdtrain.data.formats.reading import Request, split_of
+from hvdtrain.data.formats.reading import Request, several_headings, split_of
 from hvdtrain.data.formats.scanning import is_image
 
 SEARCHED_COLUMNS = 12
 ID_WORDS = ("id", "im", "file", "name", "path", "index")
 ZEROS = ("0", "0.0", "false")
 ONES = ("1", "1.0", "true")
+BINARY = (*ZEROS, *ONES, "-1", "-1.0", "yes", "no", "", "na", "nan")
 
 
 class Shape:
@@ -45,9 +46,19 @@ class Shape:
     def other_positions(self) -> list[int]:
         """Of the columns that could hold the label."""
         first = next((cells for cells in self.sample if sum(map(bool, cells)) > 1), [])
-        group = self._request.group_column and headings.position_of(self._request.group_column, self.header)
-        taken = (self.path, self.split_position(None), group)
-        return [position for position, cell in enumerate(first) if cell and position not in taken]
+        return [position for position, cell in enumerate(first) if cell and position not in self._taken_positions()]
+
+    def binary_positions(self) -> list[int]:
+        """Of all other columns, if each has a heading and holds only yes, no or nothing."""
+        taken = self._taken_positions()
+        groups = headings.likely_groups(self.header)
+        positions = [at for at, heading in enumerate(self.header) if heading and at not in taken]
+        binary = [at for at in positions if all(cell.lower() in BINARY for cell in self._cells_at(at))]
+        return binary if all(at in binary or self.header[at] in groups for at in positions) else []
+
+    def _taken_positions(self) -> list[int | None]:
+        named = filter(None, [self._request.group_heading, *self._request.extra_headings])
+        return [self.path, self.split_position(None), *(headings.position_of(each, self.header) for each in named)]
 
     def one_hot_positions(self) -> list[int]:
         """Where each class has a column, and the rows have a 1 in one of them."""
@@ -93,7 +104,7 @@ class Shape:
         def is_headed(role: str) -> bool:
             given = getattr(self._request, f"{role}_column")
             if given and not given.isdecimal():
-                return headings.position_of(given, cells) is not None
+                return any(headings.position_of(each, cells) is not None for each in (given, *several_headings(given)))
             return headings.usual_position(role, cells) is not None
 
         return sum(map(is_headed, headings.OF_TABLES))

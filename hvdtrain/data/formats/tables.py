@@ -3,7 +3,7 @@
 import os
 from array import array
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import islice
@@ -12,17 +12,27 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hvdtrain.config.tasks import CLASSIFICATION, MULTILABEL
 from hvdtrain.data.formats import headings, labels
 from hvdtrain.data.formats.cells import cells_of
-from hvdtrain.data.formats.columns import Column, Samples
+from hvdtrain.data.formats.columns import Column, Samples, as_list
 from hvdtrain.data.formats.entries import Entries, Numbering
 from hvdtrain.data.formats.joining import ImageFile, Join
-from hvdtrain.data.formats.reading import NAME_THE_SPLITS, NO_SPLIT_COLUMN, SPLITS, Request, split_in_path, split_reader
+from hvdtrain.data.formats.reading import (
+    NAME_THE_SPLITS,
+    NO_SPLIT_COLUMN,
+    SPLITS,
+    Request,
+    several_headings,
+    split_in_path,
+    split_reader,
+)
 from hvdtrain.data.formats.scanning import Entry, Scanner, is_image
 from hvdtrain.data.formats.table_shape import ONES, SEARCHED_COLUMNS, ZEROS, Shape, cell_at
 from hvdtrain.errors import UserError, did_you_mean
 
 SAMPLE_ROWS = 40
+SHOWN_HEADINGS = 4
 SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl")
 CUB_LIST = "images.txt"
 CUB_SPLIT = "train_test_split.txt"
@@ -34,6 +44,7 @@ class TableRow(NamedTuple):
     label: str
     split: str
     group: str
+    others: list[str]  # of the further columns
 
 
 class Field(NamedTuple):
@@ -42,6 +53,7 @@ class Field(NamedTuple):
     title: str
     value: Callable[[list[str]], str]
     position: int | None = None
+    names: Sequence[str] = ()  # the headings, where it has several columns
 
 
 class Table:
@@ -64,7 +76,8 @@ class Table:
         self.shape = Shape([cells for _, cells in islice(cells_of(path), SAMPLE_ROWS)], request, self._names_image)
         self.label, self.label_is_guessed = self._label_field()
         self.split = self._split_field()
-        self._group = self._named(request.group_column) if request.group_column else None
+        self._group = self._named(request.group_heading) if request.group_heading else None
+        self._others = self._other_fields()
         self._splits_in_paths = Counter[str]()
 
     @property
@@ -104,8 +117,10 @@ class Table:
             if position < shape.start or cells == shape.header or is_comment:
                 scanner.leave_out("rows", "titles, comments or repeated headers", f"{self.path.name}, line {line}")
                 continue
-            values = (field.value(cells) if field else "" for field in (self.label, self.split, self._group))
-            row = TableRow(line, path, *values)
+            label, split, group = (
+                field.value(cells) if field else "" for field in (self.label, self.split, self._group)
+            )
+            row = TableRow(line, path, label, split, group, [field.value(cells) for field in self._others.values()])
             if problem := self._problem(row, cells):
                 raise UserError(f"{self.path}, line {line}{problem}")
             yield row
@@ -116,6 +131,7 @@ class Table:
         splits = array("b")
         groups = array("i")
         group_numbers = Numbering()
+        others = [(Numbering(), array("i")) for _ in self._others]
 
         def as_entry(row: TableRow) -> Entry:
             folder, name = self.image_of(row, role)
@@ -124,16 +140,24 @@ class Table:
             splits.append(SPLITS.index(row.split or role))
             if self._group:
                 groups.append(group_numbers[row.group])
+            for cell, (numbering, numbers) in zip(row.others, others, strict=True):
+                numbers.append(numbering[cell])
             return Entry(row.label, name, folder)
 
         entries = Entries(map(as_entry, self.rows()))
         self._check_repeats(entries, lines)
-        if self.label_is_guessed and 2 < len(entries) == len(entries.label_numbers) and role == "train":
-            raise self._question("each row would be a class of its own", "--label-column")
+        is_guessed_class = self.label_is_guessed and self._request.task == CLASSIFICATION and role == "train"
+        if is_guessed_class and 2 < len(entries) == len(entries.label_numbers):
+            raise self._question("each row would be a class of its own", "--label-column (and --task regression)")
+        assert self.label
+        columns = (Column(numbering.names, np.asarray(numbers)) for numbering, numbers in others)
         return replace(
             Samples.of_entries(self.path, role, entries, "rows", is_typed=True),
             splits=Column(list(SPLITS), np.asarray(splits)),
             groups=Column(group_numbers.names, np.asarray(groups)) if self._group else None,
+            label_names=self.label.names or [self.label.title],
+            has_lists=bool(self.label.names),
+            columns=dict(zip(self._others, columns, strict=True)),
         )
 
     def ask_about_splits_in_paths(self) -> None:
@@ -166,7 +190,7 @@ class Table:
                 if label_of.setdefault(name, label) != label:
                     raise UserError(
                         f"{self.path}, line {lines[row]}: a second label for {name}: {label}, after {label_of[name]}. "
-                        "Several labels for one image are not supported. Keep one."
+                        "Keep one row for each image. Its cell may hold several labels, with --task multilabel."
                     )
             repeats += len(rows) - len(label_of)
         if repeats:
@@ -180,7 +204,8 @@ class Table:
         if not row.path:
             return ": the path is empty. Fill it, or drop the line."
         if not row.label and not self._request.drop_unlabelled:
-            return ": the label is empty. Fill it, or leave such rows out with --drop-unlabelled."
+            no_tags = " (an image without any label has [])" if self._request.task == MULTILABEL else ""
+            return f": the label is empty. Fill it{no_tags}, or leave such rows out with --drop-unlabelled."
         if self._group and not row.group:
             return ": the group is empty. Fill it, or drop the line."
         if "\n" in text:
@@ -207,11 +232,23 @@ class Table:
         if self.shape.path is None:
             raise self._unknown("names the images", request.path_column, "--path-column (and --image-root)")
         if self.label is None:
-            raise self._unknown("holds the label", request.label_column, "--label-column (or top-folder)")
+            raise self._no_label()
         if self.split is None and (request.names_split_column or request.split_values):
             raise self._unknown("holds the split", request.split_column, "--split-column")
-        if self._group is None and request.group_column:
-            raise self._unknown("holds the group", request.group_column, "--group-column")
+        if self._group is None and request.group_heading:
+            raise self._unknown("holds the group", request.group_heading, "--group-column")
+
+    def _no_label(self) -> UserError:
+        request = self._request
+        if request.label_column:
+            unknown = (each for each in several_headings(request.label_column) if not self._named(each))
+            return self._unknown("holds the label", next(unknown, request.label_column), "--label-column")
+        if len(positions := self.shape.binary_positions()) > 1 and request.task == CLASSIFICATION:
+            return UserError(
+                f"{self.path} has {len(positions)} columns of 0 and 1, and gives several labels for one image. To "
+                f"learn all of them, pass --task multilabel. Or name one --label-column: {self.describe_columns()}."
+            )
+        return self._unknown("holds the label", None, "--label-column (or top-folder)")
 
     def _unknown(self, role: str, given: str | None, flag: str) -> UserError:
         if not given:
@@ -226,17 +263,25 @@ class Table:
     def _label_field(self) -> tuple[Field | None, bool]:
         """And whether it is only a guess."""
         shape = self.shape
-        if wanted := self._request.label_column or ("folder" if self._is_cub() else None):
-            return self._as_label(self._named(wanted)), False
+        request = self._request
+        if wanted := request.label_column or ("folder" if self._is_cub() else None):
+            return self._as_label(self._named(wanted)) or self._several(several_headings(wanted)), False
+        has_own_columns = (
+            request.task != CLASSIFICATION and request.classes and set(request.classes) <= set(shape.header)
+        )
+        if has_own_columns:  # those that the model was trained on
+            return self._several(request.classes), False
         if (headed := headings.usual_position("label", shape.header)) is not None:
             return self._as_label(self._at(headed)), False
         if shape.path is None:
             return None, False
+        if request.task == MULTILABEL and (binary := shape.binary_positions()):
+            return self._several([shape.header[position] for position in binary]), False
         others = shape.other_positions()
         folders = [labels.folders_in(self.join.spelt_out(cell_at(cells, shape.path))) for cells in shape.sample]
         if not others:
             return self._as_label(self._named("folder") if all(folders) else None), False
-        if positions := shape.one_hot_positions():
+        if request.task == CLASSIFICATION and (positions := shape.one_hot_positions()):
             return self._one_hot(positions), False
         rows = list(zip(shape.sample, folders, strict=True))
         as_folders = [position for position in others if all(cell_at(cells, position) in own for cells, own in rows)]
@@ -246,12 +291,29 @@ class Table:
         return (self._as_label(self._at(fitting[0])), True) if len(fitting) == 1 else (None, False)
 
     def _as_label(self, field: Field | None) -> Field | None:
-        if field is None:
-            return None
+        if field is None or self._request.task != CLASSIFICATION:
+            return field
         if field.title == "PredictionString":  # Kaggle's: a synset, then the corners of its boxes
             return field._replace(value=lambda cells: field.value(cells).partition(" ")[0])
         label = cache(lambda cell: labels.from_cell(cell, self._request))
         return field._replace(value=lambda cells: label(field.value(cells)))
+
+    def _several(self, wanted: Sequence[str]) -> Field | None:
+        fields = list(filter(None, map(self._named, wanted)))
+        if len(fields) < len(wanted) or len(fields) < 2:
+            return fields[0] if len(fields) == len(wanted) == 1 else None
+        names = [field.title for field in fields]
+        title = ", ".join(names) if len(names) <= SHOWN_HEADINGS else f"{len(names)} columns, {names[0]} to {names[-1]}"
+        return Field(title, lambda cells: as_list(field.value(cells) for field in fields), names=names)
+
+    def _other_fields(self) -> dict[str, Field]:
+        """Those of --extra-columns that it has; and, until the user has decided, those that look like groups."""
+        request = self._request
+        taken = [field.title for field in (self.label, self.split) if field]
+        taken += [self.shape.title_at(self.shape.path or 0), *(self.label.names if self.label else ())]
+        likely = [] if request.group_column else headings.likely_groups(self.shape.header)
+        wanted = [*request.extra_headings, *(heading for heading in likely if heading not in taken)]
+        return {heading: field for heading in wanted if (field := self._named(heading))}
 
     def _one_hot(self, positions: list[int]) -> Field:
         def heading_of_the_one(cells: list[str]) -> str:
@@ -259,7 +321,7 @@ class Table:
             if len(marked) > 1 or any(cell_at(cells, position).lower() not in ONES for position in marked):
                 raise UserError(
                     f"{self.path} has a column for each class, but gives {cell_at(cells, self.shape.path)} several "
-                    "labels, or one that is not 1. Each image must have one class; or name one --label-column."
+                    "labels, or one that is not 1. To learn several, pass --task multilabel; or give --label-column."
                 )
             return labels.composed(self.shape.header[marked[0]]) if marked else ""
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from hvdtrain.data.formats import archives, folder_evidence, labels
+from hvdtrain.data.formats import archives, folder_evidence, labels, pack_annotations
 from hvdtrain.data.formats.accounting import ask_about_gap
 from hvdtrain.data.formats.columns import Column, Samples
 from hvdtrain.data.formats.entries import Entries
@@ -78,7 +78,7 @@ def read_tars(scanner: Scanner, request: Request, paths: list[Path], role: str) 
 
     if any(entry.label for entry in entries):
         composed = (entry._replace(label=labels.composed(entry.label)) for entry in entries)
-        return as_samples(composed, is_typed=not classes)
+        return pack_annotations.attach(request, as_samples(composed, is_typed=not classes), paths, entries)
     folders = {name: tuple(name.split("/")) for name in {entry.name.rpartition("/")[0] for entry in entries}}
     if len(folders) > 1:
         return _tarred_folders(scanner, request, entries, folders, role)
@@ -90,7 +90,7 @@ def read_tars(scanner: Scanner, request: Request, paths: list[Path], role: str) 
 def _tarred_folders(
     scanner: Scanner, request: Request, entries: list[Entry], folders: dict[str, tuple[str, ...]], role: str
 ) -> Samples:
-    """Class folders, perhaps below train/ and val/. The test folder of a training tar is not used."""
+    """Class folders, perhaps below train/, val/ and test/."""
     place = Path(entries[0].container)
     shared = len(os.path.commonprefix(list(folders.values())))  # noqa: RUF071 (of lists of parts)
     below = {name: parts[shared:] if name else () for name, parts in folders.items()}
@@ -103,9 +103,6 @@ def _tarred_folders(
     splits = []
     for entry in entries:
         folder = entry.name.rpartition("/")[0]
-        if role == "train" and split_at[folder] == "test":
-            scanner.leave_out("members", "in the test split", entry.name)
-            continue
         kept.append(_labelled(entry, below[folder], request))
         splits.append(split_at[folder])
     samples = Samples.of_entries(place, role, Entries(kept), "members", is_typed=False)

@@ -26,7 +26,7 @@ class ChunkReader:
         self._decoding = threading.Lock()
         self._reads = ThreadPoolExecutor(READS_IN_FLIGHT, thread_name_prefix="read")
 
-    def fill(self, request: BatchRequest, images: np.ndarray, labels: np.ndarray) -> list[Skipped]:
+    def fill(self, request: BatchRequest, images: np.ndarray, records: np.ndarray) -> list[Skipped]:
         loaded: dict[int, Sample] = {}
         if self._reader.source.reads_files:
             rows = list(dict.fromkeys(request.rows.tolist()))
@@ -34,7 +34,7 @@ class ChunkReader:
             for samples in self._reads.map(self._load, portions):
                 loaded |= samples
         with self._decoding:
-            labels[:], skipped = self._reader.read(request, images, loaded)
+            records[:], skipped = self._reader.read(request, images, loaded)
         return skipped
 
     def close(self) -> None:

@@ -20,24 +20,29 @@ CHUNKS_AHEAD = (
     4  # for each chunk reader: two in hand, and two that let it go on while another is held up by a large image
 )
 MAX_BYTES_AHEAD = 2**28
+NUMBER, LABEL, VALUES = range(3)  # where they begin in a record
 
 
 @dataclass
 class Batch:
     images: torch.Tensor  # samples x height x width x channels
-    labels: torch.Tensor
+    records: torch.Tensor  # in fp64, for each sample: its number, its class or main label, and its other values
     skipped: list[Skipped] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, images: torch.Tensor, labels: torch.Tensor, values: torch.Tensor | None = None) -> "Batch":
+        columns = [torch.arange(len(labels)), labels, *([] if values is None else [values])]
+        return cls(images, torch.column_stack([column.to(labels.device, torch.float64) for column in columns]))
 
     def __len__(self) -> int:
         return len(self.images)
 
     def __getitem__(self, rows: slice) -> "Batch":
-        return Batch(self.images[rows], self.labels[rows])
+        return Batch(self.images[rows], self.records[rows])
 
-    @classmethod
-    def of_zeros(cls, samples: int, shape: tuple[int, ...], dtype: str) -> "Batch":
-        images = torch.zeros((samples, *shape), dtype=getattr(torch, dtype))
-        return cls(images, torch.zeros(samples, dtype=torch.int64))
+    @property
+    def labels(self) -> torch.Tensor:
+        return self.records[:, LABEL].long()
 
 
 class Loader:
@@ -98,9 +103,10 @@ class Loader:
         shape, dtype = self.reader.image_format(request.side)
         # torch's pinned allocator does not reuse a buffer until the copies from it have ended.
         images = torch.empty((len(request.rows), *shape), dtype=getattr(torch, dtype), pin_memory=self._pin_memory)
-        labels = torch.empty(len(request.rows), dtype=torch.int64, pin_memory=self._pin_memory)
-        arrays = images.numpy(), labels.numpy()
-        batch = Batch(images, labels)
+        size = (len(request.rows), self.reader.record_width)
+        records = torch.empty(size, dtype=torch.float64, pin_memory=self._pin_memory)
+        arrays = images.numpy(), records.numpy()
+        batch = Batch(images, records)
         if self.processes or not self.reader.calls_users_data_set:
             return batch, [
                 self._pool.submit(self._fill, request, part, *arrays) for part in self.reader.chunks(request)
@@ -110,11 +116,11 @@ class Loader:
             self._on_progress()
         return batch, []
 
-    def _fill(self, request: BatchRequest, part: slice, images: np.ndarray, labels: np.ndarray) -> list[Skipped]:
+    def _fill(self, request: BatchRequest, part: slice, images: np.ndarray, records: np.ndarray) -> list[Skipped]:
         chunk = BatchRequest(request.rows[part], request.side, request.epoch, request.position + part.start)
         channel = self._idle.get()
         try:
-            return channel.fill(chunk, images[part], labels[part])
+            return channel.fill(chunk, images[part], records[part])
         finally:
             self._idle.put(channel)
 

@@ -13,6 +13,7 @@ from hvdtrain.data.loading.decoding import Picture, UnreadableImage
 from hvdtrain.data.loading.plan import BatchRequest, Rows
 from hvdtrain.data.loading.retrying import patiently
 from hvdtrain.data.sources import Sample, Source, Wrapped
+from hvdtrain.data.targets import Label
 from hvdtrain.errors import UserError
 from hvdtrain.runtime.seeding import seeded
 
@@ -48,7 +49,12 @@ class Reader:
     def image_format(self, side: int) -> tuple[tuple[int, ...], str]:
         """The shape and the type of one image."""
         ready = self.source.ready_shape
-        return (ready, "float32") if ready else ((side, side, self.source.channels), "uint8")
+        return (ready, "float32") if ready else ((side, self.training.width(side), self.source.channels), "uint8")
+
+    @property
+    def record_width(self) -> int:
+        """An image's record is the row that was read, and then its Label."""
+        return 1 + self.source.label_width
 
     def image_bytes(self, side: int) -> int:
         shape, dtype = self.image_format(side)
@@ -63,20 +69,20 @@ class Reader:
 
     def read(
         self, request: BatchRequest, out: np.ndarray, loaded: Mapping[int, Sample]
-    ) -> tuple[list[int], list[Skipped]]:
-        """`loaded` has the rows that were read ahead."""
+    ) -> tuple[np.ndarray, list[Skipped]]:
+        """Returns the images' records. `loaded` has the rows that were read ahead."""
         if self.source.pixels is not None and self._is_plain_copy(request):
             out[...] = self.source.pixels[request.rows]
-            return self.source.labels[request.rows].tolist(), []
+            return np.column_stack([request.rows, self.source.labels[request.rows]]), []
         skipped: list[Skipped] = []
-        labels = []
-        for slot in range(len(request.rows)):
-            labels.append(self._read_image(request, slot, out[slot], loaded, skipped))
-        return labels, skipped
+        records = np.empty((len(request.rows), self.record_width))
+        for slot, record in enumerate(records):
+            record[0], record[1:] = self._read_image(request, slot, out[slot], loaded, skipped)
+        return records, skipped
 
     def _read_image(
         self, request: BatchRequest, slot: int, out: np.ndarray, loaded: Mapping[int, Sample], skipped: list[Skipped]
-    ) -> int:
+    ) -> tuple[int, Label]:
         row = int(request.rows[slot])
         position = 0 if request.epoch is None else request.position + slot
         random = Random(f"{self.seed} {request.epoch} {position}")
@@ -88,12 +94,12 @@ class Reader:
                     augmentation.apply(Picture(content), request.side, random, out, self._turn(request, row))
                 else:
                     out[...] = content
-                return label
+                return row, label
             except UnreadableImage as error:
                 skipped.append(Skipped(row, self.source.name(row), str(error)))
             if request.epoch is None:
                 out[...] = 0
-                return LEFT_OUT
+                return row, LEFT_OUT
             row = int(self.train_rows[below(len(self.train_rows), random)])
         raise UserError(
             f"{REPLACEMENT_ATTEMPTS} images in a row were unreadable, the last {skipped[-1].name} "
@@ -123,5 +129,5 @@ class Reader:
     def _is_plain_copy(self, request: BatchRequest) -> bool:
         pixels = self.source.pixels
         augmentation = self._augmentation(request)
-        unchanged = not augmentation.is_random and augmentation.resize_ratio == 1
-        return unchanged and pixels is not None and pixels.shape[1:3] == (request.side, request.side)
+        unchanged = not augmentation.is_random and augmentation.resize_ratio == 1 and self.source.label_width == 1
+        return unchanged and pixels is not None and pixels.shape[1:] == self.image_format(request.side)[0]

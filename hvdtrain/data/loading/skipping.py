@@ -9,6 +9,11 @@ ALWAYS_ALLOWED = 5
 MAX_CLASS_FRACTION = 0.5
 
 
+def classes_of(labels: np.ndarray, num_targets: int) -> np.ndarray:
+    """An image with a vector of targets belongs to no class."""
+    return np.full_like(labels, -1) if num_targets else labels
+
+
 def check_unreadable(
     split: str, labels: np.ndarray, unreadable_labels: Sequence[int], classes: Sequence[str], max_fraction: float
 ) -> str:

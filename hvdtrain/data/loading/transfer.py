@@ -28,7 +28,7 @@ def copied_ahead(batches: Iterator[Batch], device: torch.device) -> Generator[Ba
         current = next(copies, None)
         main = torch.cuda.current_stream(device)
         main.wait_event(copied)
-        for tensor in (batch.images, batch.labels):
+        for tensor in (batch.images, batch.records):
             if tensor.is_cuda:
                 tensor.record_stream(main)  # or the side stream could reuse its memory while the step still reads it
         yield batch
@@ -37,8 +37,8 @@ def copied_ahead(batches: Iterator[Batch], device: torch.device) -> Generator[Ba
 def _begin_copy(batch: Batch, device: torch.device, side: torch.cuda.Stream) -> tuple[Batch, torch.cuda.Event]:
     with torch.cuda.stream(side):
         try:
-            images, labels = (tensor.to(device, non_blocking=True) for tensor in (batch.images, batch.labels))
+            images, records = (tensor.to(device, non_blocking=True) for tensor in (batch.images, batch.records))
         except torch.OutOfMemoryError:  # each micro-batch then copies its own part, where running out can be survived
             images = batch.images
-            labels = batch.labels
-    return Batch(images, labels, batch.skipped), side.record_event()
+            records = batch.records
+    return Batch(images, records, batch.skipped), side.record_event()

@@ -4,7 +4,7 @@ import numpy as np
 
 from hvdtrain.data.loading.decoding import Picture, UnreadableImage
 from hvdtrain.data.loading.reader import Skipped
-from hvdtrain.data.loading.skipping import check_unreadable
+from hvdtrain.data.loading.skipping import check_unreadable, classes_of
 from hvdtrain.data.sources import Dataset
 from hvdtrain.errors import JobError
 from hvdtrain.runtime.job import Job
@@ -73,11 +73,12 @@ class SkippedImages:
     def _problem(self) -> str:
         dataset = self._dataset
         labels = self._dataset.source.labels
+        classes = classes_of(labels, dataset.num_targets)
         is_unreadable = np.zeros(len(labels), bool)
         is_unreadable[self._rows] = True
         for split, rows in (("training", dataset.train_rows), ("validation", dataset.val_rows)):
             chosen = slice(rows.start, rows.stop) if isinstance(rows, range) else rows
-            lost = labels[chosen][is_unreadable[chosen]].tolist()
+            lost = classes[chosen][is_unreadable[chosen]].tolist()
             if problem := check_unreadable(split, labels[chosen], lost, dataset.classes, self._max_fraction):
                 return problem
         return ""

@@ -59,11 +59,11 @@ class Channel:
         self._process = process
         self._socket = socket.socket(fileno=os.dup(pipe.fileno()))
 
-    def fill(self, request: "BatchRequest", images: "np.ndarray", labels: "np.ndarray") -> list["Skipped"]:
+    def fill(self, request: "BatchRequest", images: "np.ndarray", records: "np.ndarray") -> list["Skipped"]:
         has_more = bytearray(1)
         try:
             self._pipe.send(request)
-            self._receive([images.data.cast("B"), labels.data.cast("B"), memoryview(has_more)])
+            self._receive([images.data.cast("B"), records.data.cast("B"), memoryview(has_more)])
             outcome = self._pipe.recv() if has_more[0] else []
         except (EOFError, OSError):
             raise RuntimeError(
@@ -123,17 +123,17 @@ def _serve_channel(pipe: Connection, reader: "Reader", chunk_reader: "ChunkReade
             request = pipe.recv()
             shape, dtype = reader.image_format(request.side)
             images = np.empty((len(request.rows), *shape), dtype)
-            labels = np.empty(len(request.rows), np.int64)
+            records = np.empty((len(request.rows), reader.record_width))
             outcome: list[Skipped] | Exception
             try:
-                outcome = chunk_reader.fill(request, images, labels)
+                outcome = chunk_reader.fill(request, images, records)
             except UserError as error:
                 outcome = error
             except Exception as error:
                 outcome = RuntimeError(f"a loader worker raised {type(error).__name__}: {error}")
                 outcome.add_note(traceback.format_exc())
             stream.sendall(images.data)
-            stream.sendall(labels.tobytes() + bytes([bool(outcome)]))
+            stream.sendall(records.tobytes() + bytes([bool(outcome)]))
             if outcome:
                 pipe.send(outcome)
 

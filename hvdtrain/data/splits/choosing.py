@@ -1,16 +1,20 @@
 """Chooses the images that a run or an evaluation is scored on."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from hvdtrain.config import Config
 from hvdtrain.config.schema import DEFAULTS
+from hvdtrain.config.tasks import REGRESSION
+from hvdtrain.data.annotations import NO_GROUP
 from hvdtrain.data.sources import SYNTHETIC, Dataset
-from hvdtrain.data.splits import holdout
+from hvdtrain.data.splits import folds, holdout
 from hvdtrain.data.splits.identities import among, from_text
 from hvdtrain.errors import JobError
 from hvdtrain.models.card import Card
+from hvdtrain.runtime.text import shell_word
 
 DEFAULT_HOLDOUT = 0.1
 BY_CONTENT = "content"
@@ -24,21 +28,59 @@ def for_training(dataset: Dataset, config: Config, resumed: Card | None = None, 
     `start` describes the pretrained weights of a new run, with the images that they have seen.
     """
     chooses_by_test = bool(resumed.held_out_rows) if resumed else dataset.validates_on_test and _chooses(config)
-    if dataset.fingerprint == SYNTHETIC or (dataset.val_rows and not config.val_holdout and not chooses_by_test):
+    is_asked_for = config.val_holdout or config.folds or chooses_by_test
+    if dataset.fingerprint == SYNTHETIC or (dataset.val_rows and not is_asked_for):
         return dataset
-    labels = dataset.train_labels
-    amount = config.val_holdout or DEFAULT_HOLDOUT
-    check_holdout(amount, len(labels))
+    check_holdout(config.val_holdout, len(dataset.train_labels))
     if resumed and resumed.trained_on == dataset.fingerprint:
         return _split(dataset, own_hold_out(dataset, resumed), resumed.held_out_by)
     rule = BY_CONTENT if dataset.by_content else BY_POSITION
-    held = _draw(dataset, rule, amount, config.seed)
+    held = _new_fold(dataset, config, start) if config.folds else _new_hold_out(dataset, config, rule)
+    if not resumed:
+        refuse_split_groups(dataset.likely_groups, held)
+    if start and dataset.by_content and (unseen := _without_seen(held, dataset, start)) is not held:
+        return _split(dataset, unseen, BY_LIST)
+    return _split(dataset, held, BY_LIST if config.folds else rule)
+
+
+def _new_hold_out(dataset: Dataset, config: Config, rule: str) -> np.ndarray:
+    held = _draw(dataset, rule, config.val_holdout or DEFAULT_HOLDOUT, config.seed_of_split)
     if not held.any():
         what = "lies in one group" if len(dataset.groups) else "has one image, or copies of one"
         raise JobError(f"Each class {what}, so none can be held out. Name validation images with --val-dir.")
-    if start and dataset.by_content and (unseen := _without_seen(held, dataset, start)) is not held:
-        return _split(dataset, unseen, BY_LIST)
-    return _split(dataset, held, rule)
+    return held
+
+
+def _new_fold(dataset: Dataset, config: Config, start: Card | None) -> np.ndarray:
+    assert config.folds
+    if not config.fold:
+        raise JobError(f"Say which of the {config.folds} folds this run validates on, with --fold.")
+    count = len(dataset.train_labels)
+    strata = dataset.train_labels
+    if config.task == REGRESSION:
+        strata = folds.quantiles(dataset.source.targets[:count, 0], config.folds)
+    has_groups = bool(len(dataset.groups))
+    units = (dataset.groups if has_groups else dataset.identities)[:count]
+    held = folds.assign(strata, units, config.folds, config.seed_of_split, has_groups) == config.fold
+    if not held.any():
+        raise JobError(f"The groups are too few or too uneven for {config.folds} folds. Lower --folds.")
+    if start and dataset.by_content and among(dataset.identities[:count][held], from_text(start.trained_images)).any():
+        raise JobError(
+            f"The --pretrained weights were trained on images of fold {config.fold}, so its result would be too good. "
+            "Start from weights that have not seen this data."
+        )
+    return held
+
+
+def refuse_split_groups(likely_groups: Mapping[str, np.ndarray], held: np.ndarray) -> None:
+    for heading, groups in likely_groups.items():
+        if shared := int(among(groups[held], groups[~held & (groups != NO_GROUP)]).sum()):
+            raise JobError(
+                f"The column {heading!r} looks like a group, and {shared:,} of the {int(held.sum()):,} images to be "
+                f"held out share theirs with a training image. That leakage would make the result too good. To keep "
+                f"each group on one side, pass --group-column {shell_word(heading)}. If its images are independent, "
+                "pass --group-column none."
+            )
 
 
 def check_holdout(amount: float, images: int) -> None:
@@ -57,7 +99,7 @@ def for_evaluation(dataset: Dataset, card: Card, val_holdout: float) -> Dataset:
     recorded = from_text(card.held_out_images)
     if val_holdout and val_holdout != card.val_holdout:
         rule = BY_POSITION if is_own and card.held_out_by == BY_POSITION else BY_CONTENT
-        held = _draw(dataset, rule, val_holdout, card.seed)
+        held = _draw(dataset, rule, val_holdout, card.split_seed)
     elif is_own and (not len(recorded) or among(identities, recorded).any()):
         held = own_hold_out(dataset, card)
     elif among(recorded, identities).sum() > len(recorded) / 2 and _knows_any(card, identities):
@@ -76,18 +118,20 @@ def own_hold_out(dataset: Dataset, card: Card) -> np.ndarray:
             "Only the file seen-images.npz in their run folder tells which images these weights held out. "
             "Name that run, or name other images with --val-dir."
         )
-    return _draw(dataset, card.held_out_by, card.val_holdout or DEFAULT_HOLDOUT, card.seed)
+    return _draw(dataset, card.held_out_by, card.val_holdout or DEFAULT_HOLDOUT, card.split_seed)
 
 
 def _chooses(config: Config) -> bool:
     """Whether the user has asked for a decision by the metric, which a test split must not make."""
-    return bool(config.patience) or config.best_by != DEFAULTS["best_by"] or "best_by" in config.origin.overrides
+    usual = (DEFAULTS | config.implied)["best_by"]
+    return bool(config.patience) or config.best_by != usual or "best_by" in config.origin.overrides
 
 
 def _draw(dataset: Dataset, rule: str, amount: float, seed: int) -> np.ndarray:
     labels = dataset.train_labels
     if len(dataset.groups):
-        return holdout.by_identity(labels, dataset.groups[: len(labels)], amount, seed)
+        count = amount if amount >= 1 else max(1, round(amount * len(labels)))  # a few draws would miss a fraction
+        return holdout.by_identity(labels, dataset.groups[: len(labels)], count, seed)
     if rule == BY_POSITION:
         return holdout.by_position(labels, amount, seed)
     return holdout.by_identity(labels, dataset.identities[: len(labels)], amount, seed)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from hvdtrain.data.index import Index
-from hvdtrain.data.splits.identities import among
+from hvdtrain.data.splits.identities import among, of_labels
 
 EXAMPLES = 3
 KINDS = {
@@ -20,6 +20,7 @@ KINDS = {
 def find(index: Index) -> dict[str, dict[str, Any]]:
     """For each of KINDS, a count, and a few pairs of a duplicate and its original."""
     identities = index.identities
+    labels = of_labels(index.labels, index.targets, index.classes)
     split = len(index.train_rows)
     original = _first_rows(identities)
     original_in_val = split + _first_rows(identities[split:])
@@ -33,7 +34,7 @@ def find(index: Index) -> dict[str, dict[str, Any]]:
         "within_train": pairs(np.flatnonzero(original[:split] != np.arange(split))),
         "within_val": pairs(val_rows[original_in_val != val_rows], lambda row: original_in_val.item(row - split)),
         "across_splits": pairs(val_rows[among(identities[split:], identities[:split])]),
-        "with_another_label": pairs(np.flatnonzero(index.labels != index.labels[original])),
+        "with_another_label": pairs(np.flatnonzero(labels != labels[original])),
     }
 
 

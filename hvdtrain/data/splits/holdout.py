@@ -7,7 +7,7 @@ from hvdtrain.data.splits.identities import among, mixed
 
 def by_identity(labels: np.ndarray, identities: np.ndarray, amount: float, seed: int) -> np.ndarray:
     """`amount` is a fraction or a count. Duplicates go together, and every class keeps an image to train on."""
-    draws = _draws(identities, seed)
+    draws = draws_of(identities, seed)
     may_go = ~among(draws, _of_each_class(np.maximum, labels, draws))
     if amount >= 1:
         return _by_count(labels, draws, may_go, int(amount))
@@ -66,6 +66,6 @@ def _of_each_class(extreme: np.ufunc, labels: np.ndarray, draws: np.ndarray) -> 
     return found[np.flatnonzero(np.bincount(labels))]
 
 
-def _draws(identities: np.ndarray, seed: int) -> np.ndarray:
+def draws_of(identities: np.ndarray, seed: int) -> np.ndarray:
     """Another number for each identity under each seed."""
     return mixed(identities + np.uint64((seed + 1) * 0x9E3779B97F4A7C15 % 2**64))

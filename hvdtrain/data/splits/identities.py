@@ -15,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
+from hvdtrain.data import targets
 from hvdtrain.data.formats.scanning import stamp
 from hvdtrain.data.loading.decoding import MAX_IMAGE_BYTES
 from hvdtrain.errors import UserError
@@ -62,6 +63,10 @@ def is_void(identities: np.ndarray) -> np.ndarray:
 
 def of_text(text: str) -> int:
     return _digest(os.fsencode(text))
+
+
+def of_group(name: str) -> int:
+    return of_text(name) if name else 0
 
 
 def version_of(path: str) -> int:
@@ -153,7 +158,10 @@ def _store(path: Path, content: bytes) -> None:
         unused.unlink()
 
 
-def of_labelled(identities: np.ndarray, labels: np.ndarray, classes: Sequence[str]) -> int:
-    """One number for these images with these labels, in any order and however the classes are numbered."""
+def of_labels(labels: np.ndarray, stored_targets: np.ndarray, classes: Sequence[str]) -> np.ndarray:
+    """A number for each image's label or targets, however the classes are numbered."""
     names = np.array([zlib.crc32(os.fsencode(name)) for name in classes], DTYPE)
-    return int(mixed(identities + names[labels]).sum())
+    if not stored_targets.size:
+        return names[labels]
+    bits = (np.nan_to_num(chunk, nan=np.inf).view(DTYPE) for chunk in targets.in_chunks(stored_targets))
+    return np.concatenate([mixed(chunk + names).sum(1) for chunk in bits])

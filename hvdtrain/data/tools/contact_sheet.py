@@ -5,6 +5,8 @@ from contextlib import suppress
 import numpy as np
 from PIL import Image, ImageDraw, ImageOps
 
+from hvdtrain.config.tasks import CLASSIFICATION, MULTILABEL
+from hvdtrain.data import targets
 from hvdtrain.data.index import Index
 from hvdtrain.data.loading.decoding import Picture, UnreadableImage
 
@@ -28,12 +30,22 @@ def draw(index: Index) -> Image.Image:
         strip = Image.new("RGB", (width, height), "white")
         ImageDraw.Draw(strip).text((GAP, 2), " ".join(name.encode(errors="replace").decode().split()), "black")
         for number, rows in enumerate(splits):
-            class_rows = rows.start + np.flatnonzero(index.labels[rows.start : rows.stop] == label)
-            spread = class_rows[:: max(1, len(class_rows) // IMAGES_OF_A_SPLIT)][:IMAGES_OF_A_SPLIT]
+            spread = _examples(index, np.arange(rows.start, rows.stop), label)
             for position, row in enumerate(spread.tolist()):
                 strip.paste(_thumbnail(index, row), (GAP + number * split_width + position * (SIDE + GAP), CAPTION))
         sheet.paste(strip, (label % across * width, label // across * height))
     return sheet
+
+
+def _examples(index: Index, rows: np.ndarray, label: int) -> np.ndarray:
+    """For a target that is a number, they go from its lowest value to its highest."""
+    if index.task == CLASSIFICATION:
+        rows = rows[index.labels[rows] == label]
+    else:
+        values = targets.as_floats(index.targets[rows, label])
+        is_shown = values >= targets.POSITIVE if index.task == MULTILABEL else ~np.isnan(values)
+        rows = rows[is_shown][np.argsort(values[is_shown], kind="stable")]
+    return rows[np.linspace(0, len(rows) - 1, min(len(rows), IMAGES_OF_A_SPLIT), dtype=int)]
 
 
 def _thumbnail(index: Index, row: int) -> Image.Image:

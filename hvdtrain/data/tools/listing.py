@@ -6,11 +6,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from hvdtrain.config.tasks import CLASSIFICATION
 from hvdtrain.data import index, index_cache
 from hvdtrain.data.formats import archives, tables
 from hvdtrain.data.formats.entries import Entries
 from hvdtrain.data.formats.joining import Joins
-from hvdtrain.data.formats.reading import NO_SPLIT_COLUMN, Request, splits_in
+from hvdtrain.data.formats.reading import NO_GROUPS, NO_SPLIT_COLUMN, Request, splits_in
 from hvdtrain.data.formats.scanning import Entry, Scanner
 from hvdtrain.errors import UserError
 
@@ -74,7 +75,7 @@ def _in_folder(scanner: Scanner, folder: Path) -> Iterator[Entry]:
 
 
 def _table(scanner: Scanner, path: Path, request: Request) -> tables.Table:
-    request = replace(request, split_column=NO_SPLIT_COLUMN, drop_unlabelled=True)
+    request = replace(request, split_column=NO_SPLIT_COLUMN, group_column=NO_GROUPS, drop_unlabelled=True)
     return tables.Table(scanner, path.absolute(), request, Joins(scanner, request).for_table(path.absolute()))
 
 
@@ -83,7 +84,7 @@ def _in_table(table: tables.Table, request: Request) -> Iterator[Entry]:
     if not table.shape.joins:
         raise UserError(f"The images that {table.path} lists are not found. Name their folder with --image-root.")
     classes = set(request.classes)
-    if not table.label and not request.label_column:
+    if request.task != CLASSIFICATION or not (table.label or request.label_column):
         table.label = tables.Field("", lambda cells: "")
     split = next(iter(splits_in(table.path.stem)), "test")
     for row in table.rows():

@@ -3,6 +3,7 @@
 import errno
 import hashlib
 import io
+import json
 import tarfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -15,19 +16,23 @@ import numpy as np
 from PIL import Image
 
 from hvdtrain.config.schema import DEFAULTS
+from hvdtrain.config.tasks import CLASSIFICATION
+from hvdtrain.data.annotations import Annotator
 from hvdtrain.data.augment.policies import resize
 from hvdtrain.data.formats.archives import PACK_FORMAT, PACK_MANIFEST, shard_index_path
+from hvdtrain.data.formats.pack_annotations import ANNOTATIONS
 from hvdtrain.data.formats.scanning import LOOSE_FILE
 from hvdtrain.data.index import Index
 from hvdtrain.data.index_cache import NEW, Begun
 from hvdtrain.data.loading.decoding import Picture, UnreadableImage, encode_jpeg
 from hvdtrain.data.loading.reader import Skipped
-from hvdtrain.data.loading.skipping import check_unreadable
+from hvdtrain.data.loading.skipping import check_unreadable, classes_of
 from hvdtrain.data.splits import identities
 from hvdtrain.errors import UserError
 from hvdtrain.files import PARTIAL_SUFFIX, atomic_write, locked, read_json, write_json
 from hvdtrain.migrations.readings import reading_version_of
 from hvdtrain.permissions import EVERYONE, Readers
+from hvdtrain.runtime.text import shell_word
 
 LOCK = ".lock"
 MAX_JPEG_SIDE = 65_500
@@ -49,11 +54,17 @@ def begun_in(target: Path) -> Begun:
 
 def pack(index: Index, target: Path, packing: Packing, on_progress: Callable[[int], object]) -> list[Skipped]:
     """Returns the unreadable images, which are left out. With too many of them, the pack stays unfinished."""
-    if "groups" in index.arrays:
-        raise UserError("A pack does not hold groups, so its hold-out would split them. Leave out --group-column.")
+    index = Index(index.path, with_test=True)
+    if (headings := index.facts["likely_groups"]) and not index.val_rows:
+        raise UserError(
+            f"The column {headings[0]!r} looks like a group, which a hold-out from the pack would split. To keep the "
+            f"groups in the pack, pass --group-column {shell_word(headings[0])}; or else --group-column none."
+        )
     shards = dict(_shards(index, packing.shard_images))
     settings = {"source": index.facts["fingerprint"], "shorter_side": packing.shorter_side, "quality": packing.quality}
-    manifest = {"format_version": PACK_FORMAT, **settings, "classes": index.classes, "shards": list(shards)}
+    kinds = Annotator(index).kinds
+    manifest = {"format_version": PACK_FORMAT if kinds else 1, **settings, "classes": index.classes}
+    manifest |= {"shards": list(shards)} | ({ANNOTATIONS: kinds} if kinds else {})
     _refuse_other_files(target, manifest)
     (target / "index").mkdir(parents=True, exist_ok=True)
     with _alone_in(target, on_progress):
@@ -70,8 +81,13 @@ def _refuse_other_files(target: Path, manifest: dict[str, Any]) -> None:
     names = {path.name for path in target.glob("*")} | {path.name for path in target.glob("index/*")}
     earlier = read_json(target / PACK_MANIFEST)  # after the listing, since another command writes it before its shards
     is_occupied = any(not name.endswith(PARTIAL_SUFFIX) for name in names - {"index", LOCK})
-    if is_occupied and {key: earlier.get(key) for key in manifest} != manifest:
+    if is_occupied and _without_test({key: earlier.get(key) for key in manifest}) != _without_test(manifest):
         raise UserError(f"{target} holds other files, or a pack of other data or settings. Choose an empty folder.")
+
+
+def _without_test(manifest: dict[str, Any]) -> dict[str, Any]:
+    """A test split may be added to a pack."""
+    return manifest | {"shards": [name for name in manifest["shards"] or () if not name.startswith("test")]}
 
 
 @contextmanager
@@ -100,6 +116,7 @@ def _write_shards(
             return Skipped(row, index.name(row), str(error))
 
     skipped = []
+    annotator = Annotator(index)
     source_readers = EVERYONE.who_may_read([*index.facts["stamps"], *index.facts["containers"]])
     is_complete = read_json(target / PACK_MANIFEST).get("complete")
     pool = ThreadPoolExecutor(packing.threads)
@@ -109,7 +126,7 @@ def _write_shards(
             listed = read_json(shard_index_path(shard))
             readers = source_readers.who_may_read(_loose_files(index, rows))
             # An image that was left out may have been repaired since.
-            if _holds(shard, listed, index, rows) and all(
+            if _holds(shard, listed, index, annotator, rows) and all(
                 isinstance(encode(row), Skipped) for row, *_ in listed["skipped"]
             ):
                 on_progress(len(rows))
@@ -117,7 +134,7 @@ def _write_shards(
                 # Not before, since jobs may be reading a pack that is up to date.
                 write_json(target / PACK_MANIFEST, manifest | {"complete": False})
                 is_complete = False
-                listed = _write_shard(shard, readers, index, rows, pool.map(encode, rows), on_progress)
+                listed = _write_shard(shard, readers, index, annotator, rows, pool.map(encode, rows), on_progress)
             for file in (shard, shard_index_path(shard)):
                 readers.restrict(file)
             skipped += [Skipped(*image) for image in listed["skipped"]]
@@ -130,9 +147,9 @@ def _write_shards(
 
 
 def _check_skipped(index: Index, skipped: list[Skipped], max_fraction: float) -> None:
-    for split, rows in (("training", index.train_rows), ("validation", index.val_rows)):
+    for split, rows in (("training", index.train_rows), ("validation", index.val_rows), ("test", index.test_rows)):
         lost = [image for image in skipped if image.row in rows]
-        lost_labels = [int(index.labels[image.row]) for image in lost]
+        lost_labels = classes_of(index.labels[[image.row for image in lost]], index.targets.shape[1]).tolist()
         labels = index.labels[rows.start : rows.stop]
         cause = check_unreadable(split, labels, lost_labels, index.classes, max_fraction)
         if cause:
@@ -151,13 +168,13 @@ def _loose_files(index: Index, rows: list[int]) -> Iterator[str]:
 def _shards(index: Index, shard_images: int) -> Iterator[tuple[str, list[int]]]:
     """Training shards are shuffled, for readers that stream them. Keys are row numbers, which keep our order."""
     shuffled = np.random.RandomState(0).permutation(len(index.train_rows)).tolist()
-    for split, rows in (("train", shuffled), ("val", list(index.val_rows))):
+    for split, rows in (("train", shuffled), ("val", list(index.val_rows)), ("test", list(index.test_rows))):
         rows = index.in_reading_order(rows)
         for number, first in enumerate(range(0, len(rows), shard_images)):
             yield f"{split}-{number:06d}.tar", rows[first : first + shard_images]
 
 
-def _holds(shard: Path, listed: dict[str, Any], index: Index, rows: list[int]) -> bool:
+def _holds(shard: Path, listed: dict[str, Any], index: Index, annotator: Annotator, rows: list[int]) -> bool:
     """Whether it is whole, and was made of these rows as they are today."""
     if not shard.exists() or "sha256" not in listed:
         return False
@@ -166,6 +183,8 @@ def _holds(shard: Path, listed: dict[str, Any], index: Index, rows: list[int]) -
     return (
         {*packed, *skipped} == set(rows)
         and listed["identities"] == [f"{identity:016x}" for identity in index.identities[packed].tolist()]
+        and [label for _, label, *_ in listed["samples"]] == index.labels[packed].tolist()
+        and listed.get(ANNOTATIONS, []) == [each for row in packed if (each := annotator.of_row(row))]
         and listed["sha256"] == _sha256(shard)
     )
 
@@ -179,6 +198,7 @@ def _write_shard(
     shard: Path,
     readers: Readers,
     index: Index,
+    annotator: Annotator,
     rows: list[int],
     images: Iterator[tuple[str, bytes] | Skipped],
     on_progress: Callable[[int], object],
@@ -198,8 +218,12 @@ def _write_shard(
             listed["samples"].append((f"{row:010d}.{suffix}", label, tar.offset + tarfile.BLOCKSIZE, len(content)))
             listed["identities"].append(f"{index.identities[row]:016x}")
             listed["packed_identities"].append(f"{identities.of_content(content):016x}")
-            for name, data in ((f"{row:010d}.{suffix}", content), (f"{row:010d}.cls", str(label).encode())):
-                member = tarfile.TarInfo(name)
+            members = {suffix: content} | ({} if index.task != CLASSIFICATION else {"cls": str(label).encode()})
+            if annotation := annotator.of_row(row):
+                listed.setdefault(ANNOTATIONS, []).append(annotation)
+                members["json"] = json.dumps(annotation).encode()  # for other readers of WebDataset
+            for ending, data in members.items():
+                member = tarfile.TarInfo(f"{row:010d}.{ending}")
                 member.size = len(data)
                 tar.addfile(member, io.BytesIO(data))
     write_json(shard_index_path(shard), {"bytes": shard.stat().st_size, "sha256": _sha256(shard), **listed})

@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from hvdtrain.config.tasks import CLASSIFICATION, REGRESSION, count_outputs
+from hvdtrain.data import targets
 from hvdtrain.data.index import Index
 
 FIRST_CLASSES = 5
@@ -13,19 +15,16 @@ UNITS = {"files": "files", "members": "archive members", "rows": "table rows"}
 def describe(index: Index) -> dict[str, Any]:
     facts = index.facts
     train_samples = len(index.train_rows)
-    splits = {"train": index.labels[:train_samples], "val": index.labels[train_samples:]}
-    counts = {split: np.bincount(labels, minlength=len(index.classes)).tolist() for split, labels in splits.items()}
+    splits = {"train": np.arange(train_samples), "val": np.arange(train_samples, len(index.labels))}
     left_out = {unit: sum(kind["count"] for kind in facts["left_out"] if kind["unit"] == unit) for unit in UNITS}
     return {
         "name": facts["name"],
         "layout": facts["layout"],
         "fingerprint": facts["fingerprint"],
-        "splits": {split: len(labels) for split, labels in splits.items()},
+        "task": index.task,
+        "splits": {split: len(rows) for split, rows in splits.items()},
         "test_images": len(index.test_rows),
-        "classes": [
-            {"class": name, "train": train, "val": val}
-            for name, train, val in zip(index.classes, counts["train"], counts["val"], strict=True)
-        ],
+        "classes": _classes(index, splits),
         "account": {
             unit: {"found": found, "used": found - left_out[unit], "left_out": left_out[unit]}
             for unit, found in facts["found"].items()
@@ -35,6 +34,26 @@ def describe(index: Index) -> dict[str, Any]:
     }
 
 
+def _classes(index: Index, splits: dict[str, np.ndarray]) -> list[dict[str, Any]]:
+    """How many images have each class or label, or a value for each target."""
+    columns = {split: _counts(index, rows) for split, rows in splits.items()}
+    if index.task != CLASSIFICATION:
+        columns["missing"] = len(index.targets) - targets.count_known(index.targets)
+    if index.task == REGRESSION:
+        summaries: dict[str, Any] = {"min": np.nanmin, "mean": np.nanmean, "max": np.nanmax}
+        columns |= {name: summarise(index.targets, 0) for name, summarise in summaries.items()}
+    return [
+        {"class": name} | {column: values[number].item() for column, values in columns.items()}
+        for number, name in enumerate(index.classes)
+    ]
+
+
+def _counts(index: Index, rows: np.ndarray) -> np.ndarray:
+    if index.task == CLASSIFICATION:
+        return np.bincount(index.labels[rows], minlength=len(index.classes))
+    return (targets.count_known if index.task == REGRESSION else targets.count_positives)(index.targets, rows)
+
+
 def short_form(index: Index) -> list[str]:
     facts = index.facts
     classes = index.classes
@@ -42,7 +61,7 @@ def short_form(index: Index) -> list[str]:
     return [
         f"Reading {facts['name']}: {facts['layout']}.",
         f"Found {len(index.train_rows):,} training and {len(index.val_rows):,} validation images "
-        f"in {len(classes):,} classes: {names}",
+        f"{'in' if index.task == CLASSIFICATION else 'with'} {count_outputs(index.task, len(classes))}: {names}",
         *map(_left_out, facts["left_out"]),
         *facts["notices"],
     ]

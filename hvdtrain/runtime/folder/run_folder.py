@@ -25,6 +25,7 @@ class RunFolder:
         self.stop_file = path / "STOP"
         self.checkpoints = path / "checkpoints"
         self.tensorboard = path / "tensorboard"
+        self.evaluations = path / "evaluations"  # what `hvdtrain evaluate` found
         self.code = path / "code"
         self.frozen = path / "frozen"  # the command and the user's modules, as the latest attempt had them
         self.submitted = path / "submitted"  # the same, as `hvdtrain submit` found them

@@ -1,38 +1,70 @@
-"""What a model made of some images, one by one."""
+"""What a classifier made of some images, one by one."""
 
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch.nn.functional import cross_entropy
 
-from hvdtrain.data.loading.reader import LEFT_OUT
-from hvdtrain.data.splits.identities import among
+from hvdtrain.tasks.outputs import Outputs
 
 NO_ANSWER = -1  # the guess where an image is unreadable, or its logits are not finite
-NOT_FINITE = "the model's logits for it are not finite"
 
 
-@dataclass(frozen=True)
-class Answers:
-    rows: np.ndarray
-    labels: np.ndarray  # LEFT_OUT for an unreadable image
-    losses: np.ndarray
+class Answers(NamedTuple):
+    labels: np.ndarray
+    losses: np.ndarray  # plain cross-entropy, by which any two runs compare
     label_ranks: np.ndarray  # how many classes come before the label; infinite without an answer
-    guesses: np.ndarray  # images x top: the likeliest classes first. Only `predict` asks for more than one
-    probabilities: np.ndarray  # theirs
-    unreadable: dict[int, str]  # the reason, by row
+    guesses: np.ndarray
+    confidences: np.ndarray  # the guesses' probabilities
+    log_odds: np.ndarray  # of each class, with no columns unless they were asked for
 
-    def error(self, position: int) -> str:
-        """Why an image has no answer, if it has none."""
-        if self.guesses[position, 0] != NO_ANSWER:
-            return ""
-        return self.unreadable.get(int(self.rows[position]), NOT_FINITE)
-
-    def without(self, excluded_rows: np.ndarray) -> "Answers":
-        """Those images then count for as little as unreadable ones."""
-        is_excluded = among(np.asarray(self.rows), excluded_rows)
-        return replace(
-            self,
-            labels=np.where(is_excluded, LEFT_OUT, self.labels),
-            label_ranks=np.where(is_excluded, np.inf, self.label_ranks),
-            guesses=np.where(is_excluded[:, None], NO_ANSWER, self.guesses),
+    @classmethod
+    def of(cls, outputs: Outputs, with_log_odds: bool = False) -> "Answers":
+        """Every image must have been readable."""
+        logits = torch.from_numpy(outputs.logits)
+        labels = torch.from_numpy(outputs.labels)
+        guesses, confidences = likeliest(outputs, 1)
+        truth = labels
+        if outputs.targets.shape[1]:
+            spare = logits.shape[1] - outputs.targets.shape[1]
+            truth = torch.from_numpy(np.pad(outputs.targets, [(0, 0), (0, spare)])).float()
+        return cls(
+            labels=outputs.labels,
+            losses=cross_entropy(logits, truth, reduction="none").double().numpy(),
+            label_ranks=np.where(outputs.has_answer, _label_ranks(logits, labels).numpy(), np.inf),
+            guesses=guesses[:, 0],
+            confidences=confidences[:, 0],
+            log_odds=_log_odds(logits).numpy() if with_log_odds else outputs.logits[:, :0],
         )
+
+    @property
+    def has_answer(self) -> np.ndarray:
+        return self.guesses != NO_ANSWER
+
+
+def likeliest(outputs: Outputs, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """So many classes for each image, and their probabilities. Of equal logits the first wins, unlike in topk."""
+    logits = torch.from_numpy(outputs.logits)
+    if count == 1:
+        guesses = logits.max(1, keepdim=True).indices
+    else:
+        guesses = logits.sort(dim=1, descending=True, stable=True).indices[:, :count]
+    probabilities = logits.softmax(1).gather(1, guesses).double().numpy()
+    return np.where(outputs.has_answer[:, None], guesses.numpy(), NO_ANSWER), probabilities
+
+
+def _label_ranks(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    of_label = logits.gather(1, labels[:, None])
+    is_earlier = torch.arange(logits.shape[1]) < labels[:, None]
+    return ((logits > of_label) | ((logits == of_label) & is_earlier)).sum(1)
+
+
+def _log_odds(logits: torch.Tensor) -> torch.Tensor:
+    """They order images as the probabilities do, and still tell apart those that fp32 would round to 1."""
+    logits = logits.double()
+    largest, guesses = logits.max(1, keepdim=True)
+    weights = (logits - largest).exp().scatter_(1, guesses, 0)
+    of_others = weights.sum(1, keepdim=True)
+    rivals = (1 + of_others - weights).scatter_(1, guesses, of_others)
+    return (logits - largest - rivals.log()).float()

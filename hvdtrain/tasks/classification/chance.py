@@ -11,7 +11,7 @@ import torch
 from hvdtrain.optim.schedule import Schedule
 from hvdtrain.runtime.accumulator import LOSS, SAMPLES, MetricAccumulator, Sums
 from hvdtrain.runtime.job import Job
-from hvdtrain.tasks.classification.evaluator import ClassEvaluator
+from hvdtrain.tasks.classification.metrics import ClassTotals
 
 CORRECT = "correct"
 LUCKY = "lucky"  # predictions that are right for another image
@@ -90,8 +90,7 @@ class ChanceWatch:
         if self._windows_at_chance >= WINDOWS and self._has_had_time(step) and not self.warning:
             self._warn(step, f"in training, {window}", self._why_nothing_is_learned(step))
 
-    def after_validation(self, step: int, is_last: bool, evaluator: ClassEvaluator) -> None:
-        totals = evaluator.totals
+    def after_validation(self, step: int, is_last: bool, totals: ClassTotals) -> None:
         hits = Hits(totals.correct.sum(), float(totals.samples @ totals.guessed) / totals.count, totals.count)
         if (totals.samples > 0).sum() < 2:  # no answer could show that it depends on the image
             return

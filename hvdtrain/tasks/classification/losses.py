@@ -28,7 +28,7 @@ class CrossEntropy(nn.Module):
 
     def forward(self, outputs: Any, labels: torch.Tensor, images: torch.Tensor) -> torch.Tensor:
         logits = logits_of(outputs)
-        weights = None if self.weights is None else _padded(self.weights, logits)
+        weights = None if self.weights is None else padded(self.weights, logits)
         return nn.functional.cross_entropy(logits, labels, weights, reduction="none", label_smoothing=self.smoothing)
 
 
@@ -60,7 +60,7 @@ class BinaryCrossEntropy(nn.Module):
             targets = (targets > self.threshold).float()
         by_class = nn.functional.binary_cross_entropy_with_logits(logits, targets, reduction="none")
         losses = by_class.sum(1) if self.sum_classes else by_class.mean(1)
-        return losses if self.weights is None else losses * (probabilities * _padded(self.weights, logits)).sum(1)
+        return losses if self.weights is None else losses * (probabilities * padded(self.weights, logits)).sum(1)
 
 
 SHIPPED = {"cross_entropy": CrossEntropy, "bce": BinaryCrossEntropy}
@@ -77,12 +77,16 @@ def _weights(asked: ClassWeights, num_classes: int, class_counts: Sequence[int])
     if asked == "balanced":
         counts = torch.tensor(class_counts or [1] * num_classes, dtype=torch.float64)
         return torch.where(counts > 0, counts.sum() / (counts.count_nonzero() * counts), 0).float()
+    return listed_weights(asked, num_classes)
+
+
+def listed_weights(asked: ClassWeights, num_classes: int) -> torch.Tensor:
     numbers = [each for each in asked if isinstance(each, int | float)] if isinstance(asked, Sequence) else []
     if len(numbers) != num_classes or min(numbers) < 0:
         raise ValueError(f"class_weights must be balanced, or {num_classes} numbers of at least 0, not {asked!r:.80}")
     return torch.tensor(numbers, dtype=torch.float32)
 
 
-def _padded(weights: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+def padded(weights: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
     """A model may have more outputs than the data has classes."""
-    return nn.functional.pad(weights, (0, logits.shape[1] - len(weights)))
+    return nn.functional.pad(weights, (0, logits.shape[1] - weights.shape[-1]))

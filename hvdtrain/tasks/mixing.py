@@ -29,7 +29,7 @@ class Mix:
 class MixedBatch:
     batch: Batch
     mix: Mix | None
-    other_labels: torch.Tensor  # of unrelated images, on which the predictions score what chance would
+    other_labels: torch.Tensor | None = None  # of unrelated images, on which the predictions score what chance would
 
     def inputs(self, rows: slice, card: Card, device: torch.device) -> torch.Tensor:
         images = card.normalise(self.batch.images[rows].to(device))
@@ -37,12 +37,12 @@ class MixedBatch:
             return images
         return self.mix.blend(images, card.normalise(_partners(self.batch.images, rows).to(device)))
 
-    def labels(self, rows: slice, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    def records(self, rows: slice, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
         """The samples' own, and those of the samples that they are mixed with."""
-        labels = self.batch.labels[rows].to(device)
+        own = self.batch.records[rows].to(device)
         if self.mix is None:
-            return labels, labels
-        return labels, _partners(self.batch.labels, rows).to(device)
+            return own, own
+        return own, _partners(self.batch.records, rows).to(device)
 
 
 def draw_mix(mixup: float, cutmix: float, height: int, width: int, seed: list[int]) -> Mix | None:

@@ -3,31 +3,33 @@
 import copy
 from collections.abc import Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
 
-from hvdtrain.data.loading.loader import Batch
+from hvdtrain.data import targets
+from hvdtrain.data.loading.loader import VALUES, Batch
 from hvdtrain.data.loading.transfer import ImageFormat, in_memory_format
 from hvdtrain.models.outputs import each_tensor, in_fp32
 from hvdtrain.runtime.accumulator import LOSS, TERM
 from hvdtrain.runtime.devices import autocast
 from hvdtrain.runtime.gradients.buffers import COUNTER, MEAN, VARIANCE
 from hvdtrain.runtime.seeding import seed_generators
-from hvdtrain.tasks.classification.mixing import Mix, MixedBatch
 from hvdtrain.tasks.loss import Terms
+from hvdtrain.tasks.mixing import Mix, MixedBatch
+from hvdtrain.tasks.task import Task
 from hvdtrain.tasks.teachers import find_trained
 
-if TYPE_CHECKING:
-    from hvdtrain.tasks.classification.task import Classification
 
-
-def check(task: "Classification", model: nn.Module, image_format: ImageFormat) -> tuple[list[str], list[str]]:
+def check_loss(task: Task, model: nn.Module, image_format: ImageFormat) -> tuple[list[str], list[str]]:
+    """Returns warnings, and the names of the loss's own parameters that are to learn."""
     component = task.loss.component
     if not component.is_own:
         return [], []
-    trial = LossTrial(task, model, _noise(image_format, len(task.card.classes)))
+    if task.config.extra_columns and "columns" not in task.loss.arguments:
+        raise component.mistake("has no argument `columns`, so --extra-columns would do nothing.")
+    trial = LossTrial(task, model, _noise(task, image_format))
     trial.check_contract()
     with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         warnings = list(trial.lost_guarantees())
@@ -41,7 +43,7 @@ def check(task: "Classification", model: nn.Module, image_format: ImageFormat) -
 class LossTrial:
     """The model's outputs are cut loose from it, so that the loss alone is tried."""
 
-    def __init__(self, task: "Classification", model: nn.Module, batch: Batch) -> None:
+    def __init__(self, task: Task, model: nn.Module, batch: Batch) -> None:
         self._task = task
         self._component = task.loss.component
         self._batch = batch
@@ -61,6 +63,20 @@ class LossTrial:
         task.loss.module.zero_grad()
         if task.config.mixup or task.config.cutmix:
             self._forward(self._all_rows, mix=Mix(0.7), precision=task.precision)
+        self._check_missing_labels()
+
+    def _check_missing_labels(self) -> None:
+        stored = self._task.dataset.source.targets
+        if not stored.size or (targets.count_known(stored) == len(stored)).all():
+            return
+        masked = copy.copy(self)
+        masked._batch = Batch(self._batch.images, self._batch.records.clone())
+        masked._batch.records[0, VALUES] = torch.nan
+        if masked._forward(self._all_rows)[LOSS].isnan().any():
+            raise self._component.mistake(
+                "gives NaN for a missing label, which it gets as NaN. Compute it on labels.nan_to_num(), and then "
+                "set it to 0 where labels.isnan()."
+            )
 
     def lost_guarantees(self) -> Iterator[str]:
         warning = self._component.warning
@@ -84,10 +100,10 @@ class LossTrial:
     def losses_of(self, images: torch.Tensor) -> torch.Tensor:
         task = self._task
         seed_generators([0], task.device)
-        labels = self._batch.labels.to(task.device)
+        records = self._batch.records.to(task.device)
         with autocast(task.precision, task.device):
-            given = task.loss.function(self._outputs_of(self._all_rows), labels, images.clone())
-        return torch.stack(list(task.loss.terms(given, len(images)).values())).sum(0)
+            terms = task.loss_of(self._outputs_of(self._all_rows), task.labels(records), images.clone(), records)
+        return torch.stack(list(terms.values())).sum(0)
 
     def _terms(self, rows: slice, seed: int = 0) -> Terms:
         values = self._forward(rows, seed)
@@ -100,9 +116,7 @@ class LossTrial:
         seed_generators([seed], task.device)
         failure = "failed on labels that are probabilities, as mixing makes them" if mix else "failed"
         with self._component.blamed(failure):
-            return task.forward(
-                lambda _: self._outputs_of(rows), MixedBatch(self._batch, mix, self._batch.labels), rows
-            )
+            return task.forward(lambda _: self._outputs_of(rows), MixedBatch(self._batch, mix), rows)
 
     def _outputs_of(self, rows: slice) -> Any:
         def of_rows(tensor: torch.Tensor) -> torch.Tensor:
@@ -119,12 +133,12 @@ def _differing(some: Terms, others: Terms) -> str:
     return f" (in {', '.join(names)})" if names else ""
 
 
-def _noise(image_format: ImageFormat, num_classes: int) -> Batch:
+def _noise(task: Task, image_format: ImageFormat) -> Batch:
     """Of a size that no other dimension is likely to have, and with pairs of one class."""
     shape, dtype = image_format
-    samples = 7 if num_classes == 5 else 5
+    samples = 7 if len(task.card.classes) == 5 else 5
     brightness = torch.linspace(0.2, 1, samples).view(-1, 1, 1, 1)
     images = torch.rand((samples, *shape), generator=torch.Generator().manual_seed(0)) * brightness
     if dtype == "uint8":
         images = (images * 255).byte()
-    return Batch(images, torch.arange(samples) % min(2, num_classes))
+    return Batch(images, task.blank_batch(samples, image_format).records)

@@ -1,10 +1,9 @@
-"""Tells what kind of target a column of labels holds, and asks about labels that are not what they seem."""
+"""Asks about labels that are not what they seem."""
 
 import re
 import unicodedata
 from collections.abc import Collection, Iterable
 from contextlib import suppress
-from enum import StrEnum
 from pathlib import Path
 
 from hvdtrain.data.formats.reading import Request
@@ -17,12 +16,6 @@ STRAIGHT = str.maketrans("\u2018\u2019\u201c\u201d\u2010\u2013\u2014", "''\"\"--
 AS_THEY_ARE = "If each distinct label is a class, pass --literal-labels."
 
 
-class Target(StrEnum):
-    CLASS = "class"
-    NUMBER = "number"
-    TAGS = "tags"
-
-
 def missing(labels: Collection[str]) -> set[str]:
     """Those that stand for no label. Labels of just -1 and 1 are classes."""
     if set(labels) <= {"-1", "1"}:
@@ -32,39 +25,44 @@ def missing(labels: Collection[str]) -> set[str]:
     return stray_words | set(filter(NO_LABEL.fullmatch, labels))
 
 
-def kind_of(labels: Collection[str]) -> Target:
-    if all(map(_is_number, labels)):
-        return Target.NUMBER if any(map(FRACTION.fullmatch, labels)) else Target.CLASS
-    return Target.TAGS if _combinations(labels) else Target.CLASS
-
-
-def check_typed(scanner: Scanner, request: Request, labels: Collection[str], source: Path) -> Target:
+def check_typed(scanner: Scanner, request: Request, labels: Collection[str], source: Path) -> None:
     """Labels that somebody typed may spell one class in two ways, hold numbers or several classes, or mean none."""
     if request.literal_labels:
-        return Target.CLASS
+        return
     if absent := missing(labels):
         scanner.ask(
             f"{source} has {_some(absent)} among its labels, which looks like no label. "
             f"Leave those images out with --drop-unlabelled. {AS_THEY_ARE}"
         )
     labels = set(labels) - absent
+    _ask_about_twins(scanner, labels, source)
+    if not all(map(_is_number, labels)):
+        if several := combinations(labels):
+            scanner.ask(
+                f"{source} gives several labels for one image, such as {_some(several)}. "
+                f"To learn all of them, pass --task multilabel. {AS_THEY_ARE}"
+            )
+    elif fractions := list(filter(FRACTION.fullmatch, labels)):
+        scanner.ask(
+            f"The labels in {source} are numbers and no classes, such as {_some(fractions)}. To predict them, pass "
+            f"--task regression. Or name a column of classes with --label-column. {AS_THEY_ARE}"
+        )
+
+
+def check_tags(scanner: Scanner, request: Request, tags: Collection[str], source: Path) -> None:
+    if request.literal_labels:
+        return
+    _ask_about_twins(scanner, tags, source)
+    if all(map(_is_number, tags)) and (fractions := list(filter(FRACTION.fullmatch, tags))):
+        scanner.ask(f"The labels in {source} are numbers, such as {_some(fractions)}. Pass --task regression.")
+
+
+def _ask_about_twins(scanner: Scanner, labels: Collection[str], source: Path) -> None:
     if twins := _twins(labels):
         scanner.ask(
             f"{source} has labels that differ only in case, spaces, width, leading zeros, encoding or marks that "
             f"look alike: {', '.join(map(ascii, twins[:4]))}. Spell each class one way. {AS_THEY_ARE}"
         )
-    kind = kind_of(labels)
-    if kind is Target.NUMBER:
-        scanner.ask(
-            f"The labels in {source} are numbers and no classes, such as {_some(filter(FRACTION.fullmatch, labels))}. "
-            f"Name a column of classes with --label-column. {AS_THEY_ARE}"
-        )
-    if kind is Target.TAGS:
-        scanner.ask(
-            f"{source} gives several labels for one image, such as {_some(_combinations(labels))}. "
-            f"Each image must have one class. {AS_THEY_ARE}"
-        )
-    return kind
 
 
 def check_folder_names(scanner: Scanner, request: Request, labels: Collection[str], source: Path) -> None:
@@ -80,7 +78,7 @@ def _is_number(label: str) -> bool:
     return label.lstrip("-+").isdecimal() or bool(FRACTION.fullmatch(label))
 
 
-def _combinations(labels: Collection[str]) -> list[str]:
+def combinations(labels: Collection[str]) -> list[str]:
     """Those that are made of other labels, or of fewer words than there are labels."""
     words = {label: WORD.findall(label) for label in labels}
     alone = {each[0] for each in words.values() if len(each) == 1}
