@@ -19,7 +19,10 @@ def files_that_match(pattern, *outside):
 
 def test_only_the_task_names_its_metrics():
     """The two are public names: the default of --best-by, and a field of Result."""
-    assert files_that_match(r"top-?[15]", "tasks/classification", "migrations") == {"config/schema.py", "api.py"}
+    assert files_that_match(r"top-?[15]", "tasks/classification", "tasks/names.py", "migrations") == {
+        "config/schema.py",
+        "api.py",
+    }
 
 
 def test_only_the_migrations_speak_of_earlier_releases():
@@ -35,4 +38,4 @@ def test_the_loss_is_three_calls_below_the_loop(digits):
         return cross_entropy(logits, labels, reduction="none")
 
     train(load_config("mnist.yaml", data_dir=digits, max_steps=1, batch_size=256), loss=loss)
-    assert stacks[-1] == ["Classification.forward", "Trainer.step", "Loop.run"]
+    assert stacks[-1] == ["Task.forward", "Trainer.step", "Loop.run"]

@@ -42,7 +42,10 @@ def of_one(scored: Scored, metric: Metric) -> Estimate:
     """It is about the choice of images, and says nothing of other seeds."""
     values = _resampled(scored, metric, seed=0)
     units = len(np.unique(scored.units))
-    return _estimate(values[0], [_of_images(values, units, splits=1)], units)
+    variance = _of_images(values, units, splits=1)
+    if np.nanmin(values) == np.nanmax(values):
+        raise NoInterval("every resample of the images gives the same value")
+    return _estimate(values[0], [variance], units)
 
 
 def of_difference(first: Sequence[Scored], second: Sequence[Scored], metric: Metric) -> Estimate:

@@ -8,7 +8,6 @@ from hvdtrain.evaluation import intervals
 from hvdtrain.evaluation.scored import Scored
 from hvdtrain.runtime.text import join_lines
 from hvdtrain.tasks.classification.confusions import Confusions, class_name
-from hvdtrain.tasks.classification.metrics import ClassTotals
 from hvdtrain.tasks.names import MAIN_METRIC, METRICS, own_metrics
 from hvdtrain.tasks.totals import Totals
 
@@ -38,9 +37,9 @@ def details(totals: Totals, confusions: Confusions, scored: Scored | None) -> di
 
 
 def _interval(totals: Totals, scored: Scored | None) -> dict[str, Any]:
-    """Of the main metric. That of top-1 is never narrower than Wilson's, which holds even with no mistakes."""
+    """Of the main metric. Groups never make it narrower than it would be for independent images."""
     main = MAIN_METRIC[totals.head.task]
-    ends = totals.top1_interval() if isinstance(totals, ClassTotals) else []
+    ends = totals.plain_interval()
     groups = len(set(scored.groups.tolist()) - {0}) if scored else 0
     facts: dict[str, Any] = {"val_groups": groups} if groups else {}
     if scored and (groups or not ends):

@@ -102,8 +102,9 @@ class LossTrial:
         seed_generators([0], task.device)
         records = self._batch.records.to(task.device)
         with autocast(task.precision, task.device):
-            terms = task.loss_of(self._outputs_of(self._all_rows), task.labels(records), images.clone(), records)
-        return torch.stack(list(terms.values())).sum(0)
+            outputs = self._outputs_of(self._all_rows)
+            given = task.loss.function(outputs, task.labels(records), images.clone(), **task.asked_for(records))
+        return torch.stack(list(task.loss.terms(given, len(images)).values())).sum(0)
 
     def _terms(self, rows: slice, seed: int = 0) -> Terms:
         values = self._forward(rows, seed)

@@ -25,6 +25,8 @@ from hvdtrain.tasks.mixing import MixedBatch, draw_mix
 from hvdtrain.tasks.outputs import Outputs
 from hvdtrain.tasks.totals import Totals
 
+WeightedLabels = tuple[float, torch.Tensor, torch.Tensor]  # a weight, labels, and the records that they are from
+
 
 class LearningMonitor(Stateful, Protocol):
     """Warns when a run does not learn. Every rank must make the same calls."""
@@ -40,7 +42,6 @@ class LearningMonitor(Stateful, Protocol):
 class Sampled:
     """What the samples of one forward call are to give, on the device."""
 
-    images: torch.Tensor
     own: torch.Tensor  # their records
     partners: torch.Tensor  # those of the samples that they are mixed with
     weight: float | None  # of their own, under mixing
@@ -90,24 +91,30 @@ class Task:
     def forward(self, model: Callable[..., Any], prepared: MixedBatch, rows: slice) -> dict[str, torch.Tensor]:
         """For each of those samples: its `loss`, any terms of that as loss_NAME, and `statistics`."""
         images = in_memory_format(prepared.inputs(rows, self.card, self.device), self.config.channels_last)
-        sampled = Sampled(images, *prepared.records(rows, self.device), prepared.mix.weight if prepared.mix else None)
+        sampled = Sampled(*prepared.records(rows, self.device), prepared.mix.weight if prepared.mix else None)
         with autocast(self.precision, self.device):
             outputs = in_fp32(model(images))
-            terms = self._terms(outputs, sampled)
+            terms: Terms = {}
+            for weight, labels, records in self._weighted_labels(logits_of(outputs), sampled):
+                given = self.loss.function(outputs, labels, images, **self.asked_for(records))
+                for name, term in self.loss.terms(given, len(images)).items():
+                    weighted = term if weight == 1 else weight * term
+                    terms[name] = terms[name] + weighted if name in terms else weighted
         return {
             LOSS: reduce(torch.add, terms.values()),
             **self._statistics(logits_of(outputs), sampled, prepared, rows),
             **{TERM + name: term for name, term in terms.items() if name != WHOLE},
         }
 
-    def loss_of(self, outputs: Any, labels: torch.Tensor, images: torch.Tensor, records: torch.Tensor) -> Terms:
+    def asked_for(self, records: torch.Tensor) -> dict[str, Any]:
+        """The further arguments that the loss names."""
         asked_for: dict[str, Any] = {}
         if "numbers" in self.loss.arguments:
             asked_for["numbers"] = records[:, NUMBER].long()
         if "columns" in self.loss.arguments:
             values = records[:, VALUES + self.dataset.num_targets :].float().unbind(1)
             asked_for["columns"] = dict(zip(self.dataset.extra_columns, values, strict=True))
-        return self.loss.terms(self.loss.function(outputs, labels, images, **asked_for), len(images))
+        return asked_for
 
     def blank_batch(self, samples: int, image_format: ImageFormat) -> Batch:
         """For trials and probes: black images with made-up labels, which come in pairs."""
@@ -126,13 +133,12 @@ class Task:
     def _targets(self, records: torch.Tensor) -> torch.Tensor:
         return records[:, VALUES : VALUES + self.dataset.num_targets]
 
-    def _terms(self, outputs: Any, sampled: Sampled) -> Terms:
+    def _weighted_labels(self, logits: torch.Tensor, sampled: Sampled) -> list[WeightedLabels]:
         """Under mixing, the loss is taken for each of a sample's two labels."""
-        own = self.loss_of(outputs, self.labels(sampled.own), sampled.images, sampled.own)
         if sampled.weight is None:
-            return own
-        other = self.loss_of(outputs, self.labels(sampled.partners), sampled.images, sampled.partners)
-        return {name: sampled.weight * own[name] + (1 - sampled.weight) * other[name] for name in own}
+            return [(1, self.labels(sampled.own), sampled.own)]
+        weighted = [(sampled.weight, sampled.own), (1 - sampled.weight, sampled.partners)]
+        return [(weight, self.labels(records), records) for weight, records in weighted]
 
     def _statistics(self, logits: torch.Tensor, sampled: Sampled, prepared: MixedBatch, rows: slice) -> Terms:
         return {}

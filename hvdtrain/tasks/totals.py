@@ -50,6 +50,10 @@ class Totals:
     def metrics(self) -> dict[str, float]:
         raise NotImplementedError
 
+    def plain_interval(self) -> list[float]:
+        """Of the main metric, where a formula gives one for independent images."""
+        return []
+
     def per_class(self) -> dict[str, np.ndarray]:
         """Columns with a row for each class, label or target. `samples` is among them."""
         raise NotImplementedError

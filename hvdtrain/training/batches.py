@@ -4,6 +4,7 @@ from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass
 
+from hvdtrain.config.tasks import REGRESSION
 from hvdtrain.data.loading.loader import Batch, Loader
 from hvdtrain.data.loading.plan import StepPlan
 from hvdtrain.data.loading.transfer import copied_ahead
@@ -46,7 +47,8 @@ class Batches:
     def _order(self) -> StepPlan:
         config = self.schedule.config
         labels = self.dataset.train_labels  # noise has none
-        balance_by = labels if config.balanced_sampling and len(labels) else None
+        is_balanced = config.balanced_sampling and len(labels) and config.task != REGRESSION
+        balance_by = labels if is_balanced else None
         return StepPlan(
             self.dataset.train_rows, self.schedule.global_batch_size, config.seed, config.repeats, balance_by
         )

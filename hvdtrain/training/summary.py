@@ -19,7 +19,7 @@ def reserved_metrics(task: str) -> set[str]:
     main = MAIN_METRIC[task]
     return {
         *summary_keys(task),
-        *("epoch", "lr", "train_loss", "train_top1", "memory_mib"),
+        *("epoch", "lr", "train_loss", f"train_{main.short_name}", "memory_mib"),
         *("task", "last_step", "attempt", "run_dir", "format_version"),
         *("val_skipped", "val_trained_on", "val_warning", "val_split", main.name_with_leakage),
     }

@@ -40,6 +40,7 @@ STEPS = {"schedule": "step", "lr_milestones": [1]}
 STATISTICS = {"mean": [0.5], "std": [0.5]}
 EMA = {"ema_half_life": 2}
 DECAY = {"weight_decay": 0.1}
+METRIC = "tests.support.own_parts_for_tasks:mean_logit"
 JITTER = {"transform": "color_jitter", "transform_options": {"brightness": 0.5}}
 
 # For each setting, a value that changes a run, and the settings beside which it does.
@@ -52,9 +53,17 @@ EFFECTS = {
     "label_column": ("other_kind", TABLE),
     "split_column": ("second", TABLE),
     "split_values": ("0+1+2,3", TABLE | {"split_column": "fold", "split_values": "1+2+3,0"}),
-    "group_column": ("site", TABLE | {"split_column": "none", "val_holdout": 6}),
+    "group_column": ("site", TABLE | {"split_column": "none", "val_holdout": 6, "group_column": "none"}),
     "image_root": ("other_images", TABLE | {"image_root": "table"}),
+    "task": ("multilabel", {}),
+    "extra_columns": ("weight", TABLE | {"loss": "tests.support.spy:by_columns"}),
     "val_holdout": (3, {}),
+    "folds": (3, {"folds": 2, "fold": 1}),
+    "fold": (2, {"folds": 2, "fold": 1}),
+    "split_seed": (1, {"val_holdout": 6}),
+    "resize_mode": ("squash", {"random_crop": False}),
+    "metric": (METRIC, {}),
+    "metric_options": ({"power": 2}, {"metric": METRIC}),
     "dataset": ("cifar10", {"synthetic": True, "max_steps": 1}),
     "synthetic": (True, {"max_steps": 1}),
     "model": ("mlp", {}),
@@ -192,6 +201,9 @@ UNMET = {
     needs.MOMENTUM: {"momentum": 0},
     needs.EMA: {"ema_half_life": None},
     needs.GOSSIP: {},
+    needs.CLASSES: {"task": "regression", "label_column": "weight"},
+    needs.LOSS_COLUMNS: {"loss": "cross_entropy"},
+    needs.DRAWN_SPLIT: {"val_holdout": 0},
     needs.FILES: {"tensors": True},
     needs.IMAGES: {"tensors": True},
     needs.INITIAL_WEIGHTS: {"pretrained": "earlier"},
@@ -204,6 +216,7 @@ UNMET = {
 # Where the entry in EFFECTS would meet the need, or ask for nothing.
 IDLE = {
     ("transform", needs.JITTER_AMOUNT): ("color_jitter", {}),
+    ("balanced_sampling", needs.CLASSES): (True, TABLE),
     ("drop_unlabelled", needs.FILES): (True, {}),
     ("allow_partial_data", needs.FILES): (True, {}),
     ("literal_labels", needs.FILES): (True, {}),
@@ -229,10 +242,10 @@ def inputs(tmp_path_factory):
     for folder, first_seed in (("table", 0), ("other_images", 100), ("flat", 200)):
         pictures = {f"p{n}.jpg": samples.encoded(samples.photo(n, first_seed + n)) for n in range(24)}
         samples.write_files(root / folder, pictures)
-    rows = ["file,other_file,kind,other_kind,first,second,fold,site"]
+    rows = ["file,other_file,kind,other_kind,first,second,fold,site,weight"]
     for n in range(24):
         splits = ["val" if is_val else "train" for is_val in (n < 6, n >= 18)]
-        groups = [str(n // 6), f"site{n // 3}"]
+        groups = [str(n // 6), f"site{n // 3}", str(n)]
         rows.append(",".join([f"p{n}.jpg", f"p{23 - n}.jpg", "abc"[n % 3], "abc"[n // 2 % 3], *splits, *groups]))
     (root / "table/rows.csv").write_text("\n".join(rows))
     for name, shift in (("labels.csv", 0), ("shifted.csv", 1)):

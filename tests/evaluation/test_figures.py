@@ -47,7 +47,7 @@ def test_figures_are_scikit_learn_s_on_a_long_tail(classes):
     }
     assert {name: totals.metrics()[name] / 100 for name in shares} == pytest.approx(shares)
     interval = scipy.stats.binomtest(is_right.sum(), 900).proportion_ci(method="wilson")
-    assert totals.top1_interval() == pytest.approx([100 * interval.low, 100 * interval.high])
+    assert totals.plain_interval() == pytest.approx([100 * interval.low, 100 * interval.high])
 
 
 def test_an_image_without_an_answer_is_wrong():

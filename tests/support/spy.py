@@ -37,3 +37,7 @@ def network(num_classes, slope=0.0):
 
 def hinge(num_classes):
     return lambda logits, labels, images: nn.functional.multi_margin_loss(logits, labels, reduction="none")
+
+
+def by_columns(num_classes):
+    return lambda logits, labels, images, columns: hinge(num_classes)(logits, labels, images) * columns.get("weight", 1)

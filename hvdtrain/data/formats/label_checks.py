@@ -37,7 +37,7 @@ def check_typed(scanner: Scanner, request: Request, labels: Collection[str], sou
     labels = set(labels) - absent
     _ask_about_twins(scanner, labels, source)
     if not all(map(_is_number, labels)):
-        if several := combinations(labels):
+        if several := _combinations(labels):
             scanner.ask(
                 f"{source} gives several labels for one image, such as {_some(several)}. "
                 f"To learn all of them, pass --task multilabel. {AS_THEY_ARE}"
@@ -78,7 +78,7 @@ def _is_number(label: str) -> bool:
     return label.lstrip("-+").isdecimal() or bool(FRACTION.fullmatch(label))
 
 
-def combinations(labels: Collection[str]) -> list[str]:
+def _combinations(labels: Collection[str]) -> list[str]:
     """Those that are made of other labels, or of fewer words than there are labels."""
     words = {label: WORD.findall(label) for label in labels}
     alone = {each[0] for each in words.values() if len(each) == 1}

@@ -168,12 +168,10 @@ def _read_tags(
 
 
 def _split(cells: set[str], known: Sequence[str]) -> dict[str, list[str]]:
-    """A space separates tags only where nothing else does, and the words also occur in other combinations."""
+    """A space separates tags only where nothing else does. A tag that the model knows stays whole."""
     separator = next((each for each in TAG_SEPARATORS if any(each in cell for cell in cells)), None)
-    has_words = cells - set(known) if known else label_checks.combinations(cells)
-    if separator is None and not has_words:
-        return {cell: [cell] for cell in cells}
-    return {cell: [tag.strip() for tag in cell.split(separator) if tag.strip()] for cell in cells}
+    split = {cell: [tag.strip() for tag in cell.split(separator) if tag.strip()] for cell in cells}
+    return split | {cell: [cell] for cell in cells.intersection(known)}
 
 
 def _check_known(part: Samples, own: Iterable[str], names: list[str]) -> None:

@@ -70,7 +70,7 @@ class ClassTotals(Totals):
             metrics["val_auroc"] = mean_where_defined(self.areas.auroc)
         return {name: float(value) for name, value in metrics.items()}
 
-    def top1_interval(self) -> list[float]:
+    def plain_interval(self) -> list[float]:
         """Wilson's, at 95%. It is about the choice of images, and says nothing of other seeds."""
         z = NormalDist().inv_cdf(0.975)
         count = self.count

@@ -2,14 +2,12 @@
 
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
 
 from hvdtrain.data.loading.loader import LABEL, Batch
 from hvdtrain.data.sources import Dataset
-from hvdtrain.models.outputs import logits_of
 from hvdtrain.optim.schedule import Schedule
 from hvdtrain.runtime.accumulator import SAMPLES, MetricAccumulator, Sums
 from hvdtrain.runtime.job import Job
@@ -19,7 +17,7 @@ from hvdtrain.tasks.classification.metrics import ClassTotals
 from hvdtrain.tasks.loss import Terms
 from hvdtrain.tasks.mixing import MixedBatch
 from hvdtrain.tasks.outputs import Outputs
-from hvdtrain.tasks.task import Sampled, Task
+from hvdtrain.tasks.task import Sampled, Task, WeightedLabels
 
 SURE_LOGIT = 10
 
@@ -62,16 +60,15 @@ class Classification(Task):
         """By the number of the micro-batch."""
         return {}
 
-    def _terms(self, outputs: Any, sampled: Sampled) -> Terms:
+    def _weighted_labels(self, logits: torch.Tensor, sampled: Sampled) -> list[WeightedLabels]:
         """Soft labels and mixed ones are probabilities."""
         takes_class_numbers = getattr(self.loss.function, "takes_class_numbers", False)
         if not self.dataset.num_targets and (sampled.weight is None or takes_class_numbers):
-            return super()._terms(outputs, sampled)
-        logits = logits_of(outputs)
+            return super()._weighted_labels(logits, sampled)
         probabilities = self._probabilities(sampled.own, logits)
         if sampled.weight is not None:
             probabilities = self._probabilities(sampled.partners, logits).lerp(probabilities, sampled.weight)
-        return self.loss_of(outputs, probabilities, sampled.images, sampled.own)
+        return [(1, probabilities, sampled.own)]
 
     def _probabilities(self, records: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
         labels = self.labels(records)
