@@ -304,7 +304,9 @@ class Config:
     checkpoint_steps: int | None = run(None, "also save every so many steps", COUNT)
     keep_checkpoints: int = run(3, "keep this many of the latest, besides the best", (2, None))
     keep_every_epochs: int | None = run(None, "also keep a checkpoint every so many epochs, to branch from", POSITIVE)
-    log_steps: int | None = run(None, "log every so many steps (default: every 30 s)", POSITIVE)
+    log_steps: int | None = run(
+        None, "log every so many steps (default: every 30 s, and 50 times a run or more)", POSITIVE
+    )
     track: Literal["mlflow", "wandb"] | None = run(None, "keep this tracker up with the run, from rank 0's node")
     progress: Auto | Literal["bar", "lines"] = run("auto", "auto: a bar on a terminal, lines in a file")
     stall_timeout: float = run(600, "end the job after this many seconds without progress", (1, None))

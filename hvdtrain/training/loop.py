@@ -17,6 +17,9 @@ from hvdtrain.training.saving import Saver
 from hvdtrain.training.step import Trainer
 from hvdtrain.training.validation import Validation
 
+CURVE_POINTS = 50
+MIN_STEPS_BETWEEN_POINTS = 3  # each point waits for the device, and for all ranks
+
 
 @dataclass(frozen=True)
 class Loop:
@@ -45,6 +48,8 @@ class Loop:
                 self._note_step(batch, votes)
                 if votes.log or self._is_every(config.log_steps):
                     self._log()
+                elif self._is_curve_point_due():
+                    self.reporter.log_training()
                 self.hooks.after_step(self.validation.metrics)
                 votes.raise_if_stopped()
                 validates = self._is_validation_due()
@@ -91,6 +96,7 @@ class Loop:
 
     def _log(self) -> None:
         self.reporter.log_training()
+        self.reporter.print_training()
         self.voter.note_log()
 
     def _validate(self) -> None:
@@ -123,6 +129,11 @@ class Loop:
     def _is_validation_due(self) -> bool:
         step = self.state.step
         return (self._is_finished() or self.schedule.validates_at(step)) and self.validation.step != step
+
+    def _is_curve_point_due(self) -> bool:
+        """The timer alone would leave a short run too few points to draw."""
+        period = max(MIN_STEPS_BETWEEN_POINTS, self.schedule.last_step // CURVE_POINTS)
+        return not self.schedule.config.log_steps and self._is_every(period)
 
     def _is_every(self, period: int | None) -> bool:
         return bool(period and self.state.step % period == 0)

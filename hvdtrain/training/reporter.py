@@ -32,6 +32,14 @@ class TimeSpent(NamedTuple):
     slowest_rank: int
 
 
+class Logged(NamedTuple):
+    """A point of the training curves, as the console needs it."""
+
+    line: str
+    busy_seconds_here: float
+    busy_seconds_in_all: float
+
+
 class Reporter:
     def __init__(
         self, job: Job, schedule: Schedule, trainer: Trainer, log: MetricsLog, progress: dict[str, Any]
@@ -54,6 +62,7 @@ class Reporter:
         self._slow_ranks = SlowRankWatch(job)
         self._images_per_second: float | None = None
         self._beside_bar = ""
+        self._unprinted: Logged | None = None
 
     def after_step(self, batch: Batch) -> None:
         step = self._state.step
@@ -74,6 +83,7 @@ class Reporter:
         self._job.console.advance(step, last_step, f"epoch {self._epoch()}", self._beside_bar)
 
     def log_training(self) -> None:
+        """Writes the steps since the last call to the metrics log, and nothing to the console."""
         job = self._job
         step = self._state.step
         with job.heartbeat.doing(Phase.COMPUTING):  # a throughput is true only once the device has caught up
@@ -98,12 +108,19 @@ class Reporter:
             }
         )
         described = "  ".join(f"{name.removeprefix(TERM)} {value:.4f}" for name, value in losses.items())
-        job.console.say(
+        line = (
             f"epoch {self._epoch()}  step {step}/{self._schedule.last_step}  {described}  lr {lr:.3g}  "
-            f"{throughput:,.1f} images/s  {format_duration(self._progress['seconds_left'])} left",
-            on_terminal=False,
+            f"{throughput:,.1f} images/s  {format_duration(self._progress['seconds_left'])} left"
         )
-        self._slow_ranks.check(busy_here, sums["busy_seconds"], self._micro_batching.working_ranks)
+        self._unprinted = Logged(line, busy_here, sums["busy_seconds"])
+
+    def print_training(self) -> None:
+        """Prints the latest point, once. Slow ranks are looked for only here, since a short interval would hide one."""
+        if not (logged := self._unprinted):
+            return
+        self._unprinted = None
+        self._job.console.say(logged.line, on_terminal=False)
+        self._slow_ranks.check(logged.busy_seconds_here, logged.busy_seconds_in_all, self._micro_batching.working_ranks)
 
     def time_since_validation(self) -> TimeSpent:
         timer = self._since_validation
