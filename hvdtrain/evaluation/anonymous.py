@@ -19,7 +19,7 @@ def anonymous_value(value: Any) -> Any:
         return [anonymous_value(item) for item in value]
     if not isinstance(value, str) or "/" not in value:
         return value
-    is_path = value.startswith(("/", "~", ".")) or value.count("/") > 1
+    is_path = value.startswith(("/", "~", ".")) or value.count("/") > 1 or os.path.exists(value)
     return anonymous_name(os.path.basename(value.rstrip("/")) if is_path else value)
 
 

@@ -11,6 +11,8 @@ from hvdtrain.runs.history import curve
 from hvdtrain.runtime.folder.metrics_lines import Line
 from hvdtrain.tasks.names import MAIN_METRIC
 
+FLAG = "--plot"
+COLUMNS = 2
 FORMATS = ("png", "svg", "pdf")
 STYLE = {
     "text.parse_math": False,  # a dollar sign in a name is a dollar sign
@@ -27,18 +29,18 @@ MOST_MARKERS = 30
 LEGEND_ROW_INCHES = 0.22
 
 
-def draw_curves(runs: Mapping[str, list[Line]], file_format: str, purpose: str = "--plot", columns: int = 2) -> bytes:
+def draw_curves(runs: Mapping[str, list[Line]], file_format: str) -> bytes:
     """`runs` are the lines of each run's metrics, by the name that the legend gives it. One run has no legend."""
-    matplotlib = extras.load("matplotlib", purpose)
+    matplotlib = extras.load("matplotlib", FLAG)
     picture = io.BytesIO()
     legend_rows = len(runs) if len(runs) > 1 else 0
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         titles = _titles(runs)
-        rows = len(titles) // columns
-        size = (3.8 * columns, 1 + 2.2 * rows + LEGEND_ROW_INCHES * legend_rows)
-        figure = extras.load("matplotlib.figure", purpose).Figure(size, layout="constrained")
-        for axes, (name, title) in zip(figure.subplots(rows, columns, sharex=True).flat, titles.items(), strict=True):
+        rows = len(titles) // COLUMNS
+        size = (3.8 * COLUMNS, 1 + 2.2 * rows + LEGEND_ROW_INCHES * legend_rows)
+        figure = extras.load("matplotlib.figure", FLAG).Figure(size, layout="constrained")
+        for axes, (name, title) in zip(figure.subplots(rows, COLUMNS, sharex=True).flat, titles.items(), strict=True):
             drawn = [_draw(axes, number, *curve(lines, name)) for number, lines in enumerate(runs.values())]
             axes.set_title(title, loc="left")
             if axes.get_subplotspec().is_last_row():
