@@ -109,7 +109,10 @@ def _choice_of_weights(found: Evaluation, runs: list[Recorded]) -> str:
         return f"It is not known here whether these {split} images were used to train or choose the weights."
     run = runs[0]
     if not (is_pooled(found) or _validated_on_these(found, run)):
-        return f"These {split} images did not choose the weights: the run validated on other images."
+        return (
+            "The run validated on another set of images. "
+            f"Unless the two overlap, these {split} images did not choose the weights."
+        )
     if _are_best_weights(found, run):
         return (
             f"These {split} images also chose the weights, as the best of "
