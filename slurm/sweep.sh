@@ -53,7 +53,7 @@ use_frozen_copy() {
 
 # So that `hvdtrain status` shows this task, even if it ends before hvdtrain has started.
 record_task() {
-    local record=$folder/$task/logs/slurm-job-$this_job.json
+    local record=$folder/$subfolder/logs/slurm-job-$this_job.json
     [[ -e $record ]] || { mkdir -p -- "${record%/*}" && echo "{\"job\": \"$this_job\"}" >"$record"; }
 }
 
@@ -68,8 +68,13 @@ use_frozen_copy
 mapfile -t lines < <(runs_of "$copy")
 task=${SLURM_ARRAY_TASK_ID:-0}
 ((1 <= task && task <= ${#lines[@]})) || refuse "${file@Q} has ${#lines[@]} runs. Submit with --array=1-${#lines[@]}."
+subfolder=$task
 mapfile -d '' own < <(words_of "${lines[task - 1]}")
 wait $! || { record_task; refuse "Run $task of ${file@Q} has a quote that is not closed."; }
+if [[ ${own[0]:-} == --subfolder=?* ]]; then # `hvdtrain submit` writes it, for a fold
+    subfolder=${own[0]#*=}
+    own=("${own[@]:1}")
+fi
 take_run_dir "${own[@]}"
 record_task
-run_job hvdtrain launch "${@:2}" "${own[@]}" --run-dir "$folder/$task"
+run_job hvdtrain launch "${@:2}" "${own[@]}" --run-dir "$folder/$subfolder"

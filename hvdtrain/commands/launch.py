@@ -209,7 +209,8 @@ def _seconds_after_lease() -> float:
     # A rank that ssh started may not know which attempt of a Slurm job it is, and would seem to be of an earlier one.
     if read_lease(attempt).get("slurm", "") != slurm_owner():
         return math.inf
-    return SURVIVORS_SECONDS if has_ended(attempt) else math.inf
+    is_over = has_ended(attempt) and post_mortem.noted_attempt()  # ranks that go on to the next fold remove the note
+    return SURVIVORS_SECONDS if is_over else math.inf
 
 
 def _report_for_ranks(launcher_description: str) -> int:

@@ -16,7 +16,7 @@ from hvdtrain.migrations.settings import read_presets
 from hvdtrain.models import pretrained, trust
 from hvdtrain.models.card import read_weights
 from hvdtrain.runs import command as commands
-from hvdtrain.runs import standing
+from hvdtrain.runs import folds, standing
 from hvdtrain.runs.command import Command
 from hvdtrain.runs.finding import is_run
 from hvdtrain.runs.reading_commands import parent_of, read_command
@@ -45,7 +45,9 @@ class Submission:
         return ["--config", str(self.run.submitted / commands.FILE), *self.launch_flags]
 
     def placed_in(self, folder: Path) -> "Submission":
-        return replace(self, run=RunFolder(folder))
+        """That is the folder of the whole command, in which a fold gets its own."""
+        own = f"{folds.PREFIX}{self.command.config.fold}" if self.command.of_all_folds else ""
+        return replace(self, run=RunFolder(folder / own))
 
     def compared_with_run(self, queue: Queue) -> "Submission":
         assert self.run
@@ -66,26 +68,43 @@ class Submission:
 
     def freeze(self, undo: ExitStack) -> None:
         """`undo` gets what takes a new folder away again."""
-        run = self.run
-        assert run
-        for folder in (run.path.parent, run.path, run.logs):
-            if not folder.exists() or (folder == run.path and not os.listdir(folder)):
-                undo.callback(_remove_if_empty, folder)
-        if not run.submitted.exists():
-            undo.callback(shutil.rmtree, run.submitted, ignore_errors=True)
-        modules = self.command.modules.with_those_of(self.command.factories)
-        try:
-            run.logs.mkdir(parents=True, exist_ok=True)
-            replace(self.command, modules=modules, key="", job="").save(run.submitted)
-        except OSError as error:
-            raise unwritable_run_dir(run.path, error) from None
-        trust.allow_copies(modules)
+        assert self.run
+        if self.command.of_all_folds:
+            _freeze(RunFolder(self.run.path.parent), self.command.of_all_folds, undo)
+        _freeze(self.run, self.command, undo)
 
 
-def prepare(flags: Sequence[str], checks_paths: bool) -> Submission:
-    """All the checks that need neither the data's content nor the job's hardware."""
+def _freeze(run: RunFolder, command: Command, undo: ExitStack) -> None:
+    for folder in (run.path.parent, run.path, run.logs):
+        if not folder.exists() or (folder == run.path and not os.listdir(folder)):
+            undo.callback(_remove_if_empty, folder)
+    if not run.submitted.exists():
+        undo.callback(shutil.rmtree, run.submitted, ignore_errors=True)
+    modules = command.modules.with_those_of(command.factories)
+    try:
+        run.logs.mkdir(parents=True, exist_ok=True)
+        replace(command, modules=modules, key="", job="").save(run.submitted)
+        if folds.numbers(command.config):
+            if not run.origin.exists():
+                undo.callback(run.origin.unlink, missing_ok=True)
+            folds.allow_components(run, command)
+    except OSError as error:
+        raise unwritable_run_dir(run.path, error) from None
+    trust.allow_copies(modules)
+
+
+def prepare(flags: Sequence[str], checks_paths: bool) -> list[Submission]:
+    """The run that these flags ask for, or one for each fold."""
     launch_flags, train_flags = _without_launch_flags(flags)
     command = read_command(train_flags)
+    each_fold = [folds.one(command, fold) for fold in folds.numbers(command.config)]
+    if each_fold:
+        folds.refuse_single_run(command.config)
+    return [_checked(each, launch_flags, checks_paths) for each in each_fold or [command]]
+
+
+def _checked(command: Command, launch_flags: list[str], checks_paths: bool) -> Submission:
+    """All the checks that need neither the data's content nor the job's hardware."""
     config = command.config
     run = RunFolder(config.run_dir) if config.run_dir else None
 

@@ -21,7 +21,7 @@ from hvdtrain.commands.arguments import Parser, path, positive
 from hvdtrain.components.frozen_modules import FOLDER_VARIABLE
 from hvdtrain.errors import UserError, missing_path, unwritable_run_dir
 from hvdtrain.files import shipped_dir, write_text
-from hvdtrain.runs import naming, provenance, standing
+from hvdtrain.runs import folds, naming, provenance, standing
 from hvdtrain.runs.finding import is_run
 from hvdtrain.runs.slurm_jobs import JobRecord, named_run
 from hvdtrain.runs.twins import note_on_twin
@@ -34,18 +34,31 @@ if TYPE_CHECKING:  # it imports torch, which --help should not wait for
     from hvdtrain.commands.submission import Submission
 
 USAGE = "hvdtrain submit [--sweep FILE] [options of sbatch] -- FLAGS"
-EPILOG = "FLAGS are those of `hvdtrain train` and `hvdtrain launch`. With --run-dir RUN alone, that run goes on."
+EPILOG = (
+    "FLAGS are those of `hvdtrain train` and `hvdtrain launch`. With --run-dir RUN alone, that run goes on. "
+    "--folds K without --fold makes an array, with a task for each fold."
+)
+SHARED_LOGS = "logs"
+SUBFOLDER = "--subfolder"  # in a line for slurm/sweep.sh, it names the run's folder in place of the task's number
 
 
 def main(arguments: Sequence[str], signals: StopSignals) -> int:
     options, for_sbatch, flags = _parse(arguments)
-    script = _script(options)
+    if options.script and not options.script.is_file():
+        raise missing_path("--script", options.script)
     if not (options.dry_run or shutil.which("sbatch")):
         raise UserError("sbatch is not on PATH. Run this on a login node; without Slurm, use `hvdtrain launch`.")
+    from hvdtrain.commands.submission import prepare
+
     if options.sweep:
-        _submit_sweep(options, [*for_sbatch, str(script)], flags)
+        folder, orders = _prepare_sweep(options, flags)
+        _submit_array(options, [*for_sbatch, str(_script(options, "sweep.sh"))], folder, orders)
+        return 0
+    orders = prepare(flags, checks_paths=not options.skip_path_check)
+    if len(orders) > 1:
+        _submit_folds(options, for_sbatch, orders)
     else:
-        _submit_run(options, for_sbatch, script, flags)
+        _submit_run(options, for_sbatch, orders[0])
     return 0
 
 
@@ -54,7 +67,7 @@ def _parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, list[str], lis
     parser = Parser("submit", __doc__, EPILOG)
     parser.usage = USAGE
     parser.add_argument("--sweep", metavar="FILE", type=path, help="a run for each line, which adds its flags to FLAGS")
-    parser.add_argument("--at-once", metavar="N", type=positive, help="run at most so many of a sweep at a time")
+    parser.add_argument("--at-once", metavar="N", type=positive, help="run at most so many of an array at a time")
     parser.add_argument("--script", type=path, help="default: slurm/train.sh or slurm/sweep.sh, yours or the shipped")
     parser.add_argument("--skip-path-check", action="store_true", help="for data or a --from that is not here yet")
     parser.add_argument("--dry-run", action="store_true", help="check, print the sbatch line, and write nothing")
@@ -68,38 +81,33 @@ def _parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, list[str], lis
     if not (flags or options.sweep):
         raise UserError(f"Put -- between the options of sbatch and the flags of the run: {USAGE}")
     if any(re.match(r"-a|--array\b", word) for word in for_sbatch):
-        raise UserError("Leave out --array: --sweep FILE makes the array, and --at-once N limits it.")
+        raise UserError("Leave out --array: --sweep FILE or --folds K makes the array, and --at-once N limits it.")
     if scripts := [word for word in for_sbatch if word.endswith(".sh") and not word.startswith("-")]:
         raise UserError(f"Name a script with --script {shell_word(scripts[0])}")
-    if options.at_once and not options.sweep:
-        raise UserError("--at-once would do nothing without --sweep. Leave it out.")
     return options, for_sbatch, flags
 
 
-def _script(options: argparse.Namespace) -> Path:
-    if options.script and not options.script.is_file():
-        raise missing_path("--script", options.script)
-    own = Path("slurm", "sweep.sh" if options.sweep else "train.sh").absolute()
-    return options.script or (own if own.is_file() else shipped_dir("slurm") / own.name)
+def _script(options: argparse.Namespace, name: str) -> Path:
+    own = Path("slurm", name).absolute()
+    return options.script or (own if own.is_file() else shipped_dir("slurm") / name)
 
 
-def _submit_run(options: argparse.Namespace, for_sbatch: list[str], script: Path, flags: list[str]) -> None:
-    from hvdtrain.commands.submission import prepare
-
-    order = prepare(flags, checks_paths=not options.skip_path_check)
+def _submit_run(options: argparse.Namespace, for_sbatch: list[str], order: "Submission") -> None:
+    if options.at_once:
+        raise UserError("--at-once would do nothing without --sweep, or --folds without --fold. Leave it out.")
+    script = _script(options, "train.sh")
     if order.run:
         order = order.compared_with_run(standing.queue_of([order.run]))
     if order.obstacle:
         raise UserError(f"{order.obstacle} Nothing was submitted.")
     allocation = Allocation(for_sbatch, str(script), order.launch_flags)
     if order.run and is_run(order.run.path) and not (for_sbatch or options.script or order.launch_flags):
-        allocation = _as_last_time(order.run, allocation)
+        allocation = _as_last_time(order.run, order.run, allocation)
         order = replace(order, launch_flags=allocation.launch_flags)
     sbatch = [*allocation.options, allocation.script]
     with ExitStack() as undo:
         if not order.run:
-            name = order.command.name
-            order = order.placed_in(runs_folder() / f"{name}-DATE" if options.dry_run else naming.new_run(name).path)
+            order = order.placed_in(_new_folder(options, order))
         assert order.run
         _tell(order)
         words = [*_log_option(order.run.logs, "slurm-%j.out"), *sbatch, *order.words, "--run-dir", str(order.run.path)]
@@ -114,9 +122,31 @@ def _submit_run(options: argparse.Namespace, for_sbatch: list[str], script: Path
     show(f"Submitted Slurm job {job}. To watch it: hvdtrain status {shell_word(order.run.path)}")
 
 
-def _as_last_time(run: RunFolder, default: Allocation) -> Allocation:
-    """For a run that is submitted again with no options, and would otherwise get one task and no GPU."""
-    if earlier := recall(run):
+def _submit_folds(options: argparse.Namespace, for_sbatch: list[str], orders: list["Submission"]) -> None:
+    first = orders[0]
+    allocation = Allocation(for_sbatch, str(_script(options, "sweep.sh")), first.launch_flags)
+    _check_takes_subfolder(allocation.script)  # before a folder is made
+    folder = first.run.path.parent if first.run else _new_folder(options, first)
+    if first.run and is_run(first.run.path) and not (for_sbatch or options.script or first.launch_flags):
+        allocation = _as_last_time(RunFolder(folder), first.run, allocation)
+    orders = [replace(order.placed_in(folder), launch_flags=allocation.launch_flags) for order in orders]
+    _submit_array(options, [*allocation.options, allocation.script], folder, orders)
+    if not options.dry_run:
+        allocation.remember(RunFolder(folder))
+        show(f"When they have finished: hvdtrain evaluate {shell_word(folder)}")
+
+
+def _new_folder(options: argparse.Namespace, order: "Submission") -> Path:
+    name = order.command.name
+    return runs_folder() / f"{name}-DATE" if options.dry_run else naming.new_run(name).path
+
+
+def _as_last_time(named: RunFolder, run: RunFolder, default: Allocation) -> Allocation:
+    """For a run that is submitted again with no options, and would otherwise get one task and no GPU.
+
+    `named` is that run, or the folder of the folds that it is one of.
+    """
+    if earlier := recall(named):
         words = [*earlier.options, earlier.script, *earlier.launch_flags]
         show(f"It gets the options of its last submission: {shell_line(words)}", file=sys.stderr)
         return earlier
@@ -129,16 +159,27 @@ def _as_last_time(run: RunFolder, default: Allocation) -> Allocation:
     return default
 
 
-def _submit_sweep(options: argparse.Namespace, sbatch: list[str], flags: list[str]) -> None:
-    folder, orders = _prepare_sweep(options, flags)
+def _submit_array(options: argparse.Namespace, sbatch: list[str], folder: Path, orders: list["Submission"]) -> None:
+    """`sbatch` ends with the script, and the runs lie under `folder`."""
+    if not str(folder).isprintable():
+        raise UserError(f"The name of {folder} cannot stand in a sweep file. Choose another --run-dir.")
+    runs = [order.run for order in orders if order.run]
+    subfolders = [str(run.path.relative_to(folder)) for run in runs]
+    lines = [order.words for order in orders]
+    if any(order.command.of_all_folds for order in orders):
+        _check_takes_subfolder(sbatch[-1])
+        lines = [[f"{SUBFOLDER}={name}", *line] for name, line in zip(subfolders, lines, strict=True)]
+    queue = standing.queue_of(runs)
+    orders = [order.compared_with_run(queue) for order in orders]
     due = {task: order for task, order in enumerate(orders, 1) if not order.obstacle}
     for order in orders:
         _tell(order)
     if not due:
-        raise UserError(f"No run of {options.sweep} is left to submit.")
+        raise UserError(f"No run of {options.sweep or folder} is left to submit.")
     array = ",".join(_ranges(list(due))) + (f"%{options.at_once}" if options.at_once else "")
     listing = folder / f"submitted-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.txt"
-    output = _log_option(folder, "%a/logs/slurm-%A_%a.out")
+    logs = _logs_pattern(subfolders)
+    output = _log_option(folder, f"{logs}/slurm-%A_%a.out")
     words = [*output, f"--array={array}", *sbatch, str(listing), "--run-dir", str(folder)]
     if options.dry_run:
         show(shell_line(["sbatch", *words]))
@@ -147,7 +188,10 @@ def _submit_sweep(options: argparse.Namespace, sbatch: list[str], flags: list[st
         for order in due.values():
             order.freeze(undo)
         try:
-            write_text(listing, "".join(f"{shlex.join(order.words)}\n" for order in orders))
+            if logs == SHARED_LOGS and not (folder / logs).exists():  # Slurm makes no folder for its log
+                (folder / logs).mkdir()
+                undo.callback((folder / logs).rmdir)
+            write_text(listing, "".join(f"{shlex.join(line)}\n" for line in lines))
         except OSError as error:
             raise unwritable_run_dir(folder, error) from None
         undo.callback(listing.unlink)
@@ -159,23 +203,37 @@ def _submit_sweep(options: argparse.Namespace, sbatch: list[str], flags: list[st
     show(f"Submitted Slurm job {job}, with {len(due)} of {len(orders)} runs. {watching}")
 
 
+def _logs_pattern(subfolders: list[str]) -> str:
+    """Slurm's log goes into each run's own folder only if the task's number names that."""
+    for prefix in ("", folds.PREFIX):
+        if all(name == f"{prefix}{task}" for task, name in enumerate(subfolders, 1)):
+            return f"{prefix}%a/logs"
+    return SHARED_LOGS
+
+
+def _check_takes_subfolder(script: str) -> None:
+    if SUBFOLDER.encode() not in Path(script).read_bytes():
+        raise UserError(
+            f"{script} cannot give each fold its folder. That takes this release's slurm/sweep.sh: move an older one "
+            "away, run `hvdtrain init .`, and copy your changes. Or give your script to sbatch itself, for one job "
+            "that trains the folds in turn."
+        )
+
+
 def _prepare_sweep(options: argparse.Namespace, shared: list[str]) -> tuple[Path, list["Submission"]]:
     """Every line is checked before any is submitted."""
     from hvdtrain.commands.submission import prepare
 
     folder = _run_dir_in(shared) or runs_folder() / sweep_files.name_of(options.sweep)
-    if not str(folder).isprintable():
-        raise UserError(f"The name of {folder} cannot stand in a sweep file. Choose another --run-dir.")
     orders = []
     for task, own in enumerate(sweep_files.read_sweep(options.sweep), 1):
         try:
             if _run_dir_in(own):
                 raise UserError("--run-dir is for the whole sweep. Give it after --, and not in a line.")
-            orders.append(prepare([*shared, *own, f"--run-dir={folder / str(task)}"], not options.skip_path_check))
+            orders += prepare([*shared, *own, f"--run-dir={folder / str(task)}"], not options.skip_path_check)
         except UserError as error:
             raise UserError(f"Nothing was submitted. Run {task} of {options.sweep}: {error}", error.details) from None
-    queue = standing.queue_of(order.run for order in orders if order.run)
-    return folder, [order.compared_with_run(queue) for order in orders]
+    return folder, orders
 
 
 def _run_dir_in(flags: list[str]) -> Path | None:

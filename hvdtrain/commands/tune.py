@@ -10,6 +10,7 @@ from hvdtrain.config.loading import flag
 from hvdtrain.data.loading import WORKER_MODULE
 from hvdtrain.errors import JobError, UserError
 from hvdtrain.files import to_json
+from hvdtrain.runs import folds
 from hvdtrain.runs.reading_commands import read_command
 from hvdtrain.runtime.console import format_duration
 from hvdtrain.runtime.options import runs_folder
@@ -31,7 +32,7 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     parser.add_argument("--seconds", type=positive, default=120, help="about how long to measure [120]")
     parser.add_argument("--json", action="store_true", help="print JSON")
     options, flags = parser.parse_known_args(arguments)
-    config = read_command(flags).config
+    config = folds.first(read_command(flags)).config
     if config.dry_run:
         raise UserError("--dry-run is for `hvdtrain train`. tune leaves no run behind as it is.")
     run_dir = config.run_dir or runs_folder()
@@ -69,11 +70,12 @@ def describe(report: dict[str, Any], config: Config, ranks: int) -> str:
     parts = ", ".join(f"{name} {time}" for name, time in seconds.items())
     options = [f"--{name}={value}" for name, value in report["sbatch"].items()]
     start = ["train"] if ranks == 1 else ["launch", "-np", str(ranks)]
+    run = f"Fold {config.fold} of {config.folds}" if config.fold else "The whole run"
     lines = [
         "",
         f"The bottleneck is {BOTTLENECKS[report['bottleneck']]}",
         f"Flags to use: {shell_line(as_flags(report['settings'], config)) or 'those that you gave'}",
-        f"The whole run should take {'at most ' if config.patience else ''}{total} here: {parts}.",
+        f"{run} should take {'at most ' if config.patience else ''}{total} here: {parts}.",
     ]
     if (share := report["timed_share_of_a_step"]) < 1:
         lines.append(f"A step takes so long that {share:.0%} of its images stood for it, which makes this rougher.")

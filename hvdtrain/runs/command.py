@@ -29,6 +29,7 @@ class Command:
     key: str = ""  # the same whenever it is typed again, whatever its files hold by then
     job: str = ""  # the Slurm job that ran it
     notes: tuple[str, ...] = ()  # for the user, on where all this came from
+    of_all_folds: "Command | None" = None  # the command that was typed, if this is one of its folds
 
     @cached_property
     def config(self) -> Config:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from hvdtrain.runs import folds
 from hvdtrain.runtime.folder.run_folder import RunFolder
 
 MAX_DEPTH = 5  # of a run below the folder that was named
@@ -13,8 +14,10 @@ MAX_DEPTH = 5  # of a run below the folder that was named
 def is_run(folder: Path) -> bool:
     """Also one that has only been submitted, or whose job was refused."""
     run = RunFolder(folder)
-    if os.path.exists(run.attempt(1).folder) or any(run.logs.glob("slurm-job-*.json")):
+    if os.path.exists(run.attempt(1).folder):
         return True
+    if any(run.logs.glob("slurm-job-*.json")):
+        return not folds.runs_in(folder)  # a job that trains all folds may leave its record beside them
     return os.path.exists(run.summary) and os.path.exists(run.config)
 
 

@@ -2,19 +2,23 @@
 
 import os
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from hvdtrain.config import Config
 from hvdtrain.config.loading import read_file
 from hvdtrain.config.presets import PRESETS_FILE
+from hvdtrain.config.schema import Layer
 from hvdtrain.errors import UserError
 from hvdtrain.files import PARTIAL_SUFFIX, read_json
 from hvdtrain.models import seen_images
-from hvdtrain.runs import command
-from hvdtrain.runs.settings import USERS_CONFIG
+from hvdtrain.runs import command, folds
+from hvdtrain.runs.settings import USERS_CONFIG, completed_settings
 from hvdtrain.runtime.folder.run_folder import FULL_CONFIG, RunFolder
 from hvdtrain.runtime.state import checkpoints
+from hvdtrain.runtime.text import shell_word
 
 SLURM_LOG = re.compile(r"slurm.*|.*\.(out|err)")
 OUR_PARTIAL_FILE = re.compile(rf".*\.[0-9a-f]{{8}}{re.escape(PARTIAL_SUFFIX)}")
@@ -22,6 +26,9 @@ NAMED_FILES = 5
 
 
 def refuse_foreign_files(run: RunFolder, config: Config) -> None:
+    if config.fold and folds.runs_in(run.path):
+        own = run.path / f"{folds.PREFIX}{config.fold}"
+        raise UserError(f"{run.path} holds a run for each fold. For this one alone, pass --run-dir {shell_word(own)}")
     # In this order, since a job that starts at the same moment claims the folder before it writes such a file.
     names = sorted(str(path.relative_to(run.path)) for path in _files_at_risk(run, config))
     if names and not _is_ours(run):
@@ -52,8 +59,12 @@ def _files_at_risk(run: RunFolder, config: Config) -> list[Path]:
 def _is_read_by_command(file: Path, config: Config) -> bool:
     """The user's own config may lie in the run folder, and is kept."""
     with suppress(UserError):
-        return file.is_file() and read_file(file) in [layer.written for layer in config.origin.layers]
+        return file.is_file() and _is_among(read_file(file), config.origin.layers)
     return False
+
+
+def _is_among(settings: dict[str, Any], layers: Iterable[Layer]) -> bool:
+    return any(layer.written in (settings, completed_settings(settings)) for layer in layers)
 
 
 def _is_ours(run: RunFolder) -> bool:

@@ -13,6 +13,7 @@ from hvdtrain.config.values import as_written
 from hvdtrain.errors import Status, UserError
 from hvdtrain.files import read_json
 from hvdtrain.migrations.settings import read_presets, upgrade_settings
+from hvdtrain.runs import folds
 from hvdtrain.runtime.folder.lease import read_lease
 from hvdtrain.runtime.folder.restarts import RUN_VARIABLE
 from hvdtrain.runtime.folder.run_folder import RunFolder
@@ -30,8 +31,10 @@ TELLING = [
 
 def known_run(config: Config, name: str) -> RunFolder | None:
     """That of --run-dir or of a restart; or under Slurm, one that is the same for every requeue of one command."""
-    if given := config.run_dir or os.environ.get(RUN_VARIABLE):
-        return RunFolder(Path(given))
+    if config.run_dir:
+        return RunFolder(config.run_dir)
+    if restarted := os.environ.get(RUN_VARIABLE):
+        return RunFolder(folds.folder_of(Path(restarted)) if folds.numbers(config) else Path(restarted))
     job = os.environ.get("SLURM_JOB_ID")
     if not job:
         noted = Note.RUN_OF_COMMAND.read(_identity(config)) if is_restart() else None

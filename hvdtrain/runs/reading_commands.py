@@ -25,9 +25,10 @@ from hvdtrain.errors import UserError, missing_path, unwritable_run_dir
 from hvdtrain.migrations.settings import upgrade_settings
 from hvdtrain.models import trust
 from hvdtrain.runs import command as commands
-from hvdtrain.runs import slurm_jobs
+from hvdtrain.runs import folds, slurm_jobs
 from hvdtrain.runs.command import OF_ONE_ATTEMPT, Command
 from hvdtrain.runs.naming import runs_of_this_job
+from hvdtrain.runs.settings import completed_settings
 from hvdtrain.runtime.folder.lease import read_lease
 from hvdtrain.runtime.folder.restarts import RUN_VARIABLE
 from hvdtrain.runtime.folder.run_folder import RunFolder
@@ -48,7 +49,7 @@ def read_command(arguments: Sequence[str]) -> Command:
         command = _as_first_started(run, flags)
     elif names:
         files = [find(name) for name in names]
-        command = Command(files[-1].stem, (*layers_of(files), *_length_of_branch(flags)), flags)
+        command = Command(files[-1].stem, (*map(_completed, layers_of(files)), *_length_of_branch(flags)), flags)
     else:
         command = _without_files(flags)
     modules = command.modules.with_those_of(command.factories)
@@ -69,10 +70,14 @@ def freeze(run: RunFolder, command: Command) -> None:
         stored = replace(stored, key="")  # so a later start reads them where the first did
     try:
         stored.save(run.frozen)
+        if folds.numbers(command.config):
+            folds.allow_components(run, command)
     except OSError as error:
         raise unwritable_run_dir(run.frozen, error) from None
     trust.allow_copies(modules)
     Note.RUN_OF_COMMAND.leave(run.path, suffix=command.key)
+    if command.of_all_folds:  # only now, so that a command that is refused does not replace the folder's
+        freeze(RunFolder(run.path.parent), command.of_all_folds)
 
 
 def parent_of(source: Path) -> RunFolder:
@@ -86,6 +91,11 @@ def parent_of(source: Path) -> RunFolder:
             "To start from weights alone, use --pretrained."
         )
     return run
+
+
+def _completed(layer: Layer) -> Layer:
+    """The config.yaml of a run repeats it, also where a later release has added a setting with another default."""
+    return replace(layer, written=completed_settings(layer.written)) if layer.is_of_run else layer
 
 
 def _key(names: list[str], flags: Layer) -> str:
@@ -107,6 +117,8 @@ def _begun_by_this_job(key: str, flags: Layer) -> RunFolder | None:
         return None
     if given := flags.written.get("run_dir") or restarted:
         runs = [RunFolder(Path(given))]
+        if given == restarted and (around := folds.folder_of(Path(given))) != Path(given):
+            runs.append(RunFolder(around))
     else:
         noted = Note.RUN_OF_COMMAND.read(key)
         runs = [*runs_of_this_job(), *([RunFolder(Path(noted))] if noted else [])]
@@ -115,7 +127,9 @@ def _begun_by_this_job(key: str, flags: Layer) -> RunFolder | None:
         if not shared_files.exists(run.frozen / commands.FILE):
             continue
         stored = Command.load(run.frozen)
-        is_due = str(run.path) == restarted or (stored.job == job and _was_last_run_before_requeue(run))
+        trained = [run, *folds.runs_in(run.path)]
+        is_restarted = any(str(each.path) == restarted for each in trained)
+        is_due = is_restarted or (stored.job == job and all(map(_was_last_run_before_requeue, trained)))
         if stored.key == key and is_due:
             other_flags = sum(stored.flags.written.get(name) != value for name, value in flags.written.items())
             candidates.append((other_flags, read_lease(run.attempt(1)).get("renewed", 0), run.path))

@@ -6,9 +6,10 @@ from functools import partial
 from typing import Any
 
 from hvdtrain.config import Config
+from hvdtrain.config.schema import Layer
 from hvdtrain.errors import Status
 from hvdtrain.models.card import step_of
-from hvdtrain.runs import naming
+from hvdtrain.runs import folds, naming
 from hvdtrain.runs.command import Command
 from hvdtrain.runs.data_readers import data_readers
 from hvdtrain.runtime import devices
@@ -39,6 +40,7 @@ def train(job: Job, tracker: TrackerProcess, asked: Command | Config, supplied: 
     command = asked if isinstance(asked, Command) else None
     config = asked.config if isinstance(asked, Command) else asked
     name = command.name if command else "run"
+    is_last = not (command and command.of_all_folds) or config.fold == config.folds
     check_cluster(job)
     known = world.on_root(lambda: naming.known_run(config, name), "run.known")
     request = check_request(world, config, supplied, known)
@@ -67,7 +69,20 @@ def train(job: Job, tracker: TrackerProcess, asked: Command | Config, supplied: 
         stop_reason = loop.run()
     job.console.close_bar()
     with job.watchdog.allowing(LAST_SECONDS):
-        return world.on_root(lambda: _conclude(job, tracker, record, loop, stop_reason), "summary")
+        return world.on_root(lambda: _conclude(job, tracker, record, loop, stop_reason, is_last), "summary")
+
+
+def with_folder(job: Job, command: Command) -> Command:
+    """A command for all folds, with a --run-dir that is named as a run's would be."""
+    if command.config.run_dir:
+        return command
+    world = job.world
+    check_request(world, folds.first(command).config, Supplied(), None)  # so that a mistake leaves no folder
+
+    def choose() -> RunFolder:
+        return naming.known_run(command.config, command.name) or naming.new_run(command.name)
+
+    return command.with_flags(Layer({"run_dir": world.on_root(choose, "folds.folder").path}))
 
 
 def _leave_finished(job: Job, plan: Plan, run: RunFolder) -> None:
@@ -119,7 +134,7 @@ def _begin(job: Job, record: AttemptRecord, command: Command | None, asked: Conf
 
 
 def _conclude(
-    job: Job, tracker: TrackerProcess, record: AttemptRecord, loop: Loop, stop_reason: StopReason | None
+    job: Job, tracker: TrackerProcess, record: AttemptRecord, loop: Loop, stop_reason: StopReason | None, is_last: bool
 ) -> dict[str, Any]:
     say = job.console.say
     run = record.run
@@ -137,7 +152,8 @@ def _conclude(
     summary = record.summarise(
         status, stop_reason or loop.ended_by() or by_schedule, message, **agreement.summary_fields()
     )
-    record.note_ending(stop_reason, step)
+    if stop_reason or is_last:  # or a job that is killed before its next fold would count as finished
+        record.note_ending(stop_reason, step)
     say(message)
     say(agreement.describe(job.world.size))
     if loop.ended_by() == PATIENCE:
