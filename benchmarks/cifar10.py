@@ -66,7 +66,7 @@ def killed_twice(ranks: int, other_ranks: int, every: int, flags: list[str]) -> 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--seeds", nargs="+", default=["0", "1", "2"])
-    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--ranks", type=int, default=1, help="more need a smaller --micro-batch-size")
     parser.add_argument("--other-ranks", type=int, default=1, help="those that also finish the killed run")
     parser.add_argument("--kill-every", type=int, default=176, metavar="STEPS", help="of the last seed; 0 kills none")
     parser.add_argument("--peer", type=shlex.split, metavar="COMMAND", help="time this too, after each unbroken run")

@@ -52,11 +52,11 @@ class Case:
         return float(values[1] - values[0])
 
     def _scored(self, truth: np.ndarray, margins: np.ndarray, groups: np.ndarray) -> Scored:
-        logits = np.float32(margins * (2 * truth - 1))
+        logits = (margins * (2 * truth - 1)).astype(np.float32)
         labels = truth[:, 0]
         outputs = Outputs.of(labels, truth.astype(float), logits)
         if self.task == "classification":
-            outputs = Outputs.of(labels, np.empty((len(labels), 0)), logits[:, :1] * np.float32([0, 1]))
+            outputs = Outputs.of(labels, np.empty((len(labels), 0)), np.pad(logits[:, :1], [(0, 0), (1, 0)]))
         elif self.task == "regression":
             outputs = outputs._replace(logits=truth + 2 - margins)
         images = np.arange(1, len(labels) + 1, dtype=np.uint64) ** np.uint64(3)

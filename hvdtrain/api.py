@@ -59,10 +59,10 @@ def train(
 
             supplied = run.Supplied(model, train_data, val_data, loss, optimizer, transform, hooks, metric)
             summary = run.train(job, tracker, config, supplied)
+            if summary["status"] == Status.FINISHED and job.world.is_root:
+                batch_script.forget_finished_run()  # before its lease ends, which `launch` takes for the ranks' end
     finally:
         signals.restore()
-    if summary["status"] == Status.FINISHED and job.world.is_root:
-        batch_script.forget_finished_run()
     return Result(summary["status"], Path(summary["run_dir"]), summary.get("val_top1"), summary)
 
 

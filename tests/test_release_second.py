@@ -105,7 +105,7 @@ def test_a_weights_file_alone_knows_its_hold_out_and_starts_a_run():
     shutil.copy("finished/table/model.safetensors", "table.safetensors")
     assert_scores("table.safetensors", "table", "finished")
     start = {"pretrained": "table.safetensors", "model": MODEL[1], "data_dir": "table", "image_size": 16}
-    train(load_config("finetune.yaml", **start, batch_size=4, max_steps=0, run_dir="run"))
+    train(load_config("finetune.yaml", **start, group_column="none", batch_size=4, max_steps=0, run_dir="run"))
     assert_same(weights(), weights("finished/table"))
 
 

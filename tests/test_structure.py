@@ -19,7 +19,9 @@ def files_that_match(pattern, *outside):
 
 def test_only_the_task_names_its_metrics():
     """The two are public names: the default of --best-by, and a field of Result."""
-    assert files_that_match(r"top-?[15]", "tasks/classification", "tasks/names.py", "migrations") == {
+    assert files_that_match(
+        r"top-?[15]", "tasks/classification", "tasks/names.py", "evaluation/report/metrics.py", "migrations"
+    ) == {
         "config/schema.py",
         "api.py",
     }

@@ -186,7 +186,8 @@ def _find_suspects(whole: "Evaluation", file: Path | None) -> list["Suspect"]:
         with writing(file, suspects.FLAG), atomic_write(file) as output:
             text = suspects.as_csv(found, whole.source, whole.facts["task"], whole.facts["val_split"])
             output.write(text.encode(errors="backslashreplace"))
-        show(f"Wrote {len(found):,} suspect labels to {file}", file=sys.stderr)
+        with suppress(BrokenPipeError):
+            show(f"Wrote {len(found):,} suspect labels to {file}", file=sys.stderr)
     return found
 
 

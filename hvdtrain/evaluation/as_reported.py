@@ -10,6 +10,8 @@ from hvdtrain.runs import history, provenance
 from hvdtrain.runtime.folder.run_folder import RunFolder
 from hvdtrain.tasks.names import MAIN_METRIC
 
+OTHER_IMAGES = "These are other images or labels"
+
 
 def notes_on_run(source: Pretrained, dataset: Dataset, metrics: Mapping[str, Any]) -> list[str]:
     run = RunFolder.holding(Path(source.origin)) if source.card else None
@@ -29,7 +31,7 @@ def notes_on_run(source: Pretrained, dataset: Dataset, metrics: Mapping[str, Any
     reported = f"At this step the run reported {main.describe(line[main.name])} on {count:,} images"
     digests = (then.get("val_content"), dataset.val_content())
     if count != metrics["val_samples"] or (all(digests) and digests[0] != digests[1]):
-        return [f"{reported}. These are other images or labels, so the two results do not compare."]
+        return [f"{reported}. {OTHER_IMAGES}, so the two results do not compare."]
     if line[main.name] == metrics[main.name]:
         return [f"{reported}, as here."]
     causes = "; ".join(provenance.changed_versions(then)) or "a flag, the device or the batch size may be another"

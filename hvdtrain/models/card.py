@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 
 from hvdtrain.components.factories import GIVEN_IN_PYTHON
-from hvdtrain.config.tasks import CLASSIFICATION
+from hvdtrain.config.tasks import CLASSIFICATION, TaskName
 from hvdtrain.config.values import Shape, width_for
 from hvdtrain.credentials import without_credentials
 from hvdtrain.errors import UserError
@@ -58,7 +58,7 @@ class Card:
     tensor_shape: list[int] = field(default_factory=list)  # of an input, if it was given float tensors
     reference_logits: list[list[float]] = field(default_factory=list)  # of a user's model: see behaviour.py
     reference_gradients: list[list[float]] = field(default_factory=list)
-    task: str = CLASSIFICATION
+    task: TaskName = CLASSIFICATION
     target_mean: list[float] = field(default_factory=list)  # in regression, the model gives (target - mean) / std
     target_std: list[float] = field(default_factory=list)
     aspect: float = 1  # the width over the height, for each of the sides above
@@ -142,7 +142,9 @@ def for_channels(statistic: list[float], channels: int) -> list[float]:
     return [sum(statistic) / len(statistic)] if channels == 1 else statistic
 
 
-PLAIN_TEXT = {field.name for field in fields(Card) if field.type is str}  # the other fields are stored as JSON
+PLAIN_TEXT = {
+    field.name for field in fields(Card) if field.type in (str, TaskName)
+}  # the other fields are stored as JSON
 
 
 @cache

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from hvdtrain.config import Config
-from hvdtrain.config.tasks import REGRESSION
+from hvdtrain.config.tasks import REGRESSION, TaskName
 from hvdtrain.data.sources import Dataset
 from hvdtrain.errors import JobError
 from hvdtrain.models.building import OWN_MODEL, follows_its_weights, full_name, is_from_library, library_channels
@@ -56,7 +56,7 @@ def make_card(config: Config, dataset: Dataset, pretrained: Pretrained | None, o
     )
 
 
-def _with_task(card: Card, task: str, dataset: Dataset) -> Card:
+def _with_task(card: Card, task: TaskName, dataset: Dataset) -> Card:
     """Targets that are numbers are standardised, by the training images alone."""
     if task != REGRESSION:
         return replace(card, task=task)

@@ -81,7 +81,7 @@ def test_weights_and_checkpoints_list_no_image_yet_are_scored_on_their_hold_out(
     assert Path("run/seen-images.npz").stat().st_mode & 0o077 == 0
     shutil.copy("run/model.safetensors", "alone.safetensors")
     assert figure(evaluate("alone.safetensors", "--data-dir", data)) == figure(logged)
-    go("next", data_dir=data, pretrained="alone.safetensors", val_holdout=0.3, seed=1)
+    go("next", data_dir=data, pretrained="alone.safetensors", val_holdout=0.3, split_seed=1)
     assert figure(evaluate("next"))[::2] == (logged["val_samples"], 0)
     shutil.copy("next/model.safetensors", "alone.safetensors")
     assert "seen-images.npz" in hvdtrain("evaluate", "alone.safetensors", "--data-dir", data, code=2).err

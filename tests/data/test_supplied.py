@@ -60,8 +60,8 @@ def test_rows_may_be_mappings(photos):
     [
         ({"photo": b"", "kind": 1}, r"keys \['photo', 'kind'\]"),
         ({"image": b"", "label": "cat"}, "one class number"),
-        ((b"", 1, 2), "one class number"),
-        ((b"", torch.ones(3)), "one class number"),
+        ((b"", 1, 2), "an image and its label"),
+        ((b"", torch.ones(3)), "--task multilabel"),
         ({"image": b"", "label": -1}, "unlabelled"),
         ((b"", 0.125), "the label 0.125, which is no class"),
     ],

@@ -140,7 +140,7 @@ def test_a_figure_from_few_readable_images_says_so(photos):
         file.write_bytes(file.name.encode())
     result = train(quick(data_dir="data", max_skipped_share=1)).summary
     assert (result["val_samples"], result["val_skipped"]) == (1, 14)
-    assert "(1 scored, 14 unreadable). WARNING: 14 of 15 images are unreadable" in result["message"]
+    assert "(1 validation images scored, 14 unreadable). WARNING: 14 of 15 images are unreadable" in result["message"]
 
 
 @pytest.mark.parametrize(("split", "count", "name"), [("val", 3, "validation"), ("train", 9, "training")])

@@ -90,6 +90,7 @@ def test_evaluate_matches_classes_by_name_and_lists_the_confusions(trained, phot
     shutil.copytree(photos / "val/n03", "some/n03")
     shutil.copytree(photos / "val/n01", "some/n02")
     report = json.loads(hvdtrain("evaluate", trained, "--val-dir", "some", "--data-dir", "none", "--json").out)
+    assert all(each.pop("auroc") for each in report["per_class"])
     assert report["per_class"] == [
         {"class": "n02", "samples": 5, "top1": 0, "precision": 0, "recall": 0, "f1": 0},
         {"class": "n03", "samples": 5, "top1": 100, "precision": 100, "recall": 100, "f1": 100},

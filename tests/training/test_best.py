@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from hvdtrain import UserError, load_config, train
+from hvdtrain.config import Config
 from hvdtrain.models.card import read_weights
 from hvdtrain.training import saving
 from hvdtrain.training.criterion import Criterion
@@ -135,8 +136,8 @@ def test_the_best_weights_go_by_top_1_until_a_hook_logs_the_metric(scripted):
 
 
 def test_a_figure_that_is_not_finite_is_never_the_best():
-    assert not any(Criterion.of(name).beats(float("nan"), None) for name in ("loss", "top1"))
-    assert Criterion.of("teacher_error") == Criterion("teacher_error", is_lower_better=True)
+    assert not any(Criterion.of(Config(best_by=name)).beats(float("nan"), None) for name in ("loss", "top1"))
+    assert Criterion.of(Config(best_by="teacher_error")) == Criterion("teacher_error", is_lower_better=True)
 
 
 @pytest.mark.parametrize("last", [4, 10], ids=["finished", "resumed"])

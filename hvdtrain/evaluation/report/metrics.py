@@ -8,6 +8,7 @@ import numpy as np
 
 from hvdtrain.config.tasks import CLASSIFICATION, MULTILABEL, REGRESSION
 from hvdtrain.evaluation import results
+from hvdtrain.evaluation.as_reported import OTHER_IMAGES
 from hvdtrain.evaluation.evaluate import Evaluation
 from hvdtrain.evaluation.report.recorded import Recorded
 from hvdtrain.evaluation.report.wording import capitalised, counted, is_pooled
@@ -48,7 +49,6 @@ MEANINGS = {
     },
 }
 OWN_MEANING = "A metric from your own code."
-OTHER_IMAGES = "These are other images or labels"  # as as_reported.py says it
 SAME_LOSS = 1e-3  # another device or batch size changes the last digits
 
 

@@ -36,7 +36,7 @@ class Classification(Task):
 
     @classmethod
     def perfect_logits(cls, outputs: Outputs) -> np.ndarray:
-        return SURE_LOGIT * np.float32(outputs.labels[:, None] == np.arange(outputs.logits.shape[1]))
+        return SURE_LOGIT * (outputs.labels[:, None] == np.arange(outputs.logits.shape[1])).astype(np.float32)
 
     def labels(self, records: torch.Tensor) -> torch.Tensor:
         return super().labels(records) if self.dataset.num_targets else records[:, LABEL].long()
