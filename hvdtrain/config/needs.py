@@ -48,6 +48,7 @@ GOSSIP = Need("--sync gossip", ("sync",), lambda config: config.sync == "gossip"
 CLASSES = Need(
     "classes or labels, which --task regression lacks", ("task",), lambda config: config.task != "regression"
 )
+SEVERAL_LABELS = Need("--task multilabel", ("task",), lambda config: config.task == "multilabel")
 
 # These depend on the data, the model or the components. A data set from Python counts as a flag for data_dir.
 FILES = Need("data in files, and this data set was given in Python", ("data_dir",))

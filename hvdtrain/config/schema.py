@@ -28,6 +28,7 @@ from hvdtrain.config.needs import (
     RANDOM_CROP,
     RESIZING,
     SCALED_LR,
+    SEVERAL_LABELS,
     SMOOTH_SCHEDULE,
     STEP_SCHEDULE,
     TRAINED_BACKBONE,
@@ -129,6 +130,11 @@ class Config:
     literal_labels: bool = data(False, "take every distinct label for a class, whatever it looks like", needs=[FILES])
     allow_partial_data: bool = data(
         False, "go on although files, shards, bands or levels of the data would be lost", needs=[FILES]
+    )
+    empty_means_absent: bool = data(
+        False,
+        "in a multi-label table, read an empty cell as 0 and not as a missing label",
+        needs=[FILES, SEVERAL_LABELS],
     )
     accept_changed_data: bool = data(False, "resume although images have changed under the same names")
     val_holdout: float = data(0, "validate on this share or count of the training split (0: 10%, if needed)", COUNT)
@@ -451,10 +457,10 @@ COMPONENTS = ("model", "loss", "optimizer", "transform", "metric")  # each has i
 DATA_PATHS = ("data_dir", "train_dir", "val_dir", "val_labels", "image_root")
 DATA_READING = (
     *("task", "path_column", "label_column", "split_column", "split_values", "group_column", "extra_columns"),
-    *("drop_unlabelled", "literal_labels", "allow_partial_data"),
+    *("drop_unlabelled", "empty_means_absent", "literal_labels", "allow_partial_data"),
 )
 RECIPE = [name for name, setting in SETTINGS.items() if setting.metadata["recipe"]]
-RECIPE += ["task", "val_holdout", "folds", "fold", "split_seed"]
+RECIPE += ["task", "group_column", "val_holdout", "folds", "fold", "split_seed"]
 
 
 def checked(setting: Field[Any], typed: Any) -> Any:

@@ -2,14 +2,16 @@
 
 import json
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from hvdtrain.data import targets
-from hvdtrain.data.formats.assembling import Split
+from hvdtrain.data.formats.columns import Split
 from hvdtrain.data.formats.numbers import read_numbers
 from hvdtrain.data.formats.reading import Request
+from hvdtrain.data.formats.scanning import Scanner
 from hvdtrain.data.index import Arrays, Facts, Images
 from hvdtrain.data.splits import identities
 from hvdtrain.errors import UserError
@@ -18,9 +20,11 @@ NO_GROUP = -1
 FEWEST_GROUPS = 3  # a column with fewer values says yes or no
 
 
-def collect(request: Request, splits: dict[str, Split]) -> tuple[Facts, Arrays]:
+def collect(scanner: Scanner, request: Request, splits: dict[str, Split]) -> tuple[Facts, Arrays]:
     likely = {} if "train" not in splits or request.group_column else _likely_groups(request, splits["train"])
     arrays = _targets(splits) | _extra_columns(request, splits) | _groups(request, splits)
+    for heading in likely:
+        scanner.notices += _shared_with_training(heading, splits)
     if likely:
         arrays["likely_groups"] = np.stack(list(likely.values()))
     return {"task": request.task, "extra_columns": request.extra_headings, "likely_groups": list(likely)}, arrays
@@ -79,6 +83,19 @@ def _likely_groups(request: Request, train: Split) -> dict[str, np.ndarray]:
             numbers = np.array([number if cell else NO_GROUP for number, cell in enumerate(column.cells)], np.int32)
             found[heading] = train.of_rows(column, numbers)
     return found
+
+
+def _shared_with_training(heading: str, splits: dict[str, Split]) -> Iterator[str]:
+    """The user has given these splits, and they may be published ones."""
+    train = splits["train"]
+    trained = train.samples.columns[heading].present(train.rows) - {""}
+    for name, split in splits.items():
+        column = split.samples.columns.get(heading)
+        if name != "train" and column and (shared := int(column.is_among(trained)[split.rows].sum())):
+            yield (
+                f"WARNING: The column {heading!r} looks like a group, and {shared:,} of the {len(split.rows):,} images "
+                "of another split share theirs with a training image. If it is one, their result will be too good."
+            )
 
 
 class Annotator:

@@ -47,15 +47,15 @@ def open_dataset(
     config: Config,
     train_data: Any = None,
     val_data: Any = None,
-    classes: tuple[str, ...] = (),
     begun: Begun = NEW,
+    **reading: Any,
 ) -> Dataset:
-    """With its splits as they are given. Nothing is held out yet."""
+    """With its splits as they are given. Nothing is held out yet. `reading` has further fields of the Request."""
     if train_data is not None:
         return _wrap(job, config, train_data, val_data)
     if config.synthetic:
         return synthetic(config)
-    return of_index(open_index(job, config, classes, begun))
+    return of_index(open_index(job, config, begun, **reading))
 
 
 def synthetic(config: Config) -> Dataset:
@@ -93,7 +93,7 @@ def of_index(index: Index) -> Dataset:
     )
 
 
-def find_index(config: Config, tell: Any, on_progress: Any, classes: tuple[str, ...] = (), begun: Begun = NEW) -> Index:
+def find_index(config: Config, tell: Any, on_progress: Any, begun: Begun = NEW, **reading: Any) -> Index:
     data_dir = config.data_dir
     if not (data_dir or config.train_dir or config.val_dir):
         sought = {"mnist": (mnist.locate, config.mnist_mirror), "cifar10": (cifar10.locate, config.cifar10_mirror)}
@@ -101,19 +101,21 @@ def find_index(config: Config, tell: Any, on_progress: Any, classes: tuple[str, 
         data_dir = locate(config.offline, mirror, tell, lambda: on_progress(0))
     named = {name: getattr(config, name) for name in DATA_PATHS + DATA_READING}
     named["data_dir"] = data_dir
-    index = open_or_build(Request(**named, classes=classes), on_progress, begun)
+    index = open_or_build(Request(**named, **reading), on_progress, begun)
     for line in report.short_form(index):
         tell(line)
     return index
 
 
-def open_index(job: Job, config: Config, classes: tuple[str, ...] = (), begun: Begun = NEW) -> Index:
+def open_index(job: Job, config: Config, begun: Begun = NEW, **reading: Any) -> Index:
     def on_progress(files: int) -> None:
         job.heartbeat.beat()
         job.console.busy(f"Indexing the data: {files:,} files so far")
 
     with job.heartbeat.doing("indexing"):
-        path = job.world.on_root(lambda: find_index(config, job.console.say, on_progress, classes, begun).path, "index")
+        path = job.world.on_root(
+            lambda: find_index(config, job.console.say, on_progress, begun, **reading).path, "index"
+        )
         index = Index(reach_every_node(job, path))
     if index.pixels is None:
         job.world.on_each(lambda: _check_mounted(index), "mounted")

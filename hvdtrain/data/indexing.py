@@ -12,7 +12,8 @@ import numpy as np
 from hvdtrain.data import annotations
 from hvdtrain.data.downloads import mnist
 from hvdtrain.data.formats import accounting, pixel_loss
-from hvdtrain.data.formats.assembling import Assembled, Split, assemble
+from hvdtrain.data.formats.assembling import Assembled, assemble
+from hvdtrain.data.formats.columns import Split
 from hvdtrain.data.formats.entries import Entries
 from hvdtrain.data.formats.reading import Request, split_of
 from hvdtrain.data.formats.recognition import recognise
@@ -74,7 +75,7 @@ def _read_in_row_order(scanner: Scanner, request: Request) -> tuple[Facts, Entri
         containers = []
         known_by = [images[:num_used].data]
         name = _name_of_pixels(name, pixels[:num_train])
-    about_annotations, annotated = annotations.collect(request, splits)
+    about_annotations, annotated = annotations.collect(scanner, request, splits)
     learnt_from = [annotated[kind][:num_used].data for kind in ("targets", "extra_columns") if kind in annotated]
     facts: Facts = {
         "name": name,

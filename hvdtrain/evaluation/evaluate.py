@@ -123,9 +123,9 @@ def evaluate(job: Job, config: Config, name: str, asked: Asked) -> Evaluation:
             "notes": [*(note for note in notes if note not in warnings), *notes_on_run(weights, dataset, metrics)],
             **results.details(evaluator.totals, confusions, scored),
         }
-        is_runs_own = not (asked.classes or asked.among_data) and keeping.is_runs_own(config, card, dataset)
-        if run and is_runs_own:
-            facts["notes"] = [*facts["notes"], keeping.keep(run, facts, scored)]
+        has_own_classes = not (asked.classes or asked.among_data)
+        if run and has_own_classes and keeping.is_runs_own(run, name, config, card, dataset):
+            facts["notes"] = [*facts["notes"], keeping.keep(run, facts, scored, dataset)]
         return facts
 
     with job.heartbeat.doing("resampling"):

@@ -181,13 +181,19 @@ def _check(export_format: ExportFormat, exported: LogitsFunction, ours: Trained,
                 card.target_std
             )
         difference = float((found - expected).abs().max()) if found.shape == expected.shape else math.inf
-        if not difference <= TOLERANCE * float(expected.abs().max()):
+        if not difference <= TOLERANCE * float(expected.abs().max()) + _rounding_of_unit(card):
             raise UserError(
                 f"In {export_format.loader}, the scores of {card.model} differ from hvdtrain's by {difference:.3g}, "
                 f"so nothing was written. {export_format.advice}"
             )
         largest = max(largest, difference)
     return largest
+
+
+def _rounding_of_unit(card: Card) -> float:
+    """In standard deviations. fp32 keeps few digits of a target whose mean is far larger than its spread."""
+    ratios = (abs(mean) / std for mean, std in zip(card.target_mean, card.target_std, strict=True))
+    return 4 * torch.finfo(torch.float32).eps * max(ratios, default=0)
 
 
 def _test_images(batch: int, card: Card, generator: torch.Generator) -> torch.Tensor:

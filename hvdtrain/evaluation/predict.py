@@ -53,7 +53,9 @@ class Predictor:
             listed = job.world.on_root(lambda: self._list(places), "listed")
         for path, is_data_set in listed:
             if is_data_set:
-                index = datasets.open_index(job, replace(self._config, data_dir=path), tuple(self._card.classes))
+                index = datasets.open_index(
+                    job, replace(self._config, data_dir=path), classes=tuple(self._card.classes)
+                )
             else:
                 index = Index(datasets.reach_every_node(job, path))
                 job.cleanup.callback(index.path.unlink, missing_ok=True)

@@ -23,16 +23,27 @@ def open_split(job: Job, config: Config, card: Card, split: str) -> Dataset:
     """The images are its `val_rows`."""
     overridden = set(config.origin.overrides)
     begun = Begun(card.trained_on, card.reading_version) if card.trained_on else NEW
-    dataset = datasets.open_dataset(job, config, classes=tuple(card.classes), begun=begun)
+    is_named_test = split == TEST and "val_dir" in overridden
+    dataset = datasets.open_dataset(job, config, begun=begun, classes=tuple(card.classes), val_is_test=is_named_test)
     if config.synthetic:
         return dataset
     if split == TEST:
-        return _test_split(dataset, is_named="val_dir" in overridden)
+        dataset = _test_split(dataset, is_named_test)
+        others = dataset.groups[: dataset.val_rows[0]]
+        if is_named_test and len(others):  # its own validation split has been replaced
+            as_trained = replace(config, val_dir=config.origin.written.get("val_dir"))
+            own = datasets.open_dataset(job, as_trained, begun=begun, classes=tuple(card.classes))
+            others = own.groups[: len(own.train_labels)] if own.validates_on_test else own.groups
+        _refuse_shared_groups(dataset, others)
+        return dataset
     is_lost = card.trained_on not in ("", dataset.fingerprint) and not card.held_out_images
     if is_lost and not DATA & overridden and (card.val_holdout or not dataset.val_rows):
         raise JobError("The run's data has changed, so which images it held out is no longer known. Name --val-dir.")
     val_holdout = config.val_holdout if {"val_holdout", "val_dir"} & overridden else card.val_holdout
-    return choosing.for_evaluation(dataset, card, val_holdout)
+    dataset = choosing.for_evaluation(dataset, card, val_holdout)
+    if dataset.holds_out and len(dataset.groups):
+        _refuse_shared_groups(dataset, np.delete(dataset.groups[: len(dataset.train_labels)], dataset.val_rows))
+    return dataset
 
 
 def _test_split(dataset: Dataset, is_named: bool) -> Dataset:
@@ -45,15 +56,16 @@ def _test_split(dataset: Dataset, is_named: bool) -> Dataset:
                 "`hvdtrain inspect` says which splits were found, and what was left out."
             )
         dataset = replace(datasets.of_index(Index(index.path, index.staged, with_test=True)), val_rows=index.test_rows)
-    _refuse_shared_groups(dataset.groups, dataset.val_rows[0])
     return replace(dataset, train_rows=range(0), validates_on_test=True)
 
 
-def _refuse_shared_groups(groups: np.ndarray, first_test_row: int) -> None:
-    tested = groups[first_test_row:]
-    if shared := int((among(tested, groups[:first_test_row]) & (tested != 0)).sum()):
+def _refuse_shared_groups(dataset: Dataset, others: np.ndarray) -> None:
+    if not len(others):
+        return
+    scored = dataset.groups[np.asarray(dataset.val_rows)]
+    if shared := int((among(scored, others) & (scored != 0)).sum()):
         raise JobError(
-            f"{shared:,} of the {len(tested):,} test images share their group with a training or validation image, "
-            "so the result would be too good. Keep each group in one split; or, to score a published split as it is, "
-            "pass --group-column none."
+            f"{shared:,} of the {len(scored):,} {dataset.val_split} images share their group with an image that the "
+            "run has used, so the result would be too good. Keep each group in one split, and train again; or, to "
+            "score the split as it is, pass --group-column none."
         )

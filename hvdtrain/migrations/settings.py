@@ -21,6 +21,7 @@ ADDED_SETTINGS: dict[str, Any] = {
     "extra_columns": None,
     "image_root": None,
     "drop_unlabelled": False,
+    "empty_means_absent": False,
     "literal_labels": False,
     "allow_partial_data": False,
     "accept_changed_data": False,

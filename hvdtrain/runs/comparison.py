@@ -60,6 +60,8 @@ class Compared:
                 raise UserError("Its config.yaml is missing.")
             return cls(run, status, {}, {}, [], None, standing)
         settings = read_settings(run) | {"world_size": provenance.recorded(run).get("world_size")}
+        if settings["group_column"] == "none":
+            settings["group_column"] = None
         settings["reference_batch_size"] = settings["reference_batch_size"] or settings["global_batch_size"]
         recorded = numbers(summary).get("elapsed_seconds") if status in list(Status) else None
         lines = read_metrics(run, strict=True)
@@ -266,6 +268,9 @@ class Comparison:
             expected = len({run.settings["seed"] for run in runs.values()}) * (first_run.settings["folds"] or 1)
             if len(runs) < expected and len(runs) > 1:
                 yield f"WARNING: {name_of_set(runs)} has only {len(runs)} of its {expected} folds."
+        tested = (run.kept[evaluations.TEST] for run in self.runs.values() if evaluations.TEST in run.kept)
+        if len({facts["val_content"] for facts in tested}) > 1:
+            yield "WARNING: These runs were not all tested on the same images, so their test metrics do not compare."
         firsts: dict[str, str] = {}
         for name, run in self.runs.items():
             if run.status in (Status.FAILED, State.DEAD):
@@ -281,12 +286,11 @@ class Comparison:
 
 
 def name_of_set(runs: Mapping[str, Compared]) -> str:
-    """Folds go by the folder that holds them."""
-    folder = os.path.commonpath([os.path.dirname(name) for name in runs])
-    are_folds = len({run.settings["fold"] for run in runs.values()}) > 1
-    if are_folds and not folder:
-        return next(iter(runs.values())).run.path.parent.name
-    return folder if are_folds else ", ".join(runs)
+    """Folds go by the folder that holds them, where they have their usual names."""
+    if len(runs) == 1 or not all(run.run.path.name == f"fold-{run.settings['fold']}" for run in runs.values()):
+        return ", ".join(runs)
+    folders = (os.path.dirname(name) or run.run.path.parent.name for name, run in runs.items())
+    return ", ".join(dict.fromkeys(folders))
 
 
 def _column(metric: str, at_best: bool) -> str:

@@ -31,7 +31,11 @@ def keep(run: RunFolder, facts: dict[str, Any]) -> None:
 def latest(run: RunFolder, split: str) -> dict[str, Any]:
     """Of the run's last or best weights, whichever were scored later. Empty where neither has been."""
     summary = read_json(run.summary)
-    run_id = read_json(run.origin).get("id")  # a run that starts anew in the same folder gets another
-    kept = (read_json(run.evaluations / f"{split}-step-{summary.get(name)}.json") for name in ("step", "best_step"))
-    own = [facts for facts in kept if "time" in facts and facts.get("run_id") == run_id]
-    return max(own, key=lambda facts: facts["time"], default={})
+    kept = (read(run, run.evaluations / f"{split}-step-{summary.get(name)}.json") for name in ("step", "best_step"))
+    return max(filter(None, kept), key=lambda facts: facts["time"], default={})
+
+
+def read(run: RunFolder, file: Path) -> dict[str, Any]:
+    """Empty unless it is this run's. One that starts anew in the same folder gets another id."""
+    facts = read_json(file)
+    return facts if "time" in facts and facts.get("run_id") == read_json(run.origin).get("id") else {}

@@ -16,7 +16,7 @@ LABELS_AT_ONCE = 32
 
 
 class Areas(NamedTuple):
-    """In percent, for each label. NaN where a label has no positive image, and for AUROC no negative one."""
+    """In percent, for each label. NaN where a label has no positive image, or no negative one."""
 
     auroc: np.ndarray
     average_precision: np.ndarray
@@ -66,10 +66,10 @@ class Ranking:
 
 
 def _areas(positives: np.ndarray, counts: np.ndarray) -> tuple[float, float]:
-    if not len(positives):
+    negatives = counts[-1]
+    if not (len(positives) and negatives):
         return np.nan, np.nan
     below, not_above = np.split(counts[:-1], 2)
-    negatives = counts[-1]
     hits = len(positives) - positives.searchsorted(positives)  # with each positive's score as the threshold
-    auroc = (below + not_above).mean() / (2 * negatives) if negatives else np.nan
+    auroc = (below + not_above).mean() / (2 * negatives)
     return auroc, (hits / (hits + negatives - below)).mean()

@@ -18,7 +18,7 @@ from hvdtrain.data import datasets
 from hvdtrain.data.index_cache import NEW, Begun
 from hvdtrain.data.sources import Dataset
 from hvdtrain.data.splits import choosing, leakage
-from hvdtrain.data.targets import count_positives
+from hvdtrain.data.targets import count_known, count_positives
 from hvdtrain.errors import JobError, unwritable_run_dir
 from hvdtrain.models import behaviour, building, pretrained
 from hvdtrain.models.card import Card
@@ -215,8 +215,14 @@ def _check_metrics(plan: Plan) -> None:
     dataset = plan.dataset
     if metric := find_own_metric(config, plan.supplied.metric):
         check_best_by(config, plan.supplied.hooks, try_out(metric, Head.of(plan.card), dataset))
-    if config.task == MULTILABEL and not count_positives(dataset.source.targets, np.asarray(dataset.val_rows)).any():
-        raise JobError("No validation image has any label, so there is no mAP. Raise --val-holdout, or give --val-dir.")
+    if config.task == MULTILABEL:
+        counted = dataset.source.targets, np.asarray(dataset.val_rows)
+        positives = count_positives(*counted)
+        if not ((positives > 0) & (positives < count_known(*counted))).any():
+            raise JobError(
+                "No label has both positive and negative validation images, so there is no mAP. "
+                "Raise --val-holdout, or give --val-dir."
+            )
     is_too_large = config.task == CLASSIFICATION and len(dataset.val_rows) * len(dataset.classes) > MAX_RANKED_LOGITS
     if is_too_large and Criterion.of(config).metric == AUROC.name and not plan.supplied.hooks:
         raise JobError(f"AUROC is limited to {MAX_RANKED_LOGITS:,} images times classes. Choose another --best-by.")

@@ -84,6 +84,8 @@ def _made_comparable(config: Config, run: BegunRun) -> tuple[Config, Config]:
         then = replace(then, model=config.model)
     if then.seed_of_split == config.seed_of_split:
         then = replace(then, split_seed=config.split_seed)
+    if {then.group_column, config.group_column} == {None, "none"}:
+        then = replace(then, group_column=config.group_column)
     # With no reference batch size, the learning rate is meant for the global batch, as in the run's config.yaml.
     if then.reference_batch_size is None and config.reference_batch_size == then.global_batch_size:
         then = replace(then, reference_batch_size=config.reference_batch_size)

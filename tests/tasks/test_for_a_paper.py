@@ -50,7 +50,12 @@ def test_a_column_that_looks_like_a_group_is_a_question(table, hvdtrain):
     flags = [each for each in train_flags(table, "classification") if each not in ("--group-column", "patient")]
     for split in (["--val-holdout", 0.25], ["--folds", 3, "--fold", 1]):
         assert "--group-column patient" in hvdtrain("train", *flags, *split, code=2).err
+    assert "--group-column patient" in hvdtrain("pack", table, "pack", "--label-column", "brightest", code=2).err
     train(table, "classification", "--val-holdout", 0.25, "--group-column", "none", "--max-steps", 1)
+    with pytest.raises(UserError, match="group_column was none, and is now patient"):
+        train(table, "classification", "--val-holdout", 0.25, "--max-steps", 2)
+    with pytest.raises(UserError, match="hold-out images share their group"):
+        evaluation("run", "--group-column", "patient")
 
 
 @pytest.mark.ci
@@ -94,6 +99,7 @@ def test_like_runs_cannot_be_told_apart_and_their_names_stay_text(table, hvdtrai
     assert "no metric top2" in hvdtrain("compare", "runs", "--metrics", "top2", code=2).err
 
 
+@pytest.mark.ci
 def test_a_test_split_that_shares_patients_with_training_is_refused(table, hvdtrain):
     shutil.copytree(table.parent, "data")
     path = Path("data/table.csv")
@@ -101,6 +107,29 @@ def test_a_test_split_that_shares_patients_with_training_is_refused(table, hvdtr
     train(path, "classification", "--max-steps", 1)
     assert "5 of the 20 test images share" in hvdtrain("evaluate", "run", "--split", "test", code=2).err
     assert evaluation("run", "--group-column", "none", split="test").facts["val_samples"] == 20
+    assert (
+        "'patient' looks like a group, and 5 of the 20" in hvdtrain("inspect", path, "--label-column", "brightest").out
+    )
+    heading, *lines = table.read_text().splitlines()
+    other = [line.replace("train,", "test,") for line in lines[5:10]] + [lines[-6].replace("test,", "val,")]
+    Path("data/other.csv").write_text("\n".join([heading, *other]))
+    assert "5 of the 5 test images share" in hvdtrain("evaluate", "run", "--test-dir", "data/other.csv", code=2).err
+
+
+@pytest.mark.ci
+def test_only_the_runs_own_result_is_kept(table, hvdtrain):
+    train(table, "classification", "--max-steps", 2)
+    shutil.copytree(table.parent, "changed")
+    shutil.copy("changed/images/000.png", "changed/images/001.png")
+    Path("other.yaml").write_text(Path("run/config.yaml").read_text())
+    others = [["--data-dir", "changed/table.csv"], ["--image-size", 12], ["--config", "other.yaml"]]
+    for words in [*(["run", *flags] for flags in others), ["run/checkpoints/step-000000002.pt#model"]]:
+        hvdtrain("evaluate", *words, "--split", "test")
+        assert not Path("run/evaluations").exists(), words
+    assert "is kept in the run" in hvdtrain("evaluate", "run", "--split", "test").out
+    heading, *lines = table.read_text().splitlines()
+    Path("changed/few.csv").write_text("\n".join([heading, *lines[-5:]]))
+    assert "has one on other images" in hvdtrain("evaluate", "run", "--test-dir", "changed/few.csv").out
 
 
 def splits_as(kind):

@@ -44,6 +44,7 @@ def table(heading, cells, separator=","):
         ("labels", ["a|c", "b", "[]", "b|a"], None),
         ("tags", ["a; c", "b", "[]", "a; b"], None),
         ("tags", ['"a,c"', "b", "[]", '"a, b"'], None),
+        ("tags", ["\"{'a', 'c'}\"", "{b}", "{}", "\"('a', 'b')\""], None),
         ("tags", ["a c", "b", "[]", "a b"], None),
         ("tags", ["\"['a', 'c']\"", "['b']", "[]", "['a' 'b']"], None),
     ],
@@ -51,6 +52,36 @@ def table(heading, cells, separator=","):
 def test_several_labels_in_a_table(heading, cells, label_column):
     names, targets = read(table(heading, cells), task="multilabel", label_column=label_column)
     assert names == ["a", "b", "c"] and targets.tolist() == TAGS
+
+
+@pytest.mark.parametrize(
+    ("heading", "cells"), [("a,b,c", ["1,,1", ",1,", ",,", "1,1,"]), ("tags", ["a|c", "b", "", "a|b"])]
+)
+def test_ticked_cells_are_a_question(heading, cells):
+    with pytest.raises(UserError, match="--empty-means-absent"):
+        read(table(heading, cells), task="multilabel")
+    assert read(table(heading, cells), task="multilabel", empty_means_absent=True)[1].tolist() == TAGS
+
+
+def test_a_list_has_all_its_targets_read_or_is_refused():
+    def listed(*lines):
+        return write_files(Path("data"), IMAGES | {"t.txt": "\n".join(lines)}) / "t.txt"
+
+    signs = [f"{name} {' '.join(str(2 * each - 1) for each in row)}" for name, row in zip(IMAGES, TAGS, strict=True)]
+    assert read(listed("4", "a b c", *signs), task="multilabel")[1].tolist() == TAGS
+    with pytest.raises(UserError, match="cannot tell which column"):
+        read(listed(*(f"{name},3,0.5,7" for name in IMAGES)), task="regression")
+    with pytest.raises(UserError, match="more cells"):
+        read(listed("0.jpg 3", "1.jpg 1 2", "2.jpg 4 5 6"), task="multilabel", label_column="2")
+
+
+def test_the_test_split_changes_nothing_of_training_and_may_be_unusable():
+    found = []
+    for tested in ("a", "b", "unknown"):
+        cells = ["a|b,train", "a,train", "b,val", f"{tested},test"]
+        found.append(open_or_build(Request(data_dir=table("tags,split", cells).absolute(), task="multilabel")))
+    assert len({index.facts["fingerprint"] for index in found}) == 1
+    assert [len(index.test_rows) for index in found] == [1, 1, 0] and found[2].facts["left_out"][0]["warn"]
 
 
 def test_a_tag_may_have_spaces():
@@ -88,7 +119,12 @@ def test_numbers_keep_their_value(cells, separator):
         ("label", ["1", "tall", "3", "4"], {"task": "regression"}, "'tall', which is not a number"),
         ("label", ["1", "inf", "3", "4"], {"task": "regression"}, "infinite"),
         ("label", ["1", '"1,200"', "3", "4"], {"task": "regression"}, "decimals or thousands"),
-        ("labels", ["a|b", "", "a", "b"], {"task": "multilabel"}, r"without any label has \[\]"),
+        ("labels", ["a|b", "", "a", "b"], {"task": "multilabel"}, "--empty-means-absent"),
+        ("labels", ["1 0 1", "0 1 1", "0 0 0", "1 1 0"], {"task": "multilabel"}, "look like values"),
+        ("labels", ['"[1,0,2]"', '"[0,1,1]"'] * 2, {"task": "multilabel"}, "look like values"),
+        ("labels", ["a|b", '"a,b"', "a", "b"], {"task": "multilabel"}, "looks like several"),
+        ("label", ["1", "(1.5)", "3", "4"], {"task": "regression"}, "not a number"),
+        ("weight", ["1", "2", "3", "4"], {"task": "regression", "classes": ("age",)}, "'weight', which training lacks"),
         ("labels", ["a|b", "A", "a", "b"], {"task": "multilabel"}, "differ only in case"),
         ("a,b", ["1,1", "0,1", "0,0", "1,0"], {"task": "multilabel", "label_column": "a,bb"}, "no column 'bb'"),
     ],

@@ -1,13 +1,12 @@
 """Makes splits and classes of the samples that a format has read, by the same rules for every format."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
 from hvdtrain.config.tasks import CLASSIFICATION
 from hvdtrain.data.formats import label_checks, vectors
-from hvdtrain.data.formats.columns import Column, Samples
+from hvdtrain.data.formats.columns import Samples, Split
 from hvdtrain.data.formats.labels import sort_classes
 from hvdtrain.data.formats.reading import SPLITS, Request
 from hvdtrain.data.formats.scanning import Scanner
@@ -15,23 +14,6 @@ from hvdtrain.errors import UserError, did_you_mean
 
 IN_TEST_SPLIT = "in the test split"
 UNLABELLED_TEST_SPLIT = "in a test split without labels"
-
-
-class Split(NamedTuple):
-    samples: Samples
-    rows: np.ndarray
-
-    @property
-    def labels(self) -> set[str]:
-        return self.samples.labels.present(self.rows)
-
-    def of_rows(self, column: Column, of_cells: np.ndarray) -> np.ndarray:
-        return of_cells[column.numbers[self.rows]]
-
-    def class_numbers(self, classes: list[str]) -> np.ndarray:
-        numbers = {name: number for number, name in enumerate(classes)}
-        column = self.samples.labels
-        return self.of_rows(column, np.array([numbers.get(cell, -1) for cell in column.cells], np.int32))
 
 
 @dataclass(frozen=True)
@@ -42,9 +24,9 @@ class Assembled:
 
 def assemble(scanner: Scanner, request: Request, parts: list[Samples]) -> Assembled:
     """The classes are the training split's."""
-    if any(vectors.are_wanted(request, part) for part in parts):
-        parts = vectors.read(scanner, request, parts)
-    splits = _choose_rows(scanner, parts)
+    splits = _choose_rows(scanner, request, parts)
+    if any(vectors.are_wanted(request, split.samples) for name, split in splits.items() if name != "test"):
+        splits = _with_vectors(scanner, request, splits)
     splits = {name: _labelled(scanner, request, split) for name, split in splits.items()}
     test = splits.pop("test", None)
     if not splits or not all(len(split.rows) for split in splits.values()):
@@ -71,13 +53,14 @@ def assemble(scanner: Scanner, request: Request, parts: list[Samples]) -> Assemb
     return Assembled(classes, splits)
 
 
-def _choose_rows(scanner: Scanner, parts: list[Samples]) -> dict[str, Split]:
+def _choose_rows(scanner: Scanner, request: Request, parts: list[Samples]) -> dict[str, Split]:
     """A place that stands for a split comes before the rows of the training table that say they are in it."""
     by_role = {samples.role: samples for samples in parts}
     chosen = {}
     for role, samples in by_role.items():
         own = {name: Split(samples, rows) for name in SPLITS if len(rows := samples.rows_in(name))}
-        wanted = "test" if role == "val" and "val" not in own else role
+        takes_test = "val" not in own or (request.val_is_test and "test" in own)
+        wanted = "test" if role == "val" and takes_test else role
         if wanted in own:
             chosen[role] = own.pop(wanted)
         elif role != "test":
@@ -88,6 +71,19 @@ def _choose_rows(scanner: Scanner, parts: list[Samples]) -> dict[str, Split]:
             else:
                 _leave_out(scanner, split, f"in the {name} split, which is not taken from there")
     return {name: chosen[name] for name in SPLITS if name in chosen}
+
+
+def _with_vectors(scanner: Scanner, request: Request, splits: dict[str, Split]) -> dict[str, Split]:
+    """A competition's test split may hold anything."""
+    try:
+        return vectors.read(scanner, request, splits)
+    except UserError as error:
+        if "test" not in splits:
+            raise
+        reason = f"in a test split whose labels cannot be used: {error}"
+    others = vectors.read(scanner, request, {name: split for name, split in splits.items() if name != "test"})
+    _leave_out(scanner, splits["test"], reason, warn=True)
+    return others
 
 
 def _labelled(scanner: Scanner, request: Request, split: Split) -> Split:

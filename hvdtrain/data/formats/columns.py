@@ -62,6 +62,31 @@ class Samples:
         return replace(self, labels=Column([names.get(cell, cell) for cell in self.labels.cells], self.labels.numbers))
 
 
+class Split(NamedTuple):
+    samples: Samples
+    rows: np.ndarray
+
+    @property
+    def labels(self) -> set[str]:
+        return self.samples.labels.present(self.rows)
+
+    def of_rows(self, column: Column, of_cells: np.ndarray) -> np.ndarray:
+        return of_cells[column.numbers[self.rows]]
+
+    def class_numbers(self, classes: list[str]) -> np.ndarray:
+        numbers = {name: number for number, name in enumerate(classes)}
+        column = self.samples.labels
+        return self.of_rows(column, np.array([numbers.get(cell, -1) for cell in column.cells], np.int32))
+
+    def with_only_its_cells(self) -> Samples:
+        """The labels of other rows then mean nothing."""
+        column = self.samples.labels
+        used, own_numbers = np.unique(column.numbers[self.rows], return_inverse=True)
+        numbers = np.zeros_like(column.numbers)
+        numbers[self.rows] = own_numbers
+        return replace(self.samples, labels=Column([column.cells[number] for number in used.tolist()], numbers))
+
+
 @dataclass
 class Reading:
     layout: str

@@ -43,5 +43,10 @@ def position_of(wanted: str, header: Sequence[str]) -> int | None:
     return next((position for position, cell in enumerate(header) if _plain(cell) == _plain(wanted)), None)
 
 
+def spelt_as(heading: str, known: Sequence[str]) -> str:
+    """The one of `known` that differs from it at most in case and punctuation; or else itself."""
+    return heading if heading in known else next((each for each in known if _plain(each) == _plain(heading)), heading)
+
+
 def _plain(heading: str) -> str:
     return re.sub(r"[\W_]", "", heading.lower())

@@ -53,6 +53,11 @@ def check_tags(scanner: Scanner, request: Request, tags: Collection[str], source
     if request.literal_labels:
         return
     _ask_about_twins(scanner, tags, source)
+    if unsplit := [tag for tag in tags if re.search(r"[|;\[\]{}]", tag) or set(tag.split(",")) <= set(tags) - {tag}]:
+        scanner.ask(
+            f"{source} has the tag {_some(unsplit)}, which looks like several. Use one separator throughout. "
+            "If each is one tag, pass --literal-labels."
+        )
     if all(map(_is_number, tags)) and (fractions := list(filter(FRACTION.fullmatch, tags))):
         scanner.ask(f"The labels in {source} are numbers, such as {_some(fractions)}. Pass --task regression.")
 

@@ -51,7 +51,7 @@ def read(scanner: Scanner, request: Request) -> Reading | None:
             arrays = arrays + val_arrays
         if not val_arrays:
             raise UserError(f"{request.root} holds .npz arrays, so --val-dir must name some too.")
-        chosen["val"] = _of_split(val_arrays, "val", "test", "", "train")
+        chosen["val"] = _of_split(val_arrays, *["test"] * request.val_is_test, "val", "test", "", "train")
     if not chosen.get("train", True):
         raise UserError(f"No array in {request.root} is named train. Name the files with --train-dir and --val-dir.")
     pairs = {}

@@ -134,7 +134,9 @@ def _shard(scanner: Scanner, request: Request, path: Path, split: str, may_hold_
         others = _other_columns(request, path, [name for name in names if name not in (*label_names, divider)])
         cells = file.read(list({*label_names, divider, *others} - {None})).to_pydict()
     class_names = _distinct(classes.get(label_names[0], [])) if len(label_names) == 1 else []
-    values = cells[label_names[0]] if len(label_names) == 1 else list(zip(*map(cells.get, label_names), strict=True))
+    values = cells[label_names[0]]
+    if len(label_names) > 1:
+        values = list(zip(*(_named(path, cells[name], classes.get(name, [])) for name in label_names), strict=True))
     has_lists = any(isinstance(value, list | tuple) for value in values)
     if has_lists:
         labels = Column.of(_list_cell(path, value, class_names) for value in values)
@@ -176,10 +178,13 @@ def _other_columns(request: Request, path: Path, names: list[str]) -> list[str]:
 
 
 def _list_cell(path: Path, values: Any, classes: list[str]) -> str:
-    if values is None:
-        return ""
-    named = label_column(values, classes, path)
-    return as_list(named.cells[number] for number in named.numbers.tolist())
+    return "" if values is None else as_list(_named(path, values, classes))
+
+
+def _named(path: Path, values: list[Any], classes: list[str]) -> list[str]:
+    """Where a column names its classes, -1 is none of them."""
+    column = label_column((None if classes and value in NO_LABEL else value for value in values), classes, path)
+    return [column.cells[number] for number in column.numbers.tolist()]
 
 
 def _split_column(request: Request, path: Path, names: list[str], may_hold_splits: bool) -> str | None:

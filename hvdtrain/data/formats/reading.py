@@ -45,8 +45,10 @@ class Request:
     extra_columns: str | None = None
     image_root: Path | None = None
     drop_unlabelled: bool = False
+    empty_means_absent: bool = False
     literal_labels: bool = False
     allow_partial_data: bool = False
+    val_is_test: bool = False  # val_dir names a test split
     turns_upright: bool = True  # images that their format stores transposed
 
     @property

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from hvdtrain.config.tasks import CLASSIFICATION
 from hvdtrain.data.formats import headings
 from hvdtrain.data.formats.reading import Request, several_headings, split_of
 from hvdtrain.data.formats.scanning import is_image
@@ -89,6 +90,9 @@ class Shape:
         if first_path == len(rows):
             return 0, []
         width = sum(map(bool, rows[first_path]))
+        has_no_path_heading = first_path > 0 and len(rows[first_path - 1]) == width - 1 > 1  # as CelebA's
+        if has_no_path_heading and self._request.task != CLASSIFICATION:
+            return first_path, rows[first_path - 1]
         start = next(position for position, cells in enumerate(rows) if sum(map(bool, cells)) >= width)
         below = {cell for cells in rows[first_path:] for cell in cells if cell}
         # A row that shares a label with later ones is no header: its image is missing.

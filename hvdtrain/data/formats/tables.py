@@ -203,9 +203,9 @@ class Table:
             return " has a tab, but the other rows have another separator. Use one throughout."
         if not row.path:
             return ": the path is empty. Fill it, or drop the line."
-        if not row.label and not self._request.drop_unlabelled:
-            no_tags = " (an image without any label has [])" if self._request.task == MULTILABEL else ""
-            return f": the label is empty. Fill it{no_tags}, or leave such rows out with --drop-unlabelled."
+        if not (row.label or self._request.drop_unlabelled or self._request.empty_means_absent):
+            no_tags = " If such an image has no label, pass --empty-means-absent." * (self._request.task == MULTILABEL)
+            return f": the label is empty. Fill it, or leave such rows out with --drop-unlabelled.{no_tags}"
         if self._group and not row.group:
             return ": the group is empty. Fill it, or drop the line."
         if "\n" in text:
@@ -223,7 +223,8 @@ class Table:
     def _has_more_words(self, cells: list[str]) -> bool:
         """Than the shortest of the first rows. They may belong to the label; numbers, such as a box's, do not."""
         more = cells[max(2, min(map(len, self.shape.sample))) :]
-        return any(more) if self.label_is_guessed else not all(cell.isdecimal() for cell in more if cell)
+        may_be_labels = self.label_is_guessed or self._request.task == MULTILABEL
+        return any(more) if may_be_labels else not all(cell.isdecimal() for cell in more if cell)
 
     def _check_fields(self) -> None:
         request = self._request
@@ -266,17 +267,16 @@ class Table:
         request = self._request
         if wanted := request.label_column or ("folder" if self._is_cub() else None):
             return self._as_label(self._named(wanted)) or self._several(several_headings(wanted)), False
-        has_own_columns = (
-            request.task != CLASSIFICATION and request.classes and set(request.classes) <= set(shape.header)
-        )
-        if has_own_columns:  # those that the model was trained on
-            return self._several(request.classes), False
+        own = [each for each in shape.header if headings.spelt_as(each, request.classes) in request.classes]
+        if own and request.task != CLASSIFICATION:  # the columns that the model was trained on
+            return self._several(own), False
+        binary = [shape.header[position] for position in shape.binary_positions() if request.task == MULTILABEL]
+        if len(binary) > 1:
+            return self._several(binary), False
         if (headed := headings.usual_position("label", shape.header)) is not None:
             return self._as_label(self._at(headed)), False
         if shape.path is None:
             return None, False
-        if request.task == MULTILABEL and (binary := shape.binary_positions()):
-            return self._several([shape.header[position] for position in binary]), False
         others = shape.other_positions()
         folders = [labels.folders_in(self.join.spelt_out(cell_at(cells, shape.path))) for cells in shape.sample]
         if not others:
@@ -287,7 +287,7 @@ class Table:
         as_folders = [position for position in others if all(cell_at(cells, position) in own for cells, own in rows)]
         # Without a header, a name among numbers, such as the corners of a box.
         names = [] if shape.header else [each for each in others if not cell_at(shape.sample[0], each).isdecimal()]
-        fitting = as_folders[:1] or names or others
+        fitting = (as_folders[:1] or names or others) if request.task == CLASSIFICATION else others
         return (self._as_label(self._at(fitting[0])), True) if len(fitting) == 1 else (None, False)
 
     def _as_label(self, field: Field | None) -> Field | None:

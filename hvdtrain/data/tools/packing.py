@@ -55,7 +55,7 @@ def begun_in(target: Path) -> Begun:
 def pack(index: Index, target: Path, packing: Packing, on_progress: Callable[[int], object]) -> list[Skipped]:
     """Returns the unreadable images, which are left out. With too many of them, the pack stays unfinished."""
     index = Index(index.path, with_test=True)
-    if (headings := index.facts["likely_groups"]) and not index.val_rows:
+    if (headings := index.facts["likely_groups"]) and begun_in(target) is NEW:
         raise UserError(
             f"The column {headings[0]!r} looks like a group, which a hold-out from the pack would split. To keep the "
             f"groups in the pack, pass --group-column {shell_word(headings[0])}; or else --group-column none."
