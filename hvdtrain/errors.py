@@ -2,6 +2,8 @@
 
 import difflib
 import errno
+import operator
+import re
 from collections.abc import Iterable
 from enum import StrEnum
 from pathlib import Path
@@ -12,6 +14,7 @@ EXIT_FINISHED = 0
 EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2
 EXIT_STOPPED = 75
+CLOSE_SPELLING = 0.8  # the least similarity, by difflib's ratio
 OUT_OF_MEMORY_SIGNS = (
     "out of memory",
     "can't allocate memory",
@@ -79,10 +82,24 @@ class HostFault(JobError):
 
 
 def did_you_mean(typed: str, known: Iterable[str]) -> str:
-    """A sentence, with its leading space, that offers the nearest known word; or nothing."""
-    by_lower = {word.lower(): word for word in known}
-    nearest = difflib.get_close_matches(typed.lower(), by_lower, n=1)
-    return f" Did you mean {by_lower[nearest[0]]}?" if nearest else ""
+    """A sentence, with its leading space, that offers a known word if one is close; or nothing."""
+    wanted = typed.lower().lstrip("-")  # the hyphens of two flags would make them look alike
+    by_spelling = {word.lower().lstrip("-"): word for word in known}
+    for candidate in difflib.get_close_matches(wanted, by_spelling, n=5):
+        if _is_close(wanted, candidate):
+            return f" Did you mean {by_spelling[candidate]}?"
+    return ""
+
+
+def _is_close(typed: str, known: str) -> bool:
+    """A wrong guess misleads more than no guess does."""
+    if difflib.SequenceMatcher(None, typed, known).ratio() >= CLOSE_SPELLING:
+        return True
+    # One slip in a short word already falls below that ratio.
+    has_swapped_letters = sorted(typed) == sorted(known)
+    has_one_wrong_letter = len(typed) == len(known) and sum(map(operator.ne, typed, known)) == 1
+    is_one_of_its_words = typed in re.split("[-_.]", known)
+    return has_swapped_letters or has_one_wrong_letter or is_one_of_its_words
 
 
 def is_out_of_memory(error: BaseException, signs: Iterable[str] = OUT_OF_MEMORY_SIGNS) -> bool:

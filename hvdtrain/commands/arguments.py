@@ -7,8 +7,8 @@ from typing import NoReturn
 
 from hvdtrain.errors import UserError, did_you_mean
 
-ARRAYS_HELP = "write the logits and the embedding of each image"
-CLASSES_HELP = "the model's classes in order: a file with a name a line, or the folder that ImageFolder trained on"
+ARRAYS_HELP = "write the logits and the embedding of each image to this file"
+CLASSES_HELP = "the model's class names in order: a file with one name on each line, or the training folder"
 
 
 class Parser(argparse.ArgumentParser):

@@ -1,4 +1,4 @@
-"""Frees the checkpoints of finished runs. Their weights, metrics and logs stay, and they stay finished."""
+"""Deletes the checkpoints of finished runs, to free disk space. Their weights, metrics and logs are kept."""
 
 import os
 import shutil
@@ -17,16 +17,18 @@ from hvdtrain.runtime.ranks.resources import format_bytes
 from hvdtrain.runtime.supervision.stopping import StopSignals, say_error
 from hvdtrain.runtime.text import show
 
-EPILOG = "A run without checkpoints cannot be trained for longer, or branched from. --pretrained still takes it."
+EPILOG = "You cannot extend a run without checkpoints, or branch from it. You can still give it to --pretrained."
 
 
 def main(arguments: Sequence[str], signals: StopSignals) -> int:
     parser = Parser("clean", __doc__, EPILOG)
-    parser.add_argument("paths", metavar="PATH", nargs="+", type=path, help="runs, or folders to search")
+    parser.add_argument(
+        "paths", metavar="PATH", nargs="+", type=path, help="run folders, or folders to search for runs"
+    )
     choice = parser.add_mutually_exclusive_group()
-    choice.add_argument("--yes", action="store_true", help="remove them without asking")
-    choice.add_argument("--dry-run", action="store_true", help="only show what would go")
-    parser.add_argument("--all", action="store_true", help="also remove those that --keep-every-epochs has kept")
+    choice.add_argument("--yes", action="store_true", help="delete the checkpoints without asking")
+    choice.add_argument("--dry-run", action="store_true", help="show what would be deleted, and delete nothing")
+    parser.add_argument("--all", action="store_true", help="also delete the checkpoints that --keep-every-epochs kept")
     options = parser.parse(arguments)
     runs = find_runs(options.paths)
     queue = standing.queue_of(runs)

@@ -15,9 +15,9 @@ from hvdtrain.runtime.text import show
 
 
 def main(arguments: Sequence[str], signals: StopSignals) -> int:
-    parser = Parser("doctor", __doc__, "Give it the job's own flags too, such as --config, --data-dir and --run-dir.")
-    parser.add_argument("--json", action="store_true", help="print JSON")
-    parser.add_argument("--check-data", action="store_true", help="decode every image, and list the unreadable")
+    parser = Parser("doctor", __doc__, "You can add the flags of your job, such as --config, --data-dir and --run-dir.")
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.add_argument("--check-data", action="store_true", help="decode every image, and list the unreadable ones")
     options, flags = parser.parse_known_args(arguments)
     files, overrides = read_flags(flags)
     config = load(files, {"start_timeout": 45} | overrides)

@@ -40,9 +40,18 @@ def find_script(arguments: Sequence[str]) -> Script | None:
 
 def read_options(script: Script) -> tuple[argparse.Namespace, Config]:
     parser = Parser("exec [options] SCRIPT.py ARGS", __doc__)
-    parser.add_argument("--restarts", action="store_true", help="it resumes by itself, so start it again after a fault")
+    parser.add_argument(
+        "--restarts",
+        action="store_true",
+        help="restart the script after a fault; it must resume from its own checkpoints",
+    )
     parser.add_argument("--interface", help="the network interface or subnet for all traffic")
-    parser.add_argument("--start-timeout", metavar="SECONDS", type=positive, help="for the ranks to meet [120]")
+    parser.add_argument(
+        "--start-timeout",
+        metavar="SECONDS",
+        type=positive,
+        help="how long to wait for the ranks to connect [default: 120]",
+    )
     options, unknown = parser.parse_known_args(script.before)
     if unknown:
         raise UserError(f"Unexpected argument {unknown[0]}. The script's own arguments go after its name.")

@@ -1,4 +1,4 @@
-"""Writes a model for use without hvdtrain, and checks its logits against hvdtrain's own."""
+"""Exports a model for use without hvdtrain, and checks that the exported model gives the same logits."""
 
 import logging
 import os
@@ -19,7 +19,8 @@ from hvdtrain.runtime.text import show
 
 EPILOG = """MODEL is a run folder, a file such as RUN/best.safetensors, or a name, as for --pretrained.
 TARGET is FILE.onnx, FILE.pt2, or a FOLDER for timm or, if the model is one of theirs, for transformers.
-Flags of `hvdtrain train`, such as --model, --image-size, --mean and --test-views, say what the weights do not."""
+If the weights do not record the architecture or the preprocessing, add flags of `hvdtrain train`,
+such as --model, --image-size, --mean and --test-views."""
 IN_A_FOLDER = {"timm": {"config.json", "model.safetensors"}}
 IN_A_FOLDER["transformers"] = IN_A_FOLDER["timm"] | {"preprocessor_config.json"}
 
@@ -57,15 +58,15 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     show(*loaded.notes)
     if card.test_views != "one" and export_format.is_folder:
         raise UserError(
-            f"{kind} scores one view of each image, so the folder would not give the metrics of --test-views "
-            f"{card.test_views}. Export to .onnx or .pt2, which hold the views; or pass --test-views one."
+            f"{kind} has no test-time augmentation, so the folder would not give the metrics of --test-views "
+            f"{card.test_views}. Export to .onnx or .pt2, which include it; or pass --test-views one."
         )
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):  # the exporters' own deprecations
         written, difference = export.export(loaded.model, card, export_format, target)
     sizes = " and ".join(map(str, export.CHECKED_BATCHES))
     loader = export_format.loader
-    print(f"Checked with {loader}, on batches of {sizes}: the scores differ from hvdtrain's by {difference:.1g}.")
+    print(f"Checked with {loader}, on batches of {sizes}: the logits differ from hvdtrain's by {difference:.1g}.")
     if kind == "timm":
         print(f"Wrote {target}. Load it with timm.create_model({f'local-dir:{target}'!r}, pretrained=True).")
     elif kind == "transformers":

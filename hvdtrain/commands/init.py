@@ -1,4 +1,4 @@
-"""Writes the Slurm scripts and the configs into a folder, to edit and submit from."""
+"""Writes the Slurm scripts and the configs into a folder, where you can edit and submit them."""
 
 import sys
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ TRAIN_PY = (
 
 def main(arguments: Sequence[str], signals: StopSignals) -> int:
     parser = Parser("init", __doc__)
-    parser.add_argument("folder", type=path)
+    parser.add_argument("folder", type=path, help="the folder to write them into")
     folder: Path = parser.parse(arguments).folder
     files = {Path("train.py"): TRAIN_PY}
     for name, pattern in (("configs", "*.yaml"), ("slurm", "*.sh")):

@@ -1,4 +1,4 @@
-"""Says how a data set is read, without training: layout, splits, classes, copies, and what is left out and why."""
+"""Shows how a data set is read, without training: its format, splits, classes, duplicates and excluded files."""
 
 import json
 import sys
@@ -18,10 +18,12 @@ SHOWN_CLASSES = 40
 
 def main(arguments: Sequence[str], signals: StopSignals) -> int:
     parser = Parser("inspect", __doc__)
-    parser.add_argument("data", nargs="?", type=path, metavar="DATA", help="what --data-dir would name")
+    parser.add_argument("data", nargs="?", type=path, metavar="DATA", help="the data set, as for --data-dir")
     add_data_flags(parser)
-    parser.add_argument("--json", action="store_true", help="print JSON, with every class")
-    parser.add_argument("--contact-sheet", type=path, metavar="FILE.png", help="draw a few images of each class")
+    parser.add_argument("--json", action="store_true", help="print the report as JSON, with every class")
+    parser.add_argument(
+        "--contact-sheet", type=path, metavar="FILE.png", help="save a picture with a few images of each class"
+    )
     options = parser.parse(arguments)
     request = request_from(options, options.data)
     from hvdtrain.data.index_cache import open_or_build

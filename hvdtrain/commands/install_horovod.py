@@ -9,9 +9,11 @@ from hvdtrain.runtime.supervision.stopping import StopSignals
 
 def main(arguments: Sequence[str], signals: StopSignals) -> int:
     parser = Parser("install-horovod", __doc__)
-    parser.add_argument("--source", type=path, help="horovod-0.28.1.tar.gz, for a machine that reaches no index")
-    parser.add_argument("--nccl", action=argparse.BooleanOptionalAction, help="insist on NCCL, or do without it")
-    parser.add_argument("--mpi", action=argparse.BooleanOptionalAction, help="insist on Open MPI, or do without it")
+    parser.add_argument(
+        "--source", type=path, help="the file horovod-0.28.1.tar.gz, for a machine with no access to PyPI"
+    )
+    parser.add_argument("--nccl", action=argparse.BooleanOptionalAction, help="require NCCL, or build without it")
+    parser.add_argument("--mpi", action=argparse.BooleanOptionalAction, help="require Open MPI, or build without it")
     parser.add_argument("--rebuild", action="store_true", help="compile even if a wheel is cached")
     parser.add_argument("--prepare", type=path, metavar="FOLDER", help="only write the patched source and a build.sh")
     options = parser.parse(arguments)

@@ -1,4 +1,4 @@
-"""Starts training, another command or your own script on several ranks, and again after a fault."""
+"""Starts training, another command or your own script on several ranks (processes), and restarts it after a fault."""
 
 import argparse
 import math
@@ -83,15 +83,27 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
 
 def parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
     epilog = (
-        "Other arguments go to `hvdtrain train`; or begin them with doctor, tune, evaluate or predict. "
-        "For a program of your own, end with SCRIPT.py ARGS or -m MODULE ARGS; before it may come --restarts, if it "
-        "resumes from checkpoints of its own, --interface and --start-timeout."
+        "Other arguments go to `hvdtrain train`, unless they begin with doctor, tune, evaluate or predict. "
+        "To run your own program, end with SCRIPT.py ARGS or -m MODULE ARGS. Before its name, you can give "
+        "--interface, --start-timeout and, if it resumes from its own checkpoints, --restarts."
     )
     parser = Parser("launch", __doc__, epilog)
-    parser.add_argument("--launcher", choices=LAUNCHERS, help="default: the first of these that fits this machine")
-    parser.add_argument("-n", "-np", "--ranks", type=positive, help="default: the allocation's tasks, or one a slot")
-    parser.add_argument("-H", "--hosts", help="without Slurm: node1:8,node2:8, or a hostfile")
-    parser.add_argument("--mpi", help="for srun: none (the default), or pmix, under which no rank outlives a fault")
+    parser.add_argument(
+        "--launcher",
+        choices=LAUNCHERS,
+        help="the program that starts the ranks [default: the first of these that works here]",
+    )
+    parser.add_argument(
+        "-n",
+        "-np",
+        "--ranks",
+        type=positive,
+        help="the number of ranks [default: one for each Slurm task, or for each slot of the hosts]",
+    )
+    parser.add_argument("-H", "--hosts", help="the hosts to use without Slurm, as node1:8,node2:8 or as a hostfile")
+    parser.add_argument(
+        "--mpi", help="srun's MPI plugin: none (the default), or pmix, with which a fault ends all ranks at once"
+    )
     parser.add_argument("--dry-run", action="store_true", help="print the command, and start nothing")
     options, rest = parser.parse_known_args(arguments)
     if any(word.partition("=")[0] == "--min-nodes" for word in rest):

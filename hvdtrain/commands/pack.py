@@ -1,4 +1,4 @@
-"""Writes a data set, in any layout that training reads, as WebDataset shards. Run it again to resume."""
+"""Writes a data set, in any supported format, as WebDataset shards. If it is interrupted, run it again to resume."""
 
 import os
 import time
@@ -15,20 +15,41 @@ from hvdtrain.runtime.text import join_lines, shell_word
 
 def main(arguments: Sequence[str], signals: StopSignals) -> int:
     parser = Parser("pack", __doc__)
-    parser.add_argument("source", nargs="?", type=path, help="what --data-dir would name")
-    parser.add_argument("target", type=path, help="a new folder")
+    parser.add_argument("source", nargs="?", type=path, help="the data set, as for --data-dir")
+    parser.add_argument("target", type=path, help="a new folder for the shards")
     add_data_flags(parser)
-    parser.add_argument("--shorter-side", type=positive, metavar="PIXELS", help="shrink larger images to this")
     parser.add_argument(
-        "--quality", type=int, choices=range(1, 101), default=90, metavar="1-100", help="of their JPEGs [90]"
+        "--shorter-side",
+        type=positive,
+        metavar="PIXELS",
+        help="shrink larger images so that their shorter side has this size",
     )
-    parser.add_argument("--shard-images", type=positive, default=2000, metavar="N", help="images in a shard [2000]")
-    parser.add_argument("--threads", type=positive, default=len(os.sched_getaffinity(0)), help="[one for each core]")
+    parser.add_argument(
+        "--quality",
+        type=int,
+        choices=range(1, 101),
+        default=90,
+        metavar="1-100",
+        help="the JPEG quality of images that are encoded again [default: 90]",
+    )
+    parser.add_argument(
+        "--shard-images",
+        type=positive,
+        default=2000,
+        metavar="N",
+        help="the number of images in a shard [default: 2000]",
+    )
+    parser.add_argument(
+        "--threads",
+        type=positive,
+        default=len(os.sched_getaffinity(0)),
+        help="the number of threads [default: one for each core]",
+    )
     parser.add_argument(
         "--max-skipped-share",
         default=DEFAULTS["max_skipped_share"],
         metavar="X",
-        help="stop when a larger fraction of a split is unreadable [%(default)s]",
+        help="stop if more than this fraction of a split is unreadable [default: %(default)s]",
     )
     options = parser.parse(arguments)
     _, max_skipped_share = parse("max_skipped_share", options.max_skipped_share, "--max-skipped-share")

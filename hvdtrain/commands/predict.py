@@ -1,4 +1,4 @@
-"""Gives a model's classes, labels or numbers for images, on any number of ranks."""
+"""Predicts classes, labels or numbers for images with a trained model, on any number of ranks."""
 
 import argparse
 import shutil
@@ -31,23 +31,23 @@ if TYPE_CHECKING:
 SHOWN_CLASSES = 3
 UNLIMITED_SECONDS = 1e9
 SETTINGS = {
-    "--model": "the architecture, where the weights do not name it",
-    "--image-size --val-image-size": "the side of the crop, if not the weights' own",
-    "--val-resize": "the shorter side before that crop",
-    "--resize-mode": "crop, squash or pad, if not the weights' own",
-    "--interpolation": "bilinear or bicubic, if not the weights' own",
-    "--mean": "the channels' means, if not the weights' own",
-    "--std": "the channels' deviations",
-    "--test-views": "one, mirror or mirror_shift, if not the weights' own",
+    "--model": "the architecture, if the weights do not record it",
+    "--image-size --val-image-size": "the size of the centre crop in pixels [default: from the weights]",
+    "--val-resize": "resize the shorter side to this size before the centre crop [default: from the weights]",
+    "--resize-mode": "how an image is fitted to the size: crop, squash or pad [default: from the weights]",
+    "--interpolation": "the interpolation for resizing: bilinear or bicubic [default: from the weights]",
+    "--mean": "the mean of each channel, for normalising [default: from the weights]",
+    "--std": "the standard deviation of each channel, for normalising [default: from the weights]",
+    "--test-views": "test-time augmentation: one (off), mirror or mirror_shift [default: from the weights]",
     "--path-column": "a table's column of image paths: its heading, or its number from 1",
-    "--label-column": "its column of labels, if it has one",
-    "--image-root": "the folder that its paths start from",
-    "--device": "auto, cpu or cuda",
-    "--precision": "fp32, or fp16 or bf16 for speed [fp32]",
-    "--batch-size": "the most images in one micro-batch [32]",
-    "--num-workers": "loader processes",
-    "--interface": "network interface or subnet for several ranks",
-    "--stall-timeout": "end several ranks after this many seconds without progress [600]",
+    "--label-column": "a table's column of labels, if it has one",
+    "--image-root": "the folder that the image paths in a table are relative to",
+    "--device": "the device to compute on: auto, cpu or cuda",
+    "--precision": "the floating-point precision: fp32, fp16 or bf16 [default: fp32]",
+    "--batch-size": "the most images in one forward pass [default: 32]",
+    "--num-workers": "the number of data loader processes",
+    "--interface": "the network interface or subnet for traffic between ranks",
+    "--stall-timeout": "end a job of several ranks after this many seconds without progress [default: 600]",
 }
 
 
@@ -55,14 +55,27 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     parser = Parser("predict", __doc__)
     parser.add_argument("weights", metavar="RUN", help="a run folder, a file or a name, as for --pretrained")
     parser.add_argument("images", nargs="+", type=Path, help="image files; or folders, packs, tars or tables of them")
-    parser.add_argument("--top", type=positive, help="classes to give for each image [3; in the CSV file, 1]")
-    parser.add_argument("--json", action="store_true", help="print JSON")
-    parser.add_argument("--predictions", type=path, metavar="FILE.csv", help="write a row for each image")
+    parser.add_argument(
+        "--top", type=positive, help="the number of classes to list for each image [default: 3, or 1 in the CSV file]"
+    )
+    parser.add_argument("--json", action="store_true", help="print the predictions as JSON")
+    parser.add_argument(
+        "--predictions",
+        type=path,
+        metavar="FILE.csv",
+        help="write the predictions to this file, with a row for each image",
+    )
     parser.add_argument("--arrays", type=path, metavar="FILE.npz", help=ARRAYS_HELP)
     parser.add_argument("--classes", type=path, help=CLASSES_HELP)
     names = [parser.add_argument(*flags.split(), help=meaning).dest for flags, meaning in SETTINGS.items()]
-    parser.add_argument("--model-options", nargs="+", default=[], metavar="KEY=VALUE", help="for the model's factory")
-    names.append(parser.add_argument("--offline", action="store_true", help="download nothing").dest)
+    parser.add_argument(
+        "--model-options",
+        nargs="+",
+        default=[],
+        metavar="KEY=VALUE",
+        help="keyword arguments for the function that builds the model",
+    )
+    names.append(parser.add_argument("--offline", action="store_true", help="never download weights").dest)
     options = parser.parse(arguments)
     given = {name: getattr(options, name) for name in names if getattr(options, name)}
     _, model_options = read_flags([f"--model-options={pair}" for pair in options.model_options])

@@ -1,4 +1,4 @@
-"""Says whether runs are alive or waiting, how far they are, why they last stopped, and what they cost."""
+"""Shows whether runs are running or waiting, their progress, why they last stopped, and what they cost."""
 
 import os
 import sys
@@ -31,8 +31,10 @@ NOT_YET = "A job from sbatch makes its folder only when it starts; `hvdtrain sub
 
 def main(arguments: Sequence[str], signals: StopSignals) -> int:
     parser = Parser("status", __doc__)
-    parser.add_argument("paths", metavar="PATH", nargs="*", type=path, help="runs, or folders to search [runs]")
-    parser.add_argument("--json", action="store_true", help="print JSON: an object for one run, a list for others")
+    parser.add_argument(
+        "paths", metavar="PATH", nargs="*", type=path, help="run folders, or folders to search for runs [default: runs]"
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON: an object for one run, or else a list")
     options = parser.parse(arguments)
     paths = options.paths or [runs_folder()]
     runs = find_runs(paths)

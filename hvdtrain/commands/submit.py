@@ -1,4 +1,4 @@
-"""Checks a run or a sweep here, freezes its settings and your modules in its folder, and submits it to Slurm."""
+"""Checks a run or a sweep here, copies its settings and your modules into its folder, and submits it to Slurm."""
 
 import argparse
 import os
@@ -35,8 +35,8 @@ if TYPE_CHECKING:  # it imports torch, which --help should not wait for
 
 USAGE = "hvdtrain submit [--sweep FILE] [options of sbatch] -- FLAGS"
 EPILOG = (
-    "FLAGS are those of `hvdtrain train` and `hvdtrain launch`. With --run-dir RUN alone, that run goes on. "
-    "--folds K without --fold makes an array, with a task for each fold."
+    "FLAGS are those of `hvdtrain train` and `hvdtrain launch`. With --run-dir RUN alone, that run is resumed. "
+    "--folds K without --fold submits a job array, with a task for each fold."
 )
 SHARED_LOGS = "logs"
 SUBFOLDER = "--subfolder"  # in a line for slurm/sweep.sh, it names the run's folder in place of the task's number
@@ -66,11 +66,28 @@ def _parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, list[str], lis
     """Our options, those of sbatch, and the flags."""
     parser = Parser("submit", __doc__, EPILOG)
     parser.usage = USAGE
-    parser.add_argument("--sweep", metavar="FILE", type=path, help="a run for each line, which adds its flags to FLAGS")
-    parser.add_argument("--at-once", metavar="N", type=positive, help="run at most so many of an array at a time")
-    parser.add_argument("--script", type=path, help="default: slurm/train.sh or slurm/sweep.sh, yours or the shipped")
-    parser.add_argument("--skip-path-check", action="store_true", help="for data or a --from that is not here yet")
-    parser.add_argument("--dry-run", action="store_true", help="check, print the sbatch line, and write nothing")
+    parser.add_argument(
+        "--sweep",
+        metavar="FILE",
+        type=path,
+        help="submit a run for each line of this file; the line's flags are added to FLAGS",
+    )
+    parser.add_argument(
+        "--at-once", metavar="N", type=positive, help="run at most this many tasks of a job array at the same time"
+    )
+    parser.add_argument(
+        "--script",
+        type=path,
+        help="the batch script [default: your slurm/train.sh or slurm/sweep.sh, or else the shipped one]",
+    )
+    parser.add_argument(
+        "--skip-path-check",
+        action="store_true",
+        help="submit even if the data or the --from run does not exist here yet",
+    )
+    parser.add_argument(
+        "--dry-run", action="store_true", help="check the run and print the sbatch command, but submit nothing"
+    )
     words = list(arguments)
     divide = words.index("--") if "--" in words else len(words)
     options, for_sbatch = parser.parse_known_args(words[:divide])

@@ -1,4 +1,4 @@
-"""For slurm/job.sh: watches over its ranks, and restarts them as `hvdtrain launch` does."""
+"""For slurm/job.sh: monitors the job's ranks, and restarts them as `hvdtrain launch` does."""
 
 import math
 import signal
@@ -18,9 +18,18 @@ from hvdtrain.runtime.supervision.stopping import STOP_SIGNALS, StopSignals, lea
 
 def main(arguments: Sequence[str], signals: StopSignals) -> int:
     parser = Parser("supervise", __doc__)
-    parser.add_argument("variables", nargs="*", metavar="NAME=VALUE", help="Slurm's, as the batch script has them")
+    parser.add_argument(
+        "variables",
+        nargs="*",
+        metavar="NAME=VALUE",
+        help="Slurm's environment variables, as the batch script sees them",
+    )
     parser.add_argument("--srun", action="store_true", help="the script's command is one rank, for srun to start")
-    parser.add_argument("--min-nodes", type=positive, help="default: half of the job's")
+    parser.add_argument(
+        "--min-nodes",
+        type=positive,
+        help="the fewest nodes to continue with after a fault [default: half of the job's nodes]",
+    )
     options = parser.parse(arguments)
     if not batch_script.folder():
         raise UserError("supervise is for slurm/job.sh. To have ranks restarted, use that or `hvdtrain launch`.")

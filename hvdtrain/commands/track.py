@@ -1,4 +1,4 @@
-"""Sends runs to MLflow or Weights & Biases from their folders. A run that is already there gets what it lacks."""
+"""Sends runs to MLflow or Weights & Biases from their folders. A run that was sent before is brought up to date."""
 
 import os
 import time
@@ -15,15 +15,18 @@ from hvdtrain.runtime.text import show
 from hvdtrain.tracking.follower import POLL_SECONDS, Follower
 from hvdtrain.tracking.trackers import TRACKERS
 
-EPILOG = """The tracker's own variables say where: MLFLOW_TRACKING_URI and MLFLOW_EXPERIMENT_NAME,
+EPILOG = """The tracker's own environment variables choose the destination:
+MLFLOW_TRACKING_URI and MLFLOW_EXPERIMENT_NAME,
 or WANDB_PROJECT, WANDB_ENTITY and WANDB_MODE. MLFLOW_RUN_ID or WANDB_RUN_ID names the run there."""
 
 
 def main(arguments: Sequence[str], signals: StopSignals) -> int:
     parser = Parser("track", __doc__, EPILOG)
     parser.add_argument("runs", metavar="RUN", nargs="+", type=path, help="run folders")
-    parser.add_argument("--to", choices=TRACKERS, required=True)
-    parser.add_argument("--follow", action="store_true", help="go on, through requeues, until the runs have finished")
+    parser.add_argument("--to", choices=TRACKERS, required=True, help="the tracker to send the runs to")
+    parser.add_argument(
+        "--follow", action="store_true", help="keep sending until the runs finish, even if Slurm requeues them"
+    )
     options = parser.parse(arguments)
     extras.require(options.to, f"--to {options.to}")
     runs = [RunFolder(folder) for folder in dict.fromkeys(options.runs)]

@@ -1,4 +1,4 @@
-"""Trains a recipe under any launcher, or resumes its run."""
+"""Trains a model, or resumes a run. To use several GPUs or nodes, see `hvdtrain launch`."""
 
 import gc
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from hvdtrain.config import Config
-from hvdtrain.config.flags import settings_help
+from hvdtrain.config.flags import common_help, settings_help
 from hvdtrain.data.loading import WORKER_MODULE
 from hvdtrain.errors import EXIT_FINISHED, EXIT_STOPPED, JobError, Status
 from hvdtrain.runs import folds
@@ -24,14 +24,14 @@ from hvdtrain.training.start import trackers_for, training_job
 USAGE = """usage: hvdtrain train --config FILE [--setting VALUE ...]
        hvdtrain train --run-dir RUN                   resumes that run
        hvdtrain train --config FILE --folds K         trains a run for each fold, in turn
-       hvdtrain train --from RUN [--lr X --epochs N]  branches from it"""
-EXITS = "exit codes: 0 finished, 2 bad input or set-up, 75 stopped with a checkpoint, 1 anything else"
+       hvdtrain train --from RUN [--lr X --epochs N]  starts a new run as a branch of RUN"""
+EXITS = "Exit codes: 0 finished, 2 bad input or set-up, 75 stopped with a checkpoint, 1 any other failure."
 
 
 def main(arguments: Sequence[str], signals: StopSignals) -> int:
     if {"-h", "--help"} & set(arguments):
         if detect().rank == 0:
-            print(f"{USAGE}\n\n{__doc__}\n\n{settings_help()}\n\n{EXITS}")
+            print(f"{USAGE}\n\n{__doc__}\n\n{common_help()}\n\n{settings_help()}\n\n{EXITS}")
         return EXIT_FINISHED
     try:
         with recording_refusal(arguments):

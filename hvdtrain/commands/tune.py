@@ -1,4 +1,4 @@
-"""Measures this machine on this data, and prints the flags to use and an sbatch line. It leaves no run behind."""
+"""Measures training throughput on this machine and data, and suggests flags and an sbatch command. It saves no run."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -29,8 +29,10 @@ BOTTLENECKS = {
 
 def main(arguments: Sequence[str], signals: StopSignals) -> int:
     parser = Parser("tune", __doc__, EPILOG)
-    parser.add_argument("--seconds", type=positive, default=120, help="about how long to measure [120]")
-    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument(
+        "--seconds", type=positive, default=120, help="roughly how many seconds to measure for [default: 120]"
+    )
+    parser.add_argument("--json", action="store_true", help="print the results as JSON")
     options, flags = parser.parse_known_args(arguments)
     config = folds.first(read_command(flags)).config
     if config.dry_run:

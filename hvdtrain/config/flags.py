@@ -3,6 +3,7 @@
 import re
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import Field
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -16,8 +17,41 @@ from hvdtrain.errors import UserError
 from hvdtrain.runtime.text import shell_word
 
 EXPANDED_ON_THE_NODE = "stage_dir"  # only the node knows its own scratch folder
-PLACEHOLDERS = {int: "N", float: "X", str: "TEXT", Path: "PATH", Bytes: "SIZE", tuple[float, ...]: "X,Y"}
-PLACEHOLDERS |= {ComponentName: "NAME", Options: "KEY=VALUE ...", Shape: "H,W"}
+EMPTY_VARIABLE = "If you gave it a shell variable, that variable is empty."
+PLACEHOLDERS: dict[Any, str] = {
+    int: "N",
+    float: "X",
+    str: "TEXT",
+    Path: "PATH",
+    Bytes: "SIZE",
+    tuple[float, ...]: "X,Y",
+    ComponentName: "NAME",
+    Options: "KEY=VALUE ...",
+    Shape: "H,W",
+}
+GROUP_TITLES = {
+    "data": "Data",
+    "model": "Model",
+    "images": "Images and augmentation",
+    "recipe": "Optimisation",
+    "hardware": "Hardware and speed",
+    "run": "Run folder, checkpoints and logs",
+}
+COMMON_SETTINGS = (
+    "data_dir",
+    "task",
+    "model",
+    "pretrained",
+    "image_size",
+    "epochs",
+    "lr",
+    "global_batch_size",
+    "batch_size",
+    "run_dir",
+    "dry_run",
+)
+HELP_WIDTH = 100
+HELP_INDENT = 30
 
 
 def names_a_model(overrides: Mapping[str, Any]) -> bool:
@@ -47,6 +81,8 @@ def parse_flags(arguments: Sequence[str]) -> tuple[list[str], Layer]:
                 hint = f"--config {shell_word(word)}"
             if word.endswith(".py"):
                 hint = f"`hvdtrain launch {shell_word(word)}`, or give it to sbatch after slurm/train.sh"
+            if spelt in foreign.SHORT_FLAGS:
+                hint = foreign.SHORT_FLAGS[spelt]
             raise UserError(f"Unexpected argument {word!r}. Write {hint}.")
         name = spelt[2:].replace("-", "_")
         if name in foreign.SWITCHES:
@@ -58,7 +94,8 @@ def parse_flags(arguments: Sequence[str]) -> tuple[list[str], Layer]:
         if not has_value:
             value = _take_value(name, words)
         if not value and name in (*SETTINGS, *foreign.RENAMED, "config"):
-            raise UserError(f"{spelt} needs a value. If a shell variable was to give it, that variable is empty.")
+            advice = foreign.SWITCHES_ELSEWHERE.get(name, EMPTY_VARIABLE)
+            raise UserError(f"{spelt} needs a value. {advice}")
         if name == "config":
             files.append(value)
         elif name in SETTINGS and SETTINGS[name].type is Options:
@@ -97,25 +134,58 @@ def _is_switch(name: str) -> bool:
     return name in SETTINGS and SETTINGS[name].type is bool
 
 
+def common_help() -> str:
+    entries = [_setting_entry(SETTINGS[name]) for name in COMMON_SETTINGS]
+    config = _entry("--config FILE", "The recipe: a shipped one, such as mnist, finetune or resnet50, or a YAML file.")
+    return "\n".join(["The flags that most runs need (a recipe sets its own defaults):", config, *entries])
+
+
 def settings_help() -> str:
-    shipped = ", ".join(path.name for path in shipped_configs())
-    meaning = f"a YAML file of the settings below, or one of: {shipped}. Later files win, and flags win over all."
-    lines = [_help_line("--config FILE", meaning)]
-    for group, settings in groupby(SETTINGS.values(), lambda setting: setting.metadata["group"]):
-        lines.append(f"\n{group}:")
-        for setting in settings:
-            words = [PLACEHOLDERS[kind] for kind in alternatives(setting.type) if kind in PLACEHOLDERS]
-            usage = f"{flag(setting.name)} {'|'.join(words + choices(setting.type))}"
-            if setting.type is bool:
-                usage = f"--[no-]{flag(setting.name)[2:]}"
-            default = "" if setting.default in (None, (), {}) else f" [{str(setting.default).lower()}]"
-            lines.append(_help_line(usage, setting.metadata["help"] + default))
+    shipped = ", ".join(path.stem for path in shipped_configs())
+    meaning = (
+        "A YAML file of settings, with keys such as global_batch_size. If you give several files, the later ones win, "
+        f"and flags win over all files. The shipped configs are: {shipped}."
+    )
+    lines = ["All flags, by group:", _entry("--config FILE", meaning)]
+    for title, settings in settings_by_group().items():
+        lines.append(f"\n{title}:")
+        lines.extend(map(_setting_entry, settings))
     return "\n".join(lines)
 
 
-def _help_line(usage: str, text: str) -> str:
-    indent = " " * 32
-    body = textwrap.fill(text, 110, initial_indent=indent, subsequent_indent=indent)
-    if len(usage) > 29:
-        return f"  {usage}\n{body}"
-    return f"  {usage:30}{body.lstrip()}"
+def settings_by_group() -> dict[str, list[Field[Any]]]:
+    groups = groupby(SETTINGS.values(), lambda setting: setting.metadata["group"])
+    return {GROUP_TITLES[group]: list(settings) for group, settings in groups}
+
+
+def shown_flag(setting: Field[Any]) -> str:
+    spelt = flag(setting.name)
+    return f"--[no-]{spelt[2:]}" if setting.type is bool else spelt
+
+
+def shown_values(setting: Field[Any]) -> list[str]:
+    placeholders = [PLACEHOLDERS[kind] for kind in alternatives(setting.type) if kind in PLACEHOLDERS]
+    return placeholders + choices(setting.type)
+
+
+def shown_default(setting: Field[Any]) -> str:
+    """It is empty for a setting that is unset by default."""
+    return "" if setting.default in (None, (), {}) else str(setting.default).lower()
+
+
+def _setting_entry(setting: Field[Any]) -> str:
+    usage = f"{shown_flag(setting)} {'|'.join(shown_values(setting))}"
+    text = setting.metadata["help"]
+    if default := shown_default(setting):
+        text += f" [default: {default}]"
+    return _entry(usage.rstrip(), text)
+
+
+def _entry(usage: str, text: str) -> str:
+    indent = " " * HELP_INDENT
+    # A flag that is broken at a hyphen cannot be searched for or copied.
+    body = textwrap.fill(text, HELP_WIDTH, initial_indent=indent, subsequent_indent=indent, break_on_hyphens=False)
+    heading = f"  {usage}  "
+    if len(heading) > HELP_INDENT:
+        return f"{heading.rstrip()}\n{body}"
+    return heading.ljust(HELP_INDENT) + body.lstrip()

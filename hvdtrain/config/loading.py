@@ -180,7 +180,7 @@ def parse(key: str, typed: Any, spelt: str) -> tuple[str, Any]:
             known += [flag(f"no_{name}") for name, setting in SETTINGS.items() if setting.type is bool]
         else:
             known = [*SETTINGS, *(["extends"] if name != "extends" else [])]
-        hint = " Did you mean lr?" if name == "learning_rate" else did_you_mean(key, known)
+        hint = did_you_mean(key, known)
         raise UserError(f"{spelt} is not a setting.{hint or ' `hvdtrain train --help` lists them.'}")
     try:
         return name, checked(SETTINGS[name], typed)

@@ -72,7 +72,7 @@ run = _group("run", recipe=False)
 
 POSITIVE = (1, None)
 COUNT = (0, None)
-SHARE = (0, 1)
+FRACTION = (0, 1)
 # timm passes over a part that it cannot read.
 RAND_AUGMENT = r"rand(-(m\d\d?|mmax\d\d?|mstd\d+(\.\d+)?|n[1-9]|p(0|0\.\d+|1|1\.0)|inc[01]|t(weights|3aw?)))*"
 
@@ -99,221 +99,561 @@ class Origin:
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    task: TaskName = data(CLASSIFICATION, "what to learn: one class, any number of labels, or numbers")
-    data_dir: Path | None = data(None, "a data set's root, in any supported layout")
-    train_dir: Path | None = data(None, "the training split: a folder, a tar or a CSV")
-    val_dir: Path | None = data(None, "the validation split")
+    task: TaskName = data(
+        CLASSIFICATION,
+        "What the model predicts for each image: one class (classification), any number of labels (multilabel), or "
+        "numbers (regression).",
+    )
+    data_dir: Path | None = data(
+        None,
+        "The data set, in any supported format, such as a folder for each class, a CSV table, Parquet files or "
+        "WebDataset shards. `hvdtrain inspect` shows how it is read.",
+    )
+    train_dir: Path | None = data(
+        None,
+        "The training split, as a folder, a tar file or a CSV table. Use it instead of --data-dir when the splits are "
+        "in different places.",
+    )
+    val_dir: Path | None = data(None, "The validation split, as a folder, a tar file or a CSV table.")
     val_labels: Path | None = data(
-        None, "labels for a flat validation split, where they are not found beside it", needs=[FILES]
+        None,
+        "A file of labels for a validation folder that has no class folders. It is needed only if the labels are not "
+        "found beside the images.",
+        needs=[FILES],
     )
     path_column: str | None = data(
-        None, "a table's column of image paths: its heading, or its number from 1", needs=[FILES]
+        None,
+        "The column of a table that holds the image paths. Give its heading, or its number, counted from 1.",
+        needs=[FILES],
     )
     label_column: str | None = data(
         None,
-        "its column of labels, or several as a,b,c; or, for any layout: folder, top-folder or file-name",
+        "The column of a table that holds the labels, or several columns as a,b,c. To take the labels from the image "
+        "paths instead, give folder, top-folder or file-name.",
         needs=[FILES],
     )
     split_column: Literal["none"] | str | None = data(
-        None, "its column that says train, val or test; or none", needs=[FILES]
+        None,
+        "The column of a table that says train, val or test for each row. Give none to ignore such a column.",
+        needs=[FILES],
     )
     split_values: str | None = data(
-        None, "the values that mean train, val and test there, such as 0,1,2 or 0+1,2", needs=[FILES]
+        None,
+        "The values in a table's split column that mean training, validation and test, such as 0,1,2. With 0+1,2, "
+        "both 0 and 1 mean training.",
+        needs=[FILES],
     )
     group_column: Literal["none"] | str | None = data(
-        None, "its column of patients, sites or the like, which the hold-out and the folds keep whole", needs=[FILES]
+        None,
+        "The column of a table that names each image's group, such as a patient or a site. The hold-out and the folds "
+        "keep each group on one side, which prevents leakage.",
+        needs=[FILES],
     )
-    extra_columns: str | None = data(None, "further columns of numbers for your own loss, as a,b", needs=[LOSS_COLUMNS])
-    image_root: Path | None = data(None, "the folder that holds a table's images", needs=[FILES])
-    drop_unlabelled: bool = data(False, "leave out images whose label is empty, NA, -1 or the like", needs=[FILES])
-    literal_labels: bool = data(False, "take every distinct label for a class, whatever it looks like", needs=[FILES])
+    extra_columns: str | None = data(
+        None, "Further numeric columns of a table, as a,b, that are passed to your own loss.", needs=[LOSS_COLUMNS]
+    )
+    image_root: Path | None = data(None, "The folder that the image paths in a table are relative to.", needs=[FILES])
+    drop_unlabelled: bool = data(
+        False,
+        "Leave out the images that have no label, such as those labelled with an empty cell, NA or -1.",
+        needs=[FILES],
+    )
+    literal_labels: bool = data(
+        False,
+        "Treat every distinct label as a class, even if it looks like a measurement, a list of tags or a misspelling.",
+        needs=[FILES],
+    )
     allow_partial_data: bool = data(
-        False, "go on although files, shards, bands or levels of the data would be lost", needs=[FILES]
+        False,
+        "Continue even if some of the data cannot be used, such as a missing shard, unsupported files or a fourth "
+        "image channel.",
+        needs=[FILES],
     )
-    accept_changed_data: bool = data(False, "resume although images have changed under the same names")
-    val_holdout: float = data(0, "validate on this share or count of the training split (0: 10%, if needed)", COUNT)
-    folds: int | None = data(None, "cross-validate with this many folds of the training split", (2, 100))
-    fold: int | None = data(None, "validate on this fold, from 1 (default: a run for each)", POSITIVE)
+    accept_changed_data: bool = data(False, "Resume a run even if the content of some image files has changed.")
+    val_holdout: float = data(
+        0,
+        "Hold out this fraction of the training split, or this number of images, for validation. With 0, a tenth is "
+        "held out only if the run needs a validation split and has none.",
+        COUNT,
+    )
+    folds: int | None = data(None, "The number of folds for k-fold cross-validation on the training split.", (2, 100))
+    fold: int | None = data(
+        None,
+        "The cross-validation fold to validate on, counted from 1. By default, each fold gets a run of its own.",
+        POSITIVE,
+    )
     split_seed: int | Literal["seed"] = data(
-        0, "draws the hold-out and the folds; seed makes it follow --seed", (0, 2**32 - 1), needs=[DRAWN_SPLIT]
+        0,
+        "The random seed that chooses the hold-out and the folds. Give the word seed to use the value of --seed.",
+        (0, 2**32 - 1),
+        needs=[DRAWN_SPLIT],
     )
-    dataset: Literal["images", "mnist", "cifar10"] = data("images", "what to find or download when no folder is named")
-    mnist_mirror: str | None = data(None, "download MNIST from this URL (or set HVDTRAIN_MNIST_MIRROR)")
-    cifar10_mirror: str | None = data(None, "download CIFAR-10 from this URL (or set HVDTRAIN_CIFAR10_MIRROR)")
-    offline: bool = data(False, "open no connection for data or weights (or set HVDTRAIN_OFFLINE=1)")
-    max_skipped_share: float = data(0.02, "stop when more of the images than this are unreadable", SHARE)
-    stage_dir: Path | None = data(None, "copy the data here first, once a node")
-    synthetic: bool = data(False, "train on random pixels, without a data set")
+    dataset: Literal["images", "mnist", "cifar10"] = data(
+        "images",
+        "The data set to find or download when you name no data folder. With images, you must name your own data.",
+    )
+    mnist_mirror: str | None = data(None, "Download MNIST from this URL. You can also set HVDTRAIN_MNIST_MIRROR.")
+    cifar10_mirror: str | None = data(
+        None, "Download CIFAR-10 from this URL. You can also set HVDTRAIN_CIFAR10_MIRROR."
+    )
+    offline: bool = data(False, "Never download data or weights. You can also set HVDTRAIN_OFFLINE=1.")
+    max_skipped_share: float = data(0.02, "Stop if more than this fraction of the images cannot be read.", FRACTION)
+    stage_dir: Path | None = data(
+        None, "Copy the data to this folder, such as a fast local disk, once on each node before training."
+    )
+    synthetic: bool = data(False, "Train on random pixels instead of a data set, to measure speed.")
 
-    model: str | None = network(None, "mnist_cnn, mlp, airbench93, torchvision's, timm's, or package.module:factory")
-    model_options: Options = network(Options(), "arguments for the model's factory")
-    pretrained: str | None = network(None, "start from a hub name, a torchvision weights name, a file or a run")
-    freeze_backbone: bool = network(False, "train the head alone")
-    dropout: float | None = network(None, "dropout rate (default: the model's own)", SHARE)
-    drop_path: float | None = network(None, "stochastic depth of the last block (default: the model's own)", (0, 0.99))
-    blur_pool: Literal["off", "convolutions", "all"] | None = network(None, "blur before strides; all: max-pools too")
+    model: str | None = network(
+        None,
+        "The architecture: a name from torchvision or timm, such as resnet50; mnist_cnn, mlp or airbench93; or your "
+        "own, as package.module:factory.",
+    )
+    model_options: Options = network(Options(), "Keyword arguments for the function or class that builds the model.")
+    pretrained: str | None = network(
+        None,
+        "The weights to fine-tune: a model on the Hugging Face Hub, a torchvision weights name, a weights file or a "
+        "run folder.",
+    )
+    freeze_backbone: bool = network(False, "Freeze the pretrained backbone, and train only the head (a linear probe).")
+    dropout: float | None = network(None, "The dropout probability. By default, the model keeps its own.", FRACTION)
+    drop_path: float | None = network(
+        None,
+        "The stochastic depth (drop path) probability of the last block. By default, the model keeps its own.",
+        (0, 0.99),
+    )
+    blur_pool: Literal["off", "convolutions", "all"] | None = network(
+        None, "Add anti-aliasing (BlurPool) to strided convolutions. With all, add it to max-pooling layers too."
+    )
     init: Literal["default", "he_fan_in", "mosaic"] = network(
-        "default", "how the weights are initialised", needs=[INITIAL_WEIGHTS]
+        "default",
+        "How the model's weights are initialised. With default, the model initialises them itself.",
+        needs=[INITIAL_WEIGHTS],
     )
     head_std: float | None = network(
-        None, "draw the head's weights from a normal with this deviation", COUNT, needs=[INITIAL_WEIGHTS]
+        None,
+        "Initialise the weights of the model's head from a normal distribution with this standard deviation.",
+        COUNT,
+        needs=[INITIAL_WEIGHTS],
     )
-    zero_gamma: bool = network(False, "start each residual block's last BatchNorm at zero", needs=[INITIAL_WEIGHTS])
+    zero_gamma: bool = network(
+        False,
+        "Initialise the scale (gamma) of the last BatchNorm in each residual block to zero.",
+        needs=[INITIAL_WEIGHTS],
+    )
 
     image_size: int | Shape = images(
-        224, "side of a training image, or its height and width; Hub models bring their own", (1, 4096), needs=[IMAGES]
+        224,
+        "The size of a training image in pixels: one side of a square, or height and width. A pretrained model from "
+        "the Hugging Face Hub brings its own default.",
+        (1, 4096),
+        needs=[IMAGES],
     )
     resize_mode: Literal["crop", "squash", "pad"] | None = images(
-        None, "how an image is made to fit (default: crop, or a Hub model's own way)", needs=[IMAGES]
+        None,
+        "How an image is fitted to the image size: by cropping, by stretching (squash) or by padding. The default is "
+        "crop, or the method of a model from the Hugging Face Hub.",
+        needs=[IMAGES],
     )
-    val_image_size: int | None = images(None, "side of the validation crop", (1, 4096), "image_size", needs=[IMAGES])
-    val_resize: int | None = images(None, "shorter side before that crop", (1, 8192), "image_size", needs=[IMAGES])
+    val_image_size: int | None = images(
+        None,
+        "The size of the centre crop for validation, in pixels. The default is --image-size.",
+        (1, 4096),
+        "image_size",
+        needs=[IMAGES],
+    )
+    val_resize: int | None = images(
+        None,
+        "Resize the shorter side of a validation image to this many pixels before the centre crop. The default is "
+        "256/224 of the crop, or the crop's size with --no-random-crop.",
+        (1, 8192),
+        "image_size",
+        needs=[IMAGES],
+    )
     start_image_size: int | None = images(
-        None, "progressive resizing starts at this side", (1, 4096), "image_size", needs=[IMAGES]
+        None,
+        "Use progressive resizing: training starts at this image size, and grows to --image-size.",
+        (1, 4096),
+        "image_size",
+        needs=[IMAGES],
     )
     resize_epochs: Numbers = images(
-        (), "the two epochs between which the side grows", COUNT, "epochs", needs=[RESIZING]
+        (),
+        "The two epochs between which progressive resizing increases the image size, such as 11,13.",
+        COUNT,
+        "epochs",
+        needs=[RESIZING],
     )
-    resize_stride: int = images(32, "on the way, the side is a multiple of this", POSITIVE, needs=[RESIZING])
+    resize_stride: int = images(
+        32, "During progressive resizing, the image size is a multiple of this many pixels.", POSITIVE, needs=[RESIZING]
+    )
     mean: Numbers | None = images(
-        None, "channel means (default: the pretrained model's, or ImageNet's)", needs=[IMAGES]
+        None,
+        "The mean of each channel, for normalising images. The default is that of the pretrained model, or else of "
+        "ImageNet.",
+        needs=[IMAGES],
     )
-    std: Numbers | None = images(None, "channel deviations", (1e-6, None), needs=[IMAGES])
+    std: Numbers | None = images(
+        None,
+        "The standard deviation of each channel, for normalising images. The default is that of the pretrained model, "
+        "or else of ImageNet.",
+        (1e-6, None),
+        needs=[IMAGES],
+    )
     interpolation: Literal["bilinear", "bicubic"] | None = images(
-        None, "default: a Hub model's own, or bilinear", needs=[IMAGES]
+        None,
+        "The interpolation for resizing images. The default is bilinear, or the method of a model from the Hugging "
+        "Face Hub.",
+        needs=[IMAGES],
     )
-    random_crop: bool = images(True, "train on crops of random area and aspect", needs=[IMAGES])
+    random_crop: bool = images(
+        True, "Train on crops of random area and aspect ratio (RandomResizedCrop).", needs=[IMAGES]
+    )
     crop_min_area: float = images(
-        0.08, "the smallest share of the image in such a crop", (0.001, 1), needs=[IMAGES, RANDOM_CROP]
+        0.08,
+        "The smallest fraction of an image's area that a random crop keeps.",
+        (0.001, 1),
+        needs=[IMAGES, RANDOM_CROP],
     )
-    flip: bool = images(True, "mirror half of the training images", needs=[IMAGES])
+    flip: bool = images(True, "Flip training images horizontally, with a probability of 0.5.", needs=[IMAGES])
     alternate_flip: bool = images(
-        False, "mirror each image in every other epoch, and not by chance", needs=[IMAGES, FLIP]
+        False,
+        "Flip each training image horizontally in every second epoch, instead of at random.",
+        needs=[IMAGES, FLIP],
     )
     shift: int = images(
-        0, "move training images by up to so many pixels, reflecting their edges", (0, 4096), needs=[IMAGES]
+        0,
+        "Translate training images at random by up to this many pixels, with reflection padding.",
+        (0, 4096),
+        needs=[IMAGES],
     )
-    trivial_augment: bool = images(False, "TrivialAugmentWide", needs=[IMAGES])
+    trivial_augment: bool = images(False, "Augment training images with TrivialAugmentWide.", needs=[IMAGES])
     rand_augment: str | None = images(
-        None, "RandAugment, by timm's policy, such as rand-m7-mstd0.5-inc1", needs=[IMAGES]
+        None,
+        "Augment training images with RandAugment. Give a policy as timm writes it, such as rand-m7-mstd0.5-inc1.",
+        needs=[IMAGES],
     )
     transform: ComponentName | None = images(
-        None, "augmix, autoaugment, color_jitter or package.module:factory", needs=[JITTER_AMOUNT]
+        None,
+        "A further augmentation for training images: augmix, autoaugment, color_jitter, or your own, as "
+        "package.module:factory.",
+        needs=[JITTER_AMOUNT],
     )
-    transform_options: Options = images(Options(), "arguments for the transform's factory")
-    random_erasing: float = images(0, "chance of erasing a rectangle", SHARE, needs=[IMAGES])
-    repeats: int = images(1, "repeated augmentation: copies of an image in a step", POSITIVE)
-    balanced_sampling: bool = images(False, "train on every class equally often, for long tails", needs=[CLASSES])
-    mixup: float = images(0, "mixup's alpha", COUNT)
-    cutmix: float = images(0, "CutMix's alpha", COUNT)
-    test_views: Literal["one", "mirror", "mirror_shift"] = images("one", "test on the mean score of 1, 2 or 6 views")
+    transform_options: Options = images(
+        Options(), "Keyword arguments for the function or class that builds --transform."
+    )
+    random_erasing: float = images(
+        0,
+        "The probability of erasing a random rectangle from a training image (Random Erasing).",
+        FRACTION,
+        needs=[IMAGES],
+    )
+    repeats: int = images(
+        1,
+        "Use repeated augmentation: a global batch holds each of its images this many times, with different "
+        "augmentations.",
+        POSITIVE,
+    )
+    balanced_sampling: bool = images(
+        False, "Sample every class equally often. This helps with imbalanced or long-tailed data.", needs=[CLASSES]
+    )
+    mixup: float = images(0, "The alpha of mixup. 0 turns mixup off.", COUNT)
+    cutmix: float = images(0, "The alpha of CutMix. 0 turns CutMix off.", COUNT)
+    test_views: Literal["one", "mirror", "mirror_shift"] = images(
+        "one",
+        "Test-time augmentation (TTA). With mirror, the logits of an image and its horizontal flip are averaged; "
+        "mirror_shift adds four shifted views; one turns TTA off.",
+    )
 
-    epochs: int = recipe(90, "passes over the data; warm-up and milestones scale with this flag", POSITIVE)
-    schedule_epochs: int | None = recipe(None, "epochs past these keep the final rate", POSITIVE)
-    global_batch_size: int = recipe(256, "samples in one step, over all ranks", POSITIVE)
+    epochs: int = recipe(
+        90,
+        "The number of epochs to train for. As a flag, it also scales the recipe's warm-up, milestones and "
+        "progressive resizing.",
+        POSITIVE,
+    )
+    schedule_epochs: int | None = recipe(
+        None,
+        "The length of the learning rate schedule in epochs. Later epochs keep the final learning rate. The default "
+        "is --epochs.",
+        POSITIVE,
+    )
+    global_batch_size: int = recipe(
+        256,
+        "The number of samples in one optimizer step, over all ranks (processes). Gradient accumulation is automatic.",
+        POSITIVE,
+    )
     max_batch_size: int | None = recipe(
-        None, "the recipe's micro-batch size, which auto may only lower", POSITIVE, needs=[AUTO_MICRO_BATCH]
+        None,
+        "The largest micro-batch size that --micro-batch-size auto may choose. Recipes set it to the size that their "
+        "source used.",
+        POSITIVE,
+        needs=[AUTO_MICRO_BATCH],
     )
-    lr: float = recipe(0.1, "learning rate at reference_batch_size", COUNT)
+    lr: float = recipe(
+        0.1,
+        "The peak learning rate at --reference-batch-size. It is scaled linearly to --global-batch-size, unless you "
+        "give --no-scale-lr.",
+        COUNT,
+    )
     reference_batch_size: int | None = recipe(
-        None, "default: the file's global_batch_size", POSITIVE, needs=[SCALED_LR]
+        None,
+        "The global batch size that --lr is meant for. The default is the global_batch_size of the config file.",
+        POSITIVE,
+        needs=[SCALED_LR],
     )
-    scale_lr: bool = recipe(True, "scale the rate linearly with the global batch")
+    scale_lr: bool = recipe(
+        True, "Multiply the learning rate by --global-batch-size / --reference-batch-size (the linear scaling rule)."
+    )
     schedule: Literal["cosine", "step", "linear", "quadratic", "constant", "wsd"] = recipe(
-        "cosine", "how the learning rate decays; wsd is warm-up, stable, decay"
+        "cosine", "The learning rate schedule after the warm-up. wsd means warm-up, stable, decay."
     )
     decay_fraction: float = recipe(
-        0.2, "wsd decays linearly over this last fraction of the run", (1e-6, 1), needs=[WSD_SCHEDULE]
+        0.2,
+        "The fraction of the run, at its end, over which the wsd schedule lowers the learning rate linearly.",
+        (1e-6, 1),
+        needs=[WSD_SCHEDULE],
     )
-    warmup_epochs: float = recipe(0, "epochs of linear warm-up", COUNT, "epochs")
+    warmup_epochs: float = recipe(0, "The number of epochs of linear learning rate warm-up.", COUNT, "epochs")
     warmup_from: float | Literal["reference"] = recipe(
-        0, "a share of the peak, or the unscaled lr", SHARE, needs=[WARMUP]
+        0,
+        "The learning rate at the start of the warm-up, as a fraction of the peak. With reference, it is --lr before "
+        "scaling.",
+        FRACTION,
+        needs=[WARMUP],
     )
     lr_milestones: Numbers = recipe(
-        (), "epochs at which the step schedule divides by 10", COUNT, "epochs", needs=[STEP_SCHEDULE, EARLY_MILESTONE]
+        (),
+        "The epochs at which the step schedule divides the learning rate by 10, such as 30,60,80.",
+        COUNT,
+        "epochs",
+        needs=[STEP_SCHEDULE, EARLY_MILESTONE],
     )
     backbone_lr_scale: float = recipe(
-        1, "all but the head learns at this share of the rate", COUNT, needs=[TRAINED_BACKBONE]
+        1,
+        "Multiply the learning rate of the backbone, which is every layer except the head, by this factor.",
+        COUNT,
+        needs=[TRAINED_BACKBONE],
     )
     layer_decay: float = recipe(
-        1, "each layer learns at this share of the rate of the one above it", SHARE, needs=[TRAINED_BACKBONE]
+        1,
+        "Layer-wise learning rate decay: each layer's learning rate is this fraction of the next layer's. 1 turns it "
+        "off.",
+        FRACTION,
+        needs=[TRAINED_BACKBONE],
     )
-    final_lr: float = recipe(0, "where cosine, linear, quadratic and wsd end", COUNT, needs=[SMOOTH_SCHEDULE])
-    lr_by_epoch: bool = recipe(False, "change the rate once an epoch, not every step", needs=[CHANGING_LR])
-    optimizer: ComponentName = recipe("sgd", "lars, lamb, muon, sgdw, airbench, torch's, or package.module:factory")
-    optimizer_options: Options = recipe(Options(), "arguments for the optimizer's factory")
-    momentum: float = recipe(0.9, "momentum, or Adam's first beta", (0, 0.99999), needs=[OPTIMIZER_ARGUMENT])
-    nesterov: bool = recipe(False, "Nesterov momentum, for sgd", needs=[OPTIMIZER_ARGUMENT, MOMENTUM])
-    weight_decay: float = recipe(0, "weight decay", COUNT)
+    final_lr: float = recipe(
+        0,
+        "The learning rate at the end of a cosine, linear, quadratic or wsd schedule.",
+        COUNT,
+        needs=[SMOOTH_SCHEDULE],
+    )
+    lr_by_epoch: bool = recipe(
+        False, "Update the learning rate once in each epoch, instead of at every step.", needs=[CHANGING_LR]
+    )
+    optimizer: ComponentName = recipe(
+        "sgd",
+        "The optimizer: a name from torch.optim, such as sgd or adamw; lars, lamb, muon, sgdw or airbench; or your "
+        "own, as package.module:factory.",
+    )
+    optimizer_options: Options = recipe(Options(), "Keyword arguments for the optimizer, such as eps=1e-6.")
+    momentum: float = recipe(
+        0.9,
+        "The optimizer's momentum. For Adam and its variants, this is beta1.",
+        (0, 0.99999),
+        needs=[OPTIMIZER_ARGUMENT],
+    )
+    nesterov: bool = recipe(False, "Use Nesterov momentum with SGD.", needs=[OPTIMIZER_ARGUMENT, MOMENTUM])
+    weight_decay: float = recipe(0, "The optimizer's weight decay.", COUNT)
     no_decay_on: Literal["nothing", "norm", "norm_and_bias"] = recipe(
-        "norm", "what weight decay spares", needs=[WEIGHT_DECAY]
+        "norm",
+        "The parameters to exclude from weight decay: nothing, those of normalisation layers, or those and all biases.",
+        needs=[WEIGHT_DECAY],
     )
     only_torch_norms: bool = recipe(
-        False, "spare no other norm layers than torch's, and no layer scales", needs=[WEIGHT_DECAY]
+        False,
+        "Make --no-decay-on recognise only torch's own normalisation layers, and not custom ones or layer scales.",
+        needs=[WEIGHT_DECAY],
     )
     loss: ComponentName = recipe(
-        "cross_entropy", "or bce; for multilabel, bce; for regression, mse, mae or huber; or module:factory"
+        "cross_entropy",
+        "The loss: cross_entropy or bce for classification; bce for multilabel; mse, mae or huber for regression; or "
+        "your own, as package.module:factory. The default follows --task.",
     )
-    loss_options: Options = recipe(Options(), "arguments for the loss's factory")
-    label_smoothing: float = recipe(0, "label smoothing", SHARE, needs=[LOSS_ARGUMENT])
-    clip_grad_norm: float | None = recipe(None, "clip the whole gradient to this norm", (1e-12, None))
+    loss_options: Options = recipe(Options(), "Keyword arguments for the function or class that builds the loss.")
+    label_smoothing: float = recipe(
+        0, "The amount of label smoothing in the loss. 0 turns it off.", FRACTION, needs=[LOSS_ARGUMENT]
+    )
+    clip_grad_norm: float | None = recipe(
+        None, "Clip the gradients so that their total norm is at most this value.", (1e-12, None)
+    )
     ema_decay: float | None = recipe(
-        None, "validate and publish an EMA of the weights, as torchvision does", SHARE, needs=[AVERAGING]
+        None,
+        "Keep an exponential moving average (EMA) of the weights with this decay, and use it for validation and the "
+        "final model. As in torchvision, the decay is adjusted for the batch size and the epochs.",
+        FRACTION,
+        needs=[AVERAGING],
     )
     ema_half_life: float | None = recipe(
-        None, "or one that forgets half of itself in so many steps", (1e-6, None), needs=[AVERAGING]
+        None,
+        "Keep an exponential moving average (EMA) of the weights with a half-life of this many steps. Use it instead "
+        "of --ema-decay.",
+        (1e-6, None),
+        needs=[AVERAGING],
     )
     ema_steps: int | Auto = recipe(
-        "auto", "steps between EMA updates; auto: 32, or fewer", POSITIVE, needs=[EMA, AVERAGING]
+        "auto",
+        "The number of steps between updates of the EMA of the weights. With auto, it is 32, or fewer in a short run.",
+        POSITIVE,
+        needs=[EMA, AVERAGING],
     )
     ema_max_lag: float | None = recipe(
-        None, "shorten the EMA's memory to this fraction of the run", (1e-6, 1), needs=[EMA]
+        None,
+        "Limit the averaging window of the EMA of the weights to this fraction of the run, so that the EMA keeps up "
+        "in a short run.",
+        (1e-6, 1),
+        needs=[EMA],
     )
-    metric: ComponentName | None = recipe(None, "a validation metric of your own, as package.module:function")
-    metric_options: Options = recipe(Options(), "further arguments for that function")
-    best_by: str = recipe("val_top1", "the validation metric that chooses best.safetensors; min: or max: may lead")
-    patience: int | None = recipe(None, "finish after this many validations without a better one", POSITIVE)
-    seed: int = recipe(0, "seeds weights, order, augmentation and dropout", (0, 2**32 - 1))
-    precision: Auto | Literal["fp32", "fp16", "bf16"] = recipe("auto", "auto: bf16 or fp16 on a GPU, else fp32")
-    sync: Literal["allreduce", "gossip"] = recipe("allreduce", "how ranks combine their work")
-    gossip_period: int = recipe(2, "steps between gossip exchanges", POSITIVE, needs=[GOSSIP])
-    fp16_allreduce: bool = recipe(False, "send gradients as fp16")
+    metric: ComponentName | None = recipe(None, "A validation metric of your own, as package.module:function.")
+    metric_options: Options = recipe(Options(), "Keyword arguments for the function that --metric names.")
+    best_by: str = recipe(
+        "val_top1",
+        "The validation metric that chooses the weights in best.safetensors. Write min:NAME or max:NAME to say "
+        "whether lower or higher is better. The default follows --task.",
+    )
+    patience: int | None = recipe(
+        None,
+        "Use early stopping: finish after this many validations in a row with no improvement in the --best-by metric.",
+        POSITIVE,
+    )
+    seed: int = recipe(0, "The random seed for initialisation, data order, augmentation and dropout.", (0, 2**32 - 1))
+    precision: Auto | Literal["fp32", "fp16", "bf16"] = recipe(
+        "auto",
+        "The floating-point precision. fp16 and bf16 use automatic mixed precision (AMP). With auto, a GPU uses bf16 "
+        "if it can, or else fp16, and a CPU uses fp32.",
+    )
+    sync: Literal["allreduce", "gossip"] = recipe(
+        "allreduce",
+        "How the ranks synchronise. With allreduce, all ranks average their gradients at every step. With gossip, "
+        "each averages its weights with a few others, which sends less but changes the results.",
+    )
+    gossip_period: int = recipe(
+        2, "The number of steps between exchanges of weights with --sync gossip.", POSITIVE, needs=[GOSSIP]
+    )
+    fp16_allreduce: bool = recipe(
+        False, "Compress gradients to fp16 for the allreduce, which halves their network traffic."
+    )
 
-    device: Auto | Literal["cpu", "cuda"] = machine("auto", "auto: a GPU where there is one")
-    micro_batch_size: int | Auto = machine("auto", "samples that BatchNorm, dropout and mixing see together", POSITIVE)
-    batch_size: int | Auto = machine("auto", "the most samples in one forward call", POSITIVE)
-    val_batch_size: int | None = machine(None, "the same for validation (default: batch_size)", POSITIVE)
-    memory_limit: Bytes | None = machine(None, "the budget of one rank, such as 2GiB", POSITIVE)
-    recompute_activations: bool = machine(False, "save memory by running each block again in backward; same result")
-    num_workers: int | Auto = machine("auto", "loader processes; 0, as auto on a CPU, decodes on threads", (0, 256))
-    pin_memory: bool = machine(True, "page-lock batches; has effect only with CUDA")
-    threads: int | Auto = machine("auto", "compute threads of a rank; auto obeys OMP_NUM_THREADS", (1, 1024))
-    channels_last: bool = machine(True, "keep images and convolutions in NHWC")
-    compile: bool = machine(False, "use torch.compile, which starts compilers after MPI has started")
-    deterministic: bool = machine(False, "the same bits on any number of ranks, and on GPUs too; slower")
-    interface: str | None = machine(None, "network interface or subnet for all traffic (or set HVDTRAIN_INTERFACE)")
-    host_allreduce: bool = machine(False, "let GPU ranks sum through host memory where NCCL cannot be used; slower")
-    require_infiniband: bool = machine(False, "refuse to start if NCCL uses TCP between nodes")
+    device: Auto | Literal["cpu", "cuda"] = machine(
+        "auto", "The device to compute on. With auto, it is a GPU if there is one."
+    )
+    micro_batch_size: int | Auto = machine(
+        "auto",
+        "The number of samples that BatchNorm, dropout and mixup see together, so it can change the results. With "
+        "auto, it is chosen to fit the recipe, the ranks and the memory.",
+        POSITIVE,
+    )
+    batch_size: int | Auto = machine(
+        "auto",
+        "The most samples in one forward pass on one rank. Lower it to save memory; --global-batch-size stays the "
+        "same. With auto, it is chosen to fit the memory.",
+        POSITIVE,
+    )
+    val_batch_size: int | None = machine(
+        None,
+        "The number of samples in one forward pass on one rank during validation. The default is the same as in "
+        "training.",
+        POSITIVE,
+    )
+    memory_limit: Bytes | None = machine(
+        None, "The most memory that one rank may use, such as 2GiB. On a GPU, this limits the GPU's memory.", POSITIVE
+    )
+    recompute_activations: bool = machine(
+        False,
+        "Use activation (gradient) checkpointing: save memory by running each block again in the backward pass. The "
+        "results do not change.",
+    )
+    num_workers: int | Auto = machine(
+        "auto",
+        "The number of data loader processes for each rank. With 0, images are decoded on threads, which is what auto "
+        "chooses on a CPU.",
+        (0, 256),
+    )
+    pin_memory: bool = machine(
+        True, "Put batches in pinned memory, for faster copies to the GPU. It has no effect on a CPU."
+    )
+    threads: int | Auto = machine(
+        "auto",
+        "The number of compute threads for each rank. With auto, OMP_NUM_THREADS is used if it is set.",
+        (1, 1024),
+    )
+    channels_last: bool = machine(True, "Use the channels-last (NHWC) memory format for images and convolutions.")
+    compile: bool = machine(
+        False, "Compile the model with torch.compile. This starts compiler processes after MPI has started."
+    )
+    deterministic: bool = machine(
+        False, "Make the results bit-identical on any number of ranks, also on GPUs. Training is slower."
+    )
+    interface: str | None = machine(
+        None, "The network interface or subnet for all traffic between ranks. You can also set HVDTRAIN_INTERFACE."
+    )
+    host_allreduce: bool = machine(
+        False, "Let GPU ranks sum their gradients through host memory if NCCL cannot be used. This is slower than NCCL."
+    )
+    require_infiniband: bool = machine(
+        False, "Refuse to start if NCCL would use TCP between nodes, instead of InfiniBand."
+    )
 
-    run_dir: Path | None = run(None, "the run's folder; this flag alone resumes it (default: new, under runs/)")
-    from_run: Path | None = run(None, "or --from: branch from this run, or from one of its checkpoints")
-    max_steps: int | None = run(None, "validate, save and exit after this step", COUNT)
-    val_epochs: int = run(1, "validate every so many epochs, and at the end", POSITIVE)
-    time_limit_minutes: float | None = run(None, "save and exit 75 after this long", COUNT)
-    checkpoint_minutes: float = run(5, "save this often; 0 turns the timer off", COUNT)
-    checkpoint_steps: int | None = run(None, "also save every so many steps", COUNT)
-    keep_checkpoints: int = run(3, "keep this many of the latest, besides the best", (2, None))
-    keep_every_epochs: int | None = run(None, "also keep a checkpoint every so many epochs, to branch from", POSITIVE)
+    run_dir: Path | None = run(
+        None,
+        "The folder for the run's checkpoints, weights and logs. If it already holds a run, that run is resumed. The "
+        "default is a new folder under runs/.",
+    )
+    from_run: Path | None = run(
+        None,
+        "Start a new run as a branch of this run or checkpoint, with its weights and optimizer state. --from is the "
+        "short form.",
+    )
+    max_steps: int | None = run(
+        None, "Validate, save and exit after this optimizer step. The learning rate schedule does not change.", COUNT
+    )
+    val_epochs: int = run(1, "The number of epochs between validations. A run is also validated at its end.", POSITIVE)
+    time_limit_minutes: float | None = run(
+        None, "Save a checkpoint and exit with code 75 after this many minutes. The run can then be resumed.", COUNT
+    )
+    checkpoint_minutes: float = run(
+        5, "The number of minutes between checkpoints. 0 turns timed checkpoints off.", COUNT
+    )
+    checkpoint_steps: int | None = run(
+        None, "The number of steps between checkpoints, which are saved in addition to the timed ones.", COUNT
+    )
+    keep_checkpoints: int = run(3, "The number of recent checkpoints to keep, in addition to the best one.", (2, None))
+    keep_every_epochs: int | None = run(
+        None,
+        "Keep a permanent checkpoint at this interval in epochs, so that you can branch from it with --from.",
+        POSITIVE,
+    )
     log_steps: int | None = run(
-        None, "log every so many steps (default: every 30 s, and 50 times a run or more)", POSITIVE
+        None,
+        "The number of steps between logs of the training metrics. By default, they are logged every 30 seconds, and "
+        "at least 50 times in a run.",
+        POSITIVE,
     )
-    track: Literal["mlflow", "wandb"] | None = run(None, "keep this tracker up with the run, from rank 0's node")
-    progress: Auto | Literal["bar", "lines"] = run("auto", "auto: a bar on a terminal, lines in a file")
-    stall_timeout: float = run(600, "end the job after this many seconds without progress", (1, None))
-    start_timeout: float = run(120, "end the job if its ranks have not connected after this many seconds", (1, None))
-    profile: bool = run(False, "write a torch trace and Horovod's timeline for a few steps")
-    accept_changed_code: bool = run(False, "resume, or use weights, although your own code has changed")
-    dry_run: bool = run(False, "print the resolved plan, and do not train")
+    track: Literal["mlflow", "wandb"] | None = run(
+        None, "Send the metrics to MLflow or Weights & Biases during training, from the node of rank 0."
+    )
+    progress: Auto | Literal["bar", "lines"] = run(
+        "auto", "How progress is shown. With auto, a terminal gets a progress bar, and a file gets lines."
+    )
+    stall_timeout: float = run(600, "End the job if it makes no progress for this many seconds.", (1, None))
+    start_timeout: float = run(
+        120, "End the job if its ranks have not connected to each other after this many seconds.", (1, None)
+    )
+    profile: bool = run(False, "Profile a few steps, and write a torch trace and a Horovod timeline to the run folder.")
+    accept_changed_code: bool = run(
+        False, "Resume a run, or load its weights, even if the code of your own model or other components has changed."
+    )
+    dry_run: bool = run(
+        False, "Check the input, print the settings and the learning rate schedule, and exit without training."
+    )
 
     loaded_from: InitVar[Origin] = Origin()  # not a setting, yet dataclasses.replace hands it on
 
@@ -447,7 +787,7 @@ class Config:
 
 SETTINGS: dict[str, Field[Any]] = {setting.name: setting for setting in fields(Config)}
 DEFAULTS: dict[str, Any] = {name: setting.default for name, setting in SETTINGS.items()}
-COMPONENTS = ("model", "loss", "optimizer", "transform", "metric")  # each has its options in PART_options
+COMPONENTS = ("model", "loss", "optimizer", "transform", "metric")  # each has its options in NAME_options
 DATA_PATHS = ("data_dir", "train_dir", "val_dir", "val_labels", "image_root")
 DATA_READING = (
     *("task", "path_column", "label_column", "split_column", "split_values", "group_column", "extra_columns"),

@@ -1,4 +1,4 @@
-"""Rank 0's voice: one bar on a terminal, and timestamped lines in a file."""
+"""Rank 0's output: one progress bar on a terminal, and timestamped lines in a file."""
 
 import sys
 import threading
@@ -14,6 +14,12 @@ from hvdtrain.runtime.text import printable
 
 tqdm.set_lock(threading.RLock())  # its default is a semaphore between processes, which can start one
 tqdm.monitor_interval = 0
+
+# tqdm cuts off the end of a line that is too long, so training's bar has fewer fields on a narrower terminal.
+WIDE_TERMINAL = 110
+USUAL_TERMINAL = 80
+USUAL_BAR = "{desc}: {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} ETA {remaining}{postfix}"
+NARROW_BAR = "{desc}: {percentage:3.0f}%|{bar}| ETA {remaining}{postfix}"
 
 
 class Console:
@@ -69,7 +75,14 @@ class Console:
         with suppress(OSError):
             if self._bar is None:
                 self._bar = tqdm(
-                    desc=label, total=total, initial=done, file=self._stream, ncols=self._width, unit=unit, leave=False
+                    desc=label,
+                    total=total,
+                    initial=done,
+                    file=self._stream,
+                    ncols=self._width,
+                    unit=unit,
+                    leave=False,
+                    bar_format=_bar_format(self._width) if unit == "step" else None,
                 )
             self._bar.set_description_str(label, refresh=False)
             self._bar.set_postfix_str(note, refresh=False)
@@ -80,6 +93,13 @@ class Console:
             with suppress(OSError):
                 self._bar.close()
             self._bar = None
+
+
+def _bar_format(width: int) -> str | None:
+    """None is tqdm's own format, which also has the elapsed time and the steps per second."""
+    if width >= WIDE_TERMINAL:
+        return None
+    return USUAL_BAR if width >= USUAL_TERMINAL else NARROW_BAR
 
 
 def format_duration(seconds: float) -> str:

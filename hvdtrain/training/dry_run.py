@@ -1,18 +1,21 @@
 """--dry-run: resolves a run as `train` would, and describes it."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import yaml
 
 from hvdtrain.config import Config
-from hvdtrain.config.schema import DATA_PATHS
+from hvdtrain.config.loading import combine
+from hvdtrain.config.schema import DATA_PATHS, Layer
 from hvdtrain.data import datasets
 from hvdtrain.data.sources import Dataset
 from hvdtrain.data.splits.choosing import check_holdout
 from hvdtrain.optim.schedule import Schedule
 from hvdtrain.runtime.folder.run_folder import RunFolder
 from hvdtrain.runtime.job import Job
-from hvdtrain.runtime.text import join_lines, keep_lines
+from hvdtrain.runtime.text import join_lines
 from hvdtrain.training import branching, messages
 from hvdtrain.training.cutting import describe_cut
 from hvdtrain.training.resolve import check_request, resolve
@@ -30,8 +33,8 @@ def dry_run(job: Job, config: Config) -> str:
     else:
         request = check_request(job.world, unstaged, Supplied(), None, stand_in_data=_stand_in(config))
     plan = resolve(job, request)
-    settings = replace(plan.config, stage_dir=config.stage_dir, dry_run=False).as_dict()
-    lines = [keep_lines(yaml.safe_dump(settings, sort_keys=False, default_flow_style=None))]
+    lines = _settings_as_yaml(replace(plan.config, stage_dir=config.stage_dir, dry_run=False), config.origin.layers)
+    lines.append("")
     lines.append(f"Ranks: {job.world.size}.")
     lines.append(messages.describe_plan(plan))
     if plan.finished_summary:
@@ -44,6 +47,30 @@ def dry_run(job: Job, config: Config) -> str:
     elif plan.checkpoint and not plan.finished_summary:
         lines.append(f"The run would resume from step {plan.checkpoint['step']}.")
     return join_lines([*lines, "", *_schedule_table(plan.schedule)])
+
+
+def _settings_as_yaml(config: Config, layers: Sequence[Layer]) -> list[str]:
+    """Those that differ from the shipped recipe come first. Together, the lines are a config file."""
+    shipped = [layer for layer in layers if layer.recipe]
+    source = f"the recipe {shipped[-1].recipe}" if shipped else "the defaults"
+    original = combine(shipped, {}).as_dict()
+    changed = []
+    unchanged = []
+    for name, value in config.as_dict().items():
+        line = f"{name}: {_inline_yaml(value)}"
+        if value == original[name]:
+            unchanged.append(line)
+        else:
+            changed.append(f"{line}  # instead of {_inline_yaml(original[name])}")
+    if not changed:
+        return [f"# No setting differs from {source}:", *unchanged]
+    return [f"# Settings that differ from {source}:", *changed, "#", "# All other settings:", *unchanged]
+
+
+def _inline_yaml(value: object) -> str:
+    """YAML writes a value on one line, with no end marker, only inside a list."""
+    in_brackets = yaml.safe_dump([value], default_flow_style=True, sort_keys=False, width=math.inf)
+    return in_brackets.strip()[1:-1]
 
 
 def _stand_in(config: Config) -> Dataset:
