@@ -172,7 +172,7 @@ def make_reader(config: Config, dataset: Dataset, card: Card, transform: Transfo
 def _wrap(job: Job, config: Config, train_data: Any, val_data: Any) -> Dataset:
     def on_progress(images: int) -> None:
         job.heartbeat.beat()
-        job.console.busy(f"Looking for copies: {images:,} images so far")
+        job.console.busy(f"Looking for duplicates: {images:,} images so far")
 
     splits = [train_data] if val_data is None else [train_data, val_data]
     extra_keys = several_headings(config.extra_columns or "")

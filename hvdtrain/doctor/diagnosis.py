@@ -130,7 +130,7 @@ def _data(job: Job, config: Config, whole: bool) -> list[Finding]:
     of_each_rank = world.gather(unreadable, "unreadable")
     unreadable = list(dict.fromkeys(each for found in of_each_rank for each in found))
     counts = f"{len(index.train_rows):,} + {len(index.val_rows):,} images in {len(index.classes)} classes"
-    fix = " Mend or remove them." if unreadable else ""
+    fix = " Fix or remove them." if unreadable else ""
     verdict = f"Of {checked:,} checked, {len(unreadable)} are unreadable.{fix}"
     overall = Finding("error" if len(unreadable) > allowed else "ok", "data", f"{counts}. {verdict}")
     warnings = [line.removeprefix("WARNING: ") for line in report.short_form(index) if line.startswith("WARNING: ")]

@@ -23,7 +23,9 @@ def find_optimizer(config: Config, given: Any = None) -> Component:
         )
     component = factories.resolve("optimizer", config.optimizer, config.optimizer_options, _shipped(), given)
     if {"lr", "weight_decay"} & {*component.options, *getattr(given, "keywords", ())}:
-        raise component.mistake("gets its rate and its weight decay with each group. Use --lr and --weight-decay.")
+        raise component.mistake(
+            "gets its learning rate and weight decay from each parameter group. Use --lr and --weight-decay."
+        )
     if _needs_closure(component.factory):
         raise component.mistake("needs a closure, and a step has one backward over the global batch. Choose another.")
     if config.weight_decay and not component.is_own and not component.takes("weight_decay"):

@@ -127,7 +127,7 @@ class Schedule:
     def _describe_added_epochs(self) -> str:
         final = self.lr(self.scheduled_steps)
         epoch = self.config.schedule_epochs
-        fact = f"The schedule ends with epoch {epoch}, and later ones keep its last rate, {final:.3g}."
+        fact = f"The schedule ends with epoch {epoch}, and later ones keep its last learning rate, {final:.3g}."
         if final >= NEGLIGIBLE_FRACTION * self.peak_lr:
             return fact
         return f"WARNING: {fact} They will learn little. For a longer schedule, branch with --from RUN --epochs N."

@@ -107,7 +107,9 @@ def resumed_plan(
         if not config.accept_changed_data:
             raise same_data.refusal_of_other_content(run.path)
         if summary:
-            raise JobError(f"{run.path} finished on the earlier images. To score today's, use hvdtrain evaluate.")
+            raise JobError(
+                f"{run.path} finished on the earlier images. For metrics on the new ones, use hvdtrain evaluate."
+            )
         job.console.say(f"From step {checkpoint['step']} on, the run uses the changed images.")
     card = leakage.record(card, dataset, card)
     leaked = leakage.find(card, dataset)

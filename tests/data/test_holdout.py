@@ -124,4 +124,4 @@ def test_blank_margins_and_empty_files_are_no_copies():
         pixels[150, 150] = number
         files[f"{'ab'[number % 2]}/{number}.bmp"] = samples.encoded(Image.fromarray(pixels), "BMP")
     index = index_of(samples.write_files(Path("scans"), files))
-    assert duplicates.describe(duplicates.find(index)) == ["Copies: none."]
+    assert duplicates.describe(duplicates.find(index)) == ["Duplicates: none."]

@@ -127,7 +127,8 @@ def test_epochs_that_are_added_at_a_tiny_rate_say_so(capsys):
     train(load_config("exp.yaml", run_dir="run", final_lr=1e-6))
     train(load_config("exp.yaml", run_dir="run", final_lr=1e-6, epochs=5))
     assert (
-        "WARNING: The schedule ends with epoch 4, and later ones keep its last rate, 1e-06" in capsys.readouterr().out
+        "WARNING: The schedule ends with epoch 4, and later ones keep its last learning rate, 1e-06"
+        in capsys.readouterr().out
     )
     with pytest.raises(UserError, match=r"lr was 0.05, and is now 0.1.*--from"):
         train(load_config("exp.yaml", run_dir="run", final_lr=1e-6, epochs=5, lr=0.1))

@@ -178,7 +178,7 @@ MISTAKES = [
     ({}, {"optimizer": "sparseadam", "weight_decay": 0}, "failed in its step"),
     ({}, {"optimizer": "rprop"}, "has no weight decay"),
     ({}, {"optimizer_options": {"weight_decay": 1}}, "Use --lr and --weight-decay"),
-    ({"optimizer": partial(torch.optim.Adam, lr=1)}, {}, "gets its rate and its weight decay with each group"),
+    ({"optimizer": partial(torch.optim.Adam, lr=1)}, {}, "gets its learning rate and weight decay from each parameter"),
     ({"optimizer": lambda groups, lr: torch.optim.AdamW(groups, lr, weight_decay=5)}, {}, "own weight_decay of 5"),
     ({"optimizer": lambda groups, lr: torch.optim.AdamW(groups, lr=1e-3)}, {}, "and pass --lr 0.001"),
     ({}, {"loss_options": {"num_classes": 1}}, "gets num_classes from the run"),

@@ -46,7 +46,7 @@ def for_training(dataset: Dataset, config: Config, resumed: Card | None = None, 
 def _new_hold_out(dataset: Dataset, config: Config, rule: str) -> np.ndarray:
     held = _draw(dataset, rule, config.val_holdout or DEFAULT_HOLDOUT, config.seed_of_split)
     if not held.any():
-        what = "lies in one group" if len(dataset.groups) else "has one image, or copies of one"
+        what = "lies in one group" if len(dataset.groups) else "has one image, or only duplicates of one"
         raise JobError(f"Each class {what}, so none can be held out. Name validation images with --val-dir.")
     return held
 

@@ -43,8 +43,8 @@ def describe(found: dict[str, dict[str, Any]]) -> list[str]:
     for kind, words in KINDS.items():
         if count := found[kind]["count"]:
             duplicate, original = found[kind]["examples"][0]
-            lines.append(f"Copies: {count:,} {words}, such as {duplicate}, which is {original}.")
-    return lines or ["Copies: none."]
+            lines.append(f"Duplicates: {count:,} {words}, such as {duplicate}, which is {original}.")
+    return lines or ["Duplicates: none."]
 
 
 def _first_rows(identities: np.ndarray) -> np.ndarray:
