@@ -64,7 +64,7 @@ def test_the_answers_hide_no_setting_and_name_only_flags_that_exist():
         ("--warmup", "--warmup-epochs"),
         ("--save", None),
         ("--cooldown-epochs", None),
-        ("--lr-noise", None),
+        ("--scale-bias", None),
     ],
 )
 def test_a_guess_is_offered_only_when_it_is_close(typed, guess):
