@@ -30,7 +30,8 @@ def test_a_port_adds_or_changes_about_ten_lines(name):
 
 
 def test_the_manual_shows_a_whole_port():
-    shown = (PROJECT / "docs/own-script.md").read_text().partition("```diff")[2].partition("```")[0].splitlines()
+    page = (PROJECT / "docs/reference/own-script.md").read_text()
+    shown = page.partition("```diff")[2].partition("```")[0].splitlines()
     assert [line for line in shown if line.startswith(("+", "-"))] == diff_of("segmentation")
 
 

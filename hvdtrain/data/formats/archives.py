@@ -86,7 +86,7 @@ def _check_format(path: Path) -> None:
         raise UserError(f"{path} is compressed, so it cannot be read in place. Unpack it first.")
     with path.open("rb") as file:
         if path.suffix != ".tar" and file.read(262)[257:] != b"ustar":
-            raise UserError(f"{path} is of an unknown format. docs/data.md lists those that are read.")
+            raise UserError(f"{path} is of an unknown format. docs/reference/data.md lists those that are read.")
 
 
 def packed_content(shard: str) -> dict[int, tuple[int, int]]:

@@ -72,7 +72,7 @@ def _read(places: Places, role: str) -> tuple[Samples, str]:
         held = ", ".join(scanner.listing(path)[1][:SHOWN_FILES] if path.is_dir() else [])
         raise UserError(
             f"Found no images in {path}{held and f', only {held}'}.{_name_unread_files(scanner, path)} "
-            "docs/data.md lists the layouts."
+            "docs/reference/data.md lists the layouts."
         )
     return samples, layout
 
