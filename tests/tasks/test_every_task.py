@@ -98,8 +98,8 @@ def test_a_killed_rank_and_the_number_of_ranks_change_no_bit(task, table, hvdtra
     flags = [*train_flags(table, task), *HELD_OUT, "--deterministic", "--threads", 1, "--epochs", 3, "--patience", 3]
     flags += ["--cutmix", 1, "--ema-half-life", 2, "--metric", f"{OWN}:spread"]
     hvdtrain("train", *flags, "--run-dir", "whole")
-    launch = [*HVDTRAIN, "launch", "--max-restarts", 0, "-np"]
-    run(*launch, 2, *flags, "--run-dir", "run", env={"FAULT": "SIGKILL 1 12"}, code=None)
+    launch = [*HVDTRAIN, "launch", "-np"]
+    run(*launch, 2, *flags, "--run-dir", "run", env={"FAULT": "SIGKILL 1 12", "HVDTRAIN_MAX_RETRIES": "0"}, code=None)
     assert Path("struck").exists() and 0 < summary()["step"] < summary("whole")["step"]
     run(*launch, 3, *flags, "--run-dir", "run")
     assert_same_bits("run", "whole")
