@@ -101,7 +101,8 @@ class Course:
     def seed(self, *parts: int) -> None:
         seed_generators([self._config.seed, *parts], self._job.topology.device)
 
-    def wait_for_loop(self) -> None:
+    def lift_time_limit(self) -> None:
+        """The watchdog lets the script's own code take as long as it needs."""
         self._enter(self._job.watchdog.unlimited(OWN_CODE))
 
     def may_stop(self) -> bool:
@@ -176,7 +177,7 @@ class Course:
     def _note_leaving(self, is_whole_loop: bool) -> None:
         self._as_left = self.boundaries.copy_now()
         self._has_left_loop = self._has_left_loop or is_whole_loop
-        self._enter(self._job.watchdog.unlimited(OWN_CODE))
+        self.lift_time_limit()
         self.seed(*((0, Purpose.AFTER_LOOP) if is_whole_loop else (self.position.epoch, Purpose.AFTER_BATCHES)))
 
     def begin_batches(self, samples: int, batch_size: int) -> None:
@@ -227,7 +228,7 @@ class Course:
     def begin_own_code(self, *seed: int) -> None:
         """It may change the state, and take as long as it needs."""
         self.boundaries.begin(is_step=False)
-        self._enter(self._job.watchdog.unlimited(OWN_CODE))
+        self.lift_time_limit()
         self.seed(*seed)
 
     def save(self) -> None:
@@ -268,7 +269,7 @@ class Course:
         self._phase.close()
         self._has_ended = True
         self.save()
-        self._enter(self._job.watchdog.unlimited(OWN_CODE))
+        self.lift_time_limit()
         self.seed(0, Purpose.AFTER_LOOP)
 
     @contextmanager

@@ -78,7 +78,7 @@ class Gradients:
         for attempt in backward.tries(vote):
             with attempt:
                 for micro_batch in backward.micro_batches():
-                    rows = micro_batching.cut.rows_of(range(micro_batch.number, micro_batch.number + 1))
+                    rows = micro_batching.cut.rows_of_micro_batch(micro_batch.number)
                     seed_generators([*seed, micro_batch.number], device)
                     # No variable holds the loss, since it would keep the activations of a try that has failed.
                     backward.add(

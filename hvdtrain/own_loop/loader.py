@@ -34,7 +34,7 @@ class Loader:
         epoch = course.position.epoch
         batches = range(course.position.batch, len(self))
         micro_batching = course.cuts.of(self._batch_size)
-        own_rows = [micro_batching.cut.rows_of(range(number, number + 1)) for number in micro_batching.numbers]
+        own_rows = [micro_batching.cut.rows_of_micro_batch(number) for number in micro_batching.numbers]
         pieces = self._source.load(self._requests(epoch, batches, own_rows))
         for _ in batches:
             batch = Batch(

@@ -230,7 +230,7 @@ class Run:
         job.cleanup.callback(self._log.close)
         self._log.begin(step, readers=lambda: EVERYONE)
         job.cleanup.callback(register_optimizer_step_pre_hook(self._before_update).remove)
-        self._course.wait_for_loop()
+        self._course.lift_time_limit()
 
     def _standing(self) -> dict[str, Any]:
         return self._state.summary_fields() | {"last_step": self._started and self._started.last_step}

@@ -79,7 +79,7 @@ def start_job(
             topology = survey(world, options.device, network)
             watchdog.watch_ranks(topology)
             if world.size > 1 and (address := network.interface.address):
-                watchdog.ring.join(str(address.ip), world.rank, lambda own: world.gather(own, "ring"))
+                watchdog.ring.join(str(address.ip), world.rank, world.gather)
             yield Job(
                 options=options,
                 launch=launch,

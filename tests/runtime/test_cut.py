@@ -12,7 +12,7 @@ SAMPLES = st.integers(2, 300)
 
 
 def rows_of_each(cut):
-    return [cut.rows_of(range(number, number + 1)) for number in range(cut.count)]
+    return [cut.rows_of_micro_batch(number) for number in range(cut.count)]
 
 
 def sizes(cut):

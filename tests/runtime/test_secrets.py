@@ -95,10 +95,10 @@ def test_the_secret_goes_to_the_cache_where_the_run_folder_cannot_be_written():
 def test_a_stranger_cannot_take_the_neighbour_s_place_in_the_ring():
     strangers = []
 
-    def gather(own):
+    def gather(own, _name):
         if not strangers:
             strangers.append(socket.create_connection(own[0]))
-            strangers[0].sendall(bytes(32))
+            strangers[0].sendall(bytes(len(own[1])))
         return [own]
 
     ring = Ring()

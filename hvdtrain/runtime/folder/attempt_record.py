@@ -85,7 +85,7 @@ class AttemptRecord:
         lease = Lease(self.run, job.console.say, self._progress_now)
         job.cleanup.callback(lease.release)
         attempt = lease.attempt
-        job.console.log_to(self.run.logs / "train.log")
+        job.console.log_to(self.run.train_log)
         checkpoints.remove_unfinished(self.run)
         write_json(attempt.folder / "ranks.json", {"hosts": job.topology.hosts}, durable=False)
         write_json(attempt.blank_summary, dict.fromkeys(summary_keys), durable=False)
@@ -135,5 +135,5 @@ class AttemptRecord:
 
     def _log(self, text: str) -> None:
         """From any rank: the console writes only on rank 0."""
-        with (self.run.logs / "train.log").open("a", errors="backslashreplace") as log:
+        with self.run.train_log.open("a", errors="backslashreplace") as log:
             log.write(f"{printable(text)}\n")

@@ -30,6 +30,7 @@ class RunFolder:
         self.frozen = path / "frozen"  # the command and the user's modules, as the latest attempt had them
         self.submitted = path / "submitted"  # the same, as `hvdtrain submit` found them
         self.logs = path / "logs"
+        self.train_log = self.logs / "train.log"
         self.origin = self.logs / "origin.json"
 
     @property

@@ -10,6 +10,7 @@ from torch.utils.hooks import RemovableHandle
 from hvdtrain.eager import eager
 from hvdtrain.errors import FailureReason, JobError
 from hvdtrain.runtime.exact import move_gradients_to_grid
+from hvdtrain.runtime.gradients.cut import divide_up
 from hvdtrain.runtime.ranks.world import World
 
 BUCKET_BYTES = 25 * 2**20
@@ -24,7 +25,8 @@ class Bucket:
     def __init__(self, parameters: list[nn.Parameter], is_exact: bool) -> None:
         self.parameters = parameters
         self._is_exact = is_exact
-        *starts, length = accumulate((-(-each.numel() // ALIGNMENT) * ALIGNMENT for each in parameters), initial=0)
+        padded_lengths = [divide_up(each.numel(), ALIGNMENT) * ALIGNMENT for each in parameters]
+        *starts, length = accumulate(padded_lengths, initial=0)
 
         def views_of(flat: torch.Tensor) -> list[torch.Tensor]:
             return [

@@ -81,8 +81,11 @@ class Cut:
         return dealt(self.count, rank, ranks)
 
     def rows_of(self, numbers: range) -> slice:
-        """Of the global batch."""
+        """The rows of the global batch that these micro-batches hold."""
         return slice(self.samples * numbers.start // self.count, self.samples * numbers.stop // self.count)
+
+    def rows_of_micro_batch(self, number: int) -> slice:
+        return self.rows_of(range(number, number + 1))
 
     def largest_rank_batch(self, ranks: int) -> int:
         return divide_up(self.samples * divide_up(self.count, ranks), self.count)

@@ -63,6 +63,6 @@ class MicroBatching:
         self._tell(f"{shortage.description}. All ranks repeat that work {remedy}.")
 
     def _micro_batch(self, number: int) -> MicroBatch:
-        rows = self.cut.rows_of(range(number, number + 1))
+        rows = self.cut.rows_of_micro_batch(number)
         calls = split_evenly(rows.stop - rows.start, self.cut.call_size, self.cut.minimum)
         return MicroBatch(number, slice(rows.start - self.rows.start, rows.stop - self.rows.start), calls)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 
 from hvdtrain.runtime.gradients.buffers import BufferSlot, BufferSnapshot, Layout, buffers_in, copy_all, views_of
+from hvdtrain.runtime.gradients.cut import divide_up
 from hvdtrain.runtime.ranks.world import World
 from hvdtrain.runtime.state.modules import from_text, to_text
 
@@ -71,7 +72,7 @@ class SharedBuffers:
         # The widest type first, so that each starts on a multiple of its width.
         groups = sorted(self._layout.groups, key=lambda group: -buffers_in(group)[0].itemsize)
         sizes = [sum(buffer.nbytes for buffer in buffers_in(group)) for group in groups]
-        self._words = torch.zeros(-(-sum(sizes) // 4), dtype=torch.int32, device=self._device)
+        self._words = torch.zeros(divide_up(sum(sizes), 4), dtype=torch.int32, device=self._device)
         raws = self._words.view(torch.uint8)[: sum(sizes)].split(sizes) if sum(sizes) else []
         self._groups = [
             (group, views_of(raw.view(buffers_in(group)[0].dtype), buffers_in(group)))

@@ -109,15 +109,15 @@ class Met:
     hosts: list[str]
     store: _Client
 
-    def give(self, name: str, value: Any) -> None:
+    def give(self, value: Any, name: str) -> None:
         self.store.ask("PUT", f"{GATHERED}{name}/{self.rank}", json.dumps(value).encode())
 
     def have_all_given(self, name: str) -> bool:
         return self.store.ask_once("GET", GATHERED + name, None) is not None
 
-    def gather(self, name: str, value: Any) -> list[Any]:
+    def gather(self, value: Any, name: str) -> list[Any]:
         """Every rank's value, as JSON gives it back."""
-        self.give(name, value)
+        self.give(value, name)
         return list(map(json.loads, json.loads(self.store.ask("GET", GATHERED + name))))
 
     def horovod_variables(self, uses_gloo: bool = True) -> dict[str, str]:

@@ -15,7 +15,7 @@ def variables_for_script(launch: Launch, network: Choice, met: Met, address: str
     """Every rank must call it."""
     host = met.hosts[met.rank]
     with socket.create_server((address, 0)) as probe:
-        master_address, master_port = met.gather("master", probe.getsockname())[0]
+        master_address, master_port = met.gather(probe.getsockname(), "master")[0]
     of_torch = {
         "RANK": met.rank,
         "WORLD_SIZE": launch.size,
@@ -40,5 +40,5 @@ def _own_cores(met: Met) -> int:
     """Ranks that may run on the same cores would each start a thread for every one of them."""
     cores = sorted(os.sched_getaffinity(0))
     place = [socket.gethostname(), cores[0]]
-    sharing = met.gather("cores", place).count(place)
+    sharing = met.gather(place, "cores").count(place)
     return max(1, int(min(len(cores), cpu_quota())) // sharing)

@@ -9,9 +9,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from itertools import count
 from pathlib import Path
-from typing import Any
 
 import psutil
 
@@ -53,7 +51,7 @@ def run_rank(words: list[str], options: RuntimeOptions, resumes: bool, signals: 
             met = cleanup.enter_context(meeting(launch, address, secret_file))
             variables = variables_for_script(launch, network, met, address)
             if launch.size > 1:
-                _join(ring, met, address)
+                ring.join(address, met.rank, met.gather)
         if met.rank == 0:
             if resumes:
                 Note.RESUMES.leave(ASKED)
@@ -76,22 +74,6 @@ def _time_limit_to_connect(rank: int, interface: str, seconds: float) -> Iterato
         yield
     finally:
         timer.cancel()
-
-
-def _join(ring: Ring, met: Met, address: str) -> None:
-    """The store carries JSON, and the ring's first message holds bytes."""
-    rounds = count()
-
-    def gather(own: Any) -> list[Any]:
-        name = f"ring-{next(rounds)}"
-        if isinstance(own, bool):
-            return met.gather(name, own)
-        listener, token = own
-        return [
-            (tuple(listener), bytes.fromhex(token)) for listener, token in met.gather(name, [listener, token.hex()])
-        ]
-
-    ring.join(address, met.rank, gather)
 
 
 def _start(words: list[str], rank: int, variables: dict[str, str]) -> "subprocess.Popen[bytes]":
@@ -126,7 +108,7 @@ class Guard:
         is_expected = code == 0 or str(code) == Note.EXIT_CODE.read() == str(EXIT_STOPPED)
         if not (is_expected or Note.SCRIPT_STOPPING.read() is not None):
             return self._after_own_failure(code)
-        self._met.give("ended", code)
+        self._met.give(code, "ended")
         while not self._have_all_ended():
             if self._has_job_failed():
                 return self._end_after_failure()
@@ -148,10 +130,8 @@ class Guard:
             return False
         rank = self._ring.next_rank
         host = self._met.hosts[rank]
-        lost = blame.unreachable(rank, host).message
-        if disconnection is Disconnection.CLOSED:
-            lost = f"rank {rank} on {host} is gone, and left no report: it was killed, or its node is down."
-        failures.report(self._met.rank, lost)
+        failure = blame.gone(rank, host) if disconnection is Disconnection.CLOSED else blame.unreachable(rank, host)
+        failures.report(self._met.rank, failure.message)
         return True
 
     def _pass_on_signal(self) -> None:
@@ -184,7 +164,7 @@ class Guard:
 
     def _conclude(self, own_code: int) -> int:
         if self._met.rank == 0:
-            codes = self._met.gather("ended", own_code)
+            codes = self._met.gather(own_code, "ended")
             code = spawn.as_exit_code(next(filter(None, codes), 0))
             if Note.SCRIPT_STOPPING.read() == "time limit":
                 Note.ADVANCED.leave()
@@ -199,9 +179,8 @@ class Guard:
             _kill_all_children()
             return spawn.as_exit_code(code)
         if not failures.has_run_reported():
-            failures.report(
-                self._met.rank, f"{failures.who(self._met.rank)} {_describe_exit(code)}", spawn.as_exit_code(code)
-            )
+            message = f"{failures.who(self._met.rank)} {_describe_exit(code)}"
+            failures.report(self._met.rank, message, spawn.as_exit_code(code))
         return self._end_after_failure()
 
     def _end_after_failure(self) -> int:

@@ -62,6 +62,11 @@ def unreachable(rank: int, host: str) -> Failure:
     return Failure(message, FailureReason.KILLED, rank, host)
 
 
+def gone(rank: int, host: str) -> Failure:
+    message = f"rank {rank} on {host} is gone, and left no report: it was killed, or its node is down."
+    return Failure(message, FailureReason.KILLED, rank, host)
+
+
 def stalled(reports: Reports, hosts: Sequence[str], seconds: float) -> Failure:
     """Ranks inside a collective are only waiting. The cause is one that is elsewhere, or that cannot speak."""
     opening = f"No progress for {seconds:g} s"
@@ -89,9 +94,8 @@ def lost(reports: Reports, hosts: Sequence[str], echo: str) -> Failure:
     if not silent:
         advice = "Run hvdtrain doctor, or again with HOROVOD_LOG_LEVEL=warning."
         return Failure(f"Communication failed, although every rank is alive. {advice}", details=echo)
-    rank = silent[0]
-    message = f"rank {rank} on {hosts[rank]} is gone, and left no report: it was killed, or its node is down."
-    return Failure(message + _others(silent), FailureReason.KILLED, rank, hosts[rank])
+    failure = gone(silent[0], hosts[silent[0]])
+    return replace(failure, message=failure.message + _others(silent))
 
 
 def unconnected(reports: Reports, hosts: Sequence[str], what: str) -> Failure:

@@ -32,15 +32,16 @@ class Ring:
         self._disconnection: Disconnection | None = None
         self._watching = True
 
-    def join(self, ip: str, rank: int, gather: Callable[[Any], list[Any]]) -> None:
+    def join(self, ip: str, rank: int, gather: Callable[[Any, str], list[Any]]) -> None:
+        """`gather` takes a value that JSON can carry and a name, and returns the values of all ranks."""
         listener = socket.create_server((ip, 0))
         self._watched_end = listener
-        token = secrets.token_bytes()
-        listeners = gather((listener.getsockname(), token))
+        token = secrets.token_hex()
+        listeners = gather((listener.getsockname(), token), "ring.listeners")
         self.next_rank = (rank + 1) % len(listeners)
         with suppress(OSError):  # behind a firewall, a death is found as a stall
             self._link = _connect(*listeners[self.next_rank])
-        is_watched = gather(self._link is not None)[rank - 1]
+        is_watched = gather(self._link is not None, "ring.connected")[rank - 1]
         with suppress(OSError):  # a connection that has not been accepted lives as long as the listener
             self._watched_end = _accept(listener, token) if is_watched else None
             listener.close()
@@ -70,7 +71,7 @@ class Ring:
             end.close()
 
 
-def _accept(listener: socket.socket, token: bytes) -> socket.socket:
+def _accept(listener: socket.socket, token: str) -> socket.socket:
     """If a stranger's connection were taken for the neighbour's, the neighbour would report this rank as dead."""
     deadline = time.monotonic() + CONNECT_SECONDS
     while (seconds_left := deadline - time.monotonic()) > 0:
@@ -78,15 +79,15 @@ def _accept(listener: socket.socket, token: bytes) -> socket.socket:
         link = listener.accept()[0]
         link.settimeout(TOKEN_SECONDS)
         with suppress(OSError):
-            if hmac.compare_digest(link.recv(len(token)), token):
+            if hmac.compare_digest(link.recv(len(token)), token.encode()):
                 return link
         link.close()
     raise TimeoutError
 
 
-def _connect(address: tuple[str, int], token: bytes) -> socket.socket:
+def _connect(address: tuple[str, int], token: str) -> socket.socket:
     link = socket.create_connection(address, CONNECT_SECONDS)
-    link.sendall(token)
+    link.sendall(token.encode())
     link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
     for option, value in KEEPALIVE.items():
         link.setsockopt(socket.IPPROTO_TCP, option, value)
