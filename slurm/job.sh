@@ -27,8 +27,15 @@ default_recipe() {
     rank_command="train"
     for word in "${@:2}"; do
         case $word in
-            --config | --config=*) recipe=() && return ;;
-            -m | [!-]*.py) recipe=() && rank_command="exec" && return ;;
+            --config | --config=*)
+                recipe=()
+                return
+                ;;
+            -m | [!-]*.py)
+                recipe=()
+                rank_command="exec"
+                return
+                ;;
         esac
     done
 }
@@ -61,7 +68,9 @@ run_supervised() {
     export HVDTRAIN_JOB_DIR=$PWD/runs/.job-${SLURM_JOB_ID:-$HOSTNAME-$$}
     export HVDTRAIN_RETRY=0
     local log=/proc/$$/fd/1
-    [[ -n $this_job && -f $log ]] && HVDTRAIN_JOB_LOG=$(readlink "$log") && export HVDTRAIN_JOB_LOG
+    if [[ -n $this_job && -f $log ]]; then
+        HVDTRAIN_JOB_LOG=$(readlink "$log") && export HVDTRAIN_JOB_LOG
+    fi
     mkdir -p "$HVDTRAIN_JOB_DIR" || return 2
     rm -f "$HVDTRAIN_JOB_DIR"/stop-*
     : >"$HVDTRAIN_JOB_DIR/variables"
@@ -166,8 +175,14 @@ has_note() {
 take_min_nodes() {
     while (($#)); do
         case $1 in
-            --min-nodes=*) min_nodes=${1#*=}; min_nodes=${min_nodes:-empty} ;;
-            --min-nodes) min_nodes=${2:-empty}; shift ;;
+            --min-nodes=*)
+                min_nodes=${1#*=}
+                min_nodes=${min_nodes:-empty}
+                ;;
+            --min-nodes)
+                min_nodes=${2:-empty}
+                shift
+                ;;
             *) command+=("$1") ;;
         esac
         shift

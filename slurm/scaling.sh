@@ -21,7 +21,7 @@ per_rank=${BATCH_PER_RANK:-256}
 steps=${STEPS:-60}
 per_node=${SLURM_NTASKS_PER_NODE:?ask for --ntasks-per-node}
 all_ranks=$((SLURM_JOB_NUM_NODES * per_node))
-rates=''
+throughputs=''
 ranks=1
 while true; do
     nodes=$(((ranks + per_node - 1) / per_node))
@@ -31,12 +31,14 @@ while true; do
         hvdtrain launch --ranks "$ranks" --run-dir "$run" \
         "${recipe[@]}" --synthetic --global-batch-size $((ranks * per_rank)) --micro-batch-size "$per_rank" \
         --max-steps "$steps" --log-steps $(((steps + 1) / 2)) "$@") || exit
-    rates+="$nodes $ranks $(sed -n 's/.*"images_per_second": \([0-9.]*\).*/\1/p' "$run/metrics.jsonl" | tail -n 1)"$'\n'
+    throughput=$(sed -n 's/.*"images_per_second": \([0-9.]*\).*/\1/p' "$run/metrics.jsonl" | tail -n 1)
+    throughputs+="$nodes $ranks $throughput"$'\n'
     ((ranks < all_ranks)) || break
     # The ranks double until they fill one node, and then the nodes do.
     most=$((ranks < per_node ? per_node : all_ranks))
     ranks=$((2 * ranks < most ? 2 * ranks : most))
 done
-printf %s "$rates" | awk '
+printf %s "$throughputs" | awk '
     NR == 1 { one = $3; print "nodes  ranks   images/s  efficiency" }
-    { printf "%5d %6d %10.1f %10.0f%%\n", $1, $2, $3, 100 * $3 / (one * $2) }' | tee "runs/scaling-$SLURM_JOB_ID/table.txt"
+    { printf "%5d %6d %10.1f %10.0f%%\n", $1, $2, $3, 100 * $3 / (one * $2) }' |
+    tee "runs/scaling-$SLURM_JOB_ID/table.txt"

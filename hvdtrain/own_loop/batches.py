@@ -16,7 +16,7 @@ class Batch:
     """From run.loader(). Its length is that of the global batch, but it holds only this rank's micro-batches."""
 
     _samples: int
-    _pieces: list[tuple[slice, Any]]  # rows of the global batch, and those samples, collated
+    _micro_batches: list[tuple[slice, Any]]  # rows of the global batch, and those samples, collated
     _has_default_collate: bool
 
     def __len__(self) -> int:
@@ -73,7 +73,7 @@ def _rows_of(tensors: Any, rows: slice) -> Any:
 
 def _rows_of_batch(batch: Batch, rows: slice) -> Any:
     """After a lack of memory, a micro-batch is a part of one that was loaded."""
-    loaded, collated = next(piece for piece in batch._pieces if piece[0].start <= rows.start < piece[0].stop)
+    loaded, collated = next(each for each in batch._micro_batches if each[0].start <= rows.start < each[0].stop)
     if loaded == rows:
         return collated
     if not (batch._has_default_collate and all(isinstance(each, torch.Tensor) for each in tree_leaves(collated))):

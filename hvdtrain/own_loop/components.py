@@ -74,7 +74,8 @@ class Modes:
         for name, model in self.models.items():
             for parameter, requires_grad in zip(model.parameters(), state[name]["requires_grad"], strict=True):
                 parameter.requires_grad_(requires_grad)
-            if len(modules := list(model.modules())) == len(state[name]["training"]):  # or else it has been rewritten
+            modules = list(model.modules())
+            if len(modules) == len(state[name]["training"]):  # or else the model has been rewritten
                 set_modes(dict(zip(modules, state[name]["training"], strict=True)))
 
 
@@ -122,8 +123,10 @@ class Components:
 
     def is_left_out(self, optimizer: Optimizer) -> bool:
         """Whether it trains a registered model, and is not part of a registered object, as a wrapper's own is."""
-        if any(optimizer is each for given in self.given.values() for each in getattr(given, "__dict__", {}).values()):
-            return False
+        for given in self.given.values():
+            attributes = getattr(given, "__dict__", {})
+            if any(optimizer is each for each in attributes.values()):
+                return False
         return not set(self.modules.parameters()).isdisjoint(_parameters_of(optimizer))
 
     def _problem(self, name: str, thing: Any, parameters: set[nn.Parameter], device: torch.device) -> str:

@@ -165,12 +165,14 @@ class Course:
         self._as_left = None
         position = self.position
         with self.boundaries.ending(self.is_in_step, then_holding=as_left):
-            self._state.step += bool(self.is_in_step and self.calls)
+            if self.is_in_step and self.calls:
+                self._state.step += 1
             if self._has_left_loop:
                 position.left_early = self._length
                 position.go_to_next_epoch()
             else:
-                position.batch = position.loader[0] // position.loader[1]
+                samples, batch_size = position.loader
+                position.batch = samples // batch_size
             as_left["position"] = position.state_dict()
         self.is_in_step = False
 
@@ -178,7 +180,10 @@ class Course:
         self._as_left = self.boundaries.copy_now()
         self._has_left_loop = self._has_left_loop or is_whole_loop
         self.lift_time_limit()
-        self.seed(*((0, Purpose.AFTER_LOOP) if is_whole_loop else (self.position.epoch, Purpose.AFTER_BATCHES)))
+        if is_whole_loop:
+            self.seed(0, Purpose.AFTER_LOOP)
+        else:
+            self.seed(self.position.epoch, Purpose.AFTER_BATCHES)
 
     def begin_batches(self, samples: int, batch_size: int) -> None:
         """Ends the code at the top of an epoch. A resume has run that again, so what it has changed is put back."""
@@ -298,9 +303,13 @@ class Course:
         seconds = time.monotonic() - self._began
         step_seconds = self._timer.seconds(STEP_PHASES) / done
         seconds_left = round(seconds / done * (last_step - step))
-        self._progress.update(step=step, last_step=last_step, seconds_left=seconds_left, step_seconds=step_seconds)
         self._progress.update(
-            images_per_second=self.samples * done / seconds, train_loss=self.position.metrics.get("loss")
+            step=step,
+            last_step=last_step,
+            seconds_left=seconds_left,
+            step_seconds=step_seconds,
+            images_per_second=self.samples * done / seconds,
+            train_loss=self.position.metrics.get("loss"),
         )
         if says_it:
             metrics = "".join(f"  {name} {value:.4g}" for name, value in self.position.metrics.items())

@@ -36,7 +36,7 @@ def evaluate(
                 rows = own[turn]
                 given = next(arguments)
                 seed_generators([*seed, rows.start], job.topology.device)
-                outputs.append(_for_each_sample(function(*given), rows.stop - rows.start))
+                outputs.append(_per_sample_output(function(*given), rows.stop - rows.start))
             votes.count(world, vote(), name="validation.votes").votes.raise_if_stopped()
         of_ranks = world.gather([each.cpu() for each in outputs], "outputs")
     return torch.cat([of_ranks[number % world.size][number // world.size] for number in range(len(batches))])
@@ -50,7 +50,7 @@ def _arguments(job: Job, data: Source | Sequence[Any], batches: list[slice], see
     return (on_device(unpacked(collated), device) for collated in data.load(requests))
 
 
-def _for_each_sample(output: Any, samples: int) -> torch.Tensor:
+def _per_sample_output(output: Any, samples: int) -> torch.Tensor:
     """A copy, since a view would take all of its tensor to the other ranks."""
     if not isinstance(output, torch.Tensor) or output.shape[:1] not in ((), (samples,)):
         raise UserError(

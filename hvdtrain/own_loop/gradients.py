@@ -82,7 +82,7 @@ class Gradients:
                     seed_generators([*seed, micro_batch.number], device)
                     # No variable holds the loss, since it would keep the activations of a try that has failed.
                     backward.add(
-                        _for_each_sample(loss_of(*arguments_for(inputs, rows, device)), rows.stop - rows.start),
+                        _per_sample_loss(loss_of(*arguments_for(inputs, rows, device)), rows.stop - rows.start),
                         only=trainable if target.others else None,
                     )
         target.awaits_update = bool(self._components.optimizers)
@@ -143,10 +143,10 @@ class Gradients:
         return Target(backward, [each for each in registered if each not in own])
 
 
-def _for_each_sample(loss: Any, samples: int) -> dict[str, torch.Tensor]:
+def _per_sample_loss(loss: Any, samples: int) -> dict[str, torch.Tensor]:
     if not isinstance(loss, torch.Tensor) or loss.shape not in ((), (samples,)):
-        found = (
-            f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else f"a {type(loss).__name__}"
-        )
+        found = f"a {type(loss).__name__}"
+        if isinstance(loss, torch.Tensor):
+            found = f"a tensor of shape {tuple(loss.shape)}"
         raise UserError(f"The loss function gave {found}. Return the mean loss of its samples, or a loss for each.")
     return {LOSS: loss.expand(samples)}

@@ -35,11 +35,10 @@ class Loader:
         batches = range(course.position.batch, len(self))
         micro_batching = course.cuts.of(self._batch_size)
         own_rows = [micro_batching.cut.rows_of_micro_batch(number) for number in micro_batching.numbers]
-        pieces = self._source.load(self._requests(epoch, batches, own_rows))
+        loaded = self._source.load(self._requests(epoch, batches, own_rows))
         for _ in batches:
-            batch = Batch(
-                self._batch_size, [(rows, next(pieces)) for rows in own_rows], self._source.has_default_collate
-            )
+            micro_batches = [(rows, next(loaded)) for rows in own_rows]
+            batch = Batch(self._batch_size, micro_batches, self._source.has_default_collate)
             course.begin_step()
             with course.leavable(is_whole_loop=False):
                 yield batch

@@ -25,7 +25,7 @@ class Request(NamedTuple):
     seed: list[int]
 
 
-class _Pieces(Dataset[Any]):
+class _MicroBatches(Dataset[Any]):
     def __init__(self, dataset: Any, collate: Collate) -> None:
         self._dataset = dataset
         self._collate = collate
@@ -40,12 +40,17 @@ class _Pieces(Dataset[Any]):
         return _unpickled, (cloudpickle.dumps((self._dataset, self._collate)),)
 
 
-def _unpickled(pickled: bytes) -> _Pieces:
-    return _Pieces(*cloudpickle.loads(pickled))
+def _unpickled(pickled: bytes) -> _MicroBatches:
+    return _MicroBatches(*cloudpickle.loads(pickled))
 
 
 def _as_it_is(collated: Any) -> Any:
     return collated
+
+
+def _call_if_alive(reference: Callable[[], Callable[[], None] | None]) -> None:
+    if method := reference():
+        method()
 
 
 def length_of(dataset: Any) -> int:
@@ -64,9 +69,10 @@ class Source:
         self.has_default_collate = collate is None
         self._job = job
         self._requests: list[Request] = []
-        workers = int(job.options.num_workers) if job.has_forkserver and job.options.num_workers != "auto" else 0
+        wanted = job.options.num_workers
+        workers = wanted if job.has_forkserver and wanted != "auto" else 0
         self._loader = DataLoader(
-            _Pieces(dataset, collate or default_collate),
+            _MicroBatches(dataset, collate or default_collate),
             batch_size=None,
             sampler=self._requests,
             collate_fn=_as_it_is,
@@ -76,8 +82,7 @@ class Source:
             pin_memory=job.topology.device.type == "cuda",
             generator=torch.Generator(),
         )
-        still_there = weakref.WeakMethod(self.end_workers)
-        job.cleanup.callback(lambda: (end := still_there()) and end())
+        job.cleanup.callback(_call_if_alive, weakref.WeakMethod(self.end_workers))
 
     def load(self, requests: Iterable[Request]) -> Iterator[Any]:
         """In their order. A later call ends this one."""
@@ -86,9 +91,9 @@ class Source:
             loaded = iter(self._loader)
         for _ in range(len(self._requests)):
             with self._job.heartbeat.doing(Phase.LOADING_DATA):
-                piece = next(loaded)
+                collated = next(loaded)
                 self._job.heartbeat.beat()
-            yield piece
+            yield collated
 
     def end_workers(self) -> None:
         """They are deaf to the signal that would end them when Python exits."""

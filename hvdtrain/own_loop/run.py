@@ -125,9 +125,8 @@ class Run:
 
     def loader(self, dataset: Any, batch_size: int, shuffle: bool = True, collate_fn: Collate | None = None) -> Loader:
         """Each of its batches is a step. `batch_size` is the global one, and a smaller last batch is dropped."""
-        return Loader(
-            lambda: self._course, self._config.seed, Source(self._job, dataset, collate_fn), batch_size, shuffle
-        )
+        source = Source(self._job, dataset, collate_fn)
+        return Loader(lambda: self._course, self._config.seed, source, batch_size, shuffle)
 
     def backward(
         self, model: Models, loss_of: Callable[..., torch.Tensor], *inputs: Any, scaler: GradScaler | None = None
@@ -171,9 +170,8 @@ class Run:
         if len(inputs) == 1 and not isinstance(inputs[0], torch.Tensor | dict | tuple):
             data = self._source_of(inputs[0], collate_fn)
         vote = course.voter.cast if course.may_stop() else Votes
-        outputs = evaluating.evaluate(
-            self._job, function, data, batch_size, [self._config.seed, 0, Purpose.EVALUATION], vote
-        )
+        seed = [self._config.seed, 0, Purpose.EVALUATION]
+        outputs = evaluating.evaluate(self._job, function, data, batch_size, seed, vote)
         course.seed(self._state.step, Purpose.AFTER_EVALUATION, course.calls if course.is_in_step else 0)
         return outputs
 

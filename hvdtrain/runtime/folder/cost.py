@@ -87,16 +87,20 @@ def _read(attempt: Attempt) -> AttemptCost | None:
     lease = read_lease(attempt)
     facts = read_json(attempt.folder / RECORD_FILE)
     failure = read_json(attempt.folder / FAILURE_FILE)
-    cause = facts.get("cause") or failure.get("reason") or (None if lease.get("ended") else FailureReason.KILLED.value)
+    unreported_cause = None if lease.get("ended") else FailureReason.KILLED.value
+    cause = facts.get("cause") or failure.get("reason") or unreported_cause
     steps = [step for step in (facts.get("first_step"), lease.get("step"), facts.get("step")) if step is not None]
     if not attempt.folder.is_dir() or (not steps and cause in (None, FailureReason.BAD_INPUT)):
         return None
     began = facts.get("began")
+    seconds = 0
+    if began:
+        seconds = facts.get("seconds") or max(0, lease.get("renewed", 0) - began)
     return AttemptCost(
         number=attempt.number,
         began=began,
         held_since=facts.get("held_since", 0),
-        seconds=facts.get("seconds") or max(0, lease.get("renewed", 0) - began) if began else 0,
+        seconds=seconds,
         first_step=facts.get("first_step"),
         step=max(steps, default=None),
         step_seconds=facts.get("step_seconds") or lease.get("step_seconds"),

@@ -152,9 +152,10 @@ class GradientSum:
     def _on_gradient(self, bucket: Bucket) -> None:
         """A hook on every parameter would cost milliseconds, so a bucket watches only those that have come last."""
         if not self._is_under_way:
-            return None
+            return
         if (missing := bucket.missing()) is not None:
-            return self._watch(missing, bucket)
+            self._watch(missing, bucket)
+            return
         bucket.collect()
         if self._is_last_backward:
             self._send(bucket)

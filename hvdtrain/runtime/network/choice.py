@@ -144,7 +144,7 @@ def _preference(interface: Interface) -> tuple[int, ...]:
 
 def _transport(node: Node, site: Site, has_verbs: bool, warnings: list[str]) -> tuple[str, str]:
     settings = site.settings
-    network = site.settings.get("NCCL_NET", "").upper()
+    network = settings.get("NCCL_NET", "").upper()
     active = [port for port in node.ports if port.active]
     has_verbs_fabric = active or any(port.link_layer == "InfiniBand" for port in node.ports)
     if network == "SOCKET" and (has_verbs_fabric or node.plugin_fabric):

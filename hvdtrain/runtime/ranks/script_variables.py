@@ -26,6 +26,7 @@ def take_back() -> None:
     for name, value in before.items():
         if name not in OF_TORCH:
             os.environ.pop(name, None)
-            os.environ.update({} if value is None else {name: value})
+            if value is not None:
+                os.environ[name] = value
     if before:
         os.environ[RECORD] = json.dumps({name: before[name] for name in OF_TORCH if name in before})

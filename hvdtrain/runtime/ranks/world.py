@@ -33,11 +33,12 @@ class World:
     def sum(self, tensor: torch.Tensor, name: str) -> torch.Tensor:
         return self._call("allreduce", tensor, name, op=self.hvd and self.hvd.Sum)
 
-    def largest(self, seconds: float, name: str) -> tuple[float, int]:
-        """The longest of the ranks' times, and whose it is, in one number however many ranks there are."""
-        packed = torch.tensor([round(seconds * 1e6) * self.size + self.rank])
-        microseconds, rank = divmod(int(self._call("allreduce", packed, name, op=self.hvd and self.hvd.Max)), self.size)
-        return microseconds / 1e6, rank
+    def largest(self, value: float, name: str) -> tuple[float, int]:
+        """The largest of the ranks' values, to six decimals, and its rank. Both travel in one integer."""
+        packed = torch.tensor([round(value * 1e6) * self.size + self.rank])
+        largest = int(self._call("allreduce", packed, name, op=self.hvd and self.hvd.Max))
+        millionths, rank = divmod(largest, self.size)
+        return millionths / 1e6, rank
 
     def barrier(self, name: str) -> None:
         self.sum(torch.zeros(1, dtype=torch.int32), name)
@@ -113,7 +114,8 @@ class World:
         failed = int(self.sum(torch.tensor([int(error is not None)]), f"{name}.failed"))
         if failed:
             reports = self.gather((error, socket.gethostname()), name)
-            rank, ((message, reason), host) = next((rank, report) for rank, report in enumerate(reports) if report[0])
+            rank = next(rank for rank, (reported, _) in enumerate(reports) if reported)
+            (message, reason), host = reports[rank]
             raise JobError(message if failed == self.size else f"rank {rank} on {host}: {message}", reason)
         return result
 

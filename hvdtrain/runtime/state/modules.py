@@ -32,9 +32,8 @@ def buffer_names(module: nn.Module) -> list[str]:
 
 
 def has_extra_state(module: nn.Module) -> bool:
-    return type(module).get_extra_state is not nn.Module.get_extra_state and not isinstance(
-        module, torch.jit.ScriptModule
-    )
+    overrides_it = type(module).get_extra_state is not nn.Module.get_extra_state
+    return overrides_it and not isinstance(module, torch.jit.ScriptModule)
 
 
 def cloned(state: Mapping[str, Any]) -> State:

@@ -89,4 +89,6 @@ def _obstacle(offer: Future[None]) -> str:
     if not offer.done():
         return f"its GPU or the run folder did not answer within {RESCUE_SECONDS} s."
     error = offer.exception()
-    return str(error).partition("\n")[0] or type(error).__name__ if error else ""
+    if not error:
+        return ""
+    return str(error).partition("\n")[0] or type(error).__name__

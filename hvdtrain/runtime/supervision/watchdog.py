@@ -62,7 +62,8 @@ class Watchdog:
         self._timeout = min(options.start_timeout, options.stall_timeout + IMPORT_SECONDS)
         self._connected = False
         self._on_failure: Callable[[Failure], None] = lambda _: None
-        self._hosts = list(launch.hosts) or [socket.gethostname() if launch.on_one_node else "its node"] * launch.size
+        presumed_host = socket.gethostname() if launch.on_one_node else "its node"
+        self._hosts = list(launch.hosts) or [presumed_host] * launch.size
         self.ring = Ring()
         self._rescue: Rescue | None = None  # once there are steps to lose
         self._local_pids: dict[int, int] = {}
@@ -269,11 +270,8 @@ class Watchdog:
         return self._nccl.warnings(since=self.heartbeat.last_beat - LINK_SECONDS / 2)
 
     def _on_stall(self) -> None:
-        if (
-            not self._connected
-            and self.heartbeat.phase != Phase.CONNECTING
-            and not self.heartbeat.stalled_for(5 * self._timeout)
-        ):
+        is_importing = not self._connected and self.heartbeat.phase != Phase.CONNECTING
+        if is_importing and not self.heartbeat.stalled_for(5 * self._timeout):
             return  # importing torch from a shared file system can take minutes
         with self._failing:
             reports = self._roll_call()
