@@ -99,7 +99,7 @@ serve_supervisor() {
     done
 }
 
-# Sets `code`. Training is worth more than its restarts.
+# Sets `code`. The ranks go on training, although nothing will restart them after a fault.
 go_on_without_supervisor() {
     if [[ -z $child && -n $srun_flag ]]; then
         echo "hvdtrain: error: \`hvdtrain supervise\` ended before it had started the ranks. See the lines above." >&2
@@ -203,7 +203,7 @@ start_ranks() {
     [[ -n $all_tasks ]] || unset SLURM_NTASKS SLURM_NPROCS # srun starts one task a node for such a job
     if ((HVDTRAIN_RETRY > 0)) || [[ -n ${HVDTRAIN_NODES:-} ]]; then
         export SLURM_OVERLAP=1 # a step keeps its cores until Slurm has noticed that one of its nodes is dead
-        [[ -z ${SLURM_GPUS:-} ]] || share_gpus "$all_nodes" "${all_tasks:-1}"
+        [[ -z ${SLURM_GPUS:-} ]] || divide_gpus "$all_nodes" "${all_tasks:-1}"
     fi
     if [[ -n ${HVDTRAIN_NODES:-} && -z $srun_flag ]]; then
         # shellcheck disable=SC2317,SC2329 # for an srun line of the user's own
@@ -214,7 +214,7 @@ start_ranks() {
 
 # --gpus is a count for the whole job, of $1 nodes and $2 tasks. A step that names no GPUs gets that count, and so
 # fails on fewer nodes. A step that overlaps another also spreads such a count wrongly.
-share_gpus() {
+divide_gpus() {
     local count=${SLURM_GPUS##*:}
     local kind=${SLURM_GPUS%"$count"}
     if ((count == $1 * ${SLURM_GPUS_ON_NODE:-0})); then
@@ -298,7 +298,7 @@ guard_node() {
     scontrol requeue Incomplete "$this_job"
 }
 
-# Requeues the job if it should come back, and then keeps what its next start must know.
+# Requeues the job if it should come back, and then keeps what its next attempt must know.
 end_job() {
     local why
     why=$(reason_to_requeue)

@@ -43,7 +43,7 @@ def count_samples(inputs: Sequence[Any]) -> int:
 
 
 def arguments_for(inputs: Sequence[Any], rows: slice, device: torch.device) -> list[Any]:
-    """Those rows of each input, on the device. A Batch of tuples gives an argument for each of their places."""
+    """Those rows of each input, on the device. A Batch of tuples gives an argument for each element."""
     arguments = []
     for each in inputs:
         if isinstance(each, Batch):
@@ -72,13 +72,13 @@ def _rows_of(tensors: Any, rows: slice) -> Any:
 
 
 def _rows_of_batch(batch: Batch, rows: slice) -> Any:
-    """After a lack of memory, a micro-batch is a part of one that was loaded."""
+    """After an out-of-memory error, a micro-batch may be smaller than the one that was loaded."""
     loaded, collated = next(each for each in batch._micro_batches if each[0].start <= rows.start < each[0].stop)
     if loaded == rows:
         return collated
     if not (batch._has_default_collate and all(isinstance(each, torch.Tensor) for each in tree_leaves(collated))):
         raise UserError(
-            "A batch from a collate_fn, or with more than tensors, cannot be divided after a lack of memory. "
+            "A batch from a collate_fn, or with more than tensors, cannot be divided when memory runs out. "
             f"Give micro_batch_size={rows.stop - rows.start} to open_run."
         )
     return _rows_of(collated, slice(rows.start - loaded.start, rows.stop - loaded.start))

@@ -114,7 +114,7 @@ class Components:
             except (RuntimeError, ValueError, KeyError) as error:
                 cause = " ".join(str(error).split())
                 raise UserError(
-                    f"The saved state does not fit {name}: {cause} Put it back, or use a new folder."
+                    f"The saved state does not fit {name}: {cause} Undo your change to it, or use a new folder."
                 ) from None
         state.add(MODES, Modes({name: each for name, each in self.given.items() if isinstance(each, nn.Module)}))
 

@@ -1,4 +1,4 @@
-"""Where a user's loop stands, and what happens between its steps and epochs: counting, saving and stopping."""
+"""The position of a user's loop, and what happens between its steps and epochs: counting, saving and stopping."""
 
 import time
 from collections.abc import Iterator
@@ -79,8 +79,8 @@ class Course:
         self.cuts = cuts
         self.voter = voter
         self.is_in_step = False
-        self.calls = 0  # of backward, in this step
-        self.samples = 0  # in its first
+        self.calls = 0  # of run.backward(), in this step
+        self.samples = 0  # in the global batch of the latest call
         self.last_step: int | None = None
         self._job = job
         self._config = config
@@ -224,14 +224,14 @@ class Course:
         step = self._state.step
         self._job.watchdog.after_step(step)
         self._checkpointer.raise_if_failed()
-        self._show_progress(says_it=bool(votes.log))
+        self._show_progress(prints_line=bool(votes.log))
         votes.raise_if_stopped()
         period = self._config.checkpoint_steps
         if votes.save or (period and step % period == 0):
             self.save()
 
     def begin_own_code(self, *seed: int) -> None:
-        """It may change the state, and take as long as it needs."""
+        """The script's own code may change the state, and take as long as it needs."""
         self.boundaries.begin(is_step=False)
         self.lift_time_limit()
         self.seed(*seed)
@@ -290,13 +290,13 @@ class Course:
     def _misuse_of_loader(self, samples: int, batch_size: int) -> str:
         if not self._awaits_batches:
             return "Loop over a run.loader() once in each turn of `for epoch in run.epochs(N):`."
-        then, then_size = self.position.loader
+        first_samples, first_batch_size = self.position.loader
         return (
-            f"The run began with {then:,} samples in batches of {then_size}, and its loader now has {samples:,} in "
-            f"batches of {batch_size}. Put that back, or use a new folder."
+            f"The run began with {first_samples:,} samples in batches of {first_batch_size}, and its loader now has "
+            f"{samples:,} in batches of {batch_size}. Use the same data and batch size, or use a new folder."
         )
 
-    def _show_progress(self, says_it: bool) -> None:
+    def _show_progress(self, prints_line: bool) -> None:
         step = self._state.step
         last_step = max(step, self.last_step or 0)
         done = step - self._state.first_step
@@ -311,7 +311,7 @@ class Course:
             images_per_second=self.samples * done / seconds,
             train_loss=self.position.metrics.get("loss"),
         )
-        if says_it:
+        if prints_line:
             metrics = "".join(f"  {name} {value:.4g}" for name, value in self.position.metrics.items())
             self._job.console.say(f"step {step}/{last_step}{metrics}  {format_duration(seconds_left)} left")
             self.voter.note_log()

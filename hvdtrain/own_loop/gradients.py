@@ -36,7 +36,7 @@ class Target:
         self.awaits_update = False
 
     def trainable(self) -> list[nn.Parameter]:
-        """Takes on any that have been unfrozen."""
+        """The parameters that need a gradient. Any that have been unfrozen join the sum over the ranks."""
         trainable = [each for each in self.parameters if each.requires_grad]
         sync = self.backward.sync
         if len(sync.trained) < len(self.parameters) and not set(trainable) <= set(sync.trained):
@@ -93,7 +93,7 @@ class Gradients:
             target.awaits_update = False
 
     def _watch(self, scaler: GradScaler) -> None:
-        """It may skip an update that the loop has asked for, and then no optimizer's hook runs."""
+        """The scaler may skip an update that the loop has asked for, and then no optimizer's hook runs."""
         step = scaler.step
 
         def noted_step(*arguments: Any, **keywords: Any) -> Any:

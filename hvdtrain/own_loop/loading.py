@@ -85,7 +85,7 @@ class Source:
         job.cleanup.callback(_call_if_alive, weakref.WeakMethod(self.end_workers))
 
     def load(self, requests: Iterable[Request]) -> Iterator[Any]:
-        """In their order. A later call ends this one."""
+        """Yields the collated samples of each request, in order. A later call ends this one."""
         self._requests[:] = requests
         with main_script_hidden():
             loaded = iter(self._loader)
@@ -96,6 +96,6 @@ class Source:
             yield collated
 
     def end_workers(self) -> None:
-        """They are deaf to the signal that would end them when Python exits."""
+        """The workers ignore the signal that would otherwise end them when Python exits."""
         if shut_down := getattr(self._loader._iterator, "_shutdown_workers", None):
             shut_down()

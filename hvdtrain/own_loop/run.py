@@ -183,7 +183,7 @@ class Run:
                 name: float(value.detach() if torch.is_tensor(value) else value) for name, value in metrics.items()
             }
         except (TypeError, ValueError, RuntimeError):
-            raise UserError(f"run.log() takes single numbers, and one of {', '.join(metrics)} is none.") from None
+            raise UserError(f"run.log() takes single numbers, and one of {', '.join(metrics)} is not.") from None
         if course.repeats_top_of_epoch:
             return
         course.position.metrics = course.position.metrics | numbers
@@ -212,7 +212,7 @@ class Run:
         if "own_loop" not in checkpoint:
             raise JobError(f"{self.path} holds a run of `hvdtrain train`. Choose another folder.")
         if (seed := checkpoint["own_loop"]["seed"]) != self._config.seed:
-            raise JobError(f"{self.path} began with seed={seed}. Put that back, or use a new folder.")
+            raise JobError(f"{self.path} began with seed={seed}. Give the same seed, or use a new folder.")
         return checkpoint
 
     def _begin(self, survivor: Survivor) -> None:
@@ -245,7 +245,8 @@ class Run:
             return
         if not course.calls:
             raise UserError(
-                "optimizer.step() came before run.backward() in this step. Use that in place of loss.backward()."
+                "optimizer.step() came before run.backward() in this step. "
+                "Call run.backward() in place of loss.backward()."
             )
         self._gradients.note_update()
 
@@ -259,7 +260,7 @@ class Run:
             error.args = (str(error).replace("pass --micro-batch-size ", "give open_run micro_batch_size="),)
 
     def _close(self, stop_reason: StopReason | None) -> None:
-        course = self._started or self._course  # a stop must not pass for a `break`
+        course = self._started or self._course  # `_course` would take a stop for a `break`
         course.close(is_stopped=bool(stop_reason))
         self._job.world.on_root(lambda: self._conclude(stop_reason), "summary")
 

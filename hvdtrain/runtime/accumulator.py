@@ -19,7 +19,7 @@ def add_to(total: Sums, more: Mapping[str, float]) -> None:
 
 
 class MetricAccumulator:
-    """This rank's. What it tells leaves out the latest step, until `settle` is called."""
+    """The sums over this rank's samples. They leave out the latest step until `settle` is called."""
 
     def __init__(self, device: torch.device) -> None:
         self.sums: Sums = {}
@@ -55,7 +55,7 @@ class MetricAccumulator:
             listener(step)
 
     def take(self) -> Sums:
-        """Of all steps since the last call."""
+        """Returns the sums of all steps since the last call."""
         self.settle()
         sums = self.sums
         self.sums = {}

@@ -1,4 +1,4 @@
-"""The checks of the network and the hardware that every start makes."""
+"""The checks of the network and the hardware that every attempt makes."""
 
 from hvdtrain.runtime.job import Job
 from hvdtrain.runtime.ranks import checks

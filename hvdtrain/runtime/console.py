@@ -51,7 +51,7 @@ class Console:
         self._write_log(stamped)
 
     def record(self, line: str) -> None:
-        """To the run's log alone."""
+        """Writes a line to the run's log, without printing it."""
         self._write_log(printable(line) + "\n")
 
     def _write_log(self, text: str) -> None:

@@ -1,4 +1,4 @@
-"""What differs between a GPU and a CPU: precision, waiting for work, and the shapes of running out of memory."""
+"""What differs between a GPU and a CPU: precision, waiting for work, and the errors that mean out of memory."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -61,7 +61,7 @@ def surviving_out_of_memory(work: Callable[[], T]) -> tuple[T | None, str]:
 
 
 def convolution_problem(precision: str, device: torch.device) -> str:
-    """Tries one too small to run out of memory, so that a broken cuDNN is not taken for a lack of it later."""
+    """Tries a tiny convolution, so that a broken cuDNN is not mistaken for an out-of-memory error later."""
     try:
         weight = torch.ones(8, 8, 3, 3, device=device, requires_grad=True)
         with autocast(precision, device):
@@ -99,6 +99,6 @@ def configure(options: RuntimeOptions, precision: str, world: World, topology: T
         torch.backends.cudnn.benchmark = not options.deterministic
         problem = convolution_problem(resolve_precision(precision, device), device)
         gpu_faults.raise_for(world.gather(problem, "convolutions"), topology.hosts)
-        if options.memory_limit:  # the allocator's share: the CUDA context and NCCL lie outside it
+        if options.memory_limit:  # this limits only torch's allocator, and not the CUDA context or NCCL
             total = torch.cuda.mem_get_info(device)[1]
             torch.cuda.set_per_process_memory_fraction(min(1.0, options.memory_limit / total), device)

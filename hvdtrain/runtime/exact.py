@@ -17,7 +17,7 @@ GRADIENT_BITS = 48  # up to 16. Above that, only an addend 2**29 times smaller t
 
 
 def on_grid(values: Values, bits: int) -> Values:
-    """They must be fp64."""
+    """Rounds fp64 values to multiples of 2**-bits."""
     return (values * 2.0**bits).round() / 2.0**bits
 
 

@@ -19,7 +19,7 @@ _running = threading.Event()
 
 
 def start_forkserver(preloaded_module: str) -> bool:
-    """Returns whether it runs. Launchers signal a rank's whole process group, so it must be deaf to stop signals."""
+    """Returns whether it runs. Launchers signal a rank's whole process group, so it must block stop signals."""
     if horovod_is_running() or _running.is_set():
         return _running.is_set()
     usual = tempfile.gettempdir()

@@ -32,7 +32,7 @@ class PhaseTimer:
         return sum(now[phase] - self._at_start[phase] for phase in phases)
 
     def seconds_of_all_ranks(self, phases: Iterable[Phase]) -> list[float]:
-        """For each phase. Every rank must call it."""
+        """The sum over the ranks, for each phase. Every rank must call it."""
         own = torch.tensor([self.seconds([phase]) for phase in phases], dtype=torch.float64)
         return self._job.world.sum(own, "phases").tolist()
 
@@ -47,7 +47,7 @@ class SlowRankWatch:
         return self._timer.seconds(BUSY_PHASES)
 
     def check(self, busy_here: float, busy_in_all: float, working_ranks: int) -> None:
-        """Every rank must call it, with the `busy_seconds` that it would need for a like share, and their sum."""
+        """Every rank must call it, with its `busy_seconds` scaled to an equal batch, and the sum of those."""
         world = self._job.world
         if working_ranks == 1 or busy_in_all <= SLOW_SECONDS:
             return

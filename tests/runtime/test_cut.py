@@ -24,10 +24,10 @@ def test_every_micro_batch_is_dealt_once_and_as_evenly_as_can_be(samples, size, 
     cut = Cut.at(samples, size, trains_batch_norm=trains_batch_norm)
     assert sum(sizes(cut)) == samples and cut.minimum <= min(sizes(cut)) >= max(sizes(cut)) - 1
     assert max(sizes(cut)) <= max(size, 2 * cut.minimum - 1) and cut.is_repeatable
-    shares = [cut.numbers_of(rank, ranks) for rank in range(ranks)]
-    assert [number for share in shares for number in share] == list(range(cut.count))
-    assert max(map(len, shares)) - min(map(len, shares)) <= 1 and 0 in shares[0]
-    assert max(rows.stop - rows.start for rows in map(cut.rows_of, shares)) <= cut.largest_rank_batch(ranks)
+    of_ranks = [cut.numbers_of(rank, ranks) for rank in range(ranks)]
+    assert [number for numbers in of_ranks for number in numbers] == list(range(cut.count))
+    assert max(map(len, of_ranks)) - min(map(len, of_ranks)) <= 1 and 0 in of_ranks[0]
+    assert max(rows.stop - rows.start for rows in map(cut.rows_of, of_ranks)) <= cut.largest_rank_batch(ranks)
 
 
 @given(SAMPLES, st.integers(1, 400))

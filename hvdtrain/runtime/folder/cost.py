@@ -1,4 +1,4 @@
-"""What a run has cost over all its starts: its time, the share of that which trained it, and each restart."""
+"""What a run has cost over all its attempts: its time, the fraction of that spent on useful steps, and each restart."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -28,11 +28,11 @@ class AttemptCost:
     step_seconds: float | None
     cause: str | None
     host: str | None
-    false_starts: list[str | None]  # after it, ranks that never took the run; each with the host to blame
+    false_starts: list[str | None]  # the host to blame for each later launch that never locked the run folder
 
 
 def record(attempt: Attempt, **facts: Any) -> None:
-    """Adds to what is known of this start."""
+    """Adds to what is known of this attempt."""
     path = attempt.folder / RECORD_FILE
     if attempt.owns_run():
         with suppress(OSError):
@@ -54,23 +54,26 @@ def record_false_start(latest: Attempt, host: str | None) -> None:
 
 
 def of_run(run: RunFolder, is_running: bool = False) -> dict[str, Any]:
-    attempts = map(run.attempt, range(1, run.latest_attempt().number + 1))
-    starts = list(filter(None, map(_read, attempts)))
-    resumed_at = _resumed_at(starts, None if is_running else _saved_step(run))
-    elapsed = _elapsed_seconds(starts)
-    share = min(1.0, _useful_seconds(starts, resumed_at) / elapsed) if elapsed else None
+    numbers = range(1, run.latest_attempt().number + 1)
+    costs = [_read(run.attempt(number)) for number in numbers]
+    attempts = list(filter(None, costs))
+    resumed_at = _resumed_at(attempts, None if is_running else _saved_step(run))
+    elapsed = _elapsed_seconds(attempts)
+    fraction = min(1.0, _useful_seconds(attempts, resumed_at) / elapsed) if elapsed else None
     restarts = []
-    for start, resumed in zip(starts, resumed_at, strict=True):
-        if start is not starts[-1] or start.false_starts:
-            lost = _steps_lost(start, resumed)
-            restarts.append({"attempt": start.number, "cause": start.cause, "host": start.host, "steps_lost": lost})
-        for host in start.false_starts:
+    for attempt, resumed in zip(attempts, resumed_at, strict=True):
+        if attempt is not attempts[-1] or attempt.false_starts:
+            lost = _steps_lost(attempt, resumed)
+            restarts.append(
+                {"attempt": attempt.number, "cause": attempt.cause, "host": attempt.host, "steps_lost": lost}
+            )
+        for host in attempt.false_starts:
             restarts.append({"attempt": None, "cause": FailureReason.START_UP.value, "host": host, "steps_lost": 0})
-    if starts and starts[-1].false_starts:
-        restarts.pop()  # no start has followed it
+    if attempts and attempts[-1].false_starts:
+        restarts.pop()  # no attempt has followed it
     return {
         "elapsed_seconds": round(elapsed, 1) if elapsed else None,
-        "useful_share": share and round(share, 4),
+        "useful_share": fraction and round(fraction, 4),
         "restarts": restarts,
     }
 
@@ -117,44 +120,44 @@ def _saved_step(run: RunFolder) -> int:
     return max(run.saved_steps(), default=finished_at or 0)
 
 
-def _resumed_at(starts: list[AttemptCost], last: int | None) -> list[int | None]:
-    """For each start, the step from which the run went on afterwards, or will."""
+def _resumed_at(attempts: list[AttemptCost], last: int | None) -> list[int | None]:
+    """For each attempt, the step from which the run went on afterwards, or will."""
     steps = []
-    for start in reversed(starts):
+    for attempt in reversed(attempts):
         steps.append(last)
-        if start.step is not None:
-            last = start.first_step
+        if attempt.step is not None:
+            last = attempt.first_step
     return steps[::-1]
 
 
-def _steps_lost(start: AttemptCost, resumed: int | None) -> int | None:
-    if start.step is None:
+def _steps_lost(attempt: AttemptCost, resumed: int | None) -> int | None:
+    if attempt.step is None:
         return 0
-    return None if resumed is None else max(0, start.step - resumed)
+    return None if resumed is None else max(0, attempt.step - resumed)
 
 
-def _elapsed_seconds(starts: list[AttemptCost]) -> float:
-    """With the pauses before restarts, but not those in a queue, or before a user ran the command again."""
+def _elapsed_seconds(attempts: list[AttemptCost]) -> float:
+    """This counts the pauses before restarts, but not the time in a queue or before a user ran the command again."""
     total = 0.0
     last_end = 0.0
-    for start in starts:
-        if start.began is None:
+    for attempt in attempts:
+        if attempt.began is None:
             continue
-        pause = max(0, start.began - max(last_end, start.held_since))
-        total += pause + start.seconds
-        last_end = start.began + start.seconds
+        pause = max(0, attempt.began - max(last_end, attempt.held_since))
+        total += pause + attempt.seconds
+        last_end = attempt.began + attempt.seconds
     return total
 
 
-def _useful_seconds(starts: list[AttemptCost], resumed_at: list[int | None]) -> float:
-    """Those of the steps that no later start had to repeat."""
-    paces = [start.step_seconds for start in starts if start.step_seconds]
+def _useful_seconds(attempts: list[AttemptCost], resumed_at: list[int | None]) -> float:
+    """The time spent on steps that no later attempt had to repeat."""
+    step_times = [attempt.step_seconds for attempt in attempts if attempt.step_seconds]
     total = 0.0
     kept_until = None
-    for start, resumed in reversed(list(zip(starts, resumed_at, strict=True))):
-        if start.first_step is None or not paces:
+    for attempt, resumed in reversed(list(zip(attempts, resumed_at, strict=True))):
+        if attempt.first_step is None or not step_times:
             continue
         ends = [step for step in (resumed, kept_until) if step is not None]
-        kept_until = min(ends, default=start.step or 0)
-        total += max(0, kept_until - start.first_step) * (start.step_seconds or min(paces))
+        kept_until = min(ends, default=attempt.step or 0)
+        total += max(0, kept_until - attempt.first_step) * (attempt.step_seconds or min(step_times))
     return total

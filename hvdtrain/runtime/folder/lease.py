@@ -94,7 +94,7 @@ class Lease:
         self._released.set()
         if self.attempt.owns_run():
             with suppress(OSError):
-                self.attempt.spare.unlink(missing_ok=True)
+                self.attempt.reserve.unlink(missing_ok=True)
                 self._renew()
 
     def _take(self, run: RunFolder, tell: Callable[[str], None]) -> Attempt:

@@ -170,7 +170,7 @@ def _choose_nodes(history: History, allocation: Allocation) -> Variables:
     history.nodes = allocation.usable(history.left_out())
     if len(history.nodes) == len(allocation.tasks):
         return {}
-    _say(f"going on with {allocation.describe(history.left_out())}, at the same global batch.")
+    _say(f"going on with {allocation.describe(history.left_out())}, at the same global batch size.")
     return allocation.variables(history.nodes)
 
 

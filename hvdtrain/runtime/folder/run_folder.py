@@ -12,7 +12,7 @@ from hvdtrain.files import read_json, to_json, write_json
 
 SUMMARY_FORMAT_VERSION = 1
 FULL_CONFIG = "config.full.yaml"
-SPARE_BYTES = 2**16
+RESERVE_BYTES = 2**16
 
 
 class RunFolder:
@@ -78,8 +78,8 @@ class Attempt:
         return self.run.logs / f"attempt-{self.number:04d}"
 
     @property
-    def spare(self) -> Path:
-        """Room that is kept for the summary, should the disk fill."""
+    def reserve(self) -> Path:
+        """A file that holds disk space for the summary, in case the disk fills up."""
         return self.folder / ".spare"
 
     @property
@@ -97,10 +97,10 @@ class Attempt:
         self.folder.mkdir()
         (self.folder / f".owner-{self.token}").touch()
         previous = self.run.attempt(self.number - 1)
-        for path in (*previous.folder.glob(".owner-*"), previous.spare):
+        for path in (*previous.folder.glob(".owner-*"), previous.reserve):
             with suppress(OSError):
                 path.unlink()
-        self.spare.write_bytes(os.urandom(SPARE_BYTES))  # random, since some file systems compress
+        self.reserve.write_bytes(os.urandom(RESERVE_BYTES))  # random, since some file systems compress
 
     def owns_run(self) -> bool:
         if self.token:
@@ -109,7 +109,7 @@ class Attempt:
             except (FileNotFoundError, NotADirectoryError):
                 return False
             except OSError:
-                pass  # a passing fault proves nothing
+                pass  # a temporary fault proves nothing
         return not self.has_successor()
 
     def has_successor(self) -> bool:
@@ -122,8 +122,8 @@ class Attempt:
             try:
                 write_json(self.run.summary, summary)
             except OSError:
-                if not self._write_summary_in_spare(summary):
-                    self.run.summary.unlink(missing_ok=True)  # an earlier start's "finished" must not stand
+                if not self._write_summary_in_reserve(summary):
+                    self.run.summary.unlink(missing_ok=True)  # an earlier attempt's "finished" must not stand
                     raise
         return summary
 
@@ -132,11 +132,11 @@ class Attempt:
         summary = shared_files.read_json(self.run.summary)
         return summary if summary.get("attempt") == self.number else {}
 
-    def _write_summary_in_spare(self, summary: dict[str, Any]) -> bool:
+    def _write_summary_in_reserve(self, summary: dict[str, Any]) -> bool:
         with suppress(OSError):
-            with self.spare.open("r+") as spare:
-                spare.write(to_json(summary) + "\n")
-                spare.truncate()
-            self.spare.replace(self.run.summary)
+            with self.reserve.open("r+") as file:
+                file.write(to_json(summary) + "\n")
+                file.truncate()
+            self.reserve.replace(self.run.summary)
             return True
         return False

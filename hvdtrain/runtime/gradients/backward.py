@@ -73,7 +73,7 @@ class Backward:
                 self.rank_metrics.settle()  # the step's one wait, for the step before it
 
     def micro_batches(self) -> Iterator[MicroBatch]:
-        """This rank's, which may be none."""
+        """This rank's micro-batches. An idle rank has none."""
         for micro_batch in self.micro_batching.own():
             yield micro_batch
             self._buffers.after_micro_batch(micro_batch.number)

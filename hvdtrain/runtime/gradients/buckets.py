@@ -75,7 +75,7 @@ class Bucket:
             parameter.grad = gradient if next(used_anywhere) else None
 
     def finish(self) -> None:
-        """Once the sum is whole. An exact one is rounded here, and only here."""
+        """Call it once the sum is complete. An exact sum is rounded here, and only here."""
         if self.flat is not self.result:
             self.result.copy_(self.flat)
         self.reset()
@@ -192,7 +192,7 @@ class GradientSum:
 
 
 def divide(parameters: list[nn.Parameter]) -> Iterator[list[nn.Parameter]]:
-    """Into the parameters of each bucket, which are of one type."""
+    """Groups the parameters into buckets, each of one dtype."""
     room = FIRST_LAYERS_BYTES
     for _, alike in groupby(sorted(parameters, key=lambda each: str(each.dtype)), lambda each: each.dtype):
         bucket: list[nn.Parameter] = []

@@ -83,7 +83,7 @@ class BufferSnapshot:
             for (module, name), buffer in self._before().items():
                 setattr(module, name, None if buffer is None else buffer.clone())
         for group in self.groups:
-            copy_all(buffers_in(group.slots), group.before_parts)
+            copy_all(buffers_in(group.slots), group.before_views)
 
     def restore_unless(self, keep: torch.Tensor) -> None:
         """The device decides, so the host need not wait to read `keep`."""
@@ -102,7 +102,7 @@ class BufferSnapshot:
     def _before(self) -> dict[BufferSlot, torch.Tensor | None]:
         before: dict[BufferSlot, torch.Tensor | None] = dict.fromkeys(self._layout.slots)
         for group in self.groups:
-            before.update(zip(group.slots, group.before_parts, strict=True))
+            before.update(zip(group.slots, group.before_views, strict=True))
         return before
 
 
@@ -164,31 +164,31 @@ class BufferGroup:
         length = sum(buffer.numel() for buffer in buffers)
         self.before = buffers[0].new_empty(length)
         self.after = buffers[0].new_empty(length)
-        self.before_parts = views_of(self.before, buffers)
-        self.after_parts = views_of(self.after, buffers)
+        self.before_views = views_of(self.before, buffers)
+        self.after_views = views_of(self.after, buffers)
         dimensions = {buffer.dim() for buffer in buffers}
         is_on_one_device = len({buffer.device for buffer in buffers}) == 1
         self._join = JOINS.get(dimensions.pop()) if len(dimensions) == 1 and is_on_one_device else None
 
     def remember(self) -> None:
         """Copies the buffers to `before`."""
-        self._gather(self.before, self.before_parts)
+        self._gather(self.before, self.before_views)
 
     def read(self) -> torch.Tensor:
         """Copies the buffers to `after`, and returns that."""
-        self._gather(self.after, self.after_parts)
+        self._gather(self.after, self.after_views)
         return self.after
 
     def write(self) -> None:
         """Copies `after` to the buffers."""
-        copy_all(buffers_in(self.slots), self.after_parts)
+        copy_all(buffers_in(self.slots), self.after_views)
 
     @torch.no_grad()
-    def _gather(self, flat: torch.Tensor, parts: list[torch.Tensor]) -> None:
+    def _gather(self, flat: torch.Tensor, views: list[torch.Tensor]) -> None:
         if self._join:  # on a CPU, several times quicker than a copy for each
             self._join(buffers_in(self.slots), out=flat)
         else:
-            copy_all(parts, buffers_in(self.slots))
+            copy_all(views, buffers_in(self.slots))
 
 
 def _is_statistic(slot: BufferSlot) -> bool:

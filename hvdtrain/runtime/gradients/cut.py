@@ -1,7 +1,7 @@
 """How a step's global batch is cut into micro-batches, and how those are dealt to the ranks.
 
-A micro-batch is what normalisation, dropout, mixing and the loss see together. So the cut is part of a run's
-mathematics, and the number of ranks is not.
+A micro-batch is what normalisation, dropout, mixing and the loss see together. So the cut affects a run's
+results, and the number of ranks does not.
 """
 
 from dataclasses import dataclass, replace
@@ -9,7 +9,7 @@ from itertools import pairwise
 from typing import Any
 
 SMALL_FOR_BATCH_NORM = 16  # with fewer samples, accuracy suffers
-DETERMINISTIC_SIZE = 32  # where neither the user nor a recipe names one, and the hardware may not
+DETERMINISTIC_SIZE = 32  # the default micro-batch size of a deterministic run, which must not depend on the hardware
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,12 +38,12 @@ class Cut:
         return replace(self, count=count, size=size, call_size=size, combines_statistics=True)
 
     def recounted(self, count: int) -> "Cut":
-        """Into that many, or as nearly as a size can name and as is allowed unasked."""
+        """Raises the number of micro-batches to `count`, or as near to it as a size and `max_count` allow."""
         count = min(count, self.max_count)
         return self.resized(divide_up(self.samples, count)) if count > self.count else self
 
     def halved(self, step: int) -> "Cut | None":
-        """With each micro-batch cut up where it lies, until a forward call is smaller. None if that is not allowed."""
+        """Halves each micro-batch on its own rank until a forward call is smaller. None if that is not allowed."""
         count = 2 * self.count
         while count <= self.max_count:
             size = divide_up(self.samples, count)
@@ -73,7 +73,7 @@ class Cut:
 
     @property
     def is_repeatable(self) -> bool:
-        """Whether a new run with --micro-batch-size `size` does the same mathematics."""
+        """Whether a new run with --micro-batch-size `size` gives the same results."""
         return self.combines_statistics and not self.changed_at and self.resized(self.size).count == self.count
 
     def numbers_of(self, rank: int, ranks: int) -> range:

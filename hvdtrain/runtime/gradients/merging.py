@@ -68,7 +68,7 @@ class BufferMerge:
         total = self._arrived().to(self._sync.device)
         if self._statistics:
             self._statistics.apply(total[: len(self._statistics.total)])
-        if self._watches_overflow:  # the weights survive one on any rank, so the buffers must too
+        if self._watches_overflow:  # an overflow on any rank leaves the weights unchanged, and so the buffers too
             self.start.restore_unless(total[-1] == 0)
 
     def _begin_sum(self, own: torch.Tensor) -> Callable[[], torch.Tensor]:

@@ -40,7 +40,7 @@ class MicroBatching:
         return [self._micro_batch(number) for number in self.numbers]
 
     def make_room(self, shortage: Shortage, step: int) -> None:
-        """What leaves the mathematics alone comes first. `step` is how many are finished."""
+        """Remedies that do not change the result come first. `step` is the number of finished steps."""
         self.has_run_out = True
         cut = self.cut
         half = max(cut.minimum, cut.largest_call // 2)

@@ -27,13 +27,13 @@ class SharedBuffers:
         self.receive(reshaped_anywhere=False)
 
     def send(self) -> bool:
-        """All in one message, which travels while the ranks wait for the gradients. Returns if any was reshaped."""
+        """Sends all buffers at once, while the ranks wait for the gradients. Returns whether any was reshaped."""
         is_reshaped = self._layout.is_outdated()
         if not self._groups:
             return is_reshaped
         if self._world.is_root and not is_reshaped:
-            for slots, parts in self._groups:
-                copy_all(parts, buffers_in(slots))
+            for slots, views in self._groups:
+                copy_all(views, buffers_in(slots))
         else:
             self._words.zero_()
         self._arrived = self._world.begin_sum(self._words.to(self._wire), "buffers.words")
@@ -45,8 +45,8 @@ class SharedBuffers:
             self._broadcast_with_shapes()
         elif not self._world.is_root:
             self._words.copy_(words)
-            for slots, parts in self._groups:
-                copy_all(buffers_in(slots), parts)
+            for slots, views in self._groups:
+                copy_all(buffers_in(slots), views)
         if self._with_extra_state:
             self._broadcast_extra_state()
 

@@ -1,4 +1,4 @@
-"""The seam where a step combines the ranks' work. `Sync` is the contract, and all that one process needs."""
+"""How a step combines the ranks' work. `Sync` is the interface, and is enough for a single process."""
 
 import hashlib
 import time
@@ -82,7 +82,7 @@ class Sync:
         """Before each backward of a step."""
 
     def finish(self, own: Votes) -> Votes:
-        """After the last, even if it failed. The gradients are then ready for the optimizer."""
+        """After the last backward, even if it failed. The gradients are then ready for the optimizer."""
         return votes.count(self.world, own).votes
 
     def after_update(self, step: int) -> None:
@@ -135,7 +135,7 @@ class Sync:
             raise JobError(
                 f"The ranks' weights have drifted apart: rank {', '.join(odd[:8])} differs from rank "
                 f"{checksums.index(usual)}. Nothing was saved, so the same command resumes from the last good "
-                "checkpoint. Suspect faulty hardware, unlike nodes, or a model that changes its own weights.",
+                "checkpoint. Suspect faulty hardware, nodes that differ, or a model that changes its own weights.",
                 FailureReason.DRIFT,
             )
         return Agreement(checksum=checksums[0])
@@ -221,6 +221,6 @@ def diverged(step: int) -> JobError:
 
 @torch.no_grad()
 def checksum(parameters: Iterable[nn.Parameter]) -> str:
-    """Of the parameters' bits, summed where they lie, so that it is quick and the same in either memory format."""
+    """Sums the parameters' bits on their device, which is quick and gives the same in either memory format."""
     sums = [parameter.float().view(torch.int32).sum(dtype=torch.int64) for parameter in parameters]
     return hashlib.sha256(torch.stack(sums).cpu().numpy().tobytes()).hexdigest()[:16]

@@ -42,7 +42,7 @@ class Finding:
 
 
 class Shortage(Finding):
-    """Of something that the system limits."""
+    """A system limit that is too low, such as that on open files."""
 
 
 class GpuTrouble(Finding):
@@ -203,7 +203,7 @@ def describe_paths(transports: list[Transport], hosts: list[str]) -> str:
         fabrics = " and ".join(sorted({each.fabric for each in linked}))
         direct = "with" if all(each.gpu_direct for each in linked) else "without"
         fewest = min(map(len, adapters.values()))
-        paths.append(f"by {fabrics} between nodes (adapters a node: {fewest}, {direct} GPUDirect RDMA)")
+        paths.append(f"by {fabrics} between nodes (adapters per node: {fewest}, {direct} GPUDirect RDMA)")
     return f"NCCL connected {', and '.join(paths)}." if paths else ""
 
 

@@ -54,13 +54,13 @@ def import_horovod() -> Any:
             import horovod.torch as hvd
         hvd.init  # noqa: B018 (absent when the compiled part is)
     except Exception as error:
-        fix = f"Load the MPI module that it was built with, or: {INSTALL}"
+        fix = f"Load the MPI module that it was built with, or rebuild it. {INSTALL}"
         raise UserError(f"Horovod does not load: {error}. {fix}") from None
     return hvd
 
 
 def horovod_libraries() -> list[str]:
-    """Those that it was built with."""
+    """The communication libraries that Horovod was built with."""
     hvd = import_horovod()
     built = {"MPI": hvd.mpi_built(), "Gloo": hvd.gloo_built(), "NCCL": hvd.nccl_built()}
     return [name for name in built if built[name]]

@@ -86,7 +86,7 @@ def forget_peak_memory() -> None:
 
 
 def children_memory() -> int:
-    """Bytes of every process below this one, with shared pages counted once."""
+    """The bytes that all child processes use, with shared pages counted once."""
     total = 0
     for child in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):  # one may be ending

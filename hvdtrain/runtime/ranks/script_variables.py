@@ -13,7 +13,7 @@ def environment_with(added: Mapping[str, str]) -> dict[str, str]:
 
 
 def as_before(env: Mapping[str, str]) -> Mapping[str, str]:
-    """As the launcher left it."""
+    """The environment as the launcher left it."""
     if RECORD not in env:
         return env
     restored = {**env, **json.loads(env[RECORD])}
@@ -21,7 +21,7 @@ def as_before(env: Mapping[str, str]) -> Mapping[str, str]:
 
 
 def take_back() -> None:
-    """So that they do not pass for the user's own choices. The script may still read torch's."""
+    """Removes the added variables, so that they are not mistaken for the user's choices. Those of torch stay."""
     before = json.loads(os.environ.get(RECORD, "{}"))
     for name, value in before.items():
         if name not in OF_TORCH:

@@ -1,4 +1,4 @@
-"""The first failure of a script speaks for the job. Where the script has called hvdtrain, the watchdog speaks."""
+"""Only the first failure of a script is reported. Where the script has called hvdtrain, the watchdog reports it."""
 
 import json
 import socket
@@ -13,7 +13,7 @@ def who(rank: int) -> str:
 
 
 def report(rank: int, message: str, exit_code: int = EXIT_FAILED, details: str = "") -> None:
-    """Says it, unless another rank has reported before."""
+    """Prints the message, unless another rank has reported before."""
     if Note.SCRIPT_FAILURE.leave_if_first(json.dumps({"reporter": rank, "exit_code": exit_code, "message": message})):
         say_error(message, details)
 
@@ -23,7 +23,7 @@ def first_failure() -> dict[str, int]:
 
 
 def has_live_run() -> bool:
-    """One of hvdtrain's, whose ranks watch each other, and need time to save when one fails."""
+    """Whether a run of hvdtrain's is under way. Its ranks watch each other, and need time to save when one fails."""
     return Note.ATTEMPT.read() is not None and Note.EXIT_CODE.read() is None
 
 

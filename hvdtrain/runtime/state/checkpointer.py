@@ -81,4 +81,4 @@ class Checkpointer:
                 f"Cannot save step {step} in {self.run.path}: {error.strerror or error}. "
                 "Earlier checkpoints are unharmed. Make room, and run the same command again."
             ) from None
-        return_freed_memory()  # or the holes that the copies leave would add up
+        return_freed_memory()  # or the gaps that each copy leaves in the heap would add up

@@ -116,7 +116,7 @@ def load_on_ranks(world: World, run: RunFolder, read: Callable[[], bytes | None]
 
 
 def set_damaged_aside(run: RunFolder, resumed_step: int, tell: Callable[[str], None]) -> None:
-    """Those that `read_latest` has passed over."""
+    """Renames the damaged checkpoints that `read_latest` has skipped."""
     good = run.checkpoint(resumed_step)
     for damaged in oldest_first(run):
         if damaged > good and not is_intact(damaged):

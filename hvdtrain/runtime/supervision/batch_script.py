@@ -20,12 +20,12 @@ class Note(StrEnum):
     # From the ranks.
     HOST = "host-"  # followed by the name of a node that has started; holds its interface
     ATTEMPT = "run-dir"  # holds this attempt's folder in logs/
-    RUN_OF_COMMAND = "run-of-"  # followed by a command's key; holds its run folder, for the start after a requeue
+    RUN_OF_COMMAND = "run-of-"  # followed by a command's key; holds its run folder, for the attempt after a requeue
     ADVANCED = "advanced"  # a new step has been saved, so a requeue would not go round in circles
     OUT_OF_TIME = "out-of-time"
     BAD_HOSTS = "bad-hosts"  # those whose GPUs have failed
     EXIT_CODE = "exit-code"  # srun's own is the highest of any task, so one killed rank would hide the true one
-    RESUMES = "resumes"  # a new start would go on from saved work. Holds ASKED where that is only the user's word
+    RESUMES = "resumes"  # a new attempt would go on from saved work. Holds ASKED where that is only the user's word
     # From the ranks of a user's script.
     SCRIPT_BEGAN = "script-began"  # in this attempt or an earlier one
     SCRIPT_FAILURE = "script-failure"  # the first, as JSON

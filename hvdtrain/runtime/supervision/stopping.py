@@ -84,7 +84,7 @@ def say_error(message: str, details: str = "") -> None:
 
 
 def fail_unconnected(launch: Launch, signals: StopSignals, message: str, code: int, details: str = "") -> NoReturn:
-    """Says it once although the ranks cannot confer: if rank 0 met it too, the launcher ends the rest unheard."""
+    """Prints an error once, without a collective. The other ranks wait a moment, in case rank 0 reports it."""
     if launch.rank == 0:
         say_error(message, details)
     elif launch.ends_job_on_failure or launch.local_rank == 0:
@@ -100,7 +100,7 @@ def _has_been_said(signals: StopSignals) -> bool:
 
 
 def leave(code: int) -> NoReturn:
-    """Leaves hard: Horovod's exit handler would wait for ranks that may never come."""
+    """Exits without running exit handlers, since Horovod's would wait for ranks that may never come."""
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError, ValueError):
             stream.flush()

@@ -22,7 +22,7 @@ class _Forgiving(io.FileIO):
 
 
 def replace_closed() -> None:
-    """Or the next file to be opened would get the descriptor, and with it whatever a library prints."""
+    """Opens /dev/null for a closed stream. Otherwise the next file would get its descriptor, and libraries' output."""
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
             stream = open(os.devnull, mode)  # noqa: SIM115 (for the life of the process)

@@ -1,4 +1,4 @@
-"""The control word: what any rank has noticed, known to all at the same point of the same step."""
+"""The votes by which all ranks learn what any of them has noticed, at the same point of the same step."""
 
 import os
 import time

@@ -1,4 +1,4 @@
-"""Gives every wait an end, and every failure one voice."""
+"""Puts a timeout on every wait, and has one rank report each failure."""
 
 import faulthandler
 import os

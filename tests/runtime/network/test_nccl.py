@@ -95,11 +95,11 @@ runpy.run_path({str(TRAIN[1])!r}, run_name="__main__")
 @pytest.mark.parametrize(
     ("lines", "words"),
     [
-        (INFINIBAND, "by P2P within a node, and by InfiniBand between nodes (adapters a node: 2, with GPUDirect"),
+        (INFINIBAND, "by P2P within a node, and by InfiniBand between nodes (adapters per node: 2, with GPUDirect"),
         ([INFINIBAND[0].replace(":1/IB", ":1:0/RoCE"), *INFINIBAND[1:]], "by RoCE between nodes"),
         ([INFINIBAND[0].replace("[RO]", "[2]mlx5_8:1/RoCE"), *INFINIBAND[1:]], "by InfiniBand between nodes"),
         (INFINIBAND[:3], "NCCL connected by P2P within a node."),
-        (SOCKETS, "by shared memory within a node, and by TCP between nodes (adapters a node: 1, without GPUDirect"),
+        (SOCKETS, "by shared memory within a node, and by TCP between nodes (adapters per node: 1, without GPUDirect"),
         (libfabric("efa"), "NCCL connected by EFA between nodes"),
         (libfabric("cxi"), "NCCL connected by Slingshot between nodes"),
         (libfabric("tcp"), "NCCL connected by TCP between nodes"),

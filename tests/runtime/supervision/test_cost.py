@@ -1,4 +1,4 @@
-"""What a run has cost, from what its starts left."""
+"""What a run has cost, from what its attempts left."""
 
 import json
 import os
@@ -83,7 +83,7 @@ def test_a_real_run_reports_its_cost(hvdtrain, mnist_flags):
 
 
 @pytest.mark.usefixtures("released_project")
-def test_an_older_release_s_starts_have_no_known_cost():
+def test_an_older_release_s_attempts_have_no_known_cost():
     unknown = {"elapsed_seconds": None, "useful_share": None, "restarts": []}
     assert cost.of_run(RunFolder(Path("runs/gossip"))) == unknown
 
