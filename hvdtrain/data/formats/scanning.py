@@ -32,6 +32,7 @@ LEFTOVER = re.compile(
     r"\$RECYCLE\.BIN|System Volume Information|PaxHeaders?(\..*)?"
 )
 HIDDEN = "hidden, or left by an editor or archiver"
+NO_VALIDATION_SPLIT = "There is no validation split"
 LOOSE_FILE = -1
 EXAMPLES = 3
 ENTRIES_A_TICK = 64
@@ -125,7 +126,7 @@ class Scanner:
     def use_test_split(self, description: str) -> None:
         self.validates_on_test = True
         self.notices.append(
-            f"There is no validation split, so the metrics are those of {description}, unless images are held out."
+            f"{NO_VALIDATION_SPLIT}, so the metrics are those of {description}, unless images are held out."
         )
 
     def tick(self, count: int = 1) -> None:

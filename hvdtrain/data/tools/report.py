@@ -6,6 +6,7 @@ import numpy as np
 
 from hvdtrain.config.tasks import CLASSIFICATION, REGRESSION, count_outputs
 from hvdtrain.data import targets
+from hvdtrain.data.formats.scanning import NO_VALIDATION_SPLIT
 from hvdtrain.data.index import Index
 
 FIRST_CLASSES = 5
@@ -54,7 +55,8 @@ def _counts(index: Index, rows: np.ndarray) -> np.ndarray:
     return (targets.count_known if index.task == REGRESSION else targets.count_positives)(index.targets, rows)
 
 
-def short_form(index: Index) -> list[str]:
+def short_form(index: Index, holds_out: bool = False) -> list[str]:
+    """With `holds_out`, the run validates on a hold-out or a fold, so the test split does not stand in for those."""
     facts = index.facts
     classes = index.classes
     names = ", ".join(classes[:FIRST_CLASSES]) + (", ..." if len(classes) > FIRST_CLASSES else "")
@@ -63,7 +65,7 @@ def short_form(index: Index) -> list[str]:
         f"Found {len(index.train_rows):,} training and {len(index.val_rows):,} validation images "
         f"{'in' if index.task == CLASSIFICATION else 'with'} {count_outputs(index.task, len(classes))}: {names}",
         *map(_left_out, facts["left_out"]),
-        *facts["notices"],
+        *(notice for notice in facts["notices"] if not (holds_out and notice.startswith(NO_VALIDATION_SPLIT))),
     ]
 
 

@@ -242,6 +242,13 @@ def test_a_pack_remembers_whether_it_validates_on_a_test_split(split):
     assert not chosen_by_the_user.facts["validates_on_test"]
 
 
+@pytest.mark.parametrize("flags", [{}, {"folds": 2, "fold": 1}, {"val_holdout": 0.5}])
+def test_the_log_says_that_the_test_split_validates_only_if_no_images_are_held_out(flags, capsys):
+    table = lines(TRAIN, "{n}.png,{pet},train", "path,label,split") + lines(VAL, "{n}.png,{pet},test")
+    read(images(PETS, "{n}.png") | {"labels.csv": table}, **flags)
+    assert ("There is no validation split" in capsys.readouterr().out) == (not flags)
+
+
 def test_a_path_column_can_be_named():
     table = lines(PETS, "img_0.jpg,img_{n}.jpg,{pet}", "thumbnail,photo,label")
     assert counts(read(FLAT | {"all.csv": table}, path_column="photo")) == ALL_IN_TRAINING
