@@ -209,7 +209,7 @@ def _wrap(job: Job, config: Config, train_data: Any, val_data: Any) -> Dataset:
 def reach_every_node(job: Job, path: Path) -> Path:
     """Where a node cannot see rank 0's cache, its first rank stores a copy in its own."""
     world = job.world
-    leads = job.topology.neighbours[0] == job.world.rank
+    leads = _is_first_on_node(job)
     own = index_dir() / path.name
     lacks = not world.is_root and not path.exists() and not (own.exists() and is_intact(own))
     if any(world.gather(lacks, "index.lacks")):
@@ -218,6 +218,10 @@ def reach_every_node(job: Job, path: Path) -> Path:
         # Ranks of one host may still not share a cache, each in a container of its own.
         world.on_each(lambda: lacks and not own.exists() and store(path.name, content), "index.stored.again")
     return path if path.exists() else own
+
+
+def _is_first_on_node(job: Job) -> bool:
+    return job.topology.neighbours[0] == job.world.rank
 
 
 def _check_mounted(index: Index) -> None:
@@ -230,7 +234,7 @@ def _stage(job: Job, index: Index, stage_dir: Path) -> Index:
         job.heartbeat.beat()
         job.console.busy(f"Staging the data in {stage_dir}")
 
-    leads = job.topology.neighbours[0] == job.world.rank
+    leads = _is_first_on_node(job)
     with job.heartbeat.doing("staging"):
         job.world.on_each(lambda: staging.stage(index, stage_dir, on_progress) if leads else None, "staged")
     folder = staging.staged_folder(stage_dir)

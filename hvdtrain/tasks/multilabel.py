@@ -18,10 +18,9 @@ from hvdtrain.runtime.job import Job
 from hvdtrain.tasks.classification.losses import ClassWeights, listed_weights
 from hvdtrain.tasks.final_check import FinalCheck
 from hvdtrain.tasks.outputs import Head, Outputs
-from hvdtrain.tasks.task import Task
+from hvdtrain.tasks.task import SURE_LOGIT, Task
 from hvdtrain.tasks.totals import Totals, mean_where_defined, percent
 
-SURE_LOGIT = 10
 CHANCE_AUROC = 55
 
 

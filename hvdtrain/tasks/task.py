@@ -25,6 +25,8 @@ from hvdtrain.tasks.mixing import MixedBatch, draw_mix
 from hvdtrain.tasks.outputs import Outputs
 from hvdtrain.tasks.totals import Totals
 
+SURE_LOGIT = 10  # what a model that makes no mistake gives for the right label
+
 WeightedLabels = tuple[float, torch.Tensor, torch.Tensor]  # a weight, labels, and the records that they are from
 
 

@@ -7,12 +7,11 @@ from random import Random
 
 import numpy as np
 import torch
-from PIL import Image
 
 from hvdtrain.config.values import width_for
 from hvdtrain.data.augment.rand_augment import rand_augment
 from hvdtrain.data.augment.transform import Transform
-from hvdtrain.data.loading.decoding import Picture
+from hvdtrain.data.loading.decoding import Picture, to_pil
 
 Box = tuple[int, int, int, int]  # top, left, height, width
 CROP_ASPECTS = (math.log(3 / 4), math.log(4 / 3))
@@ -202,7 +201,7 @@ def draw_operation(random: Random) -> tuple[str, float]:
 def apply_operation(pixels: np.ndarray, name: str, magnitude: float) -> np.ndarray:
     from torchvision.transforms import functional  # slow to import, and most recipes never need it
 
-    image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+    image = to_pil(pixels)
     smooth = {"interpolation": functional.InterpolationMode.BILINEAR}
     along_axis = [1, 0] if name.endswith("X") else [0, 1]
     if name.startswith("Shear"):

@@ -10,13 +10,15 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from hvdtrain.data.loading.decoding import to_pil
+
 
 def rand_augment(pixels: np.ndarray, policy: str, fill: tuple[int, ...], resample: str, random: Random) -> np.ndarray:
     """`fill` is the colour of the corners that a rotation lays bare."""
     channels = pixels.shape[2]
     module, augment = _copy_for_thread(threading.get_ident(), policy, (fill * channels)[:channels], resample)
     module.random = random
-    image = Image.fromarray(pixels[..., 0] if channels == 1 else pixels)
+    image = to_pil(pixels)
     weights = [1.0] * len(augment.ops) if augment.choice_weights is None else list(augment.choice_weights)
     for _ in range(augment.num_layers):
         (chosen,) = random.choices(range(len(weights)), weights)

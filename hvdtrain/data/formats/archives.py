@@ -81,9 +81,13 @@ def is_packed_from_test_split(val_shard: Path) -> bool:
     return bool(manifest.get("validates_on_test")) and val_shard.name in manifest["shards"]
 
 
+def compressed_error(path: Path) -> UserError:
+    return UserError(f"{path} is compressed, so it cannot be read in place. Unpack it first.")
+
+
 def _check_format(path: Path) -> None:
     if path.name.endswith(COMPRESSED_SUFFIXES):
-        raise UserError(f"{path} is compressed, so it cannot be read in place. Unpack it first.")
+        raise compressed_error(path)
     with path.open("rb") as file:
         if path.suffix != ".tar" and file.read(262)[257:] != b"ustar":
             raise UserError(f"{path} is of an unknown format. docs/reference/data.md lists those that are read.")

@@ -44,7 +44,7 @@ def read_folder(scanner: Scanner, request: Request, folder: Path, role: str) -> 
         if tars := [folder / name for name in files if name.endswith(".tar")]:
             return read_tars(scanner, request, tars, role)
         if packed := [name for name in files if name.endswith(archives.COMPRESSED_SUFFIXES)]:
-            raise UserError(f"{folder / packed[0]} is compressed, so it cannot be read in place. Unpack it first.")
+            raise archives.compressed_error(folder / packed[0])
     if entries and len(loose) > STRAY_IMAGES_ALLOWED:
         raise UserError(f"{folder} has class folders, and {len(loose)} images in none, such as {loose[0]}. Move them.")
     if entries:

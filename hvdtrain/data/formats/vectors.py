@@ -30,6 +30,8 @@ NUMPY_SCALAR = re.compile(r"np\.\w+\(([^)]*)\)")
 ONLY_TARGET = "target"
 UNNAMED = re.compile(rf"{ONLY_TARGET}|column \d+")
 
+Item = list[str] | str  # a label cell: the values that it lists, or else its text
+
 
 def are_wanted(request: Request, samples: Samples) -> bool:
     return request.task != CLASSIFICATION or samples.has_lists
@@ -78,7 +80,7 @@ def _with_targets(
     return replace(part, labels=Column(cells, part.labels.numbers), classes=names, targets=table)
 
 
-def _items(request: Request, part: Samples) -> list[list[str] | str]:
+def _items(request: Request, part: Samples) -> list[Item]:
     items = [_listed(cell) if LIST.fullmatch(cell) else cell for cell in part.labels.cells]
     if not request.empty_means_absent or request.task != MULTILABEL:
         return items
@@ -98,7 +100,7 @@ def _listed(cell: str) -> list[str]:
     return [item.strip() for item in inside.split("," if "," in inside else None) if item.strip()]
 
 
-def _is_by_position(part: Samples, items: list[list[str] | str]) -> bool:
+def _is_by_position(part: Samples, items: list[Item]) -> bool:
     """Whether each label has its place, which says 0 or 1. If not, the cells name the labels that are present."""
     if len(part.label_names) > 1:
         return True
@@ -109,7 +111,7 @@ def _is_by_position(part: Samples, items: list[list[str] | str]) -> bool:
 
 
 def _read_by_position(
-    scanner: Scanner, request: Request, parts: list[Samples], items: list[list[list[str] | str]]
+    scanner: Scanner, request: Request, parts: list[Samples], items: list[list[Item]]
 ) -> tuple[list[str], list[np.ndarray]]:
     names = list(request.classes)
     tables = {}
@@ -126,7 +128,7 @@ def _read_by_position(
     return names, checked if request.task == REGRESSION else list(map(targets.compact, checked))
 
 
-def _values(request: Request, part: Samples, items: list[list[str] | str]) -> np.ndarray:
+def _values(request: Request, part: Samples, items: list[Item]) -> np.ndarray:
     rows = [each if isinstance(each, list) else [each] for each in items]
     width = max(map(len, rows))
     if not width or any(len(row) != width for row in rows if row != [""]):
@@ -182,7 +184,7 @@ def _in_order(
 
 
 def _read_tags(
-    scanner: Scanner, request: Request, parts: list[Samples], items: list[list[list[str] | str]]
+    scanner: Scanner, request: Request, parts: list[Samples], items: list[list[Item]]
 ) -> tuple[list[str], list[np.ndarray]]:
     if in_columns := [part for part in parts if len(part.label_names) > 1]:
         raise UserError(f"{in_columns[0].place} has a column for each label, but another split has not. Use one form.")

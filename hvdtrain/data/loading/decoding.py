@@ -185,6 +185,11 @@ def _decode_anything(content: bytes, factor: int = 1) -> np.ndarray:
         raise UnreadableImage(str(error)) from None
 
 
+def to_pil(pixels: np.ndarray) -> Image.Image:
+    """`pixels` are height x width x channels. One channel gives a grey image."""
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+
+
 def to_rgb(image: Image.Image) -> np.ndarray:
     if image.mode.startswith(("I", "F")):  # convert() would clip these instead of scaling them
         image = Image.fromarray(to_8_bits(np.asarray(image)))

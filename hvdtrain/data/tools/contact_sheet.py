@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw, ImageOps
 from hvdtrain.config.tasks import CLASSIFICATION, MULTILABEL
 from hvdtrain.data import targets
 from hvdtrain.data.index import Index
-from hvdtrain.data.loading.decoding import Picture, UnreadableImage
+from hvdtrain.data.loading.decoding import Picture, UnreadableImage, to_pil
 
 SIDE = 64
 GAP = 4
@@ -51,6 +51,6 @@ def _examples(index: Index, rows: np.ndarray, label: int) -> np.ndarray:
 def _thumbnail(index: Index, row: int) -> Image.Image:
     with suppress(UnreadableImage):
         pixels = Picture(index.load(row)[0]).exact()
-        image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).convert("RGB")
+        image = to_pil(pixels).convert("RGB")
         return ImageOps.fit(image, (SIDE, SIDE))
     return Image.new("RGB", (SIDE, SIDE), "magenta")

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from hvdtrain.config.schema import DEFAULTS
 from hvdtrain.config.tasks import CLASSIFICATION
@@ -24,7 +23,7 @@ from hvdtrain.data.formats.pack_annotations import ANNOTATIONS
 from hvdtrain.data.formats.scanning import LOOSE_FILE
 from hvdtrain.data.index import Index
 from hvdtrain.data.index_cache import NEW, Begun
-from hvdtrain.data.loading.decoding import Picture, UnreadableImage, encode_jpeg
+from hvdtrain.data.loading.decoding import JPEG_START, Picture, UnreadableImage, encode_jpeg, to_pil
 from hvdtrain.data.loading.reader import Skipped
 from hvdtrain.data.loading.skipping import check_unreadable, classes_of
 from hvdtrain.data.splits import identities
@@ -238,8 +237,8 @@ def _encode(content: bytes | np.ndarray, shorter_side: int | None, quality: int)
         pixels = resize(pixels, *(round(length * shorter_side / shorter) for length in pixels.shape[:2]))
         if max(pixels.shape[:2]) <= MAX_JPEG_SIDE:
             return "jpg", encode_jpeg(pixels, quality)
-    elif isinstance(content, bytes) and content.startswith(b"\xff\xd8"):
+    elif isinstance(content, bytes) and content.startswith(JPEG_START):
         return "jpg", content
     lossless = io.BytesIO()
-    Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(lossless, "PNG")
+    to_pil(pixels).save(lossless, "PNG")
     return "png", lossless.getvalue()

@@ -11,8 +11,9 @@ from hvdtrain.models.outputs import logits_of
 ClassWeights = str | Sequence[float] | None
 
 
-class CrossEntropy(nn.Module):
-    takes_class_numbers = True
+class _ClassLoss(nn.Module):
+    """A loss with label smoothing and optional class weights."""
+
     weights: torch.Tensor | None
 
     def __init__(
@@ -26,16 +27,18 @@ class CrossEntropy(nn.Module):
         self.smoothing = label_smoothing
         self.register_buffer("weights", _weights(class_weights, num_classes, class_counts))
 
+
+class CrossEntropy(_ClassLoss):
+    takes_class_numbers = True
+
     def forward(self, outputs: Any, labels: torch.Tensor, images: torch.Tensor) -> torch.Tensor:
         logits = logits_of(outputs)
         weights = None if self.weights is None else padded(self.weights, logits)
         return nn.functional.cross_entropy(logits, labels, weights, reduction="none", label_smoothing=self.smoothing)
 
 
-class BinaryCrossEntropy(nn.Module):
+class BinaryCrossEntropy(_ClassLoss):
     """Summed over the classes, as Mosaic has it, or their mean, as timm does. Targets over `threshold` count as 1."""
-
-    weights: torch.Tensor | None
 
     def __init__(
         self,
@@ -46,11 +49,9 @@ class BinaryCrossEntropy(nn.Module):
         sum_classes: bool = True,
         threshold: float | None = None,
     ) -> None:
-        super().__init__()
-        self.smoothing = label_smoothing
+        super().__init__(num_classes, class_counts, label_smoothing, class_weights)
         self.sum_classes = sum_classes
         self.threshold = threshold
-        self.register_buffer("weights", _weights(class_weights, num_classes, class_counts))
 
     def forward(self, outputs: Any, labels: torch.Tensor, images: torch.Tensor) -> torch.Tensor:
         logits = logits_of(outputs)

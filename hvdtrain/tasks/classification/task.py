@@ -17,9 +17,7 @@ from hvdtrain.tasks.classification.metrics import ClassTotals
 from hvdtrain.tasks.loss import Terms
 from hvdtrain.tasks.mixing import MixedBatch
 from hvdtrain.tasks.outputs import Outputs
-from hvdtrain.tasks.task import Sampled, Task, WeightedLabels
-
-SURE_LOGIT = 10
+from hvdtrain.tasks.task import SURE_LOGIT, Sampled, Task, WeightedLabels
 
 
 class Classification(Task):
