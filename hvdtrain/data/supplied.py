@@ -33,7 +33,9 @@ def parts(item: Any) -> tuple[Any, Any]:
         image, label = item
     except (TypeError, ValueError):
         raise UserError(f"An item must be an image and its label, and not {item!r:.200}.") from None
-    return image.get("bytes") or image.get("path") if isinstance(image, Mapping) else image, label
+    if isinstance(image, Mapping):
+        image = image.get("bytes") or image.get("path")
+    return image, label
 
 
 def class_of(item: Any) -> int:
@@ -57,7 +59,7 @@ class Labelling:
     """Reads an item's label. That is done whenever it is loaded, since it may follow the item's own augmentation."""
 
     task: str = CLASSIFICATION
-    num_targets: int = 0  # of a vector. A class is none
+    num_targets: int = 0  # the length of a vector label, or 0 for a class
     extra_keys: tuple[str, ...] = ()
 
     @classmethod
@@ -119,7 +121,7 @@ def labels(data: Any, on_progress: Callable[[], None] = lambda: None) -> np.ndar
 
 def classes(data: Any, count: int) -> list[str]:
     """Where the data set names none, there are `count`."""
-    features = getattr(data, "features", None)  # the hub's
+    features = getattr(data, "features", None)  # as Hugging Face's data sets have
     label = features.get(only_one(features, LABEL_NAMES)) if isinstance(features, Mapping) else None
     names = getattr(data, "classes", None) or getattr(label, "names", None)
     if not names and type(data) is Subset and not getattr(data.dataset, "target_transform", None):
@@ -154,7 +156,7 @@ def _sources(data: Any) -> list[SourceRows]:
 
 
 def _listed_labels(data: Any) -> np.ndarray | None:
-    column = only_one(getattr(data, "column_names", ()), LABEL_NAMES)  # the hub's
+    column = only_one(getattr(data, "column_names", ()), LABEL_NAMES)  # as Hugging Face's data sets have
     listed = data[column][:] if column else getattr(data, "targets", None)
     if listed is None or len(listed) != len(data):
         return None

@@ -17,7 +17,7 @@ MAX_HEADER_BYTES = 2**20
 MAX_MEMBERS = 20_000_000
 COMPRESSED_SUFFIXES = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst", ".zip", ".7z", ".rar")
 PACK_MANIFEST = "hvdtrain-pack.json"
-PACK_FORMAT = 2  # a pack without annotations is still of the first
+PACK_FORMAT = 2  # a pack without annotations is still written in format 1
 
 
 class _Guarded(io.BufferedReader):
@@ -114,9 +114,9 @@ def _scan(scanner: Scanner, file: _Guarded, container: str, start: int, end: int
         scanner.found["members"] += 1
         name = posixpath.normpath(member.name)
         # Tar stores a second name of one file as a link to the first.
-        extent = (
-            extents.get(posixpath.normpath(member.linkname)) if member.islnk() else (member.offset_data, member.size)
-        )
+        extent: tuple[int, int] | None = (member.offset_data, member.size)
+        if member.islnk():
+            extent = extents.get(posixpath.normpath(member.linkname))
         if not (member.isreg() or member.islnk()) or extent is None:
             if is_image(name):
                 raise UserError(f"{container} holds {name} as a link only. Make the archive with `tar --dereference`.")

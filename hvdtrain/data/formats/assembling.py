@@ -90,9 +90,8 @@ def _labelled(scanner: Scanner, request: Request, split: Split) -> Split:
     """An empty label gets here only from a format in which it means none, or where the user has said so."""
     samples = split.samples
     drops = request.drop_unlabelled and samples.is_typed and not samples.classes
-    lacks_label = samples.labels.is_among(label_checks.missing(samples.labels.cells) | {""} if drops else {""})[
-        split.rows
-    ]
+    no_labels = label_checks.missing(samples.labels.cells) | {""} if drops else {""}
+    lacks_label = samples.labels.is_among(no_labels)[split.rows]
     if lacks_label.any():
         is_unexpected = not lacks_label.all() and not request.drop_unlabelled
         _leave_out(scanner, Split(samples, split.rows[lacks_label]), "without a label", warn=is_unexpected)
@@ -107,10 +106,10 @@ def _check_labels(scanner: Scanner, request: Request, split: Split, classes: lis
 
 
 def _is_usable_test(scanner: Scanner, test: Split, train: Split, classes: list[str]) -> bool:
-    """A competition's has no labels."""
+    """The test split of a competition has no labels, or one placeholder for all images."""
     present = test.labels
     unknown = present - set(classes)
-    has_one_vector = test.samples.targets is not None and len(test.rows) > 1 == len(test.samples.labels.cells)
+    has_one_vector = test.samples.targets is not None and len(test.rows) > 1 and len(test.samples.labels.cells) == 1
     if (unknown and len(present) == 1) or has_one_vector:
         _leave_out(scanner, test, UNLABELLED_TEST_SPLIT)
     elif unknown:

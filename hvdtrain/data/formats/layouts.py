@@ -1,7 +1,6 @@
 """A data set of image files: reads each split from its place."""
 
 import os
-from contextlib import suppress
 from pathlib import Path
 
 from hvdtrain.data.formats import archives, flat_labels, labels, trees, vectors
@@ -37,8 +36,11 @@ def read(scanner: Scanner, request: Request) -> Reading:
             scanner.use_test_split("the test split, which the pack's val shards hold")
     if "test" in places.splits:
         is_needed = not any(len(samples.rows_in("val")) for samples, _ in read.values())
-        with suppress(*() if is_needed else (UserError,)):
+        try:
             read |= _test(places, classes)
+        except UserError:
+            if is_needed:
+                raise
     parts = [samples for samples, _ in read.values()]
     if not any(_could_validate(request, samples, classes) for samples in parts):
         places.refuse_missed_validation(set(classes))
@@ -54,7 +56,7 @@ def read(scanner: Scanner, request: Request) -> Reading:
 
 
 def _read(places: Places, role: str) -> tuple[Samples, str]:
-    """And how they lie."""
+    """Returns the samples of one split, and a description of their layout."""
     scanner = places.scanner
     paths = places.splits[role]
     path = paths[0]
@@ -97,7 +99,7 @@ def _refuse_unlabelled(scanner: Scanner, request: Request, train: Samples) -> No
 
 
 def _name_unread_files(scanner: Scanner, root: Path) -> str:
-    """In the folder, and one level down."""
+    """A sentence that names the data files of an unsupported format, in the folder and one level down."""
     if not root.is_dir():
         return ""
     folders = [root, *(inner for inner in scanner.look(root)[0] if os.access(inner, os.R_OK | os.X_OK))]
@@ -139,7 +141,7 @@ def _validation(places: Places, classes: list[str]) -> tuple[Samples, str]:
 
 
 def _test(places: Places, classes: list[str]) -> dict[str, tuple[Samples, str]]:
-    """Nothing, where it has no labels."""
+    """The result is empty if the test split has no labels."""
     place = places.splits["test"][0]
     for path in places.splits["test"]:
         places.scanner.pass_over(path, UNLABELLED_TEST_SPLIT)

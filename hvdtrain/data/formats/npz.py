@@ -2,7 +2,6 @@
 
 import zipfile
 import zlib
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -51,13 +50,18 @@ def read(scanner: Scanner, request: Request) -> Reading | None:
             arrays = arrays + val_arrays
         if not val_arrays:
             raise UserError(f"{request.root} holds .npz arrays, so --val-dir must name some too.")
-        chosen["val"] = _of_split(val_arrays, *["test"] * request.val_is_test, "val", "test", "", "train")
-    if not chosen.get("train", True):
+        preferred = ("test", "val") if request.val_is_test else ("val", "test")
+        chosen["val"] = _of_split(val_arrays, *preferred, "", "train")
+    if "train" in chosen and not chosen["train"]:
         raise UserError(f"No array in {request.root} is named train. Name the files with --train-dir and --val-dir.")
     pairs = {}
     for role in filter(chosen.__getitem__, chosen):
-        with suppress(*(UserError,) if role == "test" and "val" in pairs else ()):  # it is not needed then
+        is_needed = role != "test" or "val" not in pairs
+        try:
             pairs[role] = _pair(chosen[role], request)
+        except UserError:
+            if is_needed:
+                raise
     names = [array for array in arrays if array.key in CLASS_NAMES]
     _count(scanner, arrays, [*names, *(array for pair in pairs.values() for array in pair)])
     parts = [_samples(scanner, request, role, *pair, names) for role, pair in pairs.items()]

@@ -54,7 +54,7 @@ class Locator:
         """Ask in the order of the rows. It is empty for a value that cannot be found."""
         key = len(value), hash(value)
         if value and key not in self._found:
-            with suppress(LookupError, TypeError, ValueError, OSError, RecursionError, StopIteration):  # another make
+            with suppress(LookupError, TypeError, ValueError, OSError, RecursionError, StopIteration):  # another encoding
                 self._found[key] = self._search(value)
         return self._found.get(key, Place())
 
@@ -108,9 +108,9 @@ def _struct(data: bytes, at: int) -> tuple[dict[int, Any], int]:
     fields: dict[int, Any] = {}
     field = 0
     while head := data[at]:
-        field = field + (head >> 4)
+        field += head >> 4
         kind = head & 15
-        at = at + 1
+        at += 1
         if kind in (THRIFT_TRUE, THRIFT_FALSE):
             fields[field] = kind == THRIFT_TRUE
         elif kind == THRIFT_STRUCT:
@@ -146,7 +146,7 @@ def _block_end(data: bytes, at: int, size: int) -> int:
             at += 1 + width + length
         elif kind == 1:  # a short copy
             length = (length - 1) % 8 + 4
-            at = at + 2
+            at += 2
         else:
             at += 3 if kind == 2 else 5
         size -= length

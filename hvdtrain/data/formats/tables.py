@@ -82,7 +82,7 @@ class Table:
 
     @property
     def lists_images(self) -> bool:
-        """Whether it is meant to, even if they are not there."""
+        """Whether the table is meant to list images, even if they are not there."""
         return self.shape.path is not None and bool(self.shape.sample)
 
     @property
@@ -204,8 +204,10 @@ class Table:
         if not row.path:
             return ": the path is empty. Fill it, or drop the line."
         if not (row.label or self._request.drop_unlabelled or self._request.empty_means_absent):
-            no_tags = " If such an image has no label, pass --empty-means-absent." * (self._request.task == MULTILABEL)
-            return f": the label is empty. Fill it, or leave such rows out with --drop-unlabelled.{no_tags}"
+            problem = ": the label is empty. Fill it, or leave such rows out with --drop-unlabelled."
+            if self._request.task == MULTILABEL:
+                problem += " If such an image has no label, pass --empty-means-absent."
+            return problem
         if self._group and not row.group:
             return ": the group is empty. Fill it, or drop the line."
         if "\n" in text:
@@ -221,7 +223,10 @@ class Table:
         return ""
 
     def _has_more_words(self, cells: list[str]) -> bool:
-        """Than the shortest of the first rows. They may belong to the label; numbers, such as a box's, do not."""
+        """Whether the row has more cells than the shortest of the first rows, and those may belong to the label.
+
+        Numbers, such as the corners of a box, do not.
+        """
         more = cells[max(2, min(map(len, self.shape.sample))) :]
         may_be_labels = self.label_is_guessed or self._request.task == MULTILABEL
         return any(more) if may_be_labels else not all(cell.isdecimal() for cell in more if cell)
@@ -262,7 +267,7 @@ class Table:
         return UserError(f"{self.path}: {problem}. Its columns begin: {columns}. Give a heading or number as {flag}.")
 
     def _label_field(self) -> tuple[Field | None, bool]:
-        """And whether it is only a guess."""
+        """Returns the field of the label, and whether that is only a guess."""
         shape = self.shape
         request = self._request
         if wanted := request.label_column or ("folder" if self._is_cub() else None):
@@ -331,8 +336,11 @@ class Table:
         wanted = self._request.split_column or (CUB_SPLIT if self._is_cub() else None)
         if wanted == NO_SPLIT_COLUMN:
             return None
-        position = self.shape.split_position(self.label.position if self.label else None)
-        field = self._named(wanted) if wanted else None if position is None else self._at(position)
+        if wanted:
+            field = self._named(wanted)
+        else:
+            position = self.shape.split_position(self.label.position if self.label else None)
+            field = None if position is None else self._at(position)
         if field is None:
             return None
         is_path = field.position is not None and field.position == self.shape.path

@@ -51,9 +51,8 @@ def read(scanner: Scanner, request: Request, splits: dict[str, Split]) -> dict[s
     first_cells = parts[0].labels.numbers[next(iter(splits.values())).rows]
     positives = targets.count_positives(tables[0], first_cells)
     if request.task == MULTILABEL and not request.classes:
-        _ask_about_negatives(
-            scanner, parts[0], names, targets.count_known(tables[0], first_cells), positives, len(first_cells)
-        )
+        known = targets.count_known(tables[0], first_cells)
+        _ask_about_negatives(scanner, parts[0], names, known, positives, len(first_cells))
     parts = [_with_targets(request, part, table, names, positives) for part, table in zip(parts, tables, strict=True)]
     if request.task == CLASSIFICATION and all(table.dtype == np.uint8 for table in tables):  # one-hot rows
         parts = [replace(part, targets=None) for part in parts]
@@ -141,7 +140,7 @@ def _values(request: Request, part: Samples, items: list[Item]) -> np.ndarray:
 
 
 def _read_minus_one(request: Request, tables: list[np.ndarray]) -> None:
-    """Without any 0 it means absent, as in CelebA. Beside 0 it means uncertain, as in CheXpert."""
+    """In data without any 0, -1 means absent, as in CelebA. Beside 0 it means uncertain, as in CheXpert."""
     has_zeros = any((table == 0).any() for table in tables)
     if request.drop_unlabelled or not has_zeros:
         for table in tables:

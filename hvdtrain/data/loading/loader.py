@@ -16,9 +16,8 @@ from hvdtrain.data.loading.plan import BatchRequest
 from hvdtrain.data.loading.reader import Reader, Skipped
 from hvdtrain.data.loading.workers import Channel, Worker
 
-CHUNKS_AHEAD = (
-    4  # for each chunk reader: two in hand, and two that let it go on while another is held up by a large image
-)
+# For each chunk reader: two in hand, and two that let it go on while another is held up by a large image.
+CHUNKS_AHEAD = 4
 MAX_BYTES_AHEAD = 2**28
 NUMBER, LABEL, VALUES = range(3)  # where they begin in a record
 
@@ -107,20 +106,19 @@ class Loader:
         records = torch.empty(size, dtype=torch.float64, pin_memory=self._pin_memory)
         arrays = images.numpy(), records.numpy()
         batch = Batch(images, records)
+        chunks = self.reader.chunks(request)
         if self.processes or not self.reader.calls_users_data_set:
-            return batch, [
-                self._pool.submit(self._fill, request, part, *arrays) for part in self.reader.chunks(request)
-            ]
-        for part in self.reader.chunks(request):  # on this thread, as torch does: it may hold a file or a connection
-            batch.skipped += self._fill(request, part, *arrays)
+            return batch, [self._pool.submit(self._fill, request, rows, *arrays) for rows in chunks]
+        for rows in chunks:  # on this thread, as torch does: the data set may hold a file or a connection
+            batch.skipped += self._fill(request, rows, *arrays)
             self._on_progress()
         return batch, []
 
-    def _fill(self, request: BatchRequest, part: slice, images: np.ndarray, records: np.ndarray) -> list[Skipped]:
-        chunk = BatchRequest(request.rows[part], request.side, request.epoch, request.position + part.start)
+    def _fill(self, request: BatchRequest, rows: slice, images: np.ndarray, records: np.ndarray) -> list[Skipped]:
+        chunk = BatchRequest(request.rows[rows], request.side, request.epoch, request.position + rows.start)
         channel = self._idle.get()
         try:
-            return channel.fill(chunk, images[part], records[part])
+            return channel.fill(chunk, images[rows], records[rows])
         finally:
             self._idle.put(channel)
 

@@ -24,7 +24,7 @@ def copied_ahead(batches: Iterator[Batch], device: torch.device) -> Generator[Ba
     copies = (_begin_copy(batch, device, side) for batch in batches)
     current = next(copies, None)
     while current:
-        (batch, copied) = current
+        batch, copied = current
         current = next(copies, None)
         main = torch.cuda.current_stream(device)
         main.wait_event(copied)

@@ -10,9 +10,8 @@ from hvdtrain.data.splits import choosing
 from hvdtrain.data.splits.identities import among, from_text, to_text
 from hvdtrain.models.card import Card
 
-ALARMING_FRACTION = (
-    0.01  # of the validation images. Published splits have a few duplicates: Tiny ImageNet's, 7 in 10,000
-)
+# Of the validation images. Published splits have a few duplicates: Tiny ImageNet has 7 in 10,000.
+ALARMING_FRACTION = 0.01
 MAX_RECORDED = 2**21
 
 

@@ -63,7 +63,9 @@ def pack(index: Index, target: Path, packing: Packing, on_progress: Callable[[in
     settings = {"source": index.facts["fingerprint"], "shorter_side": packing.shorter_side, "quality": packing.quality}
     kinds = Annotator(index).kinds
     manifest = {"format_version": PACK_FORMAT if kinds else 1, **settings, "classes": index.classes}
-    manifest |= {"shards": list(shards)} | ({ANNOTATIONS: kinds} if kinds else {})
+    manifest["shards"] = list(shards)
+    if kinds:
+        manifest[ANNOTATIONS] = kinds
     _refuse_other_files(target, manifest)
     (target / "index").mkdir(parents=True, exist_ok=True)
     with _alone_in(target, on_progress):
@@ -124,13 +126,13 @@ def _write_shards(
             shard = target / name
             listed = read_json(shard_index_path(shard))
             readers = source_readers.who_may_read(_loose_files(index, rows))
-            # An image that was left out may have been repaired since.
+            # An image that was left out may have been fixed since.
             if _holds(shard, listed, index, annotator, rows) and all(
                 isinstance(encode(row), Skipped) for row, *_ in listed["skipped"]
             ):
                 on_progress(len(rows))
             else:
-                # Not before, since jobs may be reading a pack that is up to date.
+                # The pack is marked as unfinished only now, since jobs may be reading one that is up to date.
                 write_json(target / PACK_MANIFEST, manifest | {"complete": False})
                 is_complete = False
                 listed = _write_shard(shard, readers, index, annotator, rows, pool.map(encode, rows), on_progress)
@@ -154,7 +156,7 @@ def _check_skipped(index: Index, skipped: list[Skipped], max_fraction: float) ->
         if cause:
             raise UserError(
                 f"{cause} One unreadable image is {lost[-1].name} ({lost[-1].reason}), and "
-                "`hvdtrain doctor --check-data` lists them all. The pack is unfinished. Repair those images, or "
+                "`hvdtrain doctor --check-data` lists them all. The pack is unfinished. Fix those images, or "
                 "raise --max-skipped-share, and run the command again."
             )
 
@@ -217,7 +219,9 @@ def _write_shard(
             listed["samples"].append((f"{row:010d}.{suffix}", label, tar.offset + tarfile.BLOCKSIZE, len(content)))
             listed["identities"].append(f"{index.identities[row]:016x}")
             listed["packed_identities"].append(f"{identities.of_content(content):016x}")
-            members = {suffix: content} | ({} if index.task != CLASSIFICATION else {"cls": str(label).encode()})
+            members = {suffix: content}
+            if index.task == CLASSIFICATION:
+                members["cls"] = str(label).encode()
             if annotation := annotator.of_row(row):
                 listed.setdefault(ANNOTATIONS, []).append(annotation)
                 members["json"] = json.dumps(annotation).encode()  # for other readers of WebDataset

@@ -49,9 +49,8 @@ class Classification(Task):
         labels = batch.labels
         earlier = self._last_labels.get(number, labels)
         self._last_labels[number] = labels
-        return replace(
-            super().prepare(batch, number, seed), other_labels=earlier if len(earlier) == len(batch) else labels
-        )
+        unrelated = earlier if len(earlier) == len(batch) else labels
+        return replace(super().prepare(batch, number, seed), other_labels=unrelated)
 
     @cached_property
     def _last_labels(self) -> dict[int, torch.Tensor]:
