@@ -86,7 +86,7 @@ def _likely_groups(request: Request, train: Split) -> dict[str, np.ndarray]:
 
 
 def _shared_with_training(heading: str, splits: dict[str, Split]) -> Iterator[str]:
-    """The user has given these splits, and they may be published ones."""
+    """Only warns, because the user has given these splits, and they may be published ones."""
     train = splits["train"]
     trained = train.samples.columns[heading].present(train.rows) - {""}
     for name, split in splits.items():
@@ -94,12 +94,13 @@ def _shared_with_training(heading: str, splits: dict[str, Split]) -> Iterator[st
         if name != "train" and column and (shared := int(column.is_among(trained)[split.rows].sum())):
             yield (
                 f"WARNING: The column {heading!r} looks like a group, and {shared:,} of the {len(split.rows):,} images "
-                "of another split share theirs with a training image. If it is one, their result will be too good."
+                "of another split are in the same group as a training image. If it is a group, this leakage makes "
+                "their metrics too good."
             )
 
 
 class Annotator:
-    """Gives them back in JSON's types, for a pack. A missing value is None."""
+    """Gives an image's annotations in JSON's types, for a pack. A missing value is None."""
 
     def __init__(self, images: Images) -> None:
         self._images = images

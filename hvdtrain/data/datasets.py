@@ -50,7 +50,7 @@ def open_dataset(
     begun: Begun = NEW,
     **reading: Any,
 ) -> Dataset:
-    """With its splits as they are given. Nothing is held out yet. `reading` has further fields of the Request."""
+    """The splits are as they were given, and nothing is held out yet. `reading` has further fields of the Request."""
     if train_data is not None:
         return _wrap(job, config, train_data, val_data)
     if config.synthetic:
@@ -128,8 +128,8 @@ def make_loader(job: Job, config: Config, dataset: Dataset, card: Card, transfor
     cores = job.topology.cores
     on_gpu = job.topology.device.type == "cuda"
     # On a CPU, decoding is about a hundredth of the work; on a GPU it is all that the cores have to do.
-    spare = cores - min(BUSY_THREADS, cores // 2) if on_gpu else cores // 8
-    useful = min(MAX_WORKERS, max(1, spare))
+    free_cores = cores - min(BUSY_THREADS, cores // 2) if on_gpu else cores // 8
+    useful = min(MAX_WORKERS, max(1, free_cores))
     processes = (useful if config.num_workers == "auto" else config.num_workers) if job.has_forkserver else 0
     loader = Loader(
         make_reader(config, dataset, card, transform),

@@ -28,7 +28,7 @@ class Images:
     """Rows hold the training split, then validation, and then the test split, which `labels` and `pixels` leave off."""
 
     def __init__(self, facts: Facts, arrays: Arrays, with_test: bool = False) -> None:
-        """`with_test` leaves nothing off."""
+        """With `with_test`, they include the test split too."""
         self.facts = facts
         self.arrays = arrays
         self.all_rows = range(len(arrays["labels"]))
@@ -123,7 +123,7 @@ class Index(Images):
 
     @property
     def identities(self) -> np.ndarray:
-        """The same; but a pack's images are known as their originals."""
+        """As `content`, except that the images of a pack have the identities of their originals."""
         return self.arrays.get("originals", self.arrays["content"])[: len(self.labels)]
 
     def load(self, row: int, max_bytes: int = MAX_IMAGE_BYTES) -> tuple[bytes | np.ndarray, Label]:

@@ -116,7 +116,7 @@ def _remove_unused(key: str) -> None:
 
 
 def _checksum(buffers: Iterable[bytes | memoryview]) -> str:
-    """It shows damage as the hash in an index's name would, and is several times quicker to check at every start."""
+    """It shows damage as the hash in an index's name would, and is several times quicker to check when a job starts."""
     checksum = 0
     for buffer in buffers:
         checksum = zlib.crc32(buffer, checksum)

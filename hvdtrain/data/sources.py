@@ -76,7 +76,7 @@ class Dataset:
 
     @property
     def num_targets(self) -> int:
-        """Of an image. It is 0 where that has one class."""
+        """The number of targets of an image. It is 0 if each image has one class."""
         return self.source.label_width - 1 - len(self.extra_columns)
 
     @property

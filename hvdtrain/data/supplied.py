@@ -46,7 +46,7 @@ def class_of(item: Any) -> int:
         raise UserError(f"An item must be an image and one class number, and not {item!r:.200}.") from None
     if number != label and not isinstance(label, str):
         raise UserError(
-            f"An item has the label {float(label):g}, which is no class. Give whole numbers, from 0; "
+            f"An item has the label {float(label):g}, which is not a class. Give whole numbers, from 0; "
             "or, to predict numbers, set task='regression'."
         )
     if number < 0:

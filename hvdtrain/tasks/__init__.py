@@ -1,1 +1,1 @@
-"""What is learnt: the loss, the mixing of targets, and the metrics. task.py is the seam."""
+"""What is learnt: the loss, the mixing of targets, and the metrics. task.py is the interface."""

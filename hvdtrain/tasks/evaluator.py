@@ -23,7 +23,7 @@ class Evaluator:
     def __init__(
         self, head: Head, images: int, excluded_rows: np.ndarray = NO_ROWS, metric: Component | None = None
     ) -> None:
-        """`images` is their number on all ranks."""
+        """`images` is the number of validation images on all ranks together."""
         make = TASKS[head.task].totals
         is_main_ranked = MAIN_METRIC[head.task].ranks_images
         is_affordable = head.task == CLASSIFICATION and images * len(head.names) <= MAX_RANKED_LOGITS
@@ -64,7 +64,7 @@ class Evaluator:
     def warnings(self) -> Iterator[str]:
         totals = self.totals
         if totals.non_finite:
-            effect = "so the metrics are not either" if self._head.task == REGRESSION else "and count as wrong"
+            effect = "so the metrics are not finite either" if self._head.task == REGRESSION else "and count as wrong"
             yield f"WARNING: The logits for {totals.non_finite:,} of {totals.count:,} images are not finite, {effect}."
 
     def _own_metrics(self, world: World) -> dict[str, float]:

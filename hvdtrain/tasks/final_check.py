@@ -28,7 +28,7 @@ class FinalCheck:
         return {"at_chance": self.warning}
 
     def after_step(self, step: int) -> None:
-        """Only validations tell."""
+        """Does nothing, because only a validation can show it."""
 
     def after_validation(self, step: int, is_last: bool, totals: Totals) -> None:
         self.warning = None

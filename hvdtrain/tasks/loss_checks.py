@@ -41,7 +41,7 @@ def check_loss(task: Task, model: nn.Module, image_format: ImageFormat) -> tuple
 
 
 class LossTrial:
-    """The model's outputs are cut loose from it, so that the loss alone is tried."""
+    """The model's outputs are detached, so that the loss alone is tried."""
 
     def __init__(self, task: Task, model: nn.Module, batch: Batch) -> None:
         self._task = task

@@ -39,12 +39,12 @@ class ModelCall:
         self._channels_last = config.channels_last
         self._num_targets = num_targets
         self._label_map = label_map
-        # A head may have outputs to spare. Only a classifier can choose one of those.
+        # A head may have more outputs than there are classes. Only a classifier can choose one of those.
         self._outputs = outputs or slice(None if card.task == CLASSIFICATION else len(card.classes))
         self._embeds = embeds
 
     def __call__(self, model: nn.Module, batch: Batch) -> Given:
-        """They stay on the device."""
+        """Returns the logits and the embeddings, which stay on the device."""
         images = in_memory_format(self.card.normalise(batch.images.to(self._device)), self._channels_last)
         tested = WithTta(model, self.card.test_views, self._outputs)
         with autocast(self._precision, self._device):

@@ -75,15 +75,15 @@ class LabelTotals(Totals):
         is_positive = judged.targets >= targets.POSITIVE
         is_negative = judged.targets < targets.POSITIVE
         is_known = is_positive | is_negative
-        scores = np.where(judged.has_answer[:, None], judged.logits, np.nan)
-        is_predicted = np.where(judged.has_answer[:, None], scores > 0, is_negative) & is_known
+        logits = np.where(judged.has_answer[:, None], judged.logits, np.nan)
+        is_predicted = np.where(judged.has_answer[:, None], logits > 0, is_negative) & is_known
         self.known += is_known.sum(0)
         self.positives += is_positive.sum(0)
         self.predicted += is_predicted.sum(0)
         self.hits += (is_predicted & is_positive).sum(0)
         self._loss += on_grid(label_losses(judged), METRIC_BITS).sum(0)
         if self.ranking:
-            self.ranking.add(scores, is_positive, is_negative)
+            self.ranking.add(logits, is_positive, is_negative)
 
     def per_class(self) -> dict[str, np.ndarray]:
         areas = {"ap": self.areas.average_precision, "auroc": self.areas.auroc} if self.areas else {}

@@ -37,12 +37,12 @@ MAIN_METRIC = {task: metrics[0] for task, metrics in METRICS.items()}
 
 
 def main_metric_in(values: Mapping[str, Any]) -> Metric:
-    """Of a summary or the like. One that names no task is of classification."""
+    """The main metric of the task that a summary or a report names. The default is classification."""
     return MAIN_METRIC[values.get("task") or CLASSIFICATION]
 
 
 def find_metric(task: str, name: str) -> Metric | None:
-    """With or without val_."""
+    """`name` may be given with or without val_."""
     return next((metric for metric in METRICS[task] if name in (metric.name, metric.short_name)), None)
 
 

@@ -31,7 +31,7 @@ def find_own_metric(config: Config, given: Any = None) -> Component | None:
 
 
 def compute(metric: Component, task: str, outputs: Outputs) -> dict[str, float]:
-    """Each of its names begins with val_."""
+    """Calls the metric. Each name in the result begins with val_."""
     with seeded(0), metric.blamed("failed"):
         given = metric.factory(torch.tensor(outputs.logits), torch.tensor(outputs.truth), **metric.options)
         own_name = metric.name.rpartition(":")[2] if ":" in metric.name else getattr(metric.factory, "__name__", "")
@@ -44,7 +44,7 @@ def compute(metric: Component, task: str, outputs: Outputs) -> dict[str, float]:
 
 
 def try_out(metric: Component, head: Head, dataset: Dataset) -> dict[str, bool | None]:
-    """Its names, each with whether lower is better. That is None where perfect outputs score as random ones do."""
+    """The metric's names, each with whether lower is better, or None if perfect and random outputs score alike."""
     rows = np.asarray(dataset.val_rows)
     source = dataset.source
     labels = source.labels[rows] if len(source.labels) else rows % len(head.names)

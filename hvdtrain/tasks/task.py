@@ -1,4 +1,4 @@
-"""The seam between the trainer and what it learns. The trainer reads no label and no output of the model."""
+"""The interface between the trainer and what it learns. The trainer reads no label and no output of the model."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass

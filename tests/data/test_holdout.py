@@ -1,4 +1,4 @@
-"""Which images are held out, how they are known again, and which are copies."""
+"""Which images are held out, how they are known again, and which are duplicates."""
 
 import os
 import shutil
@@ -44,7 +44,7 @@ def test_a_count_is_exact_seeded_and_stratified(by_identity):
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_a_share_is_near_what_was_asked_and_stays_when_images_are_added(seed):
+def test_a_fraction_is_near_what_was_asked_and_stays_when_images_are_added(seed):
     labels, known = np.arange(6000) % 3, numbers(6000)
     held = holdout.by_identity(labels, known, 0.1, seed)
     assert np.abs(np.bincount(labels[held]) - 200).max() < 50
@@ -53,7 +53,7 @@ def test_a_share_is_near_what_was_asked_and_stays_when_images_are_added(seed):
 
 
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 30)), min_size=2), st.sampled_from([0.1, 0.5, 0.99, 1, 7]))
-def test_copies_stay_together_in_any_order_and_every_class_trains(rows, amount):
+def test_duplicates_stay_together_in_any_order_and_every_class_trains(rows, amount):
     labels, images = np.array(sorted(rows)).T
     known = numbers(31)[images]
     held = holdout.by_identity(labels, known, amount, seed=0)
@@ -101,7 +101,7 @@ def test_images_are_read_once_and_a_failing_read_is_not_kept(photos, monkeypatch
     assert np.array_equal(index_of(photos).identities, known)
 
 
-def test_copies_are_counted_by_kind(photos):
+def test_duplicates_are_counted_by_kind(photos):
     data = shutil.copytree(photos, Path("data"))
     first, val = min(data.glob("train/n01/*")), min(data.glob("val/n02/*"))
     for source, target in ((first, "train/n01/z.jpg"), (first, "val/n03/z.jpg"), (val, "val/n02/z.jpg")):
@@ -117,7 +117,7 @@ def test_copies_are_counted_by_kind(photos):
     assert len(duplicates.describe(found)) == 4
 
 
-def test_blank_margins_and_empty_files_are_no_copies():
+def test_blank_margins_and_empty_files_are_not_duplicates():
     files = {f"{label}/empty.jpg": b"" for label in "ab"}
     for number in range(6):
         pixels = np.zeros((300, 300), np.uint8)

@@ -79,7 +79,7 @@ def test_the_decoder_shrinks_a_jpeg_as_far_as_it_may(factor, decoder):
 
 @pytest.mark.parametrize("factor", [1, 2, 4, 8])
 @pytest.mark.parametrize(
-    ("options", "spared"),
+    ("options", "skips_rows"),
     [
         *[({"subsampling": kind}, True) for kind in ("4:4:4", "4:2:2", "4:2:0")],
         ({"progressive": True}, False),
@@ -87,7 +87,7 @@ def test_the_decoder_shrinks_a_jpeg_as_far_as_it_may(factor, decoder):
     ],
     ids=str,
 )
-def test_leaving_off_the_rows_below_a_crop_changes_no_pixel(options, spared, factor):
+def test_leaving_off_the_rows_below_a_crop_changes_no_pixel(options, skips_rows, factor):
     pytest.importorskip("simplejpeg")
     for image in (IMAGE, GREY, photo(0, seed=2, size=(17, 131))):
         picture = decoding.Picture(encoded(image, **options))
@@ -95,7 +95,7 @@ def test_leaving_off_the_rows_below_a_crop_changes_no_pixel(options, spared, fac
         for rows in range(1, image.height + 1):
             top, shrunk = picture.quick(factor, rows)
             assert shrunk == factor and len(top) >= rows // factor and np.array_equal(top, whole[: len(top)])
-        assert (len(picture.quick(factor, 40)[0]) < len(whole)) == spared
+        assert (len(picture.quick(factor, 40)[0]) < len(whole)) == skips_rows
 
 
 def test_damage_anywhere_leaves_an_image_as_readable_as_it_is_whole():

@@ -26,7 +26,7 @@ def add_images(folder, count):
     samples.write_files(folder, files)
 
 
-def figure(report):
+def metrics_of(report):
     return report["val_samples"], pytest.approx(report["val_loss"], rel=1e-4), report["val_trained_on"]
 
 
@@ -44,13 +44,13 @@ def test_a_run_is_scored_on_what_it_held_out_wherever_that_now_lies(data, hvdtra
     logged = go(data_dir=data, val_holdout=9, seed=3)
     assert logged["val_trained_on"] == 0 and "WARNING" not in Path("run/logs/train.log").read_text()
     hvdtrain("pack", data, "shrunk", "--shorter-side", 32)
-    assert figure(evaluate("run", "--data-dir", "shrunk"))[::2] == (9, 0)
+    assert metrics_of(evaluate("run", "--data-dir", "shrunk"))[::2] == (9, 0)
     add_images(data, 20)
     for number, path in enumerate(list(data.glob("*/*"))):
         path.rename(path.with_name(f"{number}.jpg"))
-    assert figure(evaluate("run")) == figure(logged)
+    assert metrics_of(evaluate("run")) == metrics_of(logged)
     data.rename("moved")
-    assert figure(evaluate("run", "--val-dir", "moved"))[::2] == (29, 39)
+    assert metrics_of(evaluate("run", "--val-dir", "moved"))[::2] == (29, 39)
 
 
 def test_starting_from_a_run_with_more_images_scores_none_of_its_own(data):
@@ -68,7 +68,7 @@ def test_a_run_hands_on_what_it_was_trained_on_and_what_it_held_out(data, evalua
     assert (report["val_samples"], report["val_trained_on"]) == (first["val_samples"], first["train_samples"])
     reseeded = go("third", data_dir=data, pretrained="run", seed=1)
     assert (reseeded["val_samples"], reseeded["val_trained_on"]) == (first["val_samples"], 0)
-    assert figure(evaluate("third")) == figure(reseeded)
+    assert metrics_of(evaluate("third")) == metrics_of(reseeded)
 
 
 def test_weights_and_checkpoints_list_no_image_yet_are_scored_on_their_hold_out(data, evaluate, hvdtrain):
@@ -80,9 +80,9 @@ def test_weights_and_checkpoints_list_no_image_yet_are_scored_on_their_hold_out(
     assert card["trained_images"] == card["held_out_images"] == ""
     assert Path("run/seen-images.npz").stat().st_mode & 0o077 == 0
     shutil.copy("run/model.safetensors", "alone.safetensors")
-    assert figure(evaluate("alone.safetensors", "--data-dir", data)) == figure(logged)
+    assert metrics_of(evaluate("alone.safetensors", "--data-dir", data)) == metrics_of(logged)
     go("next", data_dir=data, pretrained="alone.safetensors", val_holdout=0.3, split_seed=1)
-    assert figure(evaluate("next"))[::2] == (logged["val_samples"], 0)
+    assert metrics_of(evaluate("next"))[::2] == (logged["val_samples"], 0)
     shutil.copy("next/model.safetensors", "alone.safetensors")
     assert "seen-images.npz" in hvdtrain("evaluate", "alone.safetensors", "--data-dir", data, code=2).err
 
@@ -93,7 +93,7 @@ def test_duplicates_of_training_images_are_left_out_of_the_metrics(data, photos,
     shutil.copytree(data / "n01", "val/n01", dirs_exist_ok=True)
     leaked = go(train_dir=data, val_dir="val")
     for report in (leaked, metrics(having="val_top1")[-1], evaluate("run")):
-        assert figure(report) == (*figure(clean)[:2], 16)
+        assert metrics_of(report) == (*metrics_of(clean)[:2], 16)
         assert (report["val_top1"], report["val_skipped"]) == (clean["val_top1"], 0)
     whole = (16 * evaluate("run", "--val-dir", data)["per_class"][0]["top1"] + 15 * clean["val_top1"]) / 31
     assert leaked["val_top1_with_leakage"] == pytest.approx(whole)
@@ -122,7 +122,7 @@ def test_a_warning_goes_wherever_its_metric_does(data, photos, hvdtrain):
     assert json.loads(Path("report.json").read_text())["val_warning"] == warning
 
 
-def test_a_few_copies_across_a_published_split_are_only_counted(data):
+def test_a_few_duplicates_across_a_published_split_are_only_counted(data):
     add_images(Path("val"), 120)
     shutil.copy(min(data.glob("n01/*")), "val/n01")
     assert go(train_dir=data, val_dir="val")["val_trained_on"] == 1
@@ -145,7 +145,7 @@ def test_weights_of_the_release_tell_what_they_can(hvdtrain, evaluate):
     flags = ["--pretrained", "runs/finetuned", "--model", "release_models:colour", "--image-size", 24]
     flags += ["--data-dir", "flowers", "--global-batch-size", 8, "--batch-size", 8, "--max-steps", 0]
     hvdtrain("train", *flags, "--val-holdout", 18, "--run-dir", "run")
-    assert figure(summary())[::2] == (release.result("finetuned/summary.json")["val_samples"], 0)
+    assert metrics_of(summary())[::2] == (release.result("finetuned/summary.json")["val_samples"], 0)
     shutil.copy(min(Path("photos/val/n01").iterdir()), "flowers/rose")
     refused = hvdtrain("train", *flags, "--val-holdout", 18, "--run-dir", "changed", code=2)
     assert "not known which images the --pretrained weights" in refused.err

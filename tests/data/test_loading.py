@@ -61,9 +61,9 @@ def test_forward_calls_are_even(count, size, floor):
 
 
 def test_repeated_augmentation_sends_the_copies_to_different_micro_batches():
-    slices = [StepPlan(range(100), 16, seed=0, repeats=4).request(1, own, 1) for own in split_evenly(16, 4)]
-    assert len({tuple(each.rows) for each in slices}) == 1 and len(set(slices[0].rows)) == 4
-    assert len({each.position for each in slices}) == 4
+    requests = [StepPlan(range(100), 16, seed=0, repeats=4).request(1, own, 1) for own in split_evenly(16, 4)]
+    assert len({tuple(each.rows) for each in requests}) == 1 and len(set(requests[0].rows)) == 4
+    assert len({each.position for each in requests}) == 4
 
 
 def test_ranks_and_threads_change_no_crop_and_epochs_do(photos):
@@ -72,9 +72,9 @@ def test_ranks_and_threads_change_no_crop_and_epochs_do(photos):
     plan = StepPlan(index.train_rows, 48, seed=0)
 
     def images(step, ranks, threads):
-        slices = [plan.request(step, own, 24) for own in split_evenly(48, -(-48 // ranks))]
-        made = torch.cat([batch.images for batch in Loader(reader, 0, threads).batches(slices)])
-        return made[np.argsort(np.concatenate([each.rows for each in slices]))]
+        requests = [plan.request(step, own, 24) for own in split_evenly(48, -(-48 // ranks))]
+        made = torch.cat([batch.images for batch in Loader(reader, 0, threads).batches(requests)])
+        return made[np.argsort(np.concatenate([each.rows for each in requests]))]
 
     assert torch.equal(images(0, 1, 1), images(0, 5, 3))
     assert not (images(0, 1, 1) == images(1, 1, 1)).flatten(1).all(1).any()
@@ -244,7 +244,7 @@ def test_unreadable_images_are_named_counted_and_replaced_alike_on_any_ranks(set
         go(settings)
 
 
-def test_without_a_validation_split_a_share_is_held_out(settings):
+def test_without_a_validation_split_a_fraction_is_held_out(settings):
     result = go(settings, data_dir="data/train").summary
     assert result["train_samples"] + result["val_samples"] == 48 and 3 <= result["val_samples"] <= 10
 

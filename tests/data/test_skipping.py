@@ -13,7 +13,7 @@ from hvdtrain.data.loading.skipping import check_unreadable
 
 
 @pytest.mark.parametrize(
-    ("sizes", "unreadable", "max_share", "expected"),
+    ("sizes", "unreadable", "max_fraction", "expected"),
     [
         ((20, 20), [0] * 5, 0.02, ""),
         ((20, 20), [0] * 6, 0.02, "6 of the 40 training images cannot be read, which is over the limit of 2%."),
@@ -23,8 +23,8 @@ from hvdtrain.data.loading.skipping import check_unreadable
         ((990, 10), [1] * 10, 0.5, ""),
     ],
 )
-def test_the_limit_holds_for_a_split_and_for_each_class(sizes, unreadable, max_share, expected):
-    cause = check_unreadable("training", np.repeat([0, 1], sizes), unreadable, ["ant", "cow"], max_share)
+def test_the_limit_holds_for_a_split_and_for_each_class(sizes, unreadable, max_fraction, expected):
+    cause = check_unreadable("training", np.repeat([0, 1], sizes), unreadable, ["ant", "cow"], max_fraction)
     assert cause.startswith(expected) and bool(cause) == bool(expected)
 
 

@@ -63,7 +63,7 @@ def test_rows_may_be_mappings(photos):
         ((b"", 1, 2), "an image and its label"),
         ((b"", torch.ones(3)), "--task multilabel"),
         ({"image": b"", "label": -1}, "unlabelled"),
-        ((b"", 0.125), "the label 0.125, which is no class"),
+        ((b"", 0.125), "the label 0.125, which is not a class"),
     ],
 )
 def test_an_item_that_is_no_image_and_label_is_named(item, message):

@@ -1,4 +1,4 @@
-"""A picture's way to a training or validation crop. Every random choice comes from the generator passed in."""
+"""Turns a picture into a training or validation crop. Every random choice comes from the generator passed in."""
 
 import math
 from dataclasses import dataclass
@@ -96,7 +96,7 @@ class Augmentation:
 
 
 def resize(pixels: np.ndarray, height: int, width: int, flipped: bool = False, mode: str = "bilinear") -> np.ndarray:
-    """Antialiased."""
+    """Resizes with antialiasing."""
     if pixels.shape[:2] == (height, width) and not flipped:
         return pixels
     # One image is too small for torch's thread pool, which a copy inside torch would start on every loader thread.

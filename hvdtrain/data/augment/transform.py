@@ -48,7 +48,7 @@ class Transform:
         return own_generators(self._function)
 
     def apply(self, pixels: np.ndarray, seed: int) -> None:
-        """In place."""
+        """Changes `pixels` in place."""
         image = Image.fromarray(pixels[..., 0].copy() if pixels.shape[2] == 1 else pixels)
         with seeded(seed, self._generators), self._component.blamed("failed on an image"):
             changed = self._function(image)

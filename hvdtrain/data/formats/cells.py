@@ -72,7 +72,7 @@ def _separator(path: Path, lines: list[str]) -> str:
     if path.suffix.lower() in (".csv", ".tsv") and set("".join(lines[below_titles])) & set(SEPARATORS):
         raise UserError(
             f"{path}: its rows have different numbers of cells, so its separator is unclear. Give every row all "
-            "its cells, quote any that holds the separator, and remove lines that are no rows."
+            "its cells, quote any that holds the separator, and remove lines that are not rows."
         )
     return " "
 

@@ -108,7 +108,7 @@ def label_column(values: Iterable[Any], classes: Sequence[str], place: Path) -> 
     named = {"": ""} | {name: name for name in classes} | {str(number): name for number, name in enumerate(classes)}
     if unknown := sorted(set(column.cells) - named.keys()):
         raise UserError(
-            f"{place} has the label {unknown[0]:.50}, which is no class: it names {len(classes)}, numbered from 0. "
+            f"{place} has the label {unknown[0]:.50}, which is not a class: it names {len(classes)}, numbered from 0. "
             "Number the labels so, or choose another --label-column."
         )
     return Column([named[cell] for cell in column.cells], column.numbers)

@@ -17,7 +17,7 @@ AS_THEY_ARE = "If each distinct label is a class, pass --literal-labels."
 
 
 def missing(labels: Collection[str]) -> set[str]:
-    """Those that stand for no label. Labels of just -1 and 1 are classes."""
+    """The cells that stand for a missing label. Labels of just -1 and 1 are classes."""
     if set(labels) <= {"-1", "1"}:
         return set()
     words = {label for label in labels if not _is_number(label)}
@@ -35,7 +35,7 @@ def check_typed(scanner: Scanner, request: Request, labels: Collection[str], sou
             f"Leave those images out with --drop-unlabelled. {AS_THEY_ARE}"
         )
     labels = set(labels) - absent
-    _ask_about_twins(scanner, labels, source)
+    _ask_about_spellings(scanner, labels, source)
     if not all(map(_is_number, labels)):
         if several := _combinations(labels):
             scanner.ask(
@@ -44,7 +44,7 @@ def check_typed(scanner: Scanner, request: Request, labels: Collection[str], sou
             )
     elif fractions := list(filter(FRACTION.fullmatch, labels)):
         scanner.ask(
-            f"The labels in {source} are numbers and no classes, such as {_some(fractions)}. To predict them, pass "
+            f"The labels in {source} are numbers and not classes, such as {_some(fractions)}. To predict them, pass "
             f"--task regression. Or name a column of classes with --label-column. {AS_THEY_ARE}"
         )
 
@@ -52,7 +52,7 @@ def check_typed(scanner: Scanner, request: Request, labels: Collection[str], sou
 def check_tags(scanner: Scanner, request: Request, tags: Collection[str], source: Path) -> None:
     if request.literal_labels:
         return
-    _ask_about_twins(scanner, tags, source)
+    _ask_about_spellings(scanner, tags, source)
     if unsplit := [tag for tag in tags if re.search(r"[|;\[\]{}]", tag) or set(tag.split(",")) <= set(tags) - {tag}]:
         scanner.ask(
             f"{source} has the tag {_some(unsplit)}, which looks like several. Use one separator throughout. "
@@ -62,11 +62,11 @@ def check_tags(scanner: Scanner, request: Request, tags: Collection[str], source
         scanner.ask(f"The labels in {source} are numbers, such as {_some(fractions)}. Pass --task regression.")
 
 
-def _ask_about_twins(scanner: Scanner, labels: Collection[str], source: Path) -> None:
-    if twins := _twins(labels):
+def _ask_about_spellings(scanner: Scanner, labels: Collection[str], source: Path) -> None:
+    if spellings := _spellings_of_one_label(labels):
         scanner.ask(
             f"{source} has labels that differ only in case, spaces, width, leading zeros, encoding or marks that "
-            f"look alike: {', '.join(map(ascii, twins[:4]))}. Spell each class one way. {AS_THEY_ARE}"
+            f"look alike: {', '.join(map(ascii, spellings[:4]))}. Spell each class one way. {AS_THEY_ARE}"
         )
 
 
@@ -74,8 +74,8 @@ def check_folder_names(scanner: Scanner, request: Request, labels: Collection[st
     """Folders that differ in case are common for letters. Those that differ in nothing that shows are not."""
     by_look: dict[str, str] = {}
     for label in [] if request.literal_labels else sorted(labels):
-        if (twin := by_look.setdefault(_as_it_looks(label), label)) != label:
-            scanner.ask(f"{source} has the classes {twin!a} and {label!a}, which look alike. Join them. {AS_THEY_ARE}")
+        if (other := by_look.setdefault(_as_it_looks(label), label)) != label:
+            scanner.ask(f"{source} has the classes {other!a} and {label!a}, which look alike. Join them. {AS_THEY_ARE}")
             return
 
 
@@ -93,7 +93,7 @@ def _combinations(labels: Collection[str]) -> list[str]:
     return [label for label in several if alone.issuperset(words[label])]
 
 
-def _twins(labels: Iterable[str]) -> list[str]:
+def _spellings_of_one_label(labels: Iterable[str]) -> list[str]:
     spellings: dict[str, list[str]] = {}
     for label in sorted(labels):
         spellings.setdefault(_as_it_looks(label).casefold().lstrip("0"), []).append(label)

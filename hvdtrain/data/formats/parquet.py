@@ -1,4 +1,4 @@
-"""The hub's Parquet layout: shards named after their split, with an image's bytes and its class number in each row."""
+"""The Hugging Face Hub's Parquet layout: shards named after their split, with an image and its class in each row."""
 
 import json
 import re
@@ -281,7 +281,7 @@ def _samples(
 
 
 def _as_synsets(scanner: Scanner, classes: list[str], request: Request) -> list[str]:
-    """The hub's ImageNet has words where a model that is to be scored on it has synsets, in the same order."""
+    """ImageNet on the Hugging Face Hub names its classes in words, and a model may have synsets in the same order."""
     is_imagenet = len(classes) == len(request.classes) == 1000 and classes[0].startswith(FIRST_IMAGENET_NAME)
     if is_imagenet and request.classes[0] == FIRST_SYNSET:
         scanner.notices.append(f"The classes are taken to be ImageNet's, in order: {classes[0]} is {FIRST_SYNSET}.")

@@ -168,7 +168,7 @@ class Places:
         try:
             found = [self.table(folder / name) for name in names]
         except UserError as error:
-            raise UserError(f"{error} Or pass over it: name the splits with --train-dir and --val-dir.") from None
+            raise UserError(f"{error} To ignore that file, name the splits with --train-dir and --val-dir.") from None
         for table in found:
             if not table.lists_images and split_of(table.path.stem):
                 self.scanner.pass_over(table.path, "named for a split, but listing no images", warn=True)
@@ -214,4 +214,4 @@ def _split_of(table: Path) -> str:
 def _several(split: str, paths: list[Path]) -> UserError:
     flag = "--train-dir" if split == "train" else "--val-dir"
     names = ", ".join(path.name for path in paths[:5])
-    return UserError(f"{paths[0].parent} holds several that could be the {split} split: {names}. Name one with {flag}.")
+    return UserError(f"In {paths[0].parent}, any of these could be the {split} split: {names}. Name one with {flag}.")

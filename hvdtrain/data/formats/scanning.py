@@ -35,7 +35,7 @@ HIDDEN = "hidden, or left by an editor or archiver"
 NO_VALIDATION_SPLIT = "There is no validation split"
 LOOSE_FILE = -1
 EXAMPLES = 3
-ENTRIES_A_TICK = 64
+ENTRIES_PER_TICK = 64
 
 
 class Entry(NamedTuple):
@@ -140,7 +140,7 @@ class Scanner:
         return folders, files
 
     def look(self, folder: Path) -> tuple[list[Path], list[str], dict[str, str]]:
-        """The same, and what is neither, with the reason. A change there does not count as one of the data."""
+        """As `listing`, with each ignored name and its reason. A later change here does not make the index stale."""
         if folder not in self._listed:
             self._listed[folder] = self._list(folder)
         _, folders, files, ignored = self._listed[folder]
@@ -184,7 +184,7 @@ class Scanner:
                 yield from self.image_folders(inner)
 
     def _ticking(self, found: Iterator[os.DirEntry[str]]) -> Iterator[os.DirEntry[str]]:
-        while batch := list(islice(found, ENTRIES_A_TICK)):
+        while batch := list(islice(found, ENTRIES_PER_TICK)):
             self.tick(len(batch))
             yield from batch
 

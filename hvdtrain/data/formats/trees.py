@@ -71,7 +71,7 @@ def read_tars(scanner: Scanner, request: Request, paths: list[Path], role: str) 
     _check_shards(scanner, request, paths)
     entries = [entry for path in paths for entry in archives.read(scanner, path, classes)]
     if classes and len({entry.name for entry in entries}) < len(entries):
-        raise UserError(f"{paths[0].parent} holds some images twice: its shards are of two packings. Pack it again.")
+        raise UserError(f"{paths[0].parent} holds some images twice: its shards come from two packs. Pack it again.")
 
     def as_samples(labelled: Iterable[Entry], is_typed: bool = False) -> Samples:
         return Samples.of_entries(paths[0], role, Entries(labelled), "members", is_typed)

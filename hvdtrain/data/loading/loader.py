@@ -86,8 +86,8 @@ class Loader:
 
     def batches_ahead(self, batch_images: int, side: int) -> int:
         """Enough to keep every chunk reader busy, if memory allows."""
-        if self.reader.draws and not self.processes:  # threads share those generators with the step, so they take turns
-            return 0
+        if self.reader.uses_global_generators and not self.processes:
+            return 0  # threads share those generators with the step, so they take turns
         images = max(1, batch_images)
         chunks = math.ceil(images / self.reader.chunk_images(side))
         wanted = math.ceil(CHUNKS_AHEAD * len(self._chunk_readers) / chunks)

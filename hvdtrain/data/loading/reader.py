@@ -1,4 +1,4 @@
-"""Makes the images of a per-rank batch. It gives the same on a loader thread and in a worker process."""
+"""Makes the images of a per-rank batch. The result is the same on a loader thread and in a worker process."""
 
 import math
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ import numpy as np
 from hvdtrain.data.augment.policies import Augmentation, below
 from hvdtrain.data.loading.decoding import Picture, UnreadableImage
 from hvdtrain.data.loading.plan import BatchRequest, Rows
-from hvdtrain.data.loading.retrying import patiently
+from hvdtrain.data.loading.retrying import with_retries
 from hvdtrain.data.sources import Sample, Source, Wrapped
 from hvdtrain.data.targets import Label
 from hvdtrain.errors import UserError
@@ -42,7 +42,7 @@ class Reader:
         return isinstance(self.source, Wrapped)
 
     @property
-    def draws(self) -> bool:
+    def uses_global_generators(self) -> bool:
         """Whether a user's code in it may draw from the global generators."""
         return self.calls_users_data_set or self.training.transform is not None
 
@@ -115,7 +115,7 @@ class Reader:
             with seeded(Random(occasion).getrandbits(32), source.generators):
                 return source.load(row)
 
-        return patiently(load, lambda: source.name(row))
+        return with_retries(load, lambda: source.name(row))
 
     def _turn(self, request: BatchRequest, row: int) -> bool | None:
         """With alternating flips, chance decides only how a row begins."""

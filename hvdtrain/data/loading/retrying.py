@@ -15,7 +15,7 @@ class ReadFailed(UserError):
     reason = FailureReason.ERROR
 
 
-def patiently(read: Callable[[], T], name: Callable[[], str]) -> T:
+def with_retries(read: Callable[[], T], name: Callable[[], str]) -> T:
     pauses = iter(PAUSES)
     while True:
         try:

@@ -77,9 +77,9 @@ def refuse_split_groups(likely_groups: Mapping[str, np.ndarray], held: np.ndarra
         if shared := int(among(groups[held], groups[~held & (groups != NO_GROUP)]).sum()):
             raise JobError(
                 f"The column {heading!r} looks like a group, and {shared:,} of the {int(held.sum()):,} images to be "
-                f"held out share theirs with a training image. That leakage would make the result too good. To keep "
-                f"each group on one side, pass --group-column {shell_word(heading)}. If its images are independent, "
-                "pass --group-column none."
+                "held out are in the same group as a training image. That leakage would make the result too good. "
+                f"To keep each group on one side, pass --group-column {shell_word(heading)}. If its images are "
+                "independent, pass --group-column none."
             )
 
 

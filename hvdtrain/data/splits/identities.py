@@ -27,7 +27,7 @@ DTYPE = np.dtype("<u8")
 TAIL_BYTES = 2**13
 COMPRESSED_ENDINGS = (b"\xff\xd9", b"IEND\xaeB`\x82")  # of JPEG and PNG
 READS_IN_FLIGHT = 16
-ROWS_A_TASK = 256
+ROWS_PER_TASK = 256
 PATIENCE_SECONDS = 0.1
 KEPT_FILES = 32
 
@@ -96,11 +96,11 @@ def of_each(
     identities = np.empty(count, DTYPE) if out is None else out
 
     def fill(first: int) -> int:
-        rows = range(count)[first : first + ROWS_A_TASK]
+        rows = range(count)[first : first + ROWS_PER_TASK]
         identities[first : rows.stop] = [identify(row) for row in rows]
         return rows.stop
 
-    tasks = iter(range(0, count, ROWS_A_TASK))
+    tasks = iter(range(0, count, ROWS_PER_TASK))
     pool = ThreadPoolExecutor(READS_IN_FLIGHT)
     try:
         began = time.monotonic()

@@ -1,4 +1,4 @@
-"""How a data set was read: in full for `hvdtrain inspect`, and in a few lines at every start."""
+"""How a data set was read: in full for `hvdtrain inspect`, and in a few lines when a job starts."""
 
 from typing import Any
 

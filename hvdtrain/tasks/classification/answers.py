@@ -1,4 +1,4 @@
-"""What a classifier made of some images, one by one."""
+"""A classifier's prediction and loss for each image."""
 
 from typing import NamedTuple
 
@@ -27,8 +27,8 @@ class Answers(NamedTuple):
         guesses, confidences = likeliest(outputs, 1)
         truth = labels
         if outputs.targets.shape[1]:
-            spare = logits.shape[1] - outputs.targets.shape[1]
-            truth = torch.from_numpy(np.pad(outputs.targets, [(0, 0), (0, spare)])).float()
+            extra_outputs = logits.shape[1] - outputs.targets.shape[1]
+            truth = torch.from_numpy(np.pad(outputs.targets, [(0, 0), (0, extra_outputs)])).float()
         return cls(
             labels=outputs.labels,
             losses=cross_entropy(logits, truth, reduction="none").double().numpy(),
@@ -44,7 +44,7 @@ class Answers(NamedTuple):
 
 
 def likeliest(outputs: Outputs, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """So many classes for each image, and their probabilities. Of equal logits the first wins, unlike in topk."""
+    """Each image's `count` likeliest classes, and their probabilities. Unlike in topk, a tie goes to the first."""
     logits = torch.from_numpy(outputs.logits)
     if count == 1:
         guesses = logits.max(1, keepdim=True).indices
@@ -61,7 +61,7 @@ def _label_ranks(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
 
 
 def _log_odds(logits: torch.Tensor) -> torch.Tensor:
-    """They order images as the probabilities do, and still tell apart those that fp32 would round to 1."""
+    """Log-odds order images as the probabilities do, and still tell apart those that fp32 would round to 1."""
     logits = logits.double()
     largest, guesses = logits.max(1, keepdim=True)
     weights = (logits - largest).exp().scatter_(1, guesses, 0)

@@ -16,12 +16,12 @@ from hvdtrain.tasks.classification.metrics import ClassTotals
 CORRECT = "correct"
 LUCKY = "lucky"  # predictions that are right for another image
 LATEST_STEPS = 10
-LOOK_STEPS = 50
-SAMPLES_A_CLASS = 500  # in a window, which is one look or more
+CHECK_EVERY_STEPS = 50
+SAMPLES_PER_CLASS = 500  # in a window, which lasts for one check or more
 WINDOWS = 2  # at chance in a row: one may be a slow start
 CLEAR_FRACTION = 0.1  # of the way from chance to no mistakes
 LOSS_JUMP = 1.5
-LOWER_THE_RATE = "Lower --lr, or add --warmup-epochs or --clip-grad-norm, in a new --run-dir."
+LOWER_THE_LR = "Lower --lr, or add --warmup-epochs or --clip-grad-norm, in a new --run-dir."
 
 
 class Hits(NamedTuple):
@@ -78,11 +78,11 @@ class ChanceWatch:
         return {"at_chance": self.warning}
 
     def after_step(self, step: int) -> None:
-        if step % LOOK_STEPS:
+        if step % CHECK_EVERY_STEPS:
             return
         window = self._on_all_ranks([self._window])
         # Where one class has nearly all the images, it takes longer to see enough of the others.
-        if window.samples < SAMPLES_A_CLASS * self._classes or window.samples - window.lucky < SAMPLES_A_CLASS:
+        if window.samples < SAMPLES_PER_CLASS * self._classes or window.samples - window.lucky < SAMPLES_PER_CLASS:
             return
         self._window = Hits()
         self._has_learned |= window.has_learned
@@ -100,7 +100,7 @@ class ChanceWatch:
                 self._job.console.say("The run is no longer at chance.")
             self.warning = None
             return
-        if not self._has_had_time(step) or (not is_last and step < WINDOWS * LOOK_STEPS):
+        if not self._has_had_time(step) or (not is_last and step < WINDOWS * CHECK_EVERY_STEPS):
             return
         if self._on_all_ranks(self._latest).has_learned:
             self._warn(step, f"in validation, {hits}", self._why_only_training_is_learned(), may_have_fallen=False)
@@ -119,9 +119,9 @@ class ChanceWatch:
             self._highest_loss = max(self._highest_loss, loss)
 
     def _has_had_time(self, step: int) -> bool:
-        """Neither a trial of a few steps shows anything, nor the low learning rates early in a warm-up."""
+        """A trial of a few steps shows nothing, and nor do the low learning rates early in a warm-up."""
         schedule = self._schedule
-        enough = max(min(LOOK_STEPS, schedule.total_steps), schedule.warmup_steps / 2)
+        enough = max(min(CHECK_EVERY_STEPS, schedule.total_steps), schedule.warmup_steps / 2)
         return step >= enough and not schedule.config.synthetic
 
     def _warn(self, step: int, evidence: str, cause: str, may_have_fallen: bool = True) -> None:
@@ -137,10 +137,10 @@ class ChanceWatch:
             return "The learning rate is zero. Raise --lr, in a new --run-dir."
         if highest > LOSS_JUMP * first > 0:
             rise = f"The loss rose from {first:.3g} to {highest:.3g}"
-            return f"{rise}, so the learning rate is likely too high. {LOWER_THE_RATE}"
+            return f"{rise}, so the learning rate is likely too high. {LOWER_THE_LR}"
         if self._has_learned:
-            return f"The learning rate is likely too high. {LOWER_THE_RATE}"
-        window_steps = max(LOOK_STEPS, SAMPLES_A_CLASS * self._classes / self._schedule.global_batch_size)
+            return f"The learning rate is likely too high. {LOWER_THE_LR}"
+        window_steps = max(CHECK_EVERY_STEPS, SAMPLES_PER_CLASS * self._classes / self._schedule.global_batch_size)
         if step < WINDOWS * window_steps:
             return "So few steps may not be enough. If more do not help, try another --lr."
         return (

@@ -30,7 +30,7 @@ def match_classes(data: list[str], model: list[str], is_named: bool) -> tuple[li
     unknown = [name for name in data if name not in outputs]
     raise JobError(
         f"The model does not know {len(unknown)} of the data's classes: {_first(unknown)}."
-        f"{did_you_mean(unknown[0], model)} Its own begin: {_first(model)}. To rename them, pass --classes."
+        f"{did_you_mean(unknown[0], model)} Its own classes begin: {_first(model)}. To rename them, pass --classes."
     )
 
 

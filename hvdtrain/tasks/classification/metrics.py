@@ -34,7 +34,7 @@ class ClassTotals(Totals):
         confidence = on_grid(judged.confidences[has_answer], METRIC_BITS)
         is_right = guesses == judged.labels[has_answer]
         np.add.at(self.samples, judged.labels, 1)
-        np.add.at(self.guessed, guesses[guesses < classes], 1)  # a head may have outputs to spare
+        np.add.at(self.guessed, guesses[guesses < classes], 1)  # a head may have more outputs than classes
         np.add.at(self.correct, guesses[is_right], 1)
         bins = np.ceil(confidence * CALIBRATION_BINS).astype(int).clip(1, CALIBRATION_BINS) - 1
         np.add.at(self._overconfidence, bins, confidence - is_right)
@@ -71,7 +71,7 @@ class ClassTotals(Totals):
         return {name: float(value) for name, value in metrics.items()}
 
     def plain_interval(self) -> list[float]:
-        """Wilson's, at 95%. It is about the choice of images, and says nothing of other seeds."""
+        """The 95% Wilson interval of top-1. It is about the choice of images, and says nothing of other seeds."""
         z = NormalDist().inv_cdf(0.975)
         count = self.count
         correct = float(self.correct.sum())

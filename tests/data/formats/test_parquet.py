@@ -1,4 +1,4 @@
-"""The hub's Parquet layout."""
+"""The Hugging Face Hub's Parquet layout."""
 
 import json
 import os
@@ -135,7 +135,7 @@ SECOND = "hub/data/train-00001-of-00002.parquet"
         (lambda: os.truncate(SECOND, 999), "not a whole Parquet file"),
         (lambda: write("hub/cropped/train-00000-of-00001.parquet", *photos(3)), "several sets of train files"),
         (lambda: write(SECOND, *photos(3), names=NAMES[::-1]), "has other classes than"),
-        (lambda: write(SECOND, photos(2)[0], [0, 3]), "the label 3, which is no class"),
+        (lambda: write(SECOND, photos(2)[0], [0, 3]), "the label 3, which is not a class"),
         (lambda: write(SECOND, photos(2)[0], [[0], [1, 2]]), "several labels for one image"),
         (lambda: pyarrow.parquet.write_table(pyarrow.table({"path": ["a"], "label": [0]}), SECOND), "holds images"),
         (lambda: pyarrow.parquet.write_table(pyarrow.table({"img": [b"a"], "a": [0]}), SECOND), "--label-column"),

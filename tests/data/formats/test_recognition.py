@@ -79,7 +79,7 @@ PUBLISHED = {
     "Places": images(TRAIN, "data_256/a/{pet}/{n}.jpg")
     | images(VAL, "val_256/{n}.jpg")
     | {"x_train_standard.txt": lines(TRAIN, "/a/{pet}/{n}.jpg {pet}"), "x_val.txt": lines(VAL, "{n}.jpg {pet}")},
-    "the hub's metadata.csv": images(TRAIN, "train/{n}.png")
+    "Hugging Face's metadata.csv": images(TRAIN, "train/{n}.png")
     | images(VAL, "test/{n}.png")
     | {
         f"{s}/metadata.csv": lines(pets, "{n}.png,{pet}", "file_name,label")
@@ -278,7 +278,7 @@ def labelled(*labels):
         (FLAT | {"train.txt": lines(PETS, "img_{n}.jpg {pet}") + "img_1.jpg\tcat\n"}, "line 10 has a tab"),
         (labelled("shirt", "dress", "shirt dress", "hat"), "several labels for one image, such as 'shirt dress'"),
         (labelled("tabby cat", "dog", "tabby\xa0cat"), "differ only in case, spaces"),
-        (labelled("18.15", "20", "31.5"), "numbers and no classes, such as '18.15'"),
+        (labelled("18.15", "20", "31.5"), "numbers and not classes, such as '18.15'"),
         (labelled("0", "1", "2", "#DIV/0!"), "looks like no label"),
         (labelled("0", "1", "2", "about 2"), "has 'about 2' among its labels"),
         (labelled("it's", "it\u2019s", "other"), "look alike"),
@@ -389,7 +389,7 @@ def test_odd_names_are_classes_but_hidden_folders_are_not():
     assert read({f"{name}/1.jpg": "" for name in ("#", ".22 LR", ".cache", "A")}).classes == ["#", ".22 LR", "A"]
 
 
-def test_a_table_that_is_mended_in_place_is_read_again():
+def test_a_table_that_is_fixed_in_place_is_read_again():
     with pytest.raises(UserError, match="the label is empty"):
         read(TWO_TABLES | {"val.csv": "img_6.jpg,\nimg_7.jpg,cat\n"})
     assert counts(read({"val.csv": TWO_TABLES["val.csv"]})) == BOTH
