@@ -54,7 +54,8 @@ class Locator:
         """Ask in the order of the rows. It is empty for a value that cannot be found."""
         key = len(value), hash(value)
         if value and key not in self._found:
-            with suppress(LookupError, TypeError, ValueError, OSError, RecursionError, StopIteration):  # another encoding
+            # These errors mean that the file is encoded in a way that this reader does not know.
+            with suppress(LookupError, TypeError, ValueError, OSError, RecursionError, StopIteration):
                 self._found[key] = self._search(value)
         return self._found.get(key, Place())
 

@@ -214,4 +214,6 @@ def _split_of(table: Path) -> str:
 def _several(split: str, paths: list[Path]) -> UserError:
     flag = "--train-dir" if split == "train" else "--val-dir"
     names = ", ".join(path.name for path in paths[:5])
-    return UserError(f"In {paths[0].parent}, any of these could be the {split} split: {names}. Name one with {flag}.")
+    return UserError(
+        f"{paths[0].parent} holds several candidates for the {split} split: {names}. Name one with {flag}."
+    )

@@ -108,17 +108,17 @@ class Loader:
         batch = Batch(images, records)
         chunks = self.reader.chunks(request)
         if self.processes or not self.reader.calls_users_data_set:
-            return batch, [self._pool.submit(self._fill, request, rows, *arrays) for rows in chunks]
-        for rows in chunks:  # on this thread, as torch does: the data set may hold a file or a connection
-            batch.skipped += self._fill(request, rows, *arrays)
+            return batch, [self._pool.submit(self._fill, request, slots, *arrays) for slots in chunks]
+        for slots in chunks:  # on this thread, as torch does: the data set may hold a file or a connection
+            batch.skipped += self._fill(request, slots, *arrays)
             self._on_progress()
         return batch, []
 
-    def _fill(self, request: BatchRequest, rows: slice, images: np.ndarray, records: np.ndarray) -> list[Skipped]:
-        chunk = BatchRequest(request.rows[rows], request.side, request.epoch, request.position + rows.start)
+    def _fill(self, request: BatchRequest, slots: slice, images: np.ndarray, records: np.ndarray) -> list[Skipped]:
+        chunk = BatchRequest(request.rows[slots], request.side, request.epoch, request.position + slots.start)
         channel = self._idle.get()
         try:
-            return channel.fill(chunk, images[rows], records[rows])
+            return channel.fill(chunk, images[slots], records[slots])
         finally:
             self._idle.put(channel)
 

@@ -62,7 +62,7 @@ def pack(index: Index, target: Path, packing: Packing, on_progress: Callable[[in
     shards = dict(_shards(index, packing.shard_images))
     settings = {"source": index.facts["fingerprint"], "shorter_side": packing.shorter_side, "quality": packing.quality}
     kinds = Annotator(index).kinds
-    manifest = {"format_version": PACK_FORMAT if kinds else 1, **settings, "classes": index.classes}
+    manifest: dict[str, Any] = {"format_version": PACK_FORMAT if kinds else 1, **settings, "classes": index.classes}
     manifest["shards"] = list(shards)
     if kinds:
         manifest[ANNOTATIONS] = kinds

@@ -56,7 +56,7 @@ def _counts(index: Index, rows: np.ndarray) -> np.ndarray:
 
 
 def short_form(index: Index, holds_out: bool = False) -> list[str]:
-    """With `holds_out`, the run validates on a hold-out or a fold, so the test split does not stand in for those."""
+    """With `holds_out`, the run validates on a hold-out or a fold, so its metrics are not those of the test split."""
     facts = index.facts
     classes = index.classes
     names = ", ".join(classes[:FIRST_CLASSES]) + (", ..." if len(classes) > FIRST_CLASSES else "")

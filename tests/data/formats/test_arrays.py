@@ -137,7 +137,7 @@ def test_npz_files_for_each_split_and_part():
         ({"x": IMAGES, "y": LABELS[:5]}, "None of these could be the labels"),
         ({"x": PLANES, "y": LABELS}, "None of these could be the images"),
         ({"x": IMAGES, "y": np.ones((24, 3))}, "several labels for one image"),
-        ({"x": IMAGES, "y": LABELS / 2}, "no classes"),
+        ({"x": IMAGES, "y": LABELS / 2}, "not classes"),
         ({"x": IMAGES - 128.0, "y": LABELS}, "its values run from -128"),
         ({"x": IMAGES, "y": LABELS.astype(object)}, "plain arrays"),
     ],
