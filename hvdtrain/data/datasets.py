@@ -50,7 +50,7 @@ def open_dataset(
     begun: Begun = NEW,
     **reading: Any,
 ) -> Dataset:
-    """With its splits as they are given. Nothing is held out yet. `reading` has further fields of the Request."""
+    """The splits are as they were given, and nothing is held out yet. `reading` has further fields of the Request."""
     if train_data is not None:
         return _wrap(job, config, train_data, val_data)
     if config.synthetic:
@@ -102,7 +102,7 @@ def find_index(config: Config, tell: Any, on_progress: Any, begun: Begun = NEW, 
     named = {name: getattr(config, name) for name in DATA_PATHS + DATA_READING}
     named["data_dir"] = data_dir
     index = open_or_build(Request(**named, **reading), on_progress, begun)
-    for line in report.short_form(index):
+    for line in report.short_form(index, holds_out=bool(config.folds or config.val_holdout)):
         tell(line)
     return index
 
@@ -128,8 +128,8 @@ def make_loader(job: Job, config: Config, dataset: Dataset, card: Card, transfor
     cores = job.topology.cores
     on_gpu = job.topology.device.type == "cuda"
     # On a CPU, decoding is about a hundredth of the work; on a GPU it is all that the cores have to do.
-    spare = cores - min(BUSY_THREADS, cores // 2) if on_gpu else cores // 8
-    useful = min(MAX_WORKERS, max(1, spare))
+    free_cores = cores - min(BUSY_THREADS, cores // 2) if on_gpu else cores // 8
+    useful = min(MAX_WORKERS, max(1, free_cores))
     processes = (useful if config.num_workers == "auto" else config.num_workers) if job.has_forkserver else 0
     loader = Loader(
         make_reader(config, dataset, card, transform),
@@ -209,7 +209,7 @@ def _wrap(job: Job, config: Config, train_data: Any, val_data: Any) -> Dataset:
 def reach_every_node(job: Job, path: Path) -> Path:
     """Where a node cannot see rank 0's cache, its first rank stores a copy in its own."""
     world = job.world
-    leads = job.topology.neighbours[0] == job.world.rank
+    leads = _is_first_on_node(job)
     own = index_dir() / path.name
     lacks = not world.is_root and not path.exists() and not (own.exists() and is_intact(own))
     if any(world.gather(lacks, "index.lacks")):
@@ -218,6 +218,10 @@ def reach_every_node(job: Job, path: Path) -> Path:
         # Ranks of one host may still not share a cache, each in a container of its own.
         world.on_each(lambda: lacks and not own.exists() and store(path.name, content), "index.stored.again")
     return path if path.exists() else own
+
+
+def _is_first_on_node(job: Job) -> bool:
+    return job.topology.neighbours[0] == job.world.rank
 
 
 def _check_mounted(index: Index) -> None:
@@ -230,7 +234,7 @@ def _stage(job: Job, index: Index, stage_dir: Path) -> Index:
         job.heartbeat.beat()
         job.console.busy(f"Staging the data in {stage_dir}")
 
-    leads = job.topology.neighbours[0] == job.world.rank
+    leads = _is_first_on_node(job)
     with job.heartbeat.doing("staging"):
         job.world.on_each(lambda: staging.stage(index, stage_dir, on_progress) if leads else None, "staged")
     folder = staging.staged_folder(stage_dir)

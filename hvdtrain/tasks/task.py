@@ -1,4 +1,4 @@
-"""The seam between the trainer and what it learns. The trainer reads no label and no output of the model."""
+"""The interface between the trainer and what it learns. The trainer reads no label and no output of the model."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -24,6 +24,8 @@ from hvdtrain.tasks.loss import WHOLE, Loss, Terms
 from hvdtrain.tasks.mixing import MixedBatch, draw_mix
 from hvdtrain.tasks.outputs import Outputs
 from hvdtrain.tasks.totals import Totals
+
+SURE_LOGIT = 10  # what a model that makes no mistake gives for the right label
 
 WeightedLabels = tuple[float, torch.Tensor, torch.Tensor]  # a weight, labels, and the records that they are from
 

@@ -1,4 +1,4 @@
-"""A picture's way to a training or validation crop. Every random choice comes from the generator passed in."""
+"""Turns a picture into a training or validation crop. Every random choice comes from the generator passed in."""
 
 import math
 from dataclasses import dataclass
@@ -7,12 +7,11 @@ from random import Random
 
 import numpy as np
 import torch
-from PIL import Image
 
 from hvdtrain.config.values import width_for
 from hvdtrain.data.augment.rand_augment import rand_augment
 from hvdtrain.data.augment.transform import Transform
-from hvdtrain.data.loading.decoding import Picture
+from hvdtrain.data.loading.decoding import Picture, to_pil
 
 Box = tuple[int, int, int, int]  # top, left, height, width
 CROP_ASPECTS = (math.log(3 / 4), math.log(4 / 3))
@@ -97,7 +96,7 @@ class Augmentation:
 
 
 def resize(pixels: np.ndarray, height: int, width: int, flipped: bool = False, mode: str = "bilinear") -> np.ndarray:
-    """Antialiased."""
+    """Resizes with antialiasing."""
     if pixels.shape[:2] == (height, width) and not flipped:
         return pixels
     # One image is too small for torch's thread pool, which a copy inside torch would start on every loader thread.
@@ -202,7 +201,7 @@ def draw_operation(random: Random) -> tuple[str, float]:
 def apply_operation(pixels: np.ndarray, name: str, magnitude: float) -> np.ndarray:
     from torchvision.transforms import functional  # slow to import, and most recipes never need it
 
-    image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+    image = to_pil(pixels)
     smooth = {"interpolation": functional.InterpolationMode.BILINEAR}
     along_axis = [1, 0] if name.endswith("X") else [0, 1]
     if name.startswith("Shear"):

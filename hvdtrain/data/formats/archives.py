@@ -17,7 +17,7 @@ MAX_HEADER_BYTES = 2**20
 MAX_MEMBERS = 20_000_000
 COMPRESSED_SUFFIXES = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst", ".zip", ".7z", ".rar")
 PACK_MANIFEST = "hvdtrain-pack.json"
-PACK_FORMAT = 2  # a pack without annotations is still of the first
+PACK_FORMAT = 2  # a pack without annotations is still written in format 1
 
 
 class _Guarded(io.BufferedReader):
@@ -81,9 +81,13 @@ def is_packed_from_test_split(val_shard: Path) -> bool:
     return bool(manifest.get("validates_on_test")) and val_shard.name in manifest["shards"]
 
 
+def compressed_error(path: Path) -> UserError:
+    return UserError(f"{path} is compressed, so it cannot be read in place. Unpack it first.")
+
+
 def _check_format(path: Path) -> None:
     if path.name.endswith(COMPRESSED_SUFFIXES):
-        raise UserError(f"{path} is compressed, so it cannot be read in place. Unpack it first.")
+        raise compressed_error(path)
     with path.open("rb") as file:
         if path.suffix != ".tar" and file.read(262)[257:] != b"ustar":
             raise UserError(f"{path} is of an unknown format. docs/reference/data.md lists those that are read.")
@@ -110,9 +114,9 @@ def _scan(scanner: Scanner, file: _Guarded, container: str, start: int, end: int
         scanner.found["members"] += 1
         name = posixpath.normpath(member.name)
         # Tar stores a second name of one file as a link to the first.
-        extent = (
-            extents.get(posixpath.normpath(member.linkname)) if member.islnk() else (member.offset_data, member.size)
-        )
+        extent: tuple[int, int] | None = (member.offset_data, member.size)
+        if member.islnk():
+            extent = extents.get(posixpath.normpath(member.linkname))
         if not (member.isreg() or member.islnk()) or extent is None:
             if is_image(name):
                 raise UserError(f"{container} holds {name} as a link only. Make the archive with `tar --dereference`.")

@@ -30,6 +30,8 @@ NUMPY_SCALAR = re.compile(r"np\.\w+\(([^)]*)\)")
 ONLY_TARGET = "target"
 UNNAMED = re.compile(rf"{ONLY_TARGET}|column \d+")
 
+Item = list[str] | str  # a label cell: the values that it lists, or else its text
+
 
 def are_wanted(request: Request, samples: Samples) -> bool:
     return request.task != CLASSIFICATION or samples.has_lists
@@ -49,9 +51,8 @@ def read(scanner: Scanner, request: Request, splits: dict[str, Split]) -> dict[s
     first_cells = parts[0].labels.numbers[next(iter(splits.values())).rows]
     positives = targets.count_positives(tables[0], first_cells)
     if request.task == MULTILABEL and not request.classes:
-        _ask_about_negatives(
-            scanner, parts[0], names, targets.count_known(tables[0], first_cells), positives, len(first_cells)
-        )
+        known = targets.count_known(tables[0], first_cells)
+        _ask_about_negatives(scanner, parts[0], names, known, positives, len(first_cells))
     parts = [_with_targets(request, part, table, names, positives) for part, table in zip(parts, tables, strict=True)]
     if request.task == CLASSIFICATION and all(table.dtype == np.uint8 for table in tables):  # one-hot rows
         parts = [replace(part, targets=None) for part in parts]
@@ -78,7 +79,7 @@ def _with_targets(
     return replace(part, labels=Column(cells, part.labels.numbers), classes=names, targets=table)
 
 
-def _items(request: Request, part: Samples) -> list[list[str] | str]:
+def _items(request: Request, part: Samples) -> list[Item]:
     items = [_listed(cell) if LIST.fullmatch(cell) else cell for cell in part.labels.cells]
     if not request.empty_means_absent or request.task != MULTILABEL:
         return items
@@ -98,7 +99,7 @@ def _listed(cell: str) -> list[str]:
     return [item.strip() for item in inside.split("," if "," in inside else None) if item.strip()]
 
 
-def _is_by_position(part: Samples, items: list[list[str] | str]) -> bool:
+def _is_by_position(part: Samples, items: list[Item]) -> bool:
     """Whether each label has its place, which says 0 or 1. If not, the cells name the labels that are present."""
     if len(part.label_names) > 1:
         return True
@@ -109,7 +110,7 @@ def _is_by_position(part: Samples, items: list[list[str] | str]) -> bool:
 
 
 def _read_by_position(
-    scanner: Scanner, request: Request, parts: list[Samples], items: list[list[list[str] | str]]
+    scanner: Scanner, request: Request, parts: list[Samples], items: list[list[Item]]
 ) -> tuple[list[str], list[np.ndarray]]:
     names = list(request.classes)
     tables = {}
@@ -126,7 +127,7 @@ def _read_by_position(
     return names, checked if request.task == REGRESSION else list(map(targets.compact, checked))
 
 
-def _values(request: Request, part: Samples, items: list[list[str] | str]) -> np.ndarray:
+def _values(request: Request, part: Samples, items: list[Item]) -> np.ndarray:
     rows = [each if isinstance(each, list) else [each] for each in items]
     width = max(map(len, rows))
     if not width or any(len(row) != width for row in rows if row != [""]):
@@ -139,7 +140,7 @@ def _values(request: Request, part: Samples, items: list[list[str] | str]) -> np
 
 
 def _read_minus_one(request: Request, tables: list[np.ndarray]) -> None:
-    """Without any 0 it means absent, as in CelebA. Beside 0 it means uncertain, as in CheXpert."""
+    """In data without any 0, -1 means absent, as in CelebA. Beside 0 it means uncertain, as in CheXpert."""
     has_zeros = any((table == 0).any() for table in tables)
     if request.drop_unlabelled or not has_zeros:
         for table in tables:
@@ -182,7 +183,7 @@ def _in_order(
 
 
 def _read_tags(
-    scanner: Scanner, request: Request, parts: list[Samples], items: list[list[list[str] | str]]
+    scanner: Scanner, request: Request, parts: list[Samples], items: list[list[Item]]
 ) -> tuple[list[str], list[np.ndarray]]:
     if in_columns := [part for part in parts if len(part.label_names) > 1]:
         raise UserError(f"{in_columns[0].place} has a column for each label, but another split has not. Use one form.")

@@ -16,9 +16,8 @@ from hvdtrain.data.loading.plan import BatchRequest
 from hvdtrain.data.loading.reader import Reader, Skipped
 from hvdtrain.data.loading.workers import Channel, Worker
 
-CHUNKS_AHEAD = (
-    4  # for each chunk reader: two in hand, and two that let it go on while another is held up by a large image
-)
+# For each chunk reader: two in hand, and two that let it go on while another is held up by a large image.
+CHUNKS_AHEAD = 4
 MAX_BYTES_AHEAD = 2**28
 NUMBER, LABEL, VALUES = range(3)  # where they begin in a record
 
@@ -87,8 +86,8 @@ class Loader:
 
     def batches_ahead(self, batch_images: int, side: int) -> int:
         """Enough to keep every chunk reader busy, if memory allows."""
-        if self.reader.draws and not self.processes:  # threads share those generators with the step, so they take turns
-            return 0
+        if self.reader.uses_global_generators and not self.processes:
+            return 0  # threads share those generators with the step, so they take turns
         images = max(1, batch_images)
         chunks = math.ceil(images / self.reader.chunk_images(side))
         wanted = math.ceil(CHUNKS_AHEAD * len(self._chunk_readers) / chunks)
@@ -107,20 +106,19 @@ class Loader:
         records = torch.empty(size, dtype=torch.float64, pin_memory=self._pin_memory)
         arrays = images.numpy(), records.numpy()
         batch = Batch(images, records)
+        chunks = self.reader.chunks(request)
         if self.processes or not self.reader.calls_users_data_set:
-            return batch, [
-                self._pool.submit(self._fill, request, part, *arrays) for part in self.reader.chunks(request)
-            ]
-        for part in self.reader.chunks(request):  # on this thread, as torch does: it may hold a file or a connection
-            batch.skipped += self._fill(request, part, *arrays)
+            return batch, [self._pool.submit(self._fill, request, slots, *arrays) for slots in chunks]
+        for slots in chunks:  # on this thread, as torch does: the data set may hold a file or a connection
+            batch.skipped += self._fill(request, slots, *arrays)
             self._on_progress()
         return batch, []
 
-    def _fill(self, request: BatchRequest, part: slice, images: np.ndarray, records: np.ndarray) -> list[Skipped]:
-        chunk = BatchRequest(request.rows[part], request.side, request.epoch, request.position + part.start)
+    def _fill(self, request: BatchRequest, slots: slice, images: np.ndarray, records: np.ndarray) -> list[Skipped]:
+        chunk = BatchRequest(request.rows[slots], request.side, request.epoch, request.position + slots.start)
         channel = self._idle.get()
         try:
-            return channel.fill(chunk, images[part], records[part])
+            return channel.fill(chunk, images[slots], records[slots])
         finally:
             self._idle.put(channel)
 

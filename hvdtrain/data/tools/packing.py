@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from hvdtrain.config.schema import DEFAULTS
 from hvdtrain.config.tasks import CLASSIFICATION
@@ -24,7 +23,7 @@ from hvdtrain.data.formats.pack_annotations import ANNOTATIONS
 from hvdtrain.data.formats.scanning import LOOSE_FILE
 from hvdtrain.data.index import Index
 from hvdtrain.data.index_cache import NEW, Begun
-from hvdtrain.data.loading.decoding import Picture, UnreadableImage, encode_jpeg
+from hvdtrain.data.loading.decoding import JPEG_START, Picture, UnreadableImage, encode_jpeg, to_pil
 from hvdtrain.data.loading.reader import Skipped
 from hvdtrain.data.loading.skipping import check_unreadable, classes_of
 from hvdtrain.data.splits import identities
@@ -63,8 +62,10 @@ def pack(index: Index, target: Path, packing: Packing, on_progress: Callable[[in
     shards = dict(_shards(index, packing.shard_images))
     settings = {"source": index.facts["fingerprint"], "shorter_side": packing.shorter_side, "quality": packing.quality}
     kinds = Annotator(index).kinds
-    manifest = {"format_version": PACK_FORMAT if kinds else 1, **settings, "classes": index.classes}
-    manifest |= {"shards": list(shards)} | ({ANNOTATIONS: kinds} if kinds else {})
+    manifest: dict[str, Any] = {"format_version": PACK_FORMAT if kinds else 1, **settings, "classes": index.classes}
+    manifest["shards"] = list(shards)
+    if kinds:
+        manifest[ANNOTATIONS] = kinds
     _refuse_other_files(target, manifest)
     (target / "index").mkdir(parents=True, exist_ok=True)
     with _alone_in(target, on_progress):
@@ -125,13 +126,13 @@ def _write_shards(
             shard = target / name
             listed = read_json(shard_index_path(shard))
             readers = source_readers.who_may_read(_loose_files(index, rows))
-            # An image that was left out may have been repaired since.
+            # An image that was left out may have been fixed since.
             if _holds(shard, listed, index, annotator, rows) and all(
                 isinstance(encode(row), Skipped) for row, *_ in listed["skipped"]
             ):
                 on_progress(len(rows))
             else:
-                # Not before, since jobs may be reading a pack that is up to date.
+                # The pack is marked as unfinished only now, since jobs may be reading one that is up to date.
                 write_json(target / PACK_MANIFEST, manifest | {"complete": False})
                 is_complete = False
                 listed = _write_shard(shard, readers, index, annotator, rows, pool.map(encode, rows), on_progress)
@@ -155,7 +156,7 @@ def _check_skipped(index: Index, skipped: list[Skipped], max_fraction: float) ->
         if cause:
             raise UserError(
                 f"{cause} One unreadable image is {lost[-1].name} ({lost[-1].reason}), and "
-                "`hvdtrain doctor --check-data` lists them all. The pack is unfinished. Repair those images, or "
+                "`hvdtrain doctor --check-data` lists them all. The pack is unfinished. Fix those images, or "
                 "raise --max-skipped-share, and run the command again."
             )
 
@@ -218,7 +219,9 @@ def _write_shard(
             listed["samples"].append((f"{row:010d}.{suffix}", label, tar.offset + tarfile.BLOCKSIZE, len(content)))
             listed["identities"].append(f"{index.identities[row]:016x}")
             listed["packed_identities"].append(f"{identities.of_content(content):016x}")
-            members = {suffix: content} | ({} if index.task != CLASSIFICATION else {"cls": str(label).encode()})
+            members = {suffix: content}
+            if index.task == CLASSIFICATION:
+                members["cls"] = str(label).encode()
             if annotation := annotator.of_row(row):
                 listed.setdefault(ANNOTATIONS, []).append(annotation)
                 members["json"] = json.dumps(annotation).encode()  # for other readers of WebDataset
@@ -238,8 +241,8 @@ def _encode(content: bytes | np.ndarray, shorter_side: int | None, quality: int)
         pixels = resize(pixels, *(round(length * shorter_side / shorter) for length in pixels.shape[:2]))
         if max(pixels.shape[:2]) <= MAX_JPEG_SIDE:
             return "jpg", encode_jpeg(pixels, quality)
-    elif isinstance(content, bytes) and content.startswith(b"\xff\xd8"):
+    elif isinstance(content, bytes) and content.startswith(JPEG_START):
         return "jpg", content
     lossless = io.BytesIO()
-    Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(lossless, "PNG")
+    to_pil(pixels).save(lossless, "PNG")
     return "png", lossless.getvalue()

@@ -17,9 +17,7 @@ from hvdtrain.tasks.classification.metrics import ClassTotals
 from hvdtrain.tasks.loss import Terms
 from hvdtrain.tasks.mixing import MixedBatch
 from hvdtrain.tasks.outputs import Outputs
-from hvdtrain.tasks.task import Sampled, Task, WeightedLabels
-
-SURE_LOGIT = 10
+from hvdtrain.tasks.task import SURE_LOGIT, Sampled, Task, WeightedLabels
 
 
 class Classification(Task):
@@ -51,9 +49,8 @@ class Classification(Task):
         labels = batch.labels
         earlier = self._last_labels.get(number, labels)
         self._last_labels[number] = labels
-        return replace(
-            super().prepare(batch, number, seed), other_labels=earlier if len(earlier) == len(batch) else labels
-        )
+        unrelated = earlier if len(earlier) == len(batch) else labels
+        return replace(super().prepare(batch, number, seed), other_labels=unrelated)
 
     @cached_property
     def _last_labels(self) -> dict[int, torch.Tensor]:
