@@ -1,11 +1,15 @@
 """`train`, `--dry-run` and `tune` accept and refuse the same input."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
+from hvdtrain import load_config, train
+from hvdtrain.config.loading import RUN_CONFIG_HEADING
+from hvdtrain.models.card import read_weights
 from tests.support import samples
 
 COMMANDS = {"train": ["train"], "dry run": ["train", "--dry-run"], "tune": ["tune", "--seconds", 1]}
@@ -40,3 +44,12 @@ def test_a_dry_run_of_a_resume_says_so_and_writes_nothing(mnist_flags, hvdtrain)
     before = {path: path.stat().st_mtime_ns for path in Path().rglob("*")}
     assert "would resume from step 1" in hvdtrain("train", *mnist_flags, "--dry-run").out
     assert {path: path.stat().st_mtime_ns for path in Path().rglob("*")} == before
+
+
+@pytest.mark.parametrize(("overrides", "split_seed"), [({}, 7), ({"split_seed": 0}, 0)])
+def test_a_run_config_without_split_seed_draws_its_hold_out_by_its_seed_in_python(overrides, split_seed, digits):
+    Path("old.yaml").write_text(f"{RUN_CONFIG_HEADING}model: mnist_cnn\nimage_size: 28\nval_holdout: 10\nseed: 7\n")
+    config = replace(load_config("old.yaml", data_dir=digits, **overrides), max_steps=1, batch_size=256)
+    result = train(config)
+    _, card, step = read_weights(result.run_dir / "model.safetensors")
+    assert (card.split_seed, step) == (split_seed, 1)
