@@ -30,13 +30,8 @@ CONTRACTS = {
         "load_state_dict(state)."
     ),
 }
-GIVEN_TO_FACTORIES = (
-    "num_classes",
-    "class_counts",
-    "num_samples",
-    "label_smoothing",
-    "config",
-)  # of a loss or a transform
+# The arguments that the factory of a loss or a transform may take.
+GIVEN_TO_FACTORIES = ("num_classes", "class_counts", "num_samples", "label_smoothing", "config")
 NOT_THE_USER_S = (os.path.dirname(os.__file__), os.path.dirname(os.path.dirname(__file__)) + os.sep)
 LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 Factory = Callable[..., Any]

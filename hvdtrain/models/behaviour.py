@@ -116,9 +116,8 @@ def _make_up_state(model: nn.Module) -> None:
             made_up = _made_up_values(name, tensor.shape, is_weight=isinstance(tensor, nn.Parameter))
             tensor.data = made_up.to(tensor.dtype).where(tensor.isfinite(), tensor)
         elif not tensor.is_complex():  # indices, masks and counts
-            tensor.data = (
-                (torch.arange(tensor.numel()) % (int(tensor.max()) + 1 or 1)).view(tensor.shape).to(tensor.dtype)
-            )
+            period = int(tensor.max()) + 1 or 1
+            tensor.data = (torch.arange(tensor.numel()) % period).view(tensor.shape).to(tensor.dtype)
 
 
 def _made_up_values(name: str, shape: torch.Size, is_weight: bool) -> torch.Tensor:

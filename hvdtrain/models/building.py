@@ -112,12 +112,16 @@ def factory(name: str, channels: int = 1, shape: tuple[int, int] = (1, 1)) -> Ca
     return partial(import_torchvision().models.get_model, name, **options)
 
 
+def find_model(card: Card, own: OwnModel | None) -> factories.Component:
+    shipped = {card.model: factory(card.model, card.channels, card.built_for)} if own is None else {}
+    return factories.resolve("model", card.model, card.model_options, shipped, own)
+
+
 def construct(card: Card, seed: int, own: OwnModel | None) -> nn.Module:
     refused = LOADING_OPTIONS & set(card.model_options)
     if is_from_library(card.model) and refused:
         raise UserError(f"{min(refused)} cannot be an option of {card.model}. Name weights with --pretrained.")
-    shipped = {card.model: factory(card.model, card.channels, card.built_for)} if own is None else {}
-    component = factories.resolve("model", card.model, card.model_options, shipped, own)
+    component = find_model(card, own)
 
     def make() -> nn.Module:
         seed_on_host(seed)
@@ -219,6 +223,10 @@ def head_names(model: nn.Module) -> list[str]:
     return [name for name in named if name in layers] or layers[-1:]
 
 
+def head_parameters(model: nn.Module) -> list[nn.Parameter]:
+    return [parameter for name in head_names(model) for parameter in model.get_submodule(name).parameters()]
+
+
 def plain_head_name(model: nn.Module, num_classes: int) -> str | None:
     """For a head that is no layer, as in a cosine classifier: the last matrix with a row or column for each class."""
     names = [name for name, each in model.named_parameters() if each.dim() == 2 and num_classes in each.shape]
@@ -247,7 +255,7 @@ def _has_only_frozen_parameters(module: nn.Module) -> bool:
 
 def _freeze_backbone(model: nn.Module, num_classes: int) -> None:
     """The head may be a plain parameter after the last layer, as in a cosine classifier."""
-    head = [parameter for name in head_names(model) for parameter in model.get_submodule(name).parameters()]
+    head = head_parameters(model)
     plain_head = plain_head_name(model, num_classes)
     if plain_head and all(len(parameter) != num_classes for parameter in head):
         head = [model.get_parameter(plain_head)]

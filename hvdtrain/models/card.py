@@ -142,9 +142,8 @@ def for_channels(statistic: list[float], channels: int) -> list[float]:
     return [sum(statistic) / len(statistic)] if channels == 1 else statistic
 
 
-PLAIN_TEXT = {
-    field.name for field in fields(Card) if field.type in (str, TaskName)
-}  # the other fields are stored as JSON
+# The other fields are stored as JSON.
+PLAIN_TEXT = {field.name for field in fields(Card) if field.type in (str, TaskName)}
 
 
 @cache

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
@@ -142,8 +143,7 @@ def _from_torch_file(path: Path, key: str | None) -> Pretrained:
         return _from_checkpoint(path, upgrade_checkpoint(content), key)
     found = torch_files.state_dicts(content, path)
     key = key or next(iter(found))
-    if key not in found:
-        raise UserError(f"{path} has no weights under {key}. It has: {', '.join(found)}.")
+    _check_key(path, key, found)
     others = " or ".join(f"{path.name}#{other}" for other in found if other not in (key, ""))
     part = f"those under {key}" + (f" (for others, name {others})" if others else "")
     source = Pretrained(str(path), found[key], part=part if key else "")
@@ -161,12 +161,16 @@ def _from_checkpoint(path: Path, checkpoint: Checkpoint, key: str | None) -> Pre
         return _with_card(path, best["weights"], Card(**best["card"]), best["step"])
     found = [name for name in IN_A_CHECKPOINT if checkpoint.get(name)]
     key = key or found[0]
-    if key not in found:
-        raise UserError(f"{path} has no weights under {key}. It has: {', '.join(found)}.")
+    _check_key(path, key, found)
     card = Card(**checkpoint["card"])
     if key == "model":
         card = replace(card, average_step=None)
     return _with_card(path, checkpoint[key], card, checkpoint["step"])
+
+
+def _check_key(path: Path, key: str, found: Collection[str]) -> None:
+    if key not in found:
+        raise UserError(f"{path} has no weights under {key}. It has: {', '.join(found)}.")
 
 
 def _with_card(path: Path, weights: Tensors, card: Card, step: int) -> Pretrained:

@@ -8,7 +8,7 @@ from torch import nn
 
 from hvdtrain.config import Config
 from hvdtrain.models.blocks import blocks
-from hvdtrain.models.building import BatchNorm, head_names
+from hvdtrain.models.building import BatchNorm, head_parameters
 
 Groups = list[dict[str, Any]]
 NO_DECAY = "no_decay"  # marks a group that --no-decay-on excludes
@@ -57,7 +57,7 @@ def _rate_scales(model: nn.Module, config: Config) -> dict[nn.Parameter, float]:
     """Of the backbone. The head learns at the full learning rate."""
     if config.backbone_lr_scale == config.layer_decay == 1:
         return {}
-    head = {parameter for name in head_names(model) for parameter in model.get_submodule(name).parameters()}
+    head = set(head_parameters(model))
     depths = _depths_by_timm(model) if hasattr(model, "group_matcher") else _depths(model, head)
     return {
         parameter: config.backbone_lr_scale * config.layer_decay**depth

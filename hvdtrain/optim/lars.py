@@ -13,8 +13,8 @@ class Lars(torch.optim.Optimizer):
     def __init__(
         self, groups: Groups, lr: float, momentum: float, weight_decay: float, trust_coefficient: float = 0.001
     ) -> None:
-        rates = {"lr": lr, "trust_coefficient": trust_coefficient}
-        super().__init__(groups, rates | {"momentum": momentum, "weight_decay": weight_decay})
+        defaults = dict(lr=lr, trust_coefficient=trust_coefficient, momentum=momentum, weight_decay=weight_decay)
+        super().__init__(groups, defaults)
         for group in self.param_groups:
             for parameter in group["params"]:
                 self.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
@@ -30,9 +30,10 @@ class Lars(torch.optim.Optimizer):
             decay = group["weight_decay"]
             rates = torch.full((len(weights),), float(group["lr"]), device=weights[0].device)
             if not group.get(NO_DECAY):
-                size, pull = (torch.stack(torch._foreach_norm(tensors)) for tensors in (weights, gradients))
-                trust = group["trust_coefficient"] * size / (pull + decay * size)
-                rates *= torch.where((size > 0) & (pull > 0), trust, 1)
+                weight_norms = torch.stack(torch._foreach_norm(weights))
+                gradient_norms = torch.stack(torch._foreach_norm(gradients))
+                trust = group["trust_coefficient"] * weight_norms / (gradient_norms + decay * weight_norms)
+                rates *= torch.where((weight_norms > 0) & (gradient_norms > 0), trust, 1)
             buffers = [self.state[weight]["momentum_buffer"] for weight in weights]
             velocities = torch._foreach_add(gradients, weights, alpha=decay)
             torch._foreach_mul_(velocities, list(rates))

@@ -81,9 +81,10 @@ def refuse_other_source(asked: Config, checkpoint: Checkpoint, run: RunFolder) -
     parent = next(reversed(checkpoint.get("parents", [])), None)
     if not source or (parent and not source.exists()):
         return
-    begun_from = (
-        [Path(parent["run"]), RunFolder(Path(parent["run"])).checkpoints / parent["checkpoint"]] if parent else []
-    )
+    begun_from = []
+    if parent:
+        parent_run = RunFolder(Path(parent["run"]))
+        begun_from = [parent_run.path, parent_run.checkpoints / parent["checkpoint"]]
     if source.resolve() not in map(Path.resolve, begun_from):
         raise UserError(
             f"{run.path} holds a run already, which did not branch from {source}. Choose a new --run-dir; or to "

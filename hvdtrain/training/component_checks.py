@@ -89,7 +89,8 @@ def _check_model(plan: Plan, trial: Trial) -> ModelFindings:
     trains_batch_norm = building.trains_batch_norm(model)
     if plan.pretrained:
         fitting.load_into(model, plan.pretrained, plan.card)
-    return ModelFindings(trial.check_fit(plan.config.channels_last, trains=True, unused_model=model), trains_batch_norm)
+    takes_channels_last = trial.check_fit(plan.config.channels_last, trains=True, unused_model=model)
+    return ModelFindings(takes_channels_last, trains_batch_norm)
 
 
 def _check_blocks(plan: Plan) -> None:
@@ -125,8 +126,9 @@ def _with_loss_and_optimizer(job: Job, plan: Plan) -> Plan:
         if not plan.checkpoint:
             plan = replace(plan, trained_loss_parameters=tuple(trained))
         if plan.trained_loss_parameters:  # what learns is in training mode, where it may lose other guarantees
-            more, _ = _on_each_rank(job, lambda: try_loss(plan.trained_loss_parameters), "loss.again")[0] or ([], [])
-            warnings = list(dict.fromkeys(warnings + more))
+            by_rank = _on_each_rank(job, lambda: try_loss(plan.trained_loss_parameters), "loss.again")
+            more_warnings, _ = by_rank[0] or ([], [])
+            warnings = list(dict.fromkeys(warnings + more_warnings))
     if config.optimizer not in WELL_TRIED or config.optimizer_options:
         warnings += _on_each_rank(job, try_optimizer, "optimizer.check")[0] or []
     for warning in warnings:

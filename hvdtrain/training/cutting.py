@@ -37,15 +37,16 @@ def choose_cut(plan: Plan, ranks: int, traits: Traits) -> Cut:
 
 
 def describe_cut(cut: Cut, ranks: int, why: str = "") -> str:
-    lines = [f"Micro-batch size {cut.size}{f': {why}' if why else ''}."]
-    shares = f", at most {divide_up(cut.count, ranks)} on a rank" if ranks > 1 else ""
+    reason = f": {why}" if why else ""
+    lines = [f"Micro-batch size {cut.size}{reason}."]
+    per_rank = f", at most {divide_up(cut.count, ranks)} on a rank" if ranks > 1 else ""
     calls = f", in forward calls of at most {cut.call_size} samples" if cut.call_size < cut.size else ""
-    layout = f"A step has {cut.count} micro-batch{'es' if cut.count > 1 else ''}{shares}{calls}."
+    sentences = f"A step has {cut.count} micro-batch{'es' if cut.count > 1 else ''}{per_rank}{calls}."
     if cut.is_repeatable:
-        layout += f" To repeat this run on any number of ranks, pass --micro-batch-size {cut.size}."
+        sentences += f" To repeat this run on any number of ranks, pass --micro-batch-size {cut.size}."
     elif cut.changed_at:
-        layout += f" The size was changed after step {', '.join(map(str, cut.changed_at))}."
-    lines.append(layout)
+        sentences += f" The size was changed after step {', '.join(map(str, cut.changed_at))}."
+    lines.append(sentences)
     if cut.count < ranks:
         lines.append(describe_idle_ranks(cut, ranks))
     if cut.trains_batch_norm and cut.largest_call < SMALL_FOR_BATCH_NORM:

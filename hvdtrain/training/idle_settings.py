@@ -3,7 +3,6 @@
 from dataclasses import replace
 from functools import partial
 
-from hvdtrain.components import factories
 from hvdtrain.config import Config, needs
 from hvdtrain.config.idle import Choices, Judges
 from hvdtrain.config.schema import DEFAULTS
@@ -34,7 +33,8 @@ def check_plan(asked: Config, plan: Plan) -> list[str]:
     }
     choices.refuse_idle({**judges, needs.INITIAL_WEIGHTS: partial(_changes_initial_weights, plan)})
     if asked.model_options:
-        _model_component(plan).refuse_text_options()
+        card = replace(plan.card, model_options=plan.config.model_options)
+        building.find_model(card, plan.supplied.model).refuse_text_options()
     return choices.idle(judges)  # without that last judge, which builds models
 
 
@@ -71,10 +71,3 @@ def _changes_initial_weights(plan: Plan, name: str) -> bool:
         return checksum(model.parameters())
 
     return initial_weights(plan.config) != initial_weights(replace(plan.config, **{name: DEFAULTS[name]}))
-
-
-def _model_component(plan: Plan) -> factories.Component:
-    card = plan.card
-    own = plan.supplied.model
-    shipped = {card.model: building.factory(card.model, card.channels, card.built_for)} if own is None else {}
-    return factories.resolve("model", card.model, plan.config.model_options, shipped, own)

@@ -35,13 +35,29 @@ def make_card(config: Config, dataset: Dataset, pretrained: Pretrained | None, o
             std = for_channels(std, channels)
     if pretrained and pretrained.card:
         channels = pretrained.card.channels
-    _check_channels(dataset, max(channels, len(mean)), len(mean))
+    channels = max(channels, len(mean))
+    _check_channels(dataset, channels, len(mean))
     crop, resize = config.val_side
     side = 0 if dataset.source.ready_shape else config.image_height  # ready tensors have their own
-    origin = (dataset.fingerprint, config.val_holdout, config.seed)
-    card = Card(model, dataset.classes, max(channels, len(mean)), side, resize, crop, mean, std, *origin)
-    card = replace(card, model_options=options, test_views=config.test_views, aspect=config.aspect)
-    card = replace(card, split_seed=config.seed_of_split, folds=config.folds or 0, fold=config.fold or 0)
+    card = Card(
+        model=model,
+        model_options=options,
+        classes=dataset.classes,
+        channels=channels,
+        image_size=side,
+        aspect=config.aspect,
+        resize=resize,
+        crop=crop,
+        mean=mean,
+        std=std,
+        test_views=config.test_views,
+        trained_on=dataset.fingerprint,
+        val_holdout=config.val_holdout,
+        seed=config.seed,
+        split_seed=config.seed_of_split,
+        folds=config.folds or 0,
+        fold=config.fold or 0,
+    )
     card = _with_task(card, config.task, dataset)
     card = with_tensor_shape(card, dataset)
     if pretrained and pretrained.card:

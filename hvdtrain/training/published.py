@@ -66,17 +66,18 @@ class PublishedWeights:
         states = {"published": self._agreed(), "model": self._sync.agreed(self._state.state_of("model"))}
         if trainer.ema:
             states["ema"] = self._sync.agreed(trainer.ema.state)
-        if self._kept and self._kept_step == self._state.step:
-            states["published"] = self._kept
+        if kept := self._kept_for_this_step():
+            states["published"] = kept
         return states
 
     def state_dict(self) -> State:
-        if self._kept and self._kept_step == self._state.step:
-            return self._kept
-        return self._on_this_rank()
+        return self._kept_for_this_step() or self._on_this_rank()
 
     def load_state_dict(self, state: State) -> None:
         self.keep(state)
+
+    def _kept_for_this_step(self) -> State | None:
+        return self._kept if self._kept_step == self._state.step else None
 
     def _agreed(self) -> State:
         """The same on every rank, and all must call it."""

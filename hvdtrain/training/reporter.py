@@ -15,6 +15,7 @@ from hvdtrain.runs.time_spent import PHASES
 from hvdtrain.runtime.accumulator import LOSS, SAMPLES, TERM, Sums, add_to
 from hvdtrain.runtime.console import format_duration
 from hvdtrain.runtime.folder.metrics_log import MetricsLog
+from hvdtrain.runtime.gradients.cut import divide_up
 from hvdtrain.runtime.job import Job
 from hvdtrain.runtime.ranks.resources import process_memory
 from hvdtrain.runtime.supervision.heartbeat import Phase
@@ -219,4 +220,5 @@ class Reporter:
         return images / self._since_start.seconds(TRAINING_PHASES)
 
     def _epoch(self) -> str:
-        return f"{-(-self._state.step // self._schedule.steps_per_epoch)}/{self._schedule.config.epochs}"
+        epoch = divide_up(self._state.step, self._schedule.steps_per_epoch)
+        return f"{epoch}/{self._schedule.config.epochs}"

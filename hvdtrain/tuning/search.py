@@ -169,19 +169,21 @@ class Search:
         return TimedRun(self._muted, replace(self._plan, config=config), self._folder, self._steps, self._samples)
 
     def _try(self, timed_run: TimedRun, settings: dict[str, Any]) -> Measurement:
-        def like(names: tuple[str, ...]) -> Measurement | None:
+        def trial_with_same(names: tuple[str, ...]) -> Measurement | None:
             return next((old for old in self._trials if all(old.settings[n] == settings[n] for n in names)), None)
 
         alone = ALONE * self._seconds
         side = self._side
-        loader = old.loader if (old := like(OF_THE_LOADER)) else timed_run.loader_alone(alone, side)
-        step, waiting = (
-            (old.step, old.waiting_fraction) if (old := like(OF_THE_STEP)) else timed_run.step_alone(alone, side)
-        )
-        self._trials.append(Measurement(settings, loader, step, timed_run.both(BOTH * self._seconds, side), waiting))
-        self._job.console.say(self._trials[-1].row(self._schedule.global_batch_size))
+        same_loader = trial_with_same(OF_THE_LOADER)
+        loader = same_loader.loader if same_loader else timed_run.loader_alone(alone, side)
+        same_step = trial_with_same(OF_THE_STEP)
+        step, waiting = (same_step.step, same_step.waiting_fraction) if same_step else timed_run.step_alone(alone, side)
+        both = timed_run.both(BOTH * self._seconds, side)
+        trial = Measurement(settings, loader, step, both, waiting)
+        self._trials.append(trial)
+        self._job.console.say(trial.row(self._schedule.global_batch_size))
         timed_run.close()
-        return self._trials[-1]
+        return trial
 
 
 def bottleneck(trial: Measurement, seconds: dict[str, float]) -> str:

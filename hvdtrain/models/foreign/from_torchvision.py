@@ -23,7 +23,9 @@ def with_arguments(source: Pretrained, told: dict[str, Any]) -> Pretrained:
     if told.get("mean") and told.get("std"):
         source = replace(source, mean=list(map(float, told["mean"])), std=list(map(float, told["std"])))
     crop = told.get("val_crop_size") or told.get("img_size") or told.get("input_size")
-    if isinstance(crop := crop[-1] if isinstance(crop, list | tuple) and crop else crop, int):
+    if isinstance(crop, list | tuple) and crop:
+        crop = crop[-1]
+    if isinstance(crop, int):
         resize = told.get("val_resize_size") or crop / (told.get("crop_pct") or USUAL_CROP_FRACTION)
         source = replace(source, sides=(crop, max(crop, int(resize))))
     if told.get("interpolation") in ("bilinear", "bicubic"):
@@ -66,6 +68,13 @@ def as_published(source: Pretrained, file_name: str, model: str | None) -> Pretr
     prepare = weights.transforms()
     # For these weights torchvision turns on `transform_input`, which undoes ImageNet's statistics and applies 0.5.
     mean, std = ([0.5] * 3,) * 2 if model in ("googlenet", "inception_v3") else (prepare.mean, prepare.std)
-    sides = (prepare.crop_size[0], prepare.resize_size[0])
-    described = (model, imagenet_synsets(), mean, std, sides, prepare.interpolation.value)
-    return Pretrained(source.origin, source.weights, *described)
+    return Pretrained(
+        source.origin,
+        source.weights,
+        model=model,
+        classes=imagenet_synsets(),
+        mean=mean,
+        std=std,
+        sides=(prepare.crop_size[0], prepare.resize_size[0]),
+        interpolation=prepare.interpolation.value,
+    )
