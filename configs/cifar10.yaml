@@ -3,7 +3,7 @@
 #
 # Source: airbench93, of Keller Jordan's https://github.com/KellerJordan/cifar10-airbench (arXiv 2404.00498).
 # Published: 93.00% as the mean of 50 runs. docs/performance.md gives what this file reaches.
-# The cost is 528 steps, of about 330 GFLOP each. `python -m benchmarks.cifar10` takes the figures.
+# The cost is 528 steps, of about 330 GFLOP each. `python -m benchmarks.cifar10` measures these.
 dataset: cifar10
 model: airbench93
 

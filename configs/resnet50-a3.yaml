@@ -20,7 +20,7 @@ global_batch_size: 2048
 max_batch_size: 512
 optimizer: lamb  # timm's, which clips the whole gradient to a norm of 1
 lr: 8e-3
-scale_lr: false  # LAMB's rate is not linear in the batch
+scale_lr: false  # LAMB's learning rate is not linear in the batch size
 weight_decay: 0.02
 no_decay_on: norm_and_bias
 loss: bce

@@ -1,7 +1,7 @@
 # mpirun -np 8 python train.py --config resnet50-fast.yaml --data-dir /data/imagenet
 #
 # Source: the 32-epoch ResNet-50 of https://github.com/libffcv/ffcv-imagenet
-# Published: 76.6% top-1 on ImageNet. Not reproduced here; that figure also owes something to BlurPool
+# Published: 76.6% top-1 on ImageNet. Not reproduced here; that result also owes something to BlurPool
 # and to averaging over flips, which this recipe leaves out so that the weights fit stock torchvision.
 # resnet50-ffcv.yaml has both.
 model: resnet50

@@ -3,7 +3,7 @@
 # Source: the 32-epoch ResNet-50 of https://github.com/libffcv/ffcv-imagenet
 # Cost: 29 minutes on 8 A100s, with its own loader, on images of at most 500 pixels.
 # Published: 76.6% top-1 on ImageNet, at 256 pixels and averaged over flips. Not reproduced here.
-# Unlike the source, the four BatchNorms of the shortcuts are spared from decay too.
+# Unlike the source, the four BatchNorms of the shortcuts are excluded from weight decay too.
 model: resnet50
 blur_pool: convolutions
 

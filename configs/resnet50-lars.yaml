@@ -12,7 +12,7 @@ global_batch_size: 8192
 max_batch_size: 64
 optimizer: lars
 lr: 17
-scale_lr: false  # the rate was tuned for each batch size, and is not linear in it
+scale_lr: false  # the learning rate was tuned for each batch size, and is not linear in it
 momentum: 0.9
 weight_decay: 2e-4
 no_decay_on: norm_and_bias

@@ -2,7 +2,7 @@
 #
 # Source: NVIDIA's ResNet-50 v1.5, https://github.com/NVIDIA/DeepLearningExamples
 # Published: 77.1% top-1 on ImageNet. Not reproduced here.
-# Unlike the source, the four BatchNorms of the shortcuts are spared from decay too.
+# Unlike the source, the four BatchNorms of the shortcuts are excluded from weight decay too.
 model: resnet50
 init: he_fan_in
 image_size: 224

@@ -32,7 +32,7 @@ CONTRACTS = {
 }
 # The arguments that the factory of a loss or a transform may take.
 GIVEN_TO_FACTORIES = ("num_classes", "class_counts", "num_samples", "label_smoothing", "config")
-NOT_THE_USER_S = (os.path.dirname(os.__file__), os.path.dirname(os.path.dirname(__file__)) + os.sep)
+PYTHON_AND_OUR_FOLDERS = (os.path.dirname(os.__file__), os.path.dirname(os.path.dirname(__file__)) + os.sep)
 LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 Factory = Callable[..., Any]
 
@@ -166,7 +166,7 @@ def describe(error: BaseException) -> str:
 
 
 def is_users_file(path: str) -> bool:
-    return not path.startswith((*NOT_THE_USER_S, "<frozen")) and LIBRARY_FOLDERS.isdisjoint(path.split(os.sep))
+    return not path.startswith((*PYTHON_AND_OUR_FOLDERS, "<frozen")) and LIBRARY_FOLDERS.isdisjoint(path.split(os.sep))
 
 
 def _of_object(kind: str, given: Any, options: Mapping[str, Any]) -> Component:

@@ -68,7 +68,7 @@ def bound_values(function: FunctionType) -> list[Reference]:
 
 
 def globals_of(function: FunctionType) -> list[Reference]:
-    """Those that it names, also as module.name in another module of the user's."""
+    """The globals that it names, including those that it reads as module.name from another of the user's modules."""
     names = [name for code in code_objects(function.__code__) for name in code.co_names]
     found = [(name, function.__globals__[name]) for name in names if name in function.__globals__]
     modules = [value for _, value in found if inspect.ismodule(value) and is_users(value)]

@@ -65,10 +65,10 @@ class SourceCode:
 
     def departs_from(self, files: Iterable[Path]) -> bool:
         """Whether a definition differs from its namesake in these files."""
-        saved = _without_layout("".join(file.read_text("utf-8") for file in files if file.exists()))
+        saved = _without_formatting("".join(file.read_text("utf-8") for file in files if file.exists()))
         for text in self.texts():
             heading = re.search(r"(class|def) \w+[(:]", text)
-            if heading and _without_layout(heading[0]) in saved and _without_layout(text) not in saved:
+            if heading and _without_formatting(heading[0]) in saved and _without_formatting(text) not in saved:
                 return True
         return False
 
@@ -193,5 +193,5 @@ def _is_users_definition(thing: Any) -> bool:
     return isinstance(thing, FunctionType | type) and is_users(thing)
 
 
-def _without_layout(source: str) -> str:
+def _without_formatting(source: str) -> str:
     return re.sub(r"#.*|\s", "", source)

@@ -140,7 +140,7 @@ def overridden(values: dict[str, Any], later: Mapping[str, Any]) -> dict[str, An
     """Options add to the earlier ones, unless those were meant for another component."""
     result = _without_replaced_data(values, later) | dict(later)
     if {"ema_decay", "ema_half_life"} & set(later) and "ema_max_lag" not in later and "ema_max_lag" in values:
-        result["ema_max_lag"] = None  # a recipe's limit must not overrule a pace that the user has chosen
+        result["ema_max_lag"] = None  # a recipe's limit must not overrule a decay that the user has chosen
     for component in COMPONENTS:
         if (name := f"{component}_options") in values:
             is_another = values.get(component) is not None and result[component] != values[component]
@@ -198,7 +198,7 @@ def refuse_credentials(config: Config) -> None:
                 f"The option {names[0]} of --{component}-options looks like a token or a password, and a run stores "
                 "its options in files that people share. Leave it out, and read it from an environment variable in "
                 "your code; the Hugging Face Hub reads HF_TOKEN by itself. "
-                "If it is no secret, give the option another name."
+                "If it is not a secret, give the option another name."
             )
 
 

@@ -74,7 +74,7 @@ run = _group("run", recipe=False)
 POSITIVE = (1, None)
 COUNT = (0, None)
 FRACTION = (0, 1)
-# timm passes over a part that it cannot read.
+# timm silently ignores any piece of a policy that it cannot read.
 RAND_AUGMENT = r"rand(-(m\d\d?|mmax\d\d?|mstd\d+(\.\d+)?|n[1-9]|p(0|0\.\d+|1|1\.0)|inc[01]|t(weights|3aw?)))*"
 
 
@@ -699,7 +699,7 @@ class Config:
             ),
             (
                 self.ema_decay is not None and self.ema_half_life,
-                "ema_decay and ema_half_life both set the EMA's pace. Set one of them to none.",
+                "ema_decay and ema_half_life both set the EMA's decay. Set one of them to none.",
             ),
             (
                 self.recompute_activations and self.compile,

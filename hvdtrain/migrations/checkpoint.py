@@ -39,7 +39,7 @@ def upgrade_checkpoint(stored: Checkpoint, run: RunFolder | None = None) -> Chec
 
 
 def without_inflated_best(checkpoint: Checkpoint, excludes_images: bool) -> Checkpoint:
-    """Earlier releases also scored images that they had trained on. Those weights stay until the next validation."""
+    """Earlier releases also validated on training images. Their best weights stay only until the next validation."""
     if not excludes_images or INFLATED_TOP1 in checkpoint["validation"]["metrics"]:
         return checkpoint
     return checkpoint | {

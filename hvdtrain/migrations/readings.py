@@ -15,7 +15,7 @@ def earlier_readings(version: int) -> list[dict[str, Any]]:
         {},
         as_written,
         as_written | {"split_column": "none"},  # fewer headings were taken for a split
-        as_written | {"split_values": "train,val,test"},  # the hub's dev and eval were no splits
+        as_written | {"split_values": "train,val,test"},  # the Hub's dev and eval were not read as splits
     ]
 
 

@@ -34,7 +34,10 @@ Matrix = list[list[float]]
 
 
 def record(card: Card, own: building.OwnModel | None) -> Card:
-    """For a user's model. It gets none if they depend on rounding, as after quantisation, or differ in each build."""
+    """Adds the reference logits and gradients of a user's model to its card.
+
+    The card gets none if the logits depend on rounding, as after quantisation, or differ in each build.
+    """
     if not building.is_users(card.model):
         return card
     logits = _logits(card, own)
@@ -58,7 +61,7 @@ def check_unchanged(card: Card, origin: str) -> None:
         raise UserError(
             f"The code of the model {card.model} has changed since {origin} was trained, so the weights would give "
             f"other results. Restore the code from the run's folder code/. {trust.where_copies_are(run)}"
-            f"If the change is meant, {ACCEPT}."
+            f"If the change is intended, {ACCEPT}."
         )
 
 

@@ -31,7 +31,8 @@ HeadLayer = nn.Linear | nn.Conv2d
 # With these, the libraries' builders read files and URLs. Options may come from a file of weights.
 LOADING_OPTIONS = {"weights", "pretrained", "pretrained_cfg", "pretrained_cfg_overlay", "checkpoint_path", "cache_dir"}
 
-_makes_all_anew: WeakValueDictionary[int, Any] = WeakValueDictionary()  # users' factories that have been seen to
+# Users' factories whose models have been found to share no tensors, so that they need not be copied.
+_factories_of_fresh_models: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
 def is_from_library(name: str) -> bool:
@@ -132,13 +133,13 @@ def construct(card: Card, seed: int, own: OwnModel | None) -> nn.Module:
 
     model = make()
     # A copy's hooks would still call the original, so only what the user holds on to is copied.
-    if not component.is_own or _makes_all_anew.get(id(component.factory)) is component.factory:
+    if not component.is_own or _factories_of_fresh_models.get(id(component.factory)) is component.factory:
         return model
     if _tensors(model) & _tensors(make()):
-        with component.blamed("could not be copied, so make all of it anew in a factory"):
+        with component.blamed("could not be copied, so build all of its layers inside a factory"):
             return _copy(model).cpu()
     with suppress(TypeError):  # not every callable has weak references
-        _makes_all_anew[id(component.factory)] = component.factory
+        _factories_of_fresh_models[id(component.factory)] = component.factory
     return model
 
 
@@ -160,7 +161,7 @@ def _copy(model: nn.Module) -> nn.Module:
 
 def build(card: Card, config: Config, own: OwnModel | None = None) -> nn.Module:
     """On the CPU and in training mode, with initial weights that depend on the seed alone. It has never been run."""
-    model = _construct_with_rates(card, config, own)
+    model = _construct_with_drop_rates(card, config, own)
     if any(map(_is_sync_batch_norm, model.modules())):
         raise UserError(REPLACED["sync_bn"])
     if card.blur_pool != "off":
@@ -181,7 +182,7 @@ def _is_sync_batch_norm(module: nn.Module) -> bool:
     return isinstance(module, nn.SyncBatchNorm) or type(module).__name__ == "SyncBatchNorm"
 
 
-def _construct_with_rates(card: Card, config: Config, own: OwnModel | None) -> nn.Module:
+def _construct_with_drop_rates(card: Card, config: Config, own: OwnModel | None) -> nn.Module:
     """timm and transformers make the layers that drop only when they are told their rates."""
     if not (is_timm(card.model) or is_transformers(card.model)):
         return construct(card, config.seed, own)

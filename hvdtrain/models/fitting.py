@@ -11,7 +11,7 @@ from hvdtrain.errors import UserError
 from hvdtrain.models import blur, timm_models, transformers_models
 from hvdtrain.models.building import has_head, head_name, head_names, is_users, plain_head_name
 from hvdtrain.models.card import Card
-from hvdtrain.models.torch_files import Tensors, is_average
+from hvdtrain.models.torch_files import Tensors, is_ema
 from hvdtrain.models.weights import Pretrained
 from hvdtrain.runtime.state.modules import EXTRA_STATE, fit_buffers, load_state
 from hvdtrain.runtime.text import shell_word
@@ -168,7 +168,7 @@ def _prefix(saved: Tensors, model_names: set[str]) -> str:
     for name in saved:
         starts = [0, *(dot.end() for dot in re.finditer(r"\.", name))]
         matches.update(name[:start] for start in starts if name[start:] in model_names)
-    best = max(matches, key=lambda prefix: (matches[prefix], not is_average(prefix)))
+    best = max(matches, key=lambda prefix: (matches[prefix], not is_ema(prefix)))
     return best if 2 * matches[best] >= len(model_names) else ""  # a few names match by chance
 
 

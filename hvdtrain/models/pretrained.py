@@ -68,7 +68,7 @@ def _refuse_obstacle(source: Pretrained, model: str | None) -> None:
     """A model of the user's may well do what ours cannot."""
     if source.obstacle and not is_users(model or ""):
         raise UserError(
-            f"{source.origin} cannot be scored or exported, because {source.obstacle}. "
+            f"{source.origin} cannot be evaluated or exported, because {source.obstacle}. "
             "Fine-tune it first, with `hvdtrain train --config finetune.yaml --pretrained`."
         )
 

@@ -63,12 +63,12 @@ def state_dicts(content: Any, path: Path) -> dict[str, Tensors]:
         raise UserError(f"{path} holds no state_dict under its keys ({keys}). Save model.state_dict() in it.")
 
     def unlikeliness(key: str) -> tuple[bool, bool, int]:
-        return is_average(key), key.rpartition(".")[2] not in USUAL_KEYS, -len(found[key])
+        return is_ema(key), key.rpartition(".")[2] not in USUAL_KEYS, -len(found[key])
 
     return {key: found[key] for key in sorted(found, key=unlikeliness)}
 
 
-def is_average(key: str) -> bool:
+def is_ema(key: str) -> bool:
     return "ema" in re.split(r"[._]", key.lower())
 
 

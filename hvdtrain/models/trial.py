@@ -35,7 +35,7 @@ class Trial:
 
         `unused_model` saves building one, and is spoilt.
         """
-        may_switch = channels_last and building.is_users(self.card.model)  # Tensor.view() fails on that layout
+        may_switch = channels_last and building.is_users(self.card.model)  # Tensor.view() fails on channels-last
         model = self.build() if unused_model is None else unused_model
         building.place(model, self.device, channels_last)
         model.eval()
@@ -112,7 +112,7 @@ class Trial:
             )
 
     def _check_order(self, outputs: Any, model: nn.Module) -> None:
-        """A head may have outputs to spare. But a tensor with one column for each class is the head's."""
+        """A head may have extra outputs. But a tensor with one column for each class is the head's."""
         columns = logits_of(outputs).shape[1]
         num_classes = len(self.card.classes)
         widths = [each.shape[1] for each in tree_leaves(outputs) if isinstance(each, torch.Tensor) and each.dim() == 2]

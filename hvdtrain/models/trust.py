@@ -51,7 +51,7 @@ def where_copies_are(run: RunFolder | None) -> str:
 def allow_copies(modules: Modules) -> None:
     """Lets a run import these very modules from its folder."""
     if modules.by_name:
-        _leave(_record_of(modules.digest()))
+        _write_record(_record_of(modules.digest()))
 
 
 def may_import(modules: Modules) -> bool:
@@ -68,7 +68,7 @@ def allow(run: RunFolder, *names: str | None) -> None:
     for name in names:
         if name and ":" in name:
             with suppress(OSError):  # the user will be asked to name it again
-                _leave(_record(run, name))
+                _write_record(_record(run, name))
 
 
 def check_kept_components(asked: Config, kept: Config, run: RunFolder) -> None:
@@ -85,7 +85,7 @@ def _is_allowed(run: RunFolder, name: str) -> bool:
         return False
 
 
-def _leave(record: Path) -> None:
+def _write_record(record: Path) -> None:
     with suppress(OSError):
         record.parent.mkdir(exist_ok=True)
         record.touch()

@@ -1,4 +1,4 @@
-"""Weights to start from or to score, with what their source says of them."""
+"""Weights to start from or to evaluate, with what their source says of them."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,12 +26,12 @@ class Pretrained:
     card: Card | None = None
     step: int = 0
     part: str = ""  # which of the file's weights these are
-    by_name: bool = False  # a hub's or torchvision's, and not a path
+    by_name: bool = False  # named on the Hugging Face Hub or at torchvision, and not by a path
     squash: bool = False
     outputs: int | None = None
     options: dict[str, Any] = field(default_factory=dict)  # the library's arguments for the model
     departure: str = ""  # a sentence on where our preprocessing may differ from that of their own library
-    obstacle: str = ""  # why they would not score as in their own library. They can still be fine-tuned
+    obstacle: str = ""  # why their results would differ from their own library's. They can still be fine-tuned
 
     def model_for(self, named: str | None) -> str | None:
         """The user's choice wins. But torchvision's network of the same name would drop timm's options."""

@@ -43,7 +43,7 @@ def check_optimizer(
         own = f"{optimizer.lr_ratio * schedule.peak_lr:g}"
         raise component.mistake(f"sets a learning rate of {own} itself, so --lr does nothing. Use the lr that it gets.")
     if left_out := [name for name, each in named.items() if each.requires_grad and each not in held]:
-        yield component.warning(f"leaves out {len(left_out)} parameters, such as {left_out[0]}: they stay put.")
+        yield component.warning(f"leaves out {len(left_out)} parameters, such as {left_out[0]}: they are not trained.")
     _take_steps(optimizer, range(STEPS))
     saved = io.BytesIO()
     if problem := unstorable([model.state_dict(), optimizer.state_dict()], saved):
@@ -89,7 +89,7 @@ def _take_steps(optimizer: ScheduledOptimizer, steps: range) -> None:
 
 
 def _ignores_lr(optimizer: ScheduledOptimizer, model: nn.Module, loss: nn.Module, schedule: Schedule) -> bool:
-    """A factory may scale the learning rate. Then the ratio stays the same at twice the rate."""
+    """A factory may scale the learning rate. If it does, `lr_ratio` stays the same when --lr is doubled."""
     doubled = replace(schedule, config=replace(schedule.config, lr=2 * schedule.config.lr))
     other = ScheduledOptimizer(model, doubled, optimizer.component.factory, loss)
     return not math.isclose(other.lr_ratio, optimizer.lr_ratio)

@@ -65,7 +65,7 @@ class EmaSchedule:
         """A trial of a few steps is let through, and publishes the latest weights."""
         if self._last_step > USUAL_INTERVAL and self.lags_at(self._last_step):
             raise JobError(
-                f"The EMA is too slow for this run: after all {self._last_step:,} steps, it would stand at about step "
+                f"The EMA is too slow for this run: after all {self._last_step:,} steps, it would reach about step "
                 f"{self.mean_step(self._last_step):,}. Lower --ema-decay, --ema-half-life or --ema-steps, or pass "
                 "--ema-max-lag 0.05 to fit the EMA to the run."
             )

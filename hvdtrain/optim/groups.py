@@ -21,7 +21,7 @@ def parameter_groups(
 ) -> Groups:
     """Of those parameters of the model and the loss. Checkpoints number them in this order."""
     undecayed = _without_decay(model, config) | (_without_decay(loss, config) if loss is not None else set())
-    scales = _rate_scales(model, config)
+    scales = _lr_scales(model, config)
     members: dict[tuple[bool, float], list[nn.Parameter]] = {}
     for parameter in parameters:
         members.setdefault((parameter in undecayed, scales.get(parameter, 1.0)), []).append(parameter)
@@ -37,11 +37,11 @@ def _without_decay(model: nn.Module, config: Config) -> set[nn.Parameter]:
         parameter
         for module in model.modules()
         for name, parameter in module.named_parameters(recurse=False)
-        if _is_spared(module, name, parameter, config)
+        if _is_excluded_from_decay(module, name, parameter, config)
     }
 
 
-def _is_spared(module: nn.Module, name: str, parameter: nn.Parameter, config: Config) -> bool:
+def _is_excluded_from_decay(module: nn.Module, name: str, parameter: nn.Parameter, config: Config) -> bool:
     if config.no_decay_on == "nothing":
         return False
     if isinstance(module, NORMS):
@@ -53,7 +53,7 @@ def _is_spared(module: nn.Module, name: str, parameter: nn.Parameter, config: Co
     return config.no_decay_on == "norm_and_bias" and (name.endswith("bias") or (is_vector and parameter.dim() <= 1))
 
 
-def _rate_scales(model: nn.Module, config: Config) -> dict[nn.Parameter, float]:
+def _lr_scales(model: nn.Module, config: Config) -> dict[nn.Parameter, float]:
     """Of the backbone. The head learns at the full learning rate."""
     if config.backbone_lr_scale == config.layer_decay == 1:
         return {}

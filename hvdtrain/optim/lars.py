@@ -1,4 +1,4 @@
-"""LARS."""
+"""LARS: layer-wise adaptive rate scaling, for large batches."""
 
 import torch
 
@@ -13,8 +13,8 @@ class Lars(torch.optim.Optimizer):
     def __init__(
         self, groups: Groups, lr: float, momentum: float, weight_decay: float, trust_coefficient: float = 0.001
     ) -> None:
-        defaults = dict(lr=lr, trust_coefficient=trust_coefficient, momentum=momentum, weight_decay=weight_decay)
-        super().__init__(groups, defaults)
+        defaults = {"lr": lr, "trust_coefficient": trust_coefficient, "momentum": momentum}
+        super().__init__(groups, defaults | {"weight_decay": weight_decay})
         for group in self.param_groups:
             for parameter in group["params"]:
                 self.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
@@ -28,15 +28,15 @@ class Lars(torch.optim.Optimizer):
                 continue
             gradients = [weight.grad for weight in weights]
             decay = group["weight_decay"]
-            rates = torch.full((len(weights),), float(group["lr"]), device=weights[0].device)
+            lrs = torch.full((len(weights),), float(group["lr"]), device=weights[0].device)
             if not group.get(NO_DECAY):
                 weight_norms = torch.stack(torch._foreach_norm(weights))
                 gradient_norms = torch.stack(torch._foreach_norm(gradients))
                 trust = group["trust_coefficient"] * weight_norms / (gradient_norms + decay * weight_norms)
-                rates *= torch.where((weight_norms > 0) & (gradient_norms > 0), trust, 1)
+                lrs *= torch.where((weight_norms > 0) & (gradient_norms > 0), trust, 1)
             buffers = [self.state[weight]["momentum_buffer"] for weight in weights]
             velocities = torch._foreach_add(gradients, weights, alpha=decay)
-            torch._foreach_mul_(velocities, list(rates))
+            torch._foreach_mul_(velocities, list(lrs))
             torch._foreach_add_(velocities, buffers, alpha=group["momentum"])
             if overflow is None:
                 torch._foreach_copy_(buffers, velocities)

@@ -72,7 +72,7 @@ def _needs_closure(factory: Factory) -> bool:
 def decoupled_sgd(
     groups: Groups, lr: float, momentum: float, nesterov: bool, weight_decay: float, decay_at_peak: bool = False
 ) -> torch.optim.Optimizer:
-    """A step shrinks a weight by rate x decay; or with `decay_at_peak`, as Mosaic's, by rate / peak rate x decay."""
+    """A step shrinks a weight by lr x decay. With `decay_at_peak`, it uses lr / peak lr x decay, as Mosaic's does."""
     from timm.optim import SGDW
 
     if decay_at_peak:

@@ -47,7 +47,7 @@ class Schedule:
 
     @property
     def keeping_steps(self) -> int | None:
-        """Between the checkpoints that are kept for good."""
+        """The steps between the permanent checkpoints of --keep-every-epochs."""
         epochs = self.config.keep_every_epochs
         return epochs and epochs * self.steps_per_epoch
 
@@ -57,7 +57,7 @@ class Schedule:
         return self.config.lr * (self.global_batch_size / reference if self.config.scale_lr else 1)
 
     def validates_at(self, step: int) -> bool:
-        """Regularly. A run is also validated wherever it ends."""
+        """Whether a regular validation is due. A run is also validated wherever it ends."""
         return step > 0 and step % (self.config.val_epochs * self.steps_per_epoch) == 0
 
     def lr(self, step: int) -> float:

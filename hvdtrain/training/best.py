@@ -1,4 +1,4 @@
-"""The best weights. Every rank holds them and every checkpoint has them, so no fault parts them from their metric."""
+"""The best weights. Every rank and every checkpoint holds them with their metric, so no fault separates the two."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -26,7 +26,7 @@ class Best:
 
 class BestWeights:
     def __init__(self, run: RunFolder, config: Config, may_choose: bool, tell: Callable[[str], None]) -> None:
-        """Where the validation split may not choose, as a test split may not, the latest weights are the best."""
+        """`may_choose` is false for a run that validates on a test split. Its latest weights then count as the best."""
         self._run = run
         self._criterion = Criterion.of(config)
         self._main = MAIN_METRIC[config.task]
@@ -61,7 +61,7 @@ class BestWeights:
         best = self._best
         file = self._run.best_weights
         if best.step is not None and best.by == LATEST:
-            return f"Best: {file} holds the last validated weights, since a test split must not choose."
+            return f"Best: {file} holds the last validated weights, since a test split must not be used to select them."
         if best.value is not None:
             return f"Best: {file}, of step {best.step}, with {best.by} {best.value:.4g}"
         return ""

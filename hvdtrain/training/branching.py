@@ -18,7 +18,7 @@ from hvdtrain.training.plan import Plan
 
 
 def check_source(source: Path, run: RunFolder | None) -> None:
-    """A branch that has saved needs its parent no more."""
+    """A branch that has saved a checkpoint no longer needs its parent."""
     if run and (run.saved_steps() or run.weights.exists()):
         return
     if not parent_of(source).saved_steps() and source.is_dir():
@@ -34,18 +34,18 @@ def read_source(source: Path) -> bytes | None:
             return source.read_bytes()
     except OSError as error:
         raise UserError(f"Cannot read {source}: {error.strerror}. Name another checkpoint.") from None
-    raise UserError(f"--from {source} is damaged, or is no checkpoint. Name another.")
+    raise UserError(f"--from {source} is damaged, or is not a checkpoint. Name another one.")
 
 
 def as_branch(plan: Plan, parent: RunFolder, source: Path, parents_values: dict[str, Any]) -> Plan:
-    """`plan` would resume the parent. Its config gets the very checkpoint, so that config.yaml repeats the branch."""
+    """`plan` would resume the parent. Its config names the exact checkpoint, so config.yaml repeats the branch."""
     assert plan.checkpoint
     step = plan.checkpoint["step"]
     total = plan.schedule.total_steps
     if step > total or (step == total and parents_values):
         epoch = step / plan.schedule.steps_per_epoch
         raise JobError(
-            f"--from {source} stands at epoch {epoch:.4g}, so a branch of {plan.config.epochs} epochs has nothing "
+            f"--from {source} is at epoch {epoch:.4g}, so a branch of {plan.config.epochs} epochs has nothing "
             f"left to train. Raise --epochs, or name an earlier file in {parent.checkpoints}."
         )
     file = source if source.parent == parent.checkpoints else parent.checkpoint(step)

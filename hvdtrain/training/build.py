@@ -44,7 +44,7 @@ from hvdtrain.training.step import Trainer
 from hvdtrain.training.trainer_setup import SYNCS, make_trainer
 from hvdtrain.training.validation import Validation
 
-SHOWN_AT_ONCE = 64
+START_FROM_DATA_BATCH_SIZE = 64
 NAMED_PARAMETERS = 4
 
 
@@ -68,7 +68,7 @@ def _build_loop(
     trainer: Trainer,
     hardware: Hardware,
 ) -> Loop:
-    """All that surrounds the step. It holds no collective."""
+    """Builds everything around the step. It calls no collective."""
     config = plan.config
     schedule = plan.schedule
     dataset = plan.dataset
@@ -139,7 +139,7 @@ def _build_trainer(job: Job, plan: Plan, state: RunState, loader: Loader) -> tup
         say(SYNCS[plan.config.sync].resume_note(plan.checkpoint, world.size))
     parameters = sum(parameter.numel() for parameter in model.parameters())
     about = f"{plan.card.model}, {parameters:,} parameters, {trainer.task.precision}"
-    say(f"Model: {about}; loader processes a rank: {loader.processes}.")
+    say(f"Model: {about}; loader processes per rank: {loader.processes}.")
     if (ratio := trainer.optimizer.lr_ratio) != 1:
         peak = ratio * plan.schedule.peak_lr
         say(f"The optimizer scales the learning rate, so the schedule's peak is {peak:.4g}.")
@@ -150,7 +150,7 @@ def _build_trainer(job: Job, plan: Plan, state: RunState, loader: Loader) -> tup
 
 
 def _starting_model(job: Job, plan: Plan, loader: Loader) -> nn.Module:
-    """For a resume, one that the checkpoint can be loaded into."""
+    """The model with its initial weights. For a resume, it is only made ready to load the checkpoint."""
     world = job.world
     model = world.on_each(lambda: plan.new_model(job.topology.device), "model")
     if plan.checkpoint:
@@ -171,7 +171,7 @@ def _start_from_data(model: Any, plan: Plan, loader: Loader) -> None:
     card = plan.card
     device = next(model.parameters()).device
     rows = np.random.RandomState(plan.config.seed).permutation(plan.dataset.train_rows)
-    batches = loader.batches(validation_requests(rows, SHOWN_AT_ONCE, rank=0, ranks=1, side=card.crop))
+    batches = loader.batches(validation_requests(rows, START_FROM_DATA_BATCH_SIZE, rank=0, ranks=1, side=card.crop))
     inputs = (card.normalise(batch.images[batch.labels != LEFT_OUT].to(device)) for batch in batches)
     blamed = Component("model", card.model, model, {}).blamed("failed in start_from_data")
     with closing(batches), torch.no_grad(), blamed:

@@ -29,7 +29,7 @@ class ModelFindings(NamedTuple):
 
 
 def checked(job: Job, plan: Plan) -> Plan:
-    """With what the trials have found. A resume has passed them before, unless its code has changed."""
+    """Returns the plan with what the trials have found. A resume skips them, unless its code may have changed."""
     plan = _with_transform(job, plan)
     asked_for_channels_last = plan.config.channels_last
     if not plan.checkpoint or plan.config.accept_changed_code:
@@ -125,7 +125,7 @@ def _with_loss_and_optimizer(job: Job, plan: Plan) -> Plan:
         warnings, trained = found
         if not plan.checkpoint:
             plan = replace(plan, trained_loss_parameters=tuple(trained))
-        if plan.trained_loss_parameters:  # what learns is in training mode, where it may lose other guarantees
+        if plan.trained_loss_parameters:  # a trained loss is in training mode, where it may behave differently
             by_rank = _on_each_rank(job, lambda: try_loss(plan.trained_loss_parameters), "loss.again")
             more_warnings, _ = by_rank[0] or ([], [])
             warnings = list(dict.fromkeys(warnings + more_warnings))

@@ -38,7 +38,7 @@ class Criterion:
         return value if isinstance(value, int | float) else None
 
     def beats(self, value: float, other: float | None) -> bool:
-        """Of equals, the earlier stays."""
+        """In a tie, the earlier value stays the best."""
         if not math.isfinite(value):
             return False
         if other is None:

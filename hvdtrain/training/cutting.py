@@ -1,4 +1,4 @@
-"""Chooses the cut of a run's steps, as far as the settings and the ranks decide it. Memory has its say later."""
+"""Divides a step into micro-batches, by the settings and the ranks. hardware.py then fits that cut to the memory."""
 
 from dataclasses import replace
 from typing import Any
@@ -60,7 +60,8 @@ def describe_idle_ranks(cut: Cut, ranks: int) -> str:
     fix = "Start fewer ranks, or raise --global-batch-size"
     if cut.samples // ranks >= cut.minimum:
         fix = f"Start fewer ranks, or {cut.way_to(cut.samples // ranks)}"
-    return f"{idle} of the {ranks} ranks {'is' if idle == 1 else 'are'} idle in training, for want of one. {fix}."
+    verb = "is" if idle == 1 else "are"
+    return f"{idle} of the {ranks} ranks {verb} idle in training, because a step has too few micro-batches. {fix}."
 
 
 def _first(config: Config, whole: Cut, ranks: int) -> Cut:
@@ -74,7 +75,7 @@ def _first(config: Config, whole: Cut, ranks: int) -> Cut:
 
 
 def _resumed(config: Config, cut: Cut, ranks: int, has_other_ranks: bool) -> Cut:
-    """It changes only where the command asks for that."""
+    """A resume changes the cut only if the command asks for that."""
     if config.micro_batch_size != "auto":
         return cut if config.micro_batch_size == cut.size else cut.resized(config.micro_batch_size)
     if cut.is_fixed or config.deterministic:

@@ -52,7 +52,7 @@ def write_run(job: Job, run: RunFolder, command: Command | None, asked: Config, 
         branching.copy_metrics(plan.branches_from, run)
     plan.code.save_sources(run)
     seen_images.write(run, plan.card)
-    settings.write_config(run, replace(config, accept_changed_code=False))  # it was said of this attempt alone
+    settings.write_config(run, replace(config, accept_changed_code=False))  # the flag holds for one attempt only
     factories = [plan.card.model, *(getattr(config, kind) for kind in COMPONENTS)]
     trust.allow(run, *factories)
     if command:

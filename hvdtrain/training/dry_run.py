@@ -80,7 +80,7 @@ def _stand_in(config: Config) -> Dataset:
     held_out = int(config.val_holdout if config.val_holdout >= 1 else config.val_holdout * samples)
     return replace(
         noise,
-        name=f"none named, so planning for {FULL_SIZED[config.dataset]}",
+        name=f"none was named, so this plan is for {FULL_SIZED[config.dataset]}",
         train_rows=range(samples - held_out),
         val_rows=range(held_out or FULL_VALIDATION[config.dataset]),
     )

@@ -1,4 +1,4 @@
-"""Fits a run to the cores and the memory at hand. On the hardware that a run left, it keeps what it had."""
+"""Fits a run to the cores and the memory at hand. A resume on the same hardware keeps the earlier choices."""
 
 import gc
 from dataclasses import asdict, dataclass, replace
@@ -19,7 +19,7 @@ from hvdtrain.training.probe import CpuMemory, Fit, GpuMemory, probe
 
 @dataclass(frozen=True)
 class HardwareFit:
-    hardware: str  # describes it
+    hardware: str  # the ranks, the memory and the settings that this fit was made for
     threads: int
     recomputes: bool
     has_spare_memory: bool
@@ -34,7 +34,7 @@ class MemoryFit(NamedTuple):
 
 @dataclass(frozen=True)
 class Hardware:
-    """The fit as it stands, which running out of memory changes."""
+    """The current fit. It changes when a rank runs out of memory."""
 
     fit: HardwareFit
     micro_batching: MicroBatching
@@ -50,7 +50,7 @@ class Hardware:
         return self.on_gpu or self.has_spare_memory
 
     def as_stored(self) -> dict[str, Any]:
-        """After nothing fitted, the next attempt probes anew."""
+        """If no micro-batch size has fitted, the next attempt probes the memory again."""
         hardware = "" if self.micro_batching.is_exhausted else self.fit.hardware
         return asdict(HardwareFit(hardware, self.fit.threads, self.micro_batching.recomputes, self.has_spare_memory))
 
@@ -77,7 +77,7 @@ def fit_to_hardware(job: Job, plan: Plan, loader: Loader) -> tuple[HardwareFit, 
         fit = HardwareFit(hardware, threads, recomputes, has_spare_memory)
     job.console.say(describe_cut(cut, world.size, why))
     if fit.recomputes:
-        job.console.say("Activations are recomputed to save memory, which is slower and leaves the result alone.")
+        job.console.say("Activations are recomputed to save memory, which is slower but does not change the results.")
     resources.keep_freed_memory(fit.has_spare_memory)
     return fit, cut
 
@@ -146,8 +146,8 @@ def _origin_of_size(plan: Plan) -> str:
     if plan.checkpoint:
         return "as before"
     if plan.cut.size == config.max_batch_size:
-        return "the recipe's"
-    return "the whole batch" if plan.cut.count == 1 else "an even part of the batch"
+        return "as in the recipe"
+    return "the whole batch" if plan.cut.count == 1 else "the batch is divided evenly"
 
 
 def _probe_all_ranks(job: Job, plan: Plan, loader: Loader, recomputes: bool) -> Fit:

@@ -38,7 +38,7 @@ class HookContext:
     last_step: int
     lr: float  # of the latest step
     model: nn.Module  # the one in training
-    validation: Mapping[str, Any]  # the metrics of the latest
+    validation: Mapping[str, Any]  # the metrics of the latest validation
     rank: int
     _reserved: set[str] = field(default_factory=set)
     _metrics: dict[str, float] = field(default_factory=dict)
@@ -56,7 +56,7 @@ class HookContext:
 
 
 class Hook:
-    """One of the user's, held to its contract."""
+    """Wraps one of the user's hooks, and checks that it keeps its contract."""
 
     def __init__(self, name: str, given: Any) -> None:
         self.given = given
@@ -91,7 +91,7 @@ class Hook:
 
 
 def check_hooks(hooks: Sequence[Any]) -> dict[str, Hook]:
-    """Each under the name that its state is saved by."""
+    """Returns each hook under the name by which its state is saved."""
     named = {}
     seen = Counter[str]()
     for given in hooks:
@@ -173,7 +173,7 @@ class Hooks:
         if checksums != job.world.size * checksum:
             raise JobError(
                 f"At step {self._state.step}, a hook froze or unfroze layers on some ranks and not on the others. "
-                "Change the model alike on all ranks."
+                "Change the model in the same way on all ranks."
             )
         if stops and not self.ended_by:
             self.ended_by = HOOK

@@ -48,7 +48,7 @@ def _judges_of_components(config: Config, supplied: Supplied) -> Judges:
     return {
         needs.FILES: lambda name: supplied.train_data is None,
         needs.TRAINED_BACKBONE: lambda name: not config.freeze_backbone or supplied.hooks,  # which may unfreeze it
-        # LARS gives what is spared no trust ratio, and a user's optimizer may treat it apart too.
+        # LARS uses no trust ratio for parameters that are excluded from decay. A user's optimizer may do likewise.
         needs.WEIGHT_DECAY: lambda name: config.weight_decay or optimizer.name == "lars" or optimizer.is_own,
         needs.OPTIMIZER_ARGUMENT: partial(gets_setting, optimizer),
         needs.LOSS_ARGUMENT: find_loss(config, supplied.loss).gets_setting,

@@ -32,7 +32,7 @@ def describe_plan(plan: Plan) -> str:
         validation += f" as fold {config.fold} of {config.folds}"
     lines = [f"Data: {dataset.name}, {count_outputs(config.task, len(dataset.classes))}; {training}, {validation}."]
     if excluded := len(plan.leakage.excluded_rows):
-        lines.append(f"{excluded:,} of the latter are also trained on, and will be left out of the metrics.")
+        lines.append(f"{excluded:,} of the validation images are also trained on, so the metrics exclude them.")
     elif about_leakage := facts.get("val_warning") or MAIN_METRIC[config.task].describe_leakage(facts):
         lines.append(about_leakage)
     return join_lines([*lines, *plan.schedule.describe()])

@@ -109,7 +109,7 @@ def with_tensor_shape(card: Card, dataset: Dataset) -> Card:
 
 
 def _with_own_sizes(card: Card, config: Config, pretrained: Pretrained) -> Card:
-    """As far as the config leaves them open."""
+    """Takes the image sizes of the pretrained weights, where the config leaves them open."""
     if not pretrained.sides:
         return card
     crop, resize = pretrained.sides
@@ -128,9 +128,9 @@ def describe_start(pretrained: Pretrained, card: Card, kept_head: bool) -> list[
     if card.prepares_images and follows_its_weights(card.model):
         lines.append(f"Images: {_size(card)} pixels; to validate, {card.preprocessing}.")
     if kept_head and not pretrained.classes:
-        lines.append("They name no classes, so their head is taken to have the data's, in the same order.")
+        lines.append("The weights name no classes, so they are assumed to have the data's, in the same order.")
     if card.prepares_images and not pretrained.mean:
-        lines.append(f"They give no preprocessing, so {card.statistics} are taken to suit them.")
+        lines.append(f"The weights give no preprocessing, so {card.statistics} are assumed.")
     return lines
 
 

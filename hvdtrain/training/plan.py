@@ -43,7 +43,7 @@ class Plan:
     checkpoint: Checkpoint | None = None
     pretrained: Pretrained | None = None
     parents: list[dict[str, Any]] = field(default_factory=list)  # of a branch, from the furthest
-    branches_from: RunFolder | None = None  # at a branch's first start, the run that the checkpoint is of
+    branches_from: RunFolder | None = None  # in a branch's first attempt, the run that saved the checkpoint
     finished_summary: dict[str, Any] | None = None  # of a run that has nothing left to do
     # What the trials of the user's components have found.
     transform: Transform | None = None
@@ -53,7 +53,10 @@ class Plan:
 
     @property
     def may_recompute(self) -> bool:
-        """Unasked. A user's own block may do what cannot be repeated, and compiled code rounds differently."""
+        """Whether the run may turn on activation checkpointing by itself.
+
+        A user's own block may do something that cannot be repeated, and compiled code rounds differently.
+        """
         is_known = not building.is_users(self.card.model)
         return is_known and not (self.config.deterministic and self.config.compile)
 

@@ -115,7 +115,7 @@ def probe(job: Job, plan: Plan, loader: Loader, memory: CpuMemory | GpuMemory, r
             raise _too_small(memory, saving + reserve, "its weights and their state", batch_bytes)
         return saving
 
-    room_to_save(weight_bytes)  # a guess, before the optimizer is let make any
+    room_to_save(weight_bytes)  # a guess, since the optimizer has made no state yet
     alone = World(Heartbeat())
     trainer = make_trainer(plan, alone, RunState(), model, plan.cut, recomputes, device, job.console.say)
     trainer.backward.micro_batching.may_recompute = False
@@ -149,7 +149,7 @@ def probe(job: Job, plan: Plan, loader: Loader, memory: CpuMemory | GpuMemory, r
 
 
 def _make_state(optimizer: ScheduledOptimizer) -> int:
-    """Its bytes. Most optimizers make it in their first step, and one that wraps another may take a few."""
+    """Returns the state's bytes. Most optimizers make it in their first step, but a wrapper may take a few steps."""
     if optimizer.component.is_own:
         for step in range(OWN_OPTIMIZER_STEPS):
             optimizer.step_without_data(step)
@@ -198,7 +198,7 @@ def _too_small(memory: CpuMemory | GpuMemory, need: float, what: str, batch_byte
     if batch_bytes > need / 2 and need - batch_bytes < memory.room:
         return UserError(
             f"{has}, but the batches that it loads ahead take {format_bytes(batch_bytes)}. "
-            "Lower --global-batch-size or --image-size, share the batch among more ranks, or allow more memory."
+            "Lower --global-batch-size or --image-size, use more ranks, or allow more memory."
         )
     amount = "more" if need == float("inf") else f"at least {format_bytes(memory.used + need)}"
     return UserError(

@@ -46,7 +46,7 @@ class PublishedWeights:
 
         try:
             yield model
-        except (Stopped, OutOfMemory):  # the run is saved after these
+        except (Stopped, OutOfMemory):  # the run is saved after these exceptions
             restore()
             raise
         restore()

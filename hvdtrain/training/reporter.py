@@ -62,7 +62,7 @@ class Reporter:
         self._since_validation = PhaseTimer(job)
         self._slow_ranks = SlowRankWatch(job)
         self._images_per_second: float | None = None
-        self._beside_bar = ""
+        self._bar_text = ""
         self._unprinted: Logged | None = None
 
     def after_step(self, batch: Batch) -> None:
@@ -80,8 +80,8 @@ class Reporter:
         self._progress["images_per_second"] = throughput
         if sums := self._accumulator.sums:
             self._progress["train_loss"] = sums[LOSS] / sums[SAMPLES]
-            self._beside_bar = f"loss {self._progress['train_loss']:.3f}, {throughput:,.0f} images/s"
-        self._job.console.advance(step, last_step, f"epoch {self._epoch()}", self._beside_bar)
+            self._bar_text = f"loss {self._progress['train_loss']:.3f}, {throughput:,.0f} images/s"
+        self._job.console.advance(step, last_step, f"epoch {self._epoch()}", self._bar_text)
 
     def log_training(self) -> None:
         """Writes the steps since the last call to the metrics log, and nothing to the console."""
@@ -92,7 +92,7 @@ class Reporter:
         if not own:
             return
         self._images_per_second = self._throughput_since_start()
-        busy_here = self._busy_seconds_for_a_like_share()
+        busy_here = self._busy_seconds_at_average_load()
         sums = self._of_all_ranks(own | {"busy_seconds": busy_here})
         losses = {name: total / sums[SAMPLES] for name, total in sums.items() if name == LOSS or name.startswith(TERM)}
         self._progress["train_loss"] = losses[LOSS]
@@ -132,7 +132,7 @@ class Reporter:
         return TimeSpent({name: each / total for name, each in seconds.items() if total}, slowest_rank)
 
     def log_validation(self, metrics: dict[str, Any], time_spent: TimeSpent) -> None:
-        """It holds no collective."""
+        """It calls no collective."""
         say = self._job.console.say
         split = "test" if metrics["val_split"] == "test" else "validation"
         shipped = METRICS[self._schedule.config.task]
@@ -149,7 +149,7 @@ class Reporter:
         self.log_metrics(metrics)
 
     def show_results(self, latest: dict[str, Any], best: float | None) -> None:
-        """To `hvdtrain status`."""
+        """Publishes the latest and the best metric for `hvdtrain status`."""
         main = MAIN_METRIC[self._schedule.config.task]
         self._progress.update({name: latest.get(name) for name in (main.name, "val_warning")})
         self._progress[main.name_of_best] = best
@@ -167,7 +167,7 @@ class Reporter:
     def summary_fields(self) -> dict[str, Any]:
         return self.state_dict()
 
-    def _busy_seconds_for_a_like_share(self) -> float:
+    def _busy_seconds_at_average_load(self) -> float:
         """A rank is not slow for having more micro-batches than the others."""
         micro_batching = self._micro_batching
         if not micro_batching.samples:

@@ -130,7 +130,7 @@ def _check_folder(config: Config, supplied: Supplied, run: RunFolder | None) -> 
                 return
         except OSError as error:
             raise unwritable_run_dir(run.path, error) from None
-        _refuse_replacing_start(config, run)
+        _refuse_overwriting_pretrained(config, run)
     refuse_credentials(config)
     idle_settings.check_early(config, supplied)
     if not config.metric:
@@ -143,7 +143,7 @@ def _check_folder(config: Config, supplied: Supplied, run: RunFolder | None) -> 
         )
 
 
-def _refuse_replacing_start(config: Config, run: RunFolder) -> None:
+def _refuse_overwriting_pretrained(config: Config, run: RunFolder) -> None:
     """A run whose checkpoints were deleted starts anew, and would write over the weights that it has left."""
     for read in pretrained.files_of(config.pretrained) if config.pretrained else ():
         if read.resolve() in (run.weights.resolve(), run.best_weights.resolve()):
@@ -174,7 +174,7 @@ def _new_plan(job: Job, request: Request) -> Plan:
     card = leakage.record(card, dataset, earlier)
     leaked = leakage.find(card, dataset)
     plan = Plan(config=config, supplied=supplied, dataset=dataset, card=card, leakage=leaked, pretrained=weights)
-    _refuse_untrue_result(plan)
+    _refuse_misleading_metrics(plan)
     job.world.on_root(lambda: _check_metrics(plan), "metrics")
     with job.heartbeat.doing("building the model"):
         idle = job.world.on_root(lambda: idle_settings.check_plan(request.config, plan), "idle-settings")
@@ -192,7 +192,7 @@ def _fetch_pretrained(job: Job, config: Config, supplied: Supplied) -> Pretraine
         return job.world.on_root(lambda: pretrained.fetch(name, model, config.offline), "pretrained")
 
 
-def _refuse_untrue_result(plan: Plan) -> None:
+def _refuse_misleading_metrics(plan: Plan) -> None:
     if plan.config.averages_weights:
         EmaSchedule(plan.schedule).check()
     supplied = plan.supplied

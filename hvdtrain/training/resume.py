@@ -93,7 +93,7 @@ def resumed_plan(
     run: RunFolder,
     is_branch: bool,
 ) -> Plan:
-    """`run` is the one that the checkpoint is of."""
+    """`run` is the one that saved the checkpoint."""
     stored = with_tensor_shape(Card(**checkpoint["card"]), dataset)
     stored = replace(stored, model_options=stored.model_options | config.model_options)  # a run stores no credentials
     card = job.world.on_root(lambda: seen_images.added_to(stored, run), "seen")

@@ -44,9 +44,9 @@ def for_resume(asked: Config, run: BegunRun, tell: Callable[[str], None]) -> Con
         name for name in differing if not _unchanged(name, getattr(then, name), replayed[name], scheduled, ratios)
     ]
     if changed:
-        way_on = _way_to_branch(run) if set(changed) <= set(FREE_IN_A_BRANCH) else _way_to_fine_tune(run)
+        advice = _way_to_branch(run) if set(changed) <= set(FREE_IN_A_BRANCH) else _way_to_fine_tune(run)
         changes = _describe_changes(changed, then, config)
-        raise JobError(f"{run.path} holds a run with another recipe: {changes}. Put that back. {way_on}")
+        raise JobError(f"{run.path} holds a run with another recipe: {changes}. Put that back. {advice}")
     if outdated := [name for name in differing if replayed[name] != getattr(config, name)]:
         own = ", ".join(f"{name} {getattr(then, name)}" for name in outdated)
         tell(f"The shipped recipe or the defaults have changed since this run began. It keeps its own {own}.")

@@ -18,8 +18,8 @@ from hvdtrain.tasks.task import Task
 from hvdtrain.training.plan import Plan
 
 SAMPLES = 3
-PART = slice(1, 3)
-NUDGE = 0.02  # of the weights, since a layer that starts at zero would hide those before it
+SUBSET = slice(1, 3)
+WEIGHT_NOISE = 0.02  # of the weights, since a layer that starts at zero would hide those before it
 
 
 class Traits(NamedTuple):
@@ -39,14 +39,14 @@ def find_traits(plan: Plan) -> Traits:
     is_separable = False
     if not may_be_unfrozen and not any(map(has_extra_state, modules.modules())):
         with suppress(Exception):  # if training fails too, it says why
-            is_separable = _part_agrees_with_whole(plan, task, model, modules)
+            is_separable = _subset_agrees_with_whole(plan, task, model, modules)
     return Traits(trains_batch_norm=False, is_separable=is_separable)
 
 
-def _part_agrees_with_whole(plan: Plan, task: Task, model: nn.Module, modules: nn.Module) -> bool:
+def _subset_agrees_with_whole(plan: Plan, task: Task, model: nn.Module, modules: nn.Module) -> bool:
     seed_on_host(0)
     for parameter in modules.parameters():
-        parameter.detach().add_(torch.randn_like(parameter), alpha=NUDGE)
+        parameter.detach().add_(torch.randn_like(parameter), alpha=WEIGHT_NOISE)
     batch = task.blank_batch(SAMPLES, plan.new_reader().image_format(plan.config.image_height))
     for number, image in enumerate(batch.images, 1):
         image.copy_(torch.rand(image.shape) * number * (1 if image.is_floating_point() else 255 // len(batch)))
@@ -63,7 +63,7 @@ def _part_agrees_with_whole(plan: Plan, task: Task, model: nn.Module, modules: n
     has_kept_buffers = all(torch.equal(*pair) for pair in zip(buffers, modules.buffers(), strict=True))
     if not has_kept_buffers or _generator_states() != generators:
         return False
-    return torch.allclose(whole[PART], losses_of(PART), rtol=1e-5, atol=1e-6)
+    return torch.allclose(whole[SUBSET], losses_of(SUBSET), rtol=1e-5, atol=1e-6)
 
 
 def _generator_states() -> bytes:

@@ -18,7 +18,7 @@ from hvdtrain.training.step import Trainer
 
 @dataclass
 class Validation:
-    """Owns the metrics of the latest one."""
+    """Runs the validations, and keeps the metrics of the latest."""
 
     trainer: Trainer
     validator: Validator

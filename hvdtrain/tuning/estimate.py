@@ -1,4 +1,4 @@
-"""From the times of a run's parts to that of the whole, and to what Slurm should be asked for."""
+"""From the times of a run's phases to that of the whole, and to what Slurm should be asked for."""
 
 import math
 from collections import Counter
@@ -10,7 +10,7 @@ from hvdtrain.runtime.ranks.topology import Topology
 from hvdtrain.tuning.timed_run import Saving
 
 MARGIN = 1.25
-SPARE_MINUTES = 5  # a job is asked to stop two to three minutes before its end
+EXTRA_MINUTES = 5  # a job is asked to stop two to three minutes before its end
 LAUNCHER_BYTES = 2**29
 
 
@@ -53,7 +53,7 @@ def sbatch_options(topology: Topology, seconds: float, bytes_by_rank: list[int])
     for host, used in zip(topology.hosts, bytes_by_rank, strict=True):
         memory[host] += used
     gpus = Counter(host for host, _ in {(member.host, member.gpu) for member in topology.members if member.gpu})
-    hours, minutes = divmod(math.ceil(MARGIN * seconds / 60) + SPARE_MINUTES, 60)
+    hours, minutes = divmod(math.ceil(MARGIN * seconds / 60) + EXTRA_MINUTES, 60)
     is_even = len(set(ranks.values())) == 1
     return {
         "nodes": len(ranks),

@@ -1,4 +1,4 @@
-"""Tries the settings that leave the results alone, one at a time, and then times the run with the best."""
+"""Tries the settings that do not change the results, one at a time, and then times the run with the best."""
 
 import gc
 import itertools
@@ -35,7 +35,7 @@ SEARCH = 0.55
 FINAL = 0.2
 VALIDATION = 0.08
 SHORTEST_STEP_LIMIT = 1  # seconds
-WORTH_IT = 0.95  # a smaller gain may be noise
+MAX_TIME_RATIO = 0.95  # of a winner's step time to the best so far. A smaller gain may be noise
 OF_THE_LOADER = ("num_workers",)
 OF_THE_STEP = ("threads", "channels_last")
 TABLE_HEADING = "workers  threads  channels_last  loader alone  step alone        both  (images/s)"
@@ -95,11 +95,11 @@ class Search:
         world = self._job.world
         for name, value in world.broadcast(list(self._changes(best)), "changes"):
             if world.broadcast(time.monotonic() - self._began > SEARCH * self._seconds, "late"):
-                self._job.console.say("There is no time for more settings. --seconds allows more.")
+                self._job.console.say("There is no time left to try more settings. Raise --seconds to try them.")
                 break
             settings = best.settings | {name: value}
             trial = self._try(self._timed_run(settings), settings)
-            best = trial if trial.both < WORTH_IT * best.both else best
+            best = trial if trial.both < MAX_TIME_RATIO * best.both else best
         return best
 
     def report(self, best: Measurement) -> dict[str, Any]:

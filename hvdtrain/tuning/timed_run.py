@@ -77,7 +77,7 @@ class TimedRun:
         del self._loop
 
     def shorten_steps(self, seconds: float, side: int) -> float:
-        """Where a step would take far longer, a part of it stands for all. Returns what a first step costs extra."""
+        """Times fewer samples if a whole step would take far over `seconds`. Returns a first step's extra seconds."""
         ranks = self.hardware.micro_batching.working_ranks
         whole = self.schedule.global_batch_size
         extra = 0.0

@@ -273,7 +273,7 @@ def test_workers_need_no_shared_memory_and_no_short_tmpdir(photo_flags):
     (deep := Path("t" * 120).absolute()).mkdir()
     tiny = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=4k none /dev/shm && exec "$@"', "sh"]
     assert (
-        "loader processes a rank: 2"
+        "loader processes per rank: 2"
         in run(*tiny, *TRAIN, *photo_flags, "--num-workers", 2, env={"TMPDIR": deep}).output
     )
 

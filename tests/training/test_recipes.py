@@ -1,4 +1,4 @@
-"""Each recipe's schedule and ingredients, against figures worked by hand or another library."""
+"""Each recipe's schedule and components, against values worked out by hand or another library."""
 
 import copy
 import math
@@ -59,7 +59,7 @@ def test_the_schedule_at_its_landmarks(recipe):
     assert [choose_cut(plan, ranks, traits).size for ranks in (1, 8, 256)] == [sizes[0], *sizes]
 
 
-def test_the_rate_scales_with_the_batch_unless_the_recipe_says_not_to():
+def test_the_learning_rate_scales_with_the_batch_unless_the_recipe_says_not_to():
     peaks = [Schedule(load_config(name, global_batch_size=256), IMAGENET).peak_lr for name in LANDMARKS]
     assert peaks == pytest.approx([0.256, 0.1, 0.125, 1.7 / 16, 17])
 

@@ -43,4 +43,4 @@ def _download(name: str, file: str, offline: bool) -> Path:
         if isinstance(error, GatedRepoError):
             fix = "Accept the model's terms on its page, and log in with `hf auth login` or HF_TOKEN."
         kind = AbsentFile if isinstance(error, EntryNotFoundError) else UserError
-        raise kind(f"{name} is no folder here, and cannot be had from huggingface.co: {why}. {fix}") from None
+        raise kind(f"{name} is not a local folder, and cannot be fetched from huggingface.co: {why}. {fix}") from None
