@@ -264,7 +264,8 @@ def start(inputs):
     def start(stored, **flags):
         if "pretrained" in stored | flags and not (inputs / "earlier").exists():
             train(load_config(**SMALL | {"data_dir": inputs / "photos"}, seed=7, run_dir=inputs / "earlier"))
-        stored = SMALL | stored
+        # A run's config.yaml that lacks these would get the values of the releases before them.
+        stored = {name: DEFAULTS[name] for name in ("split_seed", "only_torch_norms")} | SMALL | stored
         data = {}
         if stored.pop("tensors", False):
             items = [(torch.full((3, 6, 6), n / 10), n % 3) for n in range(24)]
