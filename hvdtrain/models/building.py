@@ -31,7 +31,8 @@ HeadLayer = nn.Linear | nn.Conv2d
 # With these, the libraries' builders read files and URLs. Options may come from a file of weights.
 LOADING_OPTIONS = {"weights", "pretrained", "pretrained_cfg", "pretrained_cfg_overlay", "checkpoint_path", "cache_dir"}
 
-_makes_all_anew: WeakValueDictionary[int, Any] = WeakValueDictionary()  # users' factories that have been seen to
+# Users' factories whose models have been found to share no tensors, so that they need not be copied.
+_factories_of_fresh_models: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
 def is_from_library(name: str) -> bool:
@@ -112,12 +113,16 @@ def factory(name: str, channels: int = 1, shape: tuple[int, int] = (1, 1)) -> Ca
     return partial(import_torchvision().models.get_model, name, **options)
 
 
+def find_model(card: Card, own: OwnModel | None) -> factories.Component:
+    shipped = {card.model: factory(card.model, card.channels, card.built_for)} if own is None else {}
+    return factories.resolve("model", card.model, card.model_options, shipped, own)
+
+
 def construct(card: Card, seed: int, own: OwnModel | None) -> nn.Module:
     refused = LOADING_OPTIONS & set(card.model_options)
     if is_from_library(card.model) and refused:
         raise UserError(f"{min(refused)} cannot be an option of {card.model}. Name weights with --pretrained.")
-    shipped = {card.model: factory(card.model, card.channels, card.built_for)} if own is None else {}
-    component = factories.resolve("model", card.model, card.model_options, shipped, own)
+    component = find_model(card, own)
 
     def make() -> nn.Module:
         seed_on_host(seed)
@@ -128,13 +133,13 @@ def construct(card: Card, seed: int, own: OwnModel | None) -> nn.Module:
 
     model = make()
     # A copy's hooks would still call the original, so only what the user holds on to is copied.
-    if not component.is_own or _makes_all_anew.get(id(component.factory)) is component.factory:
+    if not component.is_own or _factories_of_fresh_models.get(id(component.factory)) is component.factory:
         return model
     if _tensors(model) & _tensors(make()):
-        with component.blamed("could not be copied, so make all of it anew in a factory"):
+        with component.blamed("could not be copied, so build all of its layers inside a factory"):
             return _copy(model).cpu()
     with suppress(TypeError):  # not every callable has weak references
-        _makes_all_anew[id(component.factory)] = component.factory
+        _factories_of_fresh_models[id(component.factory)] = component.factory
     return model
 
 
@@ -156,7 +161,7 @@ def _copy(model: nn.Module) -> nn.Module:
 
 def build(card: Card, config: Config, own: OwnModel | None = None) -> nn.Module:
     """On the CPU and in training mode, with initial weights that depend on the seed alone. It has never been run."""
-    model = _construct_with_rates(card, config, own)
+    model = _construct_with_drop_rates(card, config, own)
     if any(map(_is_sync_batch_norm, model.modules())):
         raise UserError(REPLACED["sync_bn"])
     if card.blur_pool != "off":
@@ -177,7 +182,7 @@ def _is_sync_batch_norm(module: nn.Module) -> bool:
     return isinstance(module, nn.SyncBatchNorm) or type(module).__name__ == "SyncBatchNorm"
 
 
-def _construct_with_rates(card: Card, config: Config, own: OwnModel | None) -> nn.Module:
+def _construct_with_drop_rates(card: Card, config: Config, own: OwnModel | None) -> nn.Module:
     """timm and transformers make the layers that drop only when they are told their rates."""
     if not (is_timm(card.model) or is_transformers(card.model)):
         return construct(card, config.seed, own)
@@ -219,6 +224,10 @@ def head_names(model: nn.Module) -> list[str]:
     return [name for name in named if name in layers] or layers[-1:]
 
 
+def head_parameters(model: nn.Module) -> list[nn.Parameter]:
+    return [parameter for name in head_names(model) for parameter in model.get_submodule(name).parameters()]
+
+
 def plain_head_name(model: nn.Module, num_classes: int) -> str | None:
     """For a head that is no layer, as in a cosine classifier: the last matrix with a row or column for each class."""
     names = [name for name, each in model.named_parameters() if each.dim() == 2 and num_classes in each.shape]
@@ -247,7 +256,7 @@ def _has_only_frozen_parameters(module: nn.Module) -> bool:
 
 def _freeze_backbone(model: nn.Module, num_classes: int) -> None:
     """The head may be a plain parameter after the last layer, as in a cosine classifier."""
-    head = [parameter for name in head_names(model) for parameter in model.get_submodule(name).parameters()]
+    head = head_parameters(model)
     plain_head = plain_head_name(model, num_classes)
     if plain_head and all(len(parameter) != num_classes for parameter in head):
         head = [model.get_parameter(plain_head)]

@@ -1,4 +1,4 @@
-"""Chooses the cut of a run's steps, as far as the settings and the ranks decide it. Memory has its say later."""
+"""Divides a step into micro-batches, by the settings and the ranks. hardware.py then fits that cut to the memory."""
 
 from dataclasses import replace
 from typing import Any
@@ -37,15 +37,16 @@ def choose_cut(plan: Plan, ranks: int, traits: Traits) -> Cut:
 
 
 def describe_cut(cut: Cut, ranks: int, why: str = "") -> str:
-    lines = [f"Micro-batch size {cut.size}{f': {why}' if why else ''}."]
-    shares = f", at most {divide_up(cut.count, ranks)} on a rank" if ranks > 1 else ""
+    reason = f": {why}" if why else ""
+    lines = [f"Micro-batch size {cut.size}{reason}."]
+    per_rank = f", at most {divide_up(cut.count, ranks)} on a rank" if ranks > 1 else ""
     calls = f", in forward calls of at most {cut.call_size} samples" if cut.call_size < cut.size else ""
-    layout = f"A step has {cut.count} micro-batch{'es' if cut.count > 1 else ''}{shares}{calls}."
+    sentences = f"A step has {cut.count} micro-batch{'es' if cut.count > 1 else ''}{per_rank}{calls}."
     if cut.is_repeatable:
-        layout += f" To repeat this run on any number of ranks, pass --micro-batch-size {cut.size}."
+        sentences += f" To repeat this run on any number of ranks, pass --micro-batch-size {cut.size}."
     elif cut.changed_at:
-        layout += f" The size was changed after step {', '.join(map(str, cut.changed_at))}."
-    lines.append(layout)
+        sentences += f" The size was changed after step {', '.join(map(str, cut.changed_at))}."
+    lines.append(sentences)
     if cut.count < ranks:
         lines.append(describe_idle_ranks(cut, ranks))
     if cut.trains_batch_norm and cut.largest_call < SMALL_FOR_BATCH_NORM:
@@ -59,7 +60,8 @@ def describe_idle_ranks(cut: Cut, ranks: int) -> str:
     fix = "Start fewer ranks, or raise --global-batch-size"
     if cut.samples // ranks >= cut.minimum:
         fix = f"Start fewer ranks, or {cut.way_to(cut.samples // ranks)}"
-    return f"{idle} of the {ranks} ranks {'is' if idle == 1 else 'are'} idle in training, for want of one. {fix}."
+    verb = "is" if idle == 1 else "are"
+    return f"{idle} of the {ranks} ranks {verb} idle in training, because a step has too few micro-batches. {fix}."
 
 
 def _first(config: Config, whole: Cut, ranks: int) -> Cut:
@@ -73,7 +75,7 @@ def _first(config: Config, whole: Cut, ranks: int) -> Cut:
 
 
 def _resumed(config: Config, cut: Cut, ranks: int, has_other_ranks: bool) -> Cut:
-    """It changes only where the command asks for that."""
+    """A resume changes the cut only if the command asks for that."""
     if config.micro_batch_size != "auto":
         return cut if config.micro_batch_size == cut.size else cut.resized(config.micro_batch_size)
     if cut.is_fixed or config.deterministic:

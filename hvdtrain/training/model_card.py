@@ -35,13 +35,29 @@ def make_card(config: Config, dataset: Dataset, pretrained: Pretrained | None, o
             std = for_channels(std, channels)
     if pretrained and pretrained.card:
         channels = pretrained.card.channels
-    _check_channels(dataset, max(channels, len(mean)), len(mean))
+    channels = max(channels, len(mean))
+    _check_channels(dataset, channels, len(mean))
     crop, resize = config.val_side
     side = 0 if dataset.source.ready_shape else config.image_height  # ready tensors have their own
-    origin = (dataset.fingerprint, config.val_holdout, config.seed)
-    card = Card(model, dataset.classes, max(channels, len(mean)), side, resize, crop, mean, std, *origin)
-    card = replace(card, model_options=options, test_views=config.test_views, aspect=config.aspect)
-    card = replace(card, split_seed=config.seed_of_split, folds=config.folds or 0, fold=config.fold or 0)
+    card = Card(
+        model=model,
+        model_options=options,
+        classes=dataset.classes,
+        channels=channels,
+        image_size=side,
+        aspect=config.aspect,
+        resize=resize,
+        crop=crop,
+        mean=mean,
+        std=std,
+        test_views=config.test_views,
+        trained_on=dataset.fingerprint,
+        val_holdout=config.val_holdout,
+        seed=config.seed,
+        split_seed=config.seed_of_split,
+        folds=config.folds or 0,
+        fold=config.fold or 0,
+    )
     card = _with_task(card, config.task, dataset)
     card = with_tensor_shape(card, dataset)
     if pretrained and pretrained.card:
@@ -93,7 +109,7 @@ def with_tensor_shape(card: Card, dataset: Dataset) -> Card:
 
 
 def _with_own_sizes(card: Card, config: Config, pretrained: Pretrained) -> Card:
-    """As far as the config leaves them open."""
+    """Takes the image sizes of the pretrained weights, where the config leaves them open."""
     if not pretrained.sides:
         return card
     crop, resize = pretrained.sides
@@ -112,9 +128,9 @@ def describe_start(pretrained: Pretrained, card: Card, kept_head: bool) -> list[
     if card.prepares_images and follows_its_weights(card.model):
         lines.append(f"Images: {_size(card)} pixels; to validate, {card.preprocessing}.")
     if kept_head and not pretrained.classes:
-        lines.append("They name no classes, so their head is taken to have the data's, in the same order.")
+        lines.append("The weights name no classes, so they are assumed to have the data's, in the same order.")
     if card.prepares_images and not pretrained.mean:
-        lines.append(f"They give no preprocessing, so {card.statistics} are taken to suit them.")
+        lines.append(f"The weights give no preprocessing, so {card.statistics} are assumed.")
     return lines
 
 
