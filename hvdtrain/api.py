@@ -46,8 +46,10 @@ def train(
     from hvdtrain.runtime.folder.restarts import RUN_VARIABLE
     from hvdtrain.training.start import training_job
 
-    if config.dry_run or (train_data is None and val_data is not None):
-        raise UserError("dry_run is for the command line." if config.dry_run else "val_data needs train_data.")
+    if config.dry_run:
+        raise UserError("dry_run is for the command line.")
+    if train_data is None and val_data is not None:
+        raise UserError("val_data needs train_data.")
     if not isinstance(hooks, Sequence):
         raise UserError("hooks must be a list, such as hooks=[MyHook()].")
     os.environ.pop(RUN_VARIABLE, None)  # a script may train several runs, and each finds its folder by its settings

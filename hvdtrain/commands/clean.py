@@ -6,12 +6,11 @@ import sys
 from collections.abc import Sequence
 
 from hvdtrain.commands.arguments import Parser, path
-from hvdtrain.commands.status import find_runs
 from hvdtrain.commands.tables import aligned
 from hvdtrain.errors import EXIT_BAD_INPUT, UserError
 from hvdtrain.runs import cleaning, standing
 from hvdtrain.runs.cleaning import Cleaning
-from hvdtrain.runs.finding import runs_under
+from hvdtrain.runs.finding import find_runs, runs_under
 from hvdtrain.runtime.options import runs_folder
 from hvdtrain.runtime.ranks.resources import format_bytes
 from hvdtrain.runtime.supervision.stopping import StopSignals, say_error

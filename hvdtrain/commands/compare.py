@@ -4,14 +4,14 @@ import csv
 import io
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from hvdtrain import extras
 from hvdtrain.commands import paper_table
 from hvdtrain.commands.arguments import Parser, path
-from hvdtrain.commands.tables import aligned
+from hvdtrain.commands.tables import aligned, as_typed
 from hvdtrain.components.factories import GIVEN_IN_PYTHON
 from hvdtrain.errors import UserError, missing_path
 from hvdtrain.evaluation.output_files import OutputFiles
@@ -73,9 +73,8 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     if options.csv not in (None, STDOUT):
         _write(path(options.csv), _as_csv(comparison).encode(errors="backslashreplace"))
     if options.table:
-        _write(
-            options.table, paper_table.render(comparison, options.table, _as_typed).encode(errors="backslashreplace")
-        )
+        table = paper_table.render(comparison, options.table)
+        _write(options.table, table.encode(errors="backslashreplace"))
     if options.plot:
         _write(options.plot, _as_plot(comparison, _format_of(options.plot)))
     return 0
@@ -114,10 +113,8 @@ def _differences(comparison: Comparison) -> Iterator[str]:
     ]
     if not pairs:
         if len(others) == 1 and all(run.settings["model"] != GIVEN_IN_PYTHON for run in first.values()):
-            yield from (
-                "",
-                "For a paired confidence interval, run `hvdtrain evaluate` on these runs, or on their folder.",
-            )
+            yield ""
+            yield "For a paired confidence interval, run `hvdtrain evaluate` on these runs, or on their folder."
         return
     from hvdtrain.evaluation.pairing import verdicts  # it imports torch
 
@@ -168,7 +165,7 @@ def _show(value: Any, metric: str = "") -> str:
     if value in (None, {}):
         return "-"
     if not isinstance(value, int | float) or not metric:
-        return printable(_as_typed(value))
+        return printable(as_typed(value))
     if metric == "seconds":
         return format_duration(value)
     if metric.endswith("epoch"):
@@ -180,26 +177,13 @@ def _show(value: Any, metric: str = "") -> str:
     return f"{value:.4g}" if 0 < abs(value) < SMALL and "loss" not in metric else f"{value:.4f}"
 
 
-def _as_typed(value: Any) -> str:
-    """As a flag takes it."""
-    if isinstance(value, Mapping):
-        return " ".join(f"{name}={_as_typed(item)}" for name, item in value.items())
-    if isinstance(value, tuple | list):
-        return ",".join(map(_as_typed, value))
-    if isinstance(value, float):
-        return f"{value:.10g}"
-    if isinstance(value, bool):
-        return str(value).lower()
-    return str(value)
-
-
 def _as_csv(comparison: Comparison) -> str:
     def cell(value: Any) -> Any:
-        return value if value is None or type(value) in (int, float) else as_text(_as_typed(value))
+        return value if value is None or type(value) in (int, float) else as_text(as_typed(value))
 
     rows = comparison.rows()
-    text = io.StringIO()
     rows += [row for pair in comparison.spreads() for row in pair]
+    text = io.StringIO()
     writer = csv.DictWriter(text, list(rows[0]))
     writer.writeheader()
     writer.writerows({name: cell(value) for name, value in row.items()} for row in rows)

@@ -18,7 +18,7 @@ from hvdtrain.config.scope import refuse_unused
 from hvdtrain.data.loading import WORKER_MODULE
 from hvdtrain.errors import JobError, UserError
 from hvdtrain.evaluation.output_files import OutputFiles
-from hvdtrain.files import atomic_write, to_json, write_json, write_text, writing
+from hvdtrain.files import to_json, write_json, write_text, writing
 from hvdtrain.runs.evaluations import TEST, VALIDATION
 from hvdtrain.runs.run_sets import are_all_folds, finished_runs_in
 from hvdtrain.runtime.folder.run_folder import RunFolder
@@ -148,7 +148,8 @@ def _conclude(found: list["Evaluation"], folder: Path | None, pools: bool, optio
         _show({"runs": [each.facts for each in found]}, "", options)
         return
     whole = pooled(folder, found) if folder else found[0]
-    _show(whole.facts, "\n" * pools + describe(whole.facts), options)
+    blank_line = "\n" if pools else ""  # after the line of each fold
+    _show(whole.facts, blank_line + describe(whole.facts), options)
     if pools and options.predictions:
         _write_pooled_predictions(whole, options.predictions)
     suspects = None
@@ -183,9 +184,8 @@ def _find_suspects(whole: "Evaluation", file: Path | None) -> list["Suspect"]:
         )
     found = suspects.find(whole.scored)
     if file:
-        with writing(file, suspects.FLAG), atomic_write(file) as output:
-            text = suspects.as_csv(found, whole.source, whole.facts["task"], whole.facts["val_split"])
-            output.write(text.encode(errors="backslashreplace"))
+        with writing(file, suspects.FLAG):
+            write_text(file, suspects.as_csv(found, whole.source, whole.facts["task"], whole.facts["val_split"]))
         with suppress(BrokenPipeError):
             show(f"Wrote {len(found):,} suspect labels to {file}", file=sys.stderr)
     return found

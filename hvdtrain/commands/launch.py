@@ -21,7 +21,7 @@ from hvdtrain.config import Config, load_config
 from hvdtrain.credentials import hide_credentials
 from hvdtrain.errors import EXIT_BAD_INPUT, EXIT_FAILED, UserError, unwritable_run_dir
 from hvdtrain.files import cache_dir
-from hvdtrain.runs.reading_commands import read_command, requeued_run
+from hvdtrain.runs.reading_commands import read_command
 from hvdtrain.runs.slurm_jobs import recording_refusal
 from hvdtrain.runtime.folder import post_mortem, restarts
 from hvdtrain.runtime.folder.lease import has_ended, read_lease
@@ -120,10 +120,10 @@ def _program(words: list[str]) -> Program:
     command = [sys.executable, "-m", "hvdtrain", *words]
     if name != "train":
         return Program(command, _interface_only(flags), trains=False)
-    config = read_command(flags).config
-    if run := requeued_run(flags):  # a rank that ssh starts may not know that the job was requeued
-        os.environ[restarts.RUN_VARIABLE] = str(run.path)
-    return Program(command, config, trains=not config.dry_run)
+    training = read_command(flags)
+    if training.requeued_run:  # a rank that ssh starts may not know that the job was requeued
+        os.environ[restarts.RUN_VARIABLE] = str(training.requeued_run)
+    return Program(command, training.config, trains=not training.config.dry_run)
 
 
 def _script_program(script: Script) -> Program:

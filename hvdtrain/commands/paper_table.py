@@ -3,13 +3,14 @@
 import csv
 import io
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from hvdtrain.commands.tables import as_typed
 from hvdtrain.errors import UserError
 from hvdtrain.runs.comparison import Compared, Comparison, name_of_set
-from hvdtrain.runs.evaluations import SPLITS
+from hvdtrain.runs.evaluations import SPLITS, TEST, VALIDATION
 from hvdtrain.runs.history import numbers
 from hvdtrain.runtime.text import printable
 from hvdtrain.spreadsheet import as_text
@@ -32,29 +33,30 @@ def check_name(file: Path) -> None:
         raise UserError(f"--table {file} must end in .csv, .md or .tex.")
 
 
-def render(comparison: Comparison, file: Path, as_typed: Callable[[Any], str]) -> str:
+def render(comparison: Comparison, file: Path) -> str:
     sets = comparison.experiments
     if not sets:
         raise UserError("--table has a row for each set of finished runs, and none has finished.")
     results = [_results(list(runs.values()), comparison.chosen) for runs in sets]
-    columns = sorted(
-        dict.fromkeys(column for each in results for column in each), key=lambda each: SPLITS.index(each[0])
-    )
+    columns = list(dict.fromkeys(column for each in results for column in each))
+    columns.sort(key=lambda column: SPLITS.index(column[0]))
     shared = [comparison.shared_settings(list(runs.values())) for runs in sets]
     settings = [name for name in comparison.differing if all(name in each for each in shared)]
     is_csv = file.suffix.lower() == ".csv"
     headings, cells = (_csv_headings, _csv_cells) if is_csv else (_headings, _cells)
     text = as_text if is_csv else printable
+
+    def setting_cell(value: Any) -> str:
+        return str(value) if is_csv and type(value) in (int, float) else text(as_typed(value))
+
     rows = [["runs", *settings, "n", *(heading for column in columns for heading in headings(*column))]]
     for runs, own, found in zip(sets, shared, results, strict=True):
-        typed = (
-            own[name] if is_csv and type(own[name]) in (int, float) else text(as_typed(own[name])) for name in settings
-        )
+        typed = (setting_cell(own[name]) for name in settings)
         values = (cell for column in columns for cell in cells(column[1], found.get(column, [])))
-        rows.append([text(name_of_set(runs)), *map(str, typed), str(len(runs)), *values])
-    return (
-        _as_csv(rows) if is_csv else _as_markup(rows, is_latex=file.suffix.lower() == ".tex", texts=1 + len(settings))
-    )
+        rows.append([text(name_of_set(runs)), *typed, str(len(runs)), *values])
+    if is_csv:
+        return _as_csv(rows)
+    return _as_markup(rows, is_latex=file.suffix.lower() == ".tex", text_columns=1 + len(settings))
 
 
 def _results(runs: Sequence[Compared], names: Sequence[str]) -> Results:
@@ -70,7 +72,7 @@ def _results(runs: Sequence[Compared], names: Sequence[str]) -> Results:
 
 def _of_split(run: Compared, split: str) -> dict[str, Any]:
     """What `evaluate` has kept; or else the run's last validation, if that was on this split."""
-    is_runs_split = SPLITS[run.validates_on_test] == split
+    is_runs_split = split == (TEST if run.validates_on_test else VALIDATION)
     kept = run.kept.get(split, {})
     has_same_weights = kept.get("step", run.summary["step"]) == run.summary["step"]
     return (run.summary if is_runs_split and has_same_weights else {}) | kept
@@ -102,12 +104,11 @@ def _as_csv(rows: list[list[str]]) -> str:
     return text.getvalue()
 
 
-def _as_markup(rows: list[list[str]], is_latex: bool, texts: int) -> str:
-    """The first columns are `texts`, and the others numbers."""
+def _as_markup(rows: list[list[str]], is_latex: bool, text_columns: int) -> str:
+    """The first `text_columns` columns hold text, and the others hold numbers."""
     from tabulate import tabulate
 
     headings, *body = ([cell.translate(LATEX if is_latex else MARKDOWN) for cell in row] for row in rows)
-    alignment = ["left"] * texts + ["right"] * (len(headings) - texts)
-    return (
-        tabulate(body, headings, "latex_raw" if is_latex else "pipe", disable_numparse=True, colalign=alignment) + "\n"
-    )
+    alignment = ["left"] * text_columns + ["right"] * (len(headings) - text_columns)
+    table_format = "latex_raw" if is_latex else "pipe"
+    return tabulate(body, headings, table_format, disable_numparse=True, colalign=alignment) + "\n"

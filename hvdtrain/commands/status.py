@@ -13,7 +13,7 @@ from hvdtrain.errors import Status, UserError
 from hvdtrain.files import to_json
 from hvdtrain.runs import command as commands
 from hvdtrain.runs import provenance, standing, time_spent
-from hvdtrain.runs.finding import runs_under
+from hvdtrain.runs.finding import find_runs
 from hvdtrain.runs.standing import DAMAGE, HAS_A_JOB, State
 from hvdtrain.runtime.console import format_duration
 from hvdtrain.runtime.folder.run_folder import RunFolder
@@ -26,7 +26,6 @@ from hvdtrain.tasks.names import main_metric_in
 
 Standing = dict[str, Any]
 CAUSE_WIDTH = 60
-NOT_YET = "A job from sbatch makes its folder only when it starts; `hvdtrain submit` makes it at once."
 
 
 def main(arguments: Sequence[str], signals: StopSignals) -> int:
@@ -45,15 +44,6 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
         standings = list(_readable(runs))
         print(to_json(standings) if options.json else _as_table(standings).rstrip())
     return 0
-
-
-def find_runs(paths: Sequence[Path]) -> list[RunFolder]:
-    for each in paths:
-        if not each.is_dir():
-            raise UserError(f"The folder {each} does not exist. Check the path. {NOT_YET}")
-    if not (runs := runs_under(paths)):
-        raise UserError(f"{', '.join(map(str, paths))} holds no run. Name a run, or a folder above it. {NOT_YET}")
-    return runs
 
 
 def _readable(runs: list[RunFolder]) -> Iterator[Standing]:

@@ -120,7 +120,7 @@ def _checked(command: Command, launch_flags: list[str], checks_paths: bool) -> S
     if run and run.weights.exists() and run.config.exists():
         return Submission(command, launch_flags, run, _check_resume(config, run))
     if config.from_run and checks_paths:
-        _check_branch(config, config.from_run)
+        for_branch(config, _begun(parent_of(config.from_run)))  # it refuses settings that a branch cannot change
     return Submission(command, launch_flags, run)
 
 
@@ -147,13 +147,9 @@ def _check_resume(config: Config, run: RunFolder) -> bool:
     return bool(goes_further)
 
 
-def _check_branch(config: Config, source: Path) -> None:
-    for_branch(config, _begun(parent_of(source)))
-
-
 def _begun(run: RunFolder) -> BegunRun:
     settings = read_file(run.config)
-    _, card, _ = read_weights(run.weights) if run.weights.exists() else (None, None, None)
+    card = read_weights(run.weights)[1] if run.weights.exists() else None
     model = card.model if card else settings["model"] or ""
     return BegunRun(run.path, settings, model, read_presets(run))
 

@@ -231,9 +231,9 @@ def _logs_pattern(subfolders: list[str]) -> str:
 def _check_takes_subfolder(script: str) -> None:
     if SUBFOLDER.encode() not in Path(script).read_bytes():
         raise UserError(
-            f"{script} cannot give each fold its folder. That takes this release's slurm/sweep.sh: move an older one "
-            "away, run `hvdtrain init .`, and copy your changes. Or give your script to sbatch itself, for one job "
-            "that trains the folds in turn."
+            f"{script} does not handle {SUBFOLDER}, so it cannot give each fold its own folder. Move it away, run "
+            "`hvdtrain init .`, and copy your changes into the new slurm/sweep.sh. Or give your script to sbatch "
+            "yourself, for one job that trains the folds in turn."
         )
 
 

@@ -1,20 +1,20 @@
 """Sets an evaluation beside what the run itself reported for the same weights."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from hvdtrain.data.sources import Dataset
+from hvdtrain.evaluation.classifier import run_of
 from hvdtrain.models.weights import Pretrained
 from hvdtrain.runs import history, provenance
-from hvdtrain.runtime.folder.run_folder import RunFolder
+from hvdtrain.runs.evaluations import TEST
 from hvdtrain.tasks.names import MAIN_METRIC
 
 OTHER_IMAGES = "These are other images or labels"
 
 
 def notes_on_run(source: Pretrained, dataset: Dataset, metrics: Mapping[str, Any]) -> list[str]:
-    run = RunFolder.holding(Path(source.origin)) if source.card else None
+    run = run_of(source)
     if not (run and source.card):
         return []
     main = MAIN_METRIC[source.card.task]
@@ -23,7 +23,7 @@ def notes_on_run(source: Pretrained, dataset: Dataset, metrics: Mapping[str, Any
     line = next((line for line in validations if line["step"] == source.step), None)
     if not line:
         return []
-    is_other_split = metrics["val_split"] == "test" and all(each.get("val_split") != "test" for each in lines)
+    is_other_split = metrics["val_split"] == TEST and not history.validates_on_test(lines)
     if is_other_split:
         return [f"At this step the run reported {main.describe(line[main.name])} in validation."]
     then = provenance.recorded(run)

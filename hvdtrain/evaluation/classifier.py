@@ -90,9 +90,14 @@ def load(source: Pretrained, config: Config, device: torch.device, classes: Path
     return Classifier(model, card, bool(names), notes, channels_last)
 
 
+def run_of(source: Pretrained) -> RunFolder | None:
+    """The run whose folder holds these weights, if there is one."""
+    return RunFolder.holding(Path(source.origin)) if source.card else None
+
+
 def which_weights(source: Pretrained) -> list[str]:
     """A run folder stands for its latest weights, so this says where its best are."""
-    run = RunFolder.holding(Path(source.origin)) if source.card else None
+    run = run_of(source)
     best = best_weights_file(run) if run else None
     if not run or not best:
         return []

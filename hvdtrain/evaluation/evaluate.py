@@ -108,7 +108,7 @@ def evaluate(job: Job, config: Config, name: str, asked: Asked) -> Evaluation:
     loader.close()
     if arrays:
         world.on_root(arrays.finish, "arrays")
-    run = RunFolder.holding(Path(weights.origin)) if weights.card else None
+    run = classifier.run_of(weights)
     scored = Scored.of(head, joined(counted), dataset) if counted else None
 
     def conclude() -> dict[str, Any]:

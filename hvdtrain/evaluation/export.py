@@ -177,9 +177,8 @@ def _check(export_format: ExportFormat, exported: LogitsFunction, ours: Trained,
             raise UserError("The model's own scores are not finite, so nothing was written. Take other weights.")
         found = exported(pixels / 255)
         if card.target_std and found.shape == expected.shape:  # so that every unit is held to the same tolerance
-            found = (found.double() - torch.tensor(card.target_mean, dtype=torch.float64)) / torch.tensor(
-                card.target_std
-            )
+            mean = torch.tensor(card.target_mean, dtype=torch.float64)
+            found = (found.double() - mean) / torch.tensor(card.target_std)
         difference = float((found - expected).abs().max()) if found.shape == expected.shape else math.inf
         if not difference <= TOLERANCE * float(expected.abs().max()) + _rounding_of_unit(card):
             raise UserError(

@@ -48,9 +48,9 @@ def _interval(totals: Totals, scored: Scored | None) -> dict[str, Any]:
         except intervals.NoInterval as reason:
             return facts | {"no_interval": str(reason)}
         ends += [max(0, estimate.low), min(100 if main.is_percentage else math.inf, estimate.high)]
-    return facts | (
-        {main.name_of_interval: [min(ends), max(ends)]} if ends else {"no_interval": "there are too many logits"}
-    )
+    if not ends:
+        return facts | {"no_interval": "there are too many logits"}
+    return facts | {main.name_of_interval: [min(ends), max(ends)]}
 
 
 def describe_split(facts: dict[str, Any]) -> str:

@@ -69,9 +69,8 @@ def _of_numbers(outputs: Outputs, names: list[str]) -> Iterator[Suspect]:
         errors = np.abs(predicted - given)
         if deviation := DEVIATION_OVER_MEDIAN * np.median(errors):
             for at in np.flatnonzero(errors > FAR_DEVIATIONS * deviation):
-                yield Suspect(
-                    int(rows[at]), name, float(given[at]), float(predicted[at]), float(errors[at] / deviation)
-                )
+                doubt = float(errors[at] / deviation)
+                yield Suspect(int(rows[at]), name, float(given[at]), float(predicted[at]), doubt)
 
 
 def _known_columns(outputs: Outputs, names: list[str]) -> Iterator[tuple[str, np.ndarray, np.ndarray, np.ndarray]]:

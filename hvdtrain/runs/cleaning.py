@@ -71,16 +71,15 @@ def awaited_parents(runs: Iterable[RunFolder]) -> set[Path]:
             with suppress(UserError):
                 if not (run.saved_steps() or run.weights.exists()) and commands.is_saved_in(folder):
                     source = Command.load(folder).config.from_run
-                    parent = source and RunFolder.holding(source)
-                    parents |= {parent.path.resolve()} if parent else set()
+                    if source and (parent := RunFolder.holding(source)):
+                        parents.add(parent.path.resolve())
     return parents
 
 
 def stale_job_folders(folders: Iterable[Path]) -> list[Path]:
     """What the Slurm scripts leave when they are killed, where Slurm says that the job has ended."""
-    found = {
-        each.name.removeprefix(JOB_FOLDER_PREFIX): each for folder in folders for each in folder.glob(".job-[0-9]*")
-    }
+    job_folders = [each for folder in folders for each in folder.glob(f"{JOB_FOLDER_PREFIX}[0-9]*")]
+    found = {each.name.removeprefix(JOB_FOLDER_PREFIX): each for each in job_folders}
     states = slurm_jobs.ask_slurm([job for job in found if job.isdecimal()])
     return [found[job] for job, state in states.items() if state.has_ended]
 

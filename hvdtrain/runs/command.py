@@ -30,6 +30,7 @@ class Command:
     job: str = ""  # the Slurm job that ran it
     notes: tuple[str, ...] = ()  # for the user, on where all this came from
     of_all_folds: "Command | None" = None  # the command that was typed, if this is one of its folds
+    requeued_run: Path | None = None  # the run that this job began with the same words, before a requeue or a restart
 
     @cached_property
     def config(self) -> Config:

@@ -13,8 +13,8 @@ from typing import Any
 from hvdtrain.config.schema import DATA_PATHS, DATA_READING, DEFAULTS, RECIPE, SETTINGS
 from hvdtrain.errors import Status, UserError, did_you_mean
 from hvdtrain.files import read_json
-from hvdtrain.runs import evaluations, provenance
-from hvdtrain.runs.history import numbers, read_metrics
+from hvdtrain.runs import evaluations, folds, provenance
+from hvdtrain.runs.history import numbers, read_metrics, validates_on_test
 from hvdtrain.runs.settings import read_settings
 from hvdtrain.runs.standing import State
 from hvdtrain.runtime.folder.metrics_lines import Line
@@ -92,7 +92,7 @@ class Compared:
 
     @cached_property
     def validates_on_test(self) -> bool:
-        return any(line.get("val_split") == evaluations.TEST for line in self.lines)
+        return validates_on_test(self.lines)
 
     @cached_property
     def work(self) -> str:
@@ -149,16 +149,16 @@ class Comparison:
         criteria = [name for each in runs if isinstance(name := each.summary.get("best_by"), str)]
         main = [each.main_metric.name for each in begun or runs]
         usual = [*main, VAL_LOSS.name, *(name for name in criteria if name != LATEST)]
-        self._metrics = list(dict.fromkeys(list(map(self._logged_name, chosen)) or usual))
+        asked_for = [self._logged_name(name) for name in chosen]
+        self._metrics = list(dict.fromkeys(asked_for or usual))
         self.chosen = self._metrics if chosen else list(dict.fromkeys(main))
         if sorted_by:
             self._sort(sorted_by.removeprefix("--").replace("-", "_"))
 
     def _logged_name(self, typed: str) -> str:
-        lines = [
-            line for run in self.runs.values() for line in (*run.lines, *run.kept.values()) if "val_samples" in line
-        ]
-        known = list(dict.fromkeys(name for line in lines for name in numbers(line)))
+        lines = [line for run in self.runs.values() for line in (*run.lines, *run.kept.values())]
+        validations = [line for line in lines if "val_samples" in line]
+        known = list(dict.fromkeys(name for line in validations for name in numbers(line)))
         for name in (PREFIX + typed, typed):
             if name in known:
                 return name
@@ -189,7 +189,7 @@ class Comparison:
             row = {"split": evaluations.TEST if run.validates_on_test else evaluations.VALIDATION} | row
         if any(evaluations.TEST in each.kept for each in self.runs.values()):
             tested = numbers(run.kept.get(evaluations.TEST, {}))
-            row |= {f"test_{name.removeprefix(PREFIX)}": tested.get(name) for name in self.chosen}
+            row |= {_test_column(name): tested.get(name) for name in self.chosen}
         return row
 
     def _speed(self, run: Compared) -> Cells:
@@ -228,7 +228,7 @@ class Comparison:
         criteria = [each.settings.get("best_by", "") for each in self.runs.values()]
         lower |= {name.removeprefix("min:") for name in criteria if name.startswith("min:")}
         higher = [_column(name, at_best) for name in self._metrics if name not in lower for at_best in (True, False)]
-        higher += [f"test_{name.removeprefix(PREFIX)}" for name in self.chosen if name not in lower]
+        higher += [_test_column(name) for name in self.chosen if name not in lower]
         return column in (*higher, "images_per_second", "speed_up")
 
     @cached_property
@@ -287,7 +287,8 @@ class Comparison:
 
 def name_of_set(runs: Mapping[str, Compared]) -> str:
     """Folds go by the folder that holds them, where they have their usual names."""
-    if len(runs) == 1 or not all(run.run.path.name == f"fold-{run.settings['fold']}" for run in runs.values()):
+    are_folds = all(run.run.path.name == f"{folds.PREFIX}{run.settings['fold']}" for run in runs.values())
+    if len(runs) == 1 or not are_folds:
         return ", ".join(runs)
     folders = (os.path.dirname(name) or run.run.path.parent.name for name, run in runs.items())
     return ", ".join(dict.fromkeys(folders))
@@ -299,6 +300,10 @@ def _column(metric: str, at_best: bool) -> str:
     if not at_best:
         return f"last_{name}"
     return f"{name}_at_best" if metric == VAL_LOSS.name else f"best_{name}"
+
+
+def _test_column(metric: str) -> str:
+    return f"test_{metric.removeprefix(PREFIX)}"
 
 
 def _check_complete(run: RunFolder, summary: dict[str, Any], lines: list[Line]) -> None:

@@ -1,14 +1,16 @@
 """Finds the runs under a folder."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from hvdtrain.errors import UserError
 from hvdtrain.runs import folds
 from hvdtrain.runtime.folder.run_folder import RunFolder
 
 MAX_DEPTH = 5  # of a run below the folder that was named
+NOT_YET = "A job from sbatch makes its folder only when it starts; `hvdtrain submit` makes it at once."
 
 
 def is_run(folder: Path) -> bool:
@@ -19,6 +21,16 @@ def is_run(folder: Path) -> bool:
     if any(run.logs.glob("slurm-job-*.json")):
         return not folds.runs_in(folder)  # a job that trains all folds may leave its record beside them
     return os.path.exists(run.summary) and os.path.exists(run.config)
+
+
+def find_runs(paths: Sequence[Path]) -> list[RunFolder]:
+    """As `runs_under`, for folders that the user has named. It refuses them if they hold no run."""
+    for each in paths:
+        if not each.is_dir():
+            raise UserError(f"The folder {each} does not exist. Check the path. {NOT_YET}")
+    if not (runs := runs_under(paths)):
+        raise UserError(f"{', '.join(map(str, paths))} holds no run. Name a run, or a folder above it. {NOT_YET}")
+    return runs
 
 
 def runs_under(folders: Iterable[Path]) -> list[RunFolder]:
@@ -37,9 +49,12 @@ def _search(folder: Path, depth: int) -> Iterator[Path]:
         yield folder
         run = RunFolder(folder)
         own = (run.checkpoints, run.logs, run.tensorboard, run.code, run.evaluations, run.frozen, run.submitted)
-    for inside in (each for each in (_folders_in(folder) if depth else ()) if each not in own):
-        follows = depth == MAX_DEPTH or not inside.is_symlink()
-        yield from _search(inside, depth - 1 if follows else 0)
+    if not depth:
+        return
+    for inside in _folders_in(folder):
+        if inside not in own:
+            follows = depth == MAX_DEPTH or not inside.is_symlink()
+            yield from _search(inside, depth - 1 if follows else 0)
 
 
 def _folders_in(folder: Path) -> list[Path]:
@@ -48,6 +63,5 @@ def _folders_in(folder: Path) -> list[Path]:
     names = []
     with suppress(OSError), os.scandir(folder) as entries:
         names = [entry.name for entry in entries if not entry.name.startswith(".") and entry.is_dir()]
-    return [
-        folder / name for name in natsorted(sorted(names))
-    ]  # the inner sort orders 01 and 1, which natsort does not
+    names.sort()  # natsort takes 01 and 1 as equal, and would leave them in the file system's order
+    return [folder / name for name in natsorted(names)]

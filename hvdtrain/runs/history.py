@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from hvdtrain.errors import UserError
 from hvdtrain.files import read_json
+from hvdtrain.runs.evaluations import TEST
 from hvdtrain.runs.settings import read_settings
 from hvdtrain.runtime.folder.metrics_lines import Line, parse_line
 from hvdtrain.runtime.folder.run_folder import RunFolder
@@ -38,12 +39,16 @@ def curve(lines: list[Line], metric: str) -> tuple[list[float], list[float]]:
     return [line["epoch"] for line in having], [line[metric] for line in having]
 
 
+def validates_on_test(lines: list[Line]) -> bool:
+    return any(line.get("val_split") == TEST for line in lines)
+
+
 def best_by(run: RunFolder) -> str:
     """The metric that chooses the run's best weights. A live run has no summary to say it."""
     if named := read_json(run.summary).get("best_by"):
         return str(named)
     with suppress(UserError):
-        if any(line.get("val_split") == "test" for line in read_metrics(run)):
+        if validates_on_test(read_metrics(run)):
             return LATEST
         return read_settings(run)["best_by"].removeprefix("min:").removeprefix("max:")
     return main_metric_in(read_json(run.summary)).name

@@ -43,23 +43,19 @@ def read_command(arguments: Sequence[str]) -> Command:
     """Where the modules are frozen ones, imports give those from now on."""
     names, flags = parse_flags(arguments)
     key = _key(names, flags)
+    requeued = _begun_by_this_job(key, flags)
     if names and Path(names[-1]).name == commands.FILE:
         command = _submitted(Path(names[-1]).absolute().parent, flags)
-    elif run := _begun_by_this_job(key, flags):
-        command = _as_first_started(run, flags)
+    elif requeued:
+        command = _as_first_started(requeued, flags)
     elif names:
         files = [find(name) for name in names]
         command = Command(files[-1].stem, (*map(_completed, layers_of(files)), *_length_of_branch(flags)), flags)
     else:
         command = _without_files(flags)
     modules = command.modules.with_those_of(command.factories)
-    return replace(command, modules=modules, key=key, job=os.environ.get("SLURM_JOB_ID", ""))
-
-
-def requeued_run(arguments: Sequence[str]) -> RunFolder | None:
-    """The run that an earlier start of this job began with these words."""
-    names, flags = parse_flags(arguments)
-    return _begun_by_this_job(_key(names, flags), flags)
+    job = os.environ.get("SLURM_JOB_ID", "")
+    return replace(command, modules=modules, key=key, job=job, requeued_run=requeued.path if requeued else None)
 
 
 def freeze(run: RunFolder, command: Command) -> None:

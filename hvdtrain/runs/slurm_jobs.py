@@ -96,8 +96,8 @@ def ask_slurm(jobs: Collection[str]) -> dict[str, JobState]:
     """Empty where Slurm does not answer. sacct knows of the jobs that squeue has forgotten."""
     if not jobs:
         return {}
-    # For a single job that it has forgotten, squeue fails. For one of several, it does not.
-    wanted = ",".join([*jobs, *jobs][: max(2, len(jobs))])
+    # For a single job that it has forgotten, squeue fails. For one of several it does not, so name it twice.
+    wanted = ",".join([*jobs, *jobs] if len(jobs) == 1 else jobs)
     queue = _rows("squeue", "--noheader", "--array", "--states=all", f"--jobs={wanted}", "--format=%i|%A|%T|%r|%L")
     if queue is None:
         return {}

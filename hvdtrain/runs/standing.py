@@ -63,9 +63,8 @@ def inspect(run: RunFolder, queue: Queue, may_wait: bool = False) -> dict[str, A
         raise UserError(f"{run.path} holds no run. Name the folder that has config.yaml and checkpoints/ in it.")
     slurm = queue.get(job.job) if job else None
     lease = read_lease(attempt)
-    has_lost_job = (
-        job and job.has_begun and job.attempt == attempt.number and slurm and (slurm.is_waiting or slurm.has_ended)
-    )
+    is_jobs_attempt = job and job.has_begun and job.attempt == attempt.number
+    has_lost_job = is_jobs_attempt and slurm and (slurm.is_waiting or slurm.has_ended)
     alive = not has_lost_job and is_alive(attempt, may_wait)
     verdict = _last_stop(attempt, summary, alive)
     if job and not alive:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from hvdtrain.runtime.supervision.heartbeat import Phase
 
 PHASES = {"data": Phase.LOADING_DATA, "compute": Phase.COMPUTING, "ranks": Phase.WAITING, "saving": Phase.SAVING}
+PHASES_WITH_VALIDATION = PHASES | {"validation": Phase.VALIDATING}
 WORDS = {
     "data": "waiting for data",
     "compute": "computing",
@@ -24,8 +25,9 @@ DOMINANT_FRACTION = 0.35
 
 def fractions_of(seconds_by_phase: Mapping[str, float]) -> dict[str, float]:
     """By the names in WORDS. Empty if no time has passed."""
-    phases = PHASES | {"validation": Phase.VALIDATING}
-    seconds = {name: seconds_by_phase[phase] for name, phase in phases.items() if phase in seconds_by_phase}
+    seconds = {
+        name: seconds_by_phase[phase] for name, phase in PHASES_WITH_VALIDATION.items() if phase in seconds_by_phase
+    }
     total = sum(seconds.values())
     return {name: each / total for name, each in seconds.items() if total}
 

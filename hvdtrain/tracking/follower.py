@@ -9,8 +9,9 @@ from hvdtrain.config.loading import read_file
 from hvdtrain.config.values import as_written
 from hvdtrain.credentials import hide_credentials
 from hvdtrain.errors import Status
-from hvdtrain.runs.history import numbers, parse_line
+from hvdtrain.runs.history import numbers
 from hvdtrain.runtime.folder.lease import read_lease
+from hvdtrain.runtime.folder.metrics_lines import parse_line
 from hvdtrain.runtime.folder.run_folder import RunFolder
 from hvdtrain.tracking.trackers import TRACKERS, Point, Sent
 
@@ -75,7 +76,7 @@ class Follower:
                 self._offset = file.seek(0)
                 self._last_line = b""
             while (line := file.readline()).endswith(b"\n"):
-                self._offset = self._offset + len(line)
+                self._offset += len(line)
                 self._last_line = line
                 yield line
 

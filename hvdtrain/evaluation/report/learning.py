@@ -12,7 +12,7 @@ from hvdtrain.evaluation.report.charts import Chart, Series, chart
 from hvdtrain.evaluation.report.recorded import Recorded
 from hvdtrain.evaluation.report.wording import capitalised
 from hvdtrain.runs.evaluations import TEST, VALIDATION
-from hvdtrain.runs.history import curve
+from hvdtrain.runs.history import curve, validates_on_test
 from hvdtrain.tasks.metric import VAL_LOSS
 from hvdtrain.tasks.names import MAIN_METRIC
 
@@ -31,7 +31,7 @@ def describe(found: Evaluation, runs: list[Recorded]) -> Learning | None:
     if not any(run.lines for run in runs):
         return None
     main = MAIN_METRIC[found.facts["task"]]
-    split = TEST if any(line.get("val_split") == TEST for line in runs[0].lines) else VALIDATION
+    split = TEST if validates_on_test(runs[0].lines) else VALIDATION
     mark = runs[0].validation_at(found.facts["step"]).get("epoch")
 
     def both(name: str) -> list[Series]:

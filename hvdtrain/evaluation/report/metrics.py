@@ -131,7 +131,7 @@ def _validated_on_these(found: Evaluation, run: Recorded) -> bool:
     facts = found.facts
     if any(OTHER_IMAGES in note for note in facts["notes"]):
         return False
-    if facts["val_split"] != TEST or any(line.get("val_split") == TEST for line in run.lines):
+    if facts["val_split"] != TEST or history.validates_on_test(run.lines):
         return True
     # Images that are now called a test split may be those that the run had for validation.
     logged = run.validation_at(facts["step"]).get("val_loss", math.nan)

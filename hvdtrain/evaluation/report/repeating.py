@@ -12,7 +12,7 @@ from hvdtrain.evaluation.evaluate import Evaluation
 from hvdtrain.evaluation.report.overview import model_name
 from hvdtrain.evaluation.report.recorded import Recorded
 from hvdtrain.evaluation.report.wording import is_pooled
-from hvdtrain.runs import provenance
+from hvdtrain.runs import folds, provenance
 from hvdtrain.runs.evaluations import TEST
 from hvdtrain.runtime.text import shell_line
 
@@ -65,8 +65,10 @@ def _commands(found: Evaluation, run: Recorded) -> list[str]:
     own_code = [name for name in ("model", "metric") if ":" in (run.settings[name] or "")]
     flags = [word for name in own_code for word in (f"--{name}", anonymous_value(run.settings[name]))]
     if is_pooled(found):
-        folds = range(1, found.facts["folds"] + 1)
-        trainings = [shell_line([*train, "--fold", fold, "--run-dir", f"{RUN_DIR}/fold-{fold}"]) for fold in folds]
+        trainings = [
+            shell_line([*train, "--fold", fold, "--run-dir", f"{RUN_DIR}/{folds.PREFIX}{fold}"])
+            for fold in range(1, found.facts["folds"] + 1)
+        ]
         return [*trainings, _evaluate(RUN_DIR, *flags)]
     file = Path(found.facts["model"])
     weights = Path(RUN_DIR, "checkpoints" if file.parent.name == "checkpoints" else "", anonymous_name(file.name))

@@ -6,12 +6,10 @@ from typing import NamedTuple
 from hvdtrain.evaluation.report.recorded import Recorded
 from hvdtrain.evaluation.report.wording import capitalised, counted
 from hvdtrain.runs import history
-from hvdtrain.runs.time_spent import PHASES, WORDS
+from hvdtrain.runs.time_spent import PHASES_WITH_VALIDATION, WORDS
 from hvdtrain.runtime.console import format_duration
 from hvdtrain.runtime.folder.lease import read_lease
-from hvdtrain.runtime.supervision.heartbeat import Phase
 
-NAMED_PHASES = PHASES | {"validation": Phase.VALIDATING}
 REST = "Start-up, restarts and the rest"
 MINUTE = 60
 
@@ -41,12 +39,14 @@ def describe(runs: list[Recorded]) -> Timing | None:
 
 
 def _parts(runs: list[Recorded], elapsed: float) -> list[Part]:
-    """As rank 0 measured them. Runs of early releases have no such record."""
+    """As rank 0 measured them. Empty where the run has no such record."""
     by_phase = Counter[str]()
     for run in runs:
         for number in range(1, run.folder.latest_attempt().number + 1):
             by_phase.update(read_lease(run.folder.attempt(number)).get("seconds_by_phase", {}))
-    seconds: dict[str, float] = {capitalised(WORDS[name]): by_phase[phase] for name, phase in NAMED_PHASES.items()}
+    seconds: dict[str, float] = {
+        capitalised(WORDS[name]): by_phase[phase] for name, phase in PHASES_WITH_VALIDATION.items()
+    }
     if not (elapsed and any(seconds.values())):
         return []
     seconds[REST] = max(0, elapsed - sum(seconds.values()))
