@@ -113,7 +113,7 @@ def unwritable_run_dir(folder: Path, error: OSError) -> UserError:
 
 
 def lack_of_room(error: BaseException) -> UserError | None:
-    """A full disk is no bug, wherever it is met."""
+    """The error to show for a full disk or quota, which needs no traceback. None for any other error."""
     if not isinstance(error, OSError) or error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return None
     message = f"Cannot write {error.filename or 'a file'}: {error.strerror}. Make room, and run the same command again."

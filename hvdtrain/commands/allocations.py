@@ -11,7 +11,7 @@ from hvdtrain.errors import UserError
 from hvdtrain.files import private_cache_dir, read_json, write_json
 from hvdtrain.runtime.folder.run_folder import RunFolder
 
-OF_ONE_JOB = re.compile(r"-H|--hold|--(dependency|begin)=.*")
+OF_ONE_JOB = re.compile(r"-H|--hold|--(dependency|begin)=.*")  # these options are not reused for a later submission
 
 
 class Allocation(NamedTuple):

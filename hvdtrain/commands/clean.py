@@ -36,7 +36,7 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     leftovers = cleaning.stale_job_folders(options.paths)
     print(_as_table(plans), end="")
     for folder in leftovers:
-        show(f"{folder} would go too: its Slurm job has ended.")
+        show(f"{folder} would also be removed, because its Slurm job has ended.")
     plans = [each for each in plans if each.files]
     if not (plans or leftovers):
         show("There is nothing to remove.")

@@ -36,10 +36,14 @@ PERCENTAGES = {metric.short_name for metrics in METRICS.values() for metric in m
 def main(arguments: Sequence[str], signals: StopSignals) -> int:
     parser = Parser("compare", __doc__)
     parser.add_argument("runs", metavar="RUN", nargs="+", type=path, help="runs, or folders to search")
-    parser.add_argument("--sort", metavar="COLUMN", help="by a metric, the best first; or by a setting")
-    parser.add_argument("--csv", metavar="FILE", nargs="?", const=STDOUT, help="write the table as CSV, or print it so")
+    parser.add_argument("--sort", metavar="COLUMN", help="sort by a setting, or by a metric with the best run first")
+    parser.add_argument(
+        "--csv", metavar="FILE", nargs="?", const=STDOUT, help="write the table as CSV; without FILE, print the CSV"
+    )
     parser.add_argument("--metrics", metavar="A,B", default="", help="the metrics to show and to compare")
-    parser.add_argument("--table", metavar="FILE", type=path, help="write their means as a .csv, .md or .tex table")
+    parser.add_argument(
+        "--table", metavar="FILE", type=path, help="write the metrics' means as a .csv, .md or .tex table"
+    )
     parser.add_argument("--plot", metavar="FILE", type=path, help="draw the curves into a .png, .svg or .pdf")
     options = parser.parse(arguments)
     if options.csv and os.path.isdir(options.csv):
@@ -81,7 +85,7 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
 
 
 def _folders(given: list[Path]) -> list[RunFolder]:
-    """A path that holds no run is among them, so that it gets its message."""
+    """A path that holds no run is included, so that the user is told why it is skipped."""
     found: dict[str, RunFolder] = {}
     for named in given:
         for run in runs_under([named]) or [RunFolder(named)]:
@@ -97,9 +101,9 @@ def _readable(runs: list[RunFolder]) -> Iterator[Compared]:
                 raise missing_path("The run folder", run.path)
             yield Compared.read(run, standing.inspect(run, queue))
         except UserError as error:
-            _tell(f"Passed over {run.path}: {error}")
+            _tell(f"Skipped {run.path}: {error}")
         except standing.DAMAGE as error:
-            _tell(f"Passed over {run.path}: its files are damaged, or are not hvdtrain's ({error}).")
+            _tell(f"Skipped {run.path}: its files are damaged, or are not hvdtrain's ({error}).")
 
 
 def _differences(comparison: Comparison) -> Iterator[str]:
@@ -121,7 +125,8 @@ def _differences(comparison: Comparison) -> Iterator[str]:
     for other, split in pairs:
         yield from ("", *verdicts(first, other, split, comparison.chosen))
     if len(pairs) * len(comparison.chosen) > 1:
-        yield from ("", "Each interval holds by itself. Among many, about one in twenty shows a difference by chance.")
+        yield ""
+        yield "With this many comparisons, allow for chance: about one interval in twenty shows a false difference."
 
 
 def _as_table(comparison: Comparison) -> str:

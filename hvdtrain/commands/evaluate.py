@@ -1,4 +1,4 @@
-"""Scores a model on its validation or test split, on any number of ranks."""
+"""Computes a model's metrics on its validation or test split, on any number of ranks."""
 
 import argparse
 import os
@@ -74,9 +74,13 @@ def _parser() -> Parser:
     parser.add_argument("--predictions", type=path, metavar="FILE.csv", help="write a row for each image")
     parser.add_argument("--arrays", type=path, metavar="FILE.npz", help=ARRAYS_HELP)
     parser.add_argument("--suspects", type=path, metavar="FILE.csv", help="list the labels that are likely wrong")
-    parser.add_argument("--report", type=path, metavar="FILE.html", help="write a page about the model and its run")
+    parser.add_argument(
+        "--report", type=path, metavar="FILE.html", help="write an HTML report on the model and its run"
+    )
     parser.add_argument("--classes", type=path, help=CLASSES_HELP)
-    parser.add_argument("--among-data-classes", action="store_true", help="let the model choose among those only")
+    parser.add_argument(
+        "--among-data-classes", action="store_true", help="let the model predict only the classes that the data has"
+    )
     return parser
 
 
@@ -92,7 +96,7 @@ def settings_for(name: str | None, flags: Sequence[str]) -> tuple[Config, str]:
     run = RunFolder.holding(place) if place.exists() or "#" in place.name or place.stem == "best" else None
     if files or not run:
         return load(files, overrides), str(name)
-    # The weights name their own model. Taken from here, it would pass for the user's choice.
+    # The weights name their own model. A model taken from the run's config would count as the user's choice.
     left_out = {*NOT_FROM_A_RUN, *(key for key, setting in SETTINGS.items() if setting.metadata["group"] == "model")}
     written = {key: value for key, value in read_file(run.config).items() if key not in left_out}
     if "val_dir" in overrides:  # then the run's own data need not be here
@@ -105,7 +109,7 @@ def _refuse_files_of_one_model(options: argparse.Namespace, folder: Path, pools:
     for name in ("arrays",) if pools else ("predictions", "arrays", "report", "suspects"):
         if getattr(options, name):
             others = "" if pools or name == "arrays" else ", or a folder with just the folds of one cross-validation"
-            raise UserError(f"--{name} is of one model, and {folder} holds several runs. Name one of them{others}.")
+            raise UserError(f"--{name} works on one model, but {folder} holds several runs. Name one of them{others}.")
     if pools and options.report:
         extras.require("suspects", "The report of a cross-validation")
 

@@ -98,4 +98,4 @@ def _kind_of(target: Path, is_folder: bool) -> str:
 def _check_folder(target: Path, replaced: set[str]) -> None:
     inside = {entry.name for entry in target.glob("*")}
     if inside and (inside - replaced or "exported_by" not in read_json(target / "config.json")):
-        raise UserError(f"{target} holds other files than an earlier export. Name a new folder.")
+        raise UserError(f"{target} holds other files, which are not from an earlier export. Name a new folder.")

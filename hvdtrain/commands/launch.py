@@ -240,6 +240,6 @@ def _report_for_ranks(launcher_description: str) -> int:
     hosts = [f"{host} by {Note.HOST.read(host)}" for host in batch_script.started_hosts()]
     what = "The ranks ended before they had connected" if hosts else "No rank started"
     tried = ", ".join(hosts[:8]) or launcher_description
-    advice = "Read the launcher's words above. If nodes cannot reach each other, choose another --interface."
+    advice = "Read the launcher's output above. If nodes cannot reach each other, choose another --interface."
     say_error(f"{what}. Tried: {tried}. {advice}")
     return EXIT_FAILED

@@ -89,12 +89,12 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     from hvdtrain.runtime.job import exit_job, start_job
 
     try:
-        # JSON is kept back until the end, so that no message lands in the middle of it.
+        # JSON is buffered until the end, so that no message lands in the middle of it.
         with (
             start_job(config.runtime, signals, WORKER_MODULE, quiet=True) as job,
-            tempfile.TemporaryFile("w+") as kept_back,
+            tempfile.TemporaryFile("w+") as json_buffer,
         ):
-            printer = Printer(options, kept_back)
+            printer = Printer(options, json_buffer)
             command_checksums = job.world.gather(zlib.crc32(repr(arguments).encode()), "command")
             if len(set(command_checksums)) == 1:
                 errors = _predict(job, config, options, printer)
@@ -144,11 +144,11 @@ def _predict(job: "Job", config: Config, options: argparse.Namespace, printer: "
 
 
 class Printer:
-    def __init__(self, options: argparse.Namespace, kept_back: TextIO) -> None:
+    def __init__(self, options: argparse.Namespace, json_buffer: TextIO) -> None:
         self._as_json = options.json
         self._files = [file for file in (options.predictions, options.arrays) if file]
         self._top = options.top or SHOWN_CLASSES
-        self._kept_back = kept_back
+        self._json_buffer = json_buffer
         self._images = 0
         self._errors = 0
 
@@ -159,23 +159,23 @@ class Printer:
             if "error" in result:
                 say_error(f"{result['image']} is left out: {result['error']}")
             if self._as_json:
-                self._kept_back.write(",\n" if self._images else "[\n")
-                self._kept_back.write(textwrap.indent(to_json(result), "  "))
+                self._json_buffer.write(",\n" if self._images else "[\n")
+                self._json_buffer.write(textwrap.indent(to_json(result), "  "))
             elif "error" not in result and not self._files:
-                with _until_unread():
+                with _exit_on_broken_pipe():
                     show(result["image"], *(f"  {_describe(guess)}" for guess in self._shown(result["predictions"])))
             self._images += 1
             self._errors += "error" in result
 
     def finish(self) -> int:
-        """How many images got no answer."""
+        """Returns the number of images that have no prediction."""
         for file in self._files:
             show(f"Wrote {self._images:,} rows to {file}", file=sys.stderr)
-        with _until_unread():
+        with _exit_on_broken_pipe():
             if self._as_json:
-                self._kept_back.write("\n]\n")
-                self._kept_back.seek(0)
-                shutil.copyfileobj(self._kept_back, sys.stdout)
+                self._json_buffer.write("\n]\n")
+                self._json_buffer.seek(0)
+                shutil.copyfileobj(self._json_buffer, sys.stdout)
             sys.stdout.flush()
         return self._errors
 
@@ -185,8 +185,8 @@ class Printer:
 
 
 @contextmanager
-def _until_unread() -> Iterator[None]:
-    """Piped into head, it ends quietly, and the launcher ends any other ranks."""
+def _exit_on_broken_pipe() -> Iterator[None]:
+    """When the output is piped into head, this rank exits quietly, and the launcher ends any other ranks."""
     try:
         yield
     except BrokenPipeError:

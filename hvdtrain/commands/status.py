@@ -52,7 +52,7 @@ def _readable(runs: list[RunFolder]) -> Iterator[Standing]:
         try:
             yield standing.inspect(run, queue) | _size(run)
         except (UserError, *DAMAGE) as error:
-            show(f"Passed over {run.path}: its files are damaged, or are not hvdtrain's ({error}).", file=sys.stderr)
+            show(f"Skipped {run.path}: its files are damaged, or are not hvdtrain's ({error}).", file=sys.stderr)
 
 
 def _size(run: RunFolder) -> dict[str, int]:

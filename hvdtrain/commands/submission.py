@@ -34,7 +34,7 @@ class Submission:
     command: Command
     launch_flags: list[str]
     run: RunFolder | None  # None for a new run whose folder has no name yet
-    trains_on: bool = True  # the command asks for more than the run has, were that finished
+    trains_on: bool = True  # the command asks for more steps than the run had, so even a finished run goes on
     attempts: int = 0  # of the run so far
     obstacle: str = ""  # why it needs no job
 
@@ -45,7 +45,7 @@ class Submission:
         return ["--config", str(self.run.submitted / commands.FILE), *self.launch_flags]
 
     def placed_in(self, folder: Path) -> "Submission":
-        """That is the folder of the whole command, in which a fold gets its own."""
+        """`folder` is that of the whole command. A fold gets a subfolder in it."""
         own = f"{folds.PREFIX}{self.command.config.fold}" if self.command.of_all_folds else ""
         return replace(self, run=RunFolder(folder / own))
 
@@ -67,7 +67,7 @@ class Submission:
         return replace(self, attempts=self.run.latest_attempt().number, obstacle=obstacle)
 
     def freeze(self, undo: ExitStack) -> None:
-        """`undo` gets what takes a new folder away again."""
+        """Adds callbacks to `undo` that remove whatever this has created."""
         assert self.run
         if self.command.of_all_folds:
             _freeze(RunFolder(self.run.path.parent), self.command.of_all_folds, undo)

@@ -51,14 +51,14 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     from hvdtrain.commands.submission import prepare
 
     if options.sweep:
-        folder, orders = _prepare_sweep(options, flags)
-        _submit_array(options, [*for_sbatch, str(_script(options, "sweep.sh"))], folder, orders)
+        folder, submissions = _prepare_sweep(options, flags)
+        _submit_array(options, [*for_sbatch, str(_script(options, "sweep.sh"))], folder, submissions)
         return 0
-    orders = prepare(flags, checks_paths=not options.skip_path_check)
-    if len(orders) > 1:
-        _submit_folds(options, for_sbatch, orders)
+    submissions = prepare(flags, checks_paths=not options.skip_path_check)
+    if len(submissions) > 1:
+        _submit_folds(options, for_sbatch, submissions)
     else:
-        _submit_run(options, for_sbatch, orders[0])
+        _submit_run(options, for_sbatch, submissions[0])
     return 0
 
 
@@ -109,52 +109,53 @@ def _script(options: argparse.Namespace, name: str) -> Path:
     return options.script or (own if own.is_file() else shipped_dir("slurm") / name)
 
 
-def _submit_run(options: argparse.Namespace, for_sbatch: list[str], order: "Submission") -> None:
+def _submit_run(options: argparse.Namespace, for_sbatch: list[str], submission: "Submission") -> None:
     if options.at_once:
         raise UserError("--at-once would do nothing without --sweep, or --folds without --fold. Leave it out.")
     script = _script(options, "train.sh")
-    if order.run:
-        order = order.compared_with_run(standing.queue_of([order.run]))
-    if order.obstacle:
-        raise UserError(f"{order.obstacle} Nothing was submitted.")
-    allocation = Allocation(for_sbatch, str(script), order.launch_flags)
-    if order.run and is_run(order.run.path) and not (for_sbatch or options.script or order.launch_flags):
-        allocation = _as_last_time(order.run, order.run, allocation)
-        order = replace(order, launch_flags=allocation.launch_flags)
+    if submission.run:
+        submission = submission.compared_with_run(standing.queue_of([submission.run]))
+    if submission.obstacle:
+        raise UserError(f"{submission.obstacle} Nothing was submitted.")
+    allocation = Allocation(for_sbatch, str(script), submission.launch_flags)
+    if submission.run and is_run(submission.run.path) and not (for_sbatch or options.script or submission.launch_flags):
+        allocation = _as_last_time(submission.run, submission.run, allocation)
+        submission = replace(submission, launch_flags=allocation.launch_flags)
     sbatch = [*allocation.options, allocation.script]
     with ExitStack() as undo:
-        if not order.run:
-            order = order.placed_in(_new_folder(options, order))
-        assert order.run
-        _tell(order)
-        words = [*_log_option(order.run.logs, "slurm-%j.out"), *sbatch, *order.words, "--run-dir", str(order.run.path)]
+        if not submission.run:
+            submission = submission.placed_in(_new_folder(options, submission))
+        assert submission.run
+        _tell(submission)
+        output = _log_option(submission.run.logs, "slurm-%j.out")
+        words = [*output, *sbatch, *submission.words, "--run-dir", str(submission.run.path)]
         if options.dry_run:
             show(shell_line(["sbatch", *words]))
             return
-        order.freeze(undo)
+        submission.freeze(undo)
         job = _sbatch(words)
         undo.pop_all()
-    _record(order, job)
-    allocation.remember(order.run)
-    show(f"Submitted Slurm job {job}. To watch it: hvdtrain status {shell_word(order.run.path)}")
+    _record(submission, job)
+    allocation.remember(submission.run)
+    show(f"Submitted Slurm job {job}. To watch it: hvdtrain status {shell_word(submission.run.path)}")
 
 
-def _submit_folds(options: argparse.Namespace, for_sbatch: list[str], orders: list["Submission"]) -> None:
-    first = orders[0]
+def _submit_folds(options: argparse.Namespace, for_sbatch: list[str], submissions: list["Submission"]) -> None:
+    first = submissions[0]
     allocation = Allocation(for_sbatch, str(_script(options, "sweep.sh")), first.launch_flags)
     _check_takes_subfolder(allocation.script)  # before a folder is made
     folder = first.run.path.parent if first.run else _new_folder(options, first)
     if first.run and is_run(first.run.path) and not (for_sbatch or options.script or first.launch_flags):
         allocation = _as_last_time(RunFolder(folder), first.run, allocation)
-    orders = [replace(order.placed_in(folder), launch_flags=allocation.launch_flags) for order in orders]
-    _submit_array(options, [*allocation.options, allocation.script], folder, orders)
+    submissions = [replace(each.placed_in(folder), launch_flags=allocation.launch_flags) for each in submissions]
+    _submit_array(options, [*allocation.options, allocation.script], folder, submissions)
     if not options.dry_run:
         allocation.remember(RunFolder(folder))
         show(f"When they have finished: hvdtrain evaluate {shell_word(folder)}")
 
 
-def _new_folder(options: argparse.Namespace, order: "Submission") -> Path:
-    name = order.command.name
+def _new_folder(options: argparse.Namespace, submission: "Submission") -> Path:
+    name = submission.command.name
     return runs_folder() / f"{name}-DATE" if options.dry_run else naming.new_run(name).path
 
 
@@ -170,27 +171,29 @@ def _as_last_time(named: RunFolder, run: RunFolder, default: Allocation) -> Allo
     then = provenance.recorded(run)
     if (then.get("world_size") or 1) > 1 or then.get("device", "cpu") != "cpu":
         raise UserError(
-            f"{run.path} last ran on several ranks or on a GPU, and its options of sbatch are not known. "
+            f"{run.path} last ran on several ranks or on a GPU, and its sbatch options are not known. "
             "Give them before the --, such as --nodes 1 --gpus-per-node 1."
         )
     return default
 
 
-def _submit_array(options: argparse.Namespace, sbatch: list[str], folder: Path, orders: list["Submission"]) -> None:
+def _submit_array(
+    options: argparse.Namespace, sbatch: list[str], folder: Path, submissions: list["Submission"]
+) -> None:
     """`sbatch` ends with the script, and the runs lie under `folder`."""
     if not str(folder).isprintable():
-        raise UserError(f"The name of {folder} cannot stand in a sweep file. Choose another --run-dir.")
-    runs = [order.run for order in orders if order.run]
+        raise UserError(f"The name of {folder} has characters that a sweep file cannot hold. Choose another --run-dir.")
+    runs = [submission.run for submission in submissions if submission.run]
     subfolders = [str(run.path.relative_to(folder)) for run in runs]
-    lines = [order.words for order in orders]
-    if any(order.command.of_all_folds for order in orders):
+    lines = [submission.words for submission in submissions]
+    if any(submission.command.of_all_folds for submission in submissions):
         _check_takes_subfolder(sbatch[-1])
         lines = [[f"{SUBFOLDER}={name}", *line] for name, line in zip(subfolders, lines, strict=True)]
     queue = standing.queue_of(runs)
-    orders = [order.compared_with_run(queue) for order in orders]
-    due = {task: order for task, order in enumerate(orders, 1) if not order.obstacle}
-    for order in orders:
-        _tell(order)
+    submissions = [submission.compared_with_run(queue) for submission in submissions]
+    due = {task: submission for task, submission in enumerate(submissions, 1) if not submission.obstacle}
+    for submission in submissions:
+        _tell(submission)
     if not due:
         raise UserError(f"No run of {options.sweep or folder} is left to submit.")
     array = ",".join(_ranges(list(due))) + (f"%{options.at_once}" if options.at_once else "")
@@ -202,8 +205,8 @@ def _submit_array(options: argparse.Namespace, sbatch: list[str], folder: Path, 
         show(shell_line(["sbatch", *words]))
         return
     with ExitStack() as undo:
-        for order in due.values():
-            order.freeze(undo)
+        for submission in due.values():
+            submission.freeze(undo)
         try:
             if logs == SHARED_LOGS and not (folder / logs).exists():  # Slurm makes no folder for its log
                 (folder / logs).mkdir()
@@ -214,10 +217,10 @@ def _submit_array(options: argparse.Namespace, sbatch: list[str], folder: Path, 
         undo.callback(listing.unlink)
         job = _sbatch(words)
         undo.pop_all()
-    for task, order in due.items():
-        _record(order, f"{job}_{task}")
+    for task, submission in due.items():
+        _record(submission, f"{job}_{task}")
     watching = f"To watch them: hvdtrain status {shell_word(folder)}"
-    show(f"Submitted Slurm job {job}, with {len(due)} of {len(orders)} runs. {watching}")
+    show(f"Submitted Slurm job {job}, with {len(due)} of {len(submissions)} runs. {watching}")
 
 
 def _logs_pattern(subfolders: list[str]) -> str:
@@ -242,15 +245,15 @@ def _prepare_sweep(options: argparse.Namespace, shared: list[str]) -> tuple[Path
     from hvdtrain.commands.submission import prepare
 
     folder = _run_dir_in(shared) or runs_folder() / sweep_files.name_of(options.sweep)
-    orders = []
+    submissions = []
     for task, own in enumerate(sweep_files.read_sweep(options.sweep), 1):
         try:
             if _run_dir_in(own):
                 raise UserError("--run-dir is for the whole sweep. Give it after --, and not in a line.")
-            orders += prepare([*shared, *own, f"--run-dir={folder / str(task)}"], not options.skip_path_check)
+            submissions += prepare([*shared, *own, f"--run-dir={folder / str(task)}"], not options.skip_path_check)
         except UserError as error:
             raise UserError(f"Nothing was submitted. Run {task} of {options.sweep}: {error}", error.details) from None
-    return folder, orders
+    return folder, submissions
 
 
 def _run_dir_in(flags: list[str]) -> Path | None:
@@ -269,10 +272,10 @@ def _log_option(folder: Path, pattern: str) -> list[str]:
     return [] if "\\" in str(folder) else [f"--output={str(folder).replace('%', '%%')}/{pattern}"]
 
 
-def _tell(order: "Submission") -> None:
-    assert order.run
-    twin = "" if order.run.config.exists() else note_on_twin(order.run, order.command.config)
-    for note in filter(None, [*order.command.notes, order.obstacle or twin]):
+def _tell(submission: "Submission") -> None:
+    assert submission.run
+    twin = "" if submission.run.config.exists() else note_on_twin(submission.run, submission.command.config)
+    for note in filter(None, [*submission.command.notes, submission.obstacle or twin]):
         show(note, file=sys.stderr)
 
 
@@ -283,10 +286,11 @@ def _sbatch(words: list[str]) -> str:
     done = subprocess.run(["sbatch", "--parsable", *words], stdout=subprocess.PIPE, text=True, env=variables)
     job = re.search(r"^(\d+)(;.*)?$", done.stdout, re.MULTILINE)
     if not job:
-        raise UserError("sbatch has made no job, so nothing was submitted. See its words above.")
+        raise UserError("sbatch did not create a job, so nothing was submitted. See its output above.")
     return job[1]
 
 
-def _record(order: "Submission", job: str) -> None:
-    assert order.run
-    JobRecord(job, attempt=order.attempts).write(order.run, replace=False)  # a job that has begun knows more
+def _record(submission: "Submission", job: str) -> None:
+    assert submission.run
+    record = JobRecord(job, attempt=submission.attempts)
+    record.write(submission.run, replace=False)  # a job that has begun has written a fuller record

@@ -28,7 +28,7 @@ def read_sweep(file: Path) -> list[list[str]]:
 
 
 def name_of(file: Path) -> str:
-    """lr-0.1 has no suffix."""
+    """The file's name without its suffix. In a name such as lr-0.1, the .1 is not a suffix."""
     return re.sub(r"(?<=.)\.[A-Za-z]+$", "", file.name)
 
 

@@ -36,7 +36,7 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     options, flags = parser.parse_known_args(arguments)
     config = folds.first(read_command(flags)).config
     if config.dry_run:
-        raise UserError("--dry-run is for `hvdtrain train`. tune leaves no run behind as it is.")
+        raise UserError("--dry-run is for `hvdtrain train`. Leave it out, since tune saves no run anyway.")
     run_dir = config.run_dir or runs_folder()
     place = next(folder for folder in (run_dir, *run_dir.parents) if folder.is_dir())  # on the run's file system
     # Loader processes can only be tried if their server starts before MPI does.
@@ -79,8 +79,8 @@ def describe(report: dict[str, Any], config: Config, ranks: int) -> str:
         f"Flags to use: {shell_line(as_flags(report['settings'], config)) or 'those that you gave'}",
         f"{run} should take {'at most ' if config.patience else ''}{total} here: {parts}.",
     ]
-    if (share := report["timed_share_of_a_step"]) < 1:
-        lines.append(f"A step takes so long that {share:.0%} of its images stood for it, which makes this rougher.")
+    if (fraction := report["timed_share_of_a_step"]) < 1:
+        lines.append(f"A step is slow, so only {fraction:.0%} of its images were timed, and this estimate is rough.")
     lines += ["", "Here:", f"  {shell_line(['hvdtrain', *start, *report['flags']])}"]
     lines += ["On nodes like these, with a margin (`hvdtrain init .` writes the script):"]
     return join_lines([*lines, f"  {shell_line(['sbatch', *options, 'slurm/train.sh', *report['flags']])}"])

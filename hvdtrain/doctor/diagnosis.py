@@ -164,7 +164,7 @@ def _differences(job: Job) -> Iterator[Finding]:
         examples = {each[name]: member.host for each, member in zip(everyone, topology.members, strict=True)}
         if len(examples) > 1:
             listing = ", ".join(f"{value} on {host}" for value, host in examples.items())
-            fix = "Ask for like nodes (sbatch --constraint)."
+            fix = "Ask for nodes of one kind, with sbatch --constraint."
             yield Finding("warning", "nodes", f"Nodes differ in {name}: {listing}. {fix}")
 
 

@@ -31,8 +31,8 @@ def notes_on_run(source: Pretrained, dataset: Dataset, metrics: Mapping[str, Any
     reported = f"At this step the run reported {main.describe(line[main.name])} on {count:,} images"
     digests = (then.get("val_content"), dataset.val_content())
     if count != metrics["val_samples"] or (all(digests) and digests[0] != digests[1]):
-        return [f"{reported}. {OTHER_IMAGES}, so the two results do not compare."]
+        return [f"{reported}. {OTHER_IMAGES}, so the two results are not comparable."]
     if line[main.name] == metrics[main.name]:
         return [f"{reported}, as here."]
-    causes = "; ".join(provenance.changed_versions(then)) or "a flag, the device or the batch size may be another"
+    causes = "; ".join(provenance.changed_versions(then)) or "a flag, the device or the batch size may be different"
     return [f"{reported}. Here the result differs: {causes}."]

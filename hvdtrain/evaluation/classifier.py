@@ -57,9 +57,8 @@ def micro_batch_size(config: Config) -> int:
 def load(source: Pretrained, config: Config, device: torch.device, classes: Path | None = None) -> Classifier:
     card, notes = _card(source, config)
     if source.card and not config.accept_changed_code:
-        behaviour.check_unchanged(
-            replace(source.card, model=card.model, model_options=card.model_options), source.origin
-        )
+        as_asked = replace(source.card, model=card.model, model_options=card.model_options)
+        behaviour.check_unchanged(as_asked, source.origin)
     names = read_classes(classes, source.classes) if classes else source.classes
     # Only the model tells which of the tensors is the head.
     outputs = len(source.classes) if source.classes else fitting.count_outputs(building.build(card, Config()), source)
@@ -71,7 +70,7 @@ def load(source: Pretrained, config: Config, device: torch.device, classes: Path
         raise UserError(f"{source.origin} has {outputs} classes, but --classes {classes} names {len(names)}.")
     if not names and outputs == IMAGENET_CLASSES:
         names = class_names.imagenet_synsets()
-        notes.append("The weights name no classes, so their 1,000 are taken for ImageNet's. If not, pass --classes.")
+        notes.append("The weights name no classes, so ImageNet's 1,000 are assumed. If that is wrong, pass --classes.")
     card = replace(card, classes=names or [str(number) for number in range(outputs or IMAGENET_CLASSES)])
     build = partial(building.build, card, Config(seed=card.seed))  # it may draw numbers that are not saved
     model = build()
@@ -121,13 +120,13 @@ def read_classes(path: Path, own: list[str] | None) -> list[str]:
     else:
         names = [line.strip() for line in read_text(path, MAX_CLASS_LIST_BYTES).split("\n") if line.strip()]
     if not names:
-        raise UserError(f"--classes {path} names none. Give a file with one name a line, or the folder of the classes.")
+        raise UserError(f"--classes {path} names no class. Give a file with a name on each line, or a training folder.")
     names = class_names.in_order(names)
     return own if own and path.is_dir() and set(own) == set(names) else names
 
 
 def _card(source: Pretrained, config: Config) -> tuple[Card, list[str]]:
-    """What the user says beats what the weights say, which beats the habits of ImageNet."""
+    """The user's flags override what the weights record, which overrides ImageNet's usual preprocessing."""
     if not (model := source.model_for(config.model)):
         raise UserError(f"{source.origin} does not say which model it is. Name it with --model, such as resnet50.")
     model = building.full_name(model)
@@ -167,7 +166,7 @@ def _card(source: Pretrained, config: Config) -> tuple[Card, list[str]]:
     if (views := len(VIEWS[card.test_views])) > 1:
         notes.append(f"The logits are averaged over {views} views of each image: --test-views {card.test_views}.")
     if source.sides and (crop, resize) != source.sides:
-        notes.append(f"The weights' own are --image-size {source.sides[0]} --val-resize {source.sides[1]}.")
+        notes.append(f"The weights' own sizes are --image-size {source.sides[0]} --val-resize {source.sides[1]}.")
     return card, notes
 
 
@@ -189,7 +188,7 @@ def _assumed_preprocessing(source: Pretrained, config: Config, card: Card) -> li
     if not (flags := _unknown_preprocessing(source, config)):
         return []
     if building.is_torchvision(card.model) and len(card.classes) == IMAGENET_CLASSES:
-        return [f"The weights do not tell all of that, so it is assumed. If it is wrong, pass {flags}."]
+        return [f"The weights do not record all of that, so some is assumed. If it is wrong, pass {flags}."]
     cause = f"{source.origin} does not say how its images were prepared, and a guess would give wrong results."
     if source.departure:
         cause = f"The images of {source.origin} cannot be prepared as in its own library. {source.departure}"

@@ -1,4 +1,4 @@
-"""Writes a model for use without hvdtrain. It gets its name only once another loader has given our logits from it."""
+"""Exports a model. The file gets its final name only after another loader has computed the same logits from it."""
 
 import io
 import json
@@ -174,7 +174,7 @@ def _check(export_format: ExportFormat, exported: LogitsFunction, ours: Trained,
         pixels = _test_images(batch, card, generator)
         expected = ours.viewed(card.normalise(pixels.permute(0, 2, 3, 1)))
         if not expected.isfinite().all():
-            raise UserError("The model's own scores are not finite, so nothing was written. Take other weights.")
+            raise UserError("The model's own logits are not finite, so nothing was written. Use other weights.")
         found = exported(pixels / 255)
         if card.target_std and found.shape == expected.shape:  # so that every unit is held to the same tolerance
             mean = torch.tensor(card.target_mean, dtype=torch.float64)
@@ -182,7 +182,7 @@ def _check(export_format: ExportFormat, exported: LogitsFunction, ours: Trained,
         difference = float((found - expected).abs().max()) if found.shape == expected.shape else math.inf
         if not difference <= TOLERANCE * float(expected.abs().max()) + _rounding_of_unit(card):
             raise UserError(
-                f"In {export_format.loader}, the scores of {card.model} differ from hvdtrain's by {difference:.3g}, "
+                f"In {export_format.loader}, the logits of {card.model} differ from hvdtrain's by {difference:.3g}, "
                 f"so nothing was written. {export_format.advice}"
             )
         largest = max(largest, difference)
@@ -196,7 +196,7 @@ def _rounding_of_unit(card: Card) -> float:
 
 
 def _test_images(batch: int, card: Card, generator: torch.Generator) -> torch.Tensor:
-    """Blotches with grain. A network answers all pure noise alike."""
+    """Blotches with grain. On pure noise, a network gives nearly the same logits for every image."""
     blotches = torch.rand(batch, card.channels, 4, 4, generator=generator)
     smooth = nn.functional.interpolate(blotches, card.shape_for(card.crop), mode="bilinear")
     return (204 * smooth + 51 * torch.rand(smooth.shape, generator=generator)).to(torch.uint8)

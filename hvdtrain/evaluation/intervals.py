@@ -1,8 +1,8 @@
 """95% confidence intervals of a metric, and of the difference between two sets of runs.
 
-The images' part of the variance comes from a bootstrap of whole groups. The seeds' part is the variance between
-seeds, less what the choice of images has put into it. The interval is Student's, with Satterthwaite's degrees of
-freedom.
+The variance has two components. That of the images comes from a bootstrap of whole groups. That of the seeds is the
+variance between seeds, less what the choice of images has put into it. The interval is Student's t, with
+Satterthwaite's degrees of freedom.
 """
 
 import math

@@ -22,7 +22,7 @@ HARMLESS |= {"data_dir", "train_dir", "image_root", "group_column", "max_skipped
 
 
 def is_runs_own(run: RunFolder, name: str, config: Config, card: Card, dataset: Dataset) -> bool:
-    """The weights that it publishes, on its own data or a named test split, prepared as the run prepares them."""
+    """Whether the run's last or best weights are scored on its data or a named test split, with its preprocessing."""
     flags = set(config.origin.overrides) - HARMLESS
     part = Path(name).name.partition("#")[2]
     if part not in ("", "best") or config.synthetic or any(layer.file for layer in config.origin.layers):

@@ -55,5 +55,5 @@ def _scope(config: Config, in_data: int, in_model: int, among_data: bool) -> lis
         return [f"The model chose among the data's {in_data:,} classes, of its {in_model:,}."]
     return [
         f"The model chose among all its {in_model:,} classes, of which the data has {in_data:,}. "
-        "--among-data-classes scores as ImageNet-A and -R are published."
+        "--among-data-classes limits it to those, as the published results on ImageNet-A and -R do."
     ]

@@ -37,7 +37,7 @@ def verdicts(first: Runs, second: Runs, split: str, metric_names: Sequence[str])
         yield f"  {_difference(metric, estimate, 'groups' if has_groups else 'images')}"
         yield f"    {_verdict(metric, estimate, names)}"
     if min(len(side) // len({scored.digest for scored in side}) for side in sides) == 1:
-        yield "  With one seed, the interval is about these trained models, and not about what another seed would give."
+        yield "  With one seed, the interval covers these trained models, and not the variation between seeds."
 
 
 def _order(run: Compared) -> tuple[int, int]:

@@ -22,7 +22,7 @@ def pooled(folder: Path, folds: Sequence[Evaluation]) -> Evaluation:
         raise UserError(f"The runs in {folder} were not scored on their own folds. Evaluate each without other data.")
     scored = Scored.pooled(parts)
     if len(set(scored.outputs.rows.tolist())) < len(scored.images):
-        raise UserError(f"The folds in {folder} share images, so they were not drawn alike. Train them again.")
+        raise UserError(f"The folds in {folder} share images, so they come from different splits. Train them again.")
     head = scored.head
     evaluator = Evaluator(head, len(scored.images))
     evaluator.update(scored.outputs)

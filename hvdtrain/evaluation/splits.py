@@ -66,6 +66,6 @@ def _refuse_shared_groups(dataset: Dataset, others: np.ndarray) -> None:
     if shared := int((among(scored, others) & (scored != 0)).sum()):
         raise JobError(
             f"{shared:,} of the {len(scored):,} {dataset.val_split} images share their group with an image that the "
-            "run has used, so the result would be too good. Keep each group in one split, and train again; or, to "
+            "run has used, so the result would be optimistic. Keep each group in one split, and train again; or, to "
             "score the split as it is, pass --group-column none."
         )

@@ -1,4 +1,4 @@
-"""Which files of a run can go without the loss of a result."""
+"""Decides which files of a run can be deleted without losing a result, and deletes them."""
 
 from collections.abc import Collection, Iterable
 from contextlib import suppress
@@ -20,7 +20,7 @@ JOB_FOLDER_PREFIX = ".job-"
 @dataclass(frozen=True)
 class Cleaning:
     run: RunFolder
-    files: list[Path] = field(default_factory=list)  # those that would go
+    files: list[Path] = field(default_factory=list)  # those to delete
     freed_bytes: int = 0
     remark: str = ""
 
@@ -43,7 +43,9 @@ def plan(run: RunFolder, queue: Queue, needed: Collection[Path], includes_kept: 
     if includes_kept:
         return Cleaning(run, kept + files, standing.bytes_of(kept + files))
     freed_bytes = standing.bytes_of(kept + files) - standing.bytes_of(kept)  # a kept one may be a link to another
-    return Cleaning(run, files, freed_bytes, f"{len(kept)} of --keep-every-epochs stay; see --all" if kept else "")
+    return Cleaning(
+        run, files, freed_bytes, f"{len(kept)} from --keep-every-epochs are kept; see --all" if kept else ""
+    )
 
 
 def carry_out(cleaning: Cleaning) -> None:
@@ -54,7 +56,7 @@ def carry_out(cleaning: Cleaning) -> None:
     try:
         has_gone_on = read_json(run.summary) != summary or summary.get("status") != Status.FINISHED
         if has_gone_on or any(run.checkpoint(step) not in cleaning.files for step in run.saved_steps()):
-            raise UserError(f"{run.path} has gone on since it was looked at, so it was left alone.")
+            raise UserError(f"{run.path} has gone on training in the meantime, so it was left alone.")
         for file in cleaning.files:  # the oldest first, so that whatever is left can be resumed
             file.unlink(missing_ok=True)
     except OSError as error:

@@ -22,7 +22,7 @@ OF_ONE_ATTEMPT = ("accept_changed_code", "accept_changed_data")
 
 @dataclass(frozen=True)
 class Command:
-    name: str  # begins that of a new run's folder
+    name: str  # the first part of the name of a new run's folder
     layers: tuple[Layer, ...]  # its config files
     flags: Layer
     modules: Modules = field(default_factory=Modules)

@@ -29,9 +29,9 @@ SHOWN += ["max_steps", "val_epochs", "world_size"]
 SAME_RECIPE = [name for name in (*RECIPE, "max_steps", "val_epochs") if name not in ("seed", "fold")]
 SAME_WORK = [name for name, setting in SETTINGS.items() if setting.metadata["group"] in ("model", "images")]
 SAME_WORK += [*DATA_PATHS, "synthetic", "precision"]
-# Runs of one recipe get no mean if they differ in one of these. Each name is that of a property of Compared.
+# Runs of one recipe are not averaged if they differ in one of these. Each name is that of a property of Compared.
 ALSO_THE_SAME = {
-    "data": "their data, or in its place where a run has no digest of it",
+    "data": "their data, or in its path if a run has no checksum of it",
     "code": "their own Python code, which each keeps in code/",
     "micro_batches": "their micro-batches, or under gossip in their number of ranks",
     "parents": "where they have branched from",
@@ -66,7 +66,7 @@ class Compared:
         recorded = numbers(summary).get("elapsed_seconds") if status in list(Status) else None
         lines = read_metrics(run, strict=True)
         if lines and all(line.get("val_split") in (None, *evaluations.SPLITS) for line in lines):
-            settings["split_seed"] = DEFAULTS["split_seed"]  # it has drawn nothing
+            settings["split_seed"] = DEFAULTS["split_seed"]  # it has not been used to draw a split
         if status == Status.FINISHED:
             _check_complete(run, summary, lines)
         return cls(run, status, settings, summary, lines, recorded or standing["elapsed_seconds"], standing)
@@ -96,7 +96,7 @@ class Compared:
 
     @cached_property
     def work(self) -> str:
-        """What a sample costs. The batch may grow with the ranks."""
+        """The settings that decide what a sample costs. The batch size is left out, as it may grow with the ranks."""
         return _canonical([self.settings.get(name) for name in SAME_WORK])
 
     @property
@@ -113,7 +113,7 @@ class Compared:
 
     @property
     def parents(self) -> str:
-        """Two branches are alike if they left like runs at the same steps."""
+        """Two branches are alike if they started at the same steps from runs with the same settings."""
         return _canonical([[parent["step"], parent["settings"]] for parent in self.summary.get("parents", [])])
 
     @cached_property
@@ -122,9 +122,9 @@ class Compared:
         return frozenset(file.name for file in self.run.code.glob("*.py"))
 
     def metrics(self, names: Sequence[str]) -> Cells:
-        """The best validation is that of best.safetensors. Until the run has said which, the main metric does.
+        """The best validation is that of best.safetensors. Until the summary names it, the main metric decides.
 
-        A test split chooses nothing, so there it is the last.
+        A test split never chooses the best weights, so there the last validation counts as the best.
         """
         main = self.main_metric
         validations = [line for line in map(numbers, self.lines) if main.name in line]
@@ -213,7 +213,7 @@ class Comparison:
         other_names = {name: _column(name, at_best=True) for name in self._metrics} | {"time": "seconds"}
         column = other_names.get(typed, typed)
         if column not in columns:
-            raise UserError(f"--sort {typed} is no column of this table. Choose one of: {', '.join(columns)}.")
+            raise UserError(f"--sort {typed} is not a column of this table. Choose one of: {', '.join(columns)}.")
         known = {name: row[column] for name, row in rows.items() if row[column] is not None}
         are_numbers = all(isinstance(value, int | float) for value in known.values())
         order = sorted(
@@ -261,7 +261,7 @@ class Comparison:
     def warnings(self) -> Iterator[str]:
         for key in ("fingerprint", "data_content"):
             if len({_canonical(run.summary[key]) for run in self.runs.values() if run.summary.get(key)}) > 1:
-                yield "WARNING: These runs did not all have the same data, so their metrics may not compare."
+                yield "WARNING: These runs did not all have the same data, so their metrics may not be comparable."
                 break
         for runs in self.experiments:
             first_run = next(iter(runs.values()))
@@ -270,17 +270,17 @@ class Comparison:
                 yield f"WARNING: {name_of_set(runs)} has only {len(runs)} of its {expected} folds."
         tested = (run.kept[evaluations.TEST] for run in self.runs.values() if evaluations.TEST in run.kept)
         if len({facts["val_content"] for facts in tested}) > 1:
-            yield "WARNING: These runs were not all tested on the same images, so their test metrics do not compare."
+            yield "WARNING: These runs were tested on different images, so their test metrics are not comparable."
         firsts: dict[str, str] = {}
         for name, run in self.runs.items():
             if run.status in (Status.FAILED, State.DEAD):
-                yield f"{name} has failed, so it is in no mean: {run.standing['last_stop']}"
+                yield f"{name} has failed, so it is left out of the means: {run.standing['last_stop']}"
             if not run.settings:
                 continue
             first = firsts.setdefault(run.recipe, name) if run.status == Status.FINISHED else name
             for aspect, words in ALSO_THE_SAME.items():
                 if getattr(run, aspect) != getattr(self.runs[first], aspect):
-                    yield f"{first} and {name} differ in {words}. So they get no mean together."
+                    yield f"{first} and {name} differ in {words}. So they are not averaged together."
             if warning := run.summary.get("val_warning"):
                 yield f"{name}: {warning}"
 

@@ -11,7 +11,7 @@ from hvdtrain.config import Config
 from hvdtrain.config.schema import DATA_PATHS
 from hvdtrain.permissions import EVERYONE, NOBODY, Readers
 
-# Every start looks, so it goes by a sample of a large data set.
+# Every attempt checks this, so only a sample of a large data set is looked at.
 MAX_PATHS = 2000
 MAX_PATHS_IN_FOLDER = 40
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl")

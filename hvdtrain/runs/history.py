@@ -14,7 +14,7 @@ from hvdtrain.tasks.names import main_metric_in
 
 
 def read_metrics(run: RunFolder, strict: bool = False) -> list[Line]:
-    """Its whole lines. A damaged one is passed over, or refused if `strict`."""
+    """Its whole lines. A damaged one is skipped, or refused if `strict`."""
     try:
         *whole, _unfinished = run.metrics.read_bytes().split(b"\n")
     except FileNotFoundError:

@@ -22,7 +22,7 @@ from hvdtrain.runtime.ranks.launcher import slurm_owner
 from hvdtrain.runtime.supervision.batch_script import Note, is_restart
 
 # The settings that tell two commands of one Slurm job apart.
-TELLING = [
+IDENTIFYING_SETTINGS = [
     name
     for name, setting in SETTINGS.items()
     if name == "from_run" or (setting.metadata["group"] != "run" and name not in ("stage_dir", *FROM_ENVIRONMENT))
@@ -53,7 +53,7 @@ def note_for_restart(config: Config, run: RunFolder) -> None:
 
 
 def _identity(config: Config) -> str:
-    return hashlib.sha256(repr([getattr(config, name) for name in TELLING]).encode()).hexdigest()
+    return hashlib.sha256(repr([getattr(config, name) for name in IDENTIFYING_SETTINGS]).encode()).hexdigest()
 
 
 def runs_of_this_job() -> list[RunFolder]:
@@ -78,9 +78,9 @@ def _find_begun(config: Config, runs: list[RunFolder]) -> Path | None:
             continue
         then = upgrade_settings(read_file(run.config))
         replayed = read_presets(run).replay(config)
-        inexact = {name for name in TELLING if as_written(then[name]) != as_written(replayed[name])}
+        inexact = {name for name in IDENTIFYING_SETTINGS if as_written(then[name]) != as_written(replayed[name])}
         changed = {name for name in inexact if as_written(then[name]) != as_written(getattr(config, name))}
-        # A requeue may bring other paths and hardware. Within one start of the job, they mean another command.
+        # A requeue may bring other paths and hardware. Within one attempt of the job, they mean another command.
         if not changed or (changed.isdisjoint(RECIPE) and _awaits_requeue(run)):
             candidates.append((len(changed), len(inexact), read_lease(run.attempt(1)).get("renewed", 0), run.path))
     return min(candidates)[-1] if candidates else None
@@ -96,8 +96,8 @@ def _awaits_requeue(run: RunFolder) -> bool:
 
 
 def _make_new(runs: Path, stem: str) -> Path:
-    for copy in range(1, 10_000):
-        folder = runs / (stem if copy == 1 else f"{stem}-{copy}")
+    for number in range(1, 10_000):
+        folder = runs / (stem if number == 1 else f"{stem}-{number}")
         with suppress(FileExistsError):
             folder.mkdir()
             break

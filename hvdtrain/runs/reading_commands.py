@@ -1,7 +1,7 @@
 """From the words of `hvdtrain train` to a Command. The settings come from the first of these that applies:
 
 1. what `hvdtrain submit` has frozen, if --config names that;
-2. what an earlier start of the same job ran, after a restart or a requeue;
+2. what an earlier attempt of the same job ran, after a restart or a requeue;
 3. the files that --config names, and the flags;
 4. the run that --run-dir or --from names.
 
@@ -59,11 +59,11 @@ def read_command(arguments: Sequence[str]) -> Command:
 
 
 def freeze(run: RunFolder, command: Command) -> None:
-    """For the later starts of this job, and for whoever names the run."""
+    """For the later attempts of this job, and for whoever names the run."""
     modules = command.modules.with_those_of(command.factories)  # importing them may have extended sys.path
     stored = replace(command.without_flags(*OF_ONE_ATTEMPT), modules=modules)
     if command.has_credentials:
-        stored = replace(stored, key="")  # so a later start reads them where the first did
+        stored = replace(stored, key="")  # so a later attempt reads them where the first did
     try:
         stored.save(run.frozen)
         if folds.numbers(command.config):
@@ -95,9 +95,9 @@ def _completed(layer: Layer) -> Layer:
 
 
 def _key(names: list[str], flags: Layer) -> str:
-    """Without paths and hardware, which a script may choose anew at each start."""
-    telling = {name: as_written(value) for name, value in flags.written.items() if name in (*RECIPE, "from_run")}
-    return hashlib.sha256(os.fsencode(repr((names, telling)))).hexdigest()[:16]
+    """Without paths and hardware, which a script may choose anew for each attempt."""
+    identifying = {name: as_written(value) for name, value in flags.written.items() if name in (*RECIPE, "from_run")}
+    return hashlib.sha256(os.fsencode(repr((names, identifying)))).hexdigest()[:16]
 
 
 def _submitted(folder: Path, flags: Layer) -> Command:
@@ -106,7 +106,7 @@ def _submitted(folder: Path, flags: Layer) -> Command:
 
 
 def _begun_by_this_job(key: str, flags: Layer) -> RunFolder | None:
-    """Of several, the first: a script runs its commands in the same order at every start."""
+    """Of several, the first: a script runs its commands in the same order in every attempt."""
     job = os.environ.get("SLURM_JOB_ID", "")
     restarted = os.environ.get(RUN_VARIABLE)
     if not restarted and not _requeues():

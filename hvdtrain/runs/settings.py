@@ -35,7 +35,7 @@ def write_config(run: RunFolder, config: Config) -> None:
 
 
 def write_presets(run: RunFolder, asked: Config, resolved: Config) -> None:
-    """What the first start has chosen, from the pretrained weights or the hardware, is the run's default."""
+    """What the first attempt has chosen, from the pretrained weights or the hardware, is the run's default."""
     chosen = {name: getattr(resolved, name) for name in CHOSEN if getattr(resolved, name) != getattr(asked, name)}
     write_json(run.path / PRESETS_FILE, {"format_version": FORMAT_VERSION} | asdict(Presets.behind(asked, **chosen)))
 

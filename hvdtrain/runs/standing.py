@@ -25,7 +25,7 @@ Queue = Mapping[str, JobState]
 
 
 class State(StrEnum):
-    """Those that no summary gives."""
+    """The states of a run besides those that a summary can record."""
 
     SUBMITTED = "submitted"  # and Slurm does not answer here
     WAITING = "waiting"
@@ -104,7 +104,7 @@ def inspect(run: RunFolder, queue: Queue, may_wait: bool = False) -> dict[str, A
 
 
 def is_complete(standing: Mapping[str, Any]) -> bool:
-    """Nothing is left to train. It takes a summary too."""
+    """Whether nothing is left to train. `standing` may also be a run's summary."""
     return standing.get("status") == Status.FINISHED and standing.get("stop_reason") != PAUSED
 
 

@@ -14,12 +14,12 @@ WORDS = {
     "validation": "validating",
 }
 ADVICE = {
-    "data": "The loader is the limit: give each rank more cores, or try `hvdtrain pack` or --stage-dir.",
+    "data": "The loader is the bottleneck: give each rank more cores, or try `hvdtrain pack` or --stage-dir.",
     "ranks": "Ranks wait for each other: look at the slowest, run `hvdtrain doctor`, or try --fp16-allreduce.",
-    "saving": "Saving is the limit: checkpoint less often, or put --run-dir on a faster disk.",
+    "saving": "Saving is the bottleneck: checkpoint less often, or put --run-dir on a faster disk.",
     "validation": "Validation takes much of the time: validate less often with --val-epochs.",
 }
-FOR_SYNTHETIC_DATA = "Making the synthetic batches is the limit: give each rank more cores."
+FOR_SYNTHETIC_DATA = "Making the synthetic batches is the bottleneck: give each rank more cores."
 DOMINANT_FRACTION = 0.35
 
 

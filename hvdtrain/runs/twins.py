@@ -19,16 +19,16 @@ from hvdtrain.runtime.folder.run_folder import RunFolder
 from hvdtrain.runtime.options import runs_folder
 from hvdtrain.runtime.text import shell_word
 
-TELLING = (*RECIPE, *DATA_PATHS, *DATA_READING, "dataset", "synthetic", "from_run")
+IDENTIFYING_SETTINGS = (*RECIPE, *DATA_PATHS, *DATA_READING, "dataset", "synthetic", "from_run")
 MOST_FOLDERS = 2000  # beside a run, so that a huge folder does not delay its start
 
 
 def note_on_twin(run: RunFolder, config: Config) -> str:
     """It looks beside the run and in runs/. Empty where there is none."""
-    own = [as_written(getattr(config, name)) for name in TELLING]
+    own = [as_written(getattr(config, name)) for name in IDENTIFYING_SETTINGS]
     for other in _unfinished_in({run.path.parent, runs_folder()}):
         with suppress(UserError, *DAMAGE):
-            if other.path.resolve() != run.path.resolve() and _telling_settings(other) == own:
+            if other.path.resolve() != run.path.resolve() and _identifying_settings(other) == own:
                 folder = shell_word(other.path)
                 return (
                     f"NOTE: {other.path} has the same settings and data, and has not finished. This is a new run. "
@@ -44,13 +44,13 @@ def _unfinished_in(folders: set[Path]) -> Iterator[RunFolder]:
                 yield RunFolder(path)
 
 
-def _telling_settings(run: RunFolder) -> list[object]:
+def _identifying_settings(run: RunFolder) -> list[object]:
     """As they were asked for, where the run has kept that."""
     for folder in (run.frozen, run.submitted):
         if commands.is_saved_in(folder) and (folder == run.submitted or run.config.exists()):
             config = Command.load(folder).config
-            return [as_written(getattr(config, name)) for name in TELLING]
+            return [as_written(getattr(config, name)) for name in IDENTIFYING_SETTINGS]
     if not run.saved_steps():
         return []
     settings = upgrade_settings(read_file(run.config))
-    return [as_written(settings[name]) for name in TELLING]
+    return [as_written(settings[name]) for name in IDENTIFYING_SETTINGS]

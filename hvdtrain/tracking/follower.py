@@ -1,4 +1,4 @@
-"""Keeps a tracker up with a run folder. It only reads the run's files, and asks the tracker what it already has."""
+"""Keeps a tracker up to date with a run folder. It only reads the run's files, and asks the tracker what it has."""
 
 import hashlib
 from collections.abc import Iterator
@@ -60,7 +60,7 @@ class Follower:
         return status
 
     def _new_points(self, sent: Sent) -> Iterator[Point]:
-        """Steps that a resume repeats are left out, since a tracker cannot forget."""
+        """Steps that a resume repeats are left out, since a tracker cannot delete the earlier values."""
         for line in filter(None, map(parse_line, self._new_lines())):
             step: int = line.pop("step")
             metrics = {self._tracker.spelling(name): value for name, value in numbers(line).items()}

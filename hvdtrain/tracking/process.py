@@ -1,4 +1,4 @@
-"""The follower's process beside rank 0. One pipe tells it the run and is then closed, and one brings back its news."""
+"""Runs the follower in a process beside rank 0. One pipe tells it the run, and another brings back its messages."""
 
 import json
 import os
@@ -23,7 +23,7 @@ from hvdtrain.tracking.follower import POLL_SECONDS, Follower
 LOG_FILE = "tracker.log"
 PLACE = "place"
 ERROR = "error"
-LONGEST_NEWS = 500
+LONGEST_MESSAGE = 500
 LAST_SECONDS = 20
 LAST_SECONDS_IF_STOPPED = 5  # a stopped job may be short of time, and its next attempt catches up
 LISTENING_SECONDS = 1
@@ -68,9 +68,8 @@ class TrackerProcess:
                 return tell(f"The run is in {self._tracker}. It is at {self._place}")
         if self._tracker:
             later = f"hvdtrain track {shell_word(attempt.run.path)} --to {self._tracker}"
-            tell(
-                f"WARNING: {self._tracker} lacks some of the run; see {attempt.folder / LOG_FILE}. To send it: {later}"
-            )
+            log = attempt.folder / LOG_FILE
+            tell(f"WARNING: {self._tracker} has not received all of the run; see {log}. To send it: {later}")
 
     def close(self) -> None:
         if self._process:
@@ -86,8 +85,8 @@ class TrackerProcess:
                     tell(f"WARNING: {self._tracker} does not take the run, and training goes on without it: {text}")
 
 
-class _News:
-    """To rank 0: the first of each kind. Make it before a tracker's library can print."""
+class _Messages:
+    """Sends rank 0 the first message of each kind. Make it before a tracker's library can print."""
 
     def __init__(self) -> None:
         self._pipe = os.dup(1)
@@ -97,14 +96,14 @@ class _News:
         if kind not in self._told:
             self._told.add(kind)
             with suppress(OSError):  # rank 0 has died
-                os.write(self._pipe, json.dumps([kind, hide_credentials(text)[:LONGEST_NEWS]]).encode() + b"\n")
+                os.write(self._pipe, json.dumps([kind, hide_credentials(text)[:LONGEST_MESSAGE]]).encode() + b"\n")
 
 
-def _follow(tracker: str, news: _News) -> None:
-    message = sys.stdin.readline()
-    if not message:
+def _follow(tracker: str, messages: _Messages) -> None:
+    line = sys.stdin.readline()
+    if not line:
         return
-    path, number = json.loads(message)
+    path, number = json.loads(line)
     attempt = RunFolder(Path(path)).attempt(number)
     ended = threading.Event()
     threading.Thread(target=_await_the_end, args=[ended], daemon=True).start()
@@ -116,15 +115,15 @@ def _follow(tracker: str, news: _News) -> None:
     while not ended.wait(pause) and attempt.owns_run():
         try:
             follower.catch_up()
-            news.tell(PLACE, follower.place)
+            messages.tell(PLACE, follower.place)
             pause = POLL_SECONDS
         except Exception as error:  # the trackers' errors have no common base
-            news.tell(ERROR, str(error))
+            messages.tell(ERROR, str(error))
             pause = min(max(POLL_SECONDS, 2 * pause), LONGEST_PAUSE_SECONDS)
             show(f"{time.strftime('%F %T')}  {hide_credentials(str(error))}", f"Trying again in {pause} s.")
     if attempt.owns_run():
         follower.close(has_ended=True)
-        news.tell(PLACE, follower.place)
+        messages.tell(PLACE, follower.place)
 
 
 def _await_the_end(ended: threading.Event) -> None:
@@ -137,7 +136,7 @@ def _await_the_end(ended: threading.Event) -> None:
 
 
 if __name__ == "__main__":
-    to_rank_0 = _News()
+    to_rank_0 = _Messages()
     try:
         _follow(sys.argv[1], to_rank_0)
     except Exception as failure:  # a tracker's error may quote its URL

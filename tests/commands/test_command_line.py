@@ -39,8 +39,8 @@ def test_a_log_file_gets_plain_lines_and_the_run_folder_is_whole(mnist_flags):
     fixed = {"status": "finished", "step": 20, "world_size": 4, "batch_size": 16, "global_batch_size": 64}
     assert summary().items() >= (fixed | {"train_samples": 640, "val_samples": 101, "skipped_images": 0}).items()
     assert summary()["val_top1"] > 90 and summary()["images_per_second"] > 0
-    shares = metrics(having="share_data")[-1]
-    assert sum(value for name, value in shares.items() if name.startswith("share_")) == pytest.approx(1)
+    fractions = metrics(having="share_data")[-1]
+    assert sum(value for name, value in fractions.items() if name.startswith("share_")) == pytest.approx(1)
     assert "ALLREDUCE" in Path("run/profile/horovod-timeline.json").read_text()
     assert "aten::convolution" in Path("run/profile/torch-trace.json").read_text()
 

@@ -19,7 +19,7 @@ from tests.support.release import RELEASE
 
 
 def make_run(name, top1s, facts=None, **settings):
-    """A finished run of the release, with other settings and scores."""
+    """A finished run of the release, with other settings and metrics."""
     folder = shutil.copytree(RELEASE / "project/runs/packed", Path("runs", name))
     config = yaml.safe_load((folder / "config.yaml").read_text())
     (folder / "config.yaml").write_text(yaml.safe_dump(config | settings))
@@ -78,7 +78,7 @@ def test_finished_runs_that_differ_only_in_seed_get_a_mean_and_a_spread(compared
     ("facts", "settings", "words"),
     [
         ({"data_content": "other"}, {}, "did not all have the same data"),
-        ({"data_content": None}, {}, "differ in their data, or in its place"),
+        ({"data_content": None}, {}, "differ in their data, or in its path"),
         ({}, {"val_epochs": 2}, "val_epochs"),
         ({"micro_batch_size": 2}, {}, "differ in their micro-batches"),
         ({"micro_batch_size_changed_at": [2]}, {}, "differ in their micro-batches"),
@@ -143,7 +143,7 @@ def test_the_releases_runs_compare_as_they_are(compared):
     assert Path("curves.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_a_damaged_or_foreign_run_is_named_and_passed_over(compared):
+def test_a_damaged_or_foreign_run_is_named_and_skipped(compared):
     damage = {
         "summary.json": ['{"status": "fini', '{"accuracy": 1}', '{"status": ["x"]}'],
         "config.yaml": ["trainer:\n  gpus: 4\n", "\0\0\0", "lr: fast\n", "lr: 0.1\n"],
@@ -162,7 +162,7 @@ def test_a_damaged_or_foreign_run_is_named_and_passed_over(compared):
     printed = compared(*bad, "runs/good", "--csv")
     assert [row["run"] for row in rows(printed.out)] == ["good"]
     assert [line.partition(": ")[0] for line in printed.err.splitlines()] == [
-        f"Passed over {folder.absolute()}" for folder in bad
+        f"Skipped {folder.absolute()}" for folder in bad
     ]
     with pytest.raises(UserError, match="no run to compare"):
         compared(*bad)

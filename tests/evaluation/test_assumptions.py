@@ -1,4 +1,4 @@
-"""A figure says what it rests on: which weights, which preprocessing, and which output is which class."""
+"""A result says what it rests on: which weights, which preprocessing, and which output is which class."""
 
 import json
 import os
@@ -27,9 +27,9 @@ def constant(num_classes):
     return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, num_classes))
 
 
-def save_constant(*scores):
-    """Weights, as another trainer would save them, that give every image these scores."""
-    torch.save({"2.weight": torch.zeros(len(scores), 3), "2.bias": torch.tensor(scores).float()}, "theirs.pt")
+def save_constant(*logits):
+    """Weights, as another trainer would save them, that give every image these logits."""
+    torch.save({"2.weight": torch.zeros(len(logits), 3), "2.bias": torch.tensor(logits).float()}, "theirs.pt")
 
 
 def strict_json(text):
@@ -164,12 +164,12 @@ def overflowing(num_classes):
     return Overflowing(*constant(num_classes))
 
 
-def test_scores_that_are_not_finite_earn_nothing_and_leave_valid_json(hvdtrain, photos):
+def test_logits_that_are_not_finite_earn_nothing_and_leave_valid_json(hvdtrain, photos):
     train(quick(data_dir=photos, model=f"{__name__}:overflowing"))
     report = strict_json(hvdtrain("evaluate", "run", "--json").out)
-    for figures in (strict_json(Path("run/summary.json").read_text()), report):
-        assert (figures["val_top1"], figures["val_top5"], figures["val_loss"]) == (0, 0, None)
-        assert "15 of 15 images are not finite" in figures["val_warning"]
+    for results in (strict_json(Path("run/summary.json").read_text()), report):
+        assert (results["val_top1"], results["val_top5"], results["val_loss"]) == (0, 0, None)
+        assert "15 of 15 images are not finite" in results["val_warning"]
     assert report["most_confused"] == [] and not any(each["top1"] for each in report["per_class"])
     assert "not finite" in next(predict("run", [str(next(photos.glob("val/*/*")))], load_config(), 1))["error"]
 

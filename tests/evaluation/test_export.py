@@ -88,10 +88,10 @@ def test_a_run_of_the_release_scores_as_it_did_then(target, opener, monkeypatch)
     model, told = opener(target)
     prepare = v2.Compose([v2.Resize(told["resize"]), v2.CenterCrop(told["crop"]), v2.PILToTensor()])
     files = sorted(Path("photos/val").glob("*/*"))
-    scores = model(torch.stack([prepare(Image.open(file).convert("RGB")) for file in files]) / 255)
+    logits = model(torch.stack([prepare(Image.open(file).convert("RGB")) for file in files]) / 255)
     labels = torch.tensor([told["classes"].index(file.parent.name) for file in files])
     then = release.result("packed/evaluated.json")["val_loss"]
-    assert nn.functional.cross_entropy(scores, labels).item() == pytest.approx(then, abs=2e-3)
+    assert nn.functional.cross_entropy(logits, labels).item() == pytest.approx(then, abs=2e-3)
 
 
 def test_the_test_views_are_inside_the_file():

@@ -1,4 +1,4 @@
-"""The figures against scikit-learn and SciPy, and the test views against NumPy."""
+"""The metrics against scikit-learn and SciPy, and test-time augmentation against NumPy."""
 
 import numpy as np
 import pytest
@@ -28,7 +28,7 @@ def totals_of(classes, labels, guesses, confidence, rounds=3):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("classes", [2, 12, 21_000])
-def test_figures_are_scikit_learn_s_on_a_long_tail(classes):
+def test_metrics_are_scikit_learn_s_on_a_long_tail(classes):
     random = np.random.RandomState(classes)
     labels, confidence = random.zipf(1.6, 900) % max(2, classes - 2), random.uniform(0.05, 1, 900)
     guesses = np.where(random.rand(900) < confidence**0.5 - 0.2, labels, random.randint(classes, size=900))
@@ -39,13 +39,13 @@ def test_figures_are_scikit_learn_s_on_a_long_tail(classes):
     )
     accuracy, mean_confidence = calibration.calibration_curve(is_right, confidence, n_bins=15)
     counts = np.histogram(confidence, 15, (0, 1))[0]
-    shares = {
+    fractions = {
         "val_top1": metrics.accuracy_score(labels, guesses),
         "val_balanced_accuracy": metrics.balanced_accuracy_score(labels, guesses),
         "val_macro_f1": metrics.f1_score(labels, guesses, average="macro"),
         "val_calibration_error": np.average(abs(accuracy - mean_confidence), weights=counts[counts > 0]),
     }
-    assert {name: totals.metrics()[name] / 100 for name in shares} == pytest.approx(shares)
+    assert {name: totals.metrics()[name] / 100 for name in fractions} == pytest.approx(fractions)
     interval = scipy.stats.binomtest(is_right.sum(), 900).proportion_ci(method="wilson")
     assert totals.plain_interval() == pytest.approx([100 * interval.low, 100 * interval.high])
 
@@ -66,7 +66,7 @@ def averaged(model, images, views):
 
 
 @pytest.mark.parametrize("views", ["one", "mirror", "mirror_shift"])
-def test_views_average_the_scores(views):
+def test_views_average_the_logits(views):
     model, images = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(60, 4)), torch.rand(2, 3, 4, 5)
     np.testing.assert_allclose(
         WithTta(model, views)(images).detach(), averaged(model, images.numpy(), views), atol=1e-6

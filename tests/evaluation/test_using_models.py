@@ -24,7 +24,7 @@ SMALL = {"image_size": 32, "global_batch_size": 16, "batch_size": 16}
 
 @pytest.fixture(scope="module")
 def trained(photos, tmp_path_factory):
-    """A ResNet-18, validated on a held-out share."""
+    """A ResNet-18, validated on a held-out fraction."""
     folder = tmp_path_factory.mktemp("trained")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HVDTRAIN_CACHE", str(folder))
@@ -47,7 +47,7 @@ def assert_same_rows(first, second):
 
 
 @pytest.mark.ci
-def test_evaluate_gives_the_logged_figure_on_any_number_of_ranks(trained):
+def test_evaluate_gives_the_logged_metric_on_any_number_of_ranks(trained):
     tables = []
     for launcher in ([], mpirun(3)):
         outputs = ["--output", "report.json", "--predictions", "each.csv"]
@@ -56,8 +56,8 @@ def test_evaluate_gives_the_logged_figure_on_any_number_of_ranks(trained):
         assert (report["val_top1"], report["val_samples"]) == (summary(trained)["val_top1"], 12)
         assert report["val_loss"] == pytest.approx(summary(trained)["val_loss"], rel=1e-4)
         assert [each["samples"] for each in report["per_class"]] == [4, 4, 4]
-        for figure in ("val_balanced_accuracy", "val_macro_f1"):
-            assert report[figure] == summary(trained)[figure]
+        for metric in ("val_balanced_accuracy", "val_macro_f1"):
+            assert report[metric] == summary(trained)[metric]
         tables.append(read_csv("each.csv"))
     assert_same_rows(*tables)
     assert len({row["path"] for row in tables[0]}) == 12

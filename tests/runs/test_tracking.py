@@ -31,8 +31,8 @@ def flags(mnist_flags):
     return [*mnist_flags, "--model", "mlp", "--epochs", 2, "--log-steps", 2]
 
 
-def logged(figure, folder="run"):
-    return [(line["step"], pytest.approx(line[figure])) for line in metrics(folder, having=figure)]
+def logged(metric, folder="run"):
+    return [(line["step"], pytest.approx(line[metric])) for line in metrics(folder, having=metric)]
 
 
 def wandb_records(file):
@@ -49,14 +49,14 @@ def wandb_records(file):
             record = b""
 
 
-def in_wandb(folder, figure):
-    """The run's id, the figure's curve, and the exit code."""
+def in_wandb(folder, metric):
+    """The run's id, the metric's curve, and the exit code."""
     (file,) = Path(folder).glob("wandb/offline-run-*/*.wandb")
     records = list(wandb_records(file))
     rows = [{item.key or item.nested_key[0]: json.loads(item.value_json) for item in r.history.item} for r in records]
     (code,) = (record.exit.exit_code for record in records if record.HasField("exit"))
     (key,) = {record.run.run_id for record in records if record.HasField("run")}
-    return key, [(row["step"], row[figure]) for row in rows if figure in row], code
+    return key, [(row["step"], row[metric]) for row in rows if metric in row], code
 
 
 @pytest.mark.ci
@@ -69,8 +69,8 @@ def test_a_resumed_run_stays_one_run_in_wandb(hvdtrain, flags):
     assert curve == logged("train_loss") and len(curve) == 3
     hvdtrain("train", *flags)
     hvdtrain("track", "run", "--to", "wandb")
-    for figure in ("train_loss", "val_top1"):
-        assert in_wandb("run", figure) == (key, logged(figure), 0)
+    for metric in ("train_loss", "val_top1"):
+        assert in_wandb("run", metric) == (key, logged(metric), 0)
     assert logged("val_top1")[-1][0] == 20
 
 
@@ -202,8 +202,8 @@ def test_a_run_stays_one_run_in_mlflow_through_an_outage_a_kill_and_a_resume(hvd
         experiment = client.get_experiment_by_name("hvdtrain")
         return client.search_runs([experiment.experiment_id]) if experiment else []
 
-    def curve(run, figure):
-        return sorted((each.step, each.value) for each in client.get_metric_history(run.info.run_id, figure))
+    def curve(run, metric):
+        return sorted((each.step, each.value) for each in client.get_metric_history(run.info.run_id, metric))
 
     until(lambda: [each for each in runs() if each.info.status == "RUNNING" and "train_loss" in each.data.metrics], 150)
     job.process.kill()

@@ -100,7 +100,7 @@ def confusions(found: Evaluation) -> Confused | None:
         cut = f"These are the {SHOWN_PAIRS} commonest of {len(commonest):,} pairs."
         if tied := sum(counts[pair] == pairs[-1].mistakes for pair in left_out):
             cut += f" The last of them ties with {tied:,} more."
-    # A head may have outputs to spare, and those that it predicted get a column too.
+    # A head may have more outputs than the data has classes. Those that it predicted get a column too.
     shown = sorted({*totals.samples.nonzero()[0].tolist(), *(guess for _, guess in counts)})
     if len(shown) > MAX_MATRIX_CLASSES:
         return Confused(pairs, cut, [], [], _recalls(totals))

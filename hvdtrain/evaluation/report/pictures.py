@@ -85,7 +85,7 @@ def _wrong_labels(found: Evaluation, outputs: Outputs) -> Mistakes:
 
 
 def _errors(found: Evaluation, outputs: Outputs) -> Mistakes:
-    """In standard deviations, so that targets in different units compare."""
+    """In standard deviations, so that targets in different units are comparable."""
     errors = np.abs(outputs.logits - outputs.targets) / found.totals.head.std
     columns, badness = _worst_columns(errors, errors > 0)
 
