@@ -4,14 +4,14 @@ import csv
 import io
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from hvdtrain import extras
 from hvdtrain.commands import paper_table
 from hvdtrain.commands.arguments import Parser, path
-from hvdtrain.commands.tables import aligned
+from hvdtrain.commands.tables import aligned, as_typed
 from hvdtrain.components.factories import GIVEN_IN_PYTHON
 from hvdtrain.errors import UserError, missing_path
 from hvdtrain.evaluation.output_files import OutputFiles
@@ -36,10 +36,14 @@ PERCENTAGES = {metric.short_name for metrics in METRICS.values() for metric in m
 def main(arguments: Sequence[str], signals: StopSignals) -> int:
     parser = Parser("compare", __doc__)
     parser.add_argument("runs", metavar="RUN", nargs="+", type=path, help="runs, or folders to search")
-    parser.add_argument("--sort", metavar="COLUMN", help="by a metric, the best first; or by a setting")
-    parser.add_argument("--csv", metavar="FILE", nargs="?", const=STDOUT, help="write the table as CSV, or print it so")
+    parser.add_argument("--sort", metavar="COLUMN", help="sort by a setting, or by a metric with the best run first")
+    parser.add_argument(
+        "--csv", metavar="FILE", nargs="?", const=STDOUT, help="write the table as CSV; without FILE, print the CSV"
+    )
     parser.add_argument("--metrics", metavar="A,B", default="", help="the metrics to show and to compare")
-    parser.add_argument("--table", metavar="FILE", type=path, help="write their means as a .csv, .md or .tex table")
+    parser.add_argument(
+        "--table", metavar="FILE", type=path, help="write the metrics' means as a .csv, .md or .tex table"
+    )
     parser.add_argument("--plot", metavar="FILE", type=path, help="draw the curves into a .png, .svg or .pdf")
     options = parser.parse(arguments)
     if options.csv and os.path.isdir(options.csv):
@@ -73,16 +77,15 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     if options.csv not in (None, STDOUT):
         _write(path(options.csv), _as_csv(comparison).encode(errors="backslashreplace"))
     if options.table:
-        _write(
-            options.table, paper_table.render(comparison, options.table, _as_typed).encode(errors="backslashreplace")
-        )
+        table = paper_table.render(comparison, options.table)
+        _write(options.table, table.encode(errors="backslashreplace"))
     if options.plot:
         _write(options.plot, _as_plot(comparison, _format_of(options.plot)))
     return 0
 
 
 def _folders(given: list[Path]) -> list[RunFolder]:
-    """A path that holds no run is among them, so that it gets its message."""
+    """A path that holds no run is included, so that the user is told why it is skipped."""
     found: dict[str, RunFolder] = {}
     for named in given:
         for run in runs_under([named]) or [RunFolder(named)]:
@@ -98,9 +101,9 @@ def _readable(runs: list[RunFolder]) -> Iterator[Compared]:
                 raise missing_path("The run folder", run.path)
             yield Compared.read(run, standing.inspect(run, queue))
         except UserError as error:
-            _tell(f"Passed over {run.path}: {error}")
+            _tell(f"Skipped {run.path}: {error}")
         except standing.DAMAGE as error:
-            _tell(f"Passed over {run.path}: its files are damaged, or are not hvdtrain's ({error}).")
+            _tell(f"Skipped {run.path}: its files are damaged, or are not hvdtrain's ({error}).")
 
 
 def _differences(comparison: Comparison) -> Iterator[str]:
@@ -114,17 +117,16 @@ def _differences(comparison: Comparison) -> Iterator[str]:
     ]
     if not pairs:
         if len(others) == 1 and all(run.settings["model"] != GIVEN_IN_PYTHON for run in first.values()):
-            yield from (
-                "",
-                "For a paired confidence interval, run `hvdtrain evaluate` on these runs, or on their folder.",
-            )
+            yield ""
+            yield "For a paired confidence interval, run `hvdtrain evaluate` on these runs, or on their folder."
         return
     from hvdtrain.evaluation.pairing import verdicts  # it imports torch
 
     for other, split in pairs:
         yield from ("", *verdicts(first, other, split, comparison.chosen))
     if len(pairs) * len(comparison.chosen) > 1:
-        yield from ("", "Each interval holds by itself. Among many, about one in twenty shows a difference by chance.")
+        yield ""
+        yield "With this many comparisons, allow for chance: about one interval in twenty shows a false difference."
 
 
 def _as_table(comparison: Comparison) -> str:
@@ -168,7 +170,7 @@ def _show(value: Any, metric: str = "") -> str:
     if value in (None, {}):
         return "-"
     if not isinstance(value, int | float) or not metric:
-        return printable(_as_typed(value))
+        return printable(as_typed(value))
     if metric == "seconds":
         return format_duration(value)
     if metric.endswith("epoch"):
@@ -180,26 +182,13 @@ def _show(value: Any, metric: str = "") -> str:
     return f"{value:.4g}" if 0 < abs(value) < SMALL and "loss" not in metric else f"{value:.4f}"
 
 
-def _as_typed(value: Any) -> str:
-    """As a flag takes it."""
-    if isinstance(value, Mapping):
-        return " ".join(f"{name}={_as_typed(item)}" for name, item in value.items())
-    if isinstance(value, tuple | list):
-        return ",".join(map(_as_typed, value))
-    if isinstance(value, float):
-        return f"{value:.10g}"
-    if isinstance(value, bool):
-        return str(value).lower()
-    return str(value)
-
-
 def _as_csv(comparison: Comparison) -> str:
     def cell(value: Any) -> Any:
-        return value if value is None or type(value) in (int, float) else as_text(_as_typed(value))
+        return value if value is None or type(value) in (int, float) else as_text(as_typed(value))
 
     rows = comparison.rows()
-    text = io.StringIO()
     rows += [row for pair in comparison.spreads() for row in pair]
+    text = io.StringIO()
     writer = csv.DictWriter(text, list(rows[0]))
     writer.writeheader()
     writer.writerows({name: cell(value) for name, value in row.items()} for row in rows)

@@ -1,4 +1,4 @@
-"""Scores a model on its validation or test split, on any number of ranks."""
+"""Computes a model's metrics on its validation or test split, on any number of ranks."""
 
 import argparse
 import os
@@ -18,7 +18,7 @@ from hvdtrain.config.scope import refuse_unused
 from hvdtrain.data.loading import WORKER_MODULE
 from hvdtrain.errors import JobError, UserError
 from hvdtrain.evaluation.output_files import OutputFiles
-from hvdtrain.files import atomic_write, to_json, write_json, write_text, writing
+from hvdtrain.files import to_json, write_json, write_text, writing
 from hvdtrain.runs.evaluations import TEST, VALIDATION
 from hvdtrain.runs.run_sets import are_all_folds, finished_runs_in
 from hvdtrain.runtime.folder.run_folder import RunFolder
@@ -74,9 +74,13 @@ def _parser() -> Parser:
     parser.add_argument("--predictions", type=path, metavar="FILE.csv", help="write a row for each image")
     parser.add_argument("--arrays", type=path, metavar="FILE.npz", help=ARRAYS_HELP)
     parser.add_argument("--suspects", type=path, metavar="FILE.csv", help="list the labels that are likely wrong")
-    parser.add_argument("--report", type=path, metavar="FILE.html", help="write a page about the model and its run")
+    parser.add_argument(
+        "--report", type=path, metavar="FILE.html", help="write an HTML report on the model and its run"
+    )
     parser.add_argument("--classes", type=path, help=CLASSES_HELP)
-    parser.add_argument("--among-data-classes", action="store_true", help="let the model choose among those only")
+    parser.add_argument(
+        "--among-data-classes", action="store_true", help="let the model predict only the classes that the data has"
+    )
     return parser
 
 
@@ -92,7 +96,7 @@ def settings_for(name: str | None, flags: Sequence[str]) -> tuple[Config, str]:
     run = RunFolder.holding(place) if place.exists() or "#" in place.name or place.stem == "best" else None
     if files or not run:
         return load(files, overrides), str(name)
-    # The weights name their own model. Taken from here, it would pass for the user's choice.
+    # The weights name their own model. A model taken from the run's config would count as the user's choice.
     left_out = {*NOT_FROM_A_RUN, *(key for key, setting in SETTINGS.items() if setting.metadata["group"] == "model")}
     written = {key: value for key, value in read_file(run.config).items() if key not in left_out}
     if "val_dir" in overrides:  # then the run's own data need not be here
@@ -105,7 +109,7 @@ def _refuse_files_of_one_model(options: argparse.Namespace, folder: Path, pools:
     for name in ("arrays",) if pools else ("predictions", "arrays", "report", "suspects"):
         if getattr(options, name):
             others = "" if pools or name == "arrays" else ", or a folder with just the folds of one cross-validation"
-            raise UserError(f"--{name} is of one model, and {folder} holds several runs. Name one of them{others}.")
+            raise UserError(f"--{name} works on one model, but {folder} holds several runs. Name one of them{others}.")
     if pools and options.report:
         extras.require("suspects", "The report of a cross-validation")
 
@@ -148,7 +152,8 @@ def _conclude(found: list["Evaluation"], folder: Path | None, pools: bool, optio
         _show({"runs": [each.facts for each in found]}, "", options)
         return
     whole = pooled(folder, found) if folder else found[0]
-    _show(whole.facts, "\n" * pools + describe(whole.facts), options)
+    blank_line = "\n" if pools else ""  # after the line of each fold
+    _show(whole.facts, blank_line + describe(whole.facts), options)
     if pools and options.predictions:
         _write_pooled_predictions(whole, options.predictions)
     suspects = None
@@ -183,9 +188,8 @@ def _find_suspects(whole: "Evaluation", file: Path | None) -> list["Suspect"]:
         )
     found = suspects.find(whole.scored)
     if file:
-        with writing(file, suspects.FLAG), atomic_write(file) as output:
-            text = suspects.as_csv(found, whole.source, whole.facts["task"], whole.facts["val_split"])
-            output.write(text.encode(errors="backslashreplace"))
+        with writing(file, suspects.FLAG):
+            write_text(file, suspects.as_csv(found, whole.source, whole.facts["task"], whole.facts["val_split"]))
         with suppress(BrokenPipeError):
             show(f"Wrote {len(found):,} suspect labels to {file}", file=sys.stderr)
     return found

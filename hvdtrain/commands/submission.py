@@ -34,7 +34,7 @@ class Submission:
     command: Command
     launch_flags: list[str]
     run: RunFolder | None  # None for a new run whose folder has no name yet
-    trains_on: bool = True  # the command asks for more than the run has, were that finished
+    trains_on: bool = True  # the command asks for more steps than the run had, so even a finished run goes on
     attempts: int = 0  # of the run so far
     obstacle: str = ""  # why it needs no job
 
@@ -45,7 +45,7 @@ class Submission:
         return ["--config", str(self.run.submitted / commands.FILE), *self.launch_flags]
 
     def placed_in(self, folder: Path) -> "Submission":
-        """That is the folder of the whole command, in which a fold gets its own."""
+        """`folder` is that of the whole command. A fold gets a subfolder in it."""
         own = f"{folds.PREFIX}{self.command.config.fold}" if self.command.of_all_folds else ""
         return replace(self, run=RunFolder(folder / own))
 
@@ -67,7 +67,7 @@ class Submission:
         return replace(self, attempts=self.run.latest_attempt().number, obstacle=obstacle)
 
     def freeze(self, undo: ExitStack) -> None:
-        """`undo` gets what takes a new folder away again."""
+        """Adds callbacks to `undo` that remove whatever this has created."""
         assert self.run
         if self.command.of_all_folds:
             _freeze(RunFolder(self.run.path.parent), self.command.of_all_folds, undo)
@@ -120,7 +120,7 @@ def _checked(command: Command, launch_flags: list[str], checks_paths: bool) -> S
     if run and run.weights.exists() and run.config.exists():
         return Submission(command, launch_flags, run, _check_resume(config, run))
     if config.from_run and checks_paths:
-        _check_branch(config, config.from_run)
+        for_branch(config, _begun(parent_of(config.from_run)))  # it refuses settings that a branch cannot change
     return Submission(command, launch_flags, run)
 
 
@@ -147,13 +147,9 @@ def _check_resume(config: Config, run: RunFolder) -> bool:
     return bool(goes_further)
 
 
-def _check_branch(config: Config, source: Path) -> None:
-    for_branch(config, _begun(parent_of(source)))
-
-
 def _begun(run: RunFolder) -> BegunRun:
     settings = read_file(run.config)
-    _, card, _ = read_weights(run.weights) if run.weights.exists() else (None, None, None)
+    card = read_weights(run.weights)[1] if run.weights.exists() else None
     model = card.model if card else settings["model"] or ""
     return BegunRun(run.path, settings, model, read_presets(run))
 

@@ -22,7 +22,7 @@ OF_ONE_ATTEMPT = ("accept_changed_code", "accept_changed_data")
 
 @dataclass(frozen=True)
 class Command:
-    name: str  # begins that of a new run's folder
+    name: str  # the first part of the name of a new run's folder
     layers: tuple[Layer, ...]  # its config files
     flags: Layer
     modules: Modules = field(default_factory=Modules)
@@ -30,6 +30,7 @@ class Command:
     job: str = ""  # the Slurm job that ran it
     notes: tuple[str, ...] = ()  # for the user, on where all this came from
     of_all_folds: "Command | None" = None  # the command that was typed, if this is one of its folds
+    requeued_run: Path | None = None  # the run that this job began with the same words, before a requeue or a restart
 
     @cached_property
     def config(self) -> Config:

@@ -1,7 +1,7 @@
 """From the words of `hvdtrain train` to a Command. The settings come from the first of these that applies:
 
 1. what `hvdtrain submit` has frozen, if --config names that;
-2. what an earlier start of the same job ran, after a restart or a requeue;
+2. what an earlier attempt of the same job ran, after a restart or a requeue;
 3. the files that --config names, and the flags;
 4. the run that --run-dir or --from names.
 
@@ -43,31 +43,27 @@ def read_command(arguments: Sequence[str]) -> Command:
     """Where the modules are frozen ones, imports give those from now on."""
     names, flags = parse_flags(arguments)
     key = _key(names, flags)
+    requeued = _begun_by_this_job(key, flags)
     if names and Path(names[-1]).name == commands.FILE:
         command = _submitted(Path(names[-1]).absolute().parent, flags)
-    elif run := _begun_by_this_job(key, flags):
-        command = _as_first_started(run, flags)
+    elif requeued:
+        command = _as_first_started(requeued, flags)
     elif names:
         files = [find(name) for name in names]
         command = Command(files[-1].stem, (*map(_completed, layers_of(files)), *_length_of_branch(flags)), flags)
     else:
         command = _without_files(flags)
     modules = command.modules.with_those_of(command.factories)
-    return replace(command, modules=modules, key=key, job=os.environ.get("SLURM_JOB_ID", ""))
-
-
-def requeued_run(arguments: Sequence[str]) -> RunFolder | None:
-    """The run that an earlier start of this job began with these words."""
-    names, flags = parse_flags(arguments)
-    return _begun_by_this_job(_key(names, flags), flags)
+    job = os.environ.get("SLURM_JOB_ID", "")
+    return replace(command, modules=modules, key=key, job=job, requeued_run=requeued.path if requeued else None)
 
 
 def freeze(run: RunFolder, command: Command) -> None:
-    """For the later starts of this job, and for whoever names the run."""
+    """For the later attempts of this job, and for whoever names the run."""
     modules = command.modules.with_those_of(command.factories)  # importing them may have extended sys.path
     stored = replace(command.without_flags(*OF_ONE_ATTEMPT), modules=modules)
     if command.has_credentials:
-        stored = replace(stored, key="")  # so a later start reads them where the first did
+        stored = replace(stored, key="")  # so a later attempt reads them where the first did
     try:
         stored.save(run.frozen)
         if folds.numbers(command.config):
@@ -99,9 +95,9 @@ def _completed(layer: Layer) -> Layer:
 
 
 def _key(names: list[str], flags: Layer) -> str:
-    """Without paths and hardware, which a script may choose anew at each start."""
-    telling = {name: as_written(value) for name, value in flags.written.items() if name in (*RECIPE, "from_run")}
-    return hashlib.sha256(os.fsencode(repr((names, telling)))).hexdigest()[:16]
+    """Without paths and hardware, which a script may choose anew for each attempt."""
+    identifying = {name: as_written(value) for name, value in flags.written.items() if name in (*RECIPE, "from_run")}
+    return hashlib.sha256(os.fsencode(repr((names, identifying)))).hexdigest()[:16]
 
 
 def _submitted(folder: Path, flags: Layer) -> Command:
@@ -110,7 +106,7 @@ def _submitted(folder: Path, flags: Layer) -> Command:
 
 
 def _begun_by_this_job(key: str, flags: Layer) -> RunFolder | None:
-    """Of several, the first: a script runs its commands in the same order at every start."""
+    """Of several, the first: a script runs its commands in the same order in every attempt."""
     job = os.environ.get("SLURM_JOB_ID", "")
     restarted = os.environ.get(RUN_VARIABLE)
     if not restarted and not _requeues():

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from hvdtrain.runtime.supervision.heartbeat import Phase
 
 PHASES = {"data": Phase.LOADING_DATA, "compute": Phase.COMPUTING, "ranks": Phase.WAITING, "saving": Phase.SAVING}
+PHASES_WITH_VALIDATION = PHASES | {"validation": Phase.VALIDATING}
 WORDS = {
     "data": "waiting for data",
     "compute": "computing",
@@ -13,19 +14,20 @@ WORDS = {
     "validation": "validating",
 }
 ADVICE = {
-    "data": "The loader is the limit: give each rank more cores, or try `hvdtrain pack` or --stage-dir.",
+    "data": "The loader is the bottleneck: give each rank more cores, or try `hvdtrain pack` or --stage-dir.",
     "ranks": "Ranks wait for each other: look at the slowest, run `hvdtrain doctor`, or try --fp16-allreduce.",
-    "saving": "Saving is the limit: checkpoint less often, or put --run-dir on a faster disk.",
+    "saving": "Saving is the bottleneck: checkpoint less often, or put --run-dir on a faster disk.",
     "validation": "Validation takes much of the time: validate less often with --val-epochs.",
 }
-FOR_SYNTHETIC_DATA = "Making the synthetic batches is the limit: give each rank more cores."
+FOR_SYNTHETIC_DATA = "Making the synthetic batches is the bottleneck: give each rank more cores."
 DOMINANT_FRACTION = 0.35
 
 
 def fractions_of(seconds_by_phase: Mapping[str, float]) -> dict[str, float]:
     """By the names in WORDS. Empty if no time has passed."""
-    phases = PHASES | {"validation": Phase.VALIDATING}
-    seconds = {name: seconds_by_phase[phase] for name, phase in phases.items() if phase in seconds_by_phase}
+    seconds = {
+        name: seconds_by_phase[phase] for name, phase in PHASES_WITH_VALIDATION.items() if phase in seconds_by_phase
+    }
     total = sum(seconds.values())
     return {name: each / total for name, each in seconds.items() if total}
 

@@ -1,4 +1,4 @@
-"""Keeps a tracker up with a run folder. It only reads the run's files, and asks the tracker what it already has."""
+"""Keeps a tracker up to date with a run folder. It only reads the run's files, and asks the tracker what it has."""
 
 import hashlib
 from collections.abc import Iterator
@@ -9,8 +9,9 @@ from hvdtrain.config.loading import read_file
 from hvdtrain.config.values import as_written
 from hvdtrain.credentials import hide_credentials
 from hvdtrain.errors import Status
-from hvdtrain.runs.history import numbers, parse_line
+from hvdtrain.runs.history import numbers
 from hvdtrain.runtime.folder.lease import read_lease
+from hvdtrain.runtime.folder.metrics_lines import parse_line
 from hvdtrain.runtime.folder.run_folder import RunFolder
 from hvdtrain.tracking.trackers import TRACKERS, Point, Sent
 
@@ -59,7 +60,7 @@ class Follower:
         return status
 
     def _new_points(self, sent: Sent) -> Iterator[Point]:
-        """Steps that a resume repeats are left out, since a tracker cannot forget."""
+        """Steps that a resume repeats are left out, since a tracker cannot delete the earlier values."""
         for line in filter(None, map(parse_line, self._new_lines())):
             step: int = line.pop("step")
             metrics = {self._tracker.spelling(name): value for name, value in numbers(line).items()}
@@ -75,7 +76,7 @@ class Follower:
                 self._offset = file.seek(0)
                 self._last_line = b""
             while (line := file.readline()).endswith(b"\n"):
-                self._offset = self._offset + len(line)
+                self._offset += len(line)
                 self._last_line = line
                 yield line
 
