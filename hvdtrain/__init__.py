@@ -1,7 +1,7 @@
 """ResNet-50 and MNIST with Horovod: the training job that finishes. These names are the whole Python API."""
 
-from hvdtrain.api import Result, load, open_run, train
-from hvdtrain.config import Config, load_config
+from hvdtrain.api import Result, load, load_config, open_run, train
+from hvdtrain.config import Config
 from hvdtrain.errors import UserError
 from hvdtrain.version import __version__ as __version__
 

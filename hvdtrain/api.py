@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hvdtrain.config import Config, load_config
+from hvdtrain.config import Config, loading
 from hvdtrain.errors import Status, UserError
+from hvdtrain.migrations.settings import completed_layer
 from hvdtrain.runtime.supervision import batch_script, streams
 from hvdtrain.runtime.supervision.stopping import StopSignals
 
@@ -23,6 +24,12 @@ class Result:
     run_dir: Path
     val_top1: float | None  # of a classifier. The summary has the metrics of every task
     summary: dict[str, Any]
+
+
+def load_config(file: str | os.PathLike[str] | None = None, /, **overrides: Any) -> Config:
+    """`file` is a path, a run folder or a recipe's name. Overrides beat the environment, which beats the file."""
+    origin = loading.load_config(file, **overrides).origin
+    return loading.combine([completed_layer(layer) for layer in origin.layers], origin.overrides)
 
 
 def train(

@@ -1,6 +1,7 @@
 """Stored settings, and the presets that a run began with."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -76,6 +77,16 @@ class FirstPresets(Presets):
 def upgrade_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Every setting of today, with its type."""
     return DEFAULTS | _typed(ADDED_SETTINGS | dict(stored))
+
+
+def completed_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Each setting that the run's release lacked gets the value that does what the run did."""
+    return {name: value for name, value in upgrade_settings(stored).items() if name in (*stored, *ADDED_SETTINGS)}
+
+
+def completed_layer(layer: Layer) -> Layer:
+    """The config.yaml of a run repeats it, also where a later release has added a setting with another default."""
+    return replace(layer, written=completed_settings(layer.written)) if layer.is_of_run else layer
 
 
 def missing_settings(stored: Mapping[str, Any]) -> list[str]:

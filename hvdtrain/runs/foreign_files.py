@@ -13,9 +13,10 @@ from hvdtrain.config.presets import PRESETS_FILE
 from hvdtrain.config.schema import Layer
 from hvdtrain.errors import UserError
 from hvdtrain.files import PARTIAL_SUFFIX, read_json
+from hvdtrain.migrations.settings import completed_settings
 from hvdtrain.models import seen_images
 from hvdtrain.runs import command, folds
-from hvdtrain.runs.settings import USERS_CONFIG, completed_settings
+from hvdtrain.runs.settings import USERS_CONFIG
 from hvdtrain.runtime.folder.run_folder import FULL_CONFIG, RunFolder
 from hvdtrain.runtime.state import checkpoints
 from hvdtrain.runtime.text import shell_word

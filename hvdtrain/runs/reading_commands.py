@@ -22,13 +22,12 @@ from hvdtrain.config.loading import find, layers_of, parse, read_file, shipped_c
 from hvdtrain.config.schema import COMPONENTS, RECIPE, Layer
 from hvdtrain.config.values import as_written
 from hvdtrain.errors import UserError, missing_path, unwritable_run_dir
-from hvdtrain.migrations.settings import upgrade_settings
+from hvdtrain.migrations.settings import completed_layer, upgrade_settings
 from hvdtrain.models import trust
 from hvdtrain.runs import command as commands
 from hvdtrain.runs import folds, slurm_jobs
 from hvdtrain.runs.command import OF_ONE_ATTEMPT, Command
 from hvdtrain.runs.naming import runs_of_this_job
-from hvdtrain.runs.settings import completed_settings
 from hvdtrain.runtime.folder.lease import read_lease
 from hvdtrain.runtime.folder.restarts import RUN_VARIABLE
 from hvdtrain.runtime.folder.run_folder import RunFolder
@@ -50,7 +49,7 @@ def read_command(arguments: Sequence[str]) -> Command:
         command = _as_first_started(requeued, flags)
     elif names:
         files = [find(name) for name in names]
-        command = Command(files[-1].stem, (*map(_completed, layers_of(files)), *_length_of_branch(flags)), flags)
+        command = Command(files[-1].stem, (*map(completed_layer, layers_of(files)), *_length_of_branch(flags)), flags)
     else:
         command = _without_files(flags)
     modules = command.modules.with_those_of(command.factories)
@@ -87,11 +86,6 @@ def parent_of(source: Path) -> RunFolder:
             "To start from weights alone, use --pretrained."
         )
     return run
-
-
-def _completed(layer: Layer) -> Layer:
-    """The config.yaml of a run repeats it, also where a later release has added a setting with another default."""
-    return replace(layer, written=completed_settings(layer.written)) if layer.is_of_run else layer
 
 
 def _key(names: list[str], flags: Layer) -> str:

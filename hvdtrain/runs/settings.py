@@ -1,6 +1,5 @@
 """The files in which a run keeps its settings: config.yaml, and presets.json."""
 
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -15,7 +14,7 @@ from hvdtrain.config.presets import PRESETS_FILE, Presets
 from hvdtrain.config.values import as_written
 from hvdtrain.errors import UserError
 from hvdtrain.files import before_writing, read_json, write_json, write_text
-from hvdtrain.migrations.settings import ADDED_SETTINGS, missing_settings, upgrade_settings
+from hvdtrain.migrations.settings import missing_settings, upgrade_settings
 from hvdtrain.runtime.folder.run_folder import FULL_CONFIG, RunFolder
 
 USERS_CONFIG = "config.yaml.orig"
@@ -48,11 +47,6 @@ def read_settings(run: RunFolder) -> dict[str, Any]:
     if read_json(run.summary).get("model") == GIVEN_IN_PYTHON:
         shown["model"] = GIVEN_IN_PYTHON
     return upgrade_settings(shown)
-
-
-def completed_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Each setting that the run's release lacked gets the value that does what the run did."""
-    return {name: value for name, value in upgrade_settings(stored).items() if name in (*stored, *ADDED_SETTINGS)}
 
 
 def _names_run_dir(config: Path) -> bool:

@@ -9,6 +9,7 @@ from hvdtrain.config.loading import read_file
 from hvdtrain.config.values import as_written
 from hvdtrain.credentials import hide_credentials
 from hvdtrain.errors import Status
+from hvdtrain.runs import folds
 from hvdtrain.runs.history import numbers
 from hvdtrain.runtime.folder.lease import read_lease
 from hvdtrain.runtime.folder.metrics_lines import parse_line
@@ -23,7 +24,8 @@ class Follower:
     def __init__(self, run: RunFolder, tracker: str) -> None:
         self.run = run
         folder = run.path.resolve()
-        name = f"{folder.parent.name}/{folder.name}" if folder.name.isdecimal() else folder.name  # a sweep's task
+        is_one_of_a_set = folder.name.removeprefix(folds.PREFIX).isdecimal()  # a sweep's task, or a fold
+        name = f"{folder.parent.name}/{folder.name}" if is_one_of_a_set else folder.name
         self._tracker = TRACKERS[tracker](run, run_key(run), name.encode(errors="backslashreplace").decode())
         self._sent: Sent | None = None  # while the run is open there
         self._offset = 0

@@ -6,15 +6,12 @@ from functools import partial
 from typing import Any
 
 from hvdtrain.config import Config
-from hvdtrain.config.loading import combine
-from hvdtrain.config.presets import set_in_python
 from hvdtrain.config.schema import Layer
 from hvdtrain.errors import Status
 from hvdtrain.models.card import step_of
 from hvdtrain.runs import folds, naming
 from hvdtrain.runs.command import Command
 from hvdtrain.runs.data_readers import data_readers
-from hvdtrain.runs.settings import completed_settings
 from hvdtrain.runtime import devices
 from hvdtrain.runtime.cluster_checks import check_cluster
 from hvdtrain.runtime.folder.attempt_record import AttemptRecord
@@ -41,7 +38,7 @@ def train(job: Job, tracker: TrackerProcess, asked: Command | Config, supplied: 
     """Returns the summary, on every rank. A call from Python has no Command, so its script alone can repeat it."""
     world = job.world
     command = asked if isinstance(asked, Command) else None
-    config = asked.config if isinstance(asked, Command) else _with_completed_run_configs(asked)
+    config = asked.config if isinstance(asked, Command) else asked
     name = command.name if command else "run"
     is_last = not (command and command.of_all_folds) or config.fold == config.folds
     check_cluster(job)
@@ -86,21 +83,6 @@ def with_folder(job: Job, command: Command) -> Command:
         return naming.known_run(command.config, command.name) or naming.new_run(command.name)
 
     return command.with_flags(Layer({"run_dir": world.on_root(choose, "folds.folder").path}))
-
-
-def _with_completed_run_configs(config: Config) -> Config:
-    """A run's config.yaml repeats that run, even if it lacks settings that were added since, such as split_seed.
-
-    A Command's files are completed as they are read. `load_config` cannot do that, since it lies below the migrations.
-    """
-    origin = config.origin
-    layers = tuple(
-        replace(layer, written=completed_settings(layer.written)) if layer.is_of_run else layer
-        for layer in origin.layers
-    )
-    if layers == origin.layers:
-        return config
-    return replace(combine(layers, origin.overrides), **set_in_python(config))
 
 
 def _leave_finished(job: Job, plan: Plan, run: RunFolder) -> None:

@@ -27,7 +27,9 @@ def why_unused(name: str) -> tuple[str, bool]:
     suffix = os.path.splitext(name)[1].lower()
     if suffix in OTHER_IMAGES:
         return f"{suffix} {OTHER_IMAGES_REASON}", True
-    return "images that neither split holds" if is_image(name) else "not images, and not needed for labels", False
+    if is_image(name):
+        return "images outside the training and validation splits", False
+    return "not images, and not needed for labels", False
 
 
 def count_files(scanner: Scanner, request: Request, used: Iterable[tuple[Entries, np.ndarray]]) -> None:

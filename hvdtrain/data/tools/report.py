@@ -60,9 +60,10 @@ def short_form(index: Index, holds_out: bool = False) -> list[str]:
     facts = index.facts
     classes = index.classes
     names = ", ".join(classes[:FIRST_CLASSES]) + (", ..." if len(classes) > FIRST_CLASSES else "")
+    other_split = "test" if facts["validates_on_test"] else "validation"
     return [
         f"Reading {facts['name']}: {facts['layout']}.",
-        f"Found {len(index.train_rows):,} training and {len(index.val_rows):,} validation images "
+        f"Found {len(index.train_rows):,} training and {len(index.val_rows):,} {other_split} images "
         f"{'in' if index.task == CLASSIFICATION else 'with'} {count_outputs(index.task, len(classes))}: {names}",
         *map(_left_out, facts["left_out"]),
         *(notice for notice in facts["notices"] if not (holds_out and notice.startswith(NO_VALIDATION_SPLIT))),

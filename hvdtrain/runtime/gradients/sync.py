@@ -214,7 +214,8 @@ class Allreduce(Sync):
 def diverged(step: int) -> JobError:
     return JobError(
         f"The loss or the weights are not finite at step {step}, so training has diverged; no checkpoint was replaced. "
-        "Lower --lr, or use --clip-grad-norm or --warmup-epochs, in a new --run-dir.",
+        "In a new run folder, lower the learning rate (--lr), clip the gradients (--clip-grad-norm), "
+        "or warm up for longer (--warmup-epochs).",
         FailureReason.DIVERGED,
     )
 
