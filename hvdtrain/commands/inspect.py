@@ -36,7 +36,10 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     OutputFiles({"--contact-sheet": options.contact_sheet}).protect_data(index)
     facts = report.describe(index)
     facts["copies"] = duplicates.find(index)
-    lines = [*report.short_form(index), *duplicates.describe(facts["copies"]), *_details(facts)]
+    lines = report.short_form(index)
+    if not index.val_rows:
+        lines.append("There is no validation split, so training will hold out about 10% of the images for validation.")
+    lines += [*duplicates.describe(facts["copies"]), *_details(facts)]
     print(json.dumps(facts, indent=2) if options.json else join_lines(lines))
     if options.contact_sheet:
         sheet = contact_sheet.draw(index)

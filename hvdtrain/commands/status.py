@@ -116,7 +116,7 @@ def describe(status: Standing) -> str:
 def _way_to_go_on(run: RunFolder, has_job: bool) -> str:
     """A run from Python has no frozen command, and only its script has its objects."""
     if not commands.is_saved_in(run.frozen) and (script := provenance.recorded(run).get("command")):
-        return f"run {script} again"
+        return f"run {script} again, with the same launcher and arguments"
     command = "submit [sbatch options] --" if has_job else "train"
     return f"hvdtrain {command} --run-dir {shell_word(run.path)}"
 

@@ -115,8 +115,9 @@ class Schedule:
         shape: str = config.schedule
         if shape == "wsd":
             shape = f"constant, and a linear decay over the last {self.decay_steps:,} steps"
+        epochs = "1 epoch" if config.epochs == 1 else f"{config.epochs} epochs"
         lines += [
-            f"Global batch {self.global_batch_size}; {config.epochs} epochs of {self.steps_per_epoch:,} steps.",
+            f"Global batch {self.global_batch_size}; {epochs} of {self.steps_per_epoch:,} steps.",
             f"Learning rate {self.peak_lr:.4g}{scaling} with {config.optimizer}: "
             f"{self.warmup_steps:,} steps of warm-up, then {shape}.",
         ]

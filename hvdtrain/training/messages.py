@@ -3,8 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from hvdtrain.config import Config
 from hvdtrain.config.tasks import count_outputs
+from hvdtrain.data.sources import Dataset
 from hvdtrain.optim.schedule import Schedule
 from hvdtrain.runtime.folder.run_folder import RunFolder
 from hvdtrain.runtime.supervision.votes import StopReason
@@ -31,11 +34,23 @@ def describe_plan(plan: Plan) -> str:
     if config.folds:
         validation += f" as fold {config.fold} of {config.folds}"
     lines = [f"Data: {dataset.name}, {count_outputs(config.task, len(dataset.classes))}; {training}, {validation}."]
+    if len(dataset.groups):
+        lines.append(_describe_groups(dataset))
     if excluded := len(plan.leakage.excluded_rows):
         lines.append(f"{excluded:,} of the validation images are also trained on, so the metrics exclude them.")
     elif about_leakage := facts.get("val_warning") or MAIN_METRIC[config.task].describe_leakage(facts):
         lines.append(about_leakage)
     return join_lines([*lines, *plan.schedule.describe()])
+
+
+def _describe_groups(dataset: Dataset) -> str:
+    trained = np.unique(dataset.groups[dataset.train_rows])
+    scored = np.unique(dataset.groups[dataset.val_rows])
+    shared = len(np.intersect1d(trained, scored))
+    return (
+        f"Groups: {len(trained):,} among the training images and {len(scored):,} among the {dataset.val_split} images; "
+        f"{shared:,} on both sides."
+    )
 
 
 def already_finished(summary: Mapping[str, Any], schedule: Schedule) -> str:

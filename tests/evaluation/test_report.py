@@ -152,7 +152,7 @@ def test_the_page_says_whether_its_images_chose_the_weights_and_whether_the_run_
     last = on_table(table, "classification", "--val-holdout", 0.2, "--epochs", 1)
     best = evaluation("run/best.safetensors", *OWN_MODEL)
     tested = evaluation("run/best.safetensors", *OWN_MODEL, split="test")
-    assert "hold-out images did not choose the weights" in parsed(last).find(id="choice").text
+    assert "hold-out images were not used to choose the weights" in parsed(last).find(id="choice").text
     assert "hold-out images also chose the weights" in parsed(best).find(id="choice").text
     assert "The run validated on another set of images" in parsed(tested).find(id="choice").text
 

@@ -44,12 +44,15 @@ def train_epochs(folder, stops_at=None):
         run.restore(model=model, optimizer=optimizer, first=first, last=last, seen=seen)
         for epoch in run.epochs(3):
             first.step()
+            seen["sum"] = 0
             for batch in loader:
                 if stops_at == len(seen["losses"]):
                     stop()
                 seen["losses"].append(run.backward(model, loss_of, batch).item())
+                seen["sum"] += seen["losses"][-1]
                 optimizer.step()
             last.step()
+            run.log(epoch_sum=seen["sum"])
             if stops_at == f"validation {epoch}":
                 stop()
             run.log(score=run.evaluate(loss_of, DATA, batch_size=5).mean() + torch.rand(()))

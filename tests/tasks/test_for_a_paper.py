@@ -46,6 +46,13 @@ def test_the_hold_out_moves_with_its_own_seed_and_not_with_the_runs(table):
     assert len(scored_paths("a")) == 30
 
 
+def test_the_log_counts_the_groups_on_each_side(table, hvdtrain):
+    flags = [*train_flags(table, "classification"), "--folds", 4, "--fold", 1, "--max-steps", 1]
+    output = hvdtrain("train", *flags).out
+    assert "Found 120 training and 20 test images" in output
+    assert "Groups: 18 among the training images and 6 among the hold-out images; 0 on both sides." in output
+
+
 def test_a_column_that_looks_like_a_group_is_a_question(table, hvdtrain):
     flags = [each for each in train_flags(table, "classification") if each not in ("--group-column", "patient")]
     for split in (["--val-holdout", 0.25], ["--folds", 3, "--fold", 1]):

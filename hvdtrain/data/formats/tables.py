@@ -254,7 +254,8 @@ class Table:
                 f"{self.path} has {len(positions)} columns of 0 and 1, and gives several labels for one image. To "
                 f"learn all of them, pass --task multilabel. Or name one --label-column: {self.describe_columns()}."
             )
-        return self._unknown("holds the label", None, "--label-column (or top-folder)")
+        question = self._unknown("holds the label", None, "--label-column")
+        return UserError(f"{question} If the images lie in class folders, give --label-column top-folder.")
 
     def _unknown(self, role: str, given: str | None, flag: str) -> UserError:
         if not given:

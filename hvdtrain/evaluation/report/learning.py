@@ -80,7 +80,7 @@ def _training_loss(run: Recorded, validation: dict[str, float]) -> float:
 def _caveat(settings: dict[str, Any], split: str) -> str:
     text = "The training curves are measured while the weights change."
     if differences := list(_only_in_training(settings)):
-        text += f" Only they include {', '.join(differences)}, so compare the curves' trends, and not their heights."
+        text += f" The {split} curves do not include {' or '.join(differences)}, so compare trends, and not heights."
     if settings["ema_decay"] is not None or settings["ema_half_life"] is not None:
         text += f" The {split} curves are of the EMA of the weights."
     return text

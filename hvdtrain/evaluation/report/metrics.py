@@ -111,7 +111,7 @@ def _choice_of_weights(found: Evaluation, runs: list[Recorded]) -> str:
     if not (is_pooled(found) or _validated_on_these(found, run)):
         return (
             "The run validated on another set of images. "
-            f"Unless the two overlap, these {split} images did not choose the weights."
+            f"Unless the two overlap, these {split} images were not used to choose the weights."
         )
     if _are_best_weights(found, run):
         return (
@@ -122,8 +122,8 @@ def _choice_of_weights(found: Evaluation, runs: list[Recorded]) -> str:
     if run.settings["patience"]:
         return f"These {split} images also decided when to stop early, so the result is optimistic."
     return (
-        f"These {'out-of-fold' if is_pooled(found) else split} images did not choose the weights, though they were "
-        "scored during training. If you chose settings by those results, this one is optimistic."
+        f"These {'out-of-fold' if is_pooled(found) else split} images were not used to choose the weights, though "
+        "they were scored during training. If you chose settings by those results, this one is optimistic."
     )
 
 

@@ -88,9 +88,10 @@ class Topology:
     def table(self) -> str:
         from tabulate import tabulate
 
-        rows = [("rank", "host", "device", "cores", "interface", "backend")]
+        rows = [("rank", "host", "pid", "device", "cores", "interface", "backend")]
         for rank, member in enumerate(self.members):
-            rows.append((str(rank), member.host, member.device, _spans(member.cores), member.interface, self.backend))
+            cores = _spans(member.cores)
+            rows.append((str(rank), member.host, str(member.pid), member.device, cores, member.interface, self.backend))
         return keep_lines(tabulate(rows, tablefmt="plain", disable_numparse=True))
 
 
