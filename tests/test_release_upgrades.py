@@ -45,7 +45,7 @@ def later(tmp_path_factory):
     edit_source(root, r"(?=    momentum: float = recipe)", new_settings)
     edit_source(root, r"(?=    .resize_stride.: 32,)", '    "harmless": 1,\n    "improved": False,\n')
     edit_source(root, r"(?<=    seed: int = recipe\()0", "5")
-    edit_source(root, r"0\.08(?=, .the smallest share)", "0.7")
+    edit_source(root, r"0\.08(?=,\s+.The smallest)", "0.7")
     edit_source(root, r"(?=\n    def normalise\()", "    licence: str | None = None\n")
     edit_source(root, r"(?=    .squash.: False,)", '    "licence": "unknown",\n')
     edit_recipe(root / "configs/mnist.yaml", lr=0.01, epochs=5, global_batch_size=32, optimizer="adamw", threads=1)
