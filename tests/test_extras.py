@@ -18,9 +18,7 @@ def test_the_extras_are_those_that_the_package_declares():
 
 def test_a_missing_package_gives_the_line_that_installs_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    with pytest.raises(
-        UserError, match=r"^--plot needs an optional package. Run: pip install matplotlib$"
-    ):
+    with pytest.raises(UserError, match=r"^--plot needs an optional package. Run: pip install matplotlib$"):
         extras.load("matplotlib.figure", "--plot")
 
 

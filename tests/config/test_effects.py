@@ -56,7 +56,7 @@ EFFECTS = {
     "group_column": ("site", TABLE | {"split_column": "none", "val_holdout": 6, "group_column": "none"}),
     "image_root": ("other_images", TABLE | {"image_root": "table"}),
     "task": ("multilabel", {}),
-    "extra_columns": ("weight", TABLE | {"loss": "tests.support.spy:by_columns"}),
+    "extra_columns": ("weight", TABLE | {"loss": "tests.support.spy:by_columns", "lr": 0.001}),
     "val_holdout": (3, {}),
     "folds": (3, {"folds": 2, "fold": 1}),
     "fold": (2, {"folds": 2, "fold": 1}),
@@ -218,7 +218,7 @@ UNMET = {
 # Where the entry in EFFECTS would meet the need, or ask for nothing.
 IDLE = {
     ("transform", needs.JITTER_AMOUNT): ("color_jitter", {}),
-    ("balanced_sampling", needs.CLASSES): (True, TABLE),
+    ("balanced_sampling", needs.CLASSES): (True, TABLE | {"lr": 0.001}),
     ("empty_means_absent", needs.FILES): (True, {}),
     ("empty_means_absent", needs.SEVERAL_LABELS): (True, {}),
     ("drop_unlabelled", needs.FILES): (True, {}),

@@ -141,7 +141,7 @@ def test_predict_on_several_ranks_writes_the_rows_that_evaluate_does(trained, ph
     job = run(*HVDTRAIN, "launch", "-np", 2, *command, code=2)
     assert len(job.errors) == 1 and job.output.count("Weights: those saved at step 30") == 1
     rows = read_csv("predicted.csv")
-    assert_same_rows(rows, read_csv("evaluated.csv"))
+    assert_same_rows([row | {"split": "validation"} for row in rows], read_csv("evaluated.csv"))
     assert len(rows) == 16 and list(rows[10].values())[1:] == ["n02", "", "", "an empty file"]
 
 

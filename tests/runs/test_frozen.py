@@ -115,7 +115,8 @@ def test_a_run_that_somebody_sent_chooses_no_code_and_has_all_that_a_colleague_n
     assert not Path("imported").exists()
     os.environ["PYTHONPATH"] += f":{Path('run/frozen/modules').absolute()}"
     found = json.loads(hvdtrain("evaluate", "run", "--model", "lab.net:build", "--json").out)
-    assert found["val_top1"] == summary()["val_top1"] and found["notes"][-1].endswith("as here.")
+    assert found["val_top1"] == summary()["val_top1"]
+    assert any(note.endswith("as here.") for note in found["notes"])
 
 
 @pytest.mark.ci

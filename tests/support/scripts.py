@@ -39,7 +39,7 @@ if rank == 1:
         time.sleep(5)
     if fault == "exit":
         sys.exit(3)
-print("sum", total(torch.tensor([rank + 1.0])).item(), flush=True)
+print("sum " + str(total(torch.tensor([rank + 1.0])).item()), flush=True)  # one write, or the ranks' words mix
 """
 
 
