@@ -7,12 +7,14 @@ import horovod.torch as hvd
 hvd.init()
 rank = hvd.rank()
 total = lambda tensor: hvd.allreduce(tensor, op=hvd.Sum)
+finish = lambda: None
 """
 DDP = """
 import torch.distributed as dist
 dist.init_process_group("gloo")
 rank = dist.get_rank()
 total = lambda tensor: dist.all_reduce(tensor) or tensor
+finish = dist.destroy_process_group  # without it, torch's Gloo threads sometimes abort the exit
 """
 BODY = """
 import os, signal, sys, threading, time, torch
@@ -40,6 +42,7 @@ if rank == 1:
     if fault == "exit":
         sys.exit(3)
 print("sum " + str(total(torch.tensor([rank + 1.0])).item()), flush=True)  # one write, or the ranks' words mix
+finish()
 """
 
 
