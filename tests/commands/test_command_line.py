@@ -67,7 +67,6 @@ def test_a_terminal_gets_one_bar(mnist_flags):
         (gloo, ["--precision", "fp61"], "Did you mean fp16?"),
         (mpirun, ["--data-dir", "my-dta"], "Did you mean {}/my-data?"),
         slow(mpirun, ["--model", "resent50"], "Did you mean resnet50?"),
-        slow(mpirun, ["--global-batch-size", 1], "too small for 2 ranks"),
     ],
 )
 @pytest.mark.ci

@@ -36,6 +36,7 @@ def test_each_task_trains_its_line_and_the_runs_compare(hvdtrain, digits):
         ("1", "1", "finished"),
         ("2", "2", "finished"),
         ("3", "0", "finished"),
+        ("4", "", "submitted"),  # only Slurm knew that it failed, and Slurm is gone
         ("1, 2", "", "mean"),
         ("1, 2", "", "std"),
     ]

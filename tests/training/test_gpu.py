@@ -213,7 +213,7 @@ def test_resnet50_trains_on_jpegs(photos):
     job = run(*on_gpus(2), TRAIN[1], *flags, "--max-steps", 2, "--run-dir", "run")
     assert backends(job) == {"NCCL"} and "All 2 ranks hold the same weights" in job.output, job.output
     assert (summary()["step"], summary()["val_samples"]) == (2, 15)
-    assert weights()["layer4.2.bn3.num_batches_tracked"] == 2
+    assert weights()["layer4.2.bn3.num_batches_tracked"] == 4  # two steps of two micro-batches
 
 
 @pytest.mark.gpu

@@ -49,7 +49,7 @@ def test_every_ingredient_resumes_bit_for_bit(photos):
     base = {"data_dir": photos, "own_model": ("convolutional", {}), "image_size": 32, "global_batch_size": 12}
     base |= {"epochs": 3, "batch_size": 4, "num_workers": 0, "log_steps": 1, "dropout": 0.3}
     recipes = {
-        "v2": {"config": "resnet50-v2.yaml", "ema_steps": 2, "ema_decay": 0.99},
+        "v2": {"config": "resnet50-v2.yaml", "ema_steps": 2, "ema_decay": 0.95},
         "fast": {"config": "resnet50-fast.yaml", "start_image_size": 16, "optimizer": "adamw", "fp16_allreduce": True},
         "lars": {"config": "resnet50-lars.yaml", "fp16_allreduce": True},
         "goyal": {"config": "resnet50-goyal.yaml"},
