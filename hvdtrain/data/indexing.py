@@ -31,7 +31,7 @@ def scan(scanner: Scanner, request: Request) -> Images:
     images.facts |= {
         "places": [str(place) for place in request.places],
         "notices": list(dict.fromkeys(scanner.notices)),
-        "question": "\n".join(dict.fromkeys(scanner.questions)),
+        "question": " ".join(dict.fromkeys(scanner.questions)),
         "validates_on_test": scanner.validates_on_test,
         "found": scanner.found,
         "left_out": [asdict(kind) for kind in scanner.left_out.values()],

@@ -224,6 +224,11 @@ def test_two_readings_or_none_are_a_question_that_a_flag_answers(files, question
     assert counts(read(files, **answer)) == expected
 
 
+def test_two_questions_are_one_line():
+    with pytest.raises(UserError, match="looks like a mask.*[.] The folders in"):
+        read(images(PETS, "images/{n}.jpg") | images(PETS, "annotations/trimaps/{n}.png"))
+
+
 @pytest.mark.parametrize("split", ["val", "test"])
 def test_a_pack_remembers_whether_it_validates_on_a_test_split(split):
     files = {
