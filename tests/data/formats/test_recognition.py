@@ -225,7 +225,7 @@ def test_two_readings_or_none_are_a_question_that_a_flag_answers(files, question
 
 
 def test_two_questions_are_one_line():
-    with pytest.raises(UserError, match="looks like a mask.*[.] The folders in"):
+    with pytest.raises(UserError, match=r"looks like a mask.*\. The folders in"):
         read(images(PETS, "images/{n}.jpg") | images(PETS, "annotations/trimaps/{n}.png"))
 
 
