@@ -20,9 +20,7 @@ def require(extra: str, purpose: str) -> None:
     """Refuses `purpose` unless the packages of `extra` are installed. Imports none of them."""
     missing = [package for package in EXTRAS[extra] if not _is_installed(package)]
     if missing:
-        raise UserError(
-            f"{purpose} needs an optional package. Run: pip install {' '.join(missing)}"
-        )
+        raise UserError(f"{purpose} needs an optional package. Run: pip install {' '.join(missing)}")
 
 
 def load(module: str, purpose: str) -> ModuleType:
