@@ -13,8 +13,13 @@ class Lars(torch.optim.Optimizer):
     def __init__(
         self, groups: Groups, lr: float, momentum: float, weight_decay: float, trust_coefficient: float = 0.001
     ) -> None:
-        defaults = {"lr": lr, "trust_coefficient": trust_coefficient, "momentum": momentum}
-        super().__init__(groups, defaults | {"weight_decay": weight_decay})
+        defaults = {
+            "lr": lr,
+            "trust_coefficient": trust_coefficient,
+            "momentum": momentum,
+            "weight_decay": weight_decay,
+        }
+        super().__init__(groups, defaults)
         for group in self.param_groups:
             for parameter in group["params"]:
                 self.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)

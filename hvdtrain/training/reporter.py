@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image
 
+from hvdtrain.data.loading.decoding import to_pil
 from hvdtrain.data.loading.loader import Batch
 from hvdtrain.optim.schedule import Schedule
 from hvdtrain.runs import time_spent as bottlenecks
@@ -202,7 +202,7 @@ class Reporter:
         starts = range(0, len(images) - columns + 1, columns)
         grid = np.vstack([np.hstack(list(images[start : start + columns])) for start in starts])
         png = io.BytesIO()
-        Image.fromarray(grid[..., 0] if grid.shape[2] == 1 else grid).save(png, "PNG", compress_level=1)
+        to_pil(grid).save(png, "PNG", compress_level=1)
         self.log.picture(self._state.step, "samples", png.getvalue(), height=grid.shape[0], width=grid.shape[1])
         brightest = np.median(images.max(axis=(1, 2, 3)))
         if brightest < NEARLY_BLACK:

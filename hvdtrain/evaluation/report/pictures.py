@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
 from scipy.special import expit
 
 from hvdtrain.config.tasks import CLASSIFICATION, MULTILABEL, REGRESSION
 from hvdtrain.data.index import Index
-from hvdtrain.data.loading.decoding import Picture, UnreadableImage
+from hvdtrain.data.loading.decoding import Picture, UnreadableImage, to_pil
 from hvdtrain.data.targets import POSITIVE
 from hvdtrain.evaluation.anonymous import anonymous_name
 from hvdtrain.evaluation.evaluate import Evaluation
@@ -125,7 +124,7 @@ def _thumbnail(found: Evaluation, row: int) -> str:
         pixels = Picture(found.source.load(row)[0]).exact()
     except UnreadableImage:
         return ""
-    image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+    image = to_pil(pixels)
     image.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
     encoded = io.BytesIO()
     image.save(encoded, "JPEG", quality=90, subsampling=0)
