@@ -9,7 +9,7 @@ from typing import Any
 
 from hvdtrain.commands.tables import as_typed
 from hvdtrain.errors import UserError
-from hvdtrain.runs.comparison import Compared, Comparison, name_of_set
+from hvdtrain.runs.comparison import Compared, Comparison, differ_in_test_images, name_of_set
 from hvdtrain.runs.evaluations import SPLITS, TEST, VALIDATION
 from hvdtrain.runs.history import numbers
 from hvdtrain.runtime.text import printable
@@ -37,6 +37,11 @@ def render(comparison: Comparison, file: Path) -> str:
     sets = comparison.experiments
     if not sets:
         raise UserError("--table has a row for each set of finished runs, and none has finished.")
+    if differ_in_test_images(run for runs in sets for run in runs.values()):
+        raise UserError(
+            "These runs were tested on different images, so --table cannot put their results in one column. "
+            "Name only the runs that were tested on the same images."
+        )
     results = [_results(list(runs.values()), comparison.chosen) for runs in sets]
     columns = list(dict.fromkeys(column for each in results for column in each))
     columns.sort(key=lambda column: SPLITS.index(column[0]))

@@ -5,7 +5,7 @@ import math
 import os
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -252,6 +252,8 @@ class Comparison:
             results = list(map(self._results, members))
             columns = {name: [row[name] for row in results] for name in results[0] if name != "split"}
             whole = {name: values for name, values in columns.items() if None not in values}
+            if differ_in_test_images(members):
+                whole = {name: values for name, values in whole.items() if name not in map(_test_column, self.chosen)}
             heading = {"run": name_of_set(runs), **self.shared_settings(members)}
             yield (
                 heading | {"status": "mean"} | {name: statistics.fmean(values) for name, values in whole.items()},
@@ -268,8 +270,7 @@ class Comparison:
             expected = len({run.settings["seed"] for run in runs.values()}) * (first_run.settings["folds"] or 1)
             if len(runs) < expected and len(runs) > 1:
                 yield f"WARNING: {name_of_set(runs)} has only {len(runs)} of its {expected} folds."
-        tested = (run.kept[evaluations.TEST] for run in self.runs.values() if evaluations.TEST in run.kept)
-        if len({facts["val_content"] for facts in tested}) > 1:
+        if differ_in_test_images(self.runs.values()):
             yield "WARNING: These runs were tested on different images, so their test metrics are not comparable."
         firsts: dict[str, str] = {}
         for name, run in self.runs.items():
@@ -300,6 +301,11 @@ def _column(metric: str, at_best: bool) -> str:
     if not at_best:
         return f"last_{name}"
     return f"{name}_at_best" if metric == VAL_LOSS.name else f"best_{name}"
+
+
+def differ_in_test_images(runs: Iterable[Compared]) -> bool:
+    tested = (run.kept[evaluations.TEST] for run in runs if evaluations.TEST in run.kept)
+    return len({facts["val_content"] for facts in tested}) > 1
 
 
 def _test_column(metric: str) -> str:

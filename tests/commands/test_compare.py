@@ -13,6 +13,8 @@ from hvdtrain import load_config, train
 from hvdtrain.commands import compare
 from hvdtrain.config.flags import read_flags
 from hvdtrain.errors import UserError
+from hvdtrain.runs import evaluations
+from hvdtrain.runtime.folder.run_folder import RunFolder
 from tests.support import models
 from tests.support.jobs import PROJECT, summary
 from tests.support.release import RELEASE
@@ -188,3 +190,24 @@ def test_names_stay_text_in_the_table_the_csv_and_the_plot(compared):
 def test_a_bad_output_is_refused(flags, words, compared):
     with pytest.raises(UserError, match=words):
         compared(make_run("a", [1]), *flags)
+
+
+def test_results_on_different_test_images_get_no_mean_and_no_table(compared):
+    def keep_test_result(name, top1, images):
+        facts = {"val_split": "test", "step": 3, "val_samples": 6, "val_top1": top1, "val_content": images}
+        evaluations.keep(RunFolder(Path("runs", name)), facts)
+
+    def mean():
+        (row,) = (row for row in rows(compared("runs", "--csv").out) if row["status"] == "mean")
+        return row["last_top1"], row["test_top1"]
+
+    for seed, name in enumerate("ab"):
+        (make_run(name, [50], seed=seed) / "evaluations").mkdir()
+    keep_test_result("a", 40, "these")
+    keep_test_result("b", 80, "these")
+    assert mean() == ("50.0", "60.0")
+    keep_test_result("b", 80, "others")
+    assert mean() == ("50.0", "")
+    with pytest.raises(UserError, match="tested on different images"):
+        compared("runs", "--table", "table.md")
+    assert not Path("table.md").exists()
