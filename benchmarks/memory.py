@@ -12,9 +12,9 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from hvdtrain.cluster.resources import children_memory
 
 from benchmarks.harness import TRAIN, execute, launcher, linked_copies
+from hvdtrain.runtime.ranks.resources import children_memory
 from tests.support.jobs import metrics
 
 ON_CPU = {"ranks": 2, "side": 64, "batch": 8, "epochs": 50, "copies": 1}
