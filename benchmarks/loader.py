@@ -29,8 +29,8 @@ from hvdtrain.data.loading.loader import Loader
 from hvdtrain.data.loading.plan import StepPlan
 from hvdtrain.data.loading.reader import Reader
 from hvdtrain.data.tools.packing import Packing, pack
+from hvdtrain.runtime.allocator import keep_freed_memory
 from hvdtrain.runtime.forkserver import start_forkserver
-from hvdtrain.runtime.ranks.resources import keep_freed_memory
 
 GROUP_IMAGES = (100, 1500)  # the latter make 160 MiB
 BATCH = 32

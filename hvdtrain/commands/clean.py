@@ -11,8 +11,8 @@ from hvdtrain.errors import EXIT_BAD_INPUT, UserError
 from hvdtrain.runs import cleaning, standing
 from hvdtrain.runs.cleaning import Cleaning
 from hvdtrain.runs.finding import find_runs, runs_under
+from hvdtrain.runtime.console import format_bytes
 from hvdtrain.runtime.options import runs_folder
-from hvdtrain.runtime.ranks.resources import format_bytes
 from hvdtrain.runtime.supervision.stopping import StopSignals, say_error
 from hvdtrain.runtime.text import show
 

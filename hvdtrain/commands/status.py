@@ -15,10 +15,9 @@ from hvdtrain.runs import command as commands
 from hvdtrain.runs import provenance, standing, time_spent
 from hvdtrain.runs.finding import find_runs
 from hvdtrain.runs.standing import DAMAGE, HAS_A_JOB, State
-from hvdtrain.runtime.console import format_duration
+from hvdtrain.runtime.console import format_bytes, format_duration
 from hvdtrain.runtime.folder.run_folder import RunFolder
 from hvdtrain.runtime.options import runs_folder
-from hvdtrain.runtime.ranks.resources import format_bytes
 from hvdtrain.runtime.supervision.heartbeat import Phase
 from hvdtrain.runtime.supervision.stopping import StopSignals
 from hvdtrain.runtime.text import join_lines, shell_word, show

@@ -8,11 +8,12 @@ from functools import cache
 
 import numpy as np
 
+from hvdtrain.data import identifying
 from hvdtrain.data.formats import archives
 from hvdtrain.data.formats.scanning import LOOSE_FILE, stamp
+from hvdtrain.data.identifying import Progress
 from hvdtrain.data.index import Arrays, Images, Index
 from hvdtrain.data.splits import identities
-from hvdtrain.data.splits.identities import Progress
 
 SAMPLED_FILES = 1000
 
@@ -21,7 +22,7 @@ def identify(images: Images, earlier: Iterable[Index], on_progress: Progress) ->
     """The arrays `content` and `versions`, and for a pack also `originals`."""
     count = len(images.all_rows)
     if (pixels := images.arrays.get("pixels")) is not None:
-        return {"content": identities.of_each(count, lambda row: identities.of_content(pixels[row]), on_progress)}
+        return {"content": identifying.of_each(count, lambda row: identities.of_content(pixels[row]), on_progress)}
     versions = _versions(images, images.all_rows, on_progress)
     packed = cache(archives.packed_content)
     content = _recalled(images, versions, earlier)
@@ -45,7 +46,7 @@ def identify(images: Images, earlier: Iterable[Index], on_progress: Progress) ->
         return original or int(content.item(row))
 
     if not content.all():
-        identities.of_each(count, of_row, on_progress, out=content)
+        identifying.of_each(count, of_row, on_progress, out=content)
     arrays = {"versions": versions, "content": content}
     if any(packed(container) for container in images.facts["containers"] if container.endswith(".tar")):
         arrays["originals"] = np.fromiter(map(of_original, images.all_rows), identities.DTYPE)
@@ -67,13 +68,13 @@ def is_current(index: Index, suspects: Sequence[int] | None, on_progress: Progre
 
 
 def _versions(images: Images, rows: range | np.ndarray, on_progress: Progress) -> np.ndarray:
-    of_archive = cache(identities.version_of)
+    of_archive = cache(identifying.version_of)
 
     def version(position: int) -> int:
         entry = images.entry(rows[position])
-        return identities.version_of(entry.file) if entry.offset == LOOSE_FILE else of_archive(entry.file)
+        return identifying.version_of(entry.file) if entry.offset == LOOSE_FILE else of_archive(entry.file)
 
-    return identities.of_each(len(rows), version, on_progress)
+    return identifying.of_each(len(rows), version, on_progress)
 
 
 def _recalled(images: Images, versions: np.ndarray, earlier: Iterable[Index]) -> np.ndarray:

@@ -12,8 +12,8 @@ from pathlib import Path
 from hvdtrain.data import content, indexing
 from hvdtrain.data.formats.reading import Request
 from hvdtrain.data.formats.scanning import Scanner
+from hvdtrain.data.identifying import Progress
 from hvdtrain.data.index import FORMAT_VERSION, Images, Index, serialise
-from hvdtrain.data.splits.identities import Progress
 from hvdtrain.errors import UserError
 from hvdtrain.files import atomic_write, private_cache_dir
 from hvdtrain.migrations.readings import READING_VERSION, earlier_readings

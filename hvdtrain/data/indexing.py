@@ -19,7 +19,7 @@ from hvdtrain.data.formats.reading import Request, split_of
 from hvdtrain.data.formats.recognition import recognise
 from hvdtrain.data.formats.scanning import Scanner
 from hvdtrain.data.index import Arrays, Facts, Images
-from hvdtrain.runtime.ranks.resources import return_freed_memory
+from hvdtrain.runtime.allocator import return_freed_memory
 
 
 def scan(scanner: Scanner, request: Request) -> Images:

@@ -12,7 +12,7 @@ from PIL import Image
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from hvdtrain.config.tasks import CLASSIFICATION
-from hvdtrain.data import targets
+from hvdtrain.data import identifying, targets
 from hvdtrain.data.formats.headings import IMAGE_NAMES, LABEL_NAMES, only_one
 from hvdtrain.data.splits import identities
 from hvdtrain.data.targets import Label
@@ -129,7 +129,7 @@ def classes(data: Any, count: int) -> list[str]:
     return [str(name) for name in names or range(count)]
 
 
-def identify(splits: Sequence[Any], on_progress: identities.Progress) -> tuple[np.ndarray, bool]:
+def identify(splits: Sequence[Any], on_progress: identifying.Progress) -> tuple[np.ndarray, bool]:
     """The rows' identities, and whether they come from the content. If not, they tell only a row that is used twice."""
     sources = [source for split in splits for source in _sources(split)]
     bases = {id(base): base for base, _ in sources}
@@ -165,12 +165,12 @@ def _listed_labels(data: Any) -> np.ndarray | None:
     return found if found.ndim == 1 and found.dtype.kind in "iu" else None
 
 
-def _identities(data: Any, on_progress: identities.Progress) -> np.ndarray | None:
+def _identities(data: Any, on_progress: identifying.Progress) -> np.ndarray | None:
     images = _listed_images(data)
     if len(images) != len(data):
         return None
     if all(isinstance(image, str | os.PathLike) for image in images):
-        return identities.of_files([os.path.abspath(image) for image in images], on_progress)
+        return identifying.of_files([os.path.abspath(image) for image in images], on_progress)
     if all(isinstance(image, bytes | np.ndarray | torch.Tensor | Image.Image) for image in images):
         contents = (image if isinstance(image, bytes) else np.asarray(image) for image in images)
         return np.fromiter(map(identities.of_content, contents), identities.DTYPE)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from hvdtrain.config import Config
-from hvdtrain.data import datasets
+from hvdtrain.data import datasets, shared_index
 from hvdtrain.data.index import Index
 from hvdtrain.data.loading.decoding import JPEG_DECODER, Picture, UnreadableImage
 from hvdtrain.data.tools import report
@@ -109,7 +109,7 @@ def _data(job: Job, config: Config, whole: bool) -> list[Finding]:
     world = job.world
     try:
         world.on_root(lambda: datasets.check_paths(config, may_lack_training=True), "paths")
-        index = datasets.open_index(job, config)
+        index = shared_index.open_index(job, config)
     except JobError as error:
         return [Finding("error", "data", str(error))]
     count = len(index.labels)

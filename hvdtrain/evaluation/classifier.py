@@ -12,7 +12,7 @@ from hvdtrain.config import Config
 from hvdtrain.errors import UserError, missing_path
 from hvdtrain.files import read_text
 from hvdtrain.migrations.run_folder import best_weights_file
-from hvdtrain.models import behaviour, building, class_names, fitting, pretrained
+from hvdtrain.models import behaviour, building, class_names, fitting, model_names, pretrained
 from hvdtrain.models.card import IMAGENET, Card, for_channels, step_of
 from hvdtrain.models.trial import Trial
 from hvdtrain.models.weights import Pretrained
@@ -129,7 +129,7 @@ def _card(source: Pretrained, config: Config) -> tuple[Card, list[str]]:
     """The user's flags override what the weights record, which overrides ImageNet's usual preprocessing."""
     if not (model := source.model_for(config.model)):
         raise UserError(f"{source.origin} does not say which model it is. Name it with --model, such as resnet50.")
-    model = building.full_name(model)
+    model = model_names.full_name(model)
     given = _given(source, config)
     statistics = (config.mean, config.std) if "mean" in given else (source.mean, source.std)
     if (flags := _unknown_preprocessing(source, config)) and source.card:
@@ -138,13 +138,13 @@ def _card(source: Pretrained, config: Config) -> tuple[Card, list[str]]:
             f"prepared. Say it with {flags}; --val-resize gives a resize before the crop."
         )
     mean, std = (list(values or usual) for values, usual in zip(statistics, IMAGENET, strict=True))
-    follows_weights = building.follows_its_weights(model)
+    follows_weights = model_names.follows_its_weights(model)
     is_common = source.by_name and source.sides and source.sides[0] == COMMON_SIDES[0] and not follows_weights
     crop, resize = _sides(COMMON_SIDES if is_common else source.sides, config, given, follows_weights)
     options = source.options_for(model) | config.model_options
     card = source.card
     if not card:
-        channels = building.library_channels(model, options) if building.is_from_library(model) else 3
+        channels = model_names.library_channels(model, options) if model_names.is_from_library(model) else 3
         mean = for_channels(mean, channels)
         std = for_channels(std, channels)
         card = Card(model, ["0", "1"], channels, crop, resize, crop, mean, std)
@@ -187,7 +187,7 @@ def _assumed_preprocessing(source: Pretrained, config: Config, card: Card) -> li
     """Only torchvision's networks with ImageNet's 1,000 outputs are all but sure to have had ImageNet's."""
     if not (flags := _unknown_preprocessing(source, config)):
         return []
-    if building.is_torchvision(card.model) and len(card.classes) == IMAGENET_CLASSES:
+    if model_names.is_torchvision(card.model) and len(card.classes) == IMAGENET_CLASSES:
         return [f"The weights do not record all of that, so some is assumed. If it is wrong, pass {flags}."]
     cause = f"{source.origin} does not say how its images were prepared, and a guess would give wrong results."
     if source.departure:

@@ -9,7 +9,7 @@ import numpy as np
 
 from hvdtrain.config import Config
 from hvdtrain.config.tasks import CLASSIFICATION
-from hvdtrain.data import datasets
+from hvdtrain.data import datasets, loader_setup
 from hvdtrain.data.index import Index
 from hvdtrain.data.loading.unreadable import SkippedImages
 from hvdtrain.data.sources import Dataset, Source
@@ -80,7 +80,7 @@ def evaluate(job: Job, config: Config, name: str, asked: Asked) -> Evaluation:
     leaked = leakage.find(leakage.recall(card, dataset), dataset)
     evaluator = Evaluator(head, len(dataset.val_rows), leaked.excluded_rows, metric)
     skipped = SkippedImages(job, dataset, config.max_skipped_share)
-    loader = datasets.make_loader(job, config, dataset, card)
+    loader = loader_setup.make_loader(job, config, dataset, card)
     call = ModelCall(
         config, card, job.topology.device, dataset.num_targets, label_map, chosen_among, bool(asked.arrays)
     )

@@ -16,9 +16,9 @@ from hvdtrain.errors import UserError
 from hvdtrain.evaluation.anonymous import anonymous_value
 from hvdtrain.files import write_json
 from hvdtrain.models import timm_models, transformers_models
-from hvdtrain.models.building import head_names
 from hvdtrain.models.card import Card
 from hvdtrain.models.foreign.from_transformers import INTERPOLATIONS
+from hvdtrain.models.heads import head_names
 
 LogitsFunction = Callable[[torch.Tensor], torch.Tensor]  # from samples x channels x height x width, between 0 and 1
 

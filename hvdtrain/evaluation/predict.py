@@ -8,7 +8,7 @@ from typing import Any
 
 from hvdtrain.config import Config
 from hvdtrain.config.tasks import CLASSIFICATION, REGRESSION
-from hvdtrain.data import datasets
+from hvdtrain.data import loader_setup, shared_index
 from hvdtrain.data.formats.reading import Request
 from hvdtrain.data.formats.scanning import Scanner
 from hvdtrain.data.index import Index
@@ -53,11 +53,11 @@ class Predictor:
             listed = job.world.on_root(lambda: self._list(places), "listed")
         for path, is_data_set in listed:
             if is_data_set:
-                index = datasets.open_index(
+                index = shared_index.open_index(
                     job, replace(self._config, data_dir=path), classes=tuple(self._card.classes)
                 )
             else:
-                index = Index(datasets.reach_every_node(job, path))
+                index = Index(shared_index.reach_every_node(job, path))
                 job.cleanup.callback(index.path.unlink, missing_ok=True)
             job.world.on_root(partial(outputs.protect_data, index), "outputs.data")
             with job.heartbeat.doing("predicting"):
@@ -79,7 +79,7 @@ class Predictor:
         config = self._config
         card = self._card
         rows = range(len(index.labels))
-        loader = datasets.make_loader(job, config, Dataset("", "", index.classes, index, range(0), rows), card)
+        loader = loader_setup.make_loader(job, config, Dataset("", "", index.classes, index, range(0), rows), card)
         call = ModelCall(config, card, job.topology.device, outputs=slice(len(card.classes)), embeds=bool(arrays))
 
         def take_in_words(outputs: Outputs) -> None:

@@ -13,7 +13,7 @@ from torch import nn
 
 from hvdtrain.config import Config
 from hvdtrain.config.scope import refuse_unused
-from hvdtrain.data.datasets import for_validation
+from hvdtrain.data.loader_setup import for_validation
 from hvdtrain.data.loading.decoding import Picture, UnreadableImage, read_bytes, to_rgb
 from hvdtrain.errors import UserError
 from hvdtrain.evaluation import classifier

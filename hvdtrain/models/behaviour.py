@@ -19,7 +19,7 @@ from hvdtrain.components.generators import own_generators
 from hvdtrain.components.source_code import SourceCode
 from hvdtrain.config import Config
 from hvdtrain.errors import UserError, is_out_of_memory
-from hvdtrain.models import building, trust
+from hvdtrain.models import building, constructing, model_names, trust
 from hvdtrain.models.card import Card
 from hvdtrain.models.outputs import logits_of
 from hvdtrain.runtime.folder.run_folder import RunFolder
@@ -33,12 +33,12 @@ ACCEPT = "pass --accept-changed-code"
 Matrix = list[list[float]]
 
 
-def record(card: Card, own: building.OwnModel | None) -> Card:
+def record(card: Card, own: model_names.OwnModel | None) -> Card:
     """Adds the reference logits and gradients of a user's model to its card.
 
     The card gets none if the logits depend on rounding, as after quantisation, or differ in each build.
     """
-    if not building.is_users(card.model):
+    if not model_names.is_users(card.model):
         return card
     logits = _logits(card, own)
     if not logits or _differ(logits, _logits(card, own, jitter=ROUNDING)):
@@ -46,11 +46,11 @@ def record(card: Card, own: building.OwnModel | None) -> Card:
     return replace(card, reference_logits=logits, reference_gradients=_gradients(card, own))
 
 
-def predicts_otherwise(card: Card, own: building.OwnModel | None = None) -> bool:
+def predicts_otherwise(card: Card, own: model_names.OwnModel | None = None) -> bool:
     return bool(card.reference_logits) and _differ(card.reference_logits, _logits(card, own))
 
 
-def trains_as_before(card: Card, own: building.OwnModel | None) -> bool:
+def trains_as_before(card: Card, own: model_names.OwnModel | None) -> bool:
     return bool(card.reference_gradients) and not _differ(card.reference_gradients, _gradients(card, own))
 
 
@@ -67,12 +67,12 @@ def check_unchanged(card: Card, origin: str) -> None:
 
 def _departs_from_saved_source(card: Card, run: RunFolder | None) -> bool:
     """For weights without reference logits."""
-    if card.reference_logits or not run or not building.is_users(card.model):
+    if card.reference_logits or not run or not model_names.is_users(card.model):
         return False
-    return SourceCode(building.with_factory(card, None)).departs_from(run.code.glob("model-*.py"))
+    return SourceCode(constructing.with_factory(card, None)).departs_from(run.code.glob("model-*.py"))
 
 
-def _logits(card: Card, own: building.OwnModel | None, jitter: float = 0) -> Matrix:
+def _logits(card: Card, own: model_names.OwnModel | None, jitter: float = 0) -> Matrix:
     @torch.no_grad()
     def compute(model: nn.Module, images: torch.Tensor) -> Matrix:
         model.eval()
@@ -81,7 +81,7 @@ def _logits(card: Card, own: building.OwnModel | None, jitter: float = 0) -> Mat
     return _try(compute, card, own)
 
 
-def _gradients(card: Card, own: building.OwnModel | None) -> Matrix:
+def _gradients(card: Card, own: model_names.OwnModel | None) -> Matrix:
     """Their norms in training mode, which show dropout, further outputs and frozen layers."""
 
     def compute(model: nn.Module, images: torch.Tensor) -> Matrix:
@@ -93,7 +93,7 @@ def _gradients(card: Card, own: building.OwnModel | None) -> Matrix:
     return _try(compute, card, own)
 
 
-def _try(compute: Callable[[nn.Module, torch.Tensor], Matrix], card: Card, own: building.OwnModel | None) -> Matrix:
+def _try(compute: Callable[[nn.Module, torch.Tensor], Matrix], card: Card, own: model_names.OwnModel | None) -> Matrix:
     """Gives nothing for a model that cannot run so, such as one that needs a GPU."""
     model = building.build(card, Config(), own)
     _make_up_state(model)

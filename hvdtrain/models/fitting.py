@@ -9,8 +9,9 @@ from torch import nn
 
 from hvdtrain.errors import UserError
 from hvdtrain.models import blur, timm_models, transformers_models
-from hvdtrain.models.building import has_head, head_name, head_names, is_users, plain_head_name
 from hvdtrain.models.card import Card
+from hvdtrain.models.heads import has_head, head_name, head_names, plain_head_name
+from hvdtrain.models.model_names import is_users
 from hvdtrain.models.torch_files import Tensors, is_ema
 from hvdtrain.models.weights import Pretrained
 from hvdtrain.runtime.state.modules import EXTRA_STATE, fit_buffers, load_state

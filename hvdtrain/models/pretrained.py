@@ -11,9 +11,9 @@ from hvdtrain.files import read_json
 from hvdtrain.migrations.checkpoint import upgrade_checkpoint
 from hvdtrain.migrations.run_folder import best_weights_file
 from hvdtrain.models import seen_images, torch_files, trust
-from hvdtrain.models.building import is_users
 from hvdtrain.models.card import Card, read_weights
 from hvdtrain.models.foreign import from_mmpretrain, from_timm, from_torchvision, from_transformers, hub
+from hvdtrain.models.model_names import is_users
 from hvdtrain.models.torch_files import Tensors
 from hvdtrain.models.weights import Pretrained
 from hvdtrain.runtime.folder.run_folder import RunFolder

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from hvdtrain.components.generators import own_generators
 from hvdtrain.errors import UserError
-from hvdtrain.models import building
+from hvdtrain.models import building, model_names
 from hvdtrain.models.card import Card
 from hvdtrain.models.outputs import logits_of
 from hvdtrain.runtime.devices import autocast, resolve_precision
@@ -35,7 +35,7 @@ class Trial:
 
         `unused_model` saves building one, and is spoilt.
         """
-        may_switch = channels_last and building.is_users(self.card.model)  # Tensor.view() fails on channels-last
+        may_switch = channels_last and model_names.is_users(self.card.model)  # Tensor.view() fails on channels-last
         model = self.build() if unused_model is None else unused_model
         building.place(model, self.device, channels_last)
         model.eval()
@@ -93,7 +93,7 @@ class Trial:
         return images.contiguous(memory_format=torch.channels_last) if channels_last else images
 
     def _run(self, model: nn.Module, images: torch.Tensor) -> Any:
-        seed_on_host(0, own_generators(model) if building.is_users(self.card.model) else ())
+        seed_on_host(0, own_generators(model) if model_names.is_users(self.card.model) else ())
         seed_generators([0], self.device)
         explained = building.explaining_failure(self.card, images.shape)
         precision = resolve_precision(self.precision, self.device)

@@ -8,7 +8,7 @@ from torch import nn
 from hvdtrain.config import Config
 from hvdtrain.eager import eager
 from hvdtrain.models.airbench import Whitening
-from hvdtrain.models.building import BatchNorm
+from hvdtrain.models.frozen_layers import BatchNorm
 from hvdtrain.optim.groups import Groups
 
 Sgd: Any = eager(torch.optim.SGD)

@@ -8,7 +8,8 @@ from torch import nn
 
 from hvdtrain.config import Config
 from hvdtrain.models.blocks import blocks
-from hvdtrain.models.building import BatchNorm, head_parameters
+from hvdtrain.models.frozen_layers import BatchNorm
+from hvdtrain.models.heads import head_parameters
 
 Groups = list[dict[str, Any]]
 NO_DECAY = "no_decay"  # marks a group that --no-decay-on excludes

@@ -104,3 +104,9 @@ def _bar_format(width: int) -> str | None:
 
 def format_duration(seconds: float) -> str:
     return tqdm.format_interval(round(seconds))
+
+
+def format_bytes(count: float) -> str:
+    if 0 < count < 2**20:
+        return f"{count / 2**10:.0f} KiB"
+    return f"{count / 2**30:.1f} GiB" if abs(count) >= 2**30 else f"{count / 2**20:.0f} MiB"

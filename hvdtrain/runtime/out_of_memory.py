@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 
 from hvdtrain.errors import FailureReason, JobError
+from hvdtrain.runtime import allocator
 from hvdtrain.runtime.devices import OutOfMemoryTrap
-from hvdtrain.runtime.ranks import resources
 from hvdtrain.runtime.ranks.world import World
 
 FREE_SOME = "Free some memory, or run fewer ranks on a node, and run the same command again"
@@ -46,7 +46,7 @@ def until_it_fits(
         if not any_ran_out(bool(attempt.error)):
             return
         torch.cuda.empty_cache()
-        resources.give_back_all_freed_memory()
+        allocator.give_back_all_freed_memory()
         reports = world.gather((socket.gethostname(), attempt.error), "out-of-memory")
         rank = next(rank for rank, (_, error) in enumerate(reports) if error)
         host, error = reports[rank]

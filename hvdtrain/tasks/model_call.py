@@ -13,8 +13,8 @@ from hvdtrain.data.loading.loader import LABEL, NUMBER, VALUES, Batch
 from hvdtrain.data.loading.reader import LEFT_OUT
 from hvdtrain.data.loading.transfer import in_memory_format
 from hvdtrain.errors import UserError
-from hvdtrain.models.building import head_name
 from hvdtrain.models.card import Card
+from hvdtrain.models.heads import head_name
 from hvdtrain.runtime.devices import autocast, resolve_precision
 from hvdtrain.tasks.outputs import NOT_FINITE, Outputs
 from hvdtrain.tasks.tta import VIEWS, WithTta

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from hvdtrain.components.factories import Component
-from hvdtrain.data import datasets
+from hvdtrain.data import loader_setup
 from hvdtrain.data.loading.loader import Loader
 from hvdtrain.data.loading.plan import validation_requests
 from hvdtrain.data.loading.reader import LEFT_OUT
@@ -50,7 +50,7 @@ NAMED_PARAMETERS = 4
 
 def build(job: Job, plan: Plan, attempt: Attempt, progress: dict[str, Any]) -> Loop:
     """Every rank must call it. `progress` is kept up to date for `hvdtrain status`."""
-    loader = datasets.make_loader(job, plan.config, plan.dataset, plan.card, plan.transform)
+    loader = loader_setup.make_loader(job, plan.config, plan.dataset, plan.card, plan.transform)
     state = RunState(plan.checkpoint, job.world.rank, job.world.size)
     trainer, hardware = _build_trainer(job, plan, state, loader)
     _add_descriptions(state, plan, hardware)

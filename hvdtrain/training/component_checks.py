@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 from hvdtrain.config.schema import DEFAULTS
 from hvdtrain.data.augment.transform import Transform, find_transform
 from hvdtrain.errors import FailureReason, JobError
-from hvdtrain.models import building, fitting
+from hvdtrain.models import fitting, frozen_layers, model_names
 from hvdtrain.models.trial import Trial
 from hvdtrain.optim.checks import WELL_TRIED, check_optimizer
 from hvdtrain.runtime.devices import surviving_out_of_memory
@@ -70,7 +70,7 @@ def _tried(job: Job, plan: Plan) -> tuple[Plan, Traits]:
     found = list(filter(None, _on_each_rank(job, lambda: _check_model(plan, trial), "model.fit")))
     if plan.config.channels_last and not all(model.takes_channels_last for model in found):
         plan = _without_channels_last(plan)
-    if building.is_users(plan.card.model):
+    if model_names.is_users(plan.card.model):
         _on_each_rank(job, lambda: trial.check_contract(plan.config.channels_last), "model.contract")
     try:
         plan = _with_loss_and_optimizer(job, plan)
@@ -86,7 +86,7 @@ def _tried(job: Job, plan: Plan) -> tuple[Plan, Traits]:
 
 def _check_model(plan: Plan, trial: Trial) -> ModelFindings:
     model = plan.new_model_on_cpu()
-    trains_batch_norm = building.trains_batch_norm(model)
+    trains_batch_norm = frozen_layers.trains_batch_norm(model)
     if plan.pretrained:
         fitting.load_into(model, plan.pretrained, plan.card)
     takes_channels_last = trial.check_fit(plan.config.channels_last, trains=True, unused_model=model)

@@ -8,6 +8,7 @@ import torch
 
 from hvdtrain.data.loading.loader import Loader
 from hvdtrain.errors import FailureReason, JobError
+from hvdtrain.runtime import allocator
 from hvdtrain.runtime.gradients.cut import Cut, divide_up
 from hvdtrain.runtime.gradients.micro_batches import MicroBatching
 from hvdtrain.runtime.job import Job
@@ -78,7 +79,7 @@ def fit_to_hardware(job: Job, plan: Plan, loader: Loader) -> tuple[HardwareFit, 
     job.console.say(describe_cut(cut, world.size, why))
     if fit.recomputes:
         job.console.say("Activations are recomputed to save memory, which is slower but does not change the results.")
-    resources.keep_freed_memory(fit.has_spare_memory)
+    allocator.keep_freed_memory(fit.has_spare_memory)
     return fit, cut
 
 

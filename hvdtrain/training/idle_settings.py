@@ -6,7 +6,7 @@ from functools import partial
 from hvdtrain.config import Config, needs
 from hvdtrain.config.idle import Choices, Judges
 from hvdtrain.config.schema import DEFAULTS
-from hvdtrain.models import building, fitting
+from hvdtrain.models import constructing, fitting
 from hvdtrain.optim.ema import EmaSchedule
 from hvdtrain.optim.optimizers import find_optimizer, gets_setting
 from hvdtrain.runtime.gradients.sync import checksum
@@ -34,7 +34,7 @@ def check_plan(asked: Config, plan: Plan) -> list[str]:
     choices.refuse_idle({**judges, needs.INITIAL_WEIGHTS: partial(_changes_initial_weights, plan)})
     if asked.model_options:
         card = replace(plan.card, model_options=plan.config.model_options)
-        building.find_model(card, plan.supplied.model).refuse_text_options()
+        constructing.find_model(card, plan.supplied.model).refuse_text_options()
     return choices.idle(judges)  # without that last judge, which builds models
 
 

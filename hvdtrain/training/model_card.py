@@ -9,8 +9,8 @@ from hvdtrain.config import Config
 from hvdtrain.config.tasks import REGRESSION, TaskName
 from hvdtrain.data.sources import Dataset
 from hvdtrain.errors import JobError
-from hvdtrain.models.building import OWN_MODEL, follows_its_weights, full_name, is_from_library, library_channels
 from hvdtrain.models.card import IMAGENET, Card, for_channels
+from hvdtrain.models.model_names import OWN_MODEL, follows_its_weights, full_name, is_from_library, library_channels
 from hvdtrain.models.weights import BACKBONE, Pretrained
 
 DEFAULT_MODEL = "resnet50"

@@ -9,7 +9,7 @@ from hvdtrain.config import Config
 from hvdtrain.errors import UserError, unwritable_run_dir
 from hvdtrain.files import write_text
 from hvdtrain.migrations.run_folder import upgrade_fingerprints
-from hvdtrain.models import behaviour, building, trust
+from hvdtrain.models import behaviour, constructing, model_names, trust
 from hvdtrain.models.card import Card
 from hvdtrain.runtime.folder.run_folder import RunFolder
 from hvdtrain.training.supplied import Supplied
@@ -79,8 +79,8 @@ def _components(config: Config, supplied: Supplied, card: Card) -> dict[str, Any
     if supplied.train_data is not None:
         found["training transform"] = _transform(supplied.train_data)
         found["validation transform"] = _transform(supplied.val_data)
-    if building.is_users(card.model):
-        found[MODEL] = building.with_factory(card, supplied.model)
+    if model_names.is_users(card.model):
+        found[MODEL] = constructing.with_factory(card, supplied.model)
     return found
 
 

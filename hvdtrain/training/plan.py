@@ -9,12 +9,12 @@ import torch
 from torch import nn
 
 from hvdtrain.config import Config
-from hvdtrain.data import datasets
+from hvdtrain.data import loader_setup
 from hvdtrain.data.augment.transform import Transform
 from hvdtrain.data.loading.reader import Reader
 from hvdtrain.data.sources import Dataset
 from hvdtrain.data.splits.leakage import Leakage
-from hvdtrain.models import building
+from hvdtrain.models import building, model_names
 from hvdtrain.models.card import Card
 from hvdtrain.models.weights import Pretrained
 from hvdtrain.optim.schedule import Schedule
@@ -57,7 +57,7 @@ class Plan:
 
         A user's own block may do something that cannot be repeated, and compiled code rounds differently.
         """
-        is_known = not building.is_users(self.card.model)
+        is_known = not model_names.is_users(self.card.model)
         return is_known and not (self.config.deterministic and self.config.compile)
 
     @property
@@ -65,7 +65,7 @@ class Plan:
         return Schedule(self.config, len(self.dataset.train_rows))
 
     def new_reader(self) -> Reader:
-        return datasets.make_reader(self.config, self.dataset, self.card, self.transform)
+        return loader_setup.make_reader(self.config, self.dataset, self.card, self.transform)
 
     def new_model_on_cpu(self) -> nn.Module:
         return building.build(self.card, self.config, self.supplied.model)

@@ -12,12 +12,13 @@ from hvdtrain.config import Config
 from hvdtrain.data.loading.loader import Loader
 from hvdtrain.errors import UserError
 from hvdtrain.optim.scheduled import ScheduledOptimizer
+from hvdtrain.runtime import allocator
+from hvdtrain.runtime.console import format_bytes
 from hvdtrain.runtime.devices import surviving_out_of_memory
 from hvdtrain.runtime.gradients.cut import Cut
 from hvdtrain.runtime.job import Job
 from hvdtrain.runtime.out_of_memory import OutOfMemory
 from hvdtrain.runtime.ranks import resources
-from hvdtrain.runtime.ranks.resources import format_bytes
 from hvdtrain.runtime.ranks.topology import Topology
 from hvdtrain.runtime.ranks.world import World
 from hvdtrain.runtime.state.run_state import RunState
@@ -57,7 +58,7 @@ class CpuMemory:
         self.room, self.source = min(rooms)
         self.room -= loader.processes * WORKER_BYTES
         self._peak = self._start
-        resources.keep_freed_memory(False)
+        allocator.keep_freed_memory(False)
         resources.forget_peak_memory()  # that of an earlier probe would hide this one's
 
     def measure(self, work: Callable[[], object]) -> int:

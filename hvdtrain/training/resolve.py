@@ -20,7 +20,7 @@ from hvdtrain.data.sources import Dataset
 from hvdtrain.data.splits import choosing, leakage
 from hvdtrain.data.targets import count_known, count_positives
 from hvdtrain.errors import JobError, unwritable_run_dir
-from hvdtrain.models import behaviour, building, pretrained
+from hvdtrain.models import behaviour, constructing, model_names, pretrained
 from hvdtrain.models.card import Card
 from hvdtrain.models.weights import Pretrained
 from hvdtrain.optim.ema import EmaSchedule
@@ -75,7 +75,7 @@ def check_request(
     if checks_paths and supplied.train_data is None and stand_in_data is None:
         world.on_root(lambda: datasets.check_paths(config), "paths")
     if (model := config.model) and supplied.model is None:
-        world.on_each(lambda: building.factory(model), "model.name")
+        world.on_each(lambda: constructing.factory(model), "model.name")
     config = supplied.named_in(config)
     world.on_each(lambda: (supplied.components(config), check_hooks(supplied.hooks)), "components")
     if tracker := config.track:
@@ -168,7 +168,7 @@ def _new_plan(job: Job, request: Request) -> Plan:
     card = make_card(config, dataset, weights, supplied.model is not None)
     if weights and config.leaves_size_to_weights and card.prepares_images:
         config = replace(config, image_size=card.image_size)
-    if weights and earlier and earlier.model == card.model != building.OWN_MODEL and not config.accept_changed_code:
+    if weights and earlier and earlier.model == card.model != model_names.OWN_MODEL and not config.accept_changed_code:
         with job.heartbeat.doing("building the model"):
             job.world.on_root(lambda: behaviour.check_unchanged(earlier, weights.origin), "pretrained.code")
     card = leakage.record(card, dataset, earlier)
@@ -187,7 +187,7 @@ def _fetch_pretrained(job: Job, config: Config, supplied: Supplied) -> Pretraine
     name = config.pretrained
     if not name:
         return None
-    model = building.chosen_name(config, supplied.model)
+    model = model_names.chosen_name(config, supplied.model)
     with job.heartbeat.doing("fetching the pretrained weights"):
         return job.world.on_root(lambda: pretrained.fetch(name, model, config.offline), "pretrained")
 

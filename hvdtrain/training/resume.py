@@ -12,7 +12,7 @@ from hvdtrain.errors import JobError, Status
 from hvdtrain.files import read_json
 from hvdtrain.migrations.checkpoint import upgrade_on_ranks, without_inflated_best
 from hvdtrain.migrations.settings import read_presets, upgrade_settings
-from hvdtrain.models import building, seen_images, trust
+from hvdtrain.models import model_names, seen_images, trust
 from hvdtrain.models.card import Card, read_weights
 from hvdtrain.optim.schedule import Schedule
 from hvdtrain.runs import provenance
@@ -42,8 +42,8 @@ def load_checkpoint(job: Job, run: RunFolder, read: Callable[[], bytes | None]) 
 def begun_run(job: Job, asked: Config, supplied: Supplied, checkpoint: Checkpoint, run: RunFolder) -> BegunRun:
     """Refuses a model that the checkpoint alone has chosen."""
     stored = checkpoint["card"]["model"]
-    named = building.chosen_name(asked, supplied.model)
-    if named not in (stored, building.OWN_MODEL):  # it is the stored one that gets built
+    named = model_names.chosen_name(asked, supplied.model)
+    if named not in (stored, model_names.OWN_MODEL):  # it is the stored one that gets built
         named = None
     job.world.on_root(lambda: trust.check_model_name(stored, named, run.path, run), "trust")
     presets = job.world.on_root(lambda: read_presets(run), "presets")

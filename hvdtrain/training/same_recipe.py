@@ -12,7 +12,7 @@ from hvdtrain.config.schema import RECIPE, SETTINGS
 from hvdtrain.config.values import as_written
 from hvdtrain.errors import JobError
 from hvdtrain.migrations.settings import upgrade_settings
-from hvdtrain.models import building
+from hvdtrain.models import model_names
 from hvdtrain.optim.schedule import Schedule
 from hvdtrain.runtime.text import shell_word
 
@@ -78,7 +78,7 @@ def for_branch(asked: Config, parent: BegunRun) -> tuple[Config, dict[str, Any]]
 def _made_comparable(config: Config, run: BegunRun) -> tuple[Config, Config]:
     """The command's settings and the run's, without the differences that are only in how they are written."""
     then = Config(**upgrade_settings(run.settings))
-    if config.leaves_size_to_weights and building.follows_its_weights(run.model):
+    if config.leaves_size_to_weights and model_names.follows_its_weights(run.model):
         config = replace(config, image_size=run.presets.defaults["image_size"])
     if config.model == run.model:
         then = replace(then, model=config.model)

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 
-from hvdtrain.models.building import trains_batch_norm
+from hvdtrain.models.frozen_layers import trains_batch_norm
 from hvdtrain.runtime.accumulator import LOSS
 from hvdtrain.runtime.seeding import seed_on_host
 from hvdtrain.runtime.state.modules import has_extra_state

@@ -7,7 +7,7 @@ from typing import Any
 from hvdtrain.components.factories import GIVEN_IN_PYTHON, Component
 from hvdtrain.config import Config
 from hvdtrain.data.augment.transform import find_transform
-from hvdtrain.models.building import OwnModel
+from hvdtrain.models.model_names import OwnModel
 from hvdtrain.optim.optimizers import find_optimizer
 from hvdtrain.tasks.choosing import find_loss
 from hvdtrain.tasks.own_metric import find_own_metric

@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 
 from hvdtrain.config import Config
-from hvdtrain.data import datasets
+from hvdtrain.data import datasets, loader_setup
 from hvdtrain.errors import JobError
 from hvdtrain.runs.time_spent import DOMINANT_FRACTION
 from hvdtrain.runtime import devices
@@ -149,7 +149,7 @@ class Search:
         """Those of the slower side come first. A setting that a flag gives is kept."""
         cores = self._job.topology.cores
         now = first.settings
-        workers = [min(cores, datasets.MAX_WORKERS), max(1, now["num_workers"] // 2), 0]
+        workers = [min(cores, loader_setup.MAX_WORKERS), max(1, now["num_workers"] // 2), 0]
         values: dict[str, list[Any]] = {
             "channels_last": [] if self._plan.fails_on_channels_last else [not now["channels_last"]],
             "threads": [max(1, now["threads"] // 2), max(1, now["threads"] // 4)],

@@ -24,7 +24,7 @@ from hvdtrain.config import needs
 from hvdtrain.config.idle import Choices
 from hvdtrain.config.loading import RUN_CONFIG_HEADING, flag, shipped_configs
 from hvdtrain.config.schema import DEFAULTS, SETTINGS
-from hvdtrain.data import datasets
+from hvdtrain.data import loader_setup
 from tests.support import samples, spy
 from tests.support.flags import config_from_flags
 from tests.support.jobs import PROJECT, metrics, train_many
@@ -453,13 +453,11 @@ def test_a_bar_can_be_had_in_a_file(start, capsys):
 
 
 def test_batches_are_pinned_beside_a_gpu_unless_that_is_turned_off(monkeypatch):
-    monkeypatch.setattr(datasets, "make_reader", Mock())
-    monkeypatch.setattr(datasets, "Loader", lambda reader, processes, threads, pins, beat: Mock(pins=pins))
+    monkeypatch.setattr(loader_setup, "make_reader", Mock())
+    monkeypatch.setattr(loader_setup, "Loader", lambda reader, processes, threads, pins, beat: Mock(pins=pins))
     job = Mock(topology=Mock(cores=4, device=torch.device("cuda")))
-    assert [datasets.make_loader(job, Config(pin_memory=pins), None, None).pins for pins in (True, False)] == [
-        True,
-        False,
-    ]
+    for pins in (True, False):
+        assert loader_setup.make_loader(job, Config(pin_memory=pins), None, None).pins == pins
 
 
 @pytest.mark.parametrize(("dataset", "offline"), [("mnist", True), ("cifar10", False)])

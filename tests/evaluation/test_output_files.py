@@ -35,7 +35,7 @@ def project(original, photos):
     Path("names.txt").write_text("n01\nn02\nn03\n")
     Path("base.yaml").write_text("val_dir: data/val\n")
     Path("own.yaml").write_text("extends: base.yaml\n")
-    Path("net.py").write_text("from hvdtrain.models.building import factory\nmake = factory('mlp', 3, (8, 8))\n")
+    Path("net.py").write_text("from hvdtrain.models.constructing import factory\nmake = factory('mlp', 3, (8, 8))\n")
 
 
 def contents():

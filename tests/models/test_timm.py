@@ -16,7 +16,7 @@ from PIL import Image
 from hvdtrain import Config, UserError, load_config, train
 from hvdtrain.commands.evaluate import settings_for
 from hvdtrain.evaluation import classifier
-from hvdtrain.models import building, fitting, pretrained
+from hvdtrain.models import building, fitting, frozen_layers, model_names, pretrained
 from hvdtrain.models.card import Card, read_weights, write_weights
 from tests.support.jobs import assert_same, weights
 from tests.support.using import predict
@@ -103,10 +103,10 @@ def test_positions_are_resized_as_timm_does_it_and_a_missing_tensor_is_not_made_
 
 def test_a_name_is_torchvision_s_before_it_is_timm_s(monkeypatch):
     names = ["convnext_tiny", "timm/convnext_tiny", "convnext_atto"]
-    assert list(map(building.full_name, names)) == [*names[:2], "timm/convnext_atto"]
+    assert list(map(model_names.full_name, names)) == [*names[:2], "timm/convnext_atto"]
     for name, message in [("convnext_ato", "mean convnext_atto"), ("resnet18.a1_in1k", "pretrained timm/resnet18.a1")]:
         with pytest.raises(UserError, match=message):
-            building.full_name(name)
+            model_names.full_name(name)
     monkeypatch.setitem(sys.modules, "timm", None)  # importing it now fails
     assert type(building.build(card("squeezenet1_1"), Config())).__module__.startswith("torchvision")
 
@@ -144,7 +144,7 @@ def test_zero_gamma_takes_timm_s_blocks(model):
 
 
 def weights_of(block):
-    return [each.weight for each in block.modules() if isinstance(each, building.BatchNorm)]
+    return [each.weight for each in block.modules() if isinstance(each, frozen_layers.BatchNorm)]
 
 
 def test_timm_s_dropout_is_the_head_s():

@@ -11,7 +11,7 @@ from PIL import Image
 from torch.nn import functional
 
 from hvdtrain import UserError, load_config, train
-from hvdtrain.data import datasets
+from hvdtrain.data import datasets, loader_setup, shared_index
 from hvdtrain.data.loading.plan import BatchRequest
 from hvdtrain.optim.schedule import Schedule
 from hvdtrain.training.model_card import make_card
@@ -126,9 +126,9 @@ def test_a_model_that_fails_on_the_data_is_named():
 
 def test_flips_alternate_and_shifts_reflect():
     config = load_config("cifar10.yaml", **SMALL)
-    index = datasets.find_index(config, print, int)
+    index = shared_index.find_index(config, print, int)
     dataset = datasets.of_index(index)
-    reader = datasets.make_reader(config, dataset, make_card(config, dataset, None, False))
+    reader = loader_setup.make_reader(config, dataset, make_card(config, dataset, None, False))
     padded = functional.pad(torch.tensor(PIXELS).permute(0, 3, 1, 2), (2,) * 4, "reflect").permute(0, 2, 3, 1).numpy()
     variants = {
         padded[row, top : top + 16, left : left + 16][:, ::way].tobytes(): (row, way, top, left)

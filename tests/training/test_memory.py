@@ -50,14 +50,15 @@ def test_one_rank_runs_out_under_a_real_limit_and_all_go_on(digits):
 PINNED_HEAP = """
 import ctypes
 from hvdtrain.runtime.ranks import resources
+from hvdtrain.runtime import allocator
 libc = ctypes.CDLL(None)
 libc.malloc.restype = ctypes.c_void_p
-resources.keep_freed_memory(True)
+allocator.keep_freed_memory(True)
 *blocks, at_the_top = [libc.malloc(20 * 2**20) for _ in range(11)]
 for block in blocks:
     libc.free(ctypes.c_void_p(block))
 before = resources.process_memory("VmData")
-resources.give_back_all_freed_memory()
+allocator.give_back_all_freed_memory()
 print((before - resources.process_memory("VmData")) / 2**20)
 ctypes.memset(at_the_top, 1, 20 * 2**20)
 assert len([bytearray(size) for size in range(0, 2**20, 2**12)]) == 256

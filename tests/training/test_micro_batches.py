@@ -9,8 +9,9 @@ from torch import nn
 
 from hvdtrain import UserError, load_config, train
 from hvdtrain.data.loading.loader import Batch
-from hvdtrain.models.building import build, trains_batch_norm
+from hvdtrain.models.building import build
 from hvdtrain.models.card import Card
+from hvdtrain.models.frozen_layers import trains_batch_norm
 from hvdtrain.runtime.gradients.cut import Cut
 from hvdtrain.training.recomputing import recomputable_blocks
 from tests.support import models, stateful

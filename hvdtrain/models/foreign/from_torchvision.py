@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from hvdtrain.errors import UserError
-from hvdtrain.models.building import is_torchvision
 from hvdtrain.models.card import IMAGENET
 from hvdtrain.models.class_names import imagenet_synsets
+from hvdtrain.models.model_names import is_torchvision
 from hvdtrain.models.weights import Pretrained
 
 NAME = re.compile(r"(\w+_Weights\.)?(DEFAULT|IMAGENET\w+)", re.IGNORECASE)

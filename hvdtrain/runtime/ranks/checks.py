@@ -12,6 +12,7 @@ from typing import Literal
 import torch
 
 from hvdtrain.errors import HostFault, JobError
+from hvdtrain.runtime.console import format_bytes
 from hvdtrain.runtime.network import nccl_log
 from hvdtrain.runtime.network.choice import Choice
 from hvdtrain.runtime.network.nccl_log import Transport
@@ -20,7 +21,6 @@ from hvdtrain.runtime.ranks import gpu_faults, resources
 from hvdtrain.runtime.ranks.grants import granted_gpus
 from hvdtrain.runtime.ranks.horovod_build import INSTALL, outdated_patches
 from hvdtrain.runtime.ranks.launcher import Launch
-from hvdtrain.runtime.ranks.resources import format_bytes
 from hvdtrain.runtime.ranks.topology import Topology, why_no_gpu
 from hvdtrain.runtime.ranks.world import World
 

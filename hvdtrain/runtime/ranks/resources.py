@@ -1,7 +1,5 @@
 """The cores and the memory that this process may really use."""
 
-import ctypes
-import mmap
 import os
 import re
 import resource
@@ -13,10 +11,6 @@ import psutil
 
 from hvdtrain.files import read_kernel_file
 
-M_TRIM_THRESHOLD = -1
-M_MMAP_THRESHOLD = -3
-LARGEST_BLOCK_BYTES = 2**26
-SMALLEST_BLOCK_BYTES = 2**20
 GPU_DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg")
 
 
@@ -94,39 +88,6 @@ def children_memory() -> int:
     return total
 
 
-def keep_freed_memory(keep: bool) -> None:
-    """Keeping it saves the page faults of every step; returning it makes the resident size exactly what is in use."""
-    with suppress(AttributeError):  # only glibc has these
-        libc = ctypes.CDLL(None)
-        libc.mallopt(M_MMAP_THRESHOLD, 2**25 if keep else 2**17)
-        libc.mallopt(M_TRIM_THRESHOLD, 2**30 if keep else 2**17)
-    return_freed_memory()
-
-
-def give_back_all_freed_memory() -> None:
-    """After running out. A heap shrinks only from its top, and ulimit goes on counting the free blocks inside it.
-
-    So each large one is allocated for good, and its pages are unmapped.
-    """
-    keep_freed_memory(False)
-    libc = ctypes.CDLL(None)
-    libc.malloc.restype = ctypes.c_void_p
-    size = LARGEST_BLOCK_BYTES
-    while size >= SMALLEST_BLOCK_BYTES:
-        mapped = process_memory("VmData")
-        address = libc.malloc(ctypes.c_size_t(size))
-        if address:
-            first_page = address + -address % mmap.PAGESIZE
-            libc.munmap(ctypes.c_void_p(first_page), ctypes.c_size_t(size - mmap.PAGESIZE))
-        if process_memory("VmData") >= mapped:  # no free block was that large
-            size //= 2
-
-
-def return_freed_memory() -> None:
-    with suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)
-
-
 def _slurm_megabytes() -> int:
     def number(name: str) -> int:
         return int(value) if (value := os.environ.get(name, "")).isdigit() else 0
@@ -150,9 +111,3 @@ def raise_soft_limits() -> None:
         ceiling = min({hard, enough} - {resource.RLIM_INFINITY}, default=resource.RLIM_INFINITY)
         if soft != resource.RLIM_INFINITY and (ceiling == resource.RLIM_INFINITY or ceiling > soft):
             resource.setrlimit(kind, (ceiling, hard))
-
-
-def format_bytes(count: float) -> str:
-    if 0 < count < 2**20:
-        return f"{count / 2**10:.0f} KiB"
-    return f"{count / 2**30:.1f} GiB" if abs(count) >= 2**30 else f"{count / 2**20:.0f} MiB"

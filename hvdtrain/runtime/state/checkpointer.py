@@ -5,10 +5,10 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 from hvdtrain.errors import EXIT_FAILED, FailureReason, UserError
+from hvdtrain.runtime.allocator import return_freed_memory
 from hvdtrain.runtime.devices import surviving_out_of_memory
 from hvdtrain.runtime.folder.run_folder import RunFolder
 from hvdtrain.runtime.gradients.sync import Agreement, Sync
-from hvdtrain.runtime.ranks.resources import return_freed_memory
 from hvdtrain.runtime.state import checkpoints
 from hvdtrain.runtime.state.checkpoints import Checkpoint
 from hvdtrain.runtime.state.copying import copied_to_host

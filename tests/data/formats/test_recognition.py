@@ -12,9 +12,10 @@ import pytest
 from PIL import Image
 
 from hvdtrain import UserError, load_config
-from hvdtrain.data.datasets import find_index, of_index
+from hvdtrain.data.datasets import of_index
 from hvdtrain.data.formats.reading import Request
 from hvdtrain.data.index_cache import open_or_build
+from hvdtrain.data.shared_index import find_index
 from hvdtrain.data.splits import choosing
 from hvdtrain.data.tools import packing, report
 from tests.support import samples
