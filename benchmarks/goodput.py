@@ -1,6 +1,6 @@
 """The speed that a run keeps when a rank is killed every minute. python -m benchmarks.goodput [--minutes 10]
 
-A ResNet-18 trains on two ranks under `hvdtrain launch`, first under fire, and then unbroken for the same steps.
+A ResNet-18 trains on two ranks under `hvdtrain launch`, first with kills, and then without for the same steps.
 """
 
 import argparse
@@ -77,10 +77,10 @@ def main() -> None:
         first, second = (load_file(run / "model.safetensors") for run in (broken, whole))
         same = all(tensor.equal(second[name]) for name, tensor in first.items())
     print(f"{describe_machine()}; {hit['step']} steps, {options.minutes} kills")
-    print(f"{hit_seconds:.0f} s under fire, {whole_seconds:.0f} s unbroken: {whole_seconds / hit_seconds:.1%} kept")
-    # The machine's speed may drift between the two runs. A share of one run's own time is free of that.
+    print(f"{hit_seconds:.0f} s with kills, {whole_seconds:.0f} s without: {whole_seconds / hit_seconds:.1%} kept")
+    # The machine's speed may drift between the two runs. A fraction of one run's own time is free of that.
     print(
-        f"time in steps that were kept: {hit['useful_share']:.1%} under fire, {unbroken['useful_share']:.1%} unbroken"
+        f"time in steps that were kept: {hit['useful_share']:.1%} with kills, {unbroken['useful_share']:.1%} without"
     )
     print(f"steps done twice: {len(logged) - len(set(logged))}; checksums {hit['checksum']}, {unbroken['checksum']}")
     print(f"weights {'bit-identical' if same else 'DIFFER'}")

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from PIL import Image
 
 from benchmarks.harness import TRAIN, execute, launcher, linked_copies
 from hvdtrain.runtime.ranks.resources import children_memory
@@ -20,6 +21,15 @@ from tests.support.jobs import metrics
 ON_CPU = {"ranks": 2, "side": 64, "batch": 8, "epochs": 50, "copies": 1}
 ON_GPU = {"ranks": 1, "side": 224, "batch": 256, "epochs": 30, "copies": 32}
 PARTS = 5
+
+
+def validation_images(source: Path, target: Path) -> Path:
+    """Every tenth image, upside down. A class with a single image has none to hold out."""
+    for path in sorted(source.glob("*/*"))[::10]:
+        (target / path.parent.name).mkdir(parents=True, exist_ok=True)
+        with Image.open(path) as image:
+            image.rotate(180).save(target / path.parent.name / path.name)
+    return target
 
 
 def main() -> None:
@@ -32,8 +42,9 @@ def main() -> None:
         parser.error(f"--epochs must be at least {2 * PARTS}, so that each of the {PARTS} parts has samples")
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(1) as pool:
         train = linked_copies(options.data, Path(scratch, "train"), options.copies)
+        val = validation_images(options.data, Path(scratch, "val"))
         run = Path(scratch, "run")
-        flags = ["--train-dir", train, "--val-holdout", 0.1, "--run-dir", run, "--epochs", options.epochs]
+        flags = ["--train-dir", train, "--val-dir", val, "--run-dir", run, "--epochs", options.epochs]
         flags += ["--image-size", options.side, "--global-batch-size", options.batch * options.ranks]
         job = pool.submit(execute, [*launcher(options.ranks), *TRAIN, "--config", "resnet50.yaml", *flags])
         whole_job = []

@@ -1,6 +1,6 @@
 """Where a rank's core goes in a ResNet-50 step, and what the safeguards add. python -m benchmarks.overhead
 
-A difference of 2% between whole runs is lost in noise, so this times the parts themselves inside a real run.
+A difference of 2% between whole runs is lost in noise, so this times the phases themselves inside a real run.
 """
 
 import sys
@@ -19,7 +19,7 @@ STEPS = 30
 SAVE_STEPS = 10
 DEFAULT_SAVE_SECONDS = 300
 RANKS = 2
-EVERY_STEP = ("control word", "sharing BatchNorm's statistics", "logging")
+EVERY_STEP = ("the vote", "merging BatchNorm's statistics", "logging")
 
 
 def horovod_seconds() -> float:
@@ -66,9 +66,9 @@ def observe(run_dir: str) -> None:
     timed(ScheduledOptimizer, "step", "the update", time.thread_time)
     # Processor time, since the rest of these calls is waiting for the other rank, which the gradients need anyway.
     for owner, name in ((votes, "count"), (votes.Voter, "cast"), (buffers.StepStart, "remember")):
-        timed(owner, name, "control word", time.thread_time)
+        timed(owner, name, "the vote", time.thread_time)
     for name in ("after_micro_batch", "send", "receive"):
-        timed(BufferMerge, name, "sharing BatchNorm's statistics", time.thread_time)
+        timed(BufferMerge, name, "merging BatchNorm's statistics", time.thread_time)
     for name in ("after_step", "log_training"):
         timed(reporter.Reporter, name, "logging", time.thread_time)
     timed(checkpointer.Checkpointer, "save", "snapshot")
@@ -87,8 +87,8 @@ def report(spent: dict[str, list[float]]) -> None:
     safeguards = {name: sum(spent[name]) / total for name in EVERY_STEP}
     safeguards["watchdog and lease"] = (spent["threads"][-1] - spent["threads"][0]) / total
     safeguards[f"a checkpoint of {save:.2f} s every {DEFAULT_SAVE_SECONDS} s"] = save / DEFAULT_SAVE_SECONDS
-    for name, share in (work | safeguards | {"the safeguards together": sum(safeguards.values())}).items():
-        print(f"> {name}: {share:.2%} of a step of {total / STEPS:.2f} s")
+    for name, fraction in (work | safeguards | {"the safeguards together": sum(safeguards.values())}).items():
+        print(f"> {name}: {fraction:.2%} of a step of {total / STEPS:.2f} s")
 
 
 def main() -> None:

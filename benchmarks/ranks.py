@@ -33,7 +33,7 @@ def observe(data: str, run_dir: str) -> None:
 
     def note(factory: Any, tensor: Any) -> Any:
         is_vote = sys._getframe(1).f_locals.get("name") == "votes"
-        steps[-1].update({"control bytes" if is_vote else "other bytes": tensor.nbytes, "collectives": 1})
+        steps[-1].update({"bytes of the vote" if is_vote else "other bytes": tensor.nbytes, "collectives": 1})
         if is_vote:
             steps.append(Counter())
         return submit(factory, tensor)
