@@ -28,8 +28,8 @@ class Result:
 
 def load_config(file: str | os.PathLike[str] | None = None, /, **overrides: Any) -> Config:
     """`file` is a path, a run folder or a recipe's name. Overrides beat the environment, which beats the file."""
-    origin = loading.load_config(file, **overrides).origin
-    return loading.combine([completed_layer(layer) for layer in origin.layers], origin.overrides)
+    layers = loading.layers_of([] if file is None else [loading.find(file)])
+    return loading.combine([completed_layer(layer) for layer in layers], loading.parse_keywords(overrides))
 
 
 def train(

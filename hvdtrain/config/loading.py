@@ -43,8 +43,11 @@ SHIPPED_RECIPES = (
 
 def load_config(file: str | os.PathLike[str] | None = None, /, **overrides: Any) -> Config:
     """`file` is a path or a shipped config's name. Overrides beat the environment, which beats the file."""
-    files = [] if file is None else [find(file)]
-    return load(files, dict(parse(name, value, name) for name, value in overrides.items()))
+    return load([] if file is None else [find(file)], parse_keywords(overrides))
+
+
+def parse_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    return dict(parse(name, value, name) for name, value in keywords.items())
 
 
 def load(files: Sequence[Path], overrides: Mapping[str, Any]) -> Config:

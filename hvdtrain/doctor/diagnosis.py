@@ -41,7 +41,7 @@ def diagnose(job: Job, config: Config, whole_data: bool) -> tuple[list[Finding],
     local += checks.problems(job.options, job.launch, topology, job.network)
     local += [_run_folder(config.run_dir or runs_folder()), *_data(job, config, whole_data)]
     findings = checks.merge(world, topology, local, "findings") + list(_differences(job))
-    if not any(isinstance(finding, checks.Shortage) for finding in findings):
+    if not any(isinstance(finding, checks.LowLimit) for finding in findings):
         findings.append(Finding("ok", "limits", "Locked memory, open files and /dev/shm suffice."))
     if world.size == 1:
         return [*findings, Finding("ok", "speed", "To measure the network, run: hvdtrain launch doctor")], {}

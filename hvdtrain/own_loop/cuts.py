@@ -7,12 +7,14 @@ from hvdtrain.config import Config
 from hvdtrain.runtime.gradients.cut import DETERMINISTIC_SIZE, Cut
 from hvdtrain.runtime.gradients.micro_batches import MicroBatching
 from hvdtrain.runtime.job import Job
+from hvdtrain.runtime.state.run_state import RunState
 
 
 class Cuts:
-    def __init__(self, job: Job, config: Config, trains_batch_norm: bool) -> None:
+    def __init__(self, job: Job, config: Config, state: RunState, trains_batch_norm: bool) -> None:
         self._job = job
         self._config = config
+        self._state = state
         self._trains_batch_norm = trains_batch_norm
         self._stored: dict[int, Cut] = {}
         self._in_use: dict[int, MicroBatching] = {}
@@ -20,7 +22,7 @@ class Cuts:
     def of(self, samples: int) -> MicroBatching:
         if samples not in self._in_use:
             cut = self._choose(samples)
-            self._in_use[samples] = MicroBatching(self._job.world, self._job.console.say, cut)
+            self._in_use[samples] = MicroBatching(self._job.world, self._job.console.say, cut, way_to=_way_to)
             self._describe(cut)
         return self._in_use[samples]
 
@@ -33,7 +35,11 @@ class Cuts:
 
     def summary_fields(self) -> dict[str, Any]:
         first = next(iter(self.state_dict().values()), {})
-        return {"global_batch_size": first.get("samples"), "micro_batch_size": first.get("size")}
+        return {
+            "global_batch_size": first.get("samples"),
+            "micro_batch_size": first.get("size"),
+            "micro_batch_size_changed_at": list(first.get("changed_at", ())),
+        }
 
     def _choose(self, samples: int) -> Cut:
         """A size that the user has given never changes. Any other may be halved when memory runs out."""
@@ -45,11 +51,13 @@ class Cuts:
         if size == "auto" and not self._config.deterministic:
             return whole.recounted(self._job.world.size)
         cut = replace(whole.resized(DETERMINISTIC_SIZE if size == "auto" else size), is_fixed=True)
-        if stored and stored.count != cut.count:
-            self._job.console.say(
-                f"WARNING: The micro-batch size was {stored.size}, so the result changes from here on."
-            )
-        return cut
+        if not stored:
+            return cut
+        cut = replace(cut, changed_at=stored.changed_at)
+        if stored.count == cut.count:
+            return cut
+        self._job.console.say(f"WARNING: The micro-batch size was {stored.size}, so the result changes from here on.")
+        return cut.noting_change(self._state.step)
 
     def _describe(self, cut: Cut) -> None:
         ranks = self._job.world.size
@@ -59,3 +67,7 @@ class Cuts:
         if cut.count < ranks:
             text += f" {ranks - cut.count} of the {ranks} ranks get none, and are idle."
         self._job.console.say(text)
+
+
+def _way_to(cut: Cut, size: int) -> str:
+    return f"give open_run micro_batch_size={size} ({cut.price_of(size)})"

@@ -17,7 +17,7 @@ from hvdtrain.runtime.gradients.buckets import WireFormat
 from hvdtrain.runtime.gradients.buffers import StepStart
 from hvdtrain.runtime.gradients.merging import BufferMerge
 from hvdtrain.runtime.gradients.micro_batches import MicroBatching
-from hvdtrain.runtime.gradients.sync import Allreduce, ExactSum, Sync
+from hvdtrain.runtime.gradients.sync import summing_sync
 from hvdtrain.runtime.job import Job
 from hvdtrain.runtime.seeding import seed_generators
 from hvdtrain.runtime.state.run_state import RunState
@@ -128,12 +128,9 @@ class Gradients:
         trained = [each for each in model.parameters() if each.requires_grad]
         if not trained:
             raise UserError("The model in run.backward() has no parameter that requires a gradient.")
-        is_exact = self._job.options.deterministic
-        if world.size == 1:
-            sync = (ExactSum if is_exact else Sync)(world, model, trained)
-        else:
-            wire = WireFormat(half=False, device=topology.wire)
-            sync = Allreduce(world, model, trained, wire, is_exact, name=f"model-{len(self._targets)}")
+        wire = WireFormat(half=False, device=topology.wire)
+        name = f"model-{len(self._targets)}"
+        sync = summing_sync(world, model, trained, wire, self._job.options.deterministic, name)
         if scaler:
             self._watch(scaler)
         scaler = scaler or GradScaler(topology.device.type, enabled=False)

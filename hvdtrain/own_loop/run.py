@@ -30,7 +30,6 @@ from hvdtrain.runtime.folder.run_folder import RunFolder
 from hvdtrain.runtime.gradients.buffers import StepStart, infinite_by_design
 from hvdtrain.runtime.gradients.sync import Sync
 from hvdtrain.runtime.job import Job
-from hvdtrain.runtime.out_of_memory import OutOfMemory
 from hvdtrain.runtime.seeding import seed_generators
 from hvdtrain.runtime.state import checkpoints
 from hvdtrain.runtime.state.checkpointer import Checkpointer
@@ -70,6 +69,7 @@ class Run:
         check_cluster(job)
         job.world.on_root(lambda: refuse_foreign_files(self._folder, config), "run-folder.checked")
         self._record = AttemptRecord(job, self._folder, SUMMARY_KEYS)
+        self._record.progress["is_own_loop"] = True
         if job.world.is_root:
             slurm_jobs.record_this_job(self._folder, has_begun=True)
         devices.configure(job.options, config.precision, job.world, job.topology)
@@ -103,7 +103,7 @@ class Run:
         world.on_each(lambda: components.add_to(state, start, self.device), "restored")
         state.add("own_loop", Description(lambda: {"names": sorted(objects), "seed": self._config.seed}))
         trains_batch_norm = any(isinstance(each, nn.modules.batchnorm._BatchNorm) for each in models.modules())
-        cuts = state.add("cuts", Cuts(job, self._config, trains_batch_norm))
+        cuts = state.add("cuts", Cuts(job, self._config, state, trains_batch_norm))
         self._log = state.add("metrics_log", _Log(world, self._record.attempt))
         self._state = state
         self._components = components
@@ -256,8 +256,6 @@ class Run:
     def _fail(self, error: Exception) -> None:
         if self._started:
             self._started.abandon(error)
-        if isinstance(error, OutOfMemory):
-            error.args = (str(error).replace("pass --micro-batch-size ", "give open_run micro_batch_size="),)
 
     def _close(self, stop_reason: StopReason | None) -> None:
         course = self._started or self._course  # `_course` would take a stop for a `break`

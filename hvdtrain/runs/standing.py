@@ -74,6 +74,9 @@ def inspect(run: RunFolder, queue: Queue, may_wait: bool = False) -> dict[str, A
     main = main_metric_in(progress)
     saved = run.saved_steps()
     fractions = time_spent.fractions_of(trained.get("seconds_by_phase", {}))
+    advice = time_spent.advise(
+        fractions, is_synthetic=trained.get("is_synthetic", False), is_own_loop=trained.get("is_own_loop", False)
+    )
     return {
         "run_dir": str(run.path),
         "status": verdict.state,
@@ -84,7 +87,7 @@ def inspect(run: RunFolder, queue: Queue, may_wait: bool = False) -> dict[str, A
         "images_per_second": progress.get("images_per_second"),
         "train_loss": trained.get("train_loss"),
         "time_fractions": fractions,
-        "advice": time_spent.advise(fractions, trained.get("is_synthetic", False)) or None,
+        "advice": advice or None,
         "host": lease.get("host"),
         "slurm_job": job and job.job,
         "slurm_state": slurm and slurm.name,

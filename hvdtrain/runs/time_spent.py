@@ -14,12 +14,18 @@ WORDS = {
     "validation": "validating",
 }
 ADVICE = {
-    "data": "The loader is the bottleneck: give each rank more cores, or try `hvdtrain pack` or --stage-dir.",
-    "ranks": "Ranks wait for each other: look at the slowest, run `hvdtrain doctor`, or try --fp16-allreduce.",
-    "saving": "Saving is the bottleneck: checkpoint less often, or put --run-dir on a faster disk.",
-    "validation": "Validation takes much of the time: validate less often with --val-epochs.",
+    "data": "The loader is the bottleneck. Give each rank more cores.",
+    "ranks": "Ranks wait for each other. Look at the slowest rank, or run `hvdtrain doctor`.",
+    "saving": "Saving is the bottleneck. Save checkpoints less often, or put the run folder on a faster disk.",
+    "validation": "Validation takes much of the time. Validate less often.",
 }
-FOR_SYNTHETIC_DATA = "Making the synthetic batches is the bottleneck: give each rank more cores."
+# A user's own loop has none of these flags.
+ADVICE_FOR_TRAINER = {
+    "data": "You can also try `hvdtrain pack` or --stage-dir.",
+    "ranks": "On a slow network, try --fp16-allreduce.",
+    "validation": "The flag is --val-epochs.",
+}
+FOR_SYNTHETIC_DATA = "Making the synthetic batches is the bottleneck. Give each rank more cores."
 DOMINANT_FRACTION = 0.35
 
 
@@ -36,11 +42,17 @@ def describe(fractions: Mapping[str, float]) -> str:
     return ", ".join(f"{WORDS[name]} {fraction:.0%}" for name, fraction in fractions.items())
 
 
-def advise(fractions: Mapping[str, float], is_synthetic: bool = False, is_crowded: bool = False) -> str:
+def advise(
+    fractions: Mapping[str, float], is_synthetic: bool = False, is_crowded: bool = False, is_own_loop: bool = False
+) -> str:
     """Empty where nothing but computing takes much of the time."""
     worst = max(ADVICE, key=lambda name: fractions.get(name, 0))
     if fractions.get(worst, 0) <= DOMINANT_FRACTION:
         return ""
     if worst == "ranks" and is_crowded:
         return "There are more ranks than cores, so they take turns."
-    return FOR_SYNTHETIC_DATA if worst == "data" and is_synthetic else ADVICE[worst]
+    if worst == "data" and is_synthetic:
+        return FOR_SYNTHETIC_DATA
+    if is_own_loop or worst not in ADVICE_FOR_TRAINER:
+        return ADVICE[worst]
+    return f"{ADVICE[worst]} {ADVICE_FOR_TRAINER[worst]}"

@@ -15,7 +15,7 @@ from hvdtrain.runtime.gradients.cut import Cut
 from hvdtrain.runtime.gradients.gossip import Gossip
 from hvdtrain.runtime.gradients.merging import BufferMerge
 from hvdtrain.runtime.gradients.micro_batches import MicroBatching
-from hvdtrain.runtime.gradients.sync import Allreduce, ExactSum, Sync
+from hvdtrain.runtime.gradients.sync import Allreduce, Sync, summing_sync
 from hvdtrain.runtime.ranks.world import World
 from hvdtrain.runtime.state.modules import ModelState
 from hvdtrain.runtime.state.run_state import RunState
@@ -78,9 +78,6 @@ def make_trainer(
 
 
 def _make_sync(config: Config, world: World, model: nn.Module, trained: list[nn.Parameter], wire: torch.device) -> Sync:
-    if world.size == 1:
-        return (ExactSum if config.deterministic else Sync)(world, model, trained)
-    if config.sync == "gossip":
+    if config.sync == "gossip" and world.size > 1:
         return Gossip(world, model, trained, wire, config.seed, config.gossip_period)
-    is_exact = config.deterministic and not config.fp16_allreduce
-    return Allreduce(world, model, trained, WireFormat(config.fp16_allreduce, wire), is_exact)
+    return summing_sync(world, model, trained, WireFormat(config.fp16_allreduce, wire), config.deterministic)

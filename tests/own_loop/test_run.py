@@ -16,6 +16,7 @@ from torch.utils.data import TensorDataset
 
 import hvdtrain
 from hvdtrain import UserError, open_run
+from hvdtrain.runtime.supervision.heartbeat import Phase
 from tests.support import gpus
 from tests.support.jobs import HVDTRAIN, assert_same, metrics, ranks, run, saved_steps, summary
 from tests.support.own_loop import __file__ as EXAMPLE
@@ -183,6 +184,26 @@ def test_running_out_of_memory_halves_only_a_size_that_nobody_gave(size, recover
         with pytest.raises(UserError, match="give open_run micro_batch_size=4"):
             train("run", fits=2)
         assert saved_steps() == [2]
+
+
+def test_the_summary_records_each_resume_with_another_micro_batch_size():
+    for steps, size in ((1, 4), (2, 2), (3, 2), (4, 8)):
+        with open_run("run", micro_batch_size=size) as run:
+            model, optimizer, loss_of = made()
+            run.restore(model=model, optimizer=optimizer)
+            for _ in run.steps(steps):
+                run.backward(model, loss_of, X, Y)
+                optimizer.step()
+    assert summary()["micro_batch_size_changed_at"] == [1, 3]
+
+
+def test_status_advises_no_flag_of_the_trainer(hvdtrain):
+    with open_run("run") as run:
+        run.restore(model=made()[0])
+    lease = next(Path("run/logs").glob("*/lease.json"))
+    lease.write_text(json.dumps(json.loads(lease.read_text()) | {"seconds_by_phase": {Phase.WAITING: 1}}))
+    advice = json.loads(hvdtrain("status", "run", "--json").out)["advice"]
+    assert "Ranks wait for each other" in advice and "--" not in advice
 
 
 def forgets_the_optimizer(run, model, optimizer, loss_of):

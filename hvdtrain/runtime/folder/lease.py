@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from hvdtrain import shared_files
-from hvdtrain.errors import UserError
+from hvdtrain.errors import UserError, unwritable_run_dir
 from hvdtrain.files import before_writing, read_kernel_file, write_json
 from hvdtrain.runtime.folder.run_folder import Attempt, RunFolder
 from hvdtrain.runtime.ranks.launcher import slurm_owner
@@ -85,9 +85,7 @@ class Lease:
             self.attempt = self._take(run, tell)
             self._renew()
         except OSError as error:
-            raise UserError(
-                f"Cannot write to the run folder {run.path}: {error.strerror}. Choose another --run-dir."
-            ) from None
+            raise unwritable_run_dir(run.path, error) from None
         threading.Thread(target=self._keep, name="lease", daemon=True).start()
 
     def release(self) -> None:

@@ -92,11 +92,12 @@ class Cut:
 
     def way_to(self, size: int) -> str:
         """Tells the user how to get a smaller size, which nothing may choose for them."""
+        return f"pass --micro-batch-size {size} ({self.price_of(size)})"
+
+    def price_of(self, size: int) -> str:
         if self.trains_batch_norm and size < SMALL_FOR_BATCH_NORM:
-            price = f"BatchNorm then sees under {SMALL_FOR_BATCH_NORM} samples, and accuracy may suffer"
-        else:
-            price = "that changes the result"
-        return f"pass --micro-batch-size {size} ({price})"
+            return f"BatchNorm then sees under {SMALL_FOR_BATCH_NORM} samples, and accuracy may suffer"
+        return "that changes the result"
 
 
 def dealt(count: int, rank: int, ranks: int) -> range:

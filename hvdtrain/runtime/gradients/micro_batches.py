@@ -19,14 +19,22 @@ class MicroBatching:
     """Owns the cut, and whether activations are recomputed. Both are the same on every rank."""
 
     def __init__(
-        self, world: World, tell: Callable[[str], None], cut: Cut, recomputes: bool = False, may_recompute: bool = False
+        self,
+        world: World,
+        tell: Callable[[str], None],
+        cut: Cut,
+        recomputes: bool = False,
+        may_recompute: bool = False,
+        way_to: Callable[[Cut, int], str] = Cut.way_to,
     ) -> None:
+        """`way_to` tells the user how to ask for a micro-batch size."""
         self.recomputes = recomputes
         self.has_run_out = False
         self.is_exhausted = False  # nothing was left to try
         self.may_recompute = may_recompute
         self._world = world
         self._tell = tell
+        self._way_to = way_to
         self.deal(cut)
 
     def deal(self, cut: Cut) -> None:
@@ -59,7 +67,7 @@ class MicroBatching:
             remedy = f"with a micro-batch size of {finer.size}, which changes the result"
         else:
             self.is_exhausted = True
-            raise OutOfMemory(shortage, cut.way_to(half) if can_shrink else "")
+            raise OutOfMemory(shortage, self._way_to(cut, half) if can_shrink else "")
         self._tell(f"{shortage.description}. All ranks repeat that work {remedy}.")
 
     def _micro_batch(self, number: int) -> MicroBatch:

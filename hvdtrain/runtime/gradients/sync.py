@@ -179,7 +179,7 @@ class Allreduce(Sync):
         trained: Sequence[nn.Parameter],
         wire: WireFormat,
         is_exact: bool,
-        name: str = "bucket",
+        name: str,
     ) -> None:
         """Each sum of a job needs a `name` of its own."""
         super().__init__(world, model, trained)
@@ -209,6 +209,20 @@ class Allreduce(Sync):
                 time.sleep(POLL_SECONDS)
         self._gradients.receive(used_anywhere)
         return total
+
+
+def summing_sync(
+    world: World,
+    model: nn.Module,
+    trained: Sequence[nn.Parameter],
+    wire: WireFormat,
+    is_deterministic: bool,
+    name: str = "bucket",
+) -> Sync:
+    """The way to sum the gradients that suits this number of ranks."""
+    if world.size == 1:
+        return (ExactSum if is_deterministic else Sync)(world, model, trained)
+    return Allreduce(world, model, trained, wire, is_exact=is_deterministic and not wire.half, name=name)
 
 
 def diverged(step: int) -> JobError:

@@ -41,7 +41,7 @@ class Finding:
         return f"on {', '.join(self.hosts[:4])}{more}: {self.message}"
 
 
-class Shortage(Finding):
+class LowLimit(Finding):
     """A system limit that is too low, such as that on open files."""
 
 
@@ -218,12 +218,12 @@ def limits(uses_nccl: bool, uses_rdma: bool, ranks: int) -> Iterator[Finding]:
     if uses_rdma and memlock != resource.RLIM_INFINITY:
         fix = "Run `ulimit -l unlimited` before sbatch, or give Docker --ulimit memlock=-1"
         kib = memlock // 1024
-        yield Shortage("warning", "memlock", f"Locked memory is limited to {kib} KiB; RDMA needs more. {fix}.")
+        yield LowLimit("warning", "memlock", f"Locked memory is limited to {kib} KiB; RDMA needs more. {fix}.")
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     needed = 512 + 3 * ranks
     if files < needed:
-        yield Shortage("warning", "open files", f"Only {files} files may be open. Run `ulimit -n {needed * 2}` first.")
+        yield LowLimit("warning", "open files", f"Only {files} files may be open. Run `ulimit -n {needed * 2}` first.")
     shm = shutil.disk_usage("/dev/shm").total if os.path.isdir("/dev/shm") else 0
     if uses_nccl and shm < 2**30:
         fix = "Give Docker --shm-size=1g or --ipc=host"
-        yield Shortage("warning", "/dev/shm", f"/dev/shm holds {format_bytes(shm)}, which NCCL may outgrow. {fix}.")
+        yield LowLimit("warning", "/dev/shm", f"/dev/shm holds {format_bytes(shm)}, which NCCL may outgrow. {fix}.")
