@@ -1,6 +1,6 @@
 BIN := .venv/bin
 QUICK_TESTS := tests/config tests/data/formats tests/models/test_pretrained.py tests/runtime/test_run_state.py \
-	tests/evaluation/test_figures.py tests/test_release_second.py tests/test_structure.py \
+	tests/evaluation/test_metrics_and_views.py tests/test_release_second.py tests/test_structure.py \
 	$(patsubst %,tests/training/test_%.py,best hooks loss_parameters own_parts recipes resume shipped_parts)
 
 .PHONY: setup lint test-quick test test-ci test-slow test-mpi5 chaos image-test

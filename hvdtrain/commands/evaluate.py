@@ -153,7 +153,7 @@ def _conclude(found: list["Evaluation"], folder: Path | None, pools: bool, optio
         return
     whole = pooled(folder, found) if folder else found[0]
     blank_line = "\n" if pools else ""  # after the line of each fold
-    _show(whole.facts, blank_line + describe(whole.facts), options)
+    _show(whole.facts, blank_line + describe(whole.facts, whole.totals), options)
     if pools and options.predictions:
         _write_pooled_predictions(whole, options.predictions)
     suspects = None

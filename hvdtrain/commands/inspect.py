@@ -14,6 +14,7 @@ from hvdtrain.runtime.supervision.stopping import StopSignals
 from hvdtrain.runtime.text import join_lines, keep_lines, printable
 
 SHOWN_CLASSES = 40
+COUNTED = {"files": "files, including tables and archives", "members": "archive members", "rows": "table rows"}
 
 
 def main(arguments: Sequence[str], signals: StopSignals) -> int:
@@ -28,6 +29,7 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     request = request_from(options, options.data)
     from hvdtrain.data.index_cache import open_or_build
     from hvdtrain.data.splits import duplicates
+    from hvdtrain.data.splits.choosing import DEFAULT_HOLDOUT
     from hvdtrain.data.tools import contact_sheet, report
     from hvdtrain.runtime.console import Console
 
@@ -38,7 +40,11 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
     facts["copies"] = duplicates.find(index)
     lines = report.short_form(index)
     if not index.val_rows:
-        lines.append("There is no validation split, so training will hold out about 10% of the images for validation.")
+        lines.append(f"There is no validation split, so training holds out about {DEFAULT_HOLDOUT:.0%} of the images.")
+    if facts["validates_on_test"]:
+        lines.append(
+            "There is no validation split, so training validates on the test split, unless you hold images out."
+        )
     lines += [*duplicates.describe(facts["copies"]), *_details(facts)]
     print(json.dumps(facts, indent=2) if options.json else join_lines(lines))
     if options.contact_sheet:
@@ -52,7 +58,7 @@ def main(arguments: Sequence[str], signals: StopSignals) -> int:
 def _details(facts: dict[str, Any]) -> list[str]:
     account = [["found", "used", "left out", ""]]
     for unit, counts in facts["account"].items():
-        account.append([f"{counts['found']:,}", f"{counts['used']:,}", f"{counts['left_out']:,}", unit])
+        account.append([f"{counts['found']:,}", f"{counts['used']:,}", f"{counts['left_out']:,}", COUNTED[unit]])
     columns = [name for name in facts["classes"][0] if name != "class"]
     classes = [[*columns, OUTPUT_WORDS[facts["task"]][0]]]
     for each in facts["classes"][:SHOWN_CLASSES]:

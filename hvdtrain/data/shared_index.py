@@ -25,7 +25,7 @@ def find_index(config: Config, tell: Any, on_progress: Any, begun: Begun = NEW, 
     named = {name: getattr(config, name) for name in DATA_PATHS + DATA_READING}
     named["data_dir"] = data_dir
     index = open_or_build(Request(**named, **reading), on_progress, begun)
-    for line in report.short_form(index, holds_out=bool(config.folds or config.val_holdout)):
+    for line in report.short_form(index):
         tell(line)
     return index
 

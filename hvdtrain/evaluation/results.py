@@ -8,7 +8,8 @@ from hvdtrain.evaluation import intervals
 from hvdtrain.evaluation.scored import Scored
 from hvdtrain.runtime.text import join_lines
 from hvdtrain.tasks.classification.confusions import Confusions, class_name
-from hvdtrain.tasks.names import MAIN_METRIC, METRICS, own_metrics
+from hvdtrain.tasks.metric import Metric
+from hvdtrain.tasks.names import MAIN_METRIC, METRICS, metrics_to_show, own_metrics
 from hvdtrain.tasks.totals import Totals
 
 CONFUSED_PAIRS = 10
@@ -78,11 +79,16 @@ def headline(facts: dict[str, Any]) -> str:
     return join_lines([" ".join(filter(None, [result, main.describe_leakage(facts), facts.get("val_warning")]))])
 
 
-def describe(facts: dict[str, Any]) -> str:
+def shown_metrics(facts: dict[str, Any], totals: Totals) -> list[Metric]:
+    task = facts["task"]
+    shipped = metrics_to_show(task, len(totals.head.names))
+    return [metric for metric in shipped if metric.name in facts] + own_metrics(METRICS[task], facts)
+
+
+def describe(facts: dict[str, Any], totals: Totals) -> str:
     task = facts["task"]
     skipped = f", leaving out {facts['skipped_images']:,} that are unreadable" if facts["skipped_images"] else ""
-    known = [*METRICS[task], *own_metrics(METRICS[task], facts)]
-    metrics = [metric.describe(facts[metric.name]) for metric in known if metric.name in facts]
+    metrics = [metric.describe(facts[metric.name]) for metric in shown_metrics(facts, totals)]
     warnings = facts.get("val_warning", "").replace(" WARNING", "\nWARNING").splitlines()
     lines = [
         f"{facts['model']} on {describe_split(facts)} of {facts['dataset']}{skipped}:",

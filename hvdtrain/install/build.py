@@ -23,8 +23,7 @@ PIP_WHEEL_OPTIONS = ["--verbose", "--no-deps", "--no-index", "--no-build-isolati
 PROOF_TIMEOUT_SECONDS = 300
 PROOF = """
 import sys, pathlib, torch
-from hvdtrain.runtime.ranks import connect
-from hvdtrain.runtime.ranks import launcher
+from hvdtrain.runtime.ranks import connect, launcher
 from hvdtrain.runtime.supervision import heartbeat
 from hvdtrain.runtime.options import RuntimeOptions
 launch = launcher.detect()

@@ -61,13 +61,16 @@ class Toolchain:
         return f"torch {self.torch}, Python {platform.python_version()}, {mpi}, Gloo, {gpu}"
 
     def driver_note(self) -> str:
-        """What a login node cannot check."""
+        """A login node cannot check the driver of the GPU nodes."""
         if not self.cuda or has_gpu_driver():
             return ""
         driver = OLDEST_DRIVERS.get(self.cuda.version.partition(".")[0])
         if not driver:
             return ""
-        return f"The GPU nodes need NVIDIA's driver {driver} or newer. Check one: srun --gpus 1 hvdtrain doctor"
+        return (
+            f"This machine has no GPU. To use GPUs on other nodes, they need NVIDIA's driver {driver} or newer. "
+            "To check one, run: srun --gpus 1 hvdtrain doctor"
+        )
 
 
 def inspect(nccl: bool | None, mpi: bool | None = None) -> Toolchain:
@@ -175,10 +178,10 @@ def _find_cuda(torch_cuda: str | None) -> Cuda | str:
     fitting = [home for home, version in versions.items() if version.split(".")[0] == major]
     if not fitting:
         found = f"found only CUDA {', '.join(sorted(set(versions.values())))}" if versions else "found no CUDA toolkit"
-        return f"{found}, and torch needs {major}.x; for GPUs, `module load cuda/{torch_cuda}` or set CUDA_HOME"
+        return f"{found}, and torch needs {major}.x; to use GPUs, run `module load cuda/{torch_cuda}` or set CUDA_HOME"
     nccl = _find_nccl(fitting[0])
     if nccl is None:
-        return f"found no NCCL; for GPUs, pip install nvidia-nccl-cu{major} or set HOROVOD_NCCL_HOME"
+        return f"found no NCCL; to use GPUs, run `pip install nvidia-nccl-cu{major}` or set HOROVOD_NCCL_HOME"
     return Cuda(fitting[0], versions[fitting[0]], _capabilities(fitting[0]), *nccl)
 
 

@@ -18,6 +18,7 @@ class Metric:
     is_printed: bool = True  # after each validation of a run
     is_reserved: bool = True  # if not, a hook may log a metric of that name in its place
     ranks_images: bool = False  # so it needs every image's logits, and no sums will do
+    min_outputs: int = 1  # with fewer classes it says nothing, so it is stored but not shown
 
     @property
     def short_name(self) -> str:

@@ -12,7 +12,7 @@ AUROC = Metric("val_auroc", "AUROC", ranks_images=True)
 METRICS = {
     CLASSIFICATION: (
         Metric("val_top1", "top-1"),
-        Metric("val_top5", "top-5"),
+        Metric("val_top5", "top-5", min_outputs=6),
         VAL_LOSS,
         Metric("val_balanced_accuracy", "balanced accuracy"),
         MACRO_F1,
@@ -44,6 +44,10 @@ def main_metric_in(values: Mapping[str, Any]) -> Metric:
 def find_metric(task: str, name: str) -> Metric | None:
     """`name` may be given with or without val_."""
     return next((metric for metric in METRICS[task] if name in (metric.name, metric.short_name)), None)
+
+
+def metrics_to_show(task: str, outputs: int) -> list[Metric]:
+    return [metric for metric in METRICS[task] if outputs >= metric.min_outputs]
 
 
 def own_metrics(shipped: Sequence[Metric], results: Mapping[str, Any]) -> list[Metric]:

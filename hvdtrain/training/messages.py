@@ -34,6 +34,11 @@ def describe_plan(plan: Plan) -> str:
     if config.folds:
         validation += f" as fold {config.fold} of {config.folds}"
     lines = [f"Data: {dataset.name}, {count_outputs(config.task, len(dataset.classes))}; {training}, {validation}."]
+    if dataset.validates_on_test:
+        lines.append(
+            "There is no validation split, so the metrics are those of the test split. "
+            "To validate on training images instead, start a run with --val-holdout 0.1."
+        )
     if len(dataset.groups):
         lines.append(_describe_groups(dataset))
     if excluded := len(plan.leakage.excluded_rows):

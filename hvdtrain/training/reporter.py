@@ -20,7 +20,7 @@ from hvdtrain.runtime.job import Job
 from hvdtrain.runtime.ranks.resources import process_memory
 from hvdtrain.runtime.supervision.heartbeat import Phase
 from hvdtrain.runtime.timing import BUSY_PHASES, STEP_PHASES, TRAINING_PHASES, PhaseTimer, SlowRankWatch
-from hvdtrain.tasks.names import MAIN_METRIC, METRICS, own_metrics
+from hvdtrain.tasks.names import MAIN_METRIC, METRICS, metrics_to_show, own_metrics
 from hvdtrain.training.step import Trainer
 
 GRID_IMAGES = 16
@@ -135,10 +135,11 @@ class Reporter:
         """It calls no collective."""
         say = self._job.console.say
         split = "test" if metrics["val_split"] == "test" else "validation"
-        shipped = METRICS[self._schedule.config.task]
-        described = "  ".join(metric.describe(metrics[metric.name]) for metric in shipped if metric.is_printed)
-        if self._schedule.config.metric:
-            described += "".join(f"  {each.describe(metrics[each.name])}" for each in own_metrics(shipped, metrics))
+        config = self._schedule.config
+        shown = [metric for metric in metrics_to_show(config.task, len(self._task.card.classes)) if metric.is_printed]
+        if config.metric:
+            shown += own_metrics(METRICS[config.task], metrics)
+        described = "  ".join(metric.describe(metrics[metric.name]) for metric in shown)
         say(f"epoch {self._epoch()}  step {self._state.step}  {split}: {described}")
         if "val_warning" in metrics:
             say(f"  {metrics['val_warning']}")

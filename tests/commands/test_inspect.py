@@ -45,6 +45,34 @@ def test_every_command_takes_the_columns_and_says_the_reading(hvdtrain):
     assert any(each["level"] == "warning" and ".heic" in each["message"] for each in findings)
 
 
+@pytest.mark.parametrize("flags", [[], ["--folds", 2, "--fold", 1], ["--val-holdout", 0.5], ["--patience", 2]])
+def test_the_log_says_that_the_test_split_validates_only_if_no_images_are_held_out(hvdtrain, flags):
+    table = Path("data/all.csv")
+    table.write_text(table.read_text().replace(",val", ",test"))
+    model = ["--model", "mlp", "--image-size", 8, "--global-batch-size", 2, "--reference-batch-size", 2]
+    text = hvdtrain("train", "--data-dir", "data", *COLUMNS, *model, *flags, "--dry-run").out
+    assert ("There is no validation split" in text) == (not flags)
+    assert "There is no validation split" in hvdtrain("inspect", "data", *COLUMNS).out
+
+
+def test_a_test_split_is_not_called_left_out(hvdtrain):
+    table = Path("data/all.csv")
+    table.write_text(table.read_text().replace("site 8,val", "site 8,test").replace("site 7,val", "site 7,test"))
+    text = hvdtrain("inspect", "data", *COLUMNS).out
+    assert "The test split has 2 more images" in text
+    assert "in the test split" not in text
+
+
+@pytest.mark.parametrize("classes", [5, 6])
+def test_top_5_is_shown_only_for_more_than_five_classes(hvdtrain, classes):
+    images = {f"{n % classes}/{n}.png": samples.encoded(samples.photo(n, n), "PNG") for n in range(4 * classes)}
+    samples.write_files(Path("few"), images)
+    model = ["--model", "mlp", "--image-size", 8, "--global-batch-size", 6, "--max-steps", 1, "--run-dir", "run"]
+    for command in (["train", "--data-dir", "few", "--val-holdout", 0.25, *model], ["evaluate", "run"]):
+        assert ("top-5" in hvdtrain(*command).out) == (classes > 5)
+    assert "val_top5" in summary()
+
+
 @pytest.mark.ci
 def test_every_command_obeys_split_column_none_and_a_run_keeps_it(hvdtrain):
     flags = [*COLUMNS, "--split-column", "None"]

@@ -165,7 +165,7 @@ def test_a_full_disk_harms_no_earlier_checkpoint(go, mnist_flags):
 
 def test_an_unwritable_folder_fails_before_the_first_step(go):
     Path("file").touch()
-    with pytest.raises(UserError, match="Cannot write to the run folder"):
+    with pytest.raises(UserError, match=r"Cannot write to .*Choose another --run-dir"):
         go(run_dir="file/run")
 
 

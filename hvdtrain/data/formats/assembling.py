@@ -42,7 +42,7 @@ def assemble(scanner: Scanner, request: Request, parts: list[Samples]) -> Assemb
             _leave_out(scanner, test, IN_TEST_SPLIT)
             splits["test"] = test
         else:
-            scanner.use_test_split(f"the test split, {test.samples.place}")
+            scanner.validates_on_test = True
             splits["val"] = test
     if "val" in splits:
         _check_validation(scanner, splits["val"], first, classes)

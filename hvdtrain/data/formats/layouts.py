@@ -1,6 +1,7 @@
 """A data set of image files: reads each split from its place."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from hvdtrain.data.formats import archives, flat_labels, labels, trees, vectors
@@ -10,7 +11,7 @@ from hvdtrain.data.formats.entries import Entries
 from hvdtrain.data.formats.joining import Joins
 from hvdtrain.data.formats.places import UNREAD_DATA, Places
 from hvdtrain.data.formats.reading import Request
-from hvdtrain.data.formats.scanning import Scanner
+from hvdtrain.data.formats.scanning import Scanner, is_image
 from hvdtrain.data.formats.tables import is_table
 from hvdtrain.errors import UserError
 
@@ -33,7 +34,7 @@ def read(scanner: Scanner, request: Request) -> Reading:
     if "val" in places.splits:
         read["val"] = _validation(places, classes)
         if not request.val_dir and archives.is_packed_from_test_split(places.splits["val"][0]):
-            scanner.use_test_split("the test split, which the pack's val shards hold")
+            scanner.validates_on_test = True
     if "test" in places.splits:
         is_needed = not any(len(samples.rows_in("val")) for samples, _ in read.values())
         try:
@@ -90,20 +91,33 @@ def _refuse_unlabelled(scanner: Scanner, request: Request, train: Samples) -> No
             f"{_name_unread_files(scanner, request.root)}"
         )
     if len(present) == 1 and train.unit == "files" and not request.classes:
-        tables = [name for name in scanner.listing(train.place)[1] if is_table(train.place / name)]
-        fix = f"; or, if {tables[0]} is to label the images, give it as --train-dir" if tables else ""
-        raise UserError(
-            f"{train.place} has only the class {min(present)}. Name the folder that holds all classes{fix}."
-            f"{_name_unread_files(scanner, request.root)}"
-        )
+        (only_class,) = present
+        advice = _ways_to_more_classes(scanner, train.place, only_class) + _name_unread_files(scanner, request.root)
+        raise UserError(f"{train.place} has only the class {only_class}. {advice}")
+
+
+def _ways_to_more_classes(scanner: Scanner, folder: Path, only_class: str) -> str:
+    sentences = ["Name the folder that holds all classes."]
+    inner = folder / only_class
+    if inner.is_dir() and len(scanner.look(inner)[0]) > 1:
+        sentences.append(f"If the folders in {inner} are the classes, name that folder.")
+    if table := next(filter(is_table, _files_near(scanner, folder)), None):
+        sentences.append(f"If {table} labels the images, give it as --train-dir, and their folder as --image-root.")
+    return " ".join(sentences)
+
+
+def _files_near(scanner: Scanner, root: Path) -> Iterator[Path]:
+    """In the folder and one level down, apart from images."""
+    if not root.is_dir():
+        return
+    readable = (inner for inner in scanner.look(root)[0] if os.access(inner, os.R_OK | os.X_OK))
+    for folder in (root, *readable):
+        yield from (folder / name for name in scanner.look(folder)[1] if not is_image(name))
 
 
 def _name_unread_files(scanner: Scanner, root: Path) -> str:
-    """A sentence that names the data files of an unsupported format, in the folder and one level down."""
-    if not root.is_dir():
-        return ""
-    folders = [root, *(inner for inner in scanner.look(root)[0] if os.access(inner, os.R_OK | os.X_OK))]
-    names = [name for folder in folders for name in scanner.look(folder)[1] if name.lower().endswith(UNREAD_DATA)]
+    """A sentence that names the data files of an unsupported format."""
+    names = [file.name for file in _files_near(scanner, root) if file.name.lower().endswith(UNREAD_DATA)]
     if not names:
         return ""
     return (

@@ -32,7 +32,6 @@ LEFTOVER = re.compile(
     r"\$RECYCLE\.BIN|System Volume Information|PaxHeaders?(\..*)?"
 )
 HIDDEN = "hidden, or left by an editor or archiver"
-NO_VALIDATION_SPLIT = "There is no validation split"
 LOOSE_FILE = -1
 EXAMPLES = 3
 ENTRIES_PER_TICK = 64
@@ -122,12 +121,6 @@ class Scanner:
         kind.count += count
         if len(kind.examples) < EXAMPLES:
             kind.examples.append(example)
-
-    def use_test_split(self, description: str) -> None:
-        self.validates_on_test = True
-        self.notices.append(
-            f"{NO_VALIDATION_SPLIT}, so the metrics are those of {description}, unless images are held out."
-        )
 
     def tick(self, count: int = 1) -> None:
         self._seen += count

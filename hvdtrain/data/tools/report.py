@@ -6,7 +6,7 @@ import numpy as np
 
 from hvdtrain.config.tasks import CLASSIFICATION, REGRESSION, count_outputs
 from hvdtrain.data import targets
-from hvdtrain.data.formats.scanning import NO_VALIDATION_SPLIT
+from hvdtrain.data.formats.assembling import IN_TEST_SPLIT
 from hvdtrain.data.index import Index
 
 FIRST_CLASSES = 5
@@ -25,6 +25,7 @@ def describe(index: Index) -> dict[str, Any]:
         "task": index.task,
         "splits": {split: len(rows) for split, rows in splits.items()},
         "test_images": len(index.test_rows),
+        "validates_on_test": facts["validates_on_test"],
         "classes": _classes(index, splits),
         "account": {
             unit: {"found": found, "used": found - left_out[unit], "left_out": left_out[unit]}
@@ -55,19 +56,20 @@ def _counts(index: Index, rows: np.ndarray) -> np.ndarray:
     return (targets.count_known if index.task == REGRESSION else targets.count_positives)(index.targets, rows)
 
 
-def short_form(index: Index, holds_out: bool = False) -> list[str]:
-    """With `holds_out`, the run validates on a hold-out or a fold, so its metrics are not those of the test split."""
+def short_form(index: Index) -> list[str]:
     facts = index.facts
     classes = index.classes
     names = ", ".join(classes[:FIRST_CLASSES]) + (", ..." if len(classes) > FIRST_CLASSES else "")
     other_split = "test" if facts["validates_on_test"] else "validation"
-    return [
+    lines = [
         f"Reading {facts['name']}: {facts['layout']}.",
         f"Found {len(index.train_rows):,} training and {len(index.val_rows):,} {other_split} images "
         f"{'in' if index.task == CLASSIFICATION else 'with'} {count_outputs(index.task, len(classes))}: {names}",
-        *map(_left_out, facts["left_out"]),
-        *(notice for notice in facts["notices"] if not (holds_out and notice.startswith(NO_VALIDATION_SPLIT))),
     ]
+    if index.test_rows:
+        lines.append(f"The test split has {len(index.test_rows):,} more images, for `hvdtrain evaluate --split test`.")
+    lines += [_left_out(kind) for kind in facts["left_out"] if kind["reason"] != IN_TEST_SPLIT]
+    return [*lines, *facts["notices"]]
 
 
 def _left_out(kind: dict[str, Any]) -> str:

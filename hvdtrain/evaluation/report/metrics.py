@@ -16,7 +16,7 @@ from hvdtrain.runs import history
 from hvdtrain.runs.evaluations import TEST
 from hvdtrain.tasks.classification.metrics import ClassTotals
 from hvdtrain.tasks.metric import LATEST, Metric
-from hvdtrain.tasks.names import MAIN_METRIC, METRICS, own_metrics
+from hvdtrain.tasks.names import MAIN_METRIC
 
 MEANINGS = {
     CLASSIFICATION: {
@@ -67,17 +67,11 @@ class Metrics(NamedTuple):
 
 def describe(found: Evaluation, runs: list[Recorded]) -> Metrics:
     facts = found.facts
-    shipped = METRICS[facts["task"]]
-    shown = [metric for metric in (*shipped, *own_metrics(shipped, facts)) if _says_something(metric, found)]
+    shown = results.shown_metrics(facts, found.totals)
     caveats = [_choice_of_weights(found, runs), _meaning_of_interval(found), _about_task(found)]
     return Metrics(
         [_result(metric, found) for metric in shown], results.describe_interval(facts), list(filter(None, caveats))
     )
-
-
-def _says_something(metric: Metric, found: Evaluation) -> bool:
-    is_always_right = metric.name == "val_top5" and len(found.totals.head.names) <= 5
-    return metric.name in found.facts and not is_always_right
 
 
 def _result(metric: Metric, found: Evaluation) -> Result:

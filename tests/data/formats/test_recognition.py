@@ -248,13 +248,6 @@ def test_a_pack_remembers_whether_it_validates_on_a_test_split(split):
     assert not chosen_by_the_user.facts["validates_on_test"]
 
 
-@pytest.mark.parametrize("flags", [{}, {"folds": 2, "fold": 1}, {"val_holdout": 0.5}])
-def test_the_log_says_that_the_test_split_validates_only_if_no_images_are_held_out(flags, capsys):
-    table = lines(TRAIN, "{n}.png,{pet},train", "path,label,split") + lines(VAL, "{n}.png,{pet},test")
-    read(images(PETS, "{n}.png") | {"labels.csv": table}, **flags)
-    assert ("There is no validation split" in capsys.readouterr().out) == (not flags)
-
-
 def test_a_path_column_can_be_named():
     table = lines(PETS, "img_0.jpg,img_{n}.jpg,{pet}", "thumbnail,photo,label")
     assert counts(read(FLAT | {"all.csv": table}, path_column="photo")) == ALL_IN_TRAINING
@@ -295,6 +288,8 @@ def labelled(*labels):
         (labelled("1", "01", "2"), "leading zeros"),
         (labelled("1", "\uff11", "2"), "width"),
         (FLAT | {"all.csv": "path,label\n"}, "only the class images.*all.csv.*--train-dir"),
+        (images(PETS, "Images/{pet}/{n}.jpg") | {"Notes/0": ""}, "If the folders in .*Images are the classes"),
+        (images(PETS, "Image/all/{n}.jpg") | {"Label/list.txt": lines(PETS, "{n}.jpg {pet}")}, "list.txt labels the"),
         ({"train-0.tar": shard("{n}.left.jpg", "{n}.right.jpg", "{n}.cls")}, "0.left.jpg and 0.right.jpg"),
         ({f"train-{n}-of-3.tar": shard("{n}.jpg", "{n}.cls") for n in (0, 2)}, "Only 2 of the 3 shards"),
         (FOLDERS | {"val/9a.jpg": "", "val/10b.jpg": "", "val.txt": "cat\ndog\n"}, "sort in two ways"),
