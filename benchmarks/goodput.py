@@ -79,9 +79,7 @@ def main() -> None:
     print(f"{describe_machine()}; {hit['step']} steps, {options.minutes} kills")
     print(f"{hit_seconds:.0f} s with kills, {whole_seconds:.0f} s without: {whole_seconds / hit_seconds:.1%} kept")
     # The machine's speed may drift between the two runs. A fraction of one run's own time is free of that.
-    print(
-        f"time in steps that were kept: {hit['useful_share']:.1%} with kills, {unbroken['useful_share']:.1%} without"
-    )
+    print(f"time in steps that were kept: {hit['useful_share']:.1%} with kills, {unbroken['useful_share']:.1%} without")
     print(f"steps done twice: {len(logged) - len(set(logged))}; checksums {hit['checksum']}, {unbroken['checksum']}")
     print(f"weights {'bit-identical' if same else 'DIFFER'}")
 

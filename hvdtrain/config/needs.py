@@ -53,9 +53,7 @@ SEVERAL_LABELS = Need("--task multilabel", ("task",), lambda config: config.task
 # These depend on the data, the model or the components. A data set from Python counts as a flag for data_dir.
 FILES = Need("data in files, and this data set was given in Python", ("data_dir",))
 IMAGES = Need("images that hvdtrain preprocesses, and this data set gives ready tensors", ("data_dir",))
-INITIAL_WEIGHTS = Need(
-    "a model with such layers, whose weights do not come from --pretrained", ("model", "pretrained")
-)
+INITIAL_WEIGHTS = Need("a model with such layers, whose weights do not come from --pretrained", ("model", "pretrained"))
 TRAINED_BACKBONE = Need("a backbone that learns, without --freeze-backbone", ("freeze_backbone",))
 WEIGHT_DECAY = Need("--weight-decay", ("weight_decay", "optimizer"))
 OPTIMIZER_ARGUMENT = Need(
