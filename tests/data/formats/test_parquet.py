@@ -105,7 +105,8 @@ def test_splits_come_from_folders_or_a_column_and_a_labelled_test_split_validate
     write("folders/plain/test/0000.parquet", *photos(3, 50))
     write("column/all.parquet", *photos(9), more={"split": ["train"] * 6 + ["test"] * 3})
     for index in map(index_of, ("folders", "column")):
-        assert (len(index.train_rows), len(index.val_rows)) == (6, 3) and "test split" in index.facts["notices"][0]
+        assert (len(index.train_rows), len(index.val_rows)) == (6, 3)
+        assert index.facts["validates_on_test"]
 
 
 def test_rows_without_a_label_or_an_image_are_counted():
