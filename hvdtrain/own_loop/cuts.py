@@ -34,11 +34,12 @@ class Cuts:
         self._stored = {samples: Cut.from_stored(cut) for samples, cut in state.items()}
 
     def summary_fields(self) -> dict[str, Any]:
-        first = next(iter(self.state_dict().values()), {})
+        cuts = self.state_dict().values()
+        first = next(iter(cuts), {})
         return {
             "global_batch_size": first.get("samples"),
             "micro_batch_size": first.get("size"),
-            "micro_batch_size_changed_at": list(first.get("changed_at", ())),
+            "micro_batch_size_changed_at": sorted({step for cut in cuts for step in cut["changed_at"]}),
         }
 
     def _choose(self, samples: int) -> Cut:

@@ -197,6 +197,19 @@ def test_the_summary_records_each_resume_with_another_micro_batch_size():
     assert summary()["micro_batch_size_changed_at"] == [1, 3]
 
 
+def test_the_summary_records_a_change_that_affects_only_a_later_global_batch():
+    for steps, size in ((1, 4), (2, 2)):
+        with open_run("run", micro_batch_size=size) as run:
+            model, optimizer, loss_of = made()
+            run.restore(model=model, optimizer=optimizer)
+            for _ in run.steps(steps):
+                run.backward(model, loss_of, X[:2], Y[:2])
+                optimizer.step()
+                run.backward(model, loss_of, X, Y)
+                optimizer.step()
+    assert summary()["micro_batch_size_changed_at"] == [1]
+
+
 def test_status_advises_no_flag_of_the_trainer(hvdtrain):
     with open_run("run") as run:
         run.restore(model=made()[0])
